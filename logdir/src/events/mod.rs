@@ -1,0 +1,1 @@
+//! Reads the events of an XSpace file.
