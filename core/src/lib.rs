@@ -1,0 +1,24 @@
+//! sliceprof's vocabulary and every decision it makes.
+//!
+//! Nothing here does IO, reads a clock or draws a random number. Time and events come in as arguments,
+//! so any ordering of them can be replayed; `tests/simulation` does that.
+
+mod address;
+pub mod capture;
+mod clock;
+pub mod link;
+mod manifest;
+mod name;
+mod refusal;
+pub mod schedule;
+pub mod spec;
+pub mod steps;
+pub mod time;
+
+pub use address::Address;
+pub use clock::{ClockOffset, Exchange};
+pub use manifest::{Manifest, ManifestWindow, Outcome, Reason, State, TargetResult};
+pub use name::{check_name, safe_host_name, unique_host_names};
+pub use refusal::{Refusal, RefusalKind};
+pub use spec::Spec;
+pub use time::{HostInstant, RefInstant, Window};

@@ -1,1 +1,18 @@
+//! XSpace files, XProf's session layout, and the stores that hold them.
+//!
+//! A session is `<logdir>/plugins/profile/<session>/`, with one `<host>.xplane.pb` for each host and a
+//! `manifest.json`. Nothing here holds a trace in memory.
+
+mod error;
 pub mod events;
+mod location;
+mod logdir;
+mod session;
+mod upload;
+pub mod xspace;
+
+pub use error::Error;
+pub use location::Location;
+pub use logdir::Logdir;
+pub use session::{Session, Trace, TraceReader};
+pub use upload::{Hasher, Stored, Upload};

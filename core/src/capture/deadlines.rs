@@ -1,0 +1,121 @@
+//! Every wait's deadline, and the outcome of those who miss it.
+
+use std::time::Duration;
+
+use super::machine::SAVE_AND_ANNOUNCE;
+use super::{Action, Capture, Phase, Target};
+use crate::link::{Recording, Status};
+use crate::time::human;
+use crate::{Outcome, RefInstant, TargetResult};
+
+/// Agents enforce the export deadline themselves and know more of the cause, so they get to speak first.
+const AGENTS_HEAD_START: Duration = Duration::from_secs(5);
+
+impl Capture {
+    /// When to send the next [`Event::Tick`](super::Event::Tick).
+    pub fn next_deadline(&self) -> Option<RefInstant> {
+        let Some(recording) = self.recording() else {
+            return self.record.deadline;
+        };
+        let phase_end = match self.record.phase {
+            Phase::Recording => recording.window.end(),
+            _ if self.roster.tally().recording() > 0 => recording.export_deadline + AGENTS_HEAD_START,
+            _ => recording.delivery_deadline,
+        };
+        let given_up = self.first_to_be_lost(&recording).map(|(at, _)| at);
+        [Some(phase_end), given_up, self.save_at].into_iter().flatten().min()
+    }
+
+    /// The committed window and its deadlines, while agents should be working on it.
+    pub(super) fn recording(&self) -> Option<Recording> {
+        let active = matches!(self.record.phase, Phase::Probing | Phase::Recording | Phase::Delivering);
+        let window = self.record.window.filter(|_| active)?;
+        let export_deadline = window.end() + self.record.request.spec.export_timeout_after(window.duration);
+        let delivery_deadline =
+            self.record.deadline.unwrap_or(export_deadline + self.timing.delivery_timeout);
+        Some(Recording { window, export_deadline, delivery_deadline, hold: self.record.hold })
+    }
+
+    fn first_to_be_lost(&self, recording: &Recording) -> Option<(RefInstant, &str)> {
+        let (since, agent) = self.roster.longest_away()?;
+        Some((recording.window.end().max(*since) + self.timing.agent_grace, agent))
+    }
+
+    pub(super) fn expire(&mut self, now: RefInstant) -> Vec<Action> {
+        let unsettled = self.roster.tally().unsettled();
+        let overdue = self.record.deadline.is_some_and(|deadline| now >= deadline);
+        match (self.record.phase, self.recording()) {
+            (Phase::Preparing, _) if overdue => self.give_up_preparing(),
+            (Phase::Cancelling, _) if overdue => self.roster.settle_all(|_| Some(TargetResult::cancelled())),
+            (_, Some(recording)) => self.expire_recording(now, &recording),
+            _ => {}
+        }
+        if self.roster.tally().unsettled() < unsettled {
+            SAVE_AND_ANNOUNCE.into()
+        } else if self.save_at.is_some_and(|at| now >= at) {
+            vec![Action::Save]
+        } else {
+            vec![]
+        }
+    }
+
+    fn give_up_preparing(&mut self) {
+        let agents = self.roster.clone();
+        self.roster.settle_all(|target| {
+            let agent = &target.expected.agent;
+            (target.status == Status::Preparing).then(|| match agents.is_away(agent) {
+                true => {
+                    TargetResult::failure(Outcome::Missing, format!("agent {agent} disconnected; restart it"))
+                }
+                false => TargetResult::failure(
+                    Outcome::Unreachable,
+                    format!("agent {agent} did not answer before the window; check its host and its log"),
+                ),
+            })
+        });
+    }
+
+    fn expire_recording(&mut self, now: RefInstant, recording: &Recording) {
+        if self.record.phase == Phase::Recording && now >= recording.window.end() {
+            self.record.phase = Phase::Delivering;
+        }
+        let unspooled = |target: &Target| !matches!(target.status, Status::Spooled { .. });
+        let recover =
+            format!("`sliceprof fetch {}` recovers what its spool still holds", self.record.request.id);
+
+        while let Some((_, agent)) = self.first_to_be_lost(recording).filter(|(at, _)| now >= *at) {
+            let agent = agent.to_owned();
+            let message =
+                format!("agent {agent} went away after the window was set; once it is back, {recover}");
+            self.roster.settle_agent(&agent, |target| {
+                unspooled(target).then(|| TargetResult::failure(Outcome::Lost, &message))
+            });
+            self.roster.stop_waiting_for(&agent);
+        }
+        if now >= recording.export_deadline + AGENTS_HEAD_START && self.roster.tally().recording() > 0 {
+            let waited = human(recording.export_deadline.since(recording.window.end()));
+            let message =
+                format!("no trace came within {waited} of the window's end; raise --export-timeout");
+            self.roster.settle_all(|target| {
+                unspooled(target).then(|| TargetResult::failure(Outcome::TimedOut, &message))
+            });
+        }
+        if now >= recording.delivery_deadline {
+            self.roster.settle_all(|target| {
+                let cause = match &target.status {
+                    Status::Spooled { problem: Some(problem), .. } => problem,
+                    _ => "its agent did not finish storing it",
+                };
+                let message = format!("recorded, but not stored in time: {cause}. {recover}");
+                Some(TargetResult::failure(Outcome::Undelivered, message))
+            });
+        }
+    }
+
+    /// Starts the delivery timeout once the last export has ended, so that a slow export does not use it up.
+    pub(super) fn fix_delivery_deadline(&mut self, now: RefInstant) {
+        if self.recording().is_some() && self.roster.tally().recording() == 0 {
+            self.record.deadline.get_or_insert(now + self.timing.delivery_timeout);
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! How each event moves a capture on.
+
+use std::time::Duration;
+
+use super::roster::Roster;
+use super::{Action, Capture, Event, Expected, Failure, Phase, Target};
+use crate::link::{Report, Status};
+use crate::{Outcome, Reason, RefInstant, State, TargetResult};
+
+/// Reports are saved together: each save writes every target.
+const SAVE_DELAY: Duration = Duration::from_secs(1);
+/// How long agents get to confirm a cancel. One that does not will find its order gone.
+const CANCEL_WAIT: Duration = Duration::from_secs(3);
+
+pub(super) const SAVE_AND_ANNOUNCE: [Action; 2] = [Action::Save, Action::Announce];
+
+impl Capture {
+    /// Sets a new capture going, or carries on with one that was restored after a restart or failover.
+    pub fn resume(&mut self, now: RefInstant) -> Vec<Action> {
+        self.roster.everyone_left(now);
+        let actions = match self.record.phase {
+            Phase::Pending => vec![Action::Resolve],
+            // Offsets measured against another coordinator's clock must not be mixed with new ones.
+            Phase::Preparing => self.begin_round(now),
+            Phase::Probing | Phase::Recording | Phase::Delivering | Phase::Cancelling => {
+                vec![Action::Announce]
+            }
+            Phase::Finalizing => vec![Action::Publish],
+            Phase::Done => vec![],
+        };
+        self.then_advance(now, actions)
+    }
+
+    pub fn step(&mut self, now: RefInstant, event: Event) -> Vec<Action> {
+        let phase = self.record.phase;
+        let actions = match event {
+            Event::Resolved(targets) if phase == Phase::Pending => self.resolved(now, targets),
+            Event::Unresolvable(failure) if phase == Phase::Pending => self.conclude(now, Some(failure)),
+            Event::Waiting(note) if phase == Phase::Pending => {
+                self.record.note = Some(note);
+                vec![]
+            }
+            Event::Reported { agent, report } if phase < Phase::Finalizing => {
+                self.reported(now, &agent, report);
+                vec![]
+            }
+            Event::AgentUp(agent) => {
+                self.roster.stop_waiting_for(&agent);
+                vec![]
+            }
+            Event::AgentDown(agent) => {
+                self.roster.agent_left(&agent, now);
+                vec![]
+            }
+            Event::Stop if phase == Phase::Recording => self.stop(now),
+            // Before the window there is nothing to keep.
+            Event::Stop if phase < Phase::Recording => self.cancel(now),
+            Event::Cancel if phase < Phase::Cancelling => self.cancel(now),
+            Event::Saved(took) => {
+                self.save_time = took;
+                vec![]
+            }
+            Event::Published(written) if phase == Phase::Finalizing => self.published(written),
+            Event::Tick => self.expire(now),
+            _ => vec![],
+        };
+        self.then_advance(now, actions)
+    }
+
+    /// Leaves each phase that has nobody left to wait for.
+    fn then_advance(&mut self, now: RefInstant, mut actions: Vec<Action>) -> Vec<Action> {
+        loop {
+            let tally = self.roster.tally();
+            self.record.tally = tally;
+            actions.extend(match self.record.phase {
+                Phase::Preparing if tally.preparing == 0 => self.commit(now),
+                Phase::Probing if tally.recording() == 0 => self.judge_probe(now),
+                Phase::Recording | Phase::Delivering if tally.unsettled() == 0 => self.judge_attempt(now),
+                Phase::Recording | Phase::Delivering if self.record.hold && tally.recording() == 0 => {
+                    self.judge_steps(now)
+                }
+                Phase::Cancelling if tally.unsettled() == 0 => self
+                    .conclude(now, Some(Failure::new(Reason::Cancelled, "the caller cancelled the capture"))),
+                _ => break,
+            });
+        }
+        self.fix_delivery_deadline(now);
+        // Actions act on the state as it is now, so one of each will do, and saving comes first.
+        let in_order = [Action::Save, Action::Announce, Action::Resolve, Action::Publish];
+        if actions.contains(&Action::Save) {
+            self.save_at = None;
+        }
+        in_order.into_iter().filter(|action| actions.contains(action)).collect()
+    }
+
+    fn resolved(&mut self, now: RefInstant, targets: Vec<Expected>) -> Vec<Action> {
+        let target = |expected| Target { expected, readiness: None, status: Status::Preparing };
+        self.roster = Roster::new(targets.into_iter().map(target).collect());
+        self.record.note = None;
+        self.begin_round(now)
+    }
+
+    fn reported(&mut self, now: RefInstant, agent: &str, report: Report) {
+        let Some(place) =
+            self.roster.find(agent, &report.target).filter(|_| report.round == self.record.round)
+        else {
+            return;
+        };
+        let known = &self.roster.targets()[place].status;
+        let outcome = |status: &Status| status.result().map(|result| result.outcome);
+        let is_news = match outcome(known) {
+            // Its file reached the logdir after we had given up on it, and the manifest must list every file.
+            Some(given) => given != Outcome::Captured && outcome(&report.status) == Some(Outcome::Captured),
+            None => report.status.progress() >= known.progress(),
+        };
+        if !is_news {
+            return;
+        }
+        if report.status.evidence().is_some() && self.record.phase > Phase::Preparing {
+            self.save_at.get_or_insert(now + SAVE_DELAY);
+        }
+        if let Status::Spooled { problem: Some(problem), .. } = &report.status {
+            self.record.note = Some(format!("{} is waiting to be stored: {problem}", report.target));
+        }
+        self.roster.set(place, report.status);
+    }
+
+    /// Moves the window's end to the first instant that every agent can still make.
+    fn stop(&mut self, now: RefInstant) -> Vec<Action> {
+        let end = now + self.lead();
+        let can_stop = self.record.request.spec.backend.abilities().early_stop;
+        let Some(window) = self.record.window.as_mut().filter(|window| can_stop && end < window.end()) else {
+            return vec![];
+        };
+        window.duration = end.since(window.start).max(Duration::from_millis(1));
+        self.record.stopped = true;
+        SAVE_AND_ANNOUNCE.into()
+    }
+
+    fn cancel(&mut self, now: RefInstant) -> Vec<Action> {
+        self.record.phase = Phase::Cancelling;
+        self.record.deadline = Some(now + CANCEL_WAIT);
+        // Those set aside for a probe.
+        for place in 0..self.roster.targets().len() {
+            if self.roster.targets()[place]
+                .status
+                .result()
+                .is_some_and(|result| result.outcome == Outcome::Ready)
+            {
+                self.roster.set(place, Status::settled(TargetResult::cancelled()));
+            }
+        }
+        SAVE_AND_ANNOUNCE.into()
+    }
+
+    fn published(&mut self, written: Result<(), String>) -> Vec<Action> {
+        if let (Err(cause), Some(verdict)) = (written, &mut self.record.verdict) {
+            verdict.state = State::Failed;
+            let message =
+                format!("the traces are stored but their manifest is not: {cause}; `fetch` copies both");
+            verdict.failure = Some(Failure::new(Reason::LogdirUnwritable, message));
+        }
+        self.record.phase = Phase::Done;
+        vec![Action::Save]
+    }
+}

@@ -1,0 +1,103 @@
+//! The life of one capture: resolve, prepare, commit, arm, deliver, finalize.
+//!
+//! [`Capture::step`] takes what happened and returns what to do, in order. The caller owns all IO, and sends
+//! [`Event::Tick`] at [`Capture::next_deadline`].
+
+mod deadlines;
+mod machine;
+mod orders;
+mod record;
+mod roster;
+mod rounds;
+mod verdict;
+
+use std::time::Duration;
+
+pub use self::record::{Expected, Failure, Phase, Plan, Record, Request, Tally, Target, Verdict, View};
+use self::roster::Roster;
+use crate::RefInstant;
+use crate::link::Report;
+
+#[derive(Clone, Debug)]
+pub struct Capture {
+    record: Record,
+    roster: Roster,
+    timing: Timing,
+    /// How long the last save took; a window must start later than the next one ends.
+    save_time: Duration,
+    /// Set while reports are waiting to be saved together.
+    save_at: Option<RefInstant>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    /// How long past the window an agent may stay away before its unspooled targets are `lost`.
+    pub agent_grace: Duration,
+    /// How long past the last export a spooled trace may take to be stored.
+    pub delivery_timeout: Duration,
+    pub max_window: Duration,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        let hour = Duration::from_secs(3600);
+        Self { agent_grace: Duration::from_secs(30), delivery_timeout: hour, max_window: hour }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// The targets are known and free, and the logdir can be written.
+    Resolved(Vec<Expected>),
+    /// Resolving goes on; the text says what it waits for.
+    Waiting(String),
+    Unresolvable(Failure),
+    Reported {
+        agent: String,
+        report: Report,
+    },
+    AgentUp(String),
+    AgentDown(String),
+    Stop,
+    Cancel,
+    Saved(Duration),
+    /// The manifest is in the logdir, or could not be put there.
+    Published(Result<(), String>),
+    Tick,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Answer with [`Event::Resolved`] or [`Event::Unresolvable`].
+    Resolve,
+    /// Make record and targets durable before any later action.
+    Save,
+    /// Make [`Capture::orders`] the agents' desired state.
+    Announce,
+    /// Write [`Capture::view`]'s manifest to the logdir and answer with [`Event::Published`].
+    Publish,
+}
+
+impl Capture {
+    /// A capture that has been accepted. [`Self::resume`] sets it going.
+    pub fn new(request: Request, timing: Timing) -> Self {
+        Self::restore(Record::new(request), Vec::new(), timing)
+    }
+
+    pub fn restore(record: Record, targets: Vec<Target>, timing: Timing) -> Self {
+        Self { record, roster: Roster::new(targets), timing, save_time: Duration::ZERO, save_at: None }
+    }
+
+    pub fn record(&self) -> &Record {
+        &self.record
+    }
+
+    pub fn targets(&self) -> &[Target] {
+        self.roster.targets()
+    }
+
+    /// Notes the report's one-line answer. It must come before the verdict is saved to reach the manifest.
+    pub fn set_finding(&mut self, finding: String) {
+        self.record.finding.get_or_insert(finding);
+    }
+}

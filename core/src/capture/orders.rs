@@ -1,0 +1,62 @@
+//! The capture's state as each agent's desired state.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::{Capture, Phase, Target};
+use crate::Outcome;
+use crate::link::{Order, OrderedTarget, Stage};
+use crate::spec::Tracer;
+
+/// Clock exchanges that queue behind each other measure the queue, so a large job takes turns.
+const SPREAD_PER_TARGET: Duration = Duration::from_micros(250);
+
+impl Capture {
+    /// Each agent's order, by the agent's name. An agent that has none should be doing nothing for this capture.
+    pub fn orders(&self) -> BTreeMap<&str, Order> {
+        let stage = match (self.record.phase, self.recording()) {
+            (_, Some(recording)) => Stage::Record(recording),
+            (Phase::Preparing, _) => Stage::Prepare { spread: self.prepare_spread() },
+            (Phase::Cancelling, _) => Stage::Cancel,
+            _ => return BTreeMap::new(),
+        };
+        let request = &self.record.request;
+        let blank = Order {
+            capture: request.id.clone(),
+            round: self.record.round,
+            stage,
+            targets: Vec::new(),
+            backend: request.spec.backend,
+            tracer: if self.record.phase == Phase::Probing {
+                Tracer::steps_only()
+            } else {
+                request.spec.tracer.clone()
+            },
+            logdir: request.logdir.clone(),
+            session: request.session.clone(),
+        };
+        // Captured targets stay, so that their agents repeat their summaries to a new coordinator.
+        let is_ordered = |target: &&Target| {
+            target.status.result().is_none_or(|result| result.outcome == Outcome::Captured)
+        };
+        let mut orders = BTreeMap::new();
+        for Target { expected, .. } in self.targets().iter().filter(is_ordered) {
+            let order = orders.entry(expected.agent.as_str()).or_insert_with(|| blank.clone());
+            order
+                .targets
+                .push(OrderedTarget { name: expected.name.clone(), addresses: expected.addresses.clone() });
+        }
+        orders
+    }
+
+    /// Whether the capture holds its targets' profilers or may still need them.
+    pub fn needs_profilers(&self) -> bool {
+        let tally = self.roster.tally();
+        self.record.phase < Phase::Finalizing
+            && (self.record.hold || tally.recording() > 0 || tally.captured + tally.spooled == 0)
+    }
+
+    pub(super) fn prepare_spread(&self) -> Duration {
+        SPREAD_PER_TARGET * self.roster.tally().expected
+    }
+}

@@ -1,0 +1,165 @@
+//! What is stored of a capture. Changing these types changes the coordinator's state format.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::link::{Readiness, Status};
+use crate::steps::Runs;
+use crate::{Address, Manifest, Reason, RefInstant, Spec, State, Window};
+
+/// An accepted request.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub id: String,
+    pub session: String,
+    pub caller: String,
+    pub request_id: Option<String>,
+    pub trigger: Option<String>,
+    pub spec: Spec,
+    /// Where the session goes: the spec's logdir or the coordinator's, in its canonical form.
+    pub logdir: String,
+    pub created: RefInstant,
+    /// Stop after preparing, and say whether a capture would work.
+    pub dry_run: bool,
+}
+
+/// Everything about a capture that does not grow with the number of targets.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub request: Request,
+    pub phase: Phase,
+    pub round: u32,
+    pub probes: u32,
+    pub attempts: u32,
+    pub plan: Plan,
+    /// When the present phase gives up on those it waits for.
+    pub deadline: Option<RefInstant>,
+    pub window: Option<Window>,
+    /// The traces wait in the spools until their steps have been judged.
+    pub hold: bool,
+    pub stopped: bool,
+    /// What the capture is waiting for, where that is not plain from the phase.
+    pub note: Option<String>,
+    pub tally: Tally,
+    pub verdict: Option<Verdict>,
+    pub finding: Option<String>,
+}
+
+impl Record {
+    pub(super) fn new(request: Request) -> Self {
+        Self {
+            plan: Plan::first(request.spec.length),
+            request,
+            phase: Phase::Pending,
+            round: 0,
+            probes: 0,
+            attempts: 0,
+            deadline: None,
+            window: None,
+            hold: false,
+            stopped: false,
+            note: None,
+            tally: Tally::default(),
+            verdict: None,
+            finding: None,
+        }
+    }
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Phase {
+    #[default]
+    Pending,
+    Preparing,
+    /// One target records a window that is thrown away, to learn the step time.
+    Probing,
+    Recording,
+    /// The window is over; traces are being exported and stored.
+    Delivering,
+    Cancelling,
+    Finalizing,
+    Done,
+}
+
+/// What the next committed round records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Plan {
+    Probe(Duration),
+    Record(Duration),
+}
+
+/// A target that the job should have.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Expected {
+    pub name: String,
+    pub rank: u32,
+    pub slice: Option<u32>,
+    /// Where its profiler may listen; the first that answers is the one.
+    pub addresses: Vec<Address>,
+    /// The agent that serves it.
+    pub agent: String,
+    /// Why nothing stands for this target, and what to do.
+    pub missing: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Target {
+    pub expected: Expected,
+    pub readiness: Option<Readiness>,
+    pub status: Status,
+}
+
+/// How many targets have come how far in the present round.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    pub expected: u32,
+    pub preparing: u32,
+    pub ready: u32,
+    pub armed: u32,
+    pub spooled: u32,
+    pub captured: u32,
+    pub failed: u32,
+    /// Received from the profilers so far.
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub state: State,
+    pub failure: Option<Failure>,
+    pub finished: RefInstant,
+    pub start_skew_us: Option<i64>,
+    pub start_skew_uncertainty_us: Option<i64>,
+    pub common_steps: Runs,
+    pub warnings: Vec<String>,
+}
+
+/// A capture as callers see it, running or ended.
+#[derive(Clone, Debug, PartialEq)]
+pub struct View {
+    pub manifest: Manifest,
+    pub phase: Phase,
+    pub tally: Tally,
+    /// The session's folder or URL, once it holds a trace.
+    pub path: Option<String>,
+    pub spec: Spec,
+    pub request_id: Option<String>,
+}

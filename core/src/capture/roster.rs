@@ -1,0 +1,152 @@
+//! A capture's targets, indexed so that no event costs more than the targets it is about.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::{Tally, Target};
+use crate::link::Status;
+use crate::{Outcome, RefInstant, TargetResult};
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Roster {
+    targets: Vec<Target>,
+    by_name: HashMap<String, usize>,
+    by_agent: HashMap<String, Vec<usize>>,
+    tally: Tally,
+    away_since: HashMap<String, RefInstant>,
+    longest_away: BTreeSet<(RefInstant, String)>,
+}
+
+impl Roster {
+    pub fn new(targets: Vec<Target>) -> Self {
+        let mut roster = Self::default();
+        for (place, target) in targets.iter().enumerate() {
+            roster.by_name.insert(target.expected.name.clone(), place);
+            roster.by_agent.entry(target.expected.agent.clone()).or_default().push(place);
+            roster.tally.expected += 1;
+            roster.tally.add(&target.status);
+        }
+        roster.targets = targets;
+        roster
+    }
+
+    pub fn targets(&self) -> &[Target] {
+        &self.targets
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.tally
+    }
+
+    /// The place of `agent`'s target `name`. An agent speaks for its own targets only.
+    pub fn find(&self, agent: &str, name: &str) -> Option<usize> {
+        self.by_name.get(name).copied().filter(|&place| self.targets[place].expected.agent == agent)
+    }
+
+    pub fn set(&mut self, place: usize, status: Status) {
+        let target = &mut self.targets[place];
+        self.tally.remove(&target.status);
+        self.tally.add(&status);
+        if let Status::Ready(readiness) = &status {
+            target.readiness = Some(readiness.clone());
+        }
+        target.status = status;
+    }
+
+    /// Gives an outcome to each unsettled target for which `judge` has one.
+    pub fn settle_all(&mut self, judge: impl Fn(&Target) -> Option<TargetResult>) {
+        self.settle(0..self.targets.len(), judge);
+    }
+
+    pub fn settle_agent(&mut self, agent: &str, judge: impl Fn(&Target) -> Option<TargetResult>) {
+        self.settle(self.by_agent.get(agent).cloned().unwrap_or_default(), judge);
+    }
+
+    fn settle(
+        &mut self,
+        places: impl IntoIterator<Item = usize>,
+        judge: impl Fn(&Target) -> Option<TargetResult>,
+    ) {
+        for place in places {
+            let target = &self.targets[place];
+            if target.status.result().is_none()
+                && let Some(result) = judge(target)
+            {
+                self.set(place, Status::settled(result));
+            }
+        }
+    }
+
+    /// Puts every target back to the start, for a new round.
+    pub fn reset(&mut self) {
+        for place in 0..self.targets.len() {
+            let missing = self.targets[place].expected.missing.clone();
+            let missing = missing.map(|why| Status::settled(TargetResult::failure(Outcome::Missing, why)));
+            self.set(place, missing.unwrap_or_default());
+            self.targets[place].readiness = None;
+        }
+    }
+
+    pub fn agent_left(&mut self, agent: &str, now: RefInstant) {
+        if self.by_agent.contains_key(agent) && !self.away_since.contains_key(agent) {
+            self.away_since.insert(agent.into(), now);
+            self.longest_away.insert((now, agent.into()));
+        }
+    }
+
+    pub fn everyone_left(&mut self, now: RefInstant) {
+        for agent in self.by_agent.keys().cloned().collect::<Vec<_>>() {
+            self.agent_left(&agent, now);
+        }
+    }
+
+    /// The agent is back, or has been given up on.
+    pub fn stop_waiting_for(&mut self, agent: &str) {
+        if let Some((agent, since)) = self.away_since.remove_entry(agent) {
+            self.longest_away.remove(&(since, agent));
+        }
+    }
+
+    pub fn is_away(&self, agent: &str) -> bool {
+        self.away_since.contains_key(agent)
+    }
+
+    pub fn longest_away(&self) -> Option<&(RefInstant, String)> {
+        self.longest_away.first()
+    }
+}
+
+impl Tally {
+    fn add(&mut self, status: &Status) {
+        let (count, bytes) = self.counter(status);
+        *count += 1;
+        self.bytes = self.bytes.wrapping_add(bytes);
+    }
+
+    fn remove(&mut self, status: &Status) {
+        let (count, bytes) = self.counter(status);
+        *count -= 1;
+        self.bytes = self.bytes.wrapping_sub(bytes);
+    }
+
+    fn counter(&mut self, status: &Status) -> (&mut u32, u64) {
+        match status {
+            Status::Preparing => (&mut self.preparing, 0),
+            Status::Ready(_) => (&mut self.ready, 0),
+            Status::Armed { bytes } => (&mut self.armed, *bytes),
+            Status::Spooled { bytes, .. } => (&mut self.spooled, *bytes),
+            Status::Settled { result, .. } if result.outcome.is_good() => {
+                (&mut self.captured, result.bytes.unwrap_or(0))
+            }
+            Status::Settled { .. } => (&mut self.failed, 0),
+        }
+    }
+
+    /// Targets that may still hold, or come to hold, their profiler.
+    pub fn recording(&self) -> u32 {
+        self.preparing + self.ready + self.armed
+    }
+
+    pub fn unsettled(&self) -> u32 {
+        self.recording() + self.spooled
+    }
+}

@@ -1,0 +1,188 @@
+//! From the targets' outcomes to the capture's, and to the manifest that says both.
+
+use super::{Action, Capture, Failure, Phase, Record, Target, Verdict, View};
+use crate::link::{Evidence, Status};
+use crate::spec::Length;
+use crate::time::millis;
+use crate::{Manifest, ManifestWindow, Outcome, Reason, RefInstant, State, TargetResult, steps};
+
+const MAX_LISTED_STEPS: usize = 100_000;
+
+impl Capture {
+    pub(super) fn conclude(&mut self, now: RefInstant, failure: Option<Failure>) -> Vec<Action> {
+        self.warn_of_missing_device_planes();
+        let common_steps = steps::common(self.captured().map(|(_, evidence)| &evidence.whole_steps));
+        let failure = failure.or_else(|| self.shortfall(steps::count(&common_steps)));
+        let state = match failure.as_ref().map(|failure| failure.reason) {
+            None => State::Succeeded,
+            Some(Reason::Cancelled) => State::Cancelled,
+            Some(Reason::Partial | Reason::TooFewSteps) => State::Partial,
+            Some(_) => State::Failed,
+        };
+        let (start_skew_us, start_skew_uncertainty_us) = self.skew().unzip();
+        let warnings = self.warnings(steps::count(&common_steps));
+        self.record.verdict = Some(Verdict {
+            state,
+            failure,
+            finished: now,
+            start_skew_us,
+            start_skew_uncertainty_us,
+            common_steps,
+            warnings,
+        });
+        self.record.deadline = None;
+        self.record.note = None;
+        // Without a trace there is no session folder to put a manifest in.
+        if self.captured().next().is_none() {
+            self.record.phase = Phase::Done;
+            return vec![Action::Save, Action::Announce];
+        }
+        self.record.phase = Phase::Finalizing;
+        vec![Action::Save, Action::Announce, Action::Publish]
+    }
+
+    fn captured(&self) -> impl Iterator<Item = (TargetResult, &Evidence)> {
+        let all =
+            self.targets().iter().filter_map(|target| Some((target.result(), target.status.evidence()?)));
+        all.filter(|(result, _)| result.outcome == Outcome::Captured)
+    }
+
+    fn shortfall(&self, common_steps: u64) -> Option<Failure> {
+        let request = &self.record.request;
+        let tally = self.roster.tally();
+        let (good, expected) = (tally.captured as usize, tally.expected as usize);
+        let count =
+            format!("{good} of {expected} targets {}", if request.dry_run { "ready" } else { "captured" });
+        match (request.spec.min_hosts.map(|least| least.of(expected)), request.spec.length) {
+            _ if good == 0 => Some(Failure::new(Reason::NothingCaptured, count)),
+            (Some(least), _) if good < least => {
+                Some(Failure::new(Reason::TooFewHosts, format!("{count}, and at least {least} must be")))
+            }
+            (None, _) if good < expected => Some(Failure::new(Reason::Partial, count)),
+            (_, Length::Steps { count, .. }) if common_steps < count.into() && !request.dry_run => {
+                Some(Failure::new(
+                    Reason::TooFewSteps,
+                    format!(
+                        "the traces share {common_steps} whole steps, not {count}: the step time varied, \
+                     or some hosts have no step markers; capture again, or give a duration"
+                    ),
+                ))
+            }
+            _ => None,
+        }
+    }
+
+    /// The spread of the measured starts, and the most that the two worst clocks could change it by.
+    fn skew(&self) -> Option<(i64, i64)> {
+        let measured =
+            self.captured().filter_map(|(result, _)| result.start_delay_us.zip(result.clock_uncertainty_us));
+        let (starts, mut uncertainties): (Vec<_>, Vec<_>) = measured.unzip();
+        let skew = starts.iter().max()?.saturating_sub(*starts.iter().min()?);
+        uncertainties.sort_unstable();
+        Some((
+            skew,
+            if let [.., second, worst] = uncertainties[..] { second.saturating_add(worst) } else { 0 },
+        ))
+    }
+
+    fn warnings(&self, common_steps: u64) -> Vec<String> {
+        let spec = &self.record.request.spec;
+        let mut warnings = Vec::from_iter(spec.backend.caveat().map(String::from));
+        match spec.length {
+            Length::Steps { count, .. } if common_steps > u64::from(count) + steps::SPARE_STEPS => {
+                warnings.push(format!(
+                    "the step time varied, so the traces hold {common_steps} whole steps, not {count}"
+                ));
+            }
+            Length::OpenEnded(_) if self.record.attempts > 0 && !self.record.stopped => {
+                warnings.push("nobody stopped the capture, so it ran to its longest duration".into());
+            }
+            _ => {}
+        }
+        warnings
+    }
+
+    fn warn_of_missing_device_planes(&mut self) {
+        if self.captured().all(|(_, evidence)| evidence.device_planes == 0) {
+            return;
+        }
+        for place in 0..self.targets().len() {
+            if let Status::Settled { mut result, evidence } = self.targets()[place].status.clone()
+                && result.outcome == Outcome::Captured
+                && evidence.device_planes == 0
+            {
+                result.warnings.push(
+                    "no device events, though other hosts have them; check that this process drives its accelerators"
+                        .into(),
+                );
+                self.roster.set(place, Status::Settled { result, evidence });
+            }
+        }
+    }
+
+    pub fn view(&self) -> View {
+        self.record.view(self.targets())
+    }
+}
+
+impl Target {
+    /// The agent's word on the outcome, under the identity that the coordinator knows the target by.
+    pub fn result(&self) -> TargetResult {
+        let address = self.readiness.as_ref().map(|ready| &ready.address).or(self.expected.addresses.first());
+        let clock = self.readiness.as_ref().map(|ready| ready.clock);
+        TargetResult {
+            name: self.expected.name.clone(),
+            address: address.map(ToString::to_string).unwrap_or_default(),
+            rank: self.expected.rank,
+            slice: self.expected.slice,
+            clock_offset_us: clock.map(|clock| clock.nanos / 1000),
+            clock_uncertainty_us: clock.map(|clock| clock.uncertainty_nanos.saturating_add(999) / 1000),
+            ..self.status.result().cloned().unwrap_or_default()
+        }
+    }
+}
+
+impl Record {
+    /// Pass no targets for a view whose size does not depend on the job's.
+    pub fn view(&self, targets: &[Target]) -> View {
+        let request = &self.request;
+        let verdict = self.verdict.as_ref();
+        let failure = verdict.and_then(|verdict| verdict.failure.as_ref());
+        let common_steps = verdict.into_iter().flat_map(|verdict| verdict.common_steps.clone()).flatten();
+        let manifest = Manifest {
+            format: Manifest::FORMAT,
+            id: request.id.clone(),
+            session: request.session.clone(),
+            state: verdict.map(|verdict| verdict.state).unwrap_or_default(),
+            reason: failure.map(|failure| failure.reason),
+            message: failure.map(|failure| failure.message.clone()).or_else(|| self.note.clone()),
+            finding: self.finding.clone(),
+            job: request.spec.job.to_string(),
+            backend: request.spec.backend,
+            requested_by: request.caller.clone(),
+            trigger: request.trigger.clone(),
+            created: request.created.rfc3339(),
+            window: self.window.map(|window| ManifestWindow {
+                start: window.start.rfc3339(),
+                duration_ms: millis(window.duration),
+            }),
+            attempts: self.attempts,
+            start_skew_us: verdict.and_then(|verdict| verdict.start_skew_us),
+            start_skew_uncertainty_us: verdict.and_then(|verdict| verdict.start_skew_uncertainty_us),
+            common_steps: common_steps.take(MAX_LISTED_STEPS).collect(),
+            warnings: verdict.map(|verdict| verdict.warnings.clone()).unwrap_or_default(),
+            targets: targets.iter().map(Target::result).collect(),
+        };
+        let has_session = self.tally.captured > 0 && self.attempts > 0 && self.phase >= Phase::Recording;
+        View {
+            manifest,
+            phase: self.phase,
+            tally: self.tally,
+            path: has_session.then(|| {
+                format!("{}/plugins/profile/{}", request.logdir.trim_end_matches('/'), request.session)
+            }),
+            spec: request.spec.clone(),
+            request_id: request.request_id.clone(),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! `manifest.json`: what a capture achieved, target by target.
+
+use serde::{Deserialize, Serialize};
+
+use crate::spec::Backend;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Manifest {
+    pub format: u32,
+    pub id: String,
+    pub session: String,
+    pub state: State,
+    /// Why the state is not `succeeded`. Scripts match on this, never on the message.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// The report's one-line answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finding: Option<String>,
+    pub job: String,
+    pub backend: Backend,
+    pub requested_by: String,
+    /// Why the capture was taken, where no person asked for this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trigger: Option<String>,
+    pub created: String,
+    pub window: Option<ManifestWindow>,
+    /// How many windows were recorded, probes aside. Only the last one's traces are kept.
+    pub attempts: u32,
+    /// The latest start minus the earliest, as read from the traces.
+    pub start_skew_us: Option<i64>,
+    pub start_skew_uncertainty_us: Option<i64>,
+    pub common_steps: Vec<i64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    pub targets: Vec<TargetResult>,
+}
+
+impl Manifest {
+    pub const FORMAT: u32 = 1;
+
+    pub fn captured(&self) -> impl Iterator<Item = &TargetResult> {
+        self.targets.iter().filter(|target| target.outcome == Outcome::Captured)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ManifestWindow {
+    /// RFC 3339, on the coordinator's clock. Time zero of every shifted trace.
+    pub start: String,
+    pub duration_ms: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum State {
+    /// Only in answers about a capture that has not ended; never in a logdir.
+    #[default]
+    Running,
+    Succeeded,
+    Partial,
+    Failed,
+    Cancelled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString)]
+pub enum Reason {
+    Partial,
+    NothingCaptured,
+    TooFewHosts,
+    TooFewSteps,
+    NoStepMarkers,
+    Cancelled,
+    InvalidSpec,
+    JobNotFound,
+    JobNotReady,
+    JobBusy,
+    LogdirForbidden,
+    LogdirUnwritable,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TargetResult {
+    pub name: String,
+    pub address: String,
+    pub rank: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slice: Option<u32>,
+    pub outcome: Outcome,
+    /// The cause, and what to do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sha256: Option<String>,
+    /// URLs of files that the profiler itself wrote, outside the session.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<String>,
+    /// The host's clock minus the coordinator's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clock_offset_us: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clock_uncertainty_us: Option<i64>,
+    /// The trace's own start minus the window's, on the coordinator's clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_delay_us: Option<i64>,
+    /// What was added to every line's timestamp.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shift_ns: Option<i64>,
+    /// The host name that the trace carried before it was replaced by `name`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub original_hostname: Option<String>,
+    /// From the window's end to the trace's last byte.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub export_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+impl TargetResult {
+    pub fn failure(outcome: Outcome, message: impl Into<String>) -> Self {
+        Self { outcome, message: Some(message.into()), ..Self::default() }
+    }
+
+    pub fn cancelled() -> Self {
+        Self::failure(Outcome::Cancelled, "the caller cancelled the capture")
+    }
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Outcome {
+    /// Only while the capture runs.
+    #[default]
+    Pending,
+    /// Only from `doctor`: a capture would record here.
+    Ready,
+    Captured,
+    Empty,
+    Busy,
+    Unreachable,
+    Missing,
+    Late,
+    Lost,
+    TimedOut,
+    Undelivered,
+    Cancelled,
+    Failed,
+}
+
+impl Outcome {
+    pub fn is_good(self) -> bool {
+        matches!(self, Self::Captured | Self::Ready)
+    }
+}

@@ -1,0 +1,1 @@
+//! When recurring captures run.

@@ -1,0 +1,89 @@
+//! The profilers we can drive, and what each can honour. An option that one cannot is refused, never ignored.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Length, Spec, Tracer};
+use crate::Refusal;
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum Backend {
+    #[default]
+    Xla,
+    Pathways,
+    Nsys,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Abilities {
+    /// It takes a start time ahead of the window, and its trace says when it really started.
+    pub scheduled_start: bool,
+    /// It can end the window early and keep the data.
+    pub early_stop: bool,
+    pub tracer_options: bool,
+    /// Its traces pass through the agent as XSpace, so their steps can be read.
+    pub steps: bool,
+}
+
+impl Backend {
+    pub fn abilities(self) -> Abilities {
+        match self {
+            Self::Xla => {
+                Abilities { scheduled_start: true, early_stop: true, tracer_options: true, steps: true }
+            }
+            Self::Nsys => {
+                Abilities { scheduled_start: false, early_stop: true, tracer_options: false, steps: false }
+            }
+            Self::Pathways => {
+                Abilities { scheduled_start: false, early_stop: false, tracer_options: false, steps: false }
+            }
+        }
+    }
+
+    /// What follows a target's name in its file's name.
+    pub fn file_suffix(self) -> &'static str {
+        match self {
+            Self::Xla | Self::Pathways => ".xplane.pb",
+            Self::Nsys => ".nsys-rep",
+        }
+    }
+
+    /// Pathways writes its own files, and only to Cloud Storage.
+    pub fn check_logdir(self, logdir: &str) -> Result<(), Refusal> {
+        if self == Self::Pathways && !logdir.starts_with("gs://") {
+            return Err(Refusal::invalid(format!(
+                "the pathways backend writes only to Cloud Storage, not to {logdir}; give a gs:// logdir"
+            )));
+        }
+        Ok(())
+    }
+
+    /// What the manifest must say so that nobody takes this backend's window for a synchronized one.
+    pub fn caveat(self) -> Option<&'static str> {
+        match self {
+            Self::Xla => None,
+            Self::Pathways => Some(
+                "Pathways takes no start time and traces the client and one worker host, so no skew is measured",
+            ),
+            Self::Nsys => {
+                Some("nsys takes no start time and its reports are not read, so no skew is measured")
+            }
+        }
+    }
+
+    pub(super) fn check(self, spec: &Spec) -> Result<(), Refusal> {
+        let can = self.abilities();
+        let cannot = match spec.length {
+            Length::Steps { .. } if !can.steps => "count steps; give a duration",
+            Length::OpenEnded(_) if !can.early_stop => "be stopped early; give a fixed duration",
+            _ if !can.tracer_options && spec.tracer != Tracer::default() => {
+                "take tracer options; leave them out"
+            }
+            _ => return Ok(()),
+        };
+        Err(Refusal::invalid(format!("the {self} backend cannot {cannot}")))
+    }
+}

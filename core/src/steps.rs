@@ -1,0 +1,56 @@
+//! Step numbers, and the windows that catch whole steps.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+/// Sorted, disjoint runs of step numbers.
+pub type Runs = Vec<RangeInclusive<i64>>;
+
+/// How many whole steps beyond those asked for a window may hold.
+pub const SPARE_STEPS: u64 = 3;
+
+pub fn count(runs: &[RangeInclusive<i64>]) -> u64 {
+    runs.iter()
+        .filter(|run| !run.is_empty())
+        .fold(0, |total, run| total.saturating_add(run.end().abs_diff(*run.start())).saturating_add(1))
+}
+
+/// The steps that every one of `hosts` holds.
+pub fn common<'a>(hosts: impl IntoIterator<Item = &'a Runs>) -> Runs {
+    let mut hosts = hosts.into_iter();
+    let first = hosts.next().cloned().unwrap_or_default();
+    hosts.fold(first, |so_far, next| intersect(&so_far, next))
+}
+
+fn intersect(mut left: &[RangeInclusive<i64>], mut right: &[RangeInclusive<i64>]) -> Runs {
+    let mut both = Runs::new();
+    while let ([a, after_a @ ..], [b, after_b @ ..]) = (left, right) {
+        let run = *a.start().max(b.start())..=*a.end().min(b.end());
+        if !run.is_empty() {
+            both.push(run);
+        }
+        if a.end() < b.end() { left = after_a } else { right = after_b }
+    }
+    both
+}
+
+/// The window that holds `steps` whole steps wherever it starts, with as much room for error on either side.
+///
+/// A window of k periods holds k - 1 or k whole steps.
+pub fn window_for(steps: u32, period: Duration) -> Duration {
+    let window = period.saturating_mul(steps.saturating_add(2));
+    Duration::from_millis(crate::time::millis(window).saturating_add(1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_steps_that_all_hosts_hold_are_common() {
+        let hosts = [vec![1..=9], vec![2..=4, 6..=12], vec![0..=7]];
+        assert_eq!(common(&hosts), [2..=4, 6..=7]);
+        assert_eq!(count(&common(&hosts)), 5);
+        assert_eq!(common(&[vec![1..=9], vec![]]), []);
+    }
+}

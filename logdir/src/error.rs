@@ -1,0 +1,64 @@
+//! Store errors, in words that are safe to log.
+
+use std::fmt::Write;
+
+/// Variables whose values a store or a parser might echo back.
+const SECRET_VARIABLES: [&str; 4] =
+    ["AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "GOOGLE_SERVICE_ACCOUNT_KEY", "GOOGLE_BEARER_TOKEN"];
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {verb} {place}: {cause}")]
+    Store { verb: &'static str, place: String, cause: String },
+    #[error(
+        "{0} already exists with other content, and nothing in a logdir is overwritten; use another logdir"
+    )]
+    Taken(String),
+    #[error("{0} changed on its way to the store, and was not kept")]
+    Checksum(String),
+    #[error(
+        "{0} holds no *.xplane.pb; give a session folder, or a logdir with plugins/profile/<session>/ in it"
+    )]
+    NoSession(String),
+}
+
+impl Error {
+    pub(crate) fn store(verb: &'static str, place: impl ToString, cause: &dyn std::error::Error) -> Self {
+        Self::Store { verb, place: place.to_string(), cause: describe(cause) }
+    }
+}
+
+fn describe(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    let mut source = error.source();
+    while let Some(cause) = source {
+        if !text.contains(&cause.to_string()) {
+            let _ = write!(text, ": {cause}");
+        }
+        source = cause.source();
+    }
+    let secrets =
+        SECRET_VARIABLES.iter().filter_map(|name| std::env::var(name).ok()).filter(|secret| secret.len() > 7);
+    secrets.fold(shorten_xml(&text), |text, secret| text.replace(&secret, "…"))
+}
+
+/// Keeps a refusal's code and message. The rest of S3's answer repeats the signed request, tokens included.
+fn shorten_xml(text: &str) -> String {
+    let Some((before, xml)) = text.split_once("<?xml").or_else(|| text.split_once("<Error>")) else {
+        return text.into();
+    };
+    let element = |name: &str| Some(xml.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
+    format!("{before}{}", ["Code", "Message"].into_iter().filter_map(element).collect::<Vec<_>>().join(": "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_signed_request_is_cut_from_a_refusal() {
+        let answer = "403: <?xml version=\"1.0\"?><Error><Code>Denied</Code><Message>No.</Message>\
+                      <CanonicalRequest>x-amz-security-token:hush</CanonicalRequest></Error>";
+        assert_eq!(shorten_xml(answer), "403: Denied: No.");
+    }
+}

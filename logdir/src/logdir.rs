@@ -1,0 +1,170 @@
+//! One logdir, on disk or in a bucket.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
+use sliceprof_core::Manifest;
+
+use crate::location::SESSIONS;
+use crate::{Error, Location, Upload};
+
+pub(crate) const MANIFEST: &str = "manifest.json";
+const SCRATCH: &str = ".sliceprof-";
+const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
+/// A scratch file untouched for this long belongs to a process that was killed.
+const ABANDONED: Duration = Duration::from_secs(24 * 3600);
+const READ_CHUNK: usize = 1 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Logdir {
+    location: Location,
+    pub(crate) store: Arc<dyn ObjectStore>,
+    pub(crate) root: Path,
+}
+
+impl Logdir {
+    /// Does no IO. Buckets get their credentials from the cloud's usual chain when they are first used.
+    pub fn open(location: Location) -> Result<Self, Error> {
+        let opened = || -> object_store::Result<(Arc<dyn ObjectStore>, Path)> {
+            Ok(match &location {
+                Location::Disk(path) => {
+                    (Arc::new(LocalFileSystem::new().with_fsync(true)), Path::from_absolute_path(path)?)
+                }
+                Location::Bucket { scheme, bucket, prefix } => (open_bucket(scheme, bucket)?, prefix.clone()),
+            })
+        };
+        let (store, root) = opened().map_err(|cause| Error::store("open", &location, &cause))?;
+        Ok(Self { location, store, root })
+    }
+
+    pub fn location(&self) -> &Location {
+        &self.location
+    }
+
+    /// The session's folder or URL.
+    pub fn session_path(&self, session: &str) -> String {
+        format!("{}/{SESSIONS}/{session}", self.location.to_string().trim_end_matches('/'))
+    }
+
+    pub(crate) fn sessions(&self) -> Path {
+        self.root.parts().chain(SESSIONS.split('/').map(Into::into)).collect()
+    }
+
+    fn key(&self, session: &str, file: &str) -> Path {
+        self.sessions().parts().chain([session.into(), file.into()]).collect()
+    }
+
+    /// A fresh name beside the session folders. XProf lists only folders there.
+    pub(crate) fn scratch(&self) -> Path {
+        let name = format!("{SCRATCH}{:016x}.tmp", rand::random::<u64>());
+        self.sessions().parts().chain([name.into()]).collect()
+    }
+
+    /// Proves that sessions can be written here, so that nobody learns otherwise after the window.
+    pub async fn check_writable(&self) -> Result<(), Error> {
+        let probe = self.scratch();
+        match tokio::time::timeout(PROBE_TIMEOUT, self.store.put(&probe, "".into())).await {
+            Ok(written) => written.map_err(|cause| Error::store("write to", &self.location, &cause))?,
+            Err(elapsed) => return Err(Error::store("write to", &self.location, &elapsed)),
+        };
+        // A role that may only create objects leaves this empty one behind.
+        let _ = tokio::time::timeout(PROBE_TIMEOUT, self.store.delete(&probe)).await;
+        if let Location::Disk(path) = &self.location {
+            let sessions = path.join(SESSIONS);
+            tokio::task::spawn_blocking(move || remove_abandoned_scratch(&sessions));
+        }
+        Ok(())
+    }
+
+    /// Starts a file that gets its name only once it is whole.
+    pub fn upload(&self, session: &str, file: &str) -> Upload {
+        Upload::new(self.clone(), self.key(session, file), format!("{}/{file}", self.session_path(session)))
+    }
+
+    pub async fn write_manifest(&self, manifest: &Manifest) -> Result<(), Error> {
+        let mut json =
+            serde_json::to_vec_pretty(manifest).map_err(|cause| Error::store("write", MANIFEST, &cause))?;
+        json.push(b'\n');
+        let mut upload = self.upload(&manifest.session, MANIFEST);
+        upload.write(json.into()).await?;
+        upload.finish(None).await.map(drop)
+    }
+
+    pub async fn read(
+        &self,
+        session: &str,
+        file: &str,
+    ) -> Result<BoxStream<'static, Result<Bytes, Error>>, Error> {
+        let place = format!("{}/{file}", self.session_path(session));
+        let failed = move |cause: &dyn std::error::Error| Error::store("read", &place, cause);
+        Ok(self
+            .stream(&self.key(session, file))
+            .await
+            .map_err(|cause| failed(&cause))?
+            .map_err(move |e| failed(&e))
+            .boxed())
+    }
+
+    pub(crate) async fn stream(
+        &self,
+        key: &Path,
+    ) -> object_store::Result<BoxStream<'static, std::io::Result<Bytes>>> {
+        Ok(match self.store.get(key).await?.payload {
+            // The store's own stream reads a disk 8 KiB at a time.
+            object_store::GetResultPayload::File(file, _) => {
+                tokio_util::io::ReaderStream::with_capacity(tokio::fs::File::from_std(file), READ_CHUNK)
+                    .boxed()
+            }
+            object_store::GetResultPayload::Stream(stream) => stream.map_err(Into::into).boxed(),
+        })
+    }
+
+    /// The URLs and sizes of all files under the logdir, at most `limit` of them.
+    pub async fn list(&self, limit: usize) -> Result<Vec<(String, u64)>, Error> {
+        let found = self.store.list(Some(&self.root)).take(limit).map_ok(|object| {
+            let inner: Path = object.location.prefix_match(&self.root).into_iter().flatten().collect();
+            (format!("{}/{inner}", self.location), object.size)
+        });
+        found.try_collect().await.map_err(|cause| Error::store("list", &self.location, &cause))
+    }
+}
+
+fn open_bucket(scheme: &str, bucket: &str) -> object_store::Result<Arc<dyn ObjectStore>> {
+    // Few retries here: callers retry whole files, and say meanwhile what is wrong.
+    let retry =
+        RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
+    // The default of 30 s covers a whole request, which a slice's worth of hosts on one uplink can exceed.
+    let (timeout, patient) = (ClientConfigKey::Timeout, "120s");
+    Ok(if scheme == "s3" {
+        let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
+        if std::env::var_os("AWS_TIMEOUT").is_none() {
+            builder = builder.with_config(AmazonS3ConfigKey::Client(timeout), patient);
+        }
+        Arc::new(builder.build()?)
+    } else {
+        let mut builder = GoogleCloudStorageBuilder::from_env().with_bucket_name(bucket).with_retry(retry);
+        if std::env::var_os("GOOGLE_TIMEOUT").is_none() {
+            builder = builder.with_config(GoogleConfigKey::Client(timeout), patient);
+        }
+        Arc::new(builder.build()?)
+    })
+}
+
+fn remove_abandoned_scratch(sessions: &std::path::Path) {
+    for entry in std::fs::read_dir(sessions).into_iter().flatten().flatten() {
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        if entry.file_name().to_string_lossy().starts_with(SCRATCH)
+            && age().is_some_and(|age| age > ABANDONED)
+        {
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
+}
