@@ -1,0 +1,65 @@
+//! A map from metadata ids, which is asked once or more for every event.
+
+use std::collections::HashMap;
+
+/// Writers count ids up from 1, so these are looked up by index. Others are fingerprints.
+const DENSE: usize = 1 << 20;
+
+#[derive(Debug)]
+pub struct IdMap<T> {
+    entries: Vec<(i64, T)>,
+    dense: Vec<usize>,
+    sparse: HashMap<i64, usize>,
+}
+
+impl<T> Default for IdMap<T> {
+    fn default() -> Self {
+        Self { entries: Vec::new(), dense: Vec::new(), sparse: HashMap::new() }
+    }
+}
+
+impl<T> IdMap<T> {
+    pub fn insert(&mut self, id: i64, value: T) {
+        if let Some(old) = self.get_mut(id) {
+            *old = value;
+            return;
+        }
+        match usize::try_from(id) {
+            Ok(index @ ..DENSE) => {
+                self.dense.resize(self.dense.len().max(index + 1), usize::MAX);
+                self.dense[index] = self.entries.len();
+            }
+            _ => drop(self.sparse.insert(id, self.entries.len())),
+        }
+        self.entries.push((id, value));
+    }
+
+    #[inline]
+    pub fn get(&self, id: i64) -> Option<&T> {
+        self.entries.get(self.slot(id)?).map(|(_, value)| value)
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, id: i64) -> Option<&mut T> {
+        let slot = self.slot(id)?;
+        self.entries.get_mut(slot).map(|(_, value)| value)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (i64, &T)> {
+        self.entries.iter().map(|(id, value)| (*id, value))
+    }
+
+    #[inline]
+    fn slot(&self, id: i64) -> Option<usize> {
+        match usize::try_from(id) {
+            Ok(index @ ..DENSE) => self.dense.get(index).copied(),
+            _ => self.sparse.get(&id).copied(),
+        }
+    }
+}
+
+impl IdMap<String> {
+    pub fn id_of(&self, name: &str) -> Option<i64> {
+        self.iter().find(|(_, known)| *known == name).map(|(id, _)| id)
+    }
+}

@@ -1,0 +1,100 @@
+//! Protobuf's wire format, over a slice.
+
+use super::Error;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Malformed(pub &'static str);
+
+impl Malformed {
+    pub const OVERRUN: Self = Self("a field longer than what holds it");
+
+    pub fn at(self, offset: u64) -> Error {
+        Error::Corrupt { offset, cause: self.0 }
+    }
+}
+
+/// What follows a field's tag.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Header {
+    Varint(u64),
+    Fixed(u64),
+    Length(u64),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Payload<'a> {
+    Varint(u64),
+    Fixed(u64),
+    Bytes(&'a [u8]),
+}
+
+/// The most bytes that a tag and its [`Header`] can take.
+pub(super) const LONGEST_HEADER: usize = 20;
+
+#[inline(always)]
+fn varint(bytes: &mut &[u8]) -> Result<u64, Malformed> {
+    if let [byte @ ..0x80, rest @ ..] = *bytes {
+        *bytes = rest;
+        return Ok(u64::from(*byte));
+    }
+    let (mut value, mut shift, mut unread) = (0, 0, *bytes);
+    while let [byte, rest @ ..] = unread
+        && shift < 64
+    {
+        value |= u64::from(byte & 0x7f) << shift;
+        if *byte < 0x80 {
+            *bytes = rest;
+            return Ok(value);
+        }
+        (unread, shift) = (rest, shift + 7);
+    }
+    Err(Malformed("a number that does not end"))
+}
+
+#[inline(always)]
+fn fixed<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Malformed> {
+    let (value, rest) = bytes.split_first_chunk().ok_or(Malformed::OVERRUN)?;
+    *bytes = rest;
+    Ok(*value)
+}
+
+/// Takes a field's number and header off the front of `bytes`.
+#[inline(always)]
+pub(super) fn header(bytes: &mut &[u8]) -> Result<(u64, Header), Malformed> {
+    let tag = varint(bytes)?;
+    let header = match tag & 7 {
+        _ if tag < 8 => return Err(Malformed("a field numbered zero")),
+        0 => Header::Varint(varint(bytes)?),
+        2 => Header::Length(varint(bytes)?),
+        1 => Header::Fixed(u64::from_le_bytes(fixed(bytes)?)),
+        5 => Header::Fixed(u32::from_le_bytes(fixed(bytes)?).into()),
+        _ => return Err(Malformed("a field of no known type")),
+    };
+    Ok((tag >> 3, header))
+}
+
+/// Takes a whole field off the front of `bytes`.
+#[inline(always)]
+pub(super) fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Payload<'a>), Malformed> {
+    let (number, header) = header(bytes)?;
+    let payload = match header {
+        Header::Varint(value) => Payload::Varint(value),
+        Header::Fixed(value) => Payload::Fixed(value),
+        Header::Length(length) => {
+            let length = usize::try_from(length).unwrap_or(usize::MAX);
+            let (payload, rest) = bytes.split_at_checked(length).ok_or(Malformed::OVERRUN)?;
+            *bytes = rest;
+            Payload::Bytes(payload)
+        }
+    };
+    Ok((number, payload))
+}
+
+/// The longest start of `bytes` that holds only whole fields.
+pub(super) fn whole_fields(bytes: &[u8]) -> &[u8] {
+    let (mut rest, mut whole) = (bytes, 0);
+    while field(&mut rest).is_ok() {
+        whole = bytes.len() - rest.len();
+    }
+    &bytes[..whole]
+}
