@@ -1,0 +1,283 @@
+//! Tells, for each event of a CPU, GPU or TPU plane, what kind of time it stands for.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+
+use sliceprof_logdir::events::{Error, Event, EventMetadata, IdMap, Layout, Line, Plane, Trace, Value};
+
+use super::names::{self, shorten};
+use super::{Device, Op};
+
+/// Ops nest a few deep. A deeper stack is damage, and must not grow with the trace.
+const DEEPEST_NESTING: usize = 256;
+
+/// The accelerator that a plane shows. A SparseCore only repeats what its TensorCore offloaded.
+pub(crate) fn accelerator(plane: &Plane) -> Option<Device> {
+    match &plane.name {
+        name if plane.lines.is_empty() || name.contains("SparseCore") => None,
+        name if name.starts_with("/device:TPU:") => Some(Device::Tpu),
+        name if name.starts_with("/device:GPU:") => Some(Device::Gpu),
+        _ => None,
+    }
+}
+
+pub(crate) fn is_host(plane: &Plane) -> bool {
+    plane.name.starts_with("/host:") && !plane.lines.is_empty()
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Compute,
+    Collective,
+    /// A program is running on the CPU, in whichever op.
+    Program,
+    Host,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Span {
+    /// An index into [`Scanner::activities`].
+    pub activity: usize,
+    pub role: Role,
+    pub start_ns: i64,
+    pub end_ns: i64,
+}
+
+#[derive(Clone, Copy)]
+enum Reading {
+    Threads,
+    Kernels,
+    TpuOps,
+    /// Of the other lines of a TPU, only waits count.
+    TpuWaits,
+    /// A view that was derived from other lines.
+    Nothing,
+}
+
+/// What is known of all the events with one metadata id.
+struct Kind {
+    name: String,
+    program: u64,
+    collective: bool,
+    noise: bool,
+    program_run: bool,
+    /// Cleared once an event of this kind has had stats and named no op in them.
+    may_be_op: Cell<bool>,
+    plain: Cell<Option<usize>>,
+    /// The op that the last event of this kind ran, and whether it is a collective.
+    last_op: Cell<Option<(usize, bool)>>,
+}
+
+pub(crate) struct Scanner {
+    pub device: Device,
+    /// Everything that has a name. Only HLO ops have occurrences.
+    pub activities: Vec<Op>,
+    pub events: u64,
+    index: HashMap<(Option<u64>, String), usize>,
+}
+
+impl Scanner {
+    pub fn new(layout: &Layout) -> Self {
+        let device = layout.planes.iter().find_map(accelerator).unwrap_or(Device::Cpu);
+        Self { device, activities: Vec::new(), events: 0, index: HashMap::new() }
+    }
+
+    /// Gives `visit` the spans of a plane, line after line, and adds its ops to their totals.
+    pub fn plane(
+        &mut self,
+        trace: &mut Trace,
+        plane: &Plane,
+        visit: &mut impl FnMut(&Line, Span),
+    ) -> Result<(), Error> {
+        if plane.lines.is_empty() {
+            return Ok(());
+        }
+        let device = accelerator(plane);
+        let stats = trace.stat_names(plane)?;
+        let op_stats = ["hlo_op", "hlo_module", "program_id"].map(|name| stats.id_of(name));
+        let device_clock = ["device_offset_ps", "device_duration_ps"].map(|name| stats.id_of(name));
+        let shared = ["hlo_category", "program_id"].map(|name| stats.id_of(name));
+        let kinds = trace.event_metadata(plane, |metadata| Kind::new(metadata, device, shared, &stats))?;
+        let unnamed = Kind::named("(unnamed)".into());
+
+        for line in &plane.lines {
+            let reading = match (device, line.name.as_str()) {
+                (Some(Device::Tpu), "XLA Ops") => Reading::TpuOps,
+                (Some(Device::Tpu), "Async XLA Ops" | "Steps" | "XLA Modules") => Reading::Nothing,
+                (Some(Device::Tpu), _) => Reading::TpuWaits,
+                (Some(_), name) if name.starts_with("Stream") => Reading::Kernels,
+                (None, _) if is_host(plane) => Reading::Threads,
+                _ => Reading::Nothing,
+            };
+            let wanted = |id| match reading {
+                Reading::Nothing => false,
+                Reading::TpuWaits => kinds.get(id).is_some_and(|kind| names::is_collective_event(&kind.name)),
+                _ => kinds.get(id).is_none_or(|kind| !kind.noise),
+            };
+            let (mut open, mut previous) = (Vec::new(), None);
+            let mut events = trace.events(line);
+            while let Some(event) = events.read_where(&wanted)? {
+                let kind = kinds.get(event.metadata_id).unwrap_or(&unnamed);
+                let op = match reading {
+                    Reading::TpuOps => Some(self.tpu_op(kind)),
+                    Reading::Kernels => self.stated_op(kind, &event, op_stats, &stats),
+                    Reading::Threads if self.device == Device::Cpu && kind.may_be_op.get() => {
+                        let op = self.stated_op(kind, &event, op_stats, &stats);
+                        kind.may_be_op.set(op.is_some() || event.stats.is_empty());
+                        op
+                    }
+                    _ => None,
+                };
+                let (activity, collective) = op.unwrap_or_else(|| (self.plain(kind), kind.collective));
+                if op.is_some() && matches!(reading, Reading::Kernels) {
+                    // One op may launch several kernels in a row, and XProf counts them as one.
+                    let op = &mut self.activities[activity];
+                    op.self_ps = op.self_ps.saturating_add(event.duration_ps.unsigned_abs());
+                    op.occurrences += u64::from(previous.replace(activity) != Some(activity));
+                } else if op.is_some() {
+                    self.count_nested(activity, &event, device_clock, &mut open);
+                }
+                let role = match reading {
+                    _ if collective => Role::Collective,
+                    Reading::Threads if kind.program_run && self.device == Device::Cpu => Role::Program,
+                    Reading::Threads if op.is_none() => Role::Host,
+                    _ => Role::Compute,
+                };
+                visit(line, Span { activity, role, start_ns: event.start_ns, end_ns: event.end_ns });
+            }
+            self.events += events.seen();
+        }
+        if device == Some(Device::Tpu) {
+            self.name_modules(&kinds);
+        }
+        Ok(())
+    }
+
+    fn intern(&mut self, program: Option<u64>, name: String) -> usize {
+        *self.index.entry((program, name)).or_insert_with_key(|(_, name)| {
+            self.activities.push(Op { name: name.clone(), program: program.unwrap_or(0), ..Op::default() });
+            self.activities.len() - 1
+        })
+    }
+
+    fn plain(&mut self, kind: &Kind) -> usize {
+        let activity = kind.plain.get().unwrap_or_else(|| self.intern(None, kind.name.clone()));
+        kind.plain.set(Some(activity));
+        activity
+    }
+
+    fn tpu_op(&mut self, kind: &Kind) -> (usize, bool) {
+        let known = kind.last_op.get();
+        let op =
+            known.unwrap_or_else(|| (self.intern(Some(kind.program), kind.name.clone()), kind.collective));
+        kind.last_op.set(Some(op));
+        op
+    }
+
+    /// On a CPU or a GPU each event names its op in its stats, and names repeat between programs.
+    fn stated_op(
+        &mut self,
+        kind: &Kind,
+        event: &Event,
+        op_stats: [Option<i64>; 3],
+        stats: &IdMap<String>,
+    ) -> Option<(usize, bool)> {
+        let [name, module, program] = event.stats.pick(op_stats);
+        let name = text(name?, stats)?;
+        // An op that runs inside others comes last in a list of them.
+        let name = name.rfind(':').map_or(name, |colon| &name[colon + 1..]);
+        let program = program.and_then(Value::integer).unwrap_or(0).cast_unsigned();
+        if let Some(last) = kind.last_op.get()
+            && self.activities[last.0].program == program
+            && self.activities[last.0].name == name
+        {
+            return Some(last);
+        }
+        let activity = self.intern(Some(program), shorten(name));
+        if self.activities[activity].module.is_empty() {
+            self.activities[activity].module =
+                shorten(module.and_then(|name| text(name, stats)).unwrap_or(""));
+        }
+        kind.last_op.set(Some((activity, kind.collective || names::is_collective_op(name))));
+        kind.last_op.get()
+    }
+
+    /// Adds an op's time to its own total and takes it from that of the op it runs in. A TPU's
+    /// events are stretched to fit the host's clock, so the device's own figures are preferred.
+    fn count_nested(
+        &mut self,
+        activity: usize,
+        event: &Event,
+        device_clock: [Option<i64>; 2],
+        open: &mut Vec<(usize, i64, i64)>,
+    ) {
+        let [offset, duration] = event.stats.pick(device_clock).map(|value| value?.integer());
+        let duration = duration.unwrap_or(event.duration_ps).max(0);
+        let (start, end) =
+            offset.map_or((event.start_ns, event.end_ns), |at| (at, at.saturating_add(duration)));
+        while open.last().is_some_and(|&(_, from, to)| start < from || end > to) {
+            open.pop();
+        }
+        if let Some(&(parent, ..)) = open.last() {
+            let parent = &mut self.activities[parent];
+            parent.self_ps = parent.self_ps.saturating_sub(duration.unsigned_abs());
+        }
+        if open.len() < DEEPEST_NESTING {
+            open.push((activity, start, end));
+        }
+        let op = &mut self.activities[activity];
+        op.self_ps = op.self_ps.saturating_add(duration.unsigned_abs());
+        op.occurrences += 1;
+    }
+
+    fn name_modules(&mut self, kinds: &IdMap<Kind>) {
+        let modules = kinds.iter().filter_map(|(_, kind)| names::module(&kind.name));
+        let modules: HashMap<_, _> = modules.map(|(name, program)| (program, name)).collect();
+        for op in self.activities.iter_mut().filter(|op| op.module.is_empty()) {
+            op.module = modules.get(&op.program).copied().unwrap_or("").into();
+        }
+    }
+}
+
+impl Kind {
+    fn named(name: String) -> Self {
+        Self {
+            program: 0,
+            collective: names::is_collective_event(&name),
+            noise: names::is_noise(&name),
+            program_run: names::is_program_run(&name),
+            may_be_op: Cell::new(true),
+            plain: Cell::new(None),
+            last_op: Cell::new(None),
+            name,
+        }
+    }
+
+    fn new(
+        metadata: &EventMetadata,
+        device: Option<Device>,
+        shared: [Option<i64>; 2],
+        stats: &IdMap<String>,
+    ) -> Self {
+        if device != Some(Device::Tpu) {
+            let mut kind = Self::named(shorten(&metadata.name));
+            kind.collective |= device.is_some() && names::is_collective_kernel(&kind.name);
+            return kind;
+        }
+        let [category, program] = metadata.stats.pick(shared);
+        let mut kind = Self::named(shorten(names::instruction(&metadata.name)));
+        kind.program = program.and_then(Value::integer).unwrap_or(0).cast_unsigned();
+        let category = category.and_then(|category| text(category, stats));
+        kind.collective |=
+            names::is_collective_op(&kind.name) || category.is_some_and(names::is_collective_op);
+        kind
+    }
+}
+
+fn text<'a>(value: Value<'a>, stats: &'a IdMap<String>) -> Option<&'a str> {
+    match value {
+        Value::Text(text) => str::from_utf8(text).ok(),
+        Value::Ref(id) => stats.get(id).map(String::as_str),
+        _ => None,
+    }
+}
