@@ -27,3 +27,23 @@ pub(crate) fn clip(text: &str, most: usize) -> String {
     let kept = text.chars().take(if fits { most } else { most.saturating_sub(1) });
     kept.map(|c| if c.is_control() { ' ' } else { c }).chain((!fits).then_some('…')).collect()
 }
+
+/// `worker-0, worker-1, worker-2 and 5 more`
+pub(crate) fn some_of(names: &[&str]) -> String {
+    let shown: Vec<_> = names.iter().take(3).map(|name| clip(name, 64)).collect();
+    let more = names.len() - shown.len();
+    shown.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() }
+}
+
+/// A key that sorts `worker-2` before `worker-10`.
+pub(crate) fn natural_order(name: &str) -> Vec<(usize, Vec<u8>)> {
+    let parts = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    parts
+        .map(|part| (if part[0].is_ascii_digit() { part.len() } else { usize::MAX }, part.to_vec()))
+        .collect()
+}
+
+/// Milliseconds that may be unknown, for a table.
+pub(crate) fn cell(ms: Option<f64>) -> String {
+    ms.map_or("-".into(), |ms| time(ms * 1e6))
+}

@@ -18,15 +18,25 @@ const MOST_OPS: usize = 64;
 
 /// Reads one XSpace file. Memory grows with the number of distinct names in it, not of events.
 pub fn summarize(trace: impl Read + Seek) -> Result<Summary, Error> {
-    read(&mut Trace::open(trace)?)
+    let (mut trace, layout) = open(trace)?;
+    read(&mut trace, layout)
 }
 
-fn read(trace: &mut Trace) -> Result<Summary, Error> {
-    let layout = trace.layout()?;
+/// Protobuf takes an empty file, and some text, for a message with no fields.
+pub(crate) fn open<'a>(file: impl Read + Seek + 'a) -> Result<(Trace<'a>, Layout), Error> {
+    let mut trace = Trace::open(file)?;
+    match trace.layout()? {
+        layout if layout.planes.is_empty() => Err(Error::Corrupt { offset: 0, cause: "no planes" }),
+        layout => Ok((trace, layout)),
+    }
+}
+
+fn read(trace: &mut Trace, layout: Layout) -> Result<Summary, Error> {
     let mut scanner = Scanner::new(&layout);
     let mut facts = Facts {
         device: scanner.device.into(),
         start_time_ns: start_time(trace, &layout)?,
+        first_line_ns: first_line(&layout),
         hostname: layout.hostnames.first().map(|name| shorten(name)),
         warnings: layout.warnings.iter().take(3).map(|warning| shorten(warning)).collect(),
         ..Facts::default()
@@ -58,6 +68,12 @@ fn read(trace: &mut Trace) -> Result<Summary, Error> {
         facts.costs.truncate(facts.costs.len() * 3 / 4);
     }
     Ok(Summary::new(facts))
+}
+
+/// The earliest timestamp of a line. Zero stands for none, which is what an empty line has.
+pub(crate) fn first_line(layout: &Layout) -> i64 {
+    let timestamps = layout.planes.iter().flat_map(|plane| &plane.lines).map(|line| line.timestamp_ns);
+    timestamps.filter(|timestamp| *timestamp != 0).min().unwrap_or(0)
 }
 
 /// When the trace began, in Unix nanoseconds on the host's own clock.

@@ -12,8 +12,8 @@ mod track;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-pub(crate) use build::start_time;
 pub use build::summarize;
+pub(crate) use build::{first_line, open, start_time};
 pub(crate) use names::{shorten, step_name};
 use prost::Message;
 use serde::{Deserialize, Serialize};
@@ -103,6 +103,9 @@ pub(crate) struct Facts {
     pub warnings: Vec<String>,
     #[prost(message, optional, tag = "16")]
     pub marker: Option<Marker>,
+    /// The earliest timestamp of a line.
+    #[prost(sint64, tag = "17")]
+    pub first_line_ns: i64,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]

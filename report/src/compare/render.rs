@@ -1,0 +1,99 @@
+//! A comparison for a terminal, or for a pull request.
+
+use std::fmt;
+
+use super::{Change, Comparison, Verdict};
+use crate::summary::Place;
+use crate::table::{Table, code};
+use crate::words::{clip, time};
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let (verdict, detail) = self.headline();
+        writeln!(out, "{verdict}: {detail}")?;
+        self.tables().iter().try_for_each(|table| out.write_str(&table.text()))?;
+        writeln!(out, "\n{}", clip(&self.finding, 300))?;
+        self.unreadable.iter().try_for_each(|file| writeln!(out, "note: {file}"))
+    }
+}
+
+impl Comparison {
+    pub fn markdown(&self) -> String {
+        let (verdict, detail) = self.headline();
+        let tables: String = self.tables().iter().map(Table::markdown).collect();
+        let unreadable: String =
+            self.unreadable.iter().map(|file| format!("\nNot read: {}\n", code(file))).collect();
+        format!("**{verdict}:** {detail}\n{tables}\nNew session: {}\n{unreadable}", code(&self.finding))
+    }
+
+    fn headline(&self) -> (&'static str, String) {
+        let limit = self.max_regression_percent;
+        let by_mean = match self.verdict {
+            Verdict::Regression => self.median.change_percent <= limit.max(self.median.noise_percent),
+            Verdict::WithinNoise => self.median.change_percent <= limit,
+            _ => false,
+        };
+        let (which, change) = if by_mean { ("mean", &self.mean) } else { ("median", &self.median) };
+        let (verdict, reason) = match self.verdict {
+            Verdict::Regression => ("Regression", format!("over the limit of {limit}%")),
+            Verdict::WithinNoise => (
+                "Within noise",
+                format!(
+                    "over the limit of {limit}%, but noise is {:.1}%; capture more steps",
+                    change.noise_percent
+                ),
+            ),
+            Verdict::WithinThreshold => ("No regression", format!("and the limit is {limit}%")),
+            Verdict::Improvement => ("Improvement", "more than noise".into()),
+        };
+        let [from, to] = [change.base_ms, change.new_ms].map(|ms| time(ms * 1e6));
+        (
+            verdict,
+            format!("the {which} step went from {from} to {to} ({:+.1}%), {reason}.", change.change_percent),
+        )
+    }
+
+    fn tables(&self) -> [Table; 3] {
+        let step = |name: &str, change: &Change| {
+            let [name, base, new, _] = moved(name.into(), change.base_ms, change.new_ms);
+            [
+                name,
+                base,
+                new,
+                format!("{:+.1}%", change.change_percent),
+                format!("±{:.1}%", change.noise_percent),
+            ]
+        };
+        let ops = self.ops.iter().map(|op| {
+            let place = match op.place {
+                Place::Device => "",
+                Place::Collective => " (collective)",
+                Place::StepThread | Place::OtherThread => " (host)",
+            };
+            moved(clip(&op.name, 56) + place, op.base_ms, op.new_ms)
+        });
+        let hosts = self.hosts.iter().map(|host| {
+            let was = if host.host == host.base_host {
+                String::new()
+            } else {
+                format!(" (was {})", host.base_host)
+            };
+            moved(format!("{}{was}", host.host), host.base_ms, host.new_ms)
+        });
+        let (base, new) =
+            (format!("Base, {} steps", self.base_steps), format!("New, {} steps", self.new_steps));
+        [
+            Table::new(
+                ["Step time", &base, &new, "Change", "Noise"],
+                [step("median", &self.median), step("mean", &self.mean)],
+            ),
+            Table::new(["Op, per step", "Base", "New", "Change"], ops),
+            Table::new(["Host, outside collectives", "Base", "New", "Change"], hosts),
+        ]
+    }
+}
+
+fn moved(name: String, base_ms: f64, new_ms: f64) -> [String; 4] {
+    let sign = if new_ms > base_ms { "+" } else { "" };
+    [name, time(base_ms * 1e6), time(new_ms * 1e6), format!("{sign}{}", time((new_ms - base_ms) * 1e6))]
+}

@@ -1,0 +1,131 @@
+//! Writes the traces of a session as one Perfetto trace, event by event.
+
+mod lanes;
+mod packets;
+
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+
+use lanes::Lanes;
+use packets::Writer;
+use sliceprof_logdir::Session;
+use sliceprof_logdir::events::{self, Plane, Trace};
+
+use crate::recording::{Clock, in_rank_order, read_each, set_aside, shifts, vanished};
+use crate::summary::{first_line, open, start_time};
+use crate::{Error, Unreadable};
+
+#[derive(Debug, Default)]
+pub struct Exported {
+    pub hosts: usize,
+    pub events: u64,
+    /// A trace that proves corrupt part-way is listed here, and its earlier events stay in the file.
+    pub unreadable: Vec<Unreadable>,
+}
+
+/// Exports the hosts named, or all of them. Time zero is the start of the capture's window, or of
+/// the earliest trace where one began before that, whichever hosts are chosen.
+pub async fn export(
+    session: Session,
+    hosts: &[String],
+    out: impl Write + Send + 'static,
+) -> Result<Exported, Error> {
+    let session = Arc::new(session);
+    let is_known = |host: &&String| session.traces().iter().any(|trace| trace.host == **host);
+    if let Some(host) = hosts.iter().find(|host| !is_known(host)) {
+        return Err(Error::NoSuchHost { session: session.path().into(), host: host.clone() });
+    }
+    let is_chosen = |host: &String| hosts.is_empty() || hosts.contains(host);
+    let read_clock = |file, reader| {
+        let (mut trace, layout) = open(reader)?;
+        Ok(Clock {
+            file,
+            start_time_ns: start_time(&mut trace, &layout)?,
+            first_line_ns: first_line(&layout),
+        })
+    };
+    let clocks = read_each(&session, in_rank_order(&session), read_clock).await;
+    let (clocks, mut unreadable) = set_aside(&session, clocks)?;
+    unreadable.extend(vanished(&session));
+    unreadable.retain(|file| is_chosen(&file.host));
+
+    let clocks: Vec<_> = clocks.into_iter().map(|(_, clock)| clock).collect();
+    let shifts = shifts(&session, &clocks);
+    // Perfetto has no times before zero.
+    let begins = clocks.iter().zip(&shifts).map(|(clock, shift)| shift.saturating_add(clock.zero_ns()));
+    let earliest = begins.min().unwrap_or(0).min(0);
+    let files = clocks.iter().zip(shifts).map(|(clock, shift)| (clock.file, shift.saturating_sub(earliest)));
+    let files: Vec<_> = files.filter(|(file, _)| is_chosen(&session.traces()[*file].host)).collect();
+
+    let write =
+        move || write_all(&session, &files, Exported { unreadable, ..Exported::default() }, Box::new(out));
+    tokio::task::spawn_blocking(write).await.map_err(|failure| Error::Write(io::Error::other(failure)))?
+}
+
+fn write_all(
+    session: &Session,
+    files: &[(usize, i64)],
+    mut done: Exported,
+    out: Box<dyn Write>,
+) -> Result<Exported, Error> {
+    let mut writer = Writer::new(BufWriter::with_capacity(1 << 20, out));
+    for &(file, shift_ns) in files {
+        let file = &session.traces()[file];
+        let mut copy = || {
+            let (mut trace, layout) = open(session.reader(file)?)?;
+            let mut planes = layout.planes.iter().filter(|plane| !plane.lines.is_empty());
+            planes.try_for_each(|plane| write_plane(&mut trace, plane, &file.host, shift_ns, &mut writer))
+        };
+        match copy() {
+            Ok(()) => done.hosts += 1,
+            Err(error) => {
+                done.unreadable.push(Unreadable { host: file.host.clone(), error: error.to_string() })
+            }
+        }
+        writer.flush().map_err(Error::Write)?;
+    }
+    if done.hosts == 0 {
+        return Err(Error::NothingReadable { session: session.path().into(), files: done.unreadable });
+    }
+    Ok(Exported { events: writer.events, ..done })
+}
+
+fn write_plane(
+    trace: &mut Trace,
+    plane: &Plane,
+    host: &str,
+    shift_ns: i64,
+    writer: &mut Writer,
+) -> Result<(), events::Error> {
+    let process = writer.process(&format!("{host} {}", plane.name));
+    let stat_names = trace.stat_names(plane)?;
+    let stats = writer.intern_stats(stat_names);
+    let kinds = trace.event_metadata(plane, |metadata| writer.intern_kind(metadata, &stats))?;
+    for line in &plane.lines {
+        let mut lanes = Lanes::new(process, &line.name);
+        let mut events = trace.events(line);
+        let mut copy = || {
+            while !writer.has_failed()
+                && let Some(event) = events.read()?
+            {
+                let [start, end] = [event.start_ns, event.end_ns]
+                    .map(|at| at.saturating_add(shift_ns).max(0).unsigned_abs());
+                lanes.place(writer, start, end, |writer, track| {
+                    writer.begin(
+                        track,
+                        start,
+                        end == start,
+                        kinds.get(event.metadata_id),
+                        event.stats,
+                        &stats,
+                    );
+                });
+            }
+            Ok::<_, events::Error>(())
+        };
+        let copied = copy();
+        lanes.close(writer);
+        copied?;
+    }
+    Ok(())
+}

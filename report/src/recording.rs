@@ -1,0 +1,185 @@
+//! A session's traces, summarised and put on one clock.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use futures::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+use sliceprof_core::TargetResult;
+use sliceprof_logdir::{Session, TraceReader, events};
+
+use crate::words::{clip, natural_order};
+use crate::{Host, summarize};
+
+/// Reads from a bucket wait for the network, not for a core.
+const BUCKET_READERS: usize = 16;
+/// A line timestamp above this (1973) is Unix time, not time since the trace began.
+const UNIX_TIME_NS: i64 = 100_000_000_000_000_000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no trace in {session} can be read{}", .files.iter().take(10).map(|file| format!("\n  {file}")).collect::<String>())]
+    NothingReadable { session: String, files: Vec<Unreadable> },
+    #[error("{session} has no trace of a host named {host:?}; `sliceprof report` lists its hosts")]
+    NoSuchHost { session: String, host: String },
+    #[error(transparent)]
+    Write(io::Error),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Unreadable {
+    pub host: String,
+    pub error: String,
+}
+
+impl fmt::Display for Unreadable {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}.xplane.pb: {}", clip(&self.host, 200), clip(&self.error, 600))
+    }
+}
+
+/// Every readable host of a session, in order of rank.
+pub struct Recording {
+    pub(crate) session: Arc<Session>,
+    pub(crate) hosts: Vec<Host>,
+    /// For each host, the index of its file in the session.
+    pub(crate) files: Vec<usize>,
+    /// For each host, what to add to its times to put them on the common clock.
+    pub(crate) shifts_ns: Vec<i64>,
+    pub(crate) unreadable: Vec<Unreadable>,
+}
+
+impl Recording {
+    /// Summarises the hosts in parallel. One that cannot be read is set aside and named.
+    pub async fn read(session: Session) -> Result<Self, Error> {
+        let session = Arc::new(session);
+        let read = read_each(&session, in_rank_order(&session), |_, file| summarize(file)).await;
+        let (summaries, mut unreadable) = set_aside(&session, read)?;
+        unreadable.extend(vanished(&session));
+
+        let clocks = summaries.iter().map(|(file, summary)| Clock {
+            file: *file,
+            start_time_ns: summary.facts.start_time_ns,
+            first_line_ns: summary.facts.first_line_ns,
+        });
+        let shifts_ns = shifts(&session, &clocks.collect::<Vec<_>>());
+        let targets = targets(&session);
+        let host = |(file, summary): (usize, _)| {
+            let name = session.traces()[file].host.clone();
+            (file, Host { slice: targets.get(name.as_str()).and_then(|target| target.slice), name, summary })
+        };
+        let (files, hosts) = summaries.into_iter().map(host).unzip();
+        Ok(Self { hosts, files, shifts_ns, unreadable, session: session.clone() })
+    }
+}
+
+/// The manifest's targets, by the host name that a session gives their files.
+pub(crate) fn targets(session: &Session) -> HashMap<&str, &TargetResult> {
+    let targets = session.manifest().ok().flatten().into_iter().flat_map(|manifest| &manifest.targets);
+    targets.map(|target| (host_of(target), target)).collect()
+}
+
+pub(crate) fn host_of(target: &TargetResult) -> &str {
+    target.file.as_deref().and_then(|file| file.strip_suffix(".xplane.pb")).unwrap_or(&target.name)
+}
+
+pub(crate) fn in_rank_order(session: &Session) -> Vec<usize> {
+    let targets = targets(session);
+    let mut files: Vec<_> = (0..session.traces().len()).collect();
+    files.sort_by_cached_key(|file| {
+        let host = session.traces()[*file].host.as_str();
+        (targets.get(host).map(|target| target.rank), natural_order(host))
+    });
+    files
+}
+
+/// Traces that the manifest lists and the folder does not hold.
+pub(crate) fn vanished(session: &Session) -> Vec<Unreadable> {
+    let captured = session.manifest().ok().flatten().into_iter().flat_map(|manifest| manifest.captured());
+    let stored = captured.filter(|target| target.file.is_some()).map(host_of);
+    let gone =
+        stored.filter(|host| session.traces().binary_search_by_key(host, |trace| &trace.host).is_err());
+    let error = "the manifest lists it, but it is not there; fetch or copy the session again";
+    gone.map(|host| Unreadable { host: host.into(), error: error.into() }).collect()
+}
+
+/// Runs `read` on each of these files, several at a time, and keeps their order.
+pub(crate) async fn read_each<T: Send + 'static>(
+    session: &Arc<Session>,
+    files: Vec<usize>,
+    read: impl Fn(usize, Box<dyn TraceReader>) -> Result<T, events::Error> + Clone + Send + 'static,
+) -> Vec<(usize, Result<T, String>)> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let at_once = if session.path().contains("://") { cores.max(BUCKET_READERS) } else { cores };
+    let start = |(place, file): (usize, usize)| {
+        let (session, read) = (session.clone(), read.clone());
+        async move {
+            let task =
+                tokio::task::spawn_blocking(move || read(file, session.reader(&session.traces()[file])?));
+            let result = task.await.unwrap_or_else(|failure| Err(io::Error::other(failure).into()));
+            (place, (file, result.map_err(|error| error.to_string())))
+        }
+    };
+    let mut results: Vec<_> =
+        stream::iter(files.into_iter().enumerate()).map(start).buffer_unordered(at_once).collect().await;
+    results.sort_by_key(|(place, _)| *place);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
+type Sorted<T> = (Vec<(usize, T)>, Vec<Unreadable>);
+
+/// Parts what was read from what was not. It is an error only if nothing was.
+pub(crate) fn set_aside<T>(
+    session: &Session,
+    results: Vec<(usize, Result<T, String>)>,
+) -> Result<Sorted<T>, Error> {
+    let (mut read, mut unreadable) = (Vec::new(), Vec::new());
+    for (file, result) in results {
+        match result {
+            Ok(value) => read.push((file, value)),
+            Err(error) => unreadable.push(Unreadable { host: session.traces()[file].host.clone(), error }),
+        }
+    }
+    if read.is_empty() {
+        return Err(Error::NothingReadable { session: session.path().into(), files: unreadable });
+    }
+    Ok((read, unreadable))
+}
+
+/// What a trace says of when it began.
+pub(crate) struct Clock {
+    pub file: usize,
+    pub start_time_ns: Option<i64>,
+    pub first_line_ns: i64,
+}
+
+impl Clock {
+    fn is_absolute(&self) -> bool {
+        self.first_line_ns > UNIX_TIME_NS
+    }
+
+    /// Where the trace begins, in its own times.
+    pub fn zero_ns(&self) -> i64 {
+        if self.is_absolute() { self.first_line_ns } else { self.first_line_ns.min(0) }
+    }
+}
+
+/// What to add to each trace's times to put them all on one clock.
+///
+/// A capture has shifted its traces already, but for one that began before the window. Another
+/// tool's traces each count from their own start, which only the host's wall clock can place.
+pub(crate) fn shifts(session: &Session, clocks: &[Clock]) -> Vec<i64> {
+    if !matches!(session.manifest(), Ok(None)) {
+        let targets = targets(session);
+        let shift = |clock: &Clock| {
+            let target = targets.get(session.traces()[clock.file].host.as_str())?;
+            target.start_delay_us.filter(|_| target.shift_ns.unwrap_or(0) == 0)?.checked_mul(1000)
+        };
+        return clocks.iter().map(|clock| shift(clock).unwrap_or(0)).collect();
+    }
+    let start = |clock: &Clock| clock.start_time_ns.or(clock.is_absolute().then_some(clock.first_line_ns));
+    let origin = clocks.iter().filter_map(start).min().unwrap_or(0);
+    let zero = |clock: &Clock| if clock.is_absolute() { 0 } else { clock.start_time_ns.unwrap_or(origin) };
+    clocks.iter().map(|clock| zero(clock).saturating_sub(origin)).collect()
+}

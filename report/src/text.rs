@@ -1,0 +1,91 @@
+//! The report for a terminal.
+
+use std::fmt;
+
+use crate::Report;
+use crate::report::HostReport;
+use crate::table::Table;
+use crate::words::{cell, clip, count, time};
+
+const MOST_HOSTS: usize = 16;
+const MOST_OPS: usize = 10;
+
+impl fmt::Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(out, "{}\n", self.finding)?;
+        writeln!(out, "Session    {}", clip(&self.session, 400))?;
+        if self.step_time_ms.is_some() {
+            let [median, p10, p90] =
+                [self.step_time_ms, self.step_time_p10_ms, self.step_time_p90_ms].map(cell);
+            let steps = count(self.step_periods_ms.len(), "step");
+            writeln!(out, "Step time  {median} (median of {steps}; p10 {p10}, p90 {p90})")?;
+        }
+
+        if self.stragglers.len() > 1 {
+            let rows = self.stragglers.iter().take(MOST_HOSTS).map(|slow| {
+                [
+                    slow.host.clone(),
+                    cell(Some(slow.lost_ms_per_step)),
+                    slow.slow_steps.to_string(),
+                    slow.cause.clone(),
+                ]
+            });
+            out.write_str(&Table::new(["SLOW HOST", "LOST PER STEP", "SLOW STEPS", "CAUSE"], rows).text())?;
+        }
+        self.write_hosts(out)?;
+        let ops = self.top_ops.iter().take(MOST_OPS).map(|op| {
+            [op.name.clone(), time(op.self_time_us * 1e3), op.occurrences.to_string(), op.module.clone()]
+        });
+        out.write_str(&Table::new(["OP", "SELF TIME", "COUNT", "MODULE"], ops).text())?;
+
+        let absent =
+            self.absent.iter().map(|host| format!("{} is {}: {}", host.host, host.outcome, host.message));
+        let warned = self
+            .hosts
+            .iter()
+            .flat_map(|host| host.warnings.iter().map(|text| format!("{}: {text}", host.host)));
+        let remarks = (self.unreadable.iter().map(ToString::to_string).take(MOST_HOSTS))
+            .chain(absent.take(MOST_HOSTS))
+            .chain(warned.take(MOST_HOSTS))
+            .chain(self.notes.iter().cloned());
+        for (index, remark) in remarks.enumerate() {
+            writeln!(out, "{}note: {}", if index == 0 { "\n" } else { "" }, clip(&remark, 600))?;
+        }
+        Ok(())
+    }
+}
+
+impl Report {
+    fn write_hosts(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let mut hosts: Vec<_> = self.hosts.iter().collect();
+        if hosts.len() > MOST_HOSTS {
+            let wait =
+                |host: &HostReport| host.collective_wait_ms.or(host.collective_total_ms).unwrap_or(f64::MAX);
+            hosts.sort_by(|a, b| wait(a).total_cmp(&wait(b)));
+        }
+        let shown = hosts.iter().take(MOST_HOSTS);
+        let table = if self.step_time_ms.is_none() {
+            let rows = shown
+                .map(|host| [host.host.clone(), host.events.to_string(), cell(host.collective_total_ms)]);
+            Table::new(["HOST", "EVENTS", "IN COLLECTIVES"], rows)
+        } else {
+            let rows = shown.map(|host| {
+                let times = [host.step_time_ms, host.compute_ms, host.collective_wait_ms, host.other_ms];
+                let [step, compute, wait, other] = times.map(cell);
+                let mark =
+                    if self.stragglers.iter().any(|slow| slow.host == host.host) { "<- slow" } else { "" };
+                [host.host.clone(), host.steps.to_string(), step, compute, wait, other, mark.into()]
+            });
+            Table::new(["HOST", "STEPS", "STEP TIME", "COMPUTE", "COLLECTIVE WAIT", "OTHER", ""], rows)
+        };
+        out.write_str(&table.text())?;
+        if hosts.len() > MOST_HOSTS {
+            writeln!(
+                out,
+                "and {} that wait longer; --json and --html list them all",
+                hosts.len() - MOST_HOSTS
+            )?;
+        }
+        Ok(())
+    }
+}
