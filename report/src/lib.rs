@@ -5,8 +5,6 @@
 
 mod analysis;
 mod compare;
-#[cfg(test)]
-mod fixtures;
 mod html;
 mod perfetto;
 mod recording;

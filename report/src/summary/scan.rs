@@ -114,7 +114,7 @@ impl Scanner {
                 Reading::TpuWaits => kinds.get(id).is_some_and(|kind| names::is_collective_event(&kind.name)),
                 _ => kinds.get(id).is_none_or(|kind| !kind.noise),
             };
-            let (mut open, mut previous) = (Vec::new(), None);
+            let mut open = Vec::new();
             let mut events = trace.events(line);
             while let Some(event) = events.read_where(&wanted)? {
                 let kind = kinds.get(event.metadata_id).unwrap_or(&unnamed);
@@ -130,10 +130,9 @@ impl Scanner {
                 };
                 let (activity, collective) = op.unwrap_or_else(|| (self.plain(kind), kind.collective));
                 if op.is_some() && matches!(reading, Reading::Kernels) {
-                    // One op may launch several kernels in a row, and XProf counts them as one.
                     let op = &mut self.activities[activity];
                     op.self_ps = op.self_ps.saturating_add(event.duration_ps.unsigned_abs());
-                    op.occurrences += u64::from(previous.replace(activity) != Some(activity));
+                    op.occurrences += 1;
                 } else if op.is_some() {
                     self.count_nested(activity, &event, device_clock, &mut open);
                 }

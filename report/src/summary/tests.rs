@@ -1,1 +1,121 @@
+use std::io::Cursor;
 
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use sliceprof_logdir::xspace::build::{event, line, plane};
+
+use super::*;
+use crate::{Host, finding};
+
+const MS: u64 = 1_000_000_000;
+const NAMES: [&str; 5] = ["train", "load_batch", "psum.1", "epoch", "all-reduce-reassociate"];
+
+fn marker(name: u64, number: u64, start_ms: u64, length_ms: u64) -> Vec<u8> {
+    event(name, start_ms * MS, length_ms * MS, &[(1, 1), (2, number)])
+}
+
+fn host_trace(lines: &[Vec<u8>]) -> Vec<u8> {
+    let lines: Vec<_> = lines.iter().flat_map(|events| line("thread", 0, events)).collect();
+    plane("/host:CPU", &lines, &NAMES, &["_r", "step_num"])
+}
+
+/// Steps of 10 ms: 6 of loading and 3 in a collective.
+fn job(numbers: impl IntoIterator<Item = u64>) -> Vec<u8> {
+    let step = |number: u64| {
+        let at = number * 10;
+        [marker(1, number, at, 10), event(2, at * MS, 6 * MS, &[]), event(3, (at + 7) * MS, 3 * MS, &[])]
+            .concat()
+    };
+    host_trace(&[numbers.into_iter().flat_map(step).collect()])
+}
+
+fn summary(trace: &[u8]) -> Summary {
+    summarize(Cursor::new(trace)).unwrap()
+}
+
+#[test]
+fn whole_steps_come_in_runs_with_their_period() {
+    let summary = summary(&job([5, 6, 7, 10, 11]));
+    assert_eq!(summary.whole_steps(), [5..=7, 10..=11]);
+    assert_eq!(summary.step_period(), Some(Duration::from_millis(10)));
+}
+
+#[test]
+fn the_period_includes_the_time_between_markers() {
+    let steps = (0..4).flat_map(|number| marker(1, number, number * 25, 10)).collect();
+    assert_eq!(summary(&host_trace(&[steps])).step_period(), Some(Duration::from_millis(25)));
+}
+
+#[test]
+fn one_step_has_its_own_length_for_a_period() {
+    assert_eq!(summary(&job([9])).step_period(), Some(Duration::from_millis(10)));
+}
+
+#[test]
+fn an_outer_loop_is_not_taken_for_the_steps() {
+    let steps = [marker(4, 1, 0, 40), marker(1, 70, 0, 10), marker(1, 71, 10, 10), marker(1, 72, 20, 10)];
+    assert_eq!(summary(&host_trace(&[steps.concat()])).whole_steps(), [70..=72]);
+}
+
+#[test]
+fn threads_that_wait_together_count_once_and_compiler_passes_not_at_all() {
+    let waiting = event(3, 2 * MS, 4 * MS, &[]);
+    let compiling = event(5, 6 * MS, 4 * MS, &[]);
+    let summary = summary(&host_trace(&[marker(1, 0, 0, 10), waiting.clone(), waiting, compiling]));
+    assert!(summary.facts.steps[0].wait_ns.abs_diff(4_000_000) < 100_000);
+}
+
+#[test]
+fn a_long_trace_has_a_small_summary_of_steps_that_its_peers_keep_too() {
+    let (one, other) = (summary(&job(0..4000)), summary(&job(7..4010)));
+    let numbers = |summary: &Summary| summary.facts.steps.iter().map(|step| step.number).collect::<Vec<_>>();
+    let (ours, theirs) = (numbers(&one), numbers(&other));
+
+    assert!(one.to_bytes().len() <= LARGEST_ENCODING);
+    assert_eq!((one.whole_steps(), one.facts.events), (&[0..=3999][..], 12_000));
+    assert!(ours.iter().filter(|number| theirs.contains(number)).count() > 500);
+    assert!((200..312).contains(&ours.iter().filter(|number| *number % 2 == 0).count()));
+}
+
+#[test]
+fn a_summary_of_format_1_stays_readable() {
+    let stored = Summary::from_bytes(include_bytes!("../../fixtures/summary-1.bin")).unwrap();
+    assert_eq!(stored.whole_steps(), [5..=7]);
+    assert_eq!(stored.facts.steps, summary(&job(5..8)).facts.steps);
+    assert_eq!(Summary::from_bytes(&[2]), None);
+}
+
+fn survives(summary: Summary) {
+    let host = |name: &str| Host { name: name.repeat(200), slice: Some(0), summary: summary.clone() };
+    let healthy = Host { name: "c".into(), slice: None, summary: self::summary(&job(0..6)) };
+    assert!(finding(&[host("é"), host("\n"), healthy]).chars().count() < 300);
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn any_times_at_all_give_a_summary_and_a_finding(
+        events in vec((1..6_u64, any::<u64>(), any::<u64>(), 0..64_u32, 0..64_u32, 0..9_u64), 0..40),
+        timestamp in prop_oneof![Just(0), any::<u64>()],
+    ) {
+        let event = |(id, at, length, a, b, number): (u64, u64, u64, u32, u32, u64)| event(id, at >> a, length >> b, &[(1, 1), (2, number)]);
+        let events: Vec<_> = events.into_iter().flat_map(event).collect();
+        let lines = ["Steps", "XLA Ops", "Stream #1"].map(|name| line(name, timestamp, &events)).concat();
+        for name in ["/host:CPU", "/device:TPU:0", "/device:GPU:0"] {
+            let summary = summary(&plane(name, &lines, &NAMES, &["_r", "step_num"]));
+            prop_assert_eq!(Summary::from_bytes(&summary.to_bytes()), Some(summary.clone()));
+            survives(summary);
+        }
+    }
+
+    #[test]
+    fn a_damaged_summary_is_refused_or_harmless(damage in vec(any::<(prop::sample::Index, u8)>(), 1..5)) {
+        let mut bytes = summary(&job(0..6)).to_bytes();
+        for (place, byte) in damage {
+            *place.get_mut(&mut bytes) = byte;
+        }
+        Summary::from_bytes(&bytes).map(survives);
+    }
+}
