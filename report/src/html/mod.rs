@@ -10,6 +10,7 @@ use timeline::{Block, SAMPLES, Timeline};
 use crate::analysis::{Analysis, Verdict};
 use crate::report::HostReport;
 use crate::statistics::median;
+use crate::summary::Place;
 use crate::summary::scan::Role;
 use crate::words::{cell, count, time};
 use crate::{Recording, Report};
@@ -172,7 +173,8 @@ fn hosts(report: &Report, slow: &HashSet<&str>) -> String {
         let bar = each([("other", other), ("compute", compute), ("wait", wait)], |(class, width)| {
             format!(r#"<i class="{class}" style="width:{width:.1}%"></i>"#)
         });
-        let micros = |us: i64| if us == 0 { "0".into() } else { time(us as f64 * 1e3) };
+        let micros =
+            |us: i64| if us.unsigned_abs() < 1000 { format!("{us} µs") } else { time(us as f64 * 1e3) };
         let offset = host.clock_offset_us.map_or("-".into(), |offset| {
             micros(offset)
                 + &host.clock_uncertainty_us.map(|error| format!(" ± {}", micros(error))).unwrap_or_default()
@@ -220,8 +222,11 @@ fn hosts(report: &Report, slow: &HashSet<&str>) -> String {
 fn ops(report: &Report) -> String {
     let Some(largest) = report.top_ops.first() else { return String::new() };
     let rows = each(report.top_ops.iter().take(MOST_OPS), |op| {
+        let waits =
+            report.step_costs.iter().any(|cost| cost.place == Place::Collective && cost.name == op.name);
+        let class = if waits { "wait" } else { "compute" };
         format!(
-            r#"<tr><th>{}</th><td>{}</td><td class="bar"><div><i class="compute" style="width:{:.1}%"></i></div></td><td>{}</td><td>{}</td></tr>"#,
+            r#"<tr><th>{}</th><td>{}</td><td class="bar"><div><i class="{class}" style="width:{:.1}%"></i></div></td><td>{}</td><td>{}</td></tr>"#,
             escape(&op.name),
             escape(&op.module),
             100.0 * op.self_time_us / largest.self_time_us.max(f64::MIN_POSITIVE),

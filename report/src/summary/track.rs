@@ -100,7 +100,9 @@ pub(super) struct Totals {
     steps: BTreeMap<i64, (Step, bool)>,
     costs: BTreeMap<(Place, String), u64>,
     collective_ns: Option<u64>,
-    ops_until_ns: Option<i64>,
+    /// When the ops end: on the first to stop of the devices that join collectives, and anywhere.
+    first_to_stop_ns: Option<i64>,
+    last_to_stop_ns: Option<i64>,
 }
 
 impl Totals {
@@ -115,8 +117,8 @@ impl Totals {
             }
             kept.length_ns = length_ns;
         }
-        if track.has_collectives || self.ops_until_ns.is_none() {
-            self.ops_until_ns = self.ops_until_ns.max(track.ops_until_ns);
+        if track.has_collectives {
+            self.first_to_stop_ns = self.first_to_stop_ns.into_iter().chain(track.ops_until_ns).min();
         }
         self.add_costs(&track, activities);
     }
@@ -126,11 +128,11 @@ impl Totals {
             let (kept, _) = self.steps.entry(step.number).or_insert((step, false));
             kept.wait_ns = kept.wait_ns.max(step.wait_ns).min(kept.period_ns);
         }
-        self.ops_until_ns = self.ops_until_ns.or(track.ops_until_ns);
         self.add_costs(&track, activities);
     }
 
     fn add_costs(&mut self, track: &Track, activities: &[Op]) {
+        self.last_to_stop_ns = self.last_to_stop_ns.max(track.ops_until_ns);
         self.collective_ns = self.collective_ns.max(track.has_collectives.then_some(track.wait.total_ns));
         for ((place, name), cost) in track.costs(activities) {
             let kept = self.costs.entry((place, name.into())).or_default();
@@ -141,7 +143,7 @@ impl Totals {
     pub fn write(self, facts: &mut Facts) {
         facts.steps = self.steps.into_values().map(|(step, _)| step).collect();
         facts.collective_ns = self.collective_ns;
-        facts.ops_until_ns = self.ops_until_ns.unwrap_or(0);
+        facts.ops_until_ns = self.first_to_stop_ns.or(self.last_to_stop_ns).unwrap_or(0);
         let mut costs: Vec<_> = self.costs.into_iter().collect();
         costs.sort_by_key(|(_, cost)| Reverse(*cost));
         let mut room = MOST_COSTS.map(|(_, most)| most);
