@@ -1,1 +1,42 @@
-fn main() {}
+//! The one binary: flags and terminal output. The work is done by the crates beside it.
+
+mod cli;
+mod client;
+mod commands;
+mod direct;
+mod exit;
+mod fetching;
+mod flags;
+mod follow;
+mod interrupts;
+mod logging;
+mod terminal;
+
+use std::process::ExitCode;
+
+use crate::cli::{Cli, Command};
+use crate::exit::Exit;
+
+fn main() -> ExitCode {
+    let cli = Cli::from_args(std::env::args_os());
+    let result = run(cli);
+    result.unwrap_or_else(|error| Exit::after(&error)).into()
+}
+
+fn run(cli: Cli) -> anyhow::Result<Exit> {
+    cli.logging.install(matches!(cli.command, Command::Coordinator(_) | Command::Agent(_)));
+    // Fails only if a provider is installed already.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    direct::raise_open_file_limit();
+
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if matches!(cli.command, Command::Agent(_)) {
+        // A training host has hundreds of cores, and they are the job's.
+        runtime.worker_threads(2);
+    }
+    let runtime = runtime.enable_all().build()?;
+    let result = runtime.block_on(cli.command.run());
+    // A read of standard input may still be waiting.
+    runtime.shutdown_background();
+    result
+}

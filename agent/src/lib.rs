@@ -1,1 +1,129 @@
+//! One host's part of a capture: it dials the coordinator, drives the local profilers, spools and delivers.
+//!
+//! The coordinator sends [`Order`](sliceprof_core::link::Order)s. [`duties`] keeps one task for each ordered
+//! target, and that task, a [`duty`], goes from preparing to delivering on its own, link or no link.
 
+pub mod backend;
+mod board;
+mod clock;
+mod deliver;
+mod duties;
+mod duty;
+pub mod injob;
+mod inspect;
+mod leases;
+mod link;
+mod round;
+mod spool;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sliceprof_core::link::Declared;
+use sliceprof_core::{Outcome, Refusal, TargetResult, check_name};
+use sliceprof_proto::Dialer;
+use tokio::sync::Semaphore;
+
+pub use self::spool::SpoolLimits;
+
+/// Reading a trace for its summary takes a core, and the cores are the job's.
+const SUMMARIES_AT_ONCE: usize = 2;
+const DELIVERIES_AT_ONCE: usize = 8;
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub name: String,
+    pub coordinator: Dialer,
+    pub state_dir: PathBuf,
+    pub targets: Vec<Declared>,
+    pub placement: Placement,
+    /// Send traces through the coordinator even when the logdir is a bucket.
+    pub always_relay: bool,
+    pub spool: SpoolLimits,
+    pub backends: backend::Settings,
+    pub injob: injob::Settings,
+}
+
+/// Where the agent runs, relative to its targets and its coordinator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// Beside the targets that it declares, and dials no others.
+    Host,
+    /// On a Kubernetes node or in a pod, serving the pods that the coordinator finds there.
+    Kubernetes,
+    /// In the coordinator's process, with its clock and its disk, far from the targets: direct mode.
+    BuiltIn,
+}
+
+pub struct Agent {
+    config: Config,
+    spool: spool::Spool,
+    board: board::Board,
+    clock: clock::LinkClock,
+    leases: leases::Leases,
+    backends: backend::Backends,
+    logdirs: deliver::Logdirs,
+    summaries: Semaphore,
+    deliveries: Semaphore,
+}
+
+impl Agent {
+    /// Takes the state directory. No profiler is touched until a capture asks for it.
+    pub fn open(config: Config) -> Result<Arc<Self>, Refusal> {
+        check_name("agent name", &config.name)?;
+        Ok(Arc::new(Self {
+            spool: spool::Spool::open(&config.state_dir, config.spool)?,
+            board: board::Board::default(),
+            clock: clock::LinkClock::default(),
+            leases: leases::Leases::default(),
+            backends: backend::Backends::new(&config),
+            logdirs: deliver::Logdirs::default(),
+            summaries: Semaphore::new(SUMMARIES_AT_ONCE),
+            deliveries: Semaphore::new(DELIVERIES_AT_ONCE),
+            config,
+        }))
+    }
+
+    /// Serves until `shutdown`, or until the coordinator turns this agent away for good. Every profiler is
+    /// released before it returns; spooled traces stay for the next start.
+    pub async fn run(self: &Arc<Self>, shutdown: impl Future<Output = ()>) -> Result<(), Refusal> {
+        let mut duties = duties::Duties::new(self.clone());
+        let result = tokio::select! {
+            refusal = link::keep_attached(self, &mut duties) => Err(refusal),
+            refusal = injob::serve(self) => Err(refusal),
+            () = self.spool.expire_forever() => Ok(()),
+            () = shutdown => Ok(()),
+        };
+        duties.abandon_all().await;
+        if tokio::time::timeout(CLEANUP_TIMEOUT, self.backends.cleaned_up()).await.is_err() {
+            tracing::warn!("a profiler did not confirm that it stopped, and may still be running");
+        }
+        result
+    }
+}
+
+/// Why a target gave no trace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Fault {
+    pub outcome: Outcome,
+    /// The cause, and what to do.
+    pub message: String,
+}
+
+impl Fault {
+    pub fn new(outcome: Outcome, message: impl Into<String>) -> Self {
+        Self { outcome, message: message.into() }
+    }
+
+    pub fn failed(message: impl Into<String>) -> Self {
+        Self::new(Outcome::Failed, message)
+    }
+}
+
+impl From<Fault> for TargetResult {
+    fn from(fault: Fault) -> Self {
+        Self::failure(fault.outcome, fault.message)
+    }
+}

@@ -1,1 +1,89 @@
+//! The service: it knows the agents, runs captures, and keeps their state.
+//!
+//! The [`engine`] is the one way in. Every door (gRPC, the CRDs, schedules, the job itself) builds a
+//! [`Spec`](sliceprof_core::Spec), checks its caller's rights, and submits it there.
 
+pub mod access;
+mod engine;
+pub mod injob;
+pub mod kubernetes;
+mod listen;
+mod metrics;
+pub mod pathways_door;
+mod registry;
+mod reloading;
+#[cfg(feature = "etcd")]
+mod replica;
+mod roots;
+mod schedules;
+mod server;
+mod service;
+mod store;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sliceprof_core::capture::Timing;
+use sliceprof_core::spec::Limits;
+
+pub use self::listen::TlsFiles;
+pub use self::roots::Roots;
+pub use self::server::{serve, serve_built_in};
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub listen: SocketAddr,
+    pub metrics_listen: Option<SocketAddr>,
+    pub state: State,
+    pub policy: Policy,
+    pub tls: Option<TlsFiles>,
+    pub access_file: Option<PathBuf>,
+    /// Serve anyone, even beyond loopback.
+    pub insecure: bool,
+    pub kubernetes: Option<kubernetes::Settings>,
+    pub pathways_door: Option<pathways_door::Settings>,
+}
+
+/// What captures may do, and for how long they are remembered.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub roots: Roots,
+    pub limits: Limits,
+    pub timing: Timing,
+    pub retention: Duration,
+    /// The most ended captures to remember, however young.
+    pub history: usize,
+}
+
+#[derive(Clone, Debug)]
+pub enum State {
+    Dir(PathBuf),
+    Etcd(Etcd),
+}
+
+#[derive(Clone, Debug)]
+pub struct Etcd {
+    pub endpoints: Vec<String>,
+    pub prefix: String,
+    /// Where the other replicas reach this one, as `HOST:PORT`.
+    pub advertise: String,
+    pub lease: Duration,
+    pub ca_file: Option<PathBuf>,
+    pub identity_files: Option<(PathBuf, PathBuf)>,
+    /// A user's name, and the file that holds the password.
+    pub user: Option<(String, PathBuf)>,
+}
+
+fn now() -> sliceprof_core::RefInstant {
+    std::time::SystemTime::now().into()
+}
+
+fn unavailable(message: impl Into<String>) -> sliceprof_core::Refusal {
+    sliceprof_core::Refusal::new(sliceprof_core::RefusalKind::Unavailable, message)
+}
+
+/// Something is set up wrongly, and waiting will not mend it.
+fn misconfigured(message: impl Into<String>) -> sliceprof_core::Refusal {
+    sliceprof_core::Refusal::new(sliceprof_core::RefusalKind::Precondition, message)
+}

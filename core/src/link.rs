@@ -2,13 +2,17 @@
 //!
 //! Both are idempotent, so after any reconnect or restart each side simply says everything again.
 
+use std::collections::BTreeMap;
+use std::str::FromStr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::spec::{Backend, Tracer};
 use crate::steps::Runs;
-use crate::{Address, ClockOffset, RefInstant, TargetResult, Window};
+use crate::{Address, ClockOffset, RefInstant, Refusal, TargetResult, Window, check_name};
+
+const MAX_JOB_SIZE: u32 = 1 << 18;
 
 /// A target as its agent declares it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +25,59 @@ pub struct Declared {
     pub address: Address,
     /// The name of its trace, where the agent's own name will not do.
     pub name: Option<String>,
+}
+
+impl Declared {
+    pub fn checked(self) -> Result<Self, Refusal> {
+        check_name("job name", &self.job)?;
+        self.name.as_ref().map_or(Ok(()), |name| check_name("target name", name))?;
+        if self.size > MAX_JOB_SIZE {
+            return Err(Refusal::invalid(format!(
+                "job {} has a size of {}; the most is {MAX_JOB_SIZE}",
+                self.job, self.size
+            )));
+        }
+        if self.rank >= self.size {
+            let Self { job, rank, size, .. } = self;
+            return Err(Refusal::invalid(format!(
+                "rank {rank} is outside job {job} of size {size}; ranks count from 0"
+            )));
+        }
+        Ok(self)
+    }
+}
+
+impl FromStr for Declared {
+    type Err = Refusal;
+
+    /// Reads `job=J,rank=R,size=N,addr=HOST:PORT`, and optionally `slice=S` and `name=NAME`.
+    fn from_str(text: &str) -> Result<Self, Refusal> {
+        let refuse = |why: String| {
+            Refusal::invalid(format!("target {text:?} {why}; write job=J,rank=R,size=N,addr=HOST:PORT"))
+        };
+        let mut fields = BTreeMap::new();
+        for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+            let pair = item.split_once('=').map(|(key, value)| (key.trim(), value.trim()));
+            let known =
+                pair.filter(|(key, _)| ["job", "rank", "size", "addr", "slice", "name"].contains(key));
+            let (key, value) = known.ok_or_else(|| refuse(format!("has the unknown part {item:?}")))?;
+            if fields.insert(key, value).is_some() {
+                return Err(refuse(format!("gives {key} twice")));
+            }
+        }
+        let text = |key| fields.get(key).copied().ok_or_else(|| refuse(format!("has no {key}")));
+        let number =
+            |key| text(key)?.parse().map_err(|_| refuse(format!("has no whole number as its {key}")));
+        Self {
+            job: text("job")?.into(),
+            rank: number("rank")?,
+            size: number("size")?,
+            slice: fields.contains_key("slice").then(|| number("slice")).transpose()?,
+            address: text("addr")?.parse()?,
+            name: text("name").ok().map(String::from),
+        }
+        .checked()
+    }
 }
 
 /// What one agent should be doing for one capture.
@@ -63,6 +120,8 @@ pub struct Recording {
     pub delivery_deadline: RefInstant,
     /// While this is true the trace stays in the spool: its steps are still to be judged.
     pub hold: bool,
+    /// Only the trace's evidence is wanted; the trace itself is thrown away.
+    pub probe: bool,
 }
 
 /// Where one target of one round stands.

@@ -44,6 +44,39 @@ impl Manifest {
     pub fn captured(&self) -> impl Iterator<Item = &TargetResult> {
         self.targets.iter().filter(|target| target.outcome == Outcome::Captured)
     }
+
+    /// The manifest of a new session that also holds `recovered`, traces that came from spools after the end.
+    pub fn with_recovered(mut self, session: String, recovered: Vec<TargetResult>) -> Self {
+        self.warnings.push(format!(
+            "a copy of session {} with {} more traces from spools",
+            self.session,
+            recovered.len()
+        ));
+        for result in recovered {
+            if let Some(target) = self.targets.iter_mut().find(|target| target.name == result.name) {
+                *target = result;
+            }
+        }
+        let (captured, expected) = (self.captured().count(), self.targets.len());
+        if captured == expected {
+            (self.state, self.reason, self.message) = (State::Succeeded, None, None);
+        } else if self.state != State::Succeeded {
+            let message = format!("{captured} of {expected} targets captured");
+            (self.state, self.reason, self.message) = (State::Partial, Some(Reason::Partial), Some(message));
+        }
+        (self.start_skew_us, self.start_skew_uncertainty_us) = start_skew(self.captured().cloned()).unzip();
+        // Both were worked out without the recovered traces.
+        Self { session, common_steps: Vec::new(), finding: None, ..self }
+    }
+}
+
+/// The spread of the measured starts, and the most that the two worst clocks could change it by.
+pub(crate) fn start_skew(captured: impl Iterator<Item = TargetResult>) -> Option<(i64, i64)> {
+    let measured = captured.filter_map(|result| result.start_delay_us.zip(result.clock_uncertainty_us));
+    let (starts, mut uncertainties): (Vec<_>, Vec<_>) = measured.unzip();
+    let skew = starts.iter().max()?.saturating_sub(*starts.iter().min()?);
+    uncertainties.sort_unstable();
+    Some((skew, if let [.., second, worst] = uncertainties[..] { second.saturating_add(worst) } else { 0 }))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

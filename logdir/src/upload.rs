@@ -140,11 +140,11 @@ impl Upload {
 
     async fn publish_on_disk(&mut self) -> object_store::Result<()> {
         self.complete(PutMode::Overwrite).await?;
-        let store = &self.logdir.store;
-        let named = match store.rename_if_not_exists(&self.draft, &self.key).await {
+        let (store, draft, key) = (self.logdir.store.clone(), self.draft.clone(), self.key.clone());
+        let named = match store.rename_if_not_exists(&draft, &key).await {
             // That needs hard links, which mounted buckets lack.
             Err(object_store::Error::Generic { .. } | object_store::Error::NotSupported { .. }) => {
-                self.check_name_is_free().and_then(|()| store.rename(&self.draft, &self.key)).await
+                self.check_name_is_free().and_then(|()| store.rename(&draft, &key)).await
             }
             named => named,
         };
@@ -165,7 +165,7 @@ impl Upload {
         .map(drop)
     }
 
-    async fn check_name_is_free(&self) -> object_store::Result<()> {
+    async fn check_name_is_free(&mut self) -> object_store::Result<()> {
         match self.logdir.store.head(&self.key).await {
             Err(object_store::Error::NotFound { .. }) => Ok(()),
             Err(cause) => Err(cause),
@@ -176,7 +176,7 @@ impl Upload {
         }
     }
 
-    async fn read_back(&self) -> std::io::Result<Stored> {
+    async fn read_back(&mut self) -> std::io::Result<Stored> {
         let mut hasher = Hasher::default();
         let mut chunks = self.logdir.stream(&self.key).await?;
         while let Some(chunk) = chunks.try_next().await? {

@@ -33,7 +33,8 @@ impl Capture {
         let export_deadline = window.end() + self.record.request.spec.export_timeout_after(window.duration);
         let delivery_deadline =
             self.record.deadline.unwrap_or(export_deadline + self.timing.delivery_timeout);
-        Some(Recording { window, export_deadline, delivery_deadline, hold: self.record.hold })
+        let probe = self.record.phase == Phase::Probing;
+        Some(Recording { window, export_deadline, delivery_deadline, hold: self.record.hold, probe })
     }
 
     fn first_to_be_lost(&self, recording: &Recording) -> Option<(RefInstant, &str)> {

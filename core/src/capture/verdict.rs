@@ -2,6 +2,7 @@
 
 use super::{Action, Capture, Failure, Phase, Record, Target, Verdict, View};
 use crate::link::{Evidence, Status};
+use crate::manifest::start_skew;
 use crate::spec::Length;
 use crate::time::millis;
 use crate::{Manifest, ManifestWindow, Outcome, Reason, RefInstant, State, TargetResult, steps};
@@ -19,7 +20,8 @@ impl Capture {
             Some(Reason::Partial | Reason::TooFewSteps) => State::Partial,
             Some(_) => State::Failed,
         };
-        let (start_skew_us, start_skew_uncertainty_us) = self.skew().unzip();
+        let (start_skew_us, start_skew_uncertainty_us) =
+            start_skew(self.captured().map(|(result, _)| result)).unzip();
         let warnings = self.warnings(steps::count(&common_steps));
         self.record.verdict = Some(Verdict {
             state,
@@ -70,19 +72,6 @@ impl Capture {
             }
             _ => None,
         }
-    }
-
-    /// The spread of the measured starts, and the most that the two worst clocks could change it by.
-    fn skew(&self) -> Option<(i64, i64)> {
-        let measured =
-            self.captured().filter_map(|(result, _)| result.start_delay_us.zip(result.clock_uncertainty_us));
-        let (starts, mut uncertainties): (Vec<_>, Vec<_>) = measured.unzip();
-        let skew = starts.iter().max()?.saturating_sub(*starts.iter().min()?);
-        uncertainties.sort_unstable();
-        Some((
-            skew,
-            if let [.., second, worst] = uncertainties[..] { second.saturating_add(worst) } else { 0 },
-        ))
     }
 
     fn warnings(&self, common_steps: u64) -> Vec<String> {

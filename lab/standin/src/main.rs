@@ -1,1 +1,28 @@
-fn main() {}
+//! Stand-ins for what real parts cannot do here: profiler servers with chosen faults, and thousands of hosts.
+
+mod profiler;
+mod swarm;
+mod trace;
+
+use clap::Parser;
+
+#[derive(Parser)]
+enum Command {
+    /// Serve XLA's profiler protocol. Prints the addresses on one line, then a line of JSON for each call
+    Profilers(profiler::Args),
+    /// Run one real agent for each address, all in this process
+    Swarm(swarm::Args),
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: limit.maximum, ..limit },
+    )?;
+    match Command::parse() {
+        Command::Profilers(args) => profiler::run(args).await,
+        Command::Swarm(args) => swarm::run(args).await,
+    }
+}

@@ -1,0 +1,93 @@
+//! The profilers that an agent can drive, behind one small interface.
+//!
+//! What each can honour is stated in [`sliceprof_core::spec::Abilities`], where requests are checked against it.
+
+mod xla;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use sliceprof_core::link::Order;
+use sliceprof_core::spec::Backend;
+use sliceprof_core::{Address, ClockOffset, HostInstant};
+use sliceprof_logdir::xspace::{Facts, Layout};
+use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
+
+use crate::spool::{Draft, Spool};
+use crate::{Config, Fault};
+
+/// What the backends need to know of this host.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {}
+
+/// One profiler, found free and ready to record one window.
+#[async_trait::async_trait]
+pub(crate) trait Profiler: Send {
+    /// Also gives warnings for the manifest. Dropping the future must leave no profiler running.
+    async fn record(self: Box<Self>, take: Take<'_>) -> Result<(Recorded, Vec<String>), Fault>;
+}
+
+pub(crate) struct Prepared {
+    pub profiler: Box<dyn Profiler>,
+    /// The profiler's clock minus the agent's.
+    pub clock: ClockOffset,
+    pub round_trip: Duration,
+}
+
+/// One window on one profiler.
+pub(crate) struct Take<'a> {
+    pub order: &'a Order,
+    pub target: &'a str,
+    /// The window's start on the profiler's clock, for one that takes a start time.
+    pub start: HostInstant,
+    /// The same instant for our own timers. It lies in the past if the order came late.
+    pub starts: Instant,
+    /// From the start, or from now if that is later, to the window's end.
+    pub duration: Duration,
+    /// Completes at the window's new end if the caller stops it early, and otherwise never.
+    pub stopped: BoxFuture<'a, ()>,
+    pub spool: &'a Spool,
+    /// How many bytes of the trace have arrived.
+    pub received: Arc<AtomicU64>,
+}
+
+pub(crate) enum Recorded {
+    XSpace(Draft, Facts, Layout),
+    /// A whole file in a format that we do not read.
+    Opaque(Draft),
+    /// The profiler stored its files itself, at these URLs.
+    Elsewhere {
+        files: Vec<String>,
+        bytes: u64,
+    },
+}
+
+pub(crate) struct Backends {
+    xla: xla::Xla,
+    /// Tasks that stop a profiler after its recording was dropped. The agent waits for them before it exits.
+    cleanup: TaskTracker,
+}
+
+impl Backends {
+    pub fn new(config: &Config) -> Self {
+        Self { xla: xla::Xla::new(config), cleanup: TaskTracker::new() }
+    }
+
+    /// Checks that the profiler at `address` answers and is free, in bounded time.
+    pub async fn prepare(&self, backend: Backend, address: &Address) -> Result<Prepared, Fault> {
+        match backend {
+            Backend::Xla => self.xla.prepare(address).await,
+            Backend::Pathways | Backend::Nsys => {
+                Err(Fault::failed(format!("this agent has no {backend} backend")))
+            }
+        }
+    }
+
+    pub async fn cleaned_up(&self) {
+        self.cleanup.close();
+        self.cleanup.wait().await;
+    }
+}

@@ -1,0 +1,180 @@
+//! Reads a ProfileResponse as it arrives: the XSpace inside goes to the spool, and is checked on the way.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::{Buf, Bytes};
+use sliceprof_core::{Address, HostInstant, Outcome};
+use sliceprof_logdir::xspace::wire::{Stream, Value};
+use sliceprof_logdir::xspace::{self, MAX_BYTES};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+use super::rpc::{Body, RpcError};
+use crate::backend::Recorded;
+use crate::spool::Spool;
+use crate::{Fault, inspect};
+
+const EMPTY_TRACE: u64 = 7;
+const XSPACE: u64 = 8;
+const BUFFER: u64 = 256 << 10;
+/// Room under protobuf's limit for our own edits.
+const EDIT_ROOM: u64 = 1 << 20;
+
+/// The start and stop in the reply to a zero-length session.
+pub fn times(reply: &[u8]) -> (Option<HostInstant>, Option<HostInstant>) {
+    match read(reply, |body, length| xspace::scan(body, length)) {
+        Ok(Content::XSpace((facts, _))) => (facts.start, facts.stop),
+        _ => (None, None),
+    }
+}
+
+pub async fn receive(
+    body: Body,
+    spool: Spool,
+    received: Arc<AtomicU64>,
+    address: &Address,
+) -> Result<Recorded, Fault> {
+    let abandoned = CancellationToken::new();
+    let _on_drop = abandoned.clone().drop_guard();
+    let mut source =
+        Arriving { body, chunk: Bytes::new(), runtime: Handle::current(), abandoned, received, error: None };
+    let address = address.clone();
+    let receive = move || {
+        let mut spool_fault = None;
+        let content = read(&mut source, |body, length| {
+            let mut refuse = |fault: Fault| io::Error::other(spool_fault.insert(fault).message.clone());
+            let mut draft = spool.draft(length).map_err(&mut refuse)?;
+            let copy = Copying {
+                source: body,
+                write: |bytes: &[u8]| {
+                    draft.file.write_all(bytes).map_err(|cause| refuse(spool.unwritable(&cause)))
+                },
+            };
+            let (facts, layout) =
+                xspace::scan(BufReader::with_capacity(BUFFER.min(length) as usize, copy), length)?;
+            Ok(Recorded::XSpace(draft, facts, layout))
+        });
+        match (content, spool_fault, source.error) {
+            (_, Some(fault), _) => Err(fault),
+            (_, _, Some(error)) => Err(super::broken(&address, &error)),
+            (Ok(Content::XSpace(recorded)), ..) => Ok(recorded),
+            (Ok(Content::Empty), ..) => Err(Fault::new(Outcome::Empty, inspect::EMPTY)),
+            (Ok(Content::TooLarge(bytes)), ..) => Err(too_large(&format!("it has {bytes} bytes"))),
+            (Ok(Content::Nothing), ..) => Err(Fault::failed(
+                "the reply holds no trace: either the trace passed protobuf's limit of 2 GiB (use a shorter window or \
+                 lower tracer levels), or the server is too old to return one (upgrade the framework)",
+            )),
+            (Err(damage), ..) => Err(Fault::failed(format!(
+                "the trace is corrupt: {damage}. Traces near protobuf's limit of 2 GiB come back broken; try a shorter window"
+            ))),
+        }
+    };
+    tokio::task::spawn_blocking(receive).await.unwrap_or_else(|cause| Err(Fault::failed(cause.to_string())))
+}
+
+pub fn too_large(evidence: &str) -> Fault {
+    Fault::failed(format!(
+        "the trace passes protobuf's limit of 2 GiB ({evidence}); use a shorter window or lower tracer levels"
+    ))
+}
+
+enum Content<T> {
+    XSpace(T),
+    Empty,
+    TooLarge(u64),
+    Nothing,
+}
+
+/// Reads one gRPC message to the stream's end, and hands its XSpace to `take`, which must read all of it.
+fn read<R: BufRead, T>(
+    mut source: R,
+    mut take: impl FnMut(io::Take<&mut &mut R>, u64) -> io::Result<T>,
+) -> io::Result<Content<T>> {
+    let mut prefix = [0; 5];
+    source.read_exact(&mut prefix)?;
+    let [is_compressed, length @ ..] = prefix;
+    let end = u64::from(u32::from_be_bytes(length));
+    if is_compressed != 0 {
+        return Err(xspace::wire::malformed("it is compressed, which we did not ask for"));
+    } else if end > MAX_BYTES - EDIT_ROOM {
+        return Ok(Content::TooLarge(end));
+    }
+    let mut content = Content::Nothing;
+    let mut message = Stream::new(&mut source);
+    while let Some(field) = message.field(end)? {
+        match field {
+            (EMPTY_TRACE, Value::Varint(1)) if matches!(content, Content::Nothing) => {
+                content = Content::Empty
+            }
+            (XSPACE, Value::Delimited(length)) => {
+                content = Content::XSpace(take(message.body(length), length)?)
+            }
+            (_, Value::Delimited(length)) => message.skip(length)?,
+            _ => {}
+        }
+    }
+    // This also reads the call's status. A length that wrapped around at 4 GiB shows here as surplus.
+    if source.fill_buf()?.is_empty() {
+        Ok(content)
+    } else {
+        Err(xspace::wire::malformed("it is longer than it says"))
+    }
+}
+
+/// The reply's body, for a blocking thread.
+struct Arriving {
+    body: Body,
+    chunk: Bytes,
+    runtime: Handle,
+    abandoned: CancellationToken,
+    received: Arc<AtomicU64>,
+    error: Option<RpcError>,
+}
+
+impl BufRead for Arriving {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.chunk.is_empty() {
+            match self.runtime.block_on(self.abandoned.run_until_cancelled(self.body.next())) {
+                Some(Ok(Some(chunk))) => self.chunk = chunk,
+                Some(Ok(None)) => break,
+                Some(Err(error)) => return Err(io::Error::other(self.error.insert(error).to_string())),
+                None => return Err(io::ErrorKind::ConnectionAborted.into()),
+            }
+            self.received.fetch_add(self.chunk.len() as u64, Ordering::Relaxed);
+        }
+        Ok(&self.chunk)
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.chunk.advance(count);
+    }
+}
+
+impl Read for Arriving {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.fill_buf()?.read(buffer)?;
+        self.consume(count);
+        Ok(count)
+    }
+}
+
+/// Passes on what it reads, after writing it elsewhere.
+struct Copying<R, W> {
+    source: R,
+    write: W,
+}
+
+impl<R: Read, W: FnMut(&[u8]) -> io::Result<()>> Read for Copying<R, W> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        // Servers send small frames, and a write for each would cost more than the copy.
+        let mut filled = 0;
+        while filled < buffer.len()
+            && let count @ 1.. = self.source.read(&mut buffer[filled..])?
+        {
+            filled += count;
+        }
+        (self.write)(&buffer[..filled]).map(|()| filled)
+    }
+}

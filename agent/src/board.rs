@@ -1,0 +1,63 @@
+//! The latest report on each target, kept until its order ends so that any new link can be told everything.
+
+use std::collections::{HashMap, HashSet};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use sliceprof_core::link::{Report, Status};
+use sliceprof_proto::link;
+use tokio::sync::Notify;
+
+use crate::round::Key;
+
+#[derive(Default)]
+pub struct Board {
+    reports: Mutex<Reports>,
+    changed: Notify,
+}
+
+#[derive(Default)]
+struct Reports {
+    latest: HashMap<Key, link::Report>,
+    unsent: HashSet<Key>,
+}
+
+impl Board {
+    /// Makes room for `key`. Reports for any other are dropped, so a task that is being ended leaves none behind.
+    pub fn open(&self, key: &Key) {
+        self.reports.lock().latest.insert(key.clone(), wire(key, Status::Preparing));
+    }
+
+    pub fn close(&self, key: &Key) {
+        let mut reports = self.reports.lock();
+        reports.latest.remove(key);
+        reports.unsent.remove(key);
+    }
+
+    pub fn post(&self, key: &Key, status: Status, summary: Bytes) {
+        let mut reports = self.reports.lock();
+        if let Some(latest) = reports.latest.get_mut(key) {
+            *latest = link::Report { summary, ..wire(key, status) };
+            reports.unsent.insert(key.clone());
+            self.changed.notify_one();
+        }
+    }
+
+    pub fn resend_all(&self) {
+        let mut reports = self.reports.lock();
+        reports.unsent = reports.latest.keys().cloned().collect();
+        self.changed.notify_one();
+    }
+
+    /// Waits for news.
+    pub async fn unsent(&self) -> Vec<link::Report> {
+        self.changed.notified().await;
+        let Reports { latest, unsent } = &mut *self.reports.lock();
+        unsent.drain().filter_map(|key| latest.get(&key).cloned()).collect()
+    }
+}
+
+fn wire(key: &Key, status: Status) -> link::Report {
+    let Key { capture, round, target } = key.clone();
+    Report { capture, round, target, status }.into()
+}

@@ -1,0 +1,108 @@
+//! What a trace says about itself: is it worth keeping, when did it start, and what should the user know?
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use sliceprof_core::link::Evidence;
+use sliceprof_core::time::human;
+use sliceprof_core::{HostInstant, Outcome, TargetResult};
+use sliceprof_logdir::xspace::Facts;
+
+use crate::spool::Spooled;
+use crate::{Agent, Fault};
+
+/// A profiler that is on time starts about 0.2 ms late, and a few more on a busy host.
+const LATE: Duration = Duration::from_millis(10);
+/// Device events that cover less of the trace than this have probably filled their buffer.
+const LEAST_COVERAGE: f64 = 0.5;
+
+pub const EMPTY: &str = "the profiler answered with no events: the process was idle, compiling or waiting for input \
+                         throughout the window, or the tracer levels are 0; capture a longer window while it is stepping";
+
+/// Fills in the start, the shift and the warnings. `start` is the window's, on the profiler's clock.
+pub fn judge(
+    facts: &Facts,
+    start: HostInstant,
+    window: Duration,
+    result: &mut TargetResult,
+) -> Result<(), Fault> {
+    let notes = facts.notes.iter().map(|note| format!("the profiler says: {note}"));
+    if facts.events == 0 {
+        return Err(Fault::new(
+            Outcome::Empty,
+            notes.fold(EMPTY.into(), |all: String, note| format!("{all}; {note}")),
+        ));
+    }
+    let delay = facts.start.map(|actual| actual.0.saturating_sub(start.0));
+    result.start_delay_us = delay.map(|nanos| nanos.div_euclid(1000));
+    result.shift_ns = Some(delay.unwrap_or(0).max(0));
+    result.original_hostname.clone_from(&facts.hostname);
+    result.warnings.extend(start_warning(delay));
+    result.warnings.extend(coverage_warning(facts, window));
+    result.warnings.extend(notes);
+    Ok(())
+}
+
+fn start_warning(delay_nanos: Option<i64>) -> Option<String> {
+    let Some(delay) = delay_nanos else {
+        return Some("the trace does not say when it started, so it is not aligned with the others".into());
+    };
+    let gap = Duration::from_nanos(delay.unsigned_abs());
+    if delay < 0 {
+        Some(format!(
+            "started {} early (the server ignores start times), so it is left unshifted",
+            human(gap)
+        ))
+    } else {
+        (gap > LATE)
+            .then(|| format!("started {} late; it is aligned, but lacks the window's beginning", human(gap)))
+    }
+}
+
+fn coverage_warning(facts: &Facts, window: Duration) -> Option<String> {
+    let span = facts
+        .start
+        .zip(facts.stop)
+        .map(|(start, stop)| stop.0.saturating_sub(start.0))
+        .filter(|span| *span > 0);
+    let span = span.map_or(window.as_secs_f64(), |nanos| nanos as f64 / 1e9);
+    let covered = facts.device_end_ns.map(|end| (end as f64 / 1e9 / span).clamp(0.0, 1.0));
+    let share =
+        covered.map(|share| format!("device events cover the first {:.0}% of the window", share * 100.0));
+    match (facts.dropped_events, share) {
+        (true, Some(share)) => {
+            Some(format!("the profiler dropped events, and {share}; use a shorter window"))
+        }
+        (true, None) => Some("the profiler dropped events; use a shorter window".into()),
+        (false, Some(share)) if covered < Some(LEAST_COVERAGE) => {
+            Some(format!("{share}: the device's buffer filled, or the job stalled; use a shorter window"))
+        }
+        (false, _) => None,
+    }
+}
+
+/// The trace's evidence and its encoded summary. An analysis that fails leaves them bare, and fails nothing else.
+pub async fn read(agent: &Agent, trace: &Spooled) -> (Evidence, Bytes) {
+    let Some((facts, _)) = &trace.scanned else { return Default::default() };
+    let bare = Evidence { events: facts.events, device_planes: facts.device_planes, ..Evidence::default() };
+    let _turn = agent.summaries.acquire().await;
+    let path = trace.path.clone();
+    let summarize = move || {
+        let file = std::fs::File::open(path).map_err(|cause| cause.to_string())?;
+        sliceprof_report::summarize(file).map_err(|cause| cause.to_string())
+    };
+    match tokio::task::spawn_blocking(summarize).await.unwrap_or_else(|cause| Err(cause.to_string())) {
+        Ok(summary) => {
+            let evidence = Evidence {
+                whole_steps: summary.whole_steps().into(),
+                step_period: summary.step_period(),
+                ..bare
+            };
+            (evidence, summary.to_bytes().into())
+        }
+        Err(cause) => {
+            tracing::warn!("could not summarize {}: {cause}", trace.path.display());
+            (bare, Bytes::new())
+        }
+    }
+}

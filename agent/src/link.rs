@@ -1,0 +1,121 @@
+//! The agent's one long-lived call to the coordinator, and getting it back when it breaks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_proto::link::link_client::LinkClient;
+use sliceprof_proto::link::{FromAgent, Hello, ToAgent, from_agent, to_agent};
+use sliceprof_proto::refusal_from;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
+
+use crate::Agent;
+use crate::duties::Duties;
+
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const SLOWEST_RETRY: Duration = Duration::from_secs(2);
+/// A name or rank can be held by a dead connection for as long as the coordinator takes to notice.
+const CONFLICT_PATIENCE: Duration = Duration::from_secs(45);
+const LARGEST_ORDERS: usize = 64 << 20;
+
+/// Returns only if the coordinator refuses an agent that it has never accepted: that one is set up wrongly.
+pub async fn keep_attached(agent: &Arc<Agent>, duties: &mut Duties) -> Refusal {
+    let started = Instant::now();
+    let (mut was_accepted, mut retry, mut last_complaint) = (false, FIRST_RETRY, String::new());
+    loop {
+        let broken = match attach(agent).await {
+            Ok((outbound, inbound)) => {
+                tracing::info!(agent = agent.config.name, "attached to the coordinator");
+                (was_accepted, retry, last_complaint) = (true, FIRST_RETRY, String::new());
+                agent.clock.attach(Some(outbound.clone()));
+                let broken = serve(agent, duties, outbound, inbound).await;
+                agent.clock.attach(None);
+                broken
+            }
+            Err(refusal) => refusal,
+        };
+        let may_pass = match broken.kind {
+            RefusalKind::Unavailable => true,
+            RefusalKind::Conflict => started.elapsed() < CONFLICT_PATIENCE,
+            _ => false,
+        };
+        if !may_pass && !was_accepted {
+            return broken;
+        }
+        if broken.message != last_complaint {
+            tracing::warn!(agent = agent.config.name, "{broken}; trying again until it works");
+            last_complaint = broken.message;
+        }
+        agent.config.coordinator.move_on();
+        // Jitter keeps a slice's worth of agents from returning in one wave.
+        sleep(retry.mul_f64(rand::random_range(0.25..1.0))).await;
+        retry = SLOWEST_RETRY.min(retry * 2);
+    }
+}
+
+async fn attach(agent: &Agent) -> Result<(mpsc::Sender<FromAgent>, Streaming<ToAgent>), Refusal> {
+    let hello = Hello {
+        name: agent.config.name.clone(),
+        instance: agent.spool.instance().into(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        targets: agent.config.targets.iter().cloned().map(Into::into).collect(),
+    };
+    let (outbound, messages) = mpsc::channel(32);
+    let _ = outbound.try_send(FromAgent { message: Some(from_agent::Message::Hello(hello)) });
+    let mut client =
+        LinkClient::new(agent.config.coordinator.connect().await?).max_decoding_message_size(LARGEST_ORDERS);
+    let answer = timeout(HELLO_TIMEOUT, client.attach(ReceiverStream::new(messages))).await;
+    let inbound =
+        answer.map_err(|_| unavailable("the coordinator does not answer"))?.map_err(refusal_from)?;
+    Ok((outbound, inbound.into_inner()))
+}
+
+/// Runs one link until it breaks.
+async fn serve(
+    agent: &Arc<Agent>,
+    duties: &mut Duties,
+    outbound: mpsc::Sender<FromAgent>,
+    mut inbound: Streaming<ToAgent>,
+) -> Refusal {
+    let closed = || unavailable("the coordinator closed the link");
+    let send_reports = async {
+        agent.board.resend_all();
+        loop {
+            for report in agent.board.unsent().await {
+                if outbound
+                    .send(FromAgent { message: Some(from_agent::Message::Report(report)) })
+                    .await
+                    .is_err()
+                {
+                    return closed();
+                }
+            }
+        }
+    };
+    let obey = async {
+        loop {
+            match inbound.message().await {
+                Ok(Some(ToAgent { message })) => match message {
+                    Some(to_agent::Message::ClockReply(reply)) => agent.clock.answered(reply),
+                    Some(to_agent::Message::Orders(orders)) => duties.reconcile(orders.orders),
+                    Some(to_agent::Message::Recover(wanted)) => duties.recover(wanted),
+                    None => tracing::debug!("ignored a message from a newer coordinator"),
+                },
+                Ok(None) => return closed(),
+                Err(status) => return refusal_from(status),
+            }
+        }
+    };
+    tokio::select! {
+        broken = send_reports => broken,
+        broken = obey => broken,
+    }
+}
+
+fn unavailable(message: &str) -> Refusal {
+    Refusal::new(RefusalKind::Unavailable, message)
+}

@@ -1,0 +1,129 @@
+//! Who is asking, and what they may do. Callers profile jobs; agents speak for targets; neither does the other's part.
+
+mod rules;
+
+use std::sync::Arc;
+
+use axum::http::{Extensions, HeaderMap};
+use sliceprof_core::spec::JobRef;
+use sliceprof_core::{Refusal, RefusalKind};
+
+pub(crate) use self::rules::RulesFile;
+use crate::listen::Peer;
+
+/// What a request offers as proof. It has no `Debug`, so that the token cannot reach a log.
+pub(crate) struct Presented {
+    pub token: Option<String>,
+    pub certificate_names: Vec<String>,
+}
+
+impl Presented {
+    pub fn in_http(headers: &HeaderMap, extensions: &Extensions) -> Self {
+        let header = headers.get("authorization").and_then(|value| value.to_str().ok());
+        let bearer = header
+            .and_then(|text| text.split_once(' '))
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        Self {
+            token: bearer.map(|(_, token)| token.trim().into()),
+            certificate_names: extensions
+                .get::<Peer>()
+                .map(|peer| peer.certificate_names.clone())
+                .unwrap_or_default(),
+        }
+    }
+
+    pub fn in_grpc<T>(request: &tonic::Request<T>) -> Self {
+        Self::in_http(request.metadata().as_ref(), request.extensions())
+    }
+}
+
+/// One source of identities, such as the access file or Kubernetes. `None` means that it does not know these credentials.
+#[async_trait::async_trait]
+pub(crate) trait Authority: Send + Sync {
+    async fn caller(&self, presented: &Presented) -> Result<Option<Principal>, Refusal>;
+    /// Refuses credentials that are an agent's, but not those of the agent `name`.
+    async fn agent(&self, presented: &Presented, name: &str) -> Result<Option<Principal>, Refusal>;
+}
+
+/// The jobs that a caller may profile and read, or that an agent may declare targets for.
+#[async_trait::async_trait]
+pub(crate) trait Rights: Send + Sync {
+    async fn cover(&self, job: &JobRef) -> Result<bool, Refusal>;
+    /// What somebody who was refused `job` should do.
+    fn remedy(&self, job: &JobRef) -> String;
+}
+
+#[derive(Clone)]
+pub(crate) struct Principal {
+    pub name: String,
+    /// `None` covers every job.
+    pub rights: Option<Arc<dyn Rights>>,
+}
+
+impl Principal {
+    pub async fn covers(&self, job: &JobRef) -> Result<bool, Refusal> {
+        match &self.rights {
+            Some(rights) => rights.cover(job).await,
+            None => Ok(true),
+        }
+    }
+
+    pub async fn check(&self, job: &JobRef) -> Result<(), Refusal> {
+        match &self.rights {
+            Some(rights) if !rights.cover(job).await? => {
+                let message = format!("{} has no rights to job {job}; {}", self.name, rights.remedy(job));
+                Err(denied(Refusal::new(RefusalKind::Forbidden, message)))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// With no authority, everyone may do everything.
+#[derive(Clone, Default)]
+pub(crate) struct Access(pub Vec<Arc<dyn Authority>>);
+
+impl Access {
+    pub async fn caller(&self, presented: &Presented) -> Result<Principal, Refusal> {
+        for authority in &self.0 {
+            if let Some(caller) = authority.caller(presented).await.map_err(denied)? {
+                return Ok(caller);
+            }
+        }
+        self.stranger(presented, "a caller", "anonymous")
+    }
+
+    pub async fn agent(&self, presented: &Presented, name: &str) -> Result<Principal, Refusal> {
+        for authority in &self.0 {
+            if let Some(agent) = authority.agent(presented, name).await.map_err(denied)? {
+                return Ok(agent);
+            }
+        }
+        self.stranger(presented, "an agent", name)
+    }
+
+    fn stranger(&self, presented: &Presented, role: &str, name: &str) -> Result<Principal, Refusal> {
+        let message = match (&presented.token, &presented.certificate_names[..]) {
+            _ if self.0.is_empty() => return Ok(Principal { name: name.into(), rights: None }),
+            (None, []) => {
+                "this coordinator needs credentials, and none were sent; give --token-file or --tls-cert"
+                    .into()
+            }
+            (Some(_), _) => format!("the token is not that of {role}, or has expired; check --token-file"),
+            (None, [name, ..]) => {
+                format!("the certificate for {name} is not that of {role}; add it to the access file")
+            }
+        };
+        Err(denied(Refusal::new(RefusalKind::Unauthenticated, message)))
+    }
+}
+
+fn denied(refusal: Refusal) -> Refusal {
+    tracing::warn!(target: "audit", cause = refusal.message, "denied");
+    refusal
+}
+
+/// One line for who asked for what.
+pub(crate) fn audit(caller: &str, action: &str, job: &JobRef, subject: &str) {
+    tracing::info!(target: "audit", caller, action, job = job.to_string(), subject, "allowed");
+}

@@ -1,0 +1,261 @@
+//! The thin shell around one capture's state machine: it feeds in events and carries out the actions.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sliceprof_core::Outcome;
+use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, Target, View};
+use sliceprof_core::link::Report;
+use sliceprof_report::{Host, Summary};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Engine, Entry};
+use crate::now;
+use crate::store::captures::{self, Shelf};
+
+const INBOX: usize = 1024;
+const SAVE_RETRY: Duration = Duration::from_millis(500);
+const MANIFEST_TIMEOUT: Duration = Duration::from_secs(120);
+const FINDING_TIMEOUT: Duration = Duration::from_secs(30);
+/// Deadlines are on the wall clock, which may be stepped while we sleep.
+const LONGEST_SLEEP: Duration = Duration::from_secs(5);
+const LARGEST_SUMMARY: usize = 64 << 10;
+
+pub enum Input {
+    Event(Event),
+    Report {
+        agent: String,
+        report: Report,
+        summary: Bytes,
+    },
+    /// The agent came or went. The registry knows which, whatever order these arrive in.
+    Presence(String),
+    View(oneshot::Sender<View>),
+}
+
+pub struct Driver {
+    engine: Arc<Engine>,
+    id: String,
+    capture: Capture,
+    shelf: Shelf,
+    record: watch::Sender<Record>,
+    inbox: mpsc::Sender<Input>,
+    /// The agents that hold an order from us.
+    ordered: HashSet<String>,
+    /// By agent and target. Not saved: after a restart the agents send them again.
+    summaries: HashMap<(String, String), Vec<u8>>,
+    resolving: Option<AbortOnDropHandle<()>>,
+    has_claims: bool,
+    phase_began: Instant,
+}
+
+impl Driver {
+    /// Returns once the capture's orders are out.
+    pub async fn start(engine: Arc<Engine>, capture: Capture, shelf: Shelf) {
+        let id = capture.record().request.id.clone();
+        let (inbox, inputs) = mpsc::channel(INBOX);
+        let (record, watched) = watch::channel(capture.record().clone());
+        engine.captures.lock().insert(id.clone(), Entry { record: watched, inbox: inbox.downgrade() });
+        engine.metrics.in_flight.inc();
+        if capture.needs_profilers() {
+            let _ = engine.claims.take(&id, capture.targets().iter().map(|target| &target.expected));
+        }
+        let mut driver = Self {
+            engine,
+            id,
+            capture,
+            shelf,
+            record,
+            inbox,
+            ordered: HashSet::new(),
+            summaries: HashMap::new(),
+            resolving: None,
+            has_claims: true,
+            phase_began: Instant::now(),
+        };
+        let mut actions = driver.capture.resume(now());
+        // Writing a manifest can take long, and no agent waits for it.
+        let publish = actions.pop_if(|action| *action == Action::Publish);
+        driver.act(actions).await;
+        tokio::spawn(driver.run(publish, inputs));
+    }
+
+    async fn run(mut self, first: Option<Action>, mut inputs: mpsc::Receiver<Input>) {
+        self.act(Vec::from_iter(first)).await;
+        while self.capture.record().phase != Phase::Done {
+            let until_due =
+                self.capture.next_deadline().map_or(LONGEST_SLEEP, |at| at.since(now()).min(LONGEST_SLEEP));
+            let input = if until_due.is_zero() {
+                None
+            } else {
+                timeout(until_due, inputs.recv()).await.ok().flatten()
+            };
+            if let Some(event) = input.map_or(Some(Event::Tick), |input| self.receive(input)) {
+                let actions = self.capture.step(now(), event);
+                self.act(actions).await;
+            }
+        }
+        let manifest = self.capture.view().manifest;
+        if !self.capture.record().request.dry_run {
+            self.engine.metrics.capture_ended(&manifest);
+            tracing::info!(capture = self.id, state = %manifest.state, cause = manifest.message, "ended");
+        }
+        self.engine.metrics.in_flight.dec();
+    }
+
+    fn receive(&mut self, input: Input) -> Option<Event> {
+        match input {
+            Input::Event(event) => Some(event),
+            Input::Presence(agent) if self.engine.registry.is_connected(&agent) => {
+                Some(Event::AgentUp(agent))
+            }
+            Input::Presence(agent) => Some(Event::AgentDown(agent)),
+            Input::Report { agent, report, summary } => {
+                let has_room = self.summaries.len() < 2 * self.capture.targets().len();
+                if (1..=LARGEST_SUMMARY).contains(&summary.len())
+                    && report.round == self.capture.record().round
+                    && has_room
+                {
+                    self.summaries.insert((agent.clone(), report.target.clone()), summary.to_vec());
+                }
+                Some(Event::Reported { agent, report })
+            }
+            Input::View(reply) => reply.send(self.capture.view()).ok().and(None),
+        }
+    }
+
+    async fn act(&mut self, actions: Vec<Action>) {
+        let mut actions = VecDeque::from(actions);
+        while let Some(action) = actions.pop_front() {
+            let answer = match action {
+                Action::Resolve => self.resolve(),
+                Action::Announce => self.announce(),
+                Action::Save => Some(self.save().await),
+                Action::Publish => Some(self.publish().await),
+            };
+            actions.extend(answer.into_iter().flat_map(|event| self.capture.step(now(), event)));
+        }
+
+        let record = self.capture.record();
+        if record.phase != Phase::Pending {
+            self.resolving = None;
+        }
+        if self.has_claims && !self.capture.needs_profilers() {
+            self.has_claims = false;
+            self.engine.claims.release(&self.id);
+        }
+        let before = self.record.borrow().phase;
+        if before != record.phase {
+            self.engine
+                .metrics
+                .phase_ended(before, std::mem::replace(&mut self.phase_began, Instant::now()).elapsed());
+        }
+        if record.phase == Phase::Done {
+            self.engine.remember(record.clone());
+        }
+        if *self.record.borrow() != *record {
+            self.record.send_replace(record.clone());
+        }
+    }
+
+    fn resolve(&mut self) -> Option<Event> {
+        let (engine, request, inbox) =
+            (self.engine.clone(), self.capture.record().request.clone(), self.inbox.clone());
+        let resolve = async move {
+            let waiting = |note| drop(inbox.try_send(Input::Event(Event::Waiting(note))));
+            let event =
+                engine.resolve(&request, waiting).await.map_or_else(Event::Unresolvable, Event::Resolved);
+            // The capture was cancelled just as its targets were claimed.
+            if inbox.send(Input::Event(event)).await.is_err() {
+                engine.claims.release(&request.id);
+            }
+        };
+        self.resolving = Some(AbortOnDropHandle::new(tokio::spawn(resolve)));
+        None
+    }
+
+    fn announce(&mut self) -> Option<Event> {
+        let orders = self.capture.orders();
+        for agent in self.ordered.extract_if(|agent| !orders.contains_key(agent.as_str())) {
+            self.engine.registry.assign(&agent, &self.id, None);
+        }
+        for (agent, order) in orders {
+            self.engine.registry.assign(agent, &self.id, Some(order));
+            self.ordered.insert(agent.into());
+        }
+        None
+    }
+
+    /// Nothing may happen that is not saved first, so this waits for the store. Agents carry on meanwhile.
+    async fn save(&mut self) -> Event {
+        if self.capture.record().phase == Phase::Finalizing {
+            self.find_straggler().await;
+        }
+        loop {
+            let began = Instant::now();
+            match captures::save(
+                &*self.engine.store,
+                self.capture.record(),
+                self.capture.targets(),
+                self.shelf,
+            )
+            .await
+            {
+                Ok(shelf) => {
+                    self.shelf = shelf;
+                    return Event::Saved(began.elapsed());
+                }
+                Err(refusal) => tracing::error!(capture = self.id, "cannot save: {refusal}; trying again"),
+            }
+            sleep(SAVE_RETRY).await;
+        }
+    }
+
+    /// From the agents' summaries, so no trace is read here. If the analysis fails there is just no finding.
+    async fn find_straggler(&mut self) {
+        let mut summaries = std::mem::take(&mut self.summaries);
+        let is_captured = |target: &&Target| {
+            target.status.result().is_some_and(|result| result.outcome == Outcome::Captured)
+        };
+        let encoded =
+            self.capture.targets().iter().filter(is_captured).filter_map(|Target { expected, .. }| {
+                Some((
+                    expected.name.clone(),
+                    expected.slice,
+                    summaries.remove(&(expected.agent.clone(), expected.name.clone()))?,
+                ))
+            });
+        let encoded: Vec<_> = encoded.collect();
+        let find = move || {
+            let host = |(name, slice, bytes): (_, _, Vec<u8>)| {
+                Some(Host { name, slice, summary: Summary::from_bytes(&bytes)? })
+            };
+            let hosts: Vec<_> = encoded.into_iter().filter_map(host).collect();
+            (!hosts.is_empty()).then(|| sliceprof_report::finding(&hosts))
+        };
+        if let Ok(Ok(Some(finding))) = timeout(FINDING_TIMEOUT, tokio::task::spawn_blocking(find)).await {
+            self.capture.set_finding(finding);
+        }
+    }
+
+    async fn publish(&mut self) -> Event {
+        let manifest = self.capture.view().manifest;
+        let (roots, logdir) = (&self.engine.policy.roots, &self.capture.record().request.logdir);
+        let mut problem = "the logdir does not answer".to_owned();
+        let keep_trying = async {
+            let write = async || {
+                roots.open(logdir)?.write_manifest(&manifest).await.map_err(|cause| cause.to_string())
+            };
+            while let Err(cause) = write().await {
+                tracing::warn!(capture = manifest.id, "{cause}; trying again");
+                problem = cause;
+                sleep(Duration::from_secs(2)).await;
+            }
+        };
+        Event::Published(timeout(MANIFEST_TIMEOUT, keep_trying).await.map_err(|_| problem))
+    }
+}

@@ -1,0 +1,228 @@
+//! Runs captures: admits requests, gives each a driver, and answers questions about them.
+
+mod admit;
+mod claims;
+mod driver;
+mod resolve;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sliceprof_core::capture::{Capture, Event, Expected, Failure, Phase, Record, View};
+use sliceprof_core::spec::Workload;
+use sliceprof_core::{Refusal, RefusalKind, Spec};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+pub use self::admit::Submission;
+use self::driver::Driver;
+pub use self::driver::Input;
+use crate::metrics::Metrics;
+use crate::registry::Registry;
+use crate::store::{self, Store, captures};
+use crate::{Policy, now, unavailable};
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// Finds the targets of a Kubernetes workload.
+#[async_trait::async_trait]
+pub trait Workloads: Send + Sync {
+    /// Every target that the workload should have, sorted by rank, in bounded time. One that cannot be profiled now
+    /// says why in `missing`. A failure with reason `JobNotFound` refuses the request, unless it waits for the job.
+    async fn targets(
+        &self,
+        workload: &Workload,
+        spec: &Spec,
+        agents: &Registry,
+    ) -> Result<Vec<Expected>, Failure>;
+}
+
+pub struct Engine {
+    pub policy: Policy,
+    pub store: Arc<dyn Store>,
+    pub registry: Registry,
+    pub metrics: Arc<Metrics>,
+    /// Once cancelled, no new capture is admitted.
+    pub shutdown: CancellationToken,
+    workloads: Option<Arc<dyn Workloads>>,
+    captures: Mutex<HashMap<String, Entry>>,
+    claims: claims::Claims,
+    /// One request is admitted at a time, so that limits and request ids cannot race.
+    admission: tokio::sync::Mutex<()>,
+    opened: Instant,
+}
+
+#[derive(Clone)]
+struct Entry {
+    /// As last saved, with progress since.
+    record: watch::Receiver<Record>,
+    /// Closed once the capture has ended.
+    inbox: mpsc::WeakSender<Input>,
+}
+
+impl Engine {
+    /// Restores every capture. Those in flight have their orders out again before any agent can ask for them.
+    pub async fn open(
+        store: Arc<dyn Store>,
+        policy: Policy,
+        workloads: Option<Arc<dyn Workloads>>,
+        metrics: Arc<Metrics>,
+        shutdown: CancellationToken,
+    ) -> Result<Arc<Self>, Refusal> {
+        store::check_format(&*store).await?;
+        metrics.in_flight.set(0);
+        let engine = Arc::new(Self {
+            policy,
+            store,
+            registry: Registry::default(),
+            metrics,
+            shutdown,
+            workloads,
+            captures: Mutex::default(),
+            claims: claims::Claims::default(),
+            admission: tokio::sync::Mutex::new(()),
+            opened: Instant::now(),
+        });
+        let mut in_flight = Vec::new();
+        for (record, shelf) in captures::load_all(&*engine.store).await? {
+            if record.phase == Phase::Done {
+                engine.remember(record);
+            } else {
+                let targets = captures::load_targets(&*engine.store, &record.request.id).await?;
+                in_flight.push((Capture::restore(record, targets, engine.policy.timing), shelf));
+            }
+        }
+        for (capture, shelf) in in_flight {
+            tracing::info!(capture = capture.record().request.id, phase = %capture.record().phase, "resuming");
+            Driver::start(engine.clone(), capture, shelf).await;
+        }
+        Ok(engine)
+    }
+
+    /// Replaces a capture's entry with one that holds nothing but its last record.
+    fn remember(&self, record: Record) {
+        let id = record.request.id.clone();
+        let entry = Entry { record: watch::channel(record).1, inbox: mpsc::channel(1).0.downgrade() };
+        self.captures.lock().insert(id, entry);
+    }
+
+    fn entry(&self, id: &str) -> Result<Entry, Refusal> {
+        self.captures.lock().get(id).cloned().ok_or_else(|| {
+            let message = format!("there is no capture {id:?}, or it has passed its retention; `sliceprof list` shows those kept");
+            Refusal::new(RefusalKind::NotFound, message)
+        })
+    }
+
+    /// The capture's record as it changes. The sender is dropped once it has ended.
+    pub fn watch(&self, id: &str) -> Result<watch::Receiver<Record>, Refusal> {
+        Ok(self.entry(id)?.record)
+    }
+
+    pub fn record(&self, id: &str) -> Result<Record, Refusal> {
+        Ok(self.watch(id)?.borrow().clone())
+    }
+
+    /// The records that `wanted` picks, newest first.
+    pub fn records(&self, wanted: impl Fn(&Record) -> bool) -> Vec<Record> {
+        let pick = |entry: &Entry| {
+            Some(entry.record.borrow()).filter(|record| wanted(record)).map(|record| record.clone())
+        };
+        let mut records: Vec<_> = self.captures.lock().values().filter_map(pick).collect();
+        records.sort_by(|a, b| (b.request.created, &b.request.id).cmp(&(a.request.created, &a.request.id)));
+        records
+    }
+
+    /// The capture with all its targets.
+    pub async fn view(&self, id: &str) -> Result<View, Refusal> {
+        let (reply, answer) = oneshot::channel();
+        let asked = async {
+            self.tell(id, Input::View(reply)).await;
+            answer.await
+        };
+        match timeout(ANSWER_TIMEOUT, asked).await {
+            Ok(Ok(view)) => Ok(view),
+            Ok(Err(_ended)) => Ok(self.record(id)?.view(&captures::load_targets(&*self.store, id).await?)),
+            Err(_) => Err(unavailable(format!(
+                "capture {id} is waiting for the state store or the logdir; try again"
+            ))),
+        }
+    }
+
+    /// Waits for the capture to end, which its own deadlines bound.
+    pub async fn ended(&self, id: &str) -> Result<View, Refusal> {
+        let _ = self.watch(id)?.wait_for(|record| record.phase == Phase::Done).await;
+        self.view(id).await
+    }
+
+    /// Ends the window early and keeps the data. A capture that is past its window is left as it is.
+    pub async fn stop(&self, id: &str) -> Result<View, Refusal> {
+        let Record { request, phase, .. } = self.record(id)?;
+        let backend = request.spec.backend;
+        if phase == Phase::Recording && !backend.abilities().early_stop {
+            let message = format!(
+                "the {backend} backend cannot be stopped early; wait for the window to end, or cancel"
+            );
+            return Err(Refusal::new(RefusalKind::Precondition, message));
+        }
+        self.steer(id, Event::Stop).await
+    }
+
+    pub async fn cancel(&self, id: &str) -> Result<View, Refusal> {
+        self.steer(id, Event::Cancel).await
+    }
+
+    async fn steer(&self, id: &str, event: Event) -> Result<View, Refusal> {
+        let _ = timeout(ANSWER_TIMEOUT, self.tell(id, Input::Event(event))).await;
+        self.view(id).await
+    }
+
+    /// Does nothing if the capture has ended. Waits while its driver is behind.
+    pub async fn tell(&self, id: &str, input: Input) {
+        let inbox = self.captures.lock().get(id).and_then(|entry| entry.inbox.upgrade());
+        if let Some(inbox) = inbox {
+            let _ = inbox.send(input).await;
+        }
+    }
+
+    /// Removes an ended capture from the state. Its traces stay in the logdir.
+    pub async fn forget(&self, id: &str) -> Result<(), Refusal> {
+        if self.record(id).is_ok_and(|record| record.phase == Phase::Done) {
+            captures::remove(&*self.store, id).await?;
+            self.captures.lock().remove(id);
+        }
+        Ok(())
+    }
+
+    /// Waits until no capture is in flight.
+    pub async fn drained(&self) {
+        while self.metrics.in_flight.get() > 0 {
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// Forgets captures past their retention, and agents long gone.
+    pub async fn tidy_forever(&self) {
+        let Policy { retention, history, .. } = self.policy;
+        loop {
+            sleep((retention / 10).clamp(Duration::from_millis(200), Duration::from_secs(10))).await;
+            self.registry.forget_departed();
+            let finished = |(id, entry): (&String, &Entry)| {
+                Some((entry.record.borrow().verdict.as_ref()?.finished, id.clone()))
+            };
+            let mut ended: Vec<_> = self.captures.lock().iter().filter_map(finished).collect();
+            ended.sort_unstable_by(|a, b| b.cmp(a));
+            let is_due = |(place, (finished, _)): &(usize, &(_, _))| {
+                *place >= history || now().since(*finished) > retention
+            };
+            for (_, (_, id)) in ended.iter().enumerate().filter(is_due) {
+                if let Err(refusal) = self.forget(id).await {
+                    tracing::warn!(capture = id, "cannot forget it yet: {refusal}");
+                    break;
+                }
+            }
+        }
+    }
+}

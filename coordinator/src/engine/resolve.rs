@@ -1,0 +1,132 @@
+//! From a job's name to the frozen list of its targets.
+
+use std::time::Duration;
+
+use sliceprof_core::capture::{Expected, Failure, Request};
+use sliceprof_core::spec::JobRef;
+use sliceprof_core::time::human;
+use sliceprof_core::{Reason, Refusal, Spec, unique_host_names};
+use tokio::time::sleep;
+
+use super::Engine;
+use crate::now;
+
+/// Agents need this long to find a coordinator that has just started. Until then, absence proves nothing.
+const WARM_UP: Duration = Duration::from_secs(4);
+/// How long a capture queues behind others that have its profilers.
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(900);
+const POLL: Duration = Duration::from_millis(100);
+const WORKLOAD_POLL: Duration = Duration::from_secs(1);
+
+impl Engine {
+    /// Waits as the request allows for the job to be whole and its profilers free, then claims them.
+    pub(super) async fn resolve(
+        &self,
+        request: &Request,
+        waiting: impl Fn(String),
+    ) -> Result<Vec<Expected>, Failure> {
+        let writable = async {
+            self.policy.roots.open(&request.logdir)?.check_writable().await.map_err(|e| e.to_string())
+        };
+        writable.await.map_err(|cause| {
+            let message = format!("the coordinator {cause}; grant it write access, or choose another logdir");
+            Failure::new(Reason::LogdirUnwritable, message)
+        })?;
+
+        let patience = request.spec.wait_for_job.unwrap_or_default();
+        loop {
+            let waited = now().since(request.created);
+            let obstacle = match self.targets(&request.spec).await {
+                Err(failure) if waited >= patience || failure.reason == Reason::InvalidSpec => {
+                    return Err(failure);
+                }
+                Err(failure) => failure.message,
+                Ok(targets) => {
+                    match targets.iter().find(|target| target.missing.is_some()).filter(|_| waited < patience)
+                    {
+                        Some(Expected { name, missing, .. }) => {
+                            format!("waiting for {name}: {}", missing.as_deref().unwrap_or(""))
+                        }
+                        // A check does not queue: its agents will say who has their profilers.
+                        None if request.dry_run => return Ok(targets),
+                        None => match self.claims.take(&request.id, targets.iter()) {
+                            Ok(()) => return Ok(targets),
+                            Err(first) if waited < patience + QUEUE_TIMEOUT => {
+                                format!("waiting for capture {first} to end")
+                            }
+                            Err(first) => {
+                                let message = format!(
+                                    "capture {first} still has the profilers after {}; stop it",
+                                    human(waited)
+                                );
+                                return Err(Failure::new(Reason::JobBusy, message));
+                            }
+                        },
+                    }
+                }
+            };
+            waiting(obstacle);
+            sleep(poll_interval(&request.spec)).await;
+        }
+    }
+
+    /// The targets that `spec` chooses, as they are now.
+    pub(super) async fn targets(&self, spec: &Spec) -> Result<Vec<Expected>, Failure> {
+        loop {
+            let found = self.look_up(spec).await;
+            let is_whole =
+                found.as_ref().is_ok_and(|targets| targets.iter().all(|target| target.missing.is_none()));
+            if is_whole || self.opened.elapsed() >= WARM_UP {
+                return found;
+            }
+            sleep(poll_interval(spec) / 4).await;
+        }
+    }
+
+    async fn look_up(&self, spec: &Spec) -> Result<Vec<Expected>, Failure> {
+        let invalid = |refusal: Refusal| Failure::new(Reason::InvalidSpec, refusal.message);
+        let mut targets = match (&spec.job, &self.workloads) {
+            (JobRef::Named(job), _) => {
+                let size = self.registry.job(job).ok_or_else(|| unknown_job(job))?.expected;
+                self.registry.targets(job, size)
+            }
+            (JobRef::Workload(workload), Some(workloads)) => {
+                workloads.targets(workload, spec, &self.registry).await?
+            }
+            (job, None) => {
+                let message =
+                    format!("{job} is a Kubernetes workload, but the coordinator runs without --kubernetes");
+                return Err(Failure::new(Reason::InvalidSpec, message));
+            }
+        };
+        // Before the choice, so that a target has the same name whichever others are chosen.
+        unique_host_names(targets.iter_mut().map(|target| &mut target.name));
+        let mut targets = spec.hosts.apply(targets).map_err(invalid)?;
+        self.policy.limits.check_targets(&spec.job, targets.len()).map_err(invalid)?;
+        if let Some(least) =
+            spec.min_hosts.map(|least| least.of(targets.len())).filter(|least| *least > targets.len())
+        {
+            let message = format!(
+                "at least {least} hosts must be captured, but only {} are chosen; ask for fewer",
+                targets.len()
+            );
+            return Err(Failure::new(Reason::InvalidSpec, message));
+        }
+        for target in targets.iter_mut().filter(|target| !self.registry.is_connected(&target.agent)) {
+            target.missing.get_or_insert_with(|| {
+                format!("agent {} is not connected; start it, or check its log", target.agent)
+            });
+        }
+        Ok(targets)
+    }
+}
+
+fn poll_interval(spec: &Spec) -> Duration {
+    if matches!(spec.job, JobRef::Named(_)) { POLL } else { WORKLOAD_POLL }
+}
+
+fn unknown_job(job: &str) -> Failure {
+    let message =
+        format!("no agent has declared a job named {job}; `sliceprof jobs` lists those that are known");
+    Failure::new(Reason::JobNotFound, message)
+}

@@ -1,0 +1,241 @@
+//! The agents: who is connected, which targets each declares, and what each should be doing.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use sliceprof_core::capture::Expected;
+use sliceprof_core::link::{Declared, Order};
+use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_proto::link::ToAgent;
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+
+/// For this long an agent that left still gives its name to the targets that are `missing`.
+const REMEMBER: Duration = Duration::from_secs(3600);
+const MAX_AGENTS: usize = 100_000;
+
+/// An agent's orders, by capture.
+pub type Orders = BTreeMap<String, Order>;
+pub type Outbound = mpsc::Sender<Result<ToAgent, tonic::Status>>;
+
+#[derive(Default)]
+pub struct Registry(Mutex<Inner>);
+
+#[derive(Default)]
+struct Inner {
+    desks: HashMap<String, Desk>,
+    /// By job and rank: the agent that declared it last, and what it said.
+    jobs: BTreeMap<String, BTreeMap<u32, (String, Declared)>>,
+    connected: usize,
+}
+
+struct Desk {
+    instance: String,
+    declared: Vec<Declared>,
+    orders: watch::Sender<Orders>,
+    link: Option<Link>,
+    last_seen: Instant,
+}
+
+#[derive(Clone)]
+pub struct Link {
+    pub outbound: Outbound,
+    /// Cancelled when the same agent attaches again.
+    pub replaced: CancellationToken,
+}
+
+pub struct JobSummary {
+    pub name: String,
+    pub expected: u32,
+    pub connected: u32,
+}
+
+impl Default for Desk {
+    fn default() -> Self {
+        let orders = watch::Sender::default();
+        Self { instance: String::new(), declared: Vec::new(), orders, link: None, last_seen: Instant::now() }
+    }
+}
+
+impl Registry {
+    /// Admits an agent, unless its name or one of its ranks is in use by another that is connected.
+    pub fn attach(
+        &self,
+        name: &str,
+        instance: &str,
+        declared: Vec<Declared>,
+        link: Link,
+    ) -> Result<watch::Receiver<Orders>, Refusal> {
+        let mut inner = self.0.lock();
+        inner.check_free(name, instance, &declared)?;
+        inner.withdraw_declarations(name);
+        for target in &declared {
+            inner
+                .jobs
+                .entry(target.job.clone())
+                .or_default()
+                .insert(target.rank, (name.into(), target.clone()));
+        }
+        let desk = inner.desks.entry(name.into()).or_default();
+        (desk.instance, desk.declared) = (instance.into(), declared);
+        let orders = desk.orders.subscribe();
+        match desk.link.replace(link) {
+            Some(old) => old.replaced.cancel(),
+            None => inner.connected += 1,
+        }
+        Ok(orders)
+    }
+
+    pub fn detach(&self, name: &str, link: &Link) {
+        let mut inner = self.0.lock();
+        if let Some(desk) = inner.desks.get_mut(name).filter(|_| !link.replaced.is_cancelled()) {
+            (desk.link, desk.last_seen) = (None, Instant::now());
+            inner.connected -= 1;
+        }
+    }
+
+    pub fn connected(&self) -> usize {
+        self.0.lock().connected
+    }
+
+    pub fn is_connected(&self, agent: &str) -> bool {
+        self.0.lock().is_connected(agent)
+    }
+
+    pub fn outbound(&self, agent: &str) -> Option<Outbound> {
+        Some(self.0.lock().desks.get(agent)?.link.as_ref()?.outbound.clone())
+    }
+
+    /// What `agent` declared when it last attached.
+    pub fn declared(&self, agent: &str) -> Vec<Declared> {
+        self.0.lock().desks.get(agent).map(|desk| desk.declared.clone()).unwrap_or_default()
+    }
+
+    pub fn order(&self, agent: &str, capture: &str) -> Option<Order> {
+        self.0.lock().desks.get(agent)?.orders.borrow().get(capture).cloned()
+    }
+
+    /// Sets or withdraws one order. An agent that is away gets it when it returns.
+    pub fn assign(&self, agent: &str, capture: &str, order: Option<Order>) {
+        self.0.lock().desks.entry(agent.into()).or_default().orders.send_if_modified(|orders| {
+            let changed = orders.get(capture) != order.as_ref();
+            match order {
+                Some(order) => orders.insert(capture.into(), order),
+                None => orders.remove(capture),
+            };
+            changed
+        });
+    }
+
+    pub fn jobs(&self) -> Vec<JobSummary> {
+        let inner = self.0.lock();
+        inner.jobs.keys().filter_map(|job| inner.summary(job)).collect()
+    }
+
+    pub fn job(&self, job: &str) -> Option<JobSummary> {
+        self.0.lock().summary(job)
+    }
+
+    /// One target for each of the job's first `size` ranks, whether or not an agent stands for it.
+    pub fn targets(&self, job: &str, size: u32) -> Vec<Expected> {
+        let inner = self.0.lock();
+        let mut siblings = HashMap::<&str, usize>::new();
+        let ranks = inner.jobs.get(job);
+        for (agent, _) in ranks.into_iter().flat_map(BTreeMap::values) {
+            *siblings.entry(agent).or_default() += 1;
+        }
+        let target = |rank| match ranks.and_then(|ranks| ranks.get(&rank)) {
+            Some((agent, declared)) => Expected {
+                name: declared.name.clone().unwrap_or_else(|| match siblings.get(agent.as_str()) {
+                    Some(1) => agent.clone(),
+                    _ => format!("{agent}-rank{rank}"),
+                }),
+                rank,
+                slice: declared.slice,
+                addresses: vec![declared.address.clone()],
+                agent: agent.clone(),
+                missing: None,
+            },
+            None => Expected {
+                name: format!("rank-{rank}"),
+                rank,
+                missing: Some(format!(
+                    "no agent stands for this rank; start one with --target job={job},rank={rank},size={size},addr=HOST:PORT"
+                )),
+                ..Expected::default()
+            },
+        };
+        (0..size).map(target).collect()
+    }
+
+    pub fn forget_departed(&self) {
+        let mut inner = self.0.lock();
+        let is_gone = |desk: &Desk| {
+            desk.link.is_none() && desk.last_seen.elapsed() > REMEMBER && desk.orders.borrow().is_empty()
+        };
+        let gone: Vec<_> =
+            inner.desks.iter().filter(|(_, desk)| is_gone(desk)).map(|(name, _)| name.clone()).collect();
+        for name in gone {
+            inner.withdraw_declarations(&name);
+            inner.desks.remove(&name);
+        }
+    }
+}
+
+impl Inner {
+    fn is_connected(&self, agent: &str) -> bool {
+        self.desks.get(agent).is_some_and(|desk| desk.link.is_some())
+    }
+
+    fn check_free(&self, name: &str, instance: &str, declared: &[Declared]) -> Result<(), Refusal> {
+        let conflict = |message| Err(Refusal::new(RefusalKind::Conflict, message));
+        match self.desks.get(name) {
+            Some(desk) if desk.link.is_some() && desk.instance != instance => {
+                return conflict(format!(
+                    "another agent named {name} is connected; give each its own --name"
+                ));
+            }
+            None if self.desks.len() >= MAX_AGENTS => {
+                return Err(Refusal::new(
+                    RefusalKind::Limit,
+                    format!("the coordinator has {MAX_AGENTS} agents already"),
+                ));
+            }
+            _ => {}
+        }
+        for Declared { job, rank, .. } in declared {
+            let holder = self.jobs.get(job).and_then(|ranks| ranks.get(rank));
+            if let Some((holder, _)) =
+                holder.filter(|(holder, _)| holder != name && self.is_connected(holder))
+            {
+                return conflict(format!(
+                    "agent {holder} already stands for rank {rank} of job {job}; check --target"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn withdraw_declarations(&mut self, name: &str) {
+        for Declared { job, rank, .. } in self.desks.get(name).into_iter().flat_map(|desk| &desk.declared) {
+            let Some(ranks) = self.jobs.get_mut(job) else { continue };
+            if ranks.get(rank).is_some_and(|(holder, _)| holder == name) {
+                ranks.remove(rank);
+            }
+            if ranks.is_empty() {
+                self.jobs.remove(job);
+            }
+        }
+    }
+
+    /// Connected agents decide the size: those that left may have belonged to an earlier run of the job.
+    fn summary(&self, job: &str) -> Option<JobSummary> {
+        let claims = || self.jobs.get(job).into_iter().flat_map(BTreeMap::values);
+        let present: Vec<_> =
+            claims().filter(|(agent, _)| self.is_connected(agent)).map(|(_, target)| target.size).collect();
+        let expected =
+            present.iter().copied().max().or_else(|| claims().map(|(_, target)| target.size).max())?;
+        Some(JobSummary { name: job.into(), expected, connected: present.len() as u32 })
+    }
+}

@@ -1,0 +1,116 @@
+//! One of several coordinators on etcd: it leads when elected, and otherwise passes connections to the leader.
+//!
+//! Passing bytes on, TLS and all, means that any client works through any replica or a balancer over all of them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use sliceprof_core::{Refusal, RefusalKind};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::server::Server;
+use crate::store::etcd::{Candidate, Fenced};
+use crate::{Etcd, listen, unavailable};
+
+const RETRY: Duration = Duration::from_secs(1);
+const LEADER_POLL: Duration = Duration::from_millis(300);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub async fn run(server: Arc<Server>, settings: &Etcd) -> Result<(), Refusal> {
+    let mut last_complaint = String::new();
+    while !server.shutdown.is_cancelled() {
+        let result = stand_once(&server, settings).await;
+        server.metrics.ready.store(false, Ordering::Relaxed);
+        server.metrics.leader.set(0);
+        match result {
+            Err(refusal) if refusal.kind != RefusalKind::Unavailable => return Err(refusal),
+            Err(refusal) if refusal.message != last_complaint => {
+                tracing::warn!("{refusal}; trying again until it works");
+                last_complaint = refusal.message;
+            }
+            _ => {}
+        }
+        server.shutdown.run_until_cancelled(sleep(RETRY)).await;
+    }
+    Ok(())
+}
+
+/// Follows and then leads, for the life of one lease.
+async fn stand_once(server: &Arc<Server>, settings: &Etcd) -> Result<(), Refusal> {
+    let candidate = Candidate::enter(settings).await?;
+    let lapsed = || Err(unavailable("this replica's lease in etcd has lapsed"));
+    let result = async {
+        let store = tokio::select! {
+            won = candidate.campaign() => won?,
+            failed = follow(server, &candidate, &settings.advertise) => return failed,
+            () = candidate.lapsed.cancelled() => return lapsed(),
+            () = server.shutdown.cancelled() => return Ok(()),
+        };
+        tracing::info!("elected leader");
+        candidate.lapsed.run_until_cancelled(lead(server.clone(), store)).await.unwrap_or_else(lapsed)
+    };
+    let result = result.await;
+    candidate.resign().await;
+    result
+}
+
+/// A term has a runtime of its own, so that its end takes every task and connection with it.
+async fn lead(server: Arc<Server>, store: Fenced) -> Result<(), Refusal> {
+    struct Term(Option<tokio::runtime::Runtime>);
+    impl Drop for Term {
+        fn drop(&mut self) {
+            if let Some(runtime) = self.0.take() {
+                runtime.shutdown_background();
+            }
+        }
+    }
+    let runtime = tokio::runtime::Runtime::new()
+        .map_err(|cause| unavailable(format!("cannot start threads: {cause}")))?;
+    let leading = runtime.spawn(async move { server.lead(Arc::new(store)).await });
+    let _term = Term(Some(runtime));
+    leading.await.map_err(|cause| unavailable(cause.to_string()))?
+}
+
+async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Result<(), Refusal> {
+    let listener = server.listener()?;
+    let leader = watch::Sender::new(None);
+    let track = async {
+        loop {
+            let current = candidate.leader().await.filter(|address| address != own_address);
+            server.metrics.ready.store(current.is_some(), Ordering::Relaxed);
+            leader.send_if_modified(|known| std::mem::replace(known, current.clone()) != current);
+            sleep(LEADER_POLL).await;
+        }
+    };
+    let forward = async {
+        let mut connections = JoinSet::new();
+        loop {
+            // Until a leader is known, callers wait in the listen queue: it may be this replica that serves them.
+            let _ = leader.subscribe().wait_for(Option::is_some).await;
+            let caller = listen::accept(&listener).await;
+            while connections.try_join_next().is_some() {}
+            connections.spawn(pass_on(caller, leader.subscribe()));
+        }
+    };
+    tokio::select! {
+        never = track => never,
+        never = forward => never,
+    }
+}
+
+async fn pass_on(mut caller: TcpStream, mut leader: watch::Receiver<Option<String>>) -> Option<()> {
+    let address = leader.borrow_and_update().clone()?;
+    let pipe = async {
+        let mut upstream = timeout(DIAL_TIMEOUT, TcpStream::connect(&address)).await.ok()?.ok()?;
+        upstream.set_nodelay(true).ok()?;
+        tokio::io::copy_bidirectional(&mut caller, &mut upstream).await.ok().map(drop)
+    };
+    tokio::select! {
+        ended = pipe => ended,
+        _ = leader.wait_for(|now| now.as_ref().is_some_and(|now| *now != address)) => None,
+    }
+}

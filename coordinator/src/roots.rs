@@ -1,0 +1,104 @@
+//! Where callers may have their traces written.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sliceprof_core::spec::JobRef;
+use sliceprof_core::{Refusal, RefusalKind, Spec};
+use sliceprof_logdir::{Location, Logdir};
+
+const NAMESPACE: &str = "{namespace}";
+/// Stands for the namespace of a job that has none. No Kubernetes namespace can have this name.
+const NO_NAMESPACE: &str = "_jobs";
+const OPEN_LOGDIRS: usize = 16;
+
+#[derive(Clone, Debug)]
+pub struct Roots {
+    default: String,
+    /// Each with the one namespace that may use it, if it is not for all.
+    others: Vec<(Option<String>, String)>,
+    recently_opened: Arc<Mutex<Vec<Logdir>>>,
+}
+
+impl Roots {
+    /// Any of them may contain `{namespace}`. A root written `NAMESPACE=ROOT` is for that namespace alone.
+    pub fn new(default: &str, others: &[String]) -> Result<Self, Refusal> {
+        let split =
+            |text: &String| match text.split_once('=').filter(|(namespace, _)| !namespace.contains('/')) {
+                Some((namespace, root)) => (Some(namespace.to_owned()), root.to_owned()),
+                None => (None, text.clone()),
+            };
+        let others: Vec<_> = others.iter().map(split).collect();
+        for root in others.iter().map(|(_, root)| root.as_str()).chain([default]) {
+            locate(root, NO_NAMESPACE)?;
+        }
+        Ok(Self { default: default.into(), others, recently_opened: Arc::default() })
+    }
+
+    /// The logdir for `spec`, if its job may write there.
+    pub(crate) fn logdir_for(&self, spec: &Spec) -> Result<Location, Refusal> {
+        let namespace =
+            if let JobRef::Workload(workload) = &spec.job { Some(workload.namespace.as_str()) } else { None };
+        let place = namespace.unwrap_or(NO_NAMESPACE);
+        let Some(wanted) = &spec.logdir else { return locate(&self.default, place) };
+
+        // A shared default logdir is no licence to write into another namespace's part of it.
+        let own = match namespace.filter(|_| !self.default.contains(NAMESPACE)) {
+            Some(namespace) => format!("{}/{namespace}", self.default.trim_end_matches('/')),
+            None => self.default.clone(),
+        };
+        let others = self.others.iter().filter(|(only, _)| only.is_none() || only.as_deref() == namespace);
+        let roots = others.map(|(_, root)| root).chain([&own]).map(|root| locate(root, place));
+        let roots: Vec<_> = roots.collect::<Result<_, _>>()?;
+        let location = Location::parse(wanted)?;
+        let is_absolute = wanted.starts_with('/') || wanted.contains("://");
+        if is_absolute && roots.iter().any(|root| location.is_under(root)) {
+            return Ok(location);
+        }
+        let roots = roots.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        let message = format!(
+            "logdir {wanted} is not allowed for {}; choose one under {roots}, or have the operator add a --logdir-root",
+            spec.job
+        );
+        Err(Refusal::new(RefusalKind::Forbidden, message))
+    }
+
+    /// Opens a logdir that [`Self::logdir_for`] has allowed. Buckets' clients are reused for their credentials.
+    pub(crate) fn open(&self, logdir: &str) -> Result<Logdir, String> {
+        let location = Location::parse(logdir).map_err(|cause| cause.message)?;
+        if location.to_string() != logdir {
+            return Err(format!("logdir {logdir} has become a link to somewhere else since it was checked"));
+        }
+        let mut opened = self.recently_opened.lock();
+        if let Some(known) = opened.iter().find(|known| *known.location() == location) {
+            return Ok(known.clone());
+        }
+        let logdir = Logdir::open(location).map_err(|cause| cause.to_string())?;
+        opened.truncate(OPEN_LOGDIRS - 1);
+        opened.insert(0, logdir.clone());
+        Ok(logdir)
+    }
+}
+
+fn locate(template: &str, namespace: &str) -> Result<Location, Refusal> {
+    Location::parse(&template.replace(NAMESPACE, namespace))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_namespace_reaches_only_its_own_roots() {
+        let others = ["gs://teams/{namespace}", "red=s3://red-only", "gs://shared"].map(String::from);
+        let roots = Roots::new("gs://logs", &others).unwrap();
+        let may = |job: &str, logdir: &str| {
+            roots.logdir_for(&Spec { logdir: Some(logdir.into()), ..Spec::new(job.parse().unwrap()) }).is_ok()
+        };
+        for logdir in ["gs://teams/red/x", "s3://red-only/x", "gs://logs/red/x"] {
+            assert!(may("red/job/j", logdir) && !may("blue/job/j", logdir), "{logdir}");
+        }
+        assert!(may("blue/job/j", "gs://shared/x") && may("named", "gs://logs/x"));
+        assert!(!may("named", "gs://teams/red") && !may("named", "s3://red-only"));
+    }
+}

@@ -1,0 +1,201 @@
+//! `sliceprof.v1.Coordinator`. Every call checks its caller's right to the job, reads as much as writes.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use sliceprof_core::capture::{Phase, Record, View};
+use sliceprof_core::spec::JobRef;
+use sliceprof_core::{RefInstant, Refusal};
+use sliceprof_proto::status_from;
+use sliceprof_proto::v1::coordinator_server::Coordinator;
+use sliceprof_proto::v1::{self, Capture};
+use tokio::time::{Instant, timeout_at};
+use tonic::{Request, Response, Status};
+
+use super::paging::page;
+use super::{Replies, Service};
+use crate::access::{Presented, Principal, audit};
+use crate::engine::Submission;
+
+/// Progress within a phase is sent at most this often. A new phase is sent at once.
+const WATCH_PACE: Duration = Duration::from_millis(100);
+
+type Answer<T> = Result<Response<T>, Status>;
+/// A capture's records, and the phase and time of the last one sent.
+type Watching = (tokio::sync::watch::Receiver<Record>, Option<(Phase, Instant)>);
+
+#[tonic::async_trait]
+impl Coordinator for Service {
+    type WatchCaptureStream = Replies<Capture>;
+    type DownloadTraceStream = Replies<v1::DownloadTraceResponse>;
+
+    async fn create_capture(&self, request: Request<v1::CreateCaptureRequest>) -> Answer<Capture> {
+        self.serve(request, async |caller, v1::CreateCaptureRequest { request_id, spec }| {
+            let request_id = Some(request_id).filter(|id| !id.is_empty());
+            let id = self.engine.create(Submission { request_id, ..submission(caller, spec).await? }).await?;
+            self.engine.view(&id).await.map(Capture::from)
+        })
+        .await
+    }
+
+    async fn check_capture(&self, request: Request<v1::CheckCaptureRequest>) -> Answer<Capture> {
+        self.serve(request, async |caller, asked: v1::CheckCaptureRequest| {
+            self.engine.check(submission(caller, asked.spec).await?).await.map(Capture::from)
+        })
+        .await
+    }
+
+    async fn get_capture(&self, request: Request<v1::GetCaptureRequest>) -> Answer<Capture> {
+        self.serve(request, async |caller, v1::GetCaptureRequest { id }| {
+            self.allowed(&caller, &id, None).await?;
+            self.engine.view(&id).await.map(Capture::from)
+        })
+        .await
+    }
+
+    async fn list_captures(
+        &self,
+        request: Request<v1::ListCapturesRequest>,
+    ) -> Answer<v1::ListCapturesResponse> {
+        self.serve(request, async |caller, v1::ListCapturesRequest { page_size, page_token, job }| {
+            let job: Option<JobRef> =
+                Some(job).filter(|job| !job.is_empty()).map(|job| job.parse()).transpose()?;
+            let after = parse_token(&page_token)?;
+            let records = self.engine.records(|Record { request, .. }| {
+                !request.dry_run
+                    && job.as_ref().is_none_or(|job| request.spec.job == *job)
+                    && after.is_none_or(|after| (request.created, request.id.as_str()) < after)
+            });
+            let token = |record: &Record| format!("{}.{}", record.request.created.0, record.request.id);
+            let (records, next_page_token) =
+                page(&caller, records, page_size, |r| r.request.spec.job.clone(), token).await?;
+            Ok(v1::ListCapturesResponse { captures: records.iter().map(brief).collect(), next_page_token })
+        })
+        .await
+    }
+
+    async fn watch_capture(&self, request: Request<v1::WatchCaptureRequest>) -> Answer<Replies<Capture>> {
+        self.serve(request, async |caller, v1::WatchCaptureRequest { id }| {
+            self.allowed(&caller, &id, None).await?;
+            self.updates(id)
+        })
+        .await
+    }
+
+    async fn stop_capture(&self, request: Request<v1::StopCaptureRequest>) -> Answer<Capture> {
+        self.serve(request, async |caller, v1::StopCaptureRequest { id }| {
+            self.allowed(&caller, &id, Some("stop")).await?;
+            self.engine.stop(&id).await.map(Capture::from)
+        })
+        .await
+    }
+
+    async fn cancel_capture(&self, request: Request<v1::CancelCaptureRequest>) -> Answer<Capture> {
+        self.serve(request, async |caller, v1::CancelCaptureRequest { id }| {
+            self.allowed(&caller, &id, Some("cancel")).await?;
+            self.engine.cancel(&id).await.map(Capture::from)
+        })
+        .await
+    }
+
+    async fn download_trace(
+        &self,
+        request: Request<v1::DownloadTraceRequest>,
+    ) -> Answer<Self::DownloadTraceStream> {
+        self.serve(request, async |caller, v1::DownloadTraceRequest { id, target }| {
+            let record = self.allowed(&caller, &id, Some("download")).await?;
+            self.download(&record, &target).await
+        })
+        .await
+    }
+
+    async fn list_jobs(&self, request: Request<v1::ListJobsRequest>) -> Answer<v1::ListJobsResponse> {
+        self.serve(request, async |caller, v1::ListJobsRequest { page_size, page_token }| {
+            let known = self.engine.registry.jobs().into_iter().filter(|job| job.name > page_token);
+            let known: Vec<_> = known
+                .map(|job| v1::Job { name: job.name, expected: job.expected, connected: job.connected })
+                .collect();
+            let (jobs, next_page_token) = page(
+                &caller,
+                known,
+                page_size,
+                |job| JobRef::Named(job.name.clone()),
+                |job| job.name.clone(),
+            )
+            .await?;
+            Ok(v1::ListJobsResponse { jobs, next_page_token })
+        })
+        .await
+    }
+}
+
+impl Service {
+    /// Identifies the caller, and turns a refusal into a status.
+    async fn serve<Asked, Answered, Work: Future<Output = Result<Answered, Refusal>>>(
+        &self,
+        request: Request<Asked>,
+        work: impl FnOnce(Principal, Asked) -> Work,
+    ) -> Answer<Answered> {
+        let presented = Presented::in_grpc(&request);
+        let caller = self.access.caller(&presented).await.map_err(status_from)?;
+        work(caller, request.into_inner()).await.map(Response::new).map_err(status_from)
+    }
+
+    async fn allowed(
+        &self,
+        caller: &Principal,
+        id: &str,
+        audited_as: Option<&str>,
+    ) -> Result<Record, Refusal> {
+        let record = self.engine.record(id)?;
+        caller.check(&record.request.spec.job).await?;
+        if let Some(action) = audited_as {
+            audit(&caller.name, action, &record.request.spec.job, id);
+        }
+        Ok(record)
+    }
+
+    fn updates(&self, id: String) -> Result<Replies<Capture>, Refusal> {
+        let start = (self.engine.watch(&id)?, None);
+        let engine = self.engine.clone();
+        let next = move |state: Option<Watching>| {
+            let (engine, id) = (engine.clone(), id.clone());
+            async move {
+                let (mut records, sent) = state?;
+                if let Some((phase, at)) = sent {
+                    records.changed().await.ok()?;
+                    let _ =
+                        timeout_at(at + WATCH_PACE, records.wait_for(|record| record.phase != phase)).await;
+                }
+                let record = records.borrow_and_update().clone();
+                if record.phase == Phase::Done {
+                    return Some((engine.view(&id).await.map(Capture::from).map_err(status_from), None));
+                }
+                Some((Ok(brief(&record)), Some((records, Some((record.phase, Instant::now()))))))
+            }
+        };
+        Ok(futures::stream::unfold(Some(start), next).boxed())
+    }
+}
+
+async fn submission(caller: Principal, spec: Option<v1::CaptureSpec>) -> Result<Submission, Refusal> {
+    let spec = sliceprof_core::Spec::try_from(spec.unwrap_or_default())?;
+    caller.check(&spec.job).await?;
+    Ok(Submission { caller: caller.name, request_id: None, trigger: None, spec })
+}
+
+/// Without the parts that grow with the job or the window.
+fn brief(record: &Record) -> Capture {
+    let mut view: View = record.view(&[]);
+    view.manifest.common_steps.clear();
+    view.into()
+}
+
+fn parse_token(token: &str) -> Result<Option<(RefInstant, &str)>, Refusal> {
+    let parsed =
+        token.split_once('.').and_then(|(created, id)| Some((RefInstant(created.parse().ok()?), id)));
+    if parsed.is_none() && !token.is_empty() {
+        return Err(Refusal::invalid("the page token is not one of ours; pass next_page_token on unchanged"));
+    }
+    Ok(parsed)
+}

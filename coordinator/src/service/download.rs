@@ -1,0 +1,148 @@
+//! Streams a trace to a caller: from the logdir, or from the spool of an agent that could not deliver it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use sliceprof_core::capture::{Phase, Record, Target};
+use sliceprof_core::{Outcome, Refusal, RefusalKind, TargetResult};
+use sliceprof_proto::link::relay_part::Part;
+use sliceprof_proto::link::{Recover, to_agent};
+use sliceprof_proto::v1::{self, DownloadTraceResponse};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tonic::Status;
+
+use super::{Replies, Service};
+use crate::store::captures;
+use crate::unavailable;
+
+/// Long enough for an agent to check a trace of 2 GiB again before it sends the first byte.
+const AGENT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A random number, and the one agent that may present it.
+type Ticket = (u64, String);
+
+/// Callers who wait for an agent to send a spooled trace.
+#[derive(Clone, Default)]
+pub struct Tickets {
+    waiting: Arc<Mutex<HashMap<Ticket, mpsc::Sender<Part>>>>,
+    /// The targets of the capture last downloaded from. A fetch asks for each in turn.
+    last_targets: Arc<Mutex<(String, Arc<[Target]>)>>,
+}
+
+impl Tickets {
+    fn issue(&self, agent: &str) -> (u64, mpsc::Receiver<Part>) {
+        let (ticket, (sender, receiver)) = (rand::random(), mpsc::channel(2));
+        let mut waiting = self.waiting.lock();
+        waiting.retain(|_, caller| !caller.is_closed());
+        waiting.insert((ticket, agent.into()), sender);
+        (ticket, receiver)
+    }
+
+    pub fn redeem(&self, ticket: u64, agent: &str) -> Option<mpsc::Sender<Part>> {
+        self.waiting.lock().remove(&(ticket, agent.into()))
+    }
+}
+
+impl Service {
+    pub(super) async fn download(
+        &self,
+        record: &Record,
+        name: &str,
+    ) -> Result<Replies<DownloadTraceResponse>, Refusal> {
+        let request = &record.request;
+        let id = &request.id;
+        if record.phase != Phase::Done {
+            return Err(Refusal::new(
+                RefusalKind::Precondition,
+                format!("capture {id} has not ended; `sliceprof wait {id}` first"),
+            ));
+        }
+        let targets = self.targets_of(id).await?;
+        let target = targets.iter().find(|target| target.expected.name == name);
+        let target = target.ok_or_else(|| {
+            Refusal::new(RefusalKind::NotFound, format!("capture {id} has no target {name:?}"))
+        })?;
+        let result = target.result();
+        match result.outcome {
+            Outcome::Captured if result.file.is_some() => {
+                // The name is made here: what an agent reported must not choose which file is read.
+                let file = format!("{name}{}", request.spec.backend.file_suffix());
+                let logdir = self.engine.policy.roots.open(&request.logdir).map_err(unavailable)?;
+                let gone =
+                    |cause: sliceprof_logdir::Error| Refusal::new(RefusalKind::NotFound, cause.to_string());
+                let chunks = logdir.read(&request.session, &file).await.map_err(gone)?;
+                let chunks = chunks.map_ok(data).map_err(|cause| Status::unavailable(cause.to_string()));
+                Ok(chunks.chain(stream::iter([Ok(last(result))])).boxed())
+            }
+            Outcome::Undelivered | Outcome::Lost | Outcome::TimedOut => self.recover(record, target).await,
+            outcome => Err(Refusal::new(
+                RefusalKind::NotFound,
+                format!("{name} is {outcome}, and has no file in the session"),
+            )),
+        }
+    }
+
+    async fn targets_of(&self, id: &str) -> Result<Arc<[Target]>, Refusal> {
+        let (known, targets) = self.tickets.last_targets.lock().clone();
+        if known == id {
+            return Ok(targets);
+        }
+        let targets: Arc<[_]> = captures::load_targets(&*self.engine.store, id).await?.into();
+        *self.tickets.last_targets.lock() = (id.into(), targets.clone());
+        Ok(targets)
+    }
+
+    async fn recover(
+        &self,
+        record: &Record,
+        target: &Target,
+    ) -> Result<Replies<DownloadTraceResponse>, Refusal> {
+        let agent = &target.expected.agent;
+        let away = || {
+            Refusal::new(
+                RefusalKind::NotFound,
+                format!("agent {agent} is not connected; fetch again when it is back"),
+            )
+        };
+        let outbound = self.engine.registry.outbound(agent).ok_or_else(away)?;
+        let (ticket, parts) = self.tickets.issue(agent);
+        let wanted = Recover {
+            ticket,
+            capture: record.request.id.clone(),
+            round: record.round,
+            target: target.expected.name.clone(),
+        };
+        timeout(AGENT_TIMEOUT, super::link::send(&outbound, to_agent::Message::Recover(wanted)))
+            .await
+            .ok()
+            .flatten()
+            .ok_or_else(away)?;
+
+        let next = async |state: Option<(mpsc::Receiver<Part>, Target)>| {
+            let (mut parts, mut target) = state?;
+            Some(match timeout(AGENT_TIMEOUT, parts.recv()).await {
+                Ok(Some(Part::Data(chunk))) => (Ok(data(chunk)), Some((parts, target))),
+                Ok(Some(Part::End(result))) if result.outcome() == v1::Outcome::Captured => {
+                    target.status = sliceprof_core::link::Status::settled(result.into());
+                    (Ok(last(target.result())), None)
+                }
+                Ok(Some(Part::End(result))) => (Err(Status::not_found(result.message())), None),
+                _ => (Err(Status::unavailable("the agent broke off")), None),
+            })
+        };
+        Ok(stream::unfold(Some((parts, target.clone())), next).boxed())
+    }
+}
+
+fn data(data: Bytes) -> DownloadTraceResponse {
+    DownloadTraceResponse { data, target: None }
+}
+
+fn last(result: TargetResult) -> DownloadTraceResponse {
+    DownloadTraceResponse { data: Bytes::new(), target: Some(result.into()) }
+}

@@ -1,0 +1,151 @@
+//! An agent's long-lived call: orders go down, reports come up, and its clock is read against ours.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use futures::StreamExt;
+use sliceprof_core::link::Declared;
+use sliceprof_core::spec::JobRef;
+use sliceprof_core::{Refusal, check_name};
+use sliceprof_proto::link::link_server::Link;
+use sliceprof_proto::link::{self, FromAgent, Hello, RelayPart, RelayReply, ToAgent, from_agent, to_agent};
+use sliceprof_proto::status_from;
+use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{Replies, Service};
+use crate::access::Presented;
+use crate::engine::Input;
+use crate::now;
+use crate::registry::{self, Orders, Outbound};
+
+pub(super) const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[tonic::async_trait]
+impl Link for Service {
+    type AttachStream = Replies<ToAgent>;
+    type RelayStream = Replies<RelayReply>;
+
+    async fn attach(
+        &self,
+        request: Request<Streaming<FromAgent>>,
+    ) -> Result<Response<Replies<ToAgent>>, Status> {
+        let presented = Presented::in_grpc(&request);
+        let mut inbound = request.into_inner();
+        let Ok(Ok(Some(FromAgent { message: Some(from_agent::Message::Hello(hello)) }))) =
+            timeout(OPENING_TIMEOUT, inbound.message()).await
+        else {
+            return Err(Status::unavailable("the link did not open with a hello"));
+        };
+        let declared = self.vet(&presented, &hello).await.map_err(status_from)?;
+
+        let (outbound, replies) = mpsc::channel(4);
+        let link = registry::Link { outbound, replaced: CancellationToken::new() };
+        let orders = self
+            .engine
+            .registry
+            .attach(&hello.name, &hello.instance, declared, link.clone())
+            .map_err(status_from)?;
+        tracing::debug!(agent = hello.name, version = hello.version, "attached");
+        tokio::spawn(self.clone().converse(hello.name, link, orders, inbound));
+        Ok(Response::new(ReceiverStream::new(replies).boxed()))
+    }
+
+    async fn relay(
+        &self,
+        request: Request<Streaming<RelayPart>>,
+    ) -> Result<Response<Replies<RelayReply>>, Status> {
+        let presented = Presented::in_grpc(&request);
+        self.begin_relay(presented, request.into_inner()).await.map(Response::new).map_err(status_from)
+    }
+}
+
+impl Service {
+    async fn vet(&self, presented: &Presented, hello: &Hello) -> Result<Vec<Declared>, Refusal> {
+        check_name("agent name", &hello.name)?;
+        let agent = self.access.agent(presented, &hello.name).await?;
+        let declared: Vec<Declared> =
+            hello.targets.iter().cloned().map(TryInto::try_into).collect::<Result<_, _>>()?;
+        let mut ranks = HashSet::new();
+        if let Some(Declared { job, rank, .. }) =
+            declared.iter().find(|target| !ranks.insert((&target.job, target.rank)))
+        {
+            return Err(Refusal::invalid(format!(
+                "rank {rank} of job {job} is declared twice; give each target its own"
+            )));
+        }
+        for job in declared.iter().map(|target| &target.job).collect::<HashSet<_>>() {
+            agent.check(&JobRef::Named(job.clone())).await?;
+        }
+        Ok(declared)
+    }
+
+    async fn converse(
+        self,
+        agent: String,
+        link: registry::Link,
+        orders: watch::Receiver<Orders>,
+        inbound: Streaming<FromAgent>,
+    ) {
+        self.announce_presence(&agent, &orders).await;
+        tokio::select! {
+            _ = send_orders(orders.clone(), &link.outbound) => {}
+            _ = self.listen(&agent, inbound, &link.outbound) => {}
+            () = link.replaced.cancelled() => {}
+        }
+        self.engine.registry.detach(&agent, &link);
+        tracing::debug!(agent, "detached");
+        self.announce_presence(&agent, &orders).await;
+    }
+
+    async fn announce_presence(&self, agent: &str, orders: &watch::Receiver<Orders>) {
+        self.engine.metrics.agents.set(self.engine.registry.connected() as i64);
+        let captures: Vec<_> = orders.borrow().keys().cloned().collect();
+        for capture in captures {
+            self.engine.tell(&capture, Input::Presence(agent.into())).await;
+        }
+    }
+
+    async fn listen(
+        &self,
+        agent: &str,
+        mut inbound: Streaming<FromAgent>,
+        outbound: &Outbound,
+    ) -> Option<()> {
+        loop {
+            match inbound.message().await.ok()??.message {
+                Some(from_agent::Message::ClockQuery(link::ClockQuery { serial })) => {
+                    send(outbound, to_agent::Message::ClockReply(link::ClockReply { serial, now: now().0 }))
+                        .await?;
+                }
+                Some(from_agent::Message::Report(wire)) => {
+                    let (capture, summary) = (wire.capture.clone(), wire.summary.clone());
+                    match wire.try_into() {
+                        Ok(report) => {
+                            self.engine
+                                .tell(&capture, Input::Report { agent: agent.into(), report, summary })
+                                .await
+                        }
+                        Err(refusal) => tracing::warn!(agent, "ignored a report: {refusal}"),
+                    }
+                }
+                Some(from_agent::Message::Hello(_)) | None => tracing::debug!(agent, "ignored a message"),
+            }
+        }
+    }
+}
+
+async fn send_orders(mut orders: watch::Receiver<Orders>, outbound: &Outbound) -> Option<()> {
+    loop {
+        let wire = orders.borrow_and_update().values().cloned().map(Into::into).collect();
+        send(outbound, to_agent::Message::Orders(link::Orders { orders: wire })).await?;
+        orders.changed().await.ok()?;
+    }
+}
+
+pub(super) async fn send(outbound: &Outbound, message: to_agent::Message) -> Option<()> {
+    outbound.send(Ok(ToAgent { message: Some(message) })).await.ok()
+}

@@ -1,0 +1,56 @@
+//! The gRPC services: the public API, and the link that agents use.
+
+mod api;
+mod download;
+mod link;
+mod paging;
+mod relay;
+
+use std::sync::Arc;
+
+use futures::stream::BoxStream;
+use sliceprof_proto::link::link_server::LinkServer;
+use sliceprof_proto::v1::coordinator_server::CoordinatorServer;
+use tokio::sync::Semaphore;
+use tonic::Status;
+use tonic::service::Routes;
+
+use crate::access::Access;
+use crate::engine::Engine;
+use crate::schedules::Schedules;
+
+/// No sound request comes near this.
+const LARGEST_REQUEST: usize = 256 << 10;
+const LARGEST_AGENT_MESSAGE: usize = 8 << 20;
+/// Each holds a few megabytes on their way to the store.
+const RELAYS_AT_ONCE: usize = 8;
+
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
+
+/// What every door into the coordinator shares.
+#[derive(Clone)]
+pub struct Service {
+    pub engine: Arc<Engine>,
+    pub schedules: Arc<Schedules>,
+    pub access: Access,
+    /// The turns to write a trace to a logdir for an agent.
+    pub relays: Arc<Semaphore>,
+    tickets: download::Tickets,
+}
+
+impl Service {
+    pub fn new(engine: Arc<Engine>, schedules: Arc<Schedules>, access: Access) -> Self {
+        Self {
+            engine,
+            schedules,
+            access,
+            relays: Arc::new(Semaphore::new(RELAYS_AT_ONCE)),
+            tickets: download::Tickets::default(),
+        }
+    }
+
+    pub fn routes(&self) -> Routes {
+        Routes::new(CoordinatorServer::new(self.clone()).max_decoding_message_size(LARGEST_REQUEST))
+            .add_service(LinkServer::new(self.clone()).max_decoding_message_size(LARGEST_AGENT_MESSAGE))
+    }
+}

@@ -1,0 +1,127 @@
+//! Stores a trace for an agent that cannot reach the logdir itself.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use sliceprof_core::link::{Order, Stage};
+use sliceprof_core::{Refusal, RefusalKind, check_name};
+use sliceprof_proto::link::relay_part::{Begin, Part};
+use sliceprof_proto::link::{RelayPart, RelayReply};
+use sliceprof_proto::status_from;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use super::link::OPENING_TIMEOUT;
+use super::{Replies, Service};
+use crate::access::Presented;
+use crate::unavailable;
+
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// Above any trace or report, and below most disks.
+const LARGEST_FILE: u64 = 32 << 30;
+
+type Replier = mpsc::Sender<Result<RelayReply, Status>>;
+
+impl Service {
+    pub(super) async fn begin_relay(
+        &self,
+        presented: Presented,
+        mut parts: Streaming<RelayPart>,
+    ) -> Result<Replies<RelayReply>, Refusal> {
+        let Ok(Ok(Part::Begin(begin))) = timeout(OPENING_TIMEOUT, next(&mut parts)).await else {
+            return Err(Refusal::invalid("the relay did not open with a beginning"));
+        };
+        check_name("agent name", &begin.agent)?;
+        self.access.agent(&presented, &begin.agent).await?;
+
+        let (replier, replies) = mpsc::channel(2);
+        let service = self.clone();
+        tokio::spawn(async move {
+            let relayed = match begin.ticket {
+                Some(ticket) => service.forward(ticket, &begin, parts, &replier).await,
+                None => service.store(&begin, parts, &replier).await,
+            };
+            let _ = replier.send(relayed.map(|()| RelayReply {}).map_err(status_from)).await;
+        });
+        Ok(ReceiverStream::new(replies).boxed())
+    }
+
+    async fn store(
+        &self,
+        begin: &Begin,
+        mut parts: Streaming<RelayPart>,
+        replier: &Replier,
+    ) -> Result<(), Refusal> {
+        self.order_for(begin)?;
+        // The agent sends nothing until its turn, so that those who wait cost no buffers.
+        let _turn = tokio::select! {
+            turn = self.relays.acquire() => turn,
+            () = replier.closed() => return Ok(()),
+        };
+        let order = self.order_for(begin)?;
+        let failed = |cause: sliceprof_logdir::Error| unavailable(format!("the coordinator {cause}"));
+        let logdir = self.engine.policy.roots.open(&order.logdir).map_err(unavailable)?;
+        let mut upload =
+            logdir.upload(&order.session, &format!("{}{}", begin.target, order.backend.file_suffix()));
+        let _ = replier.send(Ok(RelayReply {})).await;
+
+        let mut bytes = 0;
+        loop {
+            match next(&mut parts).await? {
+                Part::Data(chunk) if bytes < LARGEST_FILE => {
+                    bytes += chunk.len() as u64;
+                    upload.write(chunk).await.map_err(failed)?;
+                }
+                Part::End(result) => {
+                    self.order_for(begin)?;
+                    return upload.finish(Some(result.sha256())).await.map(drop).map_err(failed);
+                }
+                _ => return Err(Refusal::invalid("the relay is too long, or out of order")),
+            }
+        }
+    }
+
+    /// An agent stores only what its present order has it deliver.
+    fn order_for(&self, begin: &Begin) -> Result<Order, Refusal> {
+        let is_due = |order: &Order| {
+            order.round == begin.round
+                && matches!(order.stage, Stage::Record(recording) if !recording.hold)
+                && order.targets.iter().any(|target| target.name == begin.target)
+        };
+        self.engine.registry.order(&begin.agent, &begin.capture).filter(is_due).ok_or_else(|| {
+            let Begin { agent, capture, target, .. } = begin;
+            Refusal::new(
+                RefusalKind::Forbidden,
+                format!("capture {capture} expects no trace of {target} from agent {agent}"),
+            )
+        })
+    }
+
+    /// Passes a recovered trace on to the caller who asked for it.
+    async fn forward(
+        &self,
+        ticket: u64,
+        begin: &Begin,
+        mut parts: Streaming<RelayPart>,
+        replier: &Replier,
+    ) -> Result<(), Refusal> {
+        let gone = || Refusal::new(RefusalKind::NotFound, "nobody is waiting for this trace");
+        let caller = self.tickets.redeem(ticket, &begin.agent).ok_or_else(gone)?;
+        let _ = replier.send(Ok(RelayReply {})).await;
+        loop {
+            let part = next(&mut parts).await?;
+            let is_last = matches!(part, Part::End(_));
+            caller.send_timeout(part, STALL_TIMEOUT).await.map_err(|_| gone())?;
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+}
+
+async fn next(parts: &mut Streaming<RelayPart>) -> Result<Part, Refusal> {
+    let part = timeout(STALL_TIMEOUT, parts.message()).await.ok().and_then(|message| message.ok()??.part);
+    part.ok_or_else(|| unavailable("the relay stalled or broke off"))
+}

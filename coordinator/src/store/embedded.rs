@@ -1,0 +1,107 @@
+//! The store that needs no set-up: one redb file.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition};
+use sliceprof_core::Refusal;
+
+use super::{Change, Store, check_limits};
+use crate::{misconfigured, unavailable};
+
+const TABLE: TableDefinition<&str, &[u8]> = TableDefinition::new("state");
+const CACHE_BYTES: usize = 4 << 20;
+
+pub struct Embedded(Arc<Database>);
+
+impl Embedded {
+    pub async fn open(state_dir: &Path) -> Result<Self, Refusal> {
+        let file = state_dir.join("state.redb");
+        let (dir, path) = (state_dir.to_owned(), file.clone());
+        let open = move || -> Result<Database, DatabaseError> {
+            std::fs::create_dir_all(dir)?;
+            let mut database = Database::builder().set_cache_size(CACHE_BYTES).create(path)?;
+            database.check_integrity().map(|_| database)
+        };
+        let cause = match tokio::task::spawn_blocking(open).await {
+            Ok(Ok(database)) => return Ok(Self(Arc::new(database))),
+            Ok(Err(DatabaseError::DatabaseAlreadyOpen)) => {
+                "another coordinator is using it; replicas need --etcd".into()
+            }
+            Ok(Err(cause)) if !file.is_file() => format!("{cause}; give a --state-dir that can be written"),
+            Ok(Err(cause)) => {
+                format!("it is damaged or unreadable ({cause}); restore it, or move it away to start afresh")
+            }
+            Err(_) => "it is damaged; restore it, or move it away to start afresh".into(),
+        };
+        Err(misconfigured(format!("cannot open the state file {}: {cause}", file.display())))
+    }
+
+    /// State that ends with the process, for direct mode.
+    pub fn in_memory() -> Result<Self, Refusal> {
+        let database = Database::builder()
+            .set_cache_size(CACHE_BYTES)
+            .create_with_backend(redb::backends::InMemoryBackend::new());
+        database.map(|database| Self(Arc::new(database))).map_err(failed)
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Database) -> Result<T, redb::Error> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let database = self.0.clone();
+        tokio::task::spawn_blocking(move || work(&database)).await.map_err(failed)?.map_err(failed)
+    }
+}
+
+fn failed(cause: impl std::fmt::Display) -> Refusal {
+    unavailable(format!("the coordinator's state file failed: {cause}; check its disk"))
+}
+
+/// The keys that start with `prefix`.
+fn under(prefix: &str) -> std::ops::Range<String> {
+    prefix.into()..format!("{prefix}{}", char::MAX)
+}
+
+fn read(database: &Database, keys: std::ops::Range<String>) -> Result<Vec<(String, Vec<u8>)>, redb::Error> {
+    let table = match database.begin_read()?.open_table(TABLE) {
+        Err(redb::TableError::TableDoesNotExist(_)) => return Ok(Vec::new()),
+        opened => opened?,
+    };
+    let entries = table.range(keys.start.as_str()..keys.end.as_str())?;
+    entries.map(|entry| Ok(entry.map(|(key, value)| (key.value().into(), value.value().into()))?)).collect()
+}
+
+#[async_trait::async_trait]
+impl Store for Embedded {
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Refusal> {
+        let just_it = key.into()..format!("{key}\0");
+        Ok(self.blocking(|database| read(database, just_it)).await?.pop().map(|(_, value)| value))
+    }
+
+    async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, Refusal> {
+        let keys = under(prefix);
+        self.blocking(|database| read(database, keys)).await
+    }
+
+    async fn commit(&self, changes: Vec<Change>) -> Result<(), Refusal> {
+        check_limits(&changes)?;
+        self.blocking(|database| {
+            let transaction = database.begin_write()?;
+            let mut table = transaction.open_table(TABLE)?;
+            for change in changes {
+                match change {
+                    Change::Put(key, value) => drop(table.insert(key.as_str(), value.as_slice())?),
+                    Change::Delete(key) => drop(table.remove(key.as_str())?),
+                    Change::DeletePrefix(prefix) => {
+                        let keys = under(&prefix);
+                        table.retain_in(keys.start.as_str()..keys.end.as_str(), |_, _| false)?;
+                    }
+                }
+            }
+            drop(table);
+            Ok(transaction.commit()?)
+        })
+        .await
+    }
+}

@@ -1,0 +1,82 @@
+//! Durable state behind one small interface: redb for one coordinator, etcd for several.
+
+pub mod captures;
+#[cfg(test)]
+mod contract;
+mod embedded;
+#[cfg(feature = "etcd")]
+pub mod etcd;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sliceprof_core::{Refusal, RefusalKind};
+
+pub use self::embedded::Embedded;
+use crate::misconfigured;
+
+const FORMAT: u32 = 1;
+const FORMAT_KEY: &str = "format";
+/// etcd's limits, less room for its own framing. Both stores enforce them, so what works on one works on the other.
+const MAX_COMMIT_BYTES: usize = (3 << 19) - (16 << 10);
+const MAX_CHANGES: usize = 128;
+
+#[derive(Clone, Debug)]
+pub enum Change {
+    Put(String, Vec<u8>),
+    Delete(String),
+    DeletePrefix(String),
+}
+
+#[async_trait::async_trait]
+pub trait Store: Send + Sync {
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Refusal>;
+    /// In key order.
+    async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, Refusal>;
+    /// All of them durably, or none. No two may touch the same key.
+    async fn commit(&self, changes: Vec<Change>) -> Result<(), Refusal>;
+}
+
+fn check_limits(changes: &[Change]) -> Result<(), Refusal> {
+    let size = |change: &Change| match change {
+        Change::Put(key, value) => key.len() + value.len(),
+        Change::Delete(key) | Change::DeletePrefix(key) => key.len(),
+    };
+    let bytes: usize = changes.iter().map(size).sum();
+    if bytes <= MAX_COMMIT_BYTES && changes.len() <= MAX_CHANGES {
+        return Ok(());
+    }
+    let message = format!(
+        "{} changes of {bytes} bytes pass the state store's limit of {MAX_CHANGES} and 1.5 MiB",
+        changes.len()
+    );
+    Err(Refusal::new(RefusalKind::Limit, message))
+}
+
+/// Marks a new store with our format, and refuses one that a newer release has marked.
+pub async fn check_format(store: &dyn Store) -> Result<(), Refusal> {
+    let Some(marked) = store.get(FORMAT_KEY).await? else {
+        return store.commit(vec![put(FORMAT_KEY.into(), &FORMAT)?]).await;
+    };
+    match decode::<u32>(FORMAT_KEY, &marked)? {
+        FORMAT => Ok(()),
+        newer => Err(misconfigured(format!(
+            "the state was written by a newer sliceprof (format {newer}; this one reads {FORMAT}); upgrade, or start with empty state"
+        ))),
+    }
+}
+
+pub fn encode(value: &impl Serialize) -> Result<Vec<u8>, Refusal> {
+    serde_json::to_vec(value).map_err(|cause| misconfigured(format!("cannot encode state: {cause}")))
+}
+
+pub fn put(key: String, value: &impl Serialize) -> Result<Change, Refusal> {
+    Ok(Change::Put(key, encode(value)?))
+}
+
+pub fn decode<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T, Refusal> {
+    serde_json::from_slice(bytes).map_err(|cause| {
+        misconfigured(format!(
+            "the state is damaged at {key}: {cause}; restore it, or start with empty state"
+        ))
+    })
+}

@@ -1,0 +1,207 @@
+//! A profiler server that behaves as XLA's does, until it is told to misbehave.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context;
+use bytes::Bytes;
+use h2::server::SendResponse;
+use h2::{RecvStream, SendStream};
+use http::{HeaderMap, Request, Response};
+use prost::Message;
+use serde_json::json;
+use sliceprof_core::HostInstant;
+use sliceprof_logdir::xspace::wire;
+use sliceprof_proto::xla::{ProfileOptions, ProfileRequest};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Mutex, Notify};
+use tokio::time::sleep;
+
+use crate::trace::{self, Shape};
+
+#[derive(Clone, clap::Args)]
+pub struct Args {
+    #[arg(long, default_value_t = 1)]
+    count: usize,
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    #[arg(long)]
+    fault: Option<Fault>,
+    /// How long the export takes
+    #[arg(long, default_value_t = 0)]
+    export_ms: u64,
+    /// Start this long after the time asked for
+    #[arg(long, default_value_t = 0)]
+    late_ms: u64,
+    #[command(flatten)]
+    shape: Shape,
+}
+
+/// Faults spare the zero-length session that checks whether a profiler is free.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Fault {
+    Empty,
+    /// Only the first window comes back empty
+    EmptyOnce,
+    /// Never gives the trace
+    Hang,
+    Corrupt,
+    /// The reply is void, as that of a trace over 2 GiB can be
+    Void,
+    /// The reply announces over 2 GiB
+    Oversize,
+    IgnoreStart,
+}
+
+struct Server {
+    args: Args,
+    /// The session lock. It counts the windows recorded.
+    session: Mutex<u32>,
+    terminated: Notify,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let mut listeners = Vec::new();
+    for _ in 0..args.count {
+        listeners.push(TcpListener::bind((args.host.as_str(), 0)).await?);
+    }
+    let addresses: Vec<_> = listeners
+        .iter()
+        .map(|listener| Ok(listener.local_addr()?.to_string()))
+        .collect::<anyhow::Result<_>>()?;
+    println!("{}", addresses.join(","));
+    let accept = async |listener: TcpListener| -> anyhow::Result<()> {
+        let server =
+            Arc::new(Server { args: args.clone(), session: Mutex::new(0), terminated: Notify::new() });
+        loop {
+            tokio::spawn(serve(server.clone(), listener.accept().await?.0));
+        }
+    };
+    futures::future::try_join_all(listeners.into_iter().map(accept)).await.map(drop)
+}
+
+async fn serve(server: Arc<Server>, socket: TcpStream) -> anyhow::Result<()> {
+    socket.set_nodelay(true)?;
+    let mut connection = h2::server::handshake(socket).await?;
+    while let Some((request, respond)) = connection.accept().await.transpose()? {
+        tokio::spawn(answer(server.clone(), request, respond));
+    }
+    Ok(())
+}
+
+async fn answer(
+    server: Arc<Server>,
+    request: Request<RecvStream>,
+    mut respond: SendResponse<Bytes>,
+) -> anyhow::Result<()> {
+    let (head, mut body) = request.into_parts();
+    let mut message = Vec::new();
+    while let Some(chunk) = body.data().await.transpose()? {
+        body.flow_control().release_capacity(chunk.len())?;
+        message.extend(chunk);
+    }
+    let response = || Response::builder().header("content-type", "application/grpc");
+    let pieces = if head.uri.path().ends_with("/Terminate") {
+        server.terminated.notify_waiters();
+        framed(Vec::new())
+    } else {
+        let options =
+            ProfileRequest::decode(message.get(5..).context("no message")?)?.opts.unwrap_or_default();
+        let Ok(mut windows) = server.session.try_lock() else {
+            let busy = response()
+                .header("grpc-status", "13")
+                .header("grpc-message", "Another profiling session active.");
+            return Ok(respond.send_response(busy.body(())?, true).map(drop)?);
+        };
+        *windows += u32::from(options.duration_ms > 0);
+        tokio::select! {
+            pieces = server.profile(&options, *windows) => pieces,
+            _ = std::future::poll_fn(|cx| respond.poll_reset(cx)) => {
+                log("cancelled", &options);
+                return Ok(());
+            }
+        }
+    };
+    send(respond.send_response(response().body(())?, false)?, pieces)
+}
+
+impl Server {
+    async fn profile(&self, options: &ProfileOptions, window: u32) -> Vec<Bytes> {
+        if options.duration_ms == 0 {
+            let now = now_ns();
+            if self.args.count == 1 {
+                log("probe", options);
+            }
+            return framed(xspace_field(vec![trace::bare(now, now)]));
+        }
+        log("window", options);
+        let (fault, terminated) = (self.args.fault, self.terminated.notified());
+        if fault != Some(Fault::IgnoreStart) {
+            sleep(Duration::from_nanos(
+                options.start_timestamp_ns.saturating_sub(now_ns()) + self.args.late_ms * 1_000_000,
+            ))
+            .await;
+        }
+        let start = now_ns();
+        let _ = tokio::time::timeout(Duration::from_millis(options.duration_ms), terminated).await;
+        let stop = now_ns();
+        sleep(Duration::from_millis(self.args.export_ms)).await;
+
+        let mut xspace = self.args.shape.xspace(start, stop);
+        match fault {
+            Some(Fault::Hang) => std::future::pending().await,
+            Some(Fault::Empty) => xspace = vec![trace::bare(start, stop)],
+            Some(Fault::EmptyOnce) if window == 1 => xspace = vec![trace::bare(start, stop)],
+            Some(Fault::Corrupt) => xspace.push(Bytes::from_static(b"\x0a\xef\xbf\xbd\x01")),
+            Some(Fault::Void) => return framed(Vec::new()),
+            Some(Fault::Oversize) => return vec![Bytes::from_static(b"\x00\x90\x00\x00\x00")],
+            _ => {}
+        }
+        framed(xspace_field(xspace))
+    }
+}
+
+fn size(pieces: &[Bytes]) -> u64 {
+    pieces.iter().map(|piece| piece.len() as u64).sum()
+}
+
+fn xspace_field(mut xspace: Vec<Bytes>) -> Vec<Bytes> {
+    xspace.insert(0, wire::header(8, size(&xspace)).into());
+    xspace
+}
+
+fn framed(mut message: Vec<Bytes>) -> Vec<Bytes> {
+    message.insert(0, [&[0][..], &(size(&message) as u32).to_be_bytes()].concat().into());
+    message
+}
+
+fn send(mut stream: SendStream<Bytes>, pieces: Vec<Bytes>) -> anyhow::Result<()> {
+    // The pieces share their memory, so queueing them all costs nothing.
+    for piece in pieces {
+        stream.send_data(piece, false)?;
+    }
+    Ok(stream.send_trailers(HeaderMap::from_iter([("grpc-status".try_into()?, 0.into())]))?)
+}
+
+fn now_ns() -> u64 {
+    HostInstant::from(SystemTime::now()).0.unsigned_abs()
+}
+
+fn log(call: &str, options: &ProfileOptions) {
+    let advanced = options
+        .advanced_configuration
+        .iter()
+        .map(|(key, setting)| (key.clone(), json!(format!("{:?}", setting.value))));
+    let line = json!({
+        "call": call,
+        "at_ns": now_ns(),
+        "version": options.version,
+        "start_ns": options.start_timestamp_ns,
+        "duration_ms": options.duration_ms,
+        "levels": [options.host_tracer_level, options.device_tracer_level, options.python_tracer_level],
+        "hlo_protos": options.enable_hlo_proto,
+        "dataset_ops": options.include_dataset_ops,
+        "advanced": serde_json::Map::from_iter(advanced),
+    });
+    println!("{line}");
+}

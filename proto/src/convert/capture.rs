@@ -1,0 +1,139 @@
+use sliceprof_core::capture::{Phase, Tally, View};
+use sliceprof_core::{
+    Manifest, ManifestWindow, Outcome, RefInstant, Refusal, Spec, State, TargetResult, check_name,
+};
+
+use super::{given, same_variants};
+use crate::v1;
+
+const SECOND: i64 = 1_000_000_000;
+
+same_variants!(
+    Phase,
+    v1::Phase,
+    Pending,
+    [Pending, Preparing, Probing, Recording, Delivering, Cancelling, Finalizing, Done]
+);
+same_variants!(State, v1::State, Failed, [Running, Succeeded, Partial, Failed, Cancelled]);
+same_variants!(
+    Outcome,
+    v1::Outcome,
+    Failed,
+    [
+        Pending,
+        Ready,
+        Captured,
+        Empty,
+        Busy,
+        Unreachable,
+        Missing,
+        Late,
+        Lost,
+        TimedOut,
+        Undelivered,
+        Cancelled,
+        Failed
+    ]
+);
+
+/// Converts both ways between two structs with the same fields. Those after the `;` are enums.
+macro_rules! same_fields {
+    ($core:ty, $wire:ty, [$($field:ident),+ $(; $choice:ident: $wire_choice:ty)?]) => {
+        impl From<$core> for $wire {
+            fn from(from: $core) -> Self {
+                Self { $($choice: <$wire_choice>::from(from.$choice).into(),)? $($field: from.$field),+ }
+            }
+        }
+        impl From<$wire> for $core {
+            fn from(from: $wire) -> Self {
+                Self { $($choice: from.$choice().into(),)? $($field: from.$field),+ }
+            }
+        }
+    };
+}
+same_fields!(Tally, v1::Progress, [expected, preparing, ready, armed, spooled, captured, failed, bytes]);
+same_fields!(TargetResult, v1::Target, [
+    name, address, rank, slice, message, file, bytes, sha256, files, clock_offset_us, clock_uncertainty_us,
+    start_delay_us, shift_ns, original_hostname, export_ms, warnings; outcome: v1::Outcome
+]);
+
+fn timestamp(rfc3339: &str) -> Option<prost_types::Timestamp> {
+    let RefInstant(nanos) = RefInstant::from_rfc3339(rfc3339)?;
+    Some(prost_types::Timestamp { seconds: nanos.div_euclid(SECOND), nanos: nanos.rem_euclid(SECOND) as i32 })
+}
+
+fn rfc3339(timestamp: Option<prost_types::Timestamp>) -> String {
+    let prost_types::Timestamp { seconds, nanos } = timestamp.unwrap_or_default();
+    RefInstant(seconds.saturating_mul(SECOND).saturating_add(nanos.into())).rfc3339()
+}
+
+impl From<View> for v1::Capture {
+    fn from(view: View) -> Self {
+        let manifest = view.manifest;
+        let window = |window: ManifestWindow| v1::Window {
+            start: timestamp(&window.start),
+            duration_ms: window.duration_ms,
+        };
+        Self {
+            id: manifest.id,
+            request_id: view.request_id.unwrap_or_default(),
+            spec: Some(view.spec.into()),
+            phase: v1::Phase::from(view.phase).into(),
+            state: v1::State::from(manifest.state).into(),
+            reason: manifest.reason.map(|reason| reason.to_string()).unwrap_or_default(),
+            message: manifest.message.unwrap_or_default(),
+            finding: manifest.finding.unwrap_or_default(),
+            session: manifest.session,
+            path: view.path.unwrap_or_default(),
+            requested_by: manifest.requested_by,
+            trigger: manifest.trigger.unwrap_or_default(),
+            create_time: timestamp(&manifest.created),
+            window: manifest.window.map(window),
+            attempts: manifest.attempts,
+            start_skew_us: manifest.start_skew_us,
+            start_skew_uncertainty_us: manifest.start_skew_uncertainty_us,
+            common_steps: manifest.common_steps,
+            warnings: manifest.warnings,
+            progress: Some(view.tally.into()),
+            targets: manifest.targets.into_iter().map(Into::into).collect(),
+        }
+    }
+}
+
+impl TryFrom<v1::Capture> for View {
+    type Error = Refusal;
+
+    fn try_from(wire: v1::Capture) -> Result<Self, Refusal> {
+        let (phase, state) = (wire.phase().into(), wire.state().into());
+        let spec = Spec::try_from(wire.spec.unwrap_or_default())?;
+        // A client makes a folder of this name.
+        check_name("session", &wire.session)?;
+        let window = |window: v1::Window| ManifestWindow {
+            start: rfc3339(window.start),
+            duration_ms: window.duration_ms,
+        };
+        let manifest = Manifest {
+            format: Manifest::FORMAT,
+            id: wire.id,
+            session: wire.session,
+            state,
+            reason: wire.reason.parse().ok(),
+            message: given(wire.message),
+            finding: given(wire.finding),
+            job: spec.job.to_string(),
+            backend: spec.backend,
+            requested_by: wire.requested_by,
+            trigger: given(wire.trigger),
+            created: rfc3339(wire.create_time),
+            window: wire.window.map(window),
+            attempts: wire.attempts,
+            start_skew_us: wire.start_skew_us,
+            start_skew_uncertainty_us: wire.start_skew_uncertainty_us,
+            common_steps: wire.common_steps,
+            warnings: wire.warnings,
+            targets: wire.targets.into_iter().map(Into::into).collect(),
+        };
+        let tally = wire.progress.unwrap_or_default().into();
+        Ok(Self { manifest, phase, tally, path: given(wire.path), spec, request_id: given(wire.request_id) })
+    }
+}

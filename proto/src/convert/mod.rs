@@ -1,0 +1,65 @@
+//! Between the core's types and the wire's. Whatever comes off the wire is checked here.
+
+mod capture;
+mod link;
+mod spec;
+
+use sliceprof_core::{Refusal, RefusalKind};
+use tonic::{Code, Status};
+
+const CODES: [(RefusalKind, Code); 8] = [
+    (RefusalKind::Invalid, Code::InvalidArgument),
+    (RefusalKind::NotFound, Code::NotFound),
+    (RefusalKind::Unauthenticated, Code::Unauthenticated),
+    (RefusalKind::Forbidden, Code::PermissionDenied),
+    (RefusalKind::Conflict, Code::AlreadyExists),
+    (RefusalKind::Limit, Code::ResourceExhausted),
+    (RefusalKind::Precondition, Code::FailedPrecondition),
+    (RefusalKind::Unavailable, Code::Unavailable),
+];
+
+pub fn status_from(refusal: Refusal) -> Status {
+    let code = CODES.iter().find(|(kind, _)| *kind == refusal.kind).map_or(Code::Unknown, |(_, code)| *code);
+    // The message travels in a header, and may quote a caller's text of any length.
+    Status::new(code, refusal.message.chars().take(1500).collect::<String>())
+}
+
+/// Any status that no refusal maps to comes from the transport, and so is worth another try.
+pub fn refusal_from(status: Status) -> Refusal {
+    let kind = match (CODES.iter().find(|(_, code)| *code == status.code()), status.code()) {
+        (Some((kind, _)), _) => *kind,
+        (None, Code::OutOfRange) => RefusalKind::Limit,
+        (None, Code::Unimplemented) => {
+            let message =
+                "the server lacks this call; check that it is a sliceprof coordinator, and upgrade it";
+            return Refusal::new(RefusalKind::Precondition, message);
+        }
+        (None, _) => RefusalKind::Unavailable,
+    };
+    match std::error::Error::source(&status) {
+        Some(cause) => crate::dial::transport_failure("the coordinator", cause),
+        None => Refusal::new(kind, status.message()),
+    }
+}
+
+/// Converts between a core enum and the wire enum with the same variants. Unknown values become `$unknown`.
+macro_rules! same_variants {
+    ($core:ty, $wire:ty, $unknown:ident, [$($variant:ident),+]) => {
+        impl From<$core> for $wire {
+            fn from(value: $core) -> Self {
+                match value { $(<$core>::$variant => Self::$variant),+ }
+            }
+        }
+        impl From<$wire> for $core {
+            fn from(value: $wire) -> Self {
+                match value { $(<$wire>::$variant => Self::$variant,)+ <$wire>::Unspecified => Self::$unknown }
+            }
+        }
+    };
+}
+use same_variants;
+
+/// proto3 has no unset string: empty stands for it.
+fn given(text: String) -> Option<String> {
+    Some(text).filter(|text| !text.is_empty())
+}

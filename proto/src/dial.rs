@@ -1,0 +1,208 @@
+//! Connects to a coordinator: one of several addresses, over TLS or not, or one inside this process.
+
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use hyper_util::rt::TokioIo;
+use sliceprof_core::{Refusal, RefusalKind};
+use tokio::io::DuplexStream;
+use tokio::sync::mpsc;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::{Request, Status};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// Finds a frozen or vanished coordinator soon enough for a failover to be followed within 15 s.
+const PING_EVERY: Duration = Duration::from_secs(4);
+const PING_TIMEOUT: Duration = Duration::from_secs(6);
+const PIPE_BYTES: usize = 256 << 10;
+
+/// Files are read again for every connection, and the token for every call, so that they can be rotated.
+#[derive(Clone, Debug, Default)]
+pub struct Credentials {
+    pub token_file: Option<PathBuf>,
+    /// Whom to trust in place of the system's roots.
+    pub ca_file: Option<PathBuf>,
+    /// Our certificate and its key.
+    pub identity_files: Option<(PathBuf, PathBuf)>,
+}
+
+pub type Connection = InterceptedService<Channel, Bearer>;
+
+#[derive(Clone, Debug)]
+pub struct Dialer {
+    route: Route,
+    credentials: Credentials,
+}
+
+#[derive(Clone, Debug)]
+enum Route {
+    Network { endpoints: Arc<[Endpoint]>, next: Arc<AtomicUsize> },
+    InProcess(mpsc::Sender<DuplexStream>),
+}
+
+impl Dialer {
+    /// `urls` is a comma list. An address with no scheme uses TLS if a CA or a certificate is given.
+    pub fn new(urls: &str, credentials: Credentials) -> Result<Self, Refusal> {
+        let wants_tls = credentials.ca_file.is_some() || credentials.identity_files.is_some();
+        let items = urls.split(',').map(str::trim).filter(|url| !url.is_empty());
+        let endpoints: Arc<[_]> = items.map(|url| endpoint(url, wants_tls)).collect::<Result<_, _>>()?;
+        if endpoints.is_empty() {
+            return Err(Refusal::invalid("no coordinator is given; write one as in http://127.0.0.1:7450"));
+        }
+        credentials.token_file.as_deref().map(bearer).transpose()?;
+        if wants_tls {
+            credentials.tls()?;
+        }
+        Ok(Self { route: Route::Network { endpoints, next: Arc::default() }, credentials })
+    }
+
+    /// A dialer for a coordinator in this process, which serves the connections that the receiver yields.
+    pub fn in_process() -> (Self, mpsc::Receiver<DuplexStream>) {
+        let (sender, receiver) = mpsc::channel(8);
+        (Self { route: Route::InProcess(sender), credentials: Credentials::default() }, receiver)
+    }
+
+    /// Opens a new connection to the address that answered last, or else to the first that answers.
+    pub async fn connect(&self) -> Result<Connection, Refusal> {
+        let channel = match &self.route {
+            Route::Network { endpoints, next } => self.connect_to_any(endpoints, next).await?,
+            Route::InProcess(server) => connect_in_process(server.clone()).await?,
+        };
+        Ok(InterceptedService::new(channel, Bearer(self.credentials.token_file.clone())))
+    }
+
+    /// Makes the next connection try another address first: this one answered, but did not serve.
+    pub fn move_on(&self) {
+        if let Route::Network { next, .. } = &self.route {
+            next.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    async fn connect_to_any(&self, endpoints: &[Endpoint], next: &AtomicUsize) -> Result<Channel, Refusal> {
+        let first = next.load(Ordering::Relaxed) % endpoints.len();
+        let mut failures = Vec::new();
+        for (place, endpoint) in endpoints.iter().enumerate().cycle().skip(first).take(endpoints.len()) {
+            match self.connect_to(endpoint.clone()).await {
+                Ok(channel) => {
+                    next.store(place, Ordering::Relaxed);
+                    return Ok(channel);
+                }
+                Err(failure) if failure.kind == RefusalKind::Unavailable => failures.push(failure.message),
+                Err(refusal) => return Err(refusal),
+            }
+        }
+        Err(Refusal::new(RefusalKind::Unavailable, failures.join("; ")))
+    }
+
+    async fn connect_to(&self, mut endpoint: Endpoint) -> Result<Channel, Refusal> {
+        let url = endpoint.uri().to_string();
+        let failed = |cause: &(dyn Error + 'static)| transport_failure(url.trim_end_matches('/'), cause);
+        if endpoint.uri().scheme_str() == Some("https") {
+            endpoint = endpoint.tls_config(self.credentials.tls()?).map_err(|cause| failed(&cause))?;
+        }
+        let connected = tokio::time::timeout(CONNECT_TIMEOUT, endpoint.connect()).await;
+        connected.map_err(|elapsed| failed(&elapsed))?.map_err(|cause| failed(&cause))
+    }
+}
+
+fn endpoint(url: &str, wants_tls: bool) -> Result<Endpoint, Refusal> {
+    let scheme = if wants_tls { "https" } else { "http" };
+    let full = match url.split_once("://") {
+        _ if url.contains('@') => {
+            return Err(Refusal::invalid("a coordinator's URL takes no credentials; use --token-file"));
+        }
+        None => format!("{scheme}://{url}"),
+        Some(("grpc", rest)) => format!("{scheme}://{rest}"),
+        Some(("http", _)) if wants_tls => {
+            return Err(Refusal::invalid(format!(
+                "{url} is plain text, but TLS files are given; use https://"
+            )));
+        }
+        Some(_) => url.to_owned(),
+    };
+    let is_sound = |endpoint: &Endpoint| {
+        let uri = endpoint.uri();
+        let has_bad_port =
+            uri.port().is_none() && uri.authority().is_some_and(|all| Some(all.as_str()) != uri.host());
+        matches!(uri.scheme_str(), Some("http" | "https"))
+            && uri.host().is_some_and(|host| !host.is_empty())
+            && !has_bad_port
+    };
+    let endpoint = Endpoint::from_shared(full).ok().filter(is_sound).ok_or_else(|| {
+        Refusal::invalid(format!(
+            "{url:?} is not a coordinator's address; write it as in http://127.0.0.1:7450"
+        ))
+    })?;
+    Ok(endpoint.http2_keep_alive_interval(PING_EVERY).keep_alive_timeout(PING_TIMEOUT).buffer_size(32))
+}
+
+async fn connect_in_process(server: mpsc::Sender<DuplexStream>) -> Result<Channel, Refusal> {
+    let connector = tower::service_fn(move |_| {
+        let server = server.clone();
+        async move {
+            let (ours, theirs) = tokio::io::duplex(PIPE_BYTES);
+            server.send(theirs).await.map(|()| TokioIo::new(ours))
+        }
+    });
+    let connected = Endpoint::from_static("http://in-process").connect_with_connector(connector).await;
+    connected.map_err(|cause| transport_failure("the built-in coordinator", &cause))
+}
+
+/// Words a transport error by its root cause. A rejected certificate will not get better by waiting.
+pub(crate) fn transport_failure(whom: &str, error: &(dyn Error + 'static)) -> Refusal {
+    let root =
+        std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string();
+    if root.to_ascii_lowercase().contains("certificate") || root.contains("fatal alert") {
+        let message = format!("TLS with {whom} failed: {root}; check --tls-ca, --tls-cert and --tls-key");
+        return Refusal::new(RefusalKind::Unauthenticated, message);
+    }
+    Refusal::new(RefusalKind::Unavailable, format!("cannot reach {whom}: {root}"))
+}
+
+impl Credentials {
+    fn tls(&self) -> Result<ClientTlsConfig, Refusal> {
+        let mut tls = match &self.ca_file {
+            Some(ca) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read("CA", ca)?)),
+            None => ClientTlsConfig::new().with_native_roots(),
+        };
+        if let Some((certificate, key)) = &self.identity_files {
+            tls = tls.identity(Identity::from_pem(read("certificate", certificate)?, read("key", key)?));
+        }
+        Ok(tls)
+    }
+}
+
+fn read(what: &str, file: &Path) -> Result<String, Refusal> {
+    let text = std::fs::read_to_string(file).map_err(|cause| {
+        Refusal::invalid(format!("cannot read the {what} file {}: {cause}", file.display()))
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').trim().into())
+}
+
+fn bearer(file: &Path) -> Result<AsciiMetadataValue, Refusal> {
+    let token = Some(read("token", file)?).filter(|token| !token.is_empty());
+    let mut header: AsciiMetadataValue =
+        token.and_then(|token| format!("Bearer {token}").parse().ok()).ok_or_else(|| {
+            Refusal::invalid(format!("{} is no token file; it must hold one line of ASCII", file.display()))
+        })?;
+    header.set_sensitive(true);
+    Ok(header)
+}
+
+#[derive(Clone, Debug)]
+pub struct Bearer(Option<PathBuf>);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(file) = &self.0 {
+            request.metadata_mut().insert("authorization", bearer(file).map_err(crate::status_from)?);
+        }
+        Ok(request)
+    }
+}

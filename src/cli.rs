@@ -1,0 +1,132 @@
+//! The command line's shape.
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+
+use crate::commands::{
+    agent, capture, compare, coordinator, crd, doctor, export, fetch, query, report, schedule, steer,
+};
+use crate::exit::Exit;
+use crate::logging::Logging;
+
+const AFTER_HELP: &str = "\
+Examples:
+  sliceprof capture --service_addr host-0:9012,host-1:9012 --logdir logs --duration 2s
+  sliceprof capture --coordinator http://127.0.0.1:7450 --job train --steps 5 --logdir logs
+  sliceprof report logs
+
+Every flag works with - and with _. Exit status: 0 all captured, 1 failed, 2 bad request, 3 partial,
+4 regression, 130 interrupted.";
+
+/// Profile every host of a training job over the same instant.
+#[derive(Debug, Parser)]
+#[command(name = "sliceprof", version, after_help = AFTER_HELP, max_term_width = 110, args_override_self = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub logging: Logging,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Record one window on every host of a job, into one XProf logdir
+    Capture(Box<capture::Args>),
+    /// Say, host by host, whether a capture would work; record nothing
+    Doctor(Box<doctor::Args>),
+    /// Name the slow host of a session, and say why it is slow
+    Report(report::Args),
+    /// Write a session as one Perfetto trace
+    Export(export::Args),
+    /// Fail if one session's step time is worse than another's
+    Compare(compare::Args),
+    /// List the jobs that a coordinator knows
+    Jobs(query::JobsArgs),
+    /// List captures, newest first
+    List(query::ListArgs),
+    /// Show a capture as it stands
+    Show(steer::Args),
+    /// Wait for a capture to end, and exit as `capture` would
+    Wait(steer::Args),
+    /// End a capture's window now, and keep the data
+    Stop(steer::Args),
+    /// End a capture, and discard what is not stored yet
+    Cancel(steer::Args),
+    /// Copy a capture to a logdir, with any traces still in spools
+    Fetch(fetch::Args),
+    /// Capture a job again and again, by time or by steps
+    Schedule(Box<schedule::Args>),
+    /// Run the service that agents dial and callers ask
+    Coordinator(Box<coordinator::Args>),
+    /// Run beside a job on each host, and drive its profiler
+    Agent(Box<agent::Args>),
+    /// Print the Kubernetes CustomResourceDefinitions
+    Crd(crd::Args),
+}
+
+impl Cli {
+    /// Exits with 2 on bad usage.
+    pub fn from_args(args: impl IntoIterator<Item = OsString>) -> Self {
+        Self::parse_from(with_hyphens(args))
+    }
+}
+
+impl Command {
+    pub async fn run(self) -> anyhow::Result<Exit> {
+        match self {
+            Self::Capture(args) => capture::run(*args).await,
+            Self::Doctor(args) => doctor::run(*args).await,
+            Self::Report(args) => report::run(args).await,
+            Self::Export(args) => export::run(args).await,
+            Self::Compare(args) => compare::run(args).await,
+            Self::Jobs(args) => query::jobs(args).await,
+            Self::List(args) => query::list(args).await,
+            Self::Show(args) => steer::show(args).await,
+            Self::Wait(args) => steer::wait(args).await,
+            Self::Stop(args) => steer::stop(args).await,
+            Self::Cancel(args) => steer::cancel(args).await,
+            Self::Fetch(args) => fetch::run(args).await,
+            Self::Schedule(args) => schedule::run(*args).await,
+            Self::Coordinator(args) => coordinator::run(*args).await,
+            Self::Agent(args) => agent::run(*args).await,
+            Self::Crd(args) => crd::run(args),
+        }
+    }
+}
+
+/// Turns `--service_addr=a_b` into `--service-addr=a_b`.
+fn with_hyphens(args: impl IntoIterator<Item = OsString>) -> impl Iterator<Item = OsString> {
+    let mut past_flags = false;
+    args.into_iter().map(move |arg| {
+        past_flags |= arg == "--";
+        match arg.to_str().filter(|text| text.starts_with("--") && !past_flags) {
+            Some(text) => {
+                let (flag, value) = text.split_at(text.find('=').unwrap_or(text.len()));
+                format!("{}{value}", flag.replace('_', "-")).into()
+            }
+            None => arg,
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_flags_are_consistent() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn underscores_change_in_flags_and_nowhere_else() {
+        let args = ["--service_addr=a_b:1", "--log_dir", "my_logs", "--", "--a_b"].map(OsString::from);
+        assert_eq!(
+            with_hyphens(args).collect::<Vec<_>>(),
+            ["--service-addr=a_b:1", "--log-dir", "my_logs", "--", "--a_b"]
+        );
+    }
+}

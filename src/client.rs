@@ -1,0 +1,136 @@
+//! Calls to a coordinator that outlast its restarts and failovers.
+
+use std::time::Duration;
+
+use sliceprof_core::capture::View;
+use sliceprof_core::{Refusal, RefusalKind, Spec};
+use sliceprof_proto::v1::coordinator_client::CoordinatorClient;
+use sliceprof_proto::{Connection, Dialer, refusal_from, v1};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::{Response, Status};
+
+/// Covers a failover, and still reports a wrong address soon.
+const FIRST_PATIENCE: Duration = Duration::from_secs(8);
+/// A coordinator that has answered is worth a longer wait: the capture goes on without it.
+const LATER_PATIENCE: Duration = Duration::from_secs(600);
+const CALL_TIMEOUT: Duration = Duration::from_secs(120);
+const RETRY: Duration = Duration::from_millis(250);
+const LARGEST_REPLY: usize = 128 << 20;
+
+pub type Stub = CoordinatorClient<Connection>;
+
+pub struct Client {
+    dialer: Dialer,
+    /// The flags that reach the same coordinator again, for commands that we suggest. `None` in direct mode.
+    pub flags: Option<String>,
+    link: Mutex<Link>,
+}
+
+#[derive(Default)]
+struct Link {
+    stub: Option<Stub>,
+    has_answered: bool,
+}
+
+impl Client {
+    pub fn new(dialer: Dialer, flags: Option<String>) -> Self {
+        Self { dialer, flags, link: Mutex::default() }
+    }
+
+    /// Repeats `call`, which must be safe to repeat, for as long as the coordinator is merely unavailable.
+    pub async fn call<T>(
+        &self,
+        call: impl AsyncFn(&mut Stub) -> Result<Response<T>, Status>,
+    ) -> Result<T, Refusal> {
+        let began = Instant::now();
+        loop {
+            let attempt =
+                async { call(&mut self.stub().await?).await.map(Response::into_inner).map_err(refusal_from) };
+            let silent = |_| Err(Refusal::new(RefusalKind::Unavailable, "the coordinator does not answer"));
+            let answer = timeout(CALL_TIMEOUT, attempt).await.unwrap_or_else(silent);
+            let mut link = self.link.lock().await;
+            match answer {
+                Err(refusal) if refusal.kind == RefusalKind::Unavailable => {
+                    link.stub = None;
+                    if began.elapsed() > if link.has_answered { LATER_PATIENCE } else { FIRST_PATIENCE } {
+                        let message = format!(
+                            "{refusal}; check that it is running, and that --coordinator has its scheme and port"
+                        );
+                        return Err(Refusal { message, ..refusal });
+                    }
+                    tracing::info!("{refusal}; trying again");
+                }
+                answer => {
+                    link.has_answered = true;
+                    return answer;
+                }
+            }
+            drop(link);
+            self.dialer.move_on();
+            sleep(RETRY).await;
+        }
+    }
+
+    async fn stub(&self) -> Result<Stub, Refusal> {
+        let mut link = self.link.lock().await;
+        if let Some(stub) = &link.stub {
+            return Ok(stub.clone());
+        }
+        let stub = Stub::new(self.dialer.connect().await?).max_decoding_message_size(LARGEST_REPLY);
+        Ok(link.stub.insert(stub).clone())
+    }
+
+    /// With no `request_id` one is made up, so that a repeat after a lost answer still records once.
+    pub async fn create(&self, spec: &Spec, request_id: Option<&str>) -> Result<View, Refusal> {
+        let request_id =
+            request_id.map_or_else(|| format!("cli-{:032x}", rand::random::<u128>()), String::from);
+        let request = v1::CreateCaptureRequest { request_id, spec: Some(spec.clone().into()) };
+        self.call(async |stub| stub.create_capture(request.clone()).await).await?.try_into()
+    }
+
+    pub async fn check(&self, spec: &Spec) -> Result<View, Refusal> {
+        let request = v1::CheckCaptureRequest { spec: Some(spec.clone().into()) };
+        self.call(async |stub| stub.check_capture(request.clone()).await).await?.try_into()
+    }
+
+    pub async fn get(&self, id: &str) -> Result<View, Refusal> {
+        self.call(async |stub| stub.get_capture(v1::GetCaptureRequest { id: id.into() }).await)
+            .await?
+            .try_into()
+    }
+
+    pub async fn stop(&self, id: &str) -> Result<View, Refusal> {
+        self.call(async |stub| stub.stop_capture(v1::StopCaptureRequest { id: id.into() }).await)
+            .await?
+            .try_into()
+    }
+
+    pub async fn cancel(&self, id: &str) -> Result<View, Refusal> {
+        self.call(async |stub| stub.cancel_capture(v1::CancelCaptureRequest { id: id.into() }).await)
+            .await?
+            .try_into()
+    }
+
+    /// Shows each update to `seen`, or `None` when the stream breaks, until `seen` returns true.
+    pub async fn watch(
+        &self,
+        id: &str,
+        mut seen: impl FnMut(Option<&View>) -> bool,
+    ) -> Result<View, Refusal> {
+        loop {
+            let mut updates = self
+                .call(async |stub| stub.watch_capture(v1::WatchCaptureRequest { id: id.into() }).await)
+                .await?;
+            while let Ok(Some(update)) = updates.message().await {
+                let view = update.try_into()?;
+                if seen(Some(&view)) {
+                    return Ok(view);
+                }
+            }
+            seen(None);
+            self.link.lock().await.stub = None;
+            sleep(RETRY).await;
+        }
+    }
+}

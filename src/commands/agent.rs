@@ -1,0 +1,97 @@
+//! `sliceprof agent`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sliceprof_agent::{Agent, Config, Placement, SpoolLimits};
+use sliceprof_core::Refusal;
+use sliceprof_core::link::Declared;
+use sliceprof_core::time::parse_duration;
+
+use super::service_error;
+use crate::exit::Exit;
+use crate::flags::backends::BackendFlags;
+use crate::flags::connection::ConnectionFlags;
+use crate::flags::injob::InJobFlags;
+use crate::flags::parse_size;
+use crate::flags::tpu_vm::TpuVmFlags;
+use crate::interrupts::Interrupts;
+
+const AFTER_HELP: &str = "\
+Example:
+  sliceprof agent --coordinator http://127.0.0.1:7450 --name worker-0 --state-dir /var/lib/sliceprof \\
+      --target job=train,rank=0,size=4,addr=127.0.0.1:9012";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct Args {
+    /// This agent's name, and by default that of its trace [default: the host's name]
+    #[arg(long)]
+    name: Option<String>,
+    /// Where traces wait until they are delivered
+    #[arg(long, value_name = "DIR")]
+    state_dir: PathBuf,
+    /// A process to profile; repeat for each on this host. May also have slice=S and name=NAME
+    #[arg(long, value_name = "job=J,rank=R,size=N,addr=HOST:PORT")]
+    target: Vec<Declared>,
+    /// Serve the pods that the coordinator finds on this node, or this sidecar's own pod
+    #[arg(long)]
+    kubernetes: bool,
+    /// Send traces through the coordinator even to a bucket, as a host with no credentials should
+    #[arg(long)]
+    relay: bool,
+
+    /// The most that waiting traces may take
+    #[arg(long, value_parser = parse_size, default_value = "16GiB", value_name = "SIZE", help_heading = "Spool")]
+    spool_size: u64,
+    /// Refuse a trace that would leave the disk less than this
+    #[arg(long, value_parser = parse_size, default_value = "256MiB", value_name = "SIZE", help_heading = "Spool")]
+    spool_min_free: u64,
+    /// How long an undelivered trace is kept for `fetch`
+    #[arg(long, value_parser = parse_duration, default_value = "24h", value_name = "TIME", help_heading = "Spool")]
+    spool_retention: Duration,
+
+    #[command(flatten)]
+    connection: ConnectionFlags,
+    #[command(flatten)]
+    injob: InJobFlags,
+    #[command(flatten)]
+    tpu_vm: TpuVmFlags,
+    #[command(flatten)]
+    backends: BackendFlags,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
+    let interrupts = Interrupts::catch()?;
+    let Some(config) = interrupts.unless(1, args.config()).await else { return Ok(Exit::Success) };
+    let agent = config.and_then(Agent::open).map_err(service_error)?;
+    agent.run(interrupts.reached(1)).await.map_err(service_error)?;
+    Ok(Exit::Success)
+}
+
+impl Args {
+    async fn config(self) -> Result<Config, Refusal> {
+        let host_name =
+            || sliceprof_core::safe_host_name(&rustix::system::uname().nodename().to_string_lossy());
+        let coordinator = self.connection.dialer()?;
+        let targets = [self.target, self.tpu_vm.targets().await?].concat();
+        if targets.is_empty() && !self.kubernetes {
+            tracing::warn!("this agent has no target to profile; give --target");
+        }
+        Ok(Config {
+            name: self.name.unwrap_or_else(host_name),
+            coordinator,
+            state_dir: self.state_dir,
+            targets,
+            placement: if self.kubernetes { Placement::Kubernetes } else { Placement::Host },
+            always_relay: self.relay,
+            spool: SpoolLimits {
+                max_bytes: self.spool_size,
+                min_free_bytes: self.spool_min_free,
+                retention: self.spool_retention,
+            },
+            backends: self.backends.settings()?,
+            injob: self.injob.settings()?,
+        })
+    }
+}

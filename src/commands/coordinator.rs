@@ -1,0 +1,225 @@
+//! `sliceprof coordinator`.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use sliceprof_coordinator::{Config, Etcd, Policy, Roots, State, TlsFiles};
+use sliceprof_core::capture::Timing;
+use sliceprof_core::spec::Limits;
+use sliceprof_core::time::parse_duration;
+use sliceprof_core::{Address, Refusal};
+use tokio_util::sync::CancellationToken;
+
+use super::service_error;
+use crate::exit::Exit;
+use crate::flags::kubernetes::KubernetesFlags;
+use crate::flags::pathways_door::PathwaysDoorFlags;
+use crate::interrupts::Interrupts;
+
+const AFTER_HELP: &str = "\
+Example:
+  sliceprof coordinator --listen 127.0.0.1:7450 --logdir gs://bucket/profiles --state-dir /var/lib/sliceprof
+
+On any address but loopback it needs --access-file, --kubernetes or --insecure.";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = AFTER_HELP, group(clap::ArgGroup::new("state").required(true).args(["state_dir", "etcd"])))]
+pub struct Args {
+    /// Where callers and agents connect
+    #[arg(long, value_parser = parse_listen, default_value = "127.0.0.1:7450", value_name = "ADDR")]
+    listen: SocketAddr,
+    /// Where sessions go unless a request says otherwise: a folder, gs://… or s3://…; may contain {namespace}
+    #[arg(long, value_name = "DIR|URL")]
+    logdir: String,
+    /// Where the state is kept, for a single coordinator
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Where /metrics, /healthz and /readyz are served
+    #[arg(long, value_parser = parse_listen, value_name = "ADDR")]
+    metrics_listen: Option<SocketAddr>,
+    #[command(flatten)]
+    security: SecurityFlags,
+    #[command(flatten)]
+    limits: LimitFlags,
+    #[command(flatten)]
+    replicas: EtcdFlags,
+    #[command(flatten)]
+    kubernetes: KubernetesFlags,
+    #[command(flatten)]
+    pathways_door: PathwaysDoorFlags,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Security")]
+struct SecurityFlags {
+    /// Who may call and who may be an agent; read again when it changes
+    #[arg(long, value_name = "FILE")]
+    access_file: Option<PathBuf>,
+    /// Serve anyone, even beyond loopback
+    #[arg(long, conflicts_with = "access_file")]
+    insecure: bool,
+    /// Another place under which requests may put their logdir; NAMESPACE=ROOT is for one namespace
+    #[arg(long, value_name = "DIR|URL")]
+    logdir_root: Vec<String>,
+    /// Our certificate chain; read again when it changes
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// The CA of the client certificates that the access file names
+    #[arg(long, value_name = "FILE", requires_all = ["tls_cert", "access_file"])]
+    tls_client_ca: Option<PathBuf>,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Limits")]
+struct LimitFlags {
+    /// The longest window
+    #[arg(long, value_parser = parse_span, default_value = "1h", value_name = "TIME")]
+    max_window: Duration,
+    /// The most targets in one capture
+    #[arg(long, default_value_t = Limits::default().max_targets, value_name = "N")]
+    max_targets: usize,
+    /// The most captures in flight
+    #[arg(long, default_value_t = Limits::default().max_in_flight, value_name = "N")]
+    max_in_flight: usize,
+    /// The least time between two requests for one job
+    #[arg(long, value_parser = parse_span, default_value = "0s", value_name = "TIME")]
+    min_gap: Duration,
+    /// How long past the window an agent may stay away before its targets are lost
+    #[arg(long, value_parser = parse_span, default_value = "30s", value_name = "TIME")]
+    agent_grace: Duration,
+    /// How long a spooled trace may take to be stored before it is undelivered
+    #[arg(long, value_parser = parse_span, default_value = "1h", value_name = "TIME")]
+    delivery_timeout: Duration,
+    /// How long a capture that has ended stays in the state; its traces stay for good
+    #[arg(long, value_parser = parse_duration, default_value = "168h", value_name = "TIME")]
+    retention: Duration,
+    /// The most ended captures to keep in the state
+    #[arg(long, default_value_t = 1000, value_name = "N")]
+    history: usize,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Replicas")]
+struct EtcdFlags {
+    /// Keep the state in etcd, and elect a leader among the coordinators that share it
+    #[arg(long, value_delimiter = ',', value_name = "URL")]
+    etcd: Vec<String>,
+    /// Where the other replicas reach this one [default: --listen, with the host's name for 0.0.0.0]
+    #[arg(long, value_name = "HOST:PORT", requires = "etcd")]
+    advertise: Option<Address>,
+    /// The prefix of our keys
+    #[arg(long, default_value = "/sliceprof", value_name = "KEY")]
+    etcd_prefix: String,
+    /// How long a silent leader keeps its office
+    #[arg(long, value_parser = parse_span, default_value = "5s", value_name = "TIME")]
+    etcd_lease: Duration,
+    /// The CA that signed etcd's certificate
+    #[arg(long, value_name = "FILE", requires = "etcd")]
+    etcd_ca: Option<PathBuf>,
+    /// Our client certificate for etcd
+    #[arg(long, value_name = "FILE", requires_all = ["etcd", "etcd_key"])]
+    etcd_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "etcd_cert")]
+    etcd_key: Option<PathBuf>,
+    /// Our user in etcd
+    #[arg(long, value_name = "NAME", requires_all = ["etcd", "etcd_password_file"])]
+    etcd_user: Option<String>,
+    /// A file that holds that user's password
+    #[arg(long, value_name = "FILE", requires = "etcd_user")]
+    etcd_password_file: Option<PathBuf>,
+}
+
+fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
+    let text = text
+        .strip_prefix(':')
+        .filter(|port| !port.contains(':'))
+        .map_or(text.into(), |port| format!("0.0.0.0:{port}"));
+    let found = text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or("give HOST:PORT, as in 127.0.0.1:7450")
+}
+
+/// Bounded, so that no sum of deadlines overflows.
+fn parse_span(text: &str) -> Result<Duration, Refusal> {
+    Some(parse_duration(text)?)
+        .filter(|span| span.as_secs() <= 30 * 86_400)
+        .ok_or_else(|| Refusal::invalid("the most is 720h"))
+}
+
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
+    let (interrupts, shutdown) = (Interrupts::catch()?, CancellationToken::new());
+    let serving = sliceprof_coordinator::serve(args.config()?, shutdown.clone());
+    let signalled = async {
+        interrupts.reached(1).await;
+        shutdown.cancel();
+        interrupts.reached(2).await;
+    };
+    tokio::select! {
+        served = serving => served.map_err(service_error)?,
+        () = signalled => {}
+    }
+    Ok(Exit::Success)
+}
+
+impl Args {
+    fn config(self) -> Result<Config, Refusal> {
+        let LimitFlags {
+            max_window,
+            max_targets,
+            max_in_flight,
+            min_gap,
+            agent_grace,
+            delivery_timeout,
+            retention,
+            history,
+        } = self.limits;
+        let SecurityFlags { access_file, insecure, logdir_root, tls_cert, tls_key, tls_client_ca: client_ca } =
+            self.security;
+        Ok(Config {
+            listen: self.listen,
+            metrics_listen: self.metrics_listen,
+            state: self
+                .state_dir
+                .map_or_else(|| State::Etcd(self.replicas.settings(self.listen)), State::Dir),
+            policy: Policy {
+                roots: Roots::new(&self.logdir, &logdir_root)?,
+                limits: Limits { max_window, max_targets, max_in_flight, min_gap },
+                timing: Timing { agent_grace, delivery_timeout, max_window },
+                retention,
+                history,
+            },
+            tls: tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key, client_ca }),
+            access_file,
+            insecure,
+            kubernetes: self.kubernetes.settings()?,
+            pathways_door: self.pathways_door.settings()?,
+        })
+    }
+}
+
+impl EtcdFlags {
+    fn settings(self, listen: SocketAddr) -> Etcd {
+        let own = match listen.ip().is_unspecified() {
+            true => format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), listen.port()),
+            false => listen.to_string(),
+        };
+        Etcd {
+            endpoints: self
+                .etcd
+                .iter()
+                .map(|url| url.trim().to_owned())
+                .filter(|url| !url.is_empty())
+                .collect(),
+            prefix: self.etcd_prefix.trim_end_matches('/').into(),
+            advertise: self.advertise.map_or(own, String::from),
+            lease: self.etcd_lease,
+            ca_file: self.etcd_ca,
+            identity_files: self.etcd_cert.zip(self.etcd_key),
+            user: self.etcd_user.zip(self.etcd_password_file),
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! One module for each command, or for a few that belong together.
+
+pub mod agent;
+pub mod capture;
+pub mod compare;
+pub mod coordinator;
+pub mod crd;
+pub mod doctor;
+pub mod export;
+pub mod fetch;
+pub mod query;
+pub mod report;
+pub mod schedule;
+mod series;
+pub mod steer;
+
+use sliceprof_core::{Refusal, RefusalKind};
+
+/// For a service only bad flags are bad usage; anything else that ends it is a failure.
+fn service_error(refusal: Refusal) -> anyhow::Error {
+    if refusal.kind == RefusalKind::Invalid { refusal.into() } else { anyhow::anyhow!(refusal.message) }
+}

@@ -1,0 +1,109 @@
+//! `sliceprof jobs` and `sliceprof list`.
+
+use serde_json::json;
+use sliceprof_core::capture::{Phase, View};
+use sliceprof_core::spec::JobRef;
+use sliceprof_proto::v1;
+
+use crate::exit::Exit;
+use crate::flags::connection::ConnectionFlags;
+use crate::terminal::{self, Audience, plain};
+
+const PAGE: usize = 500;
+
+#[derive(Debug, clap::Args)]
+pub struct JobsArgs {
+    /// Print one line of JSON for each job
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connection: ConnectionFlags,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct ListArgs {
+    /// Only this job's captures
+    #[arg(long, value_name = "NAME")]
+    job: Option<JobRef>,
+    /// At most this many [default: all that are kept]
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+    /// Print one line of JSON for each capture: its manifest, and the session's path
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connection: ConnectionFlags,
+}
+
+pub async fn jobs(args: JobsArgs) -> anyhow::Result<Exit> {
+    let client = args.connection.client()?;
+    let jobs = all_pages(usize::MAX, async |page_size, page_token| {
+        let request = v1::ListJobsRequest { page_size, page_token };
+        let page = client.call(async |stub| stub.list_jobs(request.clone()).await).await?;
+        Ok((page.jobs, page.next_page_token))
+    });
+    let jobs = jobs.await?;
+    if args.json {
+        jobs.iter().for_each(|job| {
+            terminal::json(&json!({"name": job.name, "expected": job.expected, "connected": job.connected}))
+        });
+    } else if jobs.is_empty() {
+        terminal::note("no agent has declared a job; start one with `sliceprof agent --target job=…`");
+    } else {
+        let row = |job: &v1::Job| vec![plain(&job.name), job.expected.to_string(), job.connected.to_string()];
+        terminal::table(&["JOB", ">EXPECTED", ">CONNECTED"], &Vec::from_iter(jobs.iter().map(row)));
+    }
+    Ok(Exit::Success)
+}
+
+pub async fn list(args: ListArgs) -> anyhow::Result<Exit> {
+    let client = args.connection.client()?;
+    let job = args.job.map(|job| job.to_string()).unwrap_or_default();
+    let captures = all_pages(args.limit.unwrap_or(usize::MAX), async |page_size, page_token| {
+        let request = v1::ListCapturesRequest { page_size, page_token, job: job.clone() };
+        let page = client.call(async |stub| stub.list_captures(request.clone()).await).await?;
+        Ok((page.captures.into_iter().map(View::try_from).collect::<Result<_, _>>()?, page.next_page_token))
+    });
+    let captures: Vec<View> = captures.await?;
+    if args.json {
+        for brief in captures {
+            // A list leaves the targets out, and a manifest has them. One may pass its retention meanwhile.
+            let view = client.get(&brief.manifest.id).await.unwrap_or(brief);
+            terminal::print_capture(&view, Audience { json: true, remote: None });
+        }
+    } else if captures.is_empty() {
+        terminal::note("there are no captures");
+    } else {
+        terminal::table(
+            &["ID", "JOB", "CREATED", "STATE", ">HOSTS", "FINDING"],
+            &Vec::from_iter(captures.iter().map(row)),
+        );
+    }
+    Ok(Exit::Success)
+}
+
+fn row(view: &View) -> Vec<String> {
+    let manifest = &view.manifest;
+    let created = manifest.created.split('.').next().unwrap_or_default();
+    let state = if view.phase == Phase::Done { manifest.state.to_string() } else { view.phase.to_string() };
+    let hosts = format!("{}/{}", view.tally.captured, view.tally.expected);
+    let remark = manifest.finding.as_ref().or(manifest.message.as_ref()).map_or("", String::as_str);
+    vec![plain(&manifest.id), plain(&manifest.job), format!("{created}Z"), state, hosts, plain(remark)]
+}
+
+/// `fetch` takes a page size and a token, and gives a page and the next token.
+pub async fn all_pages<T>(
+    limit: usize,
+    fetch: impl AsyncFn(i32, String) -> anyhow::Result<(Vec<T>, String)>,
+) -> anyhow::Result<Vec<T>> {
+    let (mut items, mut token) = (Vec::new(), String::new());
+    while items.len() < limit {
+        let (page, next) = fetch(PAGE.min(limit - items.len()) as i32, token).await?;
+        items.extend(page);
+        token = next;
+        if token.is_empty() {
+            break;
+        }
+    }
+    Ok(items)
+}

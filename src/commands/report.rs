@@ -1,0 +1,10 @@
+//! `sliceprof report`.
+
+use crate::exit::Exit;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {}
+
+pub async fn run(_args: Args) -> anyhow::Result<Exit> {
+    anyhow::bail!("this build has no `report`")
+}

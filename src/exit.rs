@@ -1,0 +1,52 @@
+//! The exit statuses, which scripts rely on.
+
+use std::process::ExitCode;
+
+use sliceprof_core::{Refusal, RefusalKind, State};
+
+use crate::terminal;
+
+/// Ordered from best to worst, so that a series can exit with its worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Exit {
+    Success,
+    Partial,
+    Regression,
+    Failed,
+    Refused,
+    Interrupted,
+}
+
+impl Exit {
+    /// Prints `error`. A [`Refusal`] of the request itself gives 2; anything else gives 1.
+    pub fn after(error: &anyhow::Error) -> Self {
+        terminal::error(&format!("{error:#}"));
+        match error.downcast_ref::<Refusal>() {
+            Some(refusal) if refusal.kind != RefusalKind::Unavailable => Self::Refused,
+            _ => Self::Failed,
+        }
+    }
+}
+
+impl From<State> for Exit {
+    fn from(state: State) -> Self {
+        match state {
+            State::Succeeded | State::Running => Self::Success,
+            State::Partial => Self::Partial,
+            State::Failed | State::Cancelled => Self::Failed,
+        }
+    }
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(match exit {
+            Exit::Success => 0,
+            Exit::Failed => 1,
+            Exit::Refused => 2,
+            Exit::Partial => 3,
+            Exit::Regression => 4,
+            Exit::Interrupted => 130,
+        })
+    }
+}

@@ -1,0 +1,62 @@
+//! How to reach a coordinator, and how to prove who we are.
+
+use std::path::PathBuf;
+
+use sliceprof_core::Refusal;
+use sliceprof_proto::{Credentials, Dialer};
+
+use crate::client::Client;
+use crate::terminal::quoted;
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Coordinator")]
+pub struct ConnectionFlags {
+    /// The coordinator, or a comma list of its replicas
+    #[arg(long, env = "SLICEPROF_COORDINATOR", value_name = "URL")]
+    pub coordinator: Option<String>,
+    /// A file that holds a bearer token
+    #[arg(long, env = "SLICEPROF_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// The CA that signed the coordinator's certificate [default: the system's]
+    #[arg(long, env = "SLICEPROF_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Our certificate, for mutual TLS
+    #[arg(long, env = "SLICEPROF_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, env = "SLICEPROF_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+}
+
+impl ConnectionFlags {
+    pub fn dialer(&self) -> Result<Dialer, Refusal> {
+        let missing = || {
+            Refusal::invalid("no coordinator is given; add --coordinator URL, or set SLICEPROF_COORDINATOR")
+        };
+        let credentials = Credentials {
+            token_file: self.token_file.clone(),
+            ca_file: self.tls_ca.clone(),
+            identity_files: self.tls_cert.clone().zip(self.tls_key.clone()),
+        };
+        Dialer::new(self.coordinator.as_ref().ok_or_else(missing)?, credentials)
+    }
+
+    pub fn client(&self) -> Result<Client, Refusal> {
+        let files = [
+            ("token-file", &self.token_file),
+            ("tls-ca", &self.tls_ca),
+            ("tls-cert", &self.tls_cert),
+            ("tls-key", &self.tls_key),
+        ];
+        let files = files.into_iter().filter_map(|(flag, file)| {
+            Some(format!("--{flag} {}", quoted(&file.as_ref()?.to_string_lossy())))
+        });
+        let flags: Vec<_> = self
+            .coordinator
+            .iter()
+            .map(|url| format!("--coordinator {}", quoted(url)))
+            .chain(files)
+            .collect();
+        Ok(Client::new(self.dialer()?, Some(flags.join(" "))))
+    }
+}

@@ -1,0 +1,108 @@
+//! What to record.
+
+use std::time::Duration;
+
+use sliceprof_core::spec::{Backend, HostChoice, JobRef, Length, MinHosts, Setting, Tracer};
+use sliceprof_core::time::parse_duration;
+use sliceprof_core::{Refusal, Spec};
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Window")]
+pub struct SpecFlags {
+    /// How long to record, as in 500ms or 2s [default: 10s]
+    #[arg(long, value_parser = parse_duration, allow_hyphen_values = true, value_name = "TIME")]
+    pub duration: Option<Duration>,
+    /// The same, in milliseconds
+    #[arg(long, conflicts_with = "duration", allow_negative_numbers = true, value_name = "N")]
+    pub duration_ms: Option<i64>,
+    /// Record the same N whole steps on every host, in place of a duration
+    #[arg(long, allow_negative_numbers = true, value_name = "N")]
+    pub steps: Option<u32>,
+    /// With --steps: the longest step to look for [default: 60s]
+    #[arg(long, value_parser = parse_duration, value_name = "TIME")]
+    max_step_time: Option<Duration>,
+    /// Record until `sliceprof stop` or Ctrl-C, and at most for --duration [default: 5m]
+    #[arg(long)]
+    open_ended: bool,
+    /// How many windows to try when all come back empty, or with the wrong steps [default: 1; 3 with --steps]
+    #[arg(long, visible_alias = "num-tracing-attempts", value_name = "N")]
+    pub attempts: Option<u32>,
+    /// How long a profiler may take to hand over its trace [default: 5m plus ten windows]
+    #[arg(long, value_parser = parse_duration, value_name = "TIME")]
+    export_timeout: Option<Duration>,
+
+    /// all, first, first-per-slice, sample:N, or ranks such as 0,4-7
+    #[arg(long, default_value = "all", value_name = "CHOICE", help_heading = "Hosts")]
+    hosts: HostChoice,
+    /// Succeed once this many hosts are captured: a count, or a share such as 90% [default: all]
+    #[arg(long, value_name = "N|P%", help_heading = "Hosts")]
+    min_hosts: Option<MinHosts>,
+    /// Wait this long for all of the job's hosts to be there
+    #[arg(long, value_parser = parse_duration, value_name = "TIME", help_heading = "Hosts")]
+    wait_for_job: Option<Duration>,
+    /// The profiler ports of a Kubernetes workload's pods [default: as the pods say]
+    #[arg(long, value_delimiter = ',', value_name = "PORT", help_heading = "Hosts")]
+    ports: Vec<u16>,
+
+    /// xla, pathways or nsys
+    #[arg(long, default_value = "xla", value_parser = parse_backend, value_name = "NAME", help_heading = "Profiler")]
+    backend: Backend,
+    /// 0 off, 1 the job's own annotations, 2 also ops, 3 also cheap ops [default: 2]
+    #[arg(long, value_name = "LEVEL", help_heading = "Profiler")]
+    host_tracer_level: Option<u32>,
+    /// 0 off, 1 on [default: 1]
+    #[arg(long, value_name = "LEVEL", help_heading = "Profiler")]
+    device_tracer_level: Option<u32>,
+    /// 0 off, 1 on, which can slow the job threefold [default: 0]
+    #[arg(long, value_name = "LEVEL", help_heading = "Profiler")]
+    python_tracer_level: Option<u32>,
+    /// Include the compiled programs, which XProf's op and memory views need [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", value_parser = truth(), help_heading = "Profiler")]
+    hlo_protos: Option<bool>,
+    /// Include input pipeline ops [default: true]
+    #[arg(long, alias = "include-dataset-ops", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", value_parser = truth(), help_heading = "Profiler")]
+    pub dataset_ops: Option<bool>,
+    /// One of XLA's advanced settings; true, false and whole numbers get their type unless in "quotes"
+    #[arg(long, value_parser = Setting::parse_pair, value_name = "KEY=VALUE", help_heading = "Profiler")]
+    advanced: Vec<(String, Setting)>,
+}
+
+fn truth() -> clap::builder::BoolishValueParser {
+    clap::builder::BoolishValueParser::new()
+}
+
+fn parse_backend(text: &str) -> Result<Backend, &'static str> {
+    text.trim().parse().map_err(|_| "use xla, pathways or nsys")
+}
+
+impl SpecFlags {
+    pub fn spec(&self, job: JobRef) -> Result<Spec, Refusal> {
+        let from_millis = |millis: i64| {
+            let negative = |_| {
+                Refusal::invalid(format!("--duration_ms is {millis}; give a positive number of milliseconds"))
+            };
+            millis.try_into().map(Duration::from_millis).map_err(negative)
+        };
+        let duration = self.duration.or(self.duration_ms.map(from_millis).transpose()?);
+        Ok(Spec {
+            job,
+            length: Length::from_fields(duration, self.steps, self.max_step_time, self.open_ended)?,
+            logdir: None,
+            min_hosts: self.min_hosts,
+            hosts: self.hosts.clone(),
+            backend: self.backend,
+            tracer: Tracer {
+                host_level: self.host_tracer_level,
+                device_level: self.device_tracer_level,
+                python_level: self.python_tracer_level,
+                hlo_protos: self.hlo_protos,
+                dataset_ops: self.dataset_ops,
+                advanced: self.advanced.iter().cloned().collect(),
+            },
+            ports: self.ports.clone(),
+            wait_for_job: self.wait_for_job,
+            attempts: self.attempts,
+            export_timeout: self.export_timeout,
+        })
+    }
+}

@@ -1,0 +1,119 @@
+//! A capture's progress: one live line on a terminal, one line for each change elsewhere.
+
+use std::cell::{Cell, RefCell};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use sliceprof_core::capture::{Phase, Tally, View};
+use sliceprof_core::spec::Length;
+use sliceprof_core::time::human;
+
+use super::{note, plain};
+
+/// A log of a long phase shows that it is alive this often.
+const PLAIN_EVERY: Duration = Duration::from_secs(5);
+
+pub struct Progress {
+    bar: ProgressBar,
+    phase: Cell<Option<Phase>>,
+    note: RefCell<Option<String>>,
+    written: Cell<Instant>,
+    fetched: Cell<u64>,
+}
+
+impl Progress {
+    pub fn new() -> Self {
+        let bar = ProgressBar::new_spinner();
+        if !bar.is_hidden() {
+            bar.set_style(style("{spinner:.cyan} {wide_msg}"));
+            bar.enable_steady_tick(Duration::from_millis(80));
+        }
+        Self {
+            bar,
+            phase: Cell::new(None),
+            note: RefCell::new(None),
+            written: Cell::new(Instant::now()),
+            fetched: Cell::new(0),
+        }
+    }
+
+    pub fn say(&self, text: &str) {
+        self.bar.suspend(|| note(text));
+    }
+
+    pub fn show(&self, view: &View) {
+        if view.phase == Phase::Done {
+            return;
+        }
+        let waiting = view.manifest.message.as_ref().filter(|_| view.phase < Phase::Finalizing);
+        if self.note.replace(waiting.cloned()).as_ref() != waiting
+            && let Some(waiting) = waiting
+        {
+            self.say(waiting);
+        }
+        let is_new = self.phase.replace(Some(view.phase)) != Some(view.phase);
+        let window = view.manifest.window.as_ref().map(|window| Duration::from_millis(window.duration_ms));
+        if is_new {
+            self.restyle(window.filter(|_| matches!(view.phase, Phase::Recording | Phase::Probing)));
+        }
+        self.update(describe(view, window.unwrap_or_default()), is_new);
+    }
+
+    pub fn fetched(&self, bytes: usize) {
+        self.fetched.set(self.fetched.get() + bytes as u64);
+        self.update(format!("fetching: {}", HumanBytes(self.fetched.get())), false);
+    }
+
+    fn update(&self, line: String, is_new: bool) {
+        if !self.bar.is_hidden() {
+            self.bar.set_message(plain(&line));
+        } else if is_new || self.written.get().elapsed() >= PLAIN_EVERY {
+            self.written.set(Instant::now());
+            note(&line);
+        }
+    }
+
+    /// While a window is open the bar fills with time.
+    fn restyle(&self, window: Option<Duration>) {
+        let Some(window) = window else { return self.bar.set_style(style("{spinner:.cyan} {wide_msg}")) };
+        let began = Instant::now();
+        let fill = move |_: &indicatif::ProgressState, line: &mut dyn std::fmt::Write| {
+            let done = (began.elapsed().div_duration_f64(window).min(1.0) * 24.0) as usize;
+            let _ = write!(line, "{}{}", "━".repeat(done), "╌".repeat(24 - done));
+        };
+        self.bar.set_style(style("{spinner:.cyan} {window:.cyan} {wide_msg}").with_key("window", fill));
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
+
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner())
+}
+
+fn describe(view: &View, window: Duration) -> String {
+    let Tally { expected, ready, armed, spooled, captured, failed, bytes, .. } = view.tally;
+    let (id, window, hosts) = (&view.manifest.id, human(window), expected.saturating_sub(failed));
+    match view.phase {
+        Phase::Pending => format!("capture {id}: finding the hosts"),
+        Phase::Preparing => format!("preparing: {ready} of {expected} hosts ready"),
+        Phase::Probing => format!("probing one host for {window} to learn the step time"),
+        Phase::Recording if matches!(view.spec.length, Length::OpenEnded(_)) => {
+            format!("recording {hosts} of {expected} hosts until capture {id} is stopped, at most {window}")
+        }
+        Phase::Recording => format!("recording {hosts} of {expected} hosts for {window}"),
+        Phase::Delivering => {
+            format!(
+                "delivering: {} exporting, {spooled} uploading, {captured} stored, {}",
+                ready + armed,
+                HumanBytes(bytes)
+            )
+        }
+        Phase::Cancelling => "cancelling: releasing the profilers".into(),
+        Phase::Finalizing | Phase::Done => "writing the manifest".into(),
+    }
+}

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+from harness import JaxJob, Lab, MissingToolError, Outcome
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A missing outside program skips a test. Under CI, any skip is a failure."""
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(MissingToolError):
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, str(call.excinfo.value))
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"skipped under CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with Lab(tmp_path) as lab:
+        yield lab
+    logs = {process.stem.name: process.stderr for process in lab.processes}
+    for name, log in logs.items():
+        print(f"--- {name}\n{log[-1500:]}")  # shown for a test that failed
+    assert not [name for name, log in logs.items() if "panicked at" in log]
+
+
+@pytest.fixture
+def sliceprof(lab):
+    """Runs the binary to its end."""
+    return lambda *args, **options: Outcome.of(lab, *args, **options)
+
+
+@pytest.fixture
+def direct(lab, sliceprof):
+    """Captures 300 ms of the given addresses into `lab.folder / "logs"`."""
+
+    def capture(addresses, *flags, **options):
+        target = ["--service_addr", ",".join(addresses), "--logdir", lab.folder / "logs"]
+        length = [] if {"--duration", "--steps"} & set(flags) else ["--duration_ms", 300]
+        return sliceprof("capture", *target, *length, "--json", *flags, **options)
+
+    return capture
+
+
+@pytest.fixture(scope="module")
+def jax_job(tmp_path_factory):
+    """Four real JAX processes whose clocks are wrong by up to 100 ms."""
+    with Lab(tmp_path_factory.mktemp("jax")) as lab:
+        yield JaxJob(lab, 4, clock_errors_ms=[0, 40, -25, 100])
