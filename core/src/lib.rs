@@ -14,6 +14,7 @@ pub mod schedule;
 pub mod spec;
 pub mod steps;
 pub mod time;
+pub mod trigger;
 
 pub use address::Address;
 pub use clock::{ClockOffset, Exchange};

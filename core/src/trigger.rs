@@ -1,0 +1,1 @@
+//! When a slowdown is worth a capture.
