@@ -19,12 +19,16 @@ const UNIX_TIME_NS: i64 = 100_000_000_000_000_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("no trace in {session} can be read{}", .files.iter().take(10).map(|file| format!("\n  {file}")).collect::<String>())]
+    #[error("no trace in {session} can be read. {}", first_few(.files))]
     NothingReadable { session: String, files: Vec<Unreadable> },
     #[error("{session} has no trace of a host named {host:?}; `sliceprof report` lists its hosts")]
     NoSuchHost { session: String, host: String },
     #[error(transparent)]
     Write(io::Error),
+}
+
+fn first_few(files: &[Unreadable]) -> String {
+    files.iter().take(5).map(ToString::to_string).collect::<Vec<_>>().join(". ")
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -1,10 +1,58 @@
 //! `sliceprof compare`.
 
+use std::path::Path;
+
+use anyhow::Context;
+use sliceprof_logdir::Session;
+use sliceprof_report::{Recording, Report};
+
 use crate::exit::Exit;
+use crate::terminal;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The baseline: a session, a logdir (its newest session), or a file saved from `report --json`
+    base: String,
+    /// What is compared with it, in any of the same forms
+    new: String,
+    /// Exit 4 when steps are slower by more than this, and by more than their noise
+    #[arg(long, value_name = "P%", default_value = "5%", value_parser = percentage)]
+    max_regression: f64,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Print Markdown, for a pull request or a job summary
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
+}
 
-pub async fn run(_args: Args) -> anyhow::Result<Exit> {
-    anyhow::bail!("this build has no `compare`")
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
+    let (base, new) = (load(&args.base).await?, load(&args.new).await?);
+    let comparison = sliceprof_report::compare(&base, &new, args.max_regression)?;
+    match args {
+        Args { json: true, .. } => terminal::json(&comparison),
+        Args { markdown: true, .. } => terminal::out(comparison.markdown().trim_end()),
+        _ => terminal::out(comparison.to_string().trim_end()),
+    }
+    Ok(match comparison.is_regression() {
+        true => Exit::Regression,
+        false if comparison.unreadable.is_empty() => Exit::Success,
+        false => Exit::Partial,
+    })
+}
+
+async fn load(source: &str) -> anyhow::Result<Report> {
+    let path = Path::new(source);
+    if path.exists() && !path.is_dir() && !source.ends_with(".xplane.pb") {
+        let json = std::fs::read(path).with_context(|| format!("cannot read {source}"))?;
+        let advice = || format!("{source} is not a report; save one with `sliceprof report --json`");
+        return Report::from_json(&json).with_context(advice);
+    }
+    Ok(Recording::read(Session::find(source).await?).await?.report())
+}
+
+/// The sign is required, since a bare 0.05 could mean either 5% or a twentieth of one.
+fn percentage(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim().strip_suffix('%').and_then(|number| number.parse::<f64>().ok());
+    number.filter(|number| number.is_finite() && *number >= 0.0).ok_or("give a percentage, such as 5%")
 }

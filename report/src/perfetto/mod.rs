@@ -17,7 +17,7 @@ use crate::{Error, Unreadable};
 
 #[derive(Debug, Default)]
 pub struct Exported {
-    pub hosts: usize,
+    hosts: usize,
     pub events: u64,
     /// A trace that proves corrupt part-way is listed here, and its earlier events stay in the file.
     pub unreadable: Vec<Unreadable>,
