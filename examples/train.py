@@ -6,6 +6,9 @@ Without --peers the process runs alone: no collective, and a faster start.
 To make one rank slow, give it a longer --input-ms or some --extra-compute.
 """
 
+# JAX leaves parts of its API untyped.
+# mypy: allow-untyped-calls
+
 import argparse
 import contextlib
 import functools

@@ -1,0 +1,113 @@
+"""`sliceprof compare` fails a build for a real regression, and for nothing else."""
+
+import random
+from pathlib import Path
+
+import pytest
+from harness.made_up import session
+
+BASELINE = Path(__file__).parent.parent / "report/fixtures/report-1.json"
+
+
+@pytest.fixture
+def base(tmp_path):
+    return session(tmp_path / "base")
+
+
+def compare(sliceprof, base, new, *flags):
+    return sliceprof("compare", base, new, "--max-regression", "5%", *flags)
+
+
+def test_a_regression_exits_4_with_the_op_and_the_host_that_moved(sliceprof, base, tmp_path):
+    new = session(tmp_path / "new", name="renamed-{}", compute=lambda host, _: 8 * (host == 3))
+    done = compare(sliceprof, base, new, "--json")
+    found = done.json
+
+    assert (done.status, found["verdict"], found["median"]["change_percent"]) == (4, "regression", 8)
+    assert [op["name"] for op in found["ops"]] == ["psum.2", "dot.1"]
+    assert [(host["host"], host["base_host"]) for host in found["hosts"]] == [("renamed-3", "w-3")]
+    assert compare(sliceprof, base, new).stdout.startswith(
+        "Regression: the median step went from 100 ms to 108 ms"
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"), [(0, "within_threshold"), (4, "within_threshold"), (-20, "improvement")]
+)
+def test_a_change_within_the_threshold_passes(sliceprof, base, tmp_path, change, verdict):
+    done = compare(sliceprof, base, session(tmp_path / "new", compute=lambda *_: change), "--json")
+
+    assert (done.status, done.json["verdict"]) == (0, verdict)
+
+
+def test_a_change_within_the_noise_passes_and_says_so(sliceprof, tmp_path):
+    jitter = random.Random(1)
+    base = session(tmp_path / "base", hosts=1, load=lambda *_: jitter.uniform(0, 80))
+    done = compare(
+        sliceprof, base, session(tmp_path / "new", hosts=1, load=lambda *_: jitter.uniform(15, 95))
+    )
+
+    assert done.status == 0
+    assert done.stdout.startswith("Within noise")
+
+
+def test_a_stall_on_every_fourth_step_fails_though_the_median_stays(sliceprof, base, tmp_path):
+    done = compare(
+        sliceprof, base, session(tmp_path / "new", steps=100, load=lambda _, step: 80 * (step % 4 == 0))
+    )
+
+    assert done.status == 4
+    assert "the mean step" in done.stdout
+
+
+def test_a_saved_report_of_format_1_serves_as_a_baseline(sliceprof, base, tmp_path):
+    assert compare(sliceprof, BASELINE, base).status == 0
+    assert compare(sliceprof, BASELINE, session(tmp_path / "new", load=lambda *_: 10)).status == 4
+
+
+def test_markdown_keeps_names_from_traces_inert(sliceprof, base, tmp_path):
+    new = session(tmp_path / "new", event="@all|`[x](y)`", load=lambda *_: 30)
+    text = compare(sliceprof, base, new, "--markdown").stdout
+
+    assert text.startswith("**Regression:**")
+    assert "| `@all¦'[x](y)' (host)` | 0 ms | 50.0 ms | +50.0 ms |" in text
+
+
+@pytest.mark.parametrize(
+    ("new", "why"),
+    [
+        ({"markers": False}, "0 whole steps"),
+        ({"steps": 2}, "2 whole steps"),
+        ({"hosts": 8}, "4 hosts"),
+        ({"device": "gpu"}, "GPU"),
+    ],
+)
+def test_sessions_that_cannot_be_compared_never_pass(sliceprof, base, tmp_path, new, why):
+    done = compare(sliceprof, base, session(tmp_path / "new", **new))
+
+    assert (done.status, done.stdout) == (1, "")
+    assert why in done.stderr
+
+
+@pytest.mark.parametrize("text", [None, "", "{}", '{"format": 2}', '{"format": 1, "step_time_ms": 1}'])
+def test_a_baseline_that_is_not_a_report_never_passes(sliceprof, base, tmp_path, text):
+    if text is not None:
+        (tmp_path / "saved.json").write_text(text)
+    done = compare(sliceprof, tmp_path / "saved.json", base)
+
+    assert done.status == 1
+    assert "saved.json" in done.stderr
+
+
+def test_a_corrupt_trace_keeps_a_comparison_from_passing(sliceprof, base, tmp_path):
+    new = session(tmp_path / "new")
+    (new / "w-1.xplane.pb").write_bytes(b"\xff")
+    done = compare(sliceprof, base, new)
+
+    assert done.status == 3
+    assert "w-1.xplane.pb" in done.stdout
+
+
+@pytest.mark.parametrize("limit", ["5", "0.05", "-1%", "nan%", "inf%", "fast"])
+def test_the_threshold_must_be_a_percentage(sliceprof, base, limit):
+    assert sliceprof("compare", base, base, f"--max-regression={limit}").status == 2
