@@ -81,11 +81,11 @@ impl Client {
         Ok(link.stub.insert(stub).clone())
     }
 
-    /// With no `request_id` one is made up, so that a repeat after a lost answer still records once.
     pub async fn create(&self, spec: &Spec, request_id: Option<&str>) -> Result<View, Refusal> {
-        let request_id =
-            request_id.map_or_else(|| format!("cli-{:032x}", rand::random::<u128>()), String::from);
-        let request = v1::CreateCaptureRequest { request_id, spec: Some(spec.clone().into()) };
+        let request = v1::CreateCaptureRequest {
+            request_id: request_id_or_new(request_id),
+            spec: Some(spec.clone().into()),
+        };
         self.call(async |stub| stub.create_capture(request.clone()).await).await?.try_into()
     }
 
@@ -133,4 +133,9 @@ impl Client {
             sleep(RETRY).await;
         }
     }
+}
+
+/// Every creation has a request id, so that a repeat after a lost answer still creates once.
+pub fn request_id_or_new(given: Option<&str>) -> String {
+    given.map_or_else(|| format!("cli-{:032x}", rand::random::<u128>()), String::from)
 }

@@ -35,6 +35,11 @@ pub fn plain(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
+/// An RFC 3339 time in UTC, without its fraction.
+pub fn to_the_second(time: &str) -> String {
+    format!("{}Z", time.split(['.', 'Z']).next().unwrap_or(time))
+}
+
 /// `text` as one word of a shell command.
 pub fn quoted(text: &str) -> String {
     let text = plain(text);

@@ -84,10 +84,7 @@ impl Engine {
         let Submission { caller, request_id, trigger, spec } = submission;
         let created = now();
         let (id, session) = loop {
-            let id: String = (0..ID_LENGTH)
-                .filter_map(|_| ID_ALPHABET.choose(&mut rand::rng()))
-                .map(|b| char::from(*b))
-                .collect();
+            let id = new_id();
             let session = format!("{}_{}", created.timestamp().strftime("%Y_%m_%d_%H_%M_%S"), &id[..4]);
             if self.records(|record| record.request.session == session).is_empty() {
                 break (id, session);
@@ -105,11 +102,7 @@ impl Engine {
 
     fn repeated(&self, submission: &Submission) -> Result<Option<String>, Refusal> {
         let Some(request_id) = &submission.request_id else { return Ok(None) };
-        if request_id.len() > LONGEST_REQUEST_ID {
-            return Err(Refusal::invalid(format!(
-                "the request id is over {LONGEST_REQUEST_ID} bytes; use a shorter one"
-            )));
-        }
+        check_request_id(request_id)?;
         match self.find(&submission.caller, request_id).map(|record| record.request) {
             Some(Request { id, spec, .. }) if spec != submission.spec => Err(Refusal::new(
                 RefusalKind::Conflict,
@@ -121,7 +114,8 @@ impl Engine {
         }
     }
 
-    async fn check_job(&self, spec: &Spec) -> Result<(), Refusal> {
+    /// Refuses a job that does not exist, unless the spec waits for it.
+    pub async fn check_job(&self, spec: &Spec) -> Result<(), Refusal> {
         match self.targets(spec).await {
             Err(failure) if failure.reason == Reason::JobNotFound && spec.wait_for_job.is_none() => {
                 Err(Refusal::new(RefusalKind::NotFound, failure.message))
@@ -169,4 +163,20 @@ impl Engine {
             None => Ok(()),
         }
     }
+}
+
+pub fn new_id() -> String {
+    (0..ID_LENGTH)
+        .filter_map(|_| ID_ALPHABET.choose(&mut rand::rng()))
+        .map(|byte| char::from(*byte))
+        .collect()
+}
+
+pub fn check_request_id(request_id: &str) -> Result<(), Refusal> {
+    if request_id.len() > LONGEST_REQUEST_ID {
+        return Err(Refusal::invalid(format!(
+            "the request id is over {LONGEST_REQUEST_ID} bytes; use a shorter one"
+        )));
+    }
+    Ok(())
 }

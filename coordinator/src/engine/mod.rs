@@ -17,7 +17,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use self::admit::Submission;
+pub use self::admit::{Submission, check_request_id, new_id};
 use self::driver::Driver;
 pub use self::driver::Input;
 use crate::metrics::Metrics;

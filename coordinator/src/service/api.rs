@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use sliceprof_core::capture::{Phase, Record, View};
+use sliceprof_core::schedule::{Schedule, ScheduleSpec};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{RefInstant, Refusal};
 use sliceprof_proto::status_from;
@@ -127,6 +128,65 @@ impl Coordinator for Service {
         })
         .await
     }
+
+    async fn create_schedule(&self, request: Request<v1::CreateScheduleRequest>) -> Answer<v1::Schedule> {
+        self.serve(request, async |caller, v1::CreateScheduleRequest { request_id, spec, suspended }| {
+            let spec = ScheduleSpec::try_from(spec.unwrap_or_default())?;
+            caller.check(&spec.capture.job).await?;
+            let request_id = Some(request_id).filter(|id| !id.is_empty());
+            self.schedules.create(&caller.name, request_id, spec, suspended).await.map(Into::into)
+        })
+        .await
+    }
+
+    async fn get_schedule(&self, request: Request<v1::GetScheduleRequest>) -> Answer<v1::Schedule> {
+        self.serve(request, async |caller, v1::GetScheduleRequest { id }| {
+            self.allowed_schedule(&caller, &id, None).await.map(Into::into)
+        })
+        .await
+    }
+
+    async fn list_schedules(
+        &self,
+        request: Request<v1::ListSchedulesRequest>,
+    ) -> Answer<v1::ListSchedulesResponse> {
+        self.serve(request, async |caller, v1::ListSchedulesRequest { page_size, page_token }| {
+            let mut all = self.schedules.list().await;
+            all.retain(|schedule| schedule.id > page_token);
+            let (page, next_page_token) =
+                page(&caller, all, page_size, |one| one.spec.capture.job.clone(), |one| one.id.clone())
+                    .await?;
+            Ok(v1::ListSchedulesResponse {
+                schedules: page.into_iter().map(Into::into).collect(),
+                next_page_token,
+            })
+        })
+        .await
+    }
+
+    async fn suspend_schedule(&self, request: Request<v1::SuspendScheduleRequest>) -> Answer<v1::Schedule> {
+        self.serve(request, async |caller, v1::SuspendScheduleRequest { id }| {
+            self.allowed_schedule(&caller, &id, Some("suspend")).await?;
+            self.schedules.set_suspended(&id, true).await.map(Into::into)
+        })
+        .await
+    }
+
+    async fn resume_schedule(&self, request: Request<v1::ResumeScheduleRequest>) -> Answer<v1::Schedule> {
+        self.serve(request, async |caller, v1::ResumeScheduleRequest { id }| {
+            self.allowed_schedule(&caller, &id, Some("resume")).await?;
+            self.schedules.set_suspended(&id, false).await.map(Into::into)
+        })
+        .await
+    }
+
+    async fn delete_schedule(&self, request: Request<v1::DeleteScheduleRequest>) -> Answer<v1::Schedule> {
+        self.serve(request, async |caller, v1::DeleteScheduleRequest { id }| {
+            self.allowed_schedule(&caller, &id, Some("delete")).await?;
+            self.schedules.delete(&id).await.map(Into::into)
+        })
+        .await
+    }
 }
 
 impl Service {
@@ -148,11 +208,17 @@ impl Service {
         audited_as: Option<&str>,
     ) -> Result<Record, Refusal> {
         let record = self.engine.record(id)?;
-        caller.check(&record.request.spec.job).await?;
-        if let Some(action) = audited_as {
-            audit(&caller.name, action, &record.request.spec.job, id);
-        }
-        Ok(record)
+        permit(caller, &record.request.spec.job, id, audited_as).await.map(|()| record)
+    }
+
+    async fn allowed_schedule(
+        &self,
+        caller: &Principal,
+        id: &str,
+        audited_as: Option<&str>,
+    ) -> Result<Schedule, Refusal> {
+        let schedule = self.schedules.get(id).await?;
+        permit(caller, &schedule.spec.capture.job, id, audited_as).await.map(|()| schedule)
     }
 
     fn updates(&self, id: String) -> Result<Replies<Capture>, Refusal> {
@@ -176,6 +242,12 @@ impl Service {
         };
         Ok(futures::stream::unfold(Some(start), next).boxed())
     }
+}
+
+async fn permit(caller: &Principal, job: &JobRef, id: &str, audited_as: Option<&str>) -> Result<(), Refusal> {
+    caller.check(job).await?;
+    audited_as.inspect(|action| audit(&caller.name, action, job, id));
+    Ok(())
 }
 
 async fn submission(caller: Principal, spec: Option<v1::CaptureSpec>) -> Result<Submission, Refusal> {

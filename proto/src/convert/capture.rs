@@ -3,10 +3,8 @@ use sliceprof_core::{
     Manifest, ManifestWindow, Outcome, RefInstant, Refusal, Spec, State, TargetResult, check_name,
 };
 
-use super::{given, same_variants};
+use super::{given, instant, same_variants, timestamp};
 use crate::v1;
-
-const SECOND: i64 = 1_000_000_000;
 
 same_variants!(
     Phase,
@@ -57,21 +55,11 @@ same_fields!(TargetResult, v1::Target, [
     start_delay_us, shift_ns, original_hostname, export_ms, warnings; outcome: v1::Outcome
 ]);
 
-fn timestamp(rfc3339: &str) -> Option<prost_types::Timestamp> {
-    let RefInstant(nanos) = RefInstant::from_rfc3339(rfc3339)?;
-    Some(prost_types::Timestamp { seconds: nanos.div_euclid(SECOND), nanos: nanos.rem_euclid(SECOND) as i32 })
-}
-
-fn rfc3339(timestamp: Option<prost_types::Timestamp>) -> String {
-    let prost_types::Timestamp { seconds, nanos } = timestamp.unwrap_or_default();
-    RefInstant(seconds.saturating_mul(SECOND).saturating_add(nanos.into())).rfc3339()
-}
-
 impl From<View> for v1::Capture {
     fn from(view: View) -> Self {
         let manifest = view.manifest;
         let window = |window: ManifestWindow| v1::Window {
-            start: timestamp(&window.start),
+            start: RefInstant::from_rfc3339(&window.start).map(timestamp),
             duration_ms: window.duration_ms,
         };
         Self {
@@ -87,7 +75,7 @@ impl From<View> for v1::Capture {
             path: view.path.unwrap_or_default(),
             requested_by: manifest.requested_by,
             trigger: manifest.trigger.unwrap_or_default(),
-            create_time: timestamp(&manifest.created),
+            create_time: RefInstant::from_rfc3339(&manifest.created).map(timestamp),
             window: manifest.window.map(window),
             attempts: manifest.attempts,
             start_skew_us: manifest.start_skew_us,
@@ -109,7 +97,7 @@ impl TryFrom<v1::Capture> for View {
         // A client makes a folder of this name.
         check_name("session", &wire.session)?;
         let window = |window: v1::Window| ManifestWindow {
-            start: rfc3339(window.start),
+            start: instant(window.start).rfc3339(),
             duration_ms: window.duration_ms,
         };
         let manifest = Manifest {
@@ -124,7 +112,7 @@ impl TryFrom<v1::Capture> for View {
             backend: spec.backend,
             requested_by: wire.requested_by,
             trigger: given(wire.trigger),
-            created: rfc3339(wire.create_time),
+            created: instant(wire.create_time).rfc3339(),
             window: wire.window.map(window),
             attempts: wire.attempts,
             start_skew_us: wire.start_skew_us,

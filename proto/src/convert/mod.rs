@@ -2,11 +2,15 @@
 
 mod capture;
 mod link;
+mod schedule;
 mod spec;
 
-use sliceprof_core::{Refusal, RefusalKind};
+use std::time::Duration;
+
+use sliceprof_core::{RefInstant, Refusal, RefusalKind};
 use tonic::{Code, Status};
 
+const SECOND: i64 = 1_000_000_000;
 const CODES: [(RefusalKind, Code); 8] = [
     (RefusalKind::Invalid, Code::InvalidArgument),
     (RefusalKind::NotFound, Code::NotFound),
@@ -62,4 +66,23 @@ use same_variants;
 /// proto3 has no unset string: empty stands for it.
 fn given(text: String) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
+}
+
+fn duration(field: &str, wire: Option<prost_types::Duration>) -> Result<Option<Duration>, Refusal> {
+    let negative = |_| Refusal::invalid(format!("{field} is negative; give a duration such as 2s"));
+    wire.map(Duration::try_from).transpose().map_err(negative)
+}
+
+fn wire_duration(duration: Option<Duration>) -> Option<prost_types::Duration> {
+    duration
+        .map(|duration| duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 }))
+}
+
+fn timestamp(RefInstant(nanos): RefInstant) -> prost_types::Timestamp {
+    prost_types::Timestamp { seconds: nanos.div_euclid(SECOND), nanos: nanos.rem_euclid(SECOND) as i32 }
+}
+
+fn instant(timestamp: Option<prost_types::Timestamp>) -> RefInstant {
+    let prost_types::Timestamp { seconds, nanos } = timestamp.unwrap_or_default();
+    RefInstant(seconds.saturating_mul(SECOND).saturating_add(nanos.into()))
 }

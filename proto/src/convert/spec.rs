@@ -1,9 +1,7 @@
-use std::time::Duration;
-
 use sliceprof_core::spec::{Backend, Length, Setting, Tracer};
 use sliceprof_core::{Refusal, Spec};
 
-use super::{given, same_variants};
+use super::{duration, given, same_variants, wire_duration};
 use crate::v1;
 use crate::v1::setting::Value;
 
@@ -13,16 +11,6 @@ pub(super) fn backend(number: i32) -> Result<Backend, Refusal> {
     let known = v1::Backend::try_from(number).map(Backend::from);
     known
         .map_err(|_| Refusal::invalid(format!("backend {number} is not known to this sliceprof; upgrade it")))
-}
-
-fn duration(field: &str, wire: Option<prost_types::Duration>) -> Result<Option<Duration>, Refusal> {
-    let negative = |_| Refusal::invalid(format!("{field} is negative; give a duration such as 2s"));
-    wire.map(Duration::try_from).transpose().map_err(negative)
-}
-
-fn wire_duration(duration: Option<Duration>) -> Option<prost_types::Duration> {
-    duration
-        .map(|duration| duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 }))
 }
 
 impl TryFrom<v1::CaptureSpec> for Spec {

@@ -1,1 +1,0 @@
-//! When recurring captures run.
