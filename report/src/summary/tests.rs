@@ -116,6 +116,6 @@ proptest! {
         for (place, byte) in damage {
             *place.get_mut(&mut bytes) = byte;
         }
-        Summary::from_bytes(&bytes).map(survives);
+        Summary::from_bytes(&bytes).into_iter().for_each(survives);
     }
 }
