@@ -33,7 +33,7 @@ const RELAY_PATIENCE: Duration = Duration::from_secs(600);
 pub struct Logdirs(Mutex<Option<(String, Logdir)>>);
 
 impl Logdirs {
-    fn open(&self, text: &str) -> Result<Logdir, String> {
+    pub fn open(&self, text: &str) -> Result<Logdir, String> {
         let mut last = self.0.lock();
         if let Some((_, logdir)) = last.as_ref().filter(|(known, _)| known == text) {
             return Ok(logdir.clone());
@@ -151,7 +151,10 @@ async fn reply(replies: &mut Streaming<RelayReply>) -> Result<(), String> {
     reply.map_err(|status| refusal_from(status).message)?.map(drop).ok_or_else(|| ENDED.into())
 }
 
-fn chunks(trace: &Spooled, host: &str) -> Result<impl Stream<Item = Result<Bytes, String>> + use<>, String> {
+pub fn chunks(
+    trace: &Spooled,
+    host: &str,
+) -> Result<impl Stream<Item = Result<Bytes, String>> + use<>, String> {
     let size = CHUNK.min(trace.bytes.try_into().unwrap_or(CHUNK) + 4096);
     let read_one = move |mut source: Box<dyn Read + Send>| {
         let mut chunk = vec![0; size];

@@ -18,7 +18,7 @@ pub mod trigger;
 
 pub use address::Address;
 pub use clock::{ClockOffset, Exchange};
-pub use manifest::{Manifest, ManifestWindow, Outcome, Reason, State, TargetResult};
+pub use manifest::{Manifest, ManifestWindow, Outcome, Reason, State, TargetResult, start_skew};
 pub use name::{check_name, safe_host_name, unique_host_names};
 pub use refusal::{Refusal, RefusalKind};
 pub use spec::Spec;

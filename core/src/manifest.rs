@@ -71,7 +71,7 @@ impl Manifest {
 }
 
 /// The spread of the measured starts, and the most that the two worst clocks could change it by.
-pub(crate) fn start_skew(captured: impl Iterator<Item = TargetResult>) -> Option<(i64, i64)> {
+pub fn start_skew(captured: impl Iterator<Item = TargetResult>) -> Option<(i64, i64)> {
     let measured = captured.filter_map(|result| result.start_delay_us.zip(result.clock_uncertainty_us));
     let (starts, mut uncertainties): (Vec<_>, Vec<_>) = measured.unzip();
     let skew = starts.iter().max()?.saturating_sub(*starts.iter().min()?);

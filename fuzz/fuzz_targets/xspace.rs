@@ -1,0 +1,16 @@
+//! Neither reader panics on any bytes, and what the scanner accepts it still accepts after the edit.
+
+#![no_main]
+
+use std::io::{BufReader, Cursor, Read};
+
+use sliceprof_logdir::xspace::scan;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let _ = sliceprof_report::summarize(Cursor::new(bytes));
+    if let Ok((facts, layout)) = scan(BufReader::with_capacity(61, bytes), bytes.len() as u64) {
+        let mut edited = Vec::new();
+        layout.edit(bytes, 1 << 30, "host").read_to_end(&mut edited).unwrap();
+        assert_eq!(scan(&edited[..], edited.len() as u64).unwrap().0.events, facts.events);
+    }
+});

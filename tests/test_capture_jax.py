@@ -1,0 +1,196 @@
+"""The main job, on real JAX profiler servers and the real XProf."""
+
+import hashlib
+import json
+import signal
+import sys
+import time
+from collections import defaultdict
+from statistics import median
+
+from harness import Coordinator, JaxJob, Outcome, free_port, wait_for
+from harness.viewer import XProf
+from jax.profiler import ProfileData
+
+IDLE = "import jax, time; jax.profiler.start_server({port}); print('ready', flush=True); time.sleep(600)"
+TRACES_ITSELF = """
+import jax, pathlib, time
+jax.profiler.start_server({port})
+jax.profiler.start_trace("own")
+with jax.profiler.TraceAnnotation("the job's own event"):
+    print("ready", flush=True)
+    while not pathlib.Path("go-on").exists():
+        time.sleep(0.05)
+jax.profiler.stop_trace()
+"""
+
+
+def python_server(lab, source):
+    port = free_port()
+    process = lab.spawn("job", sys.executable, "-c", source.format(port=port))
+    process.wait_to_say("ready")
+    return process, f"127.0.0.1:{port}"
+
+
+def events(file):
+    planes = ProfileData.from_file(str(file)).planes
+    return [event for plane in planes for line in plane.lines for event in line.events]
+
+
+def test_xprof_lists_the_session_its_four_hosts_and_renders_overview_and_trace_viewer(lab, jax_job):
+    coordinator = Coordinator(lab)
+    coordinator.agents(jax_job.addresses, envs=jax_job.envs)
+
+    result = coordinator.capture("--duration", "1s", "--logdir", lab.folder / "mine")
+
+    assert (result.status, result.outcomes) == (0, ["captured"] * 4), result
+    manifest = json.loads((result.session / "manifest.json").read_text())
+    assert manifest | {"path": str(lab.folder / "mine/plugins/profile" / manifest["session"])} == result.json
+    for target, clock_error_ms in zip(manifest["targets"], [0, 40, -25, 100], strict=True):
+        content = (result.session / target["file"]).read_bytes()
+        assert (len(content), hashlib.sha256(content).hexdigest()) == (target["bytes"], target["sha256"])
+        assert abs(target["clock_offset_us"] - clock_error_ms * 1000) <= target["clock_uncertainty_us"] + 1
+    assert manifest["common_steps"]
+    assert manifest["finding"]
+
+    # A file that is still being written lies beside the sessions, and must not be listed as one.
+    (result.session.parent / ".sliceprof-0.tmp").touch()
+    xprof, session = XProf(lab, lab.folder / "mine"), manifest["session"]
+    assert xprof.runs() == [session]
+    assert xprof.hosts(session) == [f"worker-{rank}" for rank in range(4)]
+    # All four processes have one host name, and XProf counts hosts by that.
+    assert [
+        table["p"]["host_count"] for table in xprof.overview(session) if "host_count" in table.get("p", {})
+    ] == ["4"]
+    assert (
+        len(
+            {
+                event["pid"]
+                for event in xprof.trace_events(session)
+                if event.get("name", "").startswith("psum")
+            }
+        )
+        == 4
+    )
+
+
+def test_a_collective_ends_together_on_all_hosts_even_when_one_started_late(lab, jax_job):
+    coordinator = Coordinator(lab)
+    agents = coordinator.agents(jax_job.addresses, envs=jax_job.envs)
+    # The commit waits for agent 0. Meanwhile agent 2 gets ready, and is then frozen past the start.
+    agents[0].process.signal(signal.SIGSTOP)
+    running = coordinator.start("capture", "--job", "train", "--duration", "3s", "--json")
+    wait_for(
+        lambda: any(
+            "clock_offset_us" in c["targets"][2]
+            for c in coordinator.run("list", "--json").lines
+            if c["targets"]
+        ),
+        "ready",
+    )
+    agents[2].process.signal(signal.SIGSTOP)
+    agents[0].process.signal(signal.SIGCONT)
+    running.wait_to_say("recording")
+    time.sleep(0.8)
+    agents[2].process.signal(signal.SIGCONT)
+    result = Outcome(running)
+
+    late = result.json["targets"][2]
+    assert result.status == 0, result
+    assert late["shift_ns"] > 200e6
+    assert "late" in late["warnings"][0]
+    assert result.json["start_skew_us"] > 200e3
+
+    ends = defaultdict(list)
+    for event in XProf(lab, coordinator.logdir).trace_events(result.json["session"]):
+        if event.get("name", "").startswith("psum") and event["ph"] == "X":
+            ends[event["pid"]].append(event["ts"] + event["dur"])
+    fewest, *others = sorted(ends.values(), key=len)
+    # The hosts share two cores, so single ends scatter; a wrong alignment would move them all.
+    gaps_us = [median(min((end - own for end in other), key=abs) for own in fewest) for other in others]
+    uncertainty_us = result.json["start_skew_uncertainty_us"]
+    assert len(gaps_us) == 3
+    assert max(map(abs, gaps_us)) < 1000 + uncertainty_us
+
+
+def test_direct_mode_reads_the_clocks_through_the_profilers(direct, jax_job):
+    result = direct(jax_job.addresses)
+
+    assert (result.status, [target["rank"] for target in result.json["targets"]]) == (0, [0, 1, 2, 3]), result
+    for target, clock_error_ms in zip(result.json["targets"], [0, 40, -25, 100], strict=True):
+        assert abs(target["clock_offset_us"] - clock_error_ms * 1000) <= target["clock_uncertainty_us"] + 1
+        assert target["file"] == target["address"].replace(":", "_") + ".xplane.pb"
+        assert not [warning for warning in target.get("warnings", []) if "device" in warning]
+
+
+def test_an_idle_host_is_empty_and_a_dead_port_is_unreachable_and_the_rest_are_kept(lab, direct, jax_job):
+    _, idle = python_server(lab, IDLE)
+    dead = free_port()
+
+    result = direct([*jax_job.addresses[:2], idle, f"127.0.0.1:{dead}"])
+
+    assert (result.status, result.outcomes) == (3, ["captured", "captured", "empty", "unreachable"]), result
+    assert "idle" in result.json["targets"][2]["message"]
+    assert f"jax.profiler.start_server({dead})" in result.json["targets"][3]["message"]
+    assert (result.json["attempts"], len(list(result.session.glob("*.xplane.pb")))) == (1, 2)
+
+
+def test_a_job_inside_its_own_trace_is_busy_and_undisturbed(lab, direct):
+    job, address = python_server(lab, TRACES_ITSELF)
+
+    result = direct([address])
+    (job.stem.parent / "go-on").touch()
+
+    assert (result.status, result.outcomes, result.json["path"]) == (1, ["busy"], None), result
+    assert not list((lab.folder / "logs/plugins/profile").iterdir())
+    assert job.wait() == 0, job.stderr
+    (own,) = job.stem.parent.glob("own/**/*.xplane.pb")
+    assert "the job's own event" in [event.name for event in events(own)]
+
+
+def test_ctrl_c_keeps_the_data_and_a_killed_command_frees_the_profiler(lab, direct, jax_job):
+    line = [
+        "capture",
+        "--service_addr",
+        jax_job.service_addr,
+        "--logdir",
+        "logs",
+        "--duration",
+        "5m",
+        "--json",
+    ]
+    for number in (signal.SIGINT, signal.SIGKILL):
+        running = lab.start(*line)
+        running.wait_to_say("recording")
+        time.sleep(1)
+        running.signal(number)
+        result = Outcome(running, 60)
+        if number == signal.SIGINT:
+            assert (result.status, result.outcomes) == (130, ["captured"] * 4), result
+            assert result.json["window"]["duration_ms"] < 60_000
+        wait_for(lambda: direct(jax_job.addresses).status == 0, "the profilers to be free", 30)
+
+
+def test_steps_gives_the_same_whole_steps_on_every_host_of_an_unchanged_job(lab):
+    job = JaxJob(lab, 3, "--input-ms", 80)
+    coordinator = Coordinator(lab)
+    coordinator.agents(job.addresses)
+
+    result = coordinator.capture("--steps", 5, "--attempts", 8)
+
+    common = result.json["common_steps"]
+    assert (result.status, common) == (0, list(range(common[0], common[-1] + 1))), result
+    for file in result.session.glob("*.xplane.pb"):
+        steps = {int(dict(event.stats)["step_num"]) for event in events(file) if event.name == "train"}
+        assert steps >= set(common)
+        assert 5 <= len(common) <= len(steps) <= 8
+    assert list(result.session.parent.iterdir()) == [result.session]
+
+
+def test_with_no_step_markers_steps_names_the_annotation_to_add(lab, direct):
+    job = JaxJob(lab, 1, "--no-step-markers")
+
+    result = direct(job.addresses, "--steps", 5, "--max-step-time", "500ms")
+
+    assert (result.status, result.json["reason"], result.json["path"]) == (1, "NoStepMarkers", None), result
+    assert "jax.profiler.StepTraceAnnotation" in result.json["message"]
