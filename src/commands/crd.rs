@@ -1,10 +1,17 @@
 //! `sliceprof crd`.
 
 use crate::exit::Exit;
+use crate::terminal;
+
+const AFTER_HELP: &str = "\
+Example, to install or upgrade them:
+  sliceprof crd | kubectl apply --server-side --force-conflicts -f -";
 
 #[derive(Debug, clap::Args)]
+#[command(after_help = AFTER_HELP)]
 pub struct Args {}
 
 pub fn run(_args: Args) -> anyhow::Result<Exit> {
-    anyhow::bail!("this build has no `crd`")
+    terminal::out(sliceprof_coordinator::kubernetes::definitions()?.trim_end());
+    Ok(Exit::Success)
 }
