@@ -2,6 +2,8 @@
 //!
 //! What each can honour is stated in [`sliceprof_core::spec::Abilities`], where requests are checked against it.
 
+mod nsys;
+mod pathways;
 mod xla;
 
 use std::sync::Arc;
@@ -16,12 +18,20 @@ use sliceprof_logdir::xspace::{Facts, Layout};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
+pub use self::nsys::Settings as NsysSettings;
+pub use self::pathways::Token as PathwaysToken;
+pub use self::xla::monitor;
 use crate::spool::{Draft, Spool};
 use crate::{Config, Fault};
 
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// What the backends need to know of this host.
 #[derive(Clone, Debug, Default)]
-pub struct Settings {}
+pub struct Settings {
+    pub pathways_token: PathwaysToken,
+    pub nsys: NsysSettings,
+}
 
 /// One profiler, found free and ready to record one window.
 #[async_trait::async_trait]
@@ -67,22 +77,28 @@ pub(crate) enum Recorded {
 
 pub(crate) struct Backends {
     xla: xla::Xla,
+    pathways: pathways::Pathways,
+    nsys: NsysSettings,
     /// Tasks that stop a profiler after its recording was dropped. The agent waits for them before it exits.
     cleanup: TaskTracker,
 }
 
 impl Backends {
     pub fn new(config: &Config) -> Self {
-        Self { xla: xla::Xla::new(config), cleanup: TaskTracker::new() }
+        Self {
+            xla: xla::Xla::new(config),
+            pathways: pathways::Pathways::new(config),
+            nsys: config.backends.nsys.clone(),
+            cleanup: TaskTracker::new(),
+        }
     }
 
     /// Checks that the profiler at `address` answers and is free, in bounded time.
     pub async fn prepare(&self, backend: Backend, address: &Address) -> Result<Prepared, Fault> {
         match backend {
             Backend::Xla => self.xla.prepare(address).await,
-            Backend::Pathways | Backend::Nsys => {
-                Err(Fault::failed(format!("this agent has no {backend} backend")))
-            }
+            Backend::Pathways => self.pathways.prepare(address).await,
+            Backend::Nsys => nsys::prepare(&self.nsys, address, &self.cleanup).await,
         }
     }
 
@@ -90,4 +106,10 @@ impl Backends {
         self.cleanup.close();
         self.cleanup.wait().await;
     }
+}
+
+/// Whether `address` is one of this host's or this pod's own. Only those can be bound, and nothing is sent.
+async fn is_this_host(address: &Address) -> bool {
+    let bind = tokio::net::UdpSocket::bind((address.host.as_str(), 0));
+    matches!(tokio::time::timeout(LOOKUP_TIMEOUT, bind).await, Ok(Ok(_)))
 }

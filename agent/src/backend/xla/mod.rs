@@ -1,5 +1,6 @@
 //! XLA's profiler server, which JAX, PyTorch/XLA and TensorFlow all embed.
 
+mod monitor;
 mod reply;
 mod rpc;
 
@@ -15,6 +16,7 @@ use sliceprof_proto::xla::{ProfileOptions, ProfileRequest, TerminateRequest};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+pub use self::monitor::monitor;
 use self::rpc::{Client, RpcError};
 use super::{Prepared, Profiler, Recorded, Take};
 use crate::clock::{Sampler, host_now};
@@ -105,8 +107,9 @@ async fn probe(client: &Client) -> Result<Option<Exchange>, Fault> {
                 )));
             }
             Err(error) => {
-                let message =
-                    format!("{address} answers, but not as a profiler server ({error}); check the port");
+                let message = format!(
+                    "{address} answers, but not as a profiler server ({error}); check the port, or for a Pathways job use --backend pathways"
+                );
                 return Err(Fault::new(Outcome::Unreachable, message));
             }
         }

@@ -1,0 +1,273 @@
+//! Nsight Systems: a session that the job opened with `nsys launch`, steered through the `nsys` command.
+//!
+//! Nothing listens on an nsys target's address. Its host must be this one, and its port picks the session.
+
+mod cli;
+mod report;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use sliceprof_core::time::human;
+use sliceprof_core::{Address, ClockOffset, Outcome};
+use tempfile::TempDir;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+
+use self::cli::{Cli, Listed};
+use self::report::Progress;
+use super::{Prepared, Profiler, Recorded, Take, is_this_host};
+use crate::Fault;
+
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+/// `nsys start` takes about 0.2 s. Hosts that take much longer than that no longer share a window.
+const SLOW_START: Duration = Duration::from_secs(1);
+const STOP_TRIES: u32 = 3;
+const STOP_PATIENCE: Duration = Duration::from_secs(4);
+/// A report that has not grown for this long, while nsys no longer claims to write it, will not be finished.
+const REPORT_STALL: Duration = Duration::from_secs(3);
+const REPORT_POLL: Duration = Duration::from_millis(250);
+/// How long to wait for a report that nobody wants, so as to remove it.
+const DISCARD_PATIENCE: Duration = Duration::from_secs(15);
+
+/// Set by the operator. A caller has no say in any of it.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub program: PathBuf,
+    /// A target's session name, in which `{port}` stands for the port of its address.
+    pub session: String,
+    pub start_args: Vec<OsString>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { program: "nsys".into(), session: "sliceprof-{port}".into(), start_args: Vec::new() }
+    }
+}
+
+pub async fn prepare(
+    settings: &Settings,
+    address: &Address,
+    cleanup: &TaskTracker,
+) -> Result<Prepared, Fault> {
+    if !is_this_host(address).await {
+        let message = format!(
+            "nsys reaches only sessions on its own host, and {address} is elsewhere; run an agent there \
+             (on Kubernetes, as a sidecar)"
+        );
+        return Err(Fault::new(Outcome::Unreachable, message));
+    }
+    let (cli, name) =
+        (Cli(settings.program.clone()), settings.session.replace("{port}", &address.port.to_string()));
+    let sessions = cli.sessions().await.map_err(Fault::failed)?;
+    let found =
+        sessions.iter().find(|session| session.name == name).ok_or_else(|| missing(&name, &sessions))?;
+    if !found.is_idle() {
+        return Err(busy(found));
+    }
+    // nsys itself writes the report, and TMPDIR is the one place that it is sure to share with us.
+    let scratch = TempDir::with_prefix("sliceprof-nsys-").map_err(|cause| {
+        Fault::failed(format!("cannot make a folder for the report: {cause}; check TMPDIR"))
+    })?;
+    let (id, start_args) = (found.id.clone(), settings.start_args.clone());
+    let session = Session { cli, id, name, start_args, scratch, cleanup: cleanup.clone() };
+    Ok(Prepared { profiler: Box::new(session), clock: ClockOffset::default(), round_trip: Duration::ZERO })
+}
+
+struct Session {
+    cli: Cli,
+    /// Commands use this and not the name. A restarted job has the same name, and a `start` that finds no
+    /// session opens one, which under that name would make the job's next launch fail.
+    id: String,
+    name: String,
+    start_args: Vec<OsString>,
+    scratch: TempDir,
+    cleanup: TaskTracker,
+}
+
+#[async_trait::async_trait]
+impl Profiler for Session {
+    async fn record(self: Box<Self>, take: Take<'_>) -> Result<(Recorded, Vec<String>), Fault> {
+        let Take { starts, duration, stopped, spool, received, .. } = take;
+        sleep_until(starts).await;
+        let abandoned = CancellationToken::new();
+        let cut_short = abandoned.child_token();
+        let _on_drop = abandoned.clone().drop_guard();
+
+        // A task of its own: whatever becomes of this future, a collection that was started is stopped.
+        let (spool, early_end) = (spool.clone(), cut_short.clone());
+        let mut recording = self.cleanup.clone().spawn(async move {
+            let mut warnings = Vec::new();
+            let _stops = self.collect(duration, early_end, &mut warnings).await?;
+            let given_up = async {
+                abandoned.cancelled().await;
+                sleep(DISCARD_PATIENCE).await;
+            };
+            let bytes = tokio::select! {
+                bytes = self.whole_report() => Some(bytes?).filter(|_| !abandoned.is_cancelled()),
+                () = given_up => None,
+            };
+            let bytes =
+                bytes.ok_or_else(|| Fault::new(Outcome::Cancelled, "the report is no longer wanted"))?;
+            received.store(bytes, Ordering::Relaxed);
+            let copy = tokio::task::spawn_blocking(move || report::copy_to(&spool, &self.report(), bytes));
+            Ok((Recorded::Opaque(copy.await.map_err(|cause| Fault::failed(cause.to_string()))??), warnings))
+        });
+        let recorded = tokio::select! {
+            recorded = &mut recording => recorded,
+            () = stopped => {
+                cut_short.cancel();
+                recording.await
+            }
+        };
+        recorded.unwrap_or_else(|cause| Err(Fault::failed(cause.to_string())))
+    }
+}
+
+/// `nsys stop` commands that may still be waiting for the report.
+type Stops = Vec<AbortOnDropHandle<Result<(), String>>>;
+
+impl Session {
+    fn report(&self) -> PathBuf {
+        self.scratch.path().join("report.nsys-rep")
+    }
+
+    async fn listed(&self) -> Result<Option<Listed>, String> {
+        Ok(self.cli.sessions().await?.into_iter().find(|session| session.id == self.id))
+    }
+
+    async fn collect(
+        &self,
+        duration: Duration,
+        cut_short: CancellationToken,
+        warnings: &mut Vec<String>,
+    ) -> Result<Stops, Fault> {
+        let (began, base) = (Instant::now(), self.report().with_extension(""));
+        let watchdog = self.cli.stop_if_we_die(&self.id, self.scratch.path());
+        let watchdog = watchdog.map_err(|cause| Fault::failed(format!("cannot run /bin/sh: {cause}")))?;
+        let collected = async {
+            match timeout(START_TIMEOUT, self.cli.start(&self.id, &base, &self.start_args)).await {
+                Ok(Ok(())) => {}
+                // If it is collecting now, that is somebody else's collection, and not ours to stop.
+                Ok(Err(cause)) => match self.listed().await {
+                    Ok(Some(session)) if !session.is_idle() => return Err(busy(&session)),
+                    _ => {
+                        return Err(Fault::failed(format!(
+                            "{cause}; check --nsys-start-arg and the job's log"
+                        )));
+                    }
+                },
+                Err(_) => {
+                    self.stop(warnings).await?;
+                    let message =
+                        format!("`nsys start` hung for {}; see the job's log", human(START_TIMEOUT));
+                    return Err(Fault::new(Outcome::TimedOut, message));
+                }
+            }
+            if began.elapsed() > SLOW_START {
+                warnings.push(format!(
+                    "nsys took {} to start, so its window is that late",
+                    human(began.elapsed())
+                ));
+            }
+            cut_short.run_until_cancelled(sleep(duration)).await;
+            self.stop(warnings).await
+        };
+        let collected = collected.await;
+        watchdog.dismiss();
+        collected
+    }
+
+    /// Returns once nothing is being collected. The report may still be on its way.
+    async fn stop(&self, warnings: &mut Vec<String>) -> Result<Stops, Fault> {
+        let (mut stops, mut cause) = (Stops::new(), String::new());
+        for tries in 0..STOP_TRIES {
+            let next_try = Instant::now() + STOP_PATIENCE;
+            let mut stop = AbortOnDropHandle::new(tokio::spawn(self.cli.clone().stop(self.id.clone())));
+            let answer = timeout(STOP_PATIENCE, &mut stop).await;
+            stops.push(stop);
+            let has_stopped = match (&answer, self.listed().await) {
+                (Ok(Ok(Ok(()))), _) => true,
+                (_, Ok(None)) => {
+                    warnings.push("the process ended during the window, so the report ends early".into());
+                    true
+                }
+                (_, Ok(Some(session))) => session.is_idle() || session.is_writing(),
+                (_, Err(_)) => false,
+            };
+            if has_stopped {
+                warnings.extend((tries > 0).then(|| format!("the window ran long: {cause}")));
+                return Ok(stops);
+            }
+            cause = if let Ok(Ok(Err(said))) = answer { said } else { "`nsys stop` hung".into() };
+            sleep_until(next_try).await;
+        }
+        let name = &self.name;
+        let message = format!(
+            "session {name} could not be stopped ({cause}), so it may still be collecting and slowing the job; \
+             run `nsys stop --session={name}` on its host"
+        );
+        tracing::warn!("{message}");
+        Err(Fault::new(Outcome::TimedOut, message))
+    }
+
+    /// Waits for as long as nsys makes progress. The caller holds the deadline.
+    async fn whole_report(&self) -> Result<u64, Fault> {
+        let (path, mut seen, mut last_progress) = (self.report(), Progress::Absent, Instant::now());
+        loop {
+            let now = report::progress(&path);
+            if let Progress::Whole(bytes) = now {
+                return Ok(bytes);
+            } else if std::mem::replace(&mut seen, now) != now {
+                last_progress = Instant::now();
+            } else if last_progress.elapsed() > REPORT_STALL {
+                match self.listed().await {
+                    Ok(Some(session)) if session.is_writing() => last_progress = Instant::now(),
+                    _ if report::progress(&path) != seen => {}
+                    listed => return Err(unfinished(seen, matches!(listed, Ok(None)), self.scratch.path())),
+                }
+            }
+            sleep(REPORT_POLL).await;
+        }
+    }
+}
+
+fn unfinished(progress: Progress, session_ended: bool, scratch: &Path) -> Fault {
+    let folder = scratch.parent().unwrap_or(scratch).display();
+    match progress {
+        _ if session_ended => Fault::new(
+            Outcome::Lost,
+            "the nsys session ended without a whole report; the process exited, restarted or was preempted",
+        ),
+        Progress::Absent => Fault::failed(format!(
+            "nsys wrote no report; check that the job runs as the agent's user and may write to {folder}"
+        )),
+        Progress::Partial(bytes) | Progress::Whole(bytes) => Fault::failed(format!(
+            "nsys left an unfinished report of {bytes} bytes; check for room in {folder}, or use a shorter window"
+        )),
+    }
+}
+
+fn missing(name: &str, sessions: &[Listed]) -> Fault {
+    let others: Vec<_> = sessions.iter().take(8).map(|session| session.name.as_str()).collect();
+    let others =
+        if others.is_empty() { String::new() } else { format!(" (there is: {})", others.join(", ")) };
+    let message = format!(
+        "there is no nsys session named {name}{others}; start the job with `nsys launch --session-new={name} \
+         PROGRAM`, as the same user and with the same TMPDIR ({})",
+        std::env::temp_dir().display()
+    );
+    Fault::new(Outcome::Unreachable, message)
+}
+
+fn busy(session: &Listed) -> Fault {
+    let Listed { name, state, .. } = session;
+    let message = format!(
+        "nsys session {name} is in use (state {state}); capture again when it is done, or end it with \
+         `nsys stop --session={name}`"
+    );
+    Fault::new(Outcome::Busy, message)
+}

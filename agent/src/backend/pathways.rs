@@ -1,0 +1,247 @@
+//! The HTTP server that pathwaysutils puts in place of XLA's. The job writes its own files, to Cloud Storage.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use reqwest::header::{AUTHORIZATION, HeaderValue};
+use reqwest::{Client, StatusCode};
+use serde_json::{Value, json};
+use sliceprof_core::time::{human, millis};
+use sliceprof_core::{Address, ClockOffset, Outcome, Refusal};
+use sliceprof_logdir::{Location, Logdir};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::{Prepared, Profiler, Recorded, Take, is_this_host};
+use crate::{Config, Fault, Placement};
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const LIST_TIMEOUT: Duration = Duration::from_secs(60);
+const LARGEST_REPLY: usize = 64 << 10;
+const LONGEST_DETAIL: usize = 500;
+/// A result is kept in the coordinator's state, so its list must stay short.
+const MOST_FILES: usize = 32;
+
+/// Where the server's bearer token comes from.
+#[derive(Clone, Debug, Default)]
+pub enum Token {
+    /// Read for each capture, so that it can be rotated.
+    File(PathBuf),
+    /// `PATHWAYS_PROFILING_AUTH_TOKEN`, as for the job itself. It need not be set.
+    #[default]
+    Environment,
+}
+
+impl Token {
+    const VARIABLE: &str = "PATHWAYS_PROFILING_AUTH_TOKEN";
+
+    pub fn check(&self) -> Result<(), Refusal> {
+        self.read().map(drop).map_err(Refusal::invalid)
+    }
+
+    fn read(&self) -> Result<Option<String>, String> {
+        let (text, source) = match self {
+            Self::Environment => (std::env::var(Self::VARIABLE).unwrap_or_default(), Self::VARIABLE.into()),
+            Self::File(path) => {
+                let source = format!("--pathways-token-file {}", path.display());
+                let text = std::fs::read_to_string(path);
+                (text.map_err(|cause| format!("cannot read {source}: {cause}"))?, source)
+            }
+        };
+        match text.trim_start_matches('\u{feff}').trim() {
+            "" if matches!(self, Self::Environment) => Ok(None),
+            token if !token.is_empty() && token.bytes().all(|b| (b' '..=b'~').contains(&b)) => {
+                Ok(Some(token.into()))
+            }
+            _ => Err(format!("{source} does not hold a token; it must be one line of ASCII")),
+        }
+    }
+}
+
+pub struct Pathways {
+    token: Token,
+    placement: Placement,
+}
+
+impl Pathways {
+    pub fn new(config: &Config) -> Self {
+        Self { token: config.backends.pathways_token.clone(), placement: config.placement }
+    }
+
+    /// A request with no fields records nothing, and the server checks the token before it misses them.
+    pub async fn prepare(&self, address: &Address) -> Result<Prepared, Fault> {
+        // A node's agent dials any tenant's pods, and none of them may learn another's token.
+        let is_trusted = self.placement != Placement::Kubernetes || is_this_host(address).await;
+        let token = if is_trusted { self.token.read().map_err(Fault::failed)? } else { None };
+        let server = Server { http: client()?, address: address.clone(), token };
+
+        let began = Instant::now();
+        let unreachable = |message| Err(Fault::new(Outcome::Unreachable, message));
+        match timeout(ANSWER_TIMEOUT, server.post(json!({}))).await {
+            Ok(Ok((StatusCode::UNPROCESSABLE_ENTITY, _))) => Ok(Prepared {
+                profiler: Box::new(server),
+                clock: ClockOffset::default(),
+                round_trip: began.elapsed(),
+            }),
+            Ok(Ok((StatusCode::UNAUTHORIZED, _))) if !is_trusted => Err(Fault::failed(format!(
+                "{address} wants a token, which an agent sends only within its own pod; run the agent as a sidecar"
+            ))),
+            Ok(Ok((StatusCode::UNAUTHORIZED, _))) => Err(server.unauthorized()),
+            Ok(Ok((status, _))) => unreachable(format!(
+                "{address} answers, but not as a Pathways profiler server (HTTP {status}); check the port"
+            )),
+            Ok(Err(error)) if error.is_connect() => unreachable(format!(
+                "cannot connect to {address}: {}; call pathwaysutils.initialize() and then \
+                 jax.profiler.start_server({}) in the job",
+                root_cause(&error),
+                address.port
+            )),
+            Ok(Err(error)) => unreachable(format!(
+                "{address} answers, but not as a Pathways profiler server ({}); without Pathways, use --backend xla",
+                root_cause(&error)
+            )),
+            Err(_) => unreachable(format!(
+                "{address} did not answer in {}; check the firewall, and that the process is not frozen",
+                human(ANSWER_TIMEOUT)
+            )),
+        }
+    }
+}
+
+/// The token goes to the address that was named and nowhere else: no proxy, no redirect.
+fn client() -> Result<Client, Fault> {
+    let builder = Client::builder()
+        .no_proxy()
+        .redirect(reqwest::redirect::Policy::none())
+        // The server speaks no TLS, and the host may have no certificates to load.
+        .tls_certs_only([])
+        // It closes idle connections after 5 s, and a request that meets the close cannot be sent again.
+        .pool_max_idle_per_host(0)
+        .connect_timeout(ANSWER_TIMEOUT)
+        .tcp_keepalive(Duration::from_secs(10));
+    builder.build().map_err(|cause| Fault::failed(format!("cannot make an HTTP client: {cause}")))
+}
+
+struct Server {
+    http: Client,
+    address: Address,
+    token: Option<String>,
+}
+
+/// Nothing can end a window early. The server ends it on its own timer, whether or not we still listen.
+#[async_trait::async_trait]
+impl Profiler for Server {
+    async fn record(self: Box<Self>, take: Take<'_>) -> Result<(Recorded, Vec<String>), Fault> {
+        let Take { order, target, starts, duration, .. } = take;
+        // The reply names no files, so each window gets a folder of its own to list.
+        let folder = format!("{}/pathways/{}/{target}", order.logdir.trim_end_matches('/'), order.session);
+        sleep_until(starts).await;
+        let began = Instant::now();
+        let reply = self.post(json!({"duration_ms": millis(duration), "repository_path": folder})).await;
+        let (status, detail) = reply.map_err(|error| {
+            let message = format!(
+                "{} went away during the window ({}); the process exited, restarted or was preempted",
+                self.address,
+                root_cause(&error)
+            );
+            Fault::new(Outcome::Lost, message)
+        })?;
+        if status != StatusCode::OK {
+            return Err(self.refused(status, &detail, began.elapsed() < duration));
+        }
+        written_to(&folder).await
+    }
+}
+
+impl Server {
+    /// Gives the status, and the server's explanation if it has one.
+    async fn post(&self, body: Value) -> reqwest::Result<(StatusCode, String)> {
+        let mut request = self.http.post(format!("http://{}/profiling", self.address)).json(&body);
+        let header =
+            self.token.as_ref().and_then(|token| HeaderValue::try_from(format!("Bearer {token}")).ok());
+        if let Some(mut header) = header {
+            header.set_sensitive(true);
+            request = request.header(AUTHORIZATION, header);
+        }
+        let (mut response, mut reply) = (request.send().await?, Vec::new());
+        while reply.len() < LARGEST_REPLY
+            && let Some(chunk) = response.chunk().await?
+        {
+            reply.extend(chunk);
+        }
+        let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
+        let mut detail = reply.get("detail").and_then(Value::as_str).unwrap_or("no reason given").to_owned();
+        if let Some(token) = &self.token {
+            detail = detail.replace(token, "[token]");
+        }
+        Ok((response.status(), detail.chars().take(LONGEST_DETAIL).collect()))
+    }
+
+    fn refused(&self, status: StatusCode, detail: &str, before_the_end: bool) -> Fault {
+        let address = &self.address;
+        let is_busy =
+            ["already being taken", "already been started"].iter().any(|text| detail.contains(text));
+        match status {
+            StatusCode::UNAUTHORIZED => self.unauthorized(),
+            StatusCode::CONFLICT if is_busy => Fault::new(
+                Outcome::Busy,
+                format!("another trace is being taken at {address}; capture again when it ends"),
+            ),
+            StatusCode::INTERNAL_SERVER_ERROR if before_the_end => Fault::new(
+                Outcome::Busy,
+                format!(
+                    "{address} would not start (HTTP 500), which from pathwaysutils up to 0.1.11 usually means that \
+                     another trace is being taken; capture again when it ends, or see the job's log"
+                ),
+            ),
+            StatusCode::BAD_REQUEST => Fault::failed(format!(
+                "{address} refuses the logdir: {detail}; choose one under the job's \
+                 PATHWAYS_PROFILING_ALLOWED_GCS_BUCKETS"
+            )),
+            _ => Fault::failed(format!(
+                "the profiler at {address} failed (HTTP {}): {detail}; see the job's log, and check that the job \
+                 may write to the logdir",
+                status.as_u16()
+            )),
+        }
+    }
+
+    fn unauthorized(&self) -> Fault {
+        let cause = if self.token.is_some() { "refuses our token" } else { "wants a token" };
+        Fault::failed(format!(
+            "{} {cause}; give the job's own in {} or --pathways-token-file, where the agent or the direct capture runs",
+            self.address,
+            Token::VARIABLE
+        ))
+    }
+}
+
+async fn written_to(folder: &str) -> Result<(Recorded, Vec<String>), Fault> {
+    let list = async {
+        let location = Location::parse(folder).map_err(|cause| cause.message)?;
+        let listed = async { Logdir::open(location)?.list(MOST_FILES + 1).await };
+        listed.await.map_err(|cause| cause.to_string())
+    };
+    let listed =
+        timeout(LIST_TIMEOUT, list).await.unwrap_or_else(|_| Err("the bucket does not answer".into()));
+    let (mut found, warning) = match listed {
+        Ok(found) if found.iter().all(|(_, bytes)| *bytes == 0) => {
+            let message = format!(
+                "the job reported success but wrote nothing to {folder}; check its log, and that it may write there"
+            );
+            return Err(Fault::new(Outcome::Empty, message));
+        }
+        Ok(found) if found.len() > MOST_FILES => {
+            (found, Some(format!("only the first {MOST_FILES} files of {folder} are listed")))
+        }
+        Ok(found) => (found, None),
+        Err(cause) => (Vec::new(), Some(format!("the job wrote to {folder}, which is unchecked: {cause}"))),
+    };
+    found.truncate(MOST_FILES);
+    let bytes = found.iter().map(|(_, bytes)| *bytes).fold(0, u64::saturating_add);
+    let files = found.into_iter().map(|(url, _)| url).collect();
+    Ok((Recorded::Elsewhere { files, bytes }, Vec::from_iter(warning)))
+}
+
+fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
