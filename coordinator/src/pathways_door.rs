@@ -1,12 +1,116 @@
-//! `POST /profiling`, as a Pathways job serves it.
+//! `POST /profiling`, as a Pathways job serves it, so that pathwaysutils' client captures a whole slice.
 
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{DefaultBodyLimit, FromRequest, Request};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
+use serde_json::json;
+use sliceprof_core::capture::View;
+use sliceprof_core::spec::{JobRef, Length};
+use sliceprof_core::{Outcome, Refusal, RefusalKind, Spec, State};
+use tokio::time::timeout;
 use tonic::service::Routes;
 
+use crate::access::Presented;
+use crate::engine::Submission;
 use crate::service::Service;
 
-#[derive(Clone, Debug)]
-pub struct Settings {}
+const LARGEST_BODY: usize = 16 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) fn add_routes(routes: Routes, _service: Service, _settings: Settings) -> Routes {
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The request has no field for a job, so the operator names the one that it captures.
+    pub job: JobRef,
+}
+
+/// Pathways ignores other fields. Here an option that would have no effect is refused.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Asked {
+    duration_ms: u64,
+    repository_path: String,
+}
+
+/// An error in the shape that Pathways gives it.
+struct Problem(StatusCode, String);
+
+pub(crate) fn add_routes(mut routes: Routes, service: Service, settings: Settings) -> Routes {
+    let door =
+        axum::routing::post(async move |request: Request| capture(&service, settings.job, request).await);
+    let router = routes.axum_router_mut();
+    *router = std::mem::take(router).route("/profiling", door.layer(DefaultBodyLimit::max(LARGEST_BODY)));
     routes
+}
+
+/// Answers when the capture has ended. If the caller hangs up it goes on, as on Pathways.
+async fn capture(service: &Service, job: JobRef, request: Request) -> Result<Response, Problem> {
+    let presented = Presented::in_http(request.headers(), request.extensions());
+    let caller = service.access.caller(&presented).await?;
+    caller.check(&job).await?;
+
+    let unreadable = |cause: String| {
+        let shape = r#"send JSON: {"duration_ms": 2000, "repository_path": "gs://BUCKET/PREFIX"}"#;
+        Problem(StatusCode::UNPROCESSABLE_ENTITY, format!("{cause}; {shape}"))
+    };
+    let Json(asked) = timeout(BODY_TIMEOUT, Json::<Asked>::from_request(request, &()))
+        .await
+        .map_err(|_| unreadable("the body did not arrive".into()))?
+        .map_err(|rejection| unreadable(rejection.body_text()))?;
+
+    let spec = Spec {
+        length: Length::Duration(Duration::from_millis(asked.duration_ms)),
+        logdir: Some(asked.repository_path.trim().into()),
+        ..Spec::new(job)
+    };
+    let submission = Submission { caller: caller.name, request_id: None, trigger: None, spec };
+    let id = service.engine.create(submission).await?;
+    Ok(verdict(service.engine.ended(&id).await?))
+}
+
+/// The client reads nothing but the status, so 200 is kept for a capture of every host.
+fn verdict(View { manifest, path, .. }: View) -> Response {
+    let mut body = json!({"id": manifest.id, "state": manifest.state, "path": path});
+    if manifest.state == State::Succeeded {
+        body["response"] = "profiling completed".into();
+        return Json(body).into_response();
+    }
+    let mut detail = manifest.message.unwrap_or_default();
+    if let Some(target) = manifest.targets.iter().find(|target| !target.outcome.is_good()) {
+        detail +=
+            &format!("; {} is {}: {}", target.name, target.outcome, target.message.as_deref().unwrap_or(""));
+    }
+    body["detail"] = detail.into();
+    let is_busy = path.is_none() && manifest.targets.iter().any(|target| target.outcome == Outcome::Busy);
+    (if is_busy { StatusCode::CONFLICT } else { StatusCode::BAD_GATEWAY }, Json(body)).into_response()
+}
+
+impl From<Refusal> for Problem {
+    fn from(refusal: Refusal) -> Self {
+        let status = match refusal.kind {
+            RefusalKind::Invalid => StatusCode::BAD_REQUEST,
+            RefusalKind::Unauthenticated => StatusCode::UNAUTHORIZED,
+            RefusalKind::Forbidden => StatusCode::FORBIDDEN,
+            RefusalKind::NotFound => StatusCode::NOT_FOUND,
+            RefusalKind::Conflict | RefusalKind::Precondition => StatusCode::CONFLICT,
+            RefusalKind::Limit => StatusCode::TOO_MANY_REQUESTS,
+            RefusalKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self(status, refusal.message)
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let Self(status, mut detail) = self;
+        let needs_token = status == StatusCode::UNAUTHORIZED;
+        if needs_token {
+            detail += " (collect_profile takes its token from PATHWAYS_PROFILING_AUTH_TOKEN)";
+        }
+        let challenge = needs_token.then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        (status, challenge, Json(json!({"detail": detail}))).into_response()
+    }
 }

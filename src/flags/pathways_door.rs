@@ -1,12 +1,19 @@
 //! The coordinator's `POST /profiling`.
 
+use sliceprof_coordinator::pathways_door::Settings;
 use sliceprof_core::Refusal;
+use sliceprof_core::spec::JobRef;
 
 #[derive(Clone, Debug, clap::Args)]
-pub struct PathwaysDoorFlags {}
+#[command(next_help_heading = "Pathways")]
+pub struct PathwaysDoorFlags {
+    /// Also serve POST /profiling, so that pathwaysutils' collect_profile captures all of this job
+    #[arg(long, value_name = "JOB")]
+    pathways_door: Option<JobRef>,
+}
 
 impl PathwaysDoorFlags {
-    pub fn settings(&self) -> Result<Option<sliceprof_coordinator::pathways_door::Settings>, Refusal> {
-        Ok(None)
+    pub fn settings(&self) -> Result<Option<Settings>, Refusal> {
+        Ok(self.pathways_door.clone().map(|job| Settings { job }))
     }
 }
