@@ -3,7 +3,9 @@
 use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
+use sliceprof_core::Refusal;
 
+use crate::capture_tpu_profile;
 use crate::commands::{
     agent, capture, compare, coordinator, crd, doctor, export, fetch, query, report, schedule, steer,
 };
@@ -18,6 +20,9 @@ Examples:
 
 Every flag works with - and with _. Exit status: 0 all captured, 1 failed, 2 bad request, 3 partial,
 4 regression, 130 interrupted.";
+
+/// The switches of capture_tpu_profile.
+const NEGATABLE: [&str; 2] = ["include-dataset-ops", "display-timestamp"];
 
 /// Profile every host of a training job over the same instant.
 #[derive(Debug, Parser)]
@@ -67,8 +72,16 @@ pub enum Command {
 
 impl Cli {
     /// Exits with 2 on bad usage.
-    pub fn from_args(args: impl IntoIterator<Item = OsString>) -> Self {
-        Self::parse_from(with_hyphens(args))
+    pub fn from_args(args: Vec<OsString>) -> Result<Self, Refusal> {
+        if !args.first().is_some_and(|program| capture_tpu_profile::is_our_name(program)) {
+            return Ok(Self::parse_from(with_hyphens(args)));
+        }
+        let mut cli =
+            Self::parse_from(with_hyphens(capture_tpu_profile::from_absl(args.into_iter().skip(1))?));
+        if let Command::Capture(args) = &mut cli.command {
+            capture_tpu_profile::apply_defaults(&mut args.target.spec);
+        }
+        Ok(cli)
     }
 }
 
@@ -95,7 +108,7 @@ impl Command {
     }
 }
 
-/// Turns `--service_addr=a_b` into `--service-addr=a_b`.
+/// Turns `--service_addr=a_b` into `--service-addr=a_b`, and absl's `--noflag` into `--flag=false`.
 fn with_hyphens(args: impl IntoIterator<Item = OsString>) -> impl Iterator<Item = OsString> {
     let mut past_flags = false;
     args.into_iter().map(move |arg| {
@@ -103,7 +116,11 @@ fn with_hyphens(args: impl IntoIterator<Item = OsString>) -> impl Iterator<Item 
         match arg.to_str().filter(|text| text.starts_with("--") && !past_flags) {
             Some(text) => {
                 let (flag, value) = text.split_at(text.find('=').unwrap_or(text.len()));
-                format!("{}{value}", flag.replace('_', "-")).into()
+                let flag = flag.replace('_', "-");
+                match flag.strip_prefix("--no").filter(|name| value.is_empty() && NEGATABLE.contains(name)) {
+                    Some(name) => format!("--{name}=false").into(),
+                    None => format!("{flag}{value}").into(),
+                }
             }
             None => arg,
         }

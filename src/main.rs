@@ -1,5 +1,6 @@
 //! The one binary: flags and terminal output. The work is done by the crates beside it.
 
+mod capture_tpu_profile;
 mod cli;
 mod client;
 mod commands;
@@ -8,8 +9,10 @@ mod exit;
 mod fetching;
 mod flags;
 mod follow;
+mod gcp;
 mod interrupts;
 mod logging;
+mod monitor;
 mod terminal;
 
 use std::process::ExitCode;
@@ -18,8 +21,7 @@ use crate::cli::{Cli, Command};
 use crate::exit::Exit;
 
 fn main() -> ExitCode {
-    let cli = Cli::from_args(std::env::args_os());
-    let result = run(cli);
+    let result = Cli::from_args(std::env::args_os().collect()).map_err(Into::into).and_then(run);
     result.unwrap_or_else(|error| Exit::after(&error)).into()
 }
 

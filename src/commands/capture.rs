@@ -12,6 +12,7 @@ use super::series::SeriesFlags;
 use crate::exit::Exit;
 use crate::flags::target::{Route, TargetFlags};
 use crate::interrupts::Interrupts;
+use crate::monitor::MonitorFlags;
 use crate::terminal::{self, Audience, Progress};
 use crate::{fetching, follow};
 
@@ -23,6 +24,7 @@ Examples:
   sliceprof capture --service_addr host-0:9012,host-1:9012 --logdir logs --duration 2s
   sliceprof capture --coordinator http://127.0.0.1:7450 --job train --steps 5 --logdir logs
   sliceprof capture --service_addr localhost:9012 --logdir gs://bucket/run --automatic 10 60
+  sliceprof capture --tpu my-tpu --ports 9012 --logdir logs
 
 The first Ctrl-C ends the window early and keeps the data; a second cancels.";
 
@@ -42,14 +44,22 @@ pub struct Args {
     #[arg(long, value_name = "TEXT", conflicts_with_all = ["automatic", "interactive"])]
     request_id: Option<String>,
     #[command(flatten)]
-    target: TargetFlags,
+    pub target: TargetFlags,
     #[command(flatten)]
     series: SeriesFlags,
+    #[command(flatten)]
+    monitor: MonitorFlags,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let series = args.series.checked()?;
     args.check()?;
+    if args.monitor.is_wanted() {
+        let (monitor, interrupts) = (args.monitor.checked(&args.target).await?, Interrupts::catch()?);
+        let sample =
+            async || Ok(interrupts.unless(1, monitor.run(args.json)).await.unwrap_or(Exit::Interrupted));
+        return series.run(&interrupts, sample).await;
+    }
     let route = args.target.route().await?;
     let result = async {
         if args.export.is_some() && route.spec.backend != Backend::Xla {
@@ -70,6 +80,8 @@ impl Args {
             "--detach and --request-id need a coordinator: a direct capture lives only as long as this command"
         } else if self.detach && logdir.is_some_and(|logdir| !Location::is_url(logdir)) {
             "--detach cannot fill a folder on this machine; leave --logdir out, and `sliceprof fetch` the capture later"
+        } else if self.export.is_some() && self.monitor.is_wanted() {
+            "monitoring records no trace, so there is nothing to --export"
         } else if self.export.is_some() && logdir.is_none() {
             "--export reads the session, so it needs a --logdir"
         } else {

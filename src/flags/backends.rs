@@ -1,12 +1,60 @@
 //! What the Pathways and Nsight backends need to know of this host.
 
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use sliceprof_agent::backend::{NsysSettings, PathwaysToken, Settings};
 use sliceprof_core::Refusal;
+use sliceprof_core::spec::Backend;
 
 #[derive(Clone, Debug, clap::Args)]
-pub struct BackendFlags {}
+#[command(next_help_heading = "Pathways and Nsight on this host")]
+pub struct BackendFlags {
+    /// A file that holds the Pathways server's token [default: $PATHWAYS_PROFILING_AUTH_TOKEN]
+    #[arg(long, value_name = "FILE")]
+    pathways_token_file: Option<PathBuf>,
+    /// The nsys that launched the job [default: the one on PATH]
+    #[arg(long, value_name = "PROGRAM")]
+    nsys: Option<PathBuf>,
+    /// A target's nsys session; {port} is its address's port [default: sliceprof-{port}]
+    #[arg(long, value_name = "NAME")]
+    nsys_session: Option<String>,
+    /// One more argument for `nsys start`, as in --nsys-start-arg=--sample=none; may be repeated
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    nsys_start_arg: Vec<OsString>,
+}
 
 impl BackendFlags {
-    pub fn settings(&self) -> Result<sliceprof_agent::backend::Settings, Refusal> {
-        Ok(Default::default())
+    pub fn settings(&self) -> Result<Settings, Refusal> {
+        let pathways_token = self.pathways_token_file.clone().map(PathwaysToken::File).unwrap_or_default();
+        if self.pathways_token_file.is_some() {
+            pathways_token.check()?;
+        }
+        let usual = NsysSettings::default();
+        let nsys = NsysSettings {
+            program: self.nsys.clone().unwrap_or(usual.program),
+            session: self.nsys_session.clone().unwrap_or(usual.session),
+            start_args: self.nsys_start_arg.clone(),
+        };
+        Ok(Settings { pathways_token, nsys })
+    }
+
+    /// Refuses flags that would have no effect. `driven_here` is the backend that this very process drives.
+    pub fn check_used(&self, driven_here: Option<Backend>) -> Result<(), Refusal> {
+        let flags = [
+            ("--pathways-token-file", self.pathways_token_file.is_some(), Backend::Pathways),
+            ("--nsys", self.nsys.is_some(), Backend::Nsys),
+            ("--nsys-session", self.nsys_session.is_some(), Backend::Nsys),
+            ("--nsys-start-arg", !self.nsys_start_arg.is_empty(), Backend::Nsys),
+        ];
+        match flags.into_iter().find(|(_, is_given, backend)| *is_given && driven_here != Some(*backend)) {
+            None => Ok(()),
+            Some((flag, _, backend)) if driven_here.is_some() => {
+                Err(Refusal::invalid(format!("{flag} has no effect without --backend {backend}")))
+            }
+            Some((flag, ..)) => Err(Refusal::invalid(format!(
+                "{flag} has no effect with --job, because the agents drive the profilers; give it to `sliceprof agent`"
+            ))),
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Groups of flags that several commands share, each turned into a plain value at the edge.
 
+pub mod addresses;
 pub mod backends;
 pub mod connection;
 pub mod injob;

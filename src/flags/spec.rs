@@ -40,13 +40,13 @@ pub struct SpecFlags {
     /// Wait this long for all of the job's hosts to be there
     #[arg(long, value_parser = parse_duration, value_name = "TIME", help_heading = "Hosts")]
     wait_for_job: Option<Duration>,
-    /// The profiler ports of a Kubernetes workload's pods [default: as the pods say]
-    #[arg(long, value_delimiter = ',', value_name = "PORT", help_heading = "Hosts")]
-    ports: Vec<u16>,
+    /// The profiler ports on each pod of a Kubernetes workload, or each worker of a TPU
+    #[arg(long, value_delimiter = ',', value_name = "PORT,…", help_heading = "Hosts")]
+    pub ports: Vec<u16>,
 
-    /// xla, pathways or nsys
+    /// xla (JAX, PyTorch/XLA, TensorFlow), pathways or nsys
     #[arg(long, default_value = "xla", value_parser = parse_backend, value_name = "NAME", help_heading = "Profiler")]
-    backend: Backend,
+    pub backend: Backend,
     /// 0 off, 1 the job's own annotations, 2 also ops, 3 also cheap ops [default: 2]
     #[arg(long, value_name = "LEVEL", help_heading = "Profiler")]
     host_tracer_level: Option<u32>,
@@ -67,7 +67,7 @@ pub struct SpecFlags {
     advanced: Vec<(String, Setting)>,
 }
 
-fn truth() -> clap::builder::BoolishValueParser {
+pub fn truth() -> clap::builder::BoolishValueParser {
     clap::builder::BoolishValueParser::new()
 }
 
@@ -76,6 +76,10 @@ fn parse_backend(text: &str) -> Result<Backend, &'static str> {
 }
 
 impl SpecFlags {
+    pub fn has_length(&self) -> bool {
+        self.duration.is_some() || self.duration_ms.is_some() || self.steps.is_some() || self.open_ended
+    }
+
     pub fn spec(&self, job: JobRef) -> Result<Spec, Refusal> {
         let from_millis = |millis: i64| {
             let negative = |_| {

@@ -1,9 +1,12 @@
 //! Which job to profile and where its traces go: directly by its addresses, or by name through a coordinator.
 
+use std::convert::Infallible;
+
 use sliceprof_core::spec::{JobRef, Limits};
 use sliceprof_core::{Address, Refusal, Spec};
 use sliceprof_logdir::{Location, Logdir};
 
+use super::addresses::AddressFlags;
 use super::backends::BackendFlags;
 use super::connection::ConnectionFlags;
 use super::spec::SpecFlags;
@@ -11,23 +14,32 @@ use crate::client::Client;
 use crate::direct::{self, BuiltIn};
 use crate::fetching::writable_logdir;
 
+pub const HEADING: &str = "What to capture, and where to";
+
 #[derive(Clone, Debug, clap::Args)]
 pub struct TargetFlags {
-    /// Profiler servers to capture directly, with nothing installed on their hosts
-    #[arg(long, value_name = "HOST:PORT,…", conflicts_with = "job")]
-    service_addr: Option<String>,
     /// A job to capture through --coordinator: NAME, or NAMESPACE/KIND/NAME on Kubernetes
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", help_heading = HEADING)]
     job: Option<JobRef>,
     /// A folder on this machine, gs://… or s3://… [default with --job: the coordinator's own]
-    #[arg(long, value_name = "DIR|URL")]
+    #[arg(long, value_parser = expand_home, value_name = "DIR|URL", help_heading = HEADING)]
     pub logdir: Option<String>,
     #[command(flatten)]
     pub spec: SpecFlags,
     #[command(flatten)]
-    backends: BackendFlags,
-    #[command(flatten)]
     connection: ConnectionFlags,
+    #[command(flatten)]
+    addresses: AddressFlags,
+    #[command(flatten)]
+    pub backends: BackendFlags,
+}
+
+/// A shell leaves the `~` of `--logdir=~/logs` as it is.
+fn expand_home(text: &str) -> Result<String, Infallible> {
+    Ok(match text.strip_prefix("~/").zip(std::env::home_dir()) {
+        Some((rest, home)) => home.join(rest).to_string_lossy().into(),
+        None => text.into(),
+    })
 }
 
 /// A checked request, and the way to a coordinator that will take it.
@@ -45,25 +57,28 @@ impl TargetFlags {
     }
 
     pub async fn route(&self) -> anyhow::Result<Route> {
-        match (&self.job, &self.service_addr) {
-            (Some(job), _) => self.through_coordinator(job.clone()).await,
-            (None, Some(list)) => self.direct(&Address::parse_list(list)?).await,
-            (None, None) => Err(Refusal::invalid(
-                "nothing to capture; give --service_addr HOST:PORT, or --coordinator and --job",
-            )
-            .into()),
+        self.backends.check_used(self.is_direct().then_some(self.spec.backend))?;
+        match &self.job {
+            Some(job) => self.through_coordinator(job.clone()).await,
+            None => self.direct().await,
         }
     }
 
-    async fn direct(&self, addresses: &[Address]) -> anyhow::Result<Route> {
-        let spec = self.spec.spec(JobRef::Named(direct::JOB.into()))?;
+    /// The servers of a direct capture.
+    pub async fn addresses(&self) -> Result<Vec<Address>, Refusal> {
+        self.addresses.resolve(&self.spec.ports, self.spec.backend).await
+    }
+
+    async fn direct(&self) -> anyhow::Result<Route> {
+        // The ports go into the addresses.
+        let spec = Spec { ports: Vec::new(), ..self.spec.spec(JobRef::Named(direct::JOB.into()))? };
         spec.validate(&Limits::default())?;
+        let (addresses, backends) = (self.addresses().await?, self.backends.settings()?);
         let logdir =
             self.logdir.as_ref().ok_or_else(|| Refusal::invalid("no logdir is given; add --logdir DIR"))?;
         spec.backend.check_logdir(logdir)?;
         let logdir = writable_logdir(logdir).await?;
-        let (built_in, client) =
-            BuiltIn::start(addresses, logdir.location(), self.backends.settings()?).await?;
+        let (built_in, client) = BuiltIn::start(&addresses, logdir.location(), backends).await?;
         Ok(Route { client, spec, fetch_to: None, built_in: Some(built_in) })
     }
 

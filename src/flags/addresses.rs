@@ -1,0 +1,148 @@
+//! The profiler servers of a direct capture: as typed, or those of a TPU. The rules are capture_tpu_profile's.
+
+use std::collections::HashSet;
+
+use sliceprof_core::spec::Backend;
+use sliceprof_core::{Address, Refusal};
+
+use crate::gcp::metadata::Metadata;
+use crate::gcp::tpu_api::TpuApi;
+use crate::terminal;
+
+/// TensorFlow's TPU runtime, and the profiler beside it.
+const RUNTIME_PORT: u16 = 8470;
+const RUNTIME_PROFILER_PORT: u16 = 8466;
+/// What the frameworks' guides have a job open.
+const JOB_PROFILER_PORT: u16 = 9012;
+const MOST_PORTS: usize = 16;
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Cloud TPU")]
+#[group(id = "direct_target", conflicts_with = "job")]
+pub struct AddressFlags {
+    /// Profiler servers to capture directly, with nothing installed on their hosts
+    #[arg(long, value_name = "HOST:PORT,…", help_heading = super::target::HEADING)]
+    service_addr: Option<String>,
+    /// Every worker of this TPU, on port 8466 unless --ports; for multislice, list each slice's TPU
+    #[arg(long, value_name = "NAME,…")]
+    tpu: Option<String>,
+    /// The zone of --tpu [default: this VM's]
+    #[arg(long, value_name = "ZONE")]
+    tpu_zone: Option<String>,
+    /// The project of --tpu [default: this VM's]
+    #[arg(long, value_name = "PROJECT")]
+    gcp_project: Option<String>,
+    /// Every worker of the slice that this VM is in, on port 9012 unless --ports
+    #[arg(long, conflicts_with_all = ["service_addr", "tpu", "tpu_zone", "gcp_project"])]
+    tpu_vm: bool,
+    /// Only these workers; one without a port takes that of --service-addr, or the TPU's
+    #[arg(long, value_name = "HOST[:PORT],…")]
+    workers_list: Option<String>,
+}
+
+impl AddressFlags {
+    pub async fn resolve(&self, ports: &[u16], backend: Backend) -> Result<Vec<Address>, Refusal> {
+        check_ports(ports)?;
+        let (mut addresses, ports) = self.all_workers(ports).await?;
+        if let Some(list) = given(&self.workers_list) {
+            addresses = on_ports(items(list), &ports)?;
+        }
+        if backend == Backend::Xla && addresses.iter().any(|address| address.port == RUNTIME_PORT) {
+            terminal::note(&format!(
+                "port {RUNTIME_PORT} is the TPU runtime's; using its profiler's, {RUNTIME_PROFILER_PORT}"
+            ));
+            let runtimes = addresses.iter_mut().filter(|address| address.port == RUNTIME_PORT);
+            runtimes.for_each(|address| address.port = RUNTIME_PROFILER_PORT);
+        }
+        let mut seen = HashSet::new();
+        addresses.retain(|address| seen.insert(address.clone()));
+        if addresses.is_empty() {
+            return Err(Refusal::invalid("the list names no worker; give at least one"));
+        }
+        Ok(addresses)
+    }
+
+    /// Also gives the ports for a host that is listed without one.
+    async fn all_workers(&self, ports: &[u16]) -> Result<(Vec<Address>, Vec<u16>), Refusal> {
+        let tpu = given(&self.tpu);
+        if let Some(list) = given(&self.service_addr).or(tpu.filter(|tpu| tpu.starts_with("grpc://"))) {
+            if !ports.is_empty() {
+                return Err(Refusal::invalid(
+                    "--ports has no effect on addresses, which have their own; leave it out",
+                ));
+            } else if tpu.is_some_and(|tpu| tpu != list) {
+                terminal::note("both --service_addr and --tpu are given; using --service_addr");
+            } else if given(&self.tpu_zone).or(given(&self.gcp_project)).is_some() {
+                terminal::note("--tpu_zone and --gcp_project are not needed with addresses");
+            }
+            let addresses = Address::parse_list(list)?;
+            let port = Vec::from_iter(addresses.first().map(|address| address.port));
+            return Ok((addresses, port));
+        }
+        let (hosts, usual_port) = match tpu {
+            Some(names) => {
+                let api = TpuApi::open(given(&self.gcp_project), given(&self.tpu_zone)).await?;
+                let slices =
+                    futures::future::try_join_all(items(names).map(|name| api.workers(name))).await?;
+                (slices.concat(), RUNTIME_PROFILER_PORT)
+            }
+            None if self.tpu_vm => {
+                let advise = |refusal: Refusal| Refusal {
+                    message: format!("{refusal}; use --tpu NAME or --service_addr in place of --tpu-vm"),
+                    ..refusal
+                };
+                (Metadata::new()?.workers().await.map_err(advise)?, JOB_PROFILER_PORT)
+            }
+            None => {
+                return Err(Refusal::invalid(
+                    "nothing to capture; give --service_addr HOST:PORT, --tpu NAME, or --coordinator and --job",
+                ));
+            }
+        };
+        let ports = if ports.is_empty() { vec![usual_port] } else { ports.to_vec() };
+        Ok((on_ports(hosts.iter().map(String::as_str), &ports)?, ports))
+    }
+}
+
+pub fn check_ports(ports: &[u16]) -> Result<(), Refusal> {
+    let distinct: HashSet<_> = ports.iter().filter(|port| **port != 0).collect();
+    if distinct.len() == ports.len() && ports.len() <= MOST_PORTS {
+        return Ok(());
+    }
+    Err(Refusal::invalid(format!("--ports takes at most {MOST_PORTS} different ports, each from 1 to 65535")))
+}
+
+/// Scripts pass an unset variable as an empty value.
+fn given(flag: &Option<String>) -> Option<&str> {
+    flag.as_deref().map(str::trim).filter(|text| !text.is_empty())
+}
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
+}
+
+/// A worker with a port is one address; a bare host is one for each of `ports`.
+fn on_ports<'a>(workers: impl Iterator<Item = &'a str>, ports: &[u16]) -> Result<Vec<Address>, Refusal> {
+    let expand = |worker: &str| {
+        let worker = worker.trim_start_matches("grpc://");
+        match worker.contains(':') && !worker.ends_with(']') {
+            true => vec![worker.parse()],
+            false => ports.iter().map(|port| format!("{worker}:{port}").parse()).collect(),
+        }
+    };
+    workers.flat_map(expand).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_bare_hosts_take_the_ports() {
+        let addresses = on_ports(items("a, grpc://b,c:7 [::1],[::2]:7"), &[1, 2]).unwrap();
+        assert_eq!(
+            addresses.iter().map(Address::to_string).collect::<Vec<_>>(),
+            ["a:1", "a:2", "b:1", "b:2", "c:7", "[::1]:1", "[::1]:2", "[::2]:7"]
+        );
+    }
+}
