@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use prost::Message;
 
 const PUBLIC: &str = "sliceprof/v1/coordinator.proto";
-const INTERNAL: [&str; 2] = ["sliceprof/link/v1/link.proto", "tensorflow/profiler_service.proto"];
+const INTERNAL: [&str; 3] =
+    ["sliceprof/link/v1/link.proto", "sliceprof/link/v1/job.proto", "tensorflow/profiler_service.proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=sliceprof\ncargo:rerun-if-changed=tensorflow");

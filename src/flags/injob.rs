@@ -1,12 +1,22 @@
 //! The agent's door for the job itself.
 
+use std::net::SocketAddr;
+
 use sliceprof_core::Refusal;
 
 #[derive(Clone, Debug, clap::Args)]
-pub struct InJobFlags {}
+pub struct InJobFlags {
+    /// Serve the job's Python client here, as in 127.0.0.1:7451; the job finds it through SLICEPROF_AGENT. Only
+    /// this agent's own targets are answered [default: off]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<SocketAddr>,
+}
 
 impl InJobFlags {
     pub fn settings(&self) -> Result<sliceprof_agent::injob::Settings, Refusal> {
-        Ok(Default::default())
+        if self.listen.is_some_and(|address| address.port() == 0) {
+            return Err(Refusal::invalid("no job could find --listen on port 0; give a port, such as 7451"));
+        }
+        Ok(sliceprof_agent::injob::Settings { listen: self.listen })
     }
 }

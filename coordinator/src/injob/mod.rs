@@ -1,12 +1,108 @@
-//! What a job asks of the coordinator, through its agent.
+//! What a job asks of the coordinator, through its agent: to hear its [`steps`], to take [`captures`] of it, and
+//! to gather the traces that its processes took themselves into [`sessions`].
+
+mod captures;
+mod gathering;
+mod members;
+mod sessions;
+mod steps;
 
 use std::sync::Arc;
 
+use sliceprof_core::Refusal;
+use sliceprof_proto::link::job_link_server::{JobLink, JobLinkServer};
+use sliceprof_proto::link::{
+    CaptureJson, CaptureQuery, HandInPart, Identity, JobCapture, Noted, Process, Seat, SessionQuery,
+    StepReply, StepReport, TracingNote,
+};
+use sliceprof_proto::status_from;
 use tonic::service::Routes;
+use tonic::{Request, Response, Status, Streaming};
 
+use self::members::{Member, Members};
+use crate::access::Presented;
 use crate::kubernetes::Cluster;
 use crate::service::Service;
 
-pub(crate) fn add_routes(routes: Routes, _service: Service, _cluster: Option<Arc<Cluster>>) -> Routes {
-    routes
+const LARGEST_MESSAGE: usize = 1 << 20;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub(crate) fn add_routes(routes: Routes, service: Service, cluster: Option<Arc<Cluster>>) -> Routes {
+    let door = Door {
+        members: Members::new(service.clone(), cluster),
+        steps: steps::Steps::default(),
+        sessions: sessions::Sessions::default(),
+        service,
+    };
+    routes.add_service(JobLinkServer::new(door).max_decoding_message_size(LARGEST_MESSAGE))
+}
+
+struct Door {
+    service: Service,
+    members: Members,
+    steps: steps::Steps,
+    sessions: sessions::Sessions,
+}
+
+impl Door {
+    /// Finds out which process of which job is speaking.
+    async fn open<T>(
+        &self,
+        request: Request<T>,
+        process: fn(&T) -> Option<Process>,
+    ) -> Result<(Member, T), Status> {
+        let presented = Presented::in_grpc(&request);
+        let asked = request.into_inner();
+        let member = self.members.identify(&presented, process(&asked).unwrap_or_default()).await;
+        Ok((member.map_err(status_from)?, asked))
+    }
+}
+
+fn answer<T>(result: Result<T, Refusal>) -> Answer<T> {
+    result.map(Response::new).map_err(status_from)
+}
+
+#[tonic::async_trait]
+impl JobLink for Door {
+    async fn identify(&self, request: Request<Process>) -> Answer<Identity> {
+        let (member, _) = self.open(request, |process| Some(process.clone())).await?;
+        answer(Ok(Identity { address: member.address.to_string(), rank: member.rank }))
+    }
+
+    async fn report_steps(&self, request: Request<StepReport>) -> Answer<StepReply> {
+        let (member, report) = self.open(request, |asked| asked.process.clone()).await?;
+        answer(self.steps.hear(&self.service, &member, report).await)
+    }
+
+    async fn note_tracing(&self, request: Request<TracingNote>) -> Answer<Noted> {
+        let (member, note) = self.open(request, |asked| asked.process.clone()).await?;
+        self.steps.note_tracing(&member, note.is_tracing);
+        answer(Ok(Noted {}))
+    }
+
+    async fn start_capture(&self, request: Request<JobCapture>) -> Answer<CaptureJson> {
+        let (member, asked) = self.open(request, |asked| asked.process.clone()).await?;
+        answer(captures::start(&self.service.engine, &member, asked).await)
+    }
+
+    async fn follow_capture(&self, request: Request<CaptureQuery>) -> Answer<CaptureJson> {
+        let (member, query) = self.open(request, |asked| asked.process.clone()).await?;
+        answer(captures::follow(&self.service.engine, &member, &query).await)
+    }
+
+    async fn stop_capture(&self, request: Request<CaptureQuery>) -> Answer<CaptureJson> {
+        let (member, query) = self.open(request, |asked| asked.process.clone()).await?;
+        answer(captures::stop(&self.service.engine, &member, &query.id).await)
+    }
+
+    async fn join_session(&self, request: Request<SessionQuery>) -> Answer<Seat> {
+        let (member, query) = self.open(request, |asked| asked.process.clone()).await?;
+        answer(self.join(&member, query).await)
+    }
+
+    async fn hand_in(&self, request: Request<Streaming<HandInPart>>) -> Answer<Noted> {
+        let presented = Presented::in_grpc(&request);
+        answer(self.take_in(presented, request.into_inner()).await.map(|()| Noted {}))
+    }
 }

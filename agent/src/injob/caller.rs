@@ -1,0 +1,102 @@
+//! Who is calling. A process is known by the address it calls from and the profiler port it says it listens on.
+
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::connect_info::Connected;
+use axum::extract::{ConnectInfo, FromRequestParts};
+use axum::http::request::Parts;
+use axum::serve::IncomingStream;
+use sliceprof_core::{Address, Refusal, RefusalKind};
+use sliceprof_proto::link::Process;
+use tokio::net::{TcpListener, lookup_host};
+use tokio::time::timeout;
+
+use super::{Door, Refused, answer};
+use crate::Placement;
+
+/// Being a header of our own, it also keeps web pages from making a browser call us.
+const PORTS_HEADER: &str = "sliceprof-ports";
+const MAX_PORTS: usize = 1024;
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The two ends of a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Ends {
+    peer: IpAddr,
+    is_from_this_host: bool,
+}
+
+impl Connected<IncomingStream<'_, TcpListener>> for Ends {
+    fn connect_info(stream: IncomingStream<'_, TcpListener>) -> Self {
+        let _ = stream.io().set_nodelay(true);
+        let peer = stream.remote_addr().ip().to_canonical();
+        let is_own = stream.io().local_addr().is_ok_and(|own| own.ip().to_canonical() == peer);
+        Self { peer, is_from_this_host: peer.is_loopback() || is_own }
+    }
+}
+
+impl Ends {
+    async fn come_from(self, target: &Address) -> bool {
+        let found = timeout(LOOKUP_TIMEOUT, lookup_host((target.host.as_str(), target.port))).await;
+        // A socket can be bound only to an address of this host. It sends nothing.
+        let is_this_host = |ip| UdpSocket::bind(SocketAddr::new(ip, 0)).is_ok();
+        let mut ips =
+            found.ok().and_then(Result::ok).into_iter().flatten().map(|found| found.ip().to_canonical());
+        ips.any(|ip| ip == self.peer || (self.is_from_this_host && is_this_host(ip)))
+    }
+}
+
+/// A declared target, or on Kubernetes a process that the coordinator has still to find among this agent's pods.
+pub struct Caller {
+    pub process: Process,
+    /// The address and rank of a declared target.
+    declared: Option<(Address, u32)>,
+}
+
+impl FromRequestParts<Arc<Door>> for Caller {
+    type Rejection = Refused;
+
+    async fn from_request_parts(parts: &mut Parts, door: &Arc<Door>) -> Result<Self, Refused> {
+        let config = &door.agent.config;
+        let ends = parts.extensions.get::<ConnectInfo<Ends>>();
+        let header = parts.headers.get(PORTS_HEADER).and_then(|value| value.to_str().ok());
+        let Some((ConnectInfo(ends), header)) = ends.zip(header) else {
+            return Err(Refusal::invalid("this port serves only sliceprof's Python package").into());
+        };
+        let ports: Vec<u32> =
+            header.split(',').filter_map(|port| port.trim().parse().ok()).take(MAX_PORTS).collect();
+
+        let process = Process { agent: config.name.clone(), ..Process::default() };
+        for target in config.targets.iter().filter(|target| ports.contains(&target.address.port.into())) {
+            if ends.come_from(&target.address).await {
+                let process = Process { declared: target.address.to_string(), ..process };
+                return Ok(Self { process, declared: Some((target.address.clone(), target.rank)) });
+            }
+        }
+        if config.placement == Placement::Kubernetes {
+            return Ok(Self {
+                process: Process { ip: ends.peer.to_string(), ports, ..process },
+                declared: None,
+            });
+        }
+        let message = format!(
+            "agent {} has no target at {} on the ports that this process listens on, {ports:?}; start the profiler \
+             server first, or set SLICEPROF_PORT to the port in the agent's --target",
+            config.name, ends.peer
+        );
+        Err(Refusal::new(RefusalKind::Forbidden, message).into())
+    }
+}
+
+impl Caller {
+    /// The address of its profiler, and its rank. Only a pod needs the coordinator for that.
+    pub async fn identify(&self, door: &Door) -> Result<(Address, u32), Refusal> {
+        if let Some(declared) = self.declared.clone() {
+            return Ok(declared);
+        }
+        let identity = answer(door.connect().await?.identify(self.process.clone())).await?;
+        Ok((identity.address.parse()?, identity.rank))
+    }
+}

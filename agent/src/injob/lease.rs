@@ -1,0 +1,60 @@
+//! Lends a process its own profiler, so that no capture of ours touches it while the process traces itself.
+//!
+//! The lease lasts as long as the reply does. The process ends it by closing the connection, or by dying, and need
+//! not renew it: its interpreter may be stuck in an export for minutes.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::State;
+use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_proto::link::{Process, TracingNote};
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::caller::Caller;
+use super::{Door, Refused, answer};
+
+/// Enough for the process's last lease to be seen to have ended. The job is waiting.
+const PATIENCE: Duration = Duration::from_millis(100);
+/// Writing is how we find a pod whose network vanished before it could close the connection.
+const HEARTBEAT: Duration = Duration::from_secs(5);
+/// Past this the profiler's own lock still keeps captures out.
+const LONGEST_LEASE: Duration = Duration::from_secs(3600);
+
+pub async fn take(State(door): State<Arc<Door>>, caller: Caller) -> Result<Body, Refused> {
+    let (address, _) = caller.identify(&door).await?;
+    let lease = door.agent.leases.take(&address, "the job's own Profiler".into(), PATIENCE).await;
+    let lease = lease.map_err(|holder| {
+        Refusal::new(RefusalKind::Conflict, format!("{holder} is using the profiler at {address}"))
+    })?;
+    let (beats, reply) = mpsc::channel::<Result<&'static str, Infallible>>(1);
+    let hold = async move {
+        let beat = async {
+            while beats.send(Ok("\n")).await.is_ok() {
+                sleep(HEARTBEAT).await;
+            }
+        };
+        tokio::select! {
+            _ = timeout(LONGEST_LEASE, beat) => {}
+            () = beats.closed() => {}
+        }
+        drop(lease);
+    };
+    tokio::spawn(async move {
+        tokio::join!(hold, note_tracing(&door, &caller.process, true));
+        note_tracing(&door, &caller.process, false).await;
+    });
+    Ok(Body::from_stream(ReceiverStream::new(reply)))
+}
+
+/// Keeps the slow-step trigger from taking the trace's cost for a slowdown.
+async fn note_tracing(door: &Door, process: &Process, is_tracing: bool) {
+    let note = TracingNote { process: Some(process.clone()), is_tracing };
+    if let Err(refusal) = async { answer(door.connect().await?.note_tracing(note)).await }.await {
+        tracing::debug!("could not tell the coordinator of the job's own trace: {refusal}");
+    }
+}

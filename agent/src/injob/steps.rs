@@ -1,0 +1,61 @@
+//! Passes a process's steps on to the coordinator.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use serde::{Deserialize, Serialize};
+use sliceprof_proto::link::step_report::{SlowSteps, Step};
+use sliceprof_proto::link::{StepReply, StepReport};
+
+use super::caller::Caller;
+use super::{Door, Refused, answer};
+
+const MAX_STEPS: usize = 1024;
+
+#[derive(Deserialize)]
+pub struct Report {
+    /// The number of each step that has begun, with the nanoseconds that the one before it took.
+    steps: Vec<(i64, Option<u64>)>,
+    slow_steps: Option<Rule>,
+}
+
+#[derive(Deserialize)]
+struct Rule {
+    factor: f64,
+    sustain: u32,
+    cooldown_ns: u64,
+    budget: u32,
+    window_ns: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct Reply {
+    pause_ms: u64,
+    notes: Vec<String>,
+}
+
+pub async fn report(
+    State(door): State<Arc<Door>>,
+    caller: Caller,
+    Json(report): Json<Report>,
+) -> Result<Json<Reply>, Refused> {
+    let newest = report.steps.iter().skip(report.steps.len().saturating_sub(MAX_STEPS));
+    let report = StepReport {
+        process: Some(caller.process),
+        steps: newest.map(|&(number, time_ns)| Step { number, time_ns }).collect(),
+        slow_steps: report.slow_steps.map(|Rule { factor, sustain, cooldown_ns, budget, window_ns }| {
+            SlowSteps { factor, sustain, cooldown_ns, budget, window_ns }
+        }),
+    };
+    let kept = door.reporting.lock().take();
+    let mut client = match kept {
+        Some(client) => client,
+        None => door.connect().await?,
+    };
+    let StepReply { pause_ms, notes } = answer(client.report_steps(report)).await?;
+    if pause_ms == 0 {
+        *door.reporting.lock() = Some(client);
+    }
+    Ok(Json(Reply { pause_ms, notes }))
+}

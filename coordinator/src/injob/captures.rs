@@ -1,0 +1,83 @@
+//! Captures that a job asks for. It may follow and stop those, and no others.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use sliceprof_core::capture::{Phase, Record, View};
+use sliceprof_core::spec::Length;
+use sliceprof_core::{Manifest, Refusal, RefusalKind, Spec};
+use sliceprof_proto::link::{CaptureJson, CaptureQuery, JobCapture};
+use sliceprof_proto::v1::CaptureSpec;
+use tokio::time::{sleep, timeout};
+
+use super::members::{Member, forbidden};
+use crate::access::audit;
+use crate::engine::{Engine, Submission};
+use crate::{now, unavailable};
+
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// A profiler starts a little after it is told to, and the job's next lines should be in the trace.
+const START_MARGIN: Duration = Duration::from_millis(20);
+const LONGEST_TRIGGER: usize = 200;
+
+pub async fn start(engine: &Arc<Engine>, member: &Member, asked: JobCapture) -> Result<CaptureJson, Refusal> {
+    let spec = Spec::try_from(CaptureSpec { job: member.job.to_string(), ..asked.spec.unwrap_or_default() })?;
+    let caller = member.caller();
+    // In a queue it would hold up the job, which waits for an open-ended capture to begin.
+    let is_in_the_way = |Record { request, phase, .. }: &Record| {
+        request.spec.job == member.job
+            && request.caller != caller
+            && !request.dry_run
+            && *phase <= Phase::Recording
+    };
+    if matches!(spec.length, Length::OpenEnded(_))
+        && let Some(Record { request, .. }) = engine.records(is_in_the_way).pop()
+    {
+        let message = format!("capture {} by {} is using the job's profilers", request.id, request.caller);
+        return Err(Refusal::new(RefusalKind::Conflict, message));
+    }
+    let request_id = Some(asked.request_id).filter(|id| !id.is_empty());
+    let trigger =
+        asked.trigger.map(|text| text.chars().filter(|c| !c.is_control()).take(LONGEST_TRIGGER).collect());
+    let id = engine.create(Submission { caller, request_id, trigger, spec }).await?;
+    json(engine.view(&id).await?)
+}
+
+pub async fn follow(engine: &Engine, member: &Member, query: &CaptureQuery) -> Result<CaptureJson, Refusal> {
+    check_own(engine, member, &query.id)?;
+    let wanted = if query.until_recording { Phase::Recording } else { Phase::Done };
+    let mut records = engine.watch(&query.id)?;
+    let _ = timeout(LONGEST_WAIT, records.wait_for(|record| record.phase >= wanted)).await;
+    let record = engine.record(&query.id)?;
+    if let Some(window) = record.window.filter(|_| record.phase == Phase::Recording) {
+        sleep((window.start + START_MARGIN).since(now())).await;
+    }
+    json(if record.phase == Phase::Done { engine.view(&query.id).await? } else { record.view(&[]) })
+}
+
+pub async fn stop(engine: &Engine, member: &Member, id: &str) -> Result<CaptureJson, Refusal> {
+    check_own(engine, member, id)?;
+    audit(&member.caller(), "stop", &member.job, id);
+    json(engine.stop(id).await?)
+}
+
+fn check_own(engine: &Engine, member: &Member, id: &str) -> Result<(), Refusal> {
+    let request = engine.record(id)?.request;
+    if request.spec.job == member.job && request.caller == member.caller() {
+        return Ok(());
+    }
+    Err(forbidden(format!("job {} did not ask for capture {id}; use the command line for it", member.job)))
+}
+
+fn json(View { manifest, phase, path, .. }: View) -> Result<CaptureJson, Refusal> {
+    #[derive(Serialize)]
+    struct Shown {
+        #[serde(flatten)]
+        manifest: Manifest,
+        phase: Phase,
+        path: Option<String>,
+    }
+    let json = serde_json::to_string(&Shown { manifest, phase, path });
+    json.map(|json| CaptureJson { json }).map_err(|cause| unavailable(cause.to_string()))
+}

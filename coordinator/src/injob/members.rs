@@ -1,0 +1,104 @@
+//! Which target of which job a process is. Its agent's word is checked against what that agent stands for.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use sliceprof_core::capture::Expected;
+use sliceprof_core::spec::JobRef;
+use sliceprof_core::{Address, Refusal, RefusalKind, Spec, check_name, unique_host_names};
+use sliceprof_proto::link::Process;
+
+use crate::access::Presented;
+use crate::kubernetes::Cluster;
+use crate::service::Service;
+use crate::unavailable;
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub job: JobRef,
+    pub rank: u32,
+    pub address: Address,
+}
+
+impl Member {
+    /// Who asked, as manifests and the audit log give it. All of a job's processes are one caller.
+    pub fn caller(&self) -> String {
+        format!("job:{}", self.job)
+    }
+}
+
+pub struct Members {
+    service: Service,
+    cluster: Option<Arc<Cluster>>,
+}
+
+impl Members {
+    pub fn new(service: Service, cluster: Option<Arc<Cluster>>) -> Self {
+        Self { service, cluster }
+    }
+
+    pub async fn identify(&self, presented: &Presented, process: Process) -> Result<Member, Refusal> {
+        let Process { agent, declared, ip, ports } = process;
+        check_name("agent name", &agent)?;
+        let principal = self.service.access.agent(presented, &agent).await?;
+        if !self.service.engine.registry.is_connected(&agent) {
+            return Err(unavailable(format!(
+                "agent {agent} is not attached to the coordinator yet; try again"
+            )));
+        }
+        if declared.is_empty() {
+            let ip = ip.parse().map_err(|_| Refusal::invalid(format!("{ip:?} is not an IP address")))?;
+            return self.in_pod(&agent, ip, &ports).await;
+        }
+        let address: Address = declared.parse()?;
+        let mut targets = self.service.engine.registry.declared(&agent).into_iter();
+        let target = targets.find(|target| target.address == address);
+        let target = target.ok_or_else(|| forbidden(format!("agent {agent} has no target at {address}")))?;
+        let job = JobRef::Named(target.job);
+        principal.check(&job).await?;
+        Ok(Member { job, rank: target.rank, address })
+    }
+
+    async fn in_pod(&self, agent: &str, ip: IpAddr, ports: &[u32]) -> Result<Member, Refusal> {
+        let pod: Option<(JobRef, Vec<Expected>)> = None;
+        let Some((job, targets)) = pod else {
+            return Err(forbidden(format!(
+                "{ip} is no pod of a workload that agent {agent} serves; point SLICEPROF_AGENT at the pod's own agent"
+            )));
+        };
+        let member = |target: &Expected| {
+            let address = target.addresses.iter().find(|address| ports.contains(&address.port.into()))?;
+            Some(Member { job: job.clone(), rank: target.rank, address: address.clone() })
+        };
+        targets.iter().filter(|target| target.missing.is_none()).find_map(member).ok_or_else(|| {
+            forbidden(targets.iter().find_map(|target| target.missing.clone()).unwrap_or_else(|| {
+                format!(
+                    "the process listens on none of the profiler ports of its pod in {job}; \
+                     start its profiler server first, or set SLICEPROF_PORT"
+                )
+            }))
+        })
+    }
+
+    /// Every target that `job` should have, named as a capture would name it.
+    pub async fn of_job(&self, job: &JobRef) -> Result<Vec<Expected>, Refusal> {
+        let registry = &self.service.engine.registry;
+        let mut targets = match (job, &self.cluster) {
+            (JobRef::Named(name), _) => {
+                registry.targets(name, registry.job(name).map_or(0, |job| job.expected))
+            }
+            (JobRef::Workload(workload), Some(cluster)) => {
+                let found = cluster.workloads().targets(workload, &Spec::new(job.clone()), registry).await;
+                found.map_err(|failure| unavailable(failure.message))?
+            }
+            (JobRef::Workload(_), None) => Vec::new(),
+        };
+        self.service.engine.policy.limits.check_targets(job, targets.len())?;
+        unique_host_names(targets.iter_mut().map(|target| &mut target.name));
+        Ok(targets)
+    }
+}
+
+pub fn forbidden(message: String) -> Refusal {
+    Refusal::new(RefusalKind::Forbidden, message)
+}

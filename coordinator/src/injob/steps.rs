@@ -1,0 +1,157 @@
+//! Each job's steps, for schedules and for the slow-step trigger.
+//!
+//! In a synchronous job every process sees the same steps, so only the lowest rank that reports is heard. The others
+//! are told to pause, and ask again now and then in case it has gone.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sliceprof_core::capture::{Phase, Record};
+use sliceprof_core::spec::{JobRef, Length};
+use sliceprof_core::time::millis;
+use sliceprof_core::trigger::{BUDGET_PERIOD, Detector, Rule, SLOW_STEPS, Slowdown};
+use sliceprof_core::{RefInstant, Refusal, Spec};
+use sliceprof_proto::link::step_report::{SlowSteps, Step};
+use sliceprof_proto::link::{StepReply, StepReport};
+
+use super::members::Member;
+use crate::engine::{Engine, Submission};
+use crate::now;
+use crate::service::Service;
+
+/// The speaker is replaced once it has been silent for this long, and for three of its steps.
+const SILENCE: Duration = Duration::from_secs(3);
+const PAUSE_PER_RANK: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(120);
+/// A step that began this soon after profiling may still pay for it, and its report took time to come.
+const AFTERMATH: Duration = Duration::from_secs(1);
+/// How long a process counts as tracing if its agent never says that it has ended.
+const LONGEST_TRACING: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub struct Steps(Mutex<HashMap<JobRef, Job>>);
+
+#[derive(Default)]
+struct Job {
+    speaker: Option<Speaker>,
+    /// Made when the job first gives a rule.
+    detector: Option<Detector>,
+    /// By rank: when its own trace ended, or will be taken to have.
+    tracing_until: HashMap<u32, RefInstant>,
+    active: RefInstant,
+}
+
+#[derive(Clone, Copy)]
+struct Speaker {
+    rank: u32,
+    replace_after: RefInstant,
+}
+
+impl Steps {
+    pub async fn hear(
+        &self,
+        service: &Service,
+        member: &Member,
+        report: StepReport,
+    ) -> Result<StepReply, Refusal> {
+        let (engine, mut reply) = (&service.engine, StepReply::default());
+        let rule = report.slow_steps.map(rule).transpose()?;
+        let spec = |window| Spec { length: Length::Duration(window), ..Spec::new(member.job.clone()) };
+        // The job hears of a window that is too long now, not when the slowdown has come.
+        rule.and_then(|rule| rule.window)
+            .map_or(Ok(()), |window| spec(window).validate(&engine.policy.limits))?;
+        let Some(last) = report.steps.last() else { return Ok(reply) };
+
+        if let Some(pause) = self.with(&member.job, |job| job.pause_for(member.rank, time_of(last))) {
+            return Ok(StepReply { pause_ms: millis(pause), ..reply });
+        }
+        service.schedules.step_reported(&member.job, last.number);
+
+        let judge = |rule| self.with(&member.job, |job| job.judge(engine, member, &rule, &report.steps));
+        if let Some(Slowdown { why, window }) = rule.and_then(judge) {
+            let spec = spec(window.min(engine.policy.limits.max_window));
+            let submission =
+                Submission { caller: member.caller(), request_id: None, trigger: Some(why.clone()), spec };
+            let note = match engine.create(submission).await {
+                Ok(id) => format!("{why}; taking capture {id}"),
+                Err(refusal) => format!("{why}; cannot capture: {refusal}"),
+            };
+            tracing::info!(job = %member.job, "{note}");
+            reply.notes.push(note);
+        }
+        Ok(reply)
+    }
+
+    pub fn note_tracing(&self, member: &Member, is_tracing: bool) {
+        let until = now() + if is_tracing { LONGEST_TRACING } else { Duration::ZERO };
+        self.with(&member.job, |job| job.tracing_until.insert(member.rank, until));
+    }
+
+    fn with<T>(&self, job: &JobRef, work: impl FnOnce(&mut Job) -> T) -> T {
+        let mut jobs = self.0.lock();
+        if !jobs.contains_key(job) {
+            jobs.retain(|_, job| now().since(job.active) < BUDGET_PERIOD);
+        }
+        let job = jobs.entry(job.clone()).or_default();
+        job.active = now();
+        work(job)
+    }
+}
+
+impl Job {
+    /// Makes `rank` the speaker, unless a lower one is.
+    fn pause_for(&mut self, rank: u32, step_time: Option<Duration>) -> Option<Duration> {
+        if let Some(speaker) =
+            self.speaker.filter(|speaker| speaker.rank < rank && now() < speaker.replace_after)
+        {
+            let pause = PAUSE_PER_RANK.saturating_mul(rank - speaker.rank).min(LONGEST_PAUSE);
+            return Some(pause.mul_f64(rand::random_range(0.5..1.0)));
+        }
+        let silence = step_time.unwrap_or_default().saturating_mul(3).max(SILENCE);
+        self.speaker = Some(Speaker { rank, replace_after: now() + silence });
+        None
+    }
+
+    fn judge(&mut self, engine: &Engine, member: &Member, rule: &Rule, steps: &[Step]) -> Option<Slowdown> {
+        let now = now();
+        let span = steps.iter().filter_map(time_of).fold(AFTERMATH, Duration::saturating_add);
+        let since = now - span;
+        self.tracing_until.retain(|_, until| *until >= since);
+        let is_of_job = |record: &Record| record.request.spec.job == member.job;
+        let has_overlapped = |record: &Record| {
+            record.phase != Phase::Pending
+                && record.verdict.as_ref().is_none_or(|verdict| verdict.finished >= since)
+        };
+        let is_profiled = !self.tracing_until.is_empty()
+            || !engine.records(|record| is_of_job(record) && has_overlapped(record)).is_empty();
+
+        // From the stored captures, so that no restart of the job or the coordinator refills the budget.
+        let detector = self.detector.get_or_insert_with(|| {
+            let is_ours = |record: &Record| {
+                record.request.trigger.as_ref().is_some_and(|why| why.starts_with(SLOW_STEPS))
+            };
+            let earlier = engine.records(|record| is_of_job(record) && is_ours(record));
+            Detector::new(earlier.iter().map(|record| record.request.created).collect())
+        });
+        for step in steps {
+            match time_of(step).filter(|_| !is_profiled) {
+                None => detector.skip(),
+                Some(time) => match detector.observe(rule, now, step.number.saturating_sub(1), time) {
+                    None => {}
+                    slowdown => return slowdown,
+                },
+            }
+        }
+        None
+    }
+}
+
+fn time_of(step: &Step) -> Option<Duration> {
+    step.time_ns.map(Duration::from_nanos)
+}
+
+fn rule(SlowSteps { factor, sustain, cooldown_ns, budget, window_ns }: SlowSteps) -> Result<Rule, Refusal> {
+    let (cooldown, window) = (Duration::from_nanos(cooldown_ns), window_ns.map(Duration::from_nanos));
+    Rule { factor, sustain, cooldown, budget, window }.checked()
+}
