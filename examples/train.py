@@ -31,6 +31,7 @@ def parse() -> argparse.Namespace:
         "--extra-compute", type=int, default=0, metavar="N", help="N more 256x256 matmuls per step"
     )
     parser.add_argument("--no-step-markers", action="store_true", help="leave steps unannotated")
+    parser.add_argument("--step-log", type=argparse.FileType("w", 1), help="gets each step's end time")
     parser.add_argument("--seconds", type=float, default=120)
     return parser.parse_args()
 
@@ -77,6 +78,8 @@ def train(args: argparse.Namespace) -> None:
             with jax.profiler.TraceAnnotation("load_batch"):
                 time.sleep(args.input_ms / 1000)
             weights = train_step(weights, batch, rounds(args.extra_compute)).block_until_ready()
+        if args.step_log:
+            print(time.monotonic(), file=args.step_log)
         if step == 2:
             print("ready", flush=True)
         step += 1

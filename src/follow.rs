@@ -8,15 +8,17 @@ use crate::interrupts::Interrupts;
 use crate::terminal::Progress;
 
 pub async fn until(client: &Client, id: &str, phase: Phase, progress: &Progress) -> Result<View, Refusal> {
-    client
-        .watch(id, |view| {
-            match view {
-                Some(view) => progress.show(view),
-                None => progress.say("lost the coordinator; the capture goes on, and we are reconnecting"),
-            }
-            view.is_some_and(|view| view.phase >= phase)
-        })
-        .await
+    let watch = client.watch(id, |view| {
+        match view {
+            Some(view) => progress.show(view),
+            None => progress.say("lost the coordinator; the capture goes on, and we are reconnecting"),
+        }
+        view.is_some_and(|view| view.phase >= phase)
+    });
+    tokio::select! {
+        view = watch => view,
+        never = progress.keep_alive() => match never {},
+    }
 }
 
 /// The first Ctrl-C stops the window and keeps the data, the second cancels, and the third leaves with `None`.

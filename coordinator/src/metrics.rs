@@ -56,7 +56,7 @@ impl Metrics {
             phases: add(&mut all, "phase_seconds", "Time that captures spent in each phase", phases),
             in_flight: add(&mut all, "captures_in_flight", "Captures that have not ended", Gauge::default()),
             agents: add(&mut all, "agents", "Agents connected", Gauge::default()),
-            leader: add(&mut all, "leader", "1 on the replica that leads", Gauge::default()),
+            leader: add(&mut all, "leader", "Whether this replica leads", Gauge::default()),
             ready: AtomicBool::new(false),
             registry: all,
         })

@@ -58,6 +58,7 @@ class Process:
 
     def start(self) -> None:
         """Starts it, or after `kill` starts it again."""
+        self.started = time.monotonic()
         with open(f"{self.stem}.in") as source, open(f"{self.stem}.out", "w") as out:
             self._earlier = len(self.stderr) if Path(f"{self.stem}.err").exists() else 0
             with open(f"{self.stem}.err", "a") as err:

@@ -112,11 +112,16 @@ class Coordinator:
 
 class Agent:
     def __init__(
-        self, coordinator: Coordinator, name: str, *flags: Arg, env: Mapping[str, str] | None = None
+        self,
+        coordinator: Coordinator,
+        name: str,
+        *flags: Arg,
+        env: Mapping[str, str] | None = None,
+        lab: Lab | None = None,
     ) -> None:
         self.name, self.state_dir = name, coordinator.lab.folder / f"agent-{name}"
         identity: list[Arg] = ["--name", name, "--state-dir", self.state_dir]
-        self.process = coordinator.lab.start("agent", *coordinator.reach, *identity, *flags, env=env)
+        self.process = (lab or coordinator.lab).start("agent", *coordinator.reach, *identity, *flags, env=env)
 
     @property
     def spooled(self) -> list[Path]:

@@ -1,6 +1,7 @@
 //! A capture's progress: one live line on a terminal, one line for each change elsewhere.
 
 use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
@@ -56,18 +57,31 @@ impl Progress {
         if is_new {
             self.restyle(window.filter(|_| matches!(view.phase, Phase::Recording | Phase::Probing)));
         }
-        self.update(describe(view, window.unwrap_or_default()), is_new);
+        self.update(&describe(view, window.unwrap_or_default()), is_new);
     }
 
     pub fn fetched(&self, bytes: usize) {
         self.fetched.set(self.fetched.get() + bytes as u64);
-        self.update(format!("fetching: {}", HumanBytes(self.fetched.get())), false);
+        self.update(&format!("fetching: {}", HumanBytes(self.fetched.get())), false);
     }
 
-    fn update(&self, line: String, is_new: bool) {
-        if !self.bar.is_hidden() {
-            self.bar.set_message(plain(&line));
-        } else if is_new || self.written.get().elapsed() >= PLAIN_EVERY {
+    /// Repeats the latest line now and then, where there is no live one.
+    pub async fn keep_alive(&self) -> Infallible {
+        loop {
+            tokio::time::sleep(PLAIN_EVERY / 10).await;
+            self.write_plain(false);
+        }
+    }
+
+    fn update(&self, line: &str, is_new: bool) {
+        self.bar.set_message(plain(line));
+        self.write_plain(is_new);
+    }
+
+    fn write_plain(&self, is_new: bool) {
+        let line = self.bar.message();
+        if self.bar.is_hidden() && !line.is_empty() && (is_new || self.written.get().elapsed() >= PLAIN_EVERY)
+        {
             self.written.set(Instant::now());
             note(&line);
         }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sliceprof_core::Outcome;
 use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, Target, View};
 use sliceprof_core::link::Report;
+use sliceprof_core::{Manifest, Outcome};
 use sliceprof_report::{Host, Summary};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -19,7 +19,8 @@ use crate::store::captures::{self, Shelf};
 
 const INBOX: usize = 1024;
 const SAVE_RETRY: Duration = Duration::from_millis(500);
-const MANIFEST_TIMEOUT: Duration = Duration::from_secs(120);
+const MANIFEST_RETRY: Duration = Duration::from_secs(1);
+const LEAST_MANIFEST_TIMEOUT: Duration = Duration::from_secs(30);
 const FINDING_TIMEOUT: Duration = Duration::from_secs(30);
 /// Deadlines are on the wall clock, which may be stepped while we sleep.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
@@ -77,15 +78,12 @@ impl Driver {
             has_claims: true,
             phase_began: Instant::now(),
         };
-        let mut actions = driver.capture.resume(now());
-        // Writing a manifest can take long, and no agent waits for it.
-        let publish = actions.pop_if(|action| *action == Action::Publish);
+        let actions = driver.capture.resume(now());
         driver.act(actions).await;
-        tokio::spawn(driver.run(publish, inputs));
+        tokio::spawn(driver.run(inputs));
     }
 
-    async fn run(mut self, first: Option<Action>, mut inputs: mpsc::Receiver<Input>) {
-        self.act(Vec::from_iter(first)).await;
+    async fn run(mut self, mut inputs: mpsc::Receiver<Input>) {
         while self.capture.record().phase != Phase::Done {
             let until_due =
                 self.capture.next_deadline().map_or(LONGEST_SLEEP, |at| at.since(now()).min(LONGEST_SLEEP));
@@ -131,13 +129,15 @@ impl Driver {
     async fn act(&mut self, actions: Vec<Action>) {
         let mut actions = VecDeque::from(actions);
         while let Some(action) = actions.pop_front() {
-            let answer = match action {
+            match action {
                 Action::Resolve => self.resolve(),
                 Action::Announce => self.announce(),
-                Action::Save => Some(self.save().await),
-                Action::Publish => Some(self.publish().await),
-            };
-            actions.extend(answer.into_iter().flat_map(|event| self.capture.step(now(), event)));
+                Action::Publish => self.publish(),
+                Action::Save => {
+                    let took = self.save().await;
+                    actions.extend(self.capture.step(now(), Event::Saved(took)));
+                }
+            }
         }
 
         let record = self.capture.record();
@@ -162,7 +162,7 @@ impl Driver {
         }
     }
 
-    fn resolve(&mut self) -> Option<Event> {
+    fn resolve(&mut self) {
         let (engine, request, inbox) =
             (self.engine.clone(), self.capture.record().request.clone(), self.inbox.clone());
         let resolve = async move {
@@ -175,10 +175,9 @@ impl Driver {
             }
         };
         self.resolving = Some(AbortOnDropHandle::new(tokio::spawn(resolve)));
-        None
     }
 
-    fn announce(&mut self) -> Option<Event> {
+    fn announce(&mut self) {
         let orders = self.capture.orders();
         for agent in self.ordered.extract_if(|agent| !orders.contains_key(agent.as_str())) {
             self.engine.registry.assign(&agent, &self.id, None);
@@ -187,11 +186,10 @@ impl Driver {
             self.engine.registry.assign(agent, &self.id, Some(order));
             self.ordered.insert(agent.into());
         }
-        None
     }
 
     /// Nothing may happen that is not saved first, so this waits for the store. Agents carry on meanwhile.
-    async fn save(&mut self) -> Event {
+    async fn save(&mut self) -> Duration {
         if self.capture.record().phase == Phase::Finalizing {
             self.find_straggler().await;
         }
@@ -207,7 +205,7 @@ impl Driver {
             {
                 Ok(shelf) => {
                     self.shelf = shelf;
-                    return Event::Saved(began.elapsed());
+                    return began.elapsed();
                 }
                 Err(refusal) => tracing::error!(capture = self.id, "cannot save: {refusal}; trying again"),
             }
@@ -242,20 +240,32 @@ impl Driver {
         }
     }
 
-    async fn publish(&mut self) -> Event {
-        let manifest = self.capture.view().manifest;
-        let (roots, logdir) = (&self.engine.policy.roots, &self.capture.record().request.logdir);
-        let mut problem = "the logdir does not answer".to_owned();
-        let keep_trying = async {
-            let write = async || {
-                roots.open(logdir)?.write_manifest(&manifest).await.map_err(|cause| cause.to_string())
-            };
-            while let Err(cause) = write().await {
-                tracing::warn!(capture = manifest.id, "{cause}; trying again");
-                problem = cause;
-                sleep(Duration::from_secs(2)).await;
-            }
-        };
-        Event::Published(timeout(MANIFEST_TIMEOUT, keep_trying).await.map_err(|_| problem))
+    fn publish(&self) {
+        let (engine, inbox, manifest) =
+            (self.engine.clone(), self.inbox.clone(), self.capture.view().manifest);
+        let logdir = self.capture.record().request.logdir.clone();
+        tokio::spawn(async move {
+            let written = write_manifest(&engine, &logdir, &manifest).await;
+            let _ = inbox.send(Input::Event(Event::Published(written))).await;
+        });
     }
+}
+
+/// Waits for a logdir that is down for as long as a trace would.
+async fn write_manifest(engine: &Engine, logdir: &str, manifest: &Manifest) -> Result<(), String> {
+    let mut problem = "the logdir does not answer".to_owned();
+    let keep_trying = async {
+        loop {
+            let write = async {
+                engine.policy.roots.open(logdir)?.write_manifest(manifest).await.map_err(|e| e.to_string())
+            };
+            let Err(cause) = write.await else { return };
+            tracing::warn!(capture = manifest.id, "{cause}; trying again");
+            problem = cause;
+            sleep(MANIFEST_RETRY).await;
+        }
+    };
+    timeout(engine.policy.timing.delivery_timeout.max(LEAST_MANIFEST_TIMEOUT), keep_trying)
+        .await
+        .map_err(|_| problem)
 }

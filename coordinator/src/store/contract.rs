@@ -1,8 +1,8 @@
 //! One suite for both stores. etcd's half runs where `SLICEPROF_TEST_ETCD` names one, which scripts/test sees to.
 
-use sliceprof_core::RefusalKind;
 use sliceprof_core::capture::{Capture, Expected, Request, Target, Timing};
 use sliceprof_core::link::Status;
+use sliceprof_core::{RefInstant, RefusalKind, Spec};
 
 use super::captures::{self, Shelf};
 use super::{Change, Embedded, Store, check_format};
@@ -46,17 +46,7 @@ async fn a_commit_over_the_limits_changes_nothing(store: &dyn Store) {
 }
 
 async fn no_value_grows_with_the_number_of_targets(store: &dyn Store) {
-    let request = Request {
-        id: "big".into(),
-        session: "session".into(),
-        caller: "caller".into(),
-        request_id: None,
-        trigger: None,
-        spec: sliceprof_core::Spec::new("train".parse().unwrap()),
-        logdir: "/logs".into(),
-        created: sliceprof_core::RefInstant(0),
-        dry_run: false,
-    };
+    let request = Request::new("big".into(), Spec::new("train".parse().unwrap()), RefInstant(0));
     let record = Capture::new(request, Timing::default()).record().clone();
     let target = |rank| Target {
         expected: Expected { rank, ..Expected::default() },

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Capture, Phase, Target};
+use super::{Capture, Phase, Plan, Target};
 use crate::Outcome;
 use crate::link::{Order, OrderedTarget, Stage};
 use crate::spec::Tracer;
@@ -27,7 +27,7 @@ impl Capture {
             stage,
             targets: Vec::new(),
             backend: request.spec.backend,
-            tracer: if self.record.phase == Phase::Probing {
+            tracer: if matches!(self.record.plan, Plan::Probe(_)) {
                 Tracer::steps_only()
             } else {
                 request.spec.tracer.clone()

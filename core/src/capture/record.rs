@@ -24,6 +24,24 @@ pub struct Request {
     pub dry_run: bool,
 }
 
+impl Request {
+    /// A request with no caller and no logdir, whose session is named as its id.
+    pub fn new(id: String, spec: Spec, created: RefInstant) -> Self {
+        let (caller, logdir) = Default::default();
+        Self {
+            session: id.clone(),
+            id,
+            caller,
+            request_id: None,
+            trigger: None,
+            spec,
+            logdir,
+            created,
+            dry_run: false,
+        }
+    }
+}
+
 /// Everything about a capture that does not grow with the number of targets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {

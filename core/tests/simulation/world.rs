@@ -72,17 +72,7 @@ impl World {
             export_timeout: Some(Duration::from_secs(4)),
             ..Spec::new("train".parse().unwrap())
         };
-        let request = Request {
-            id: "id".into(),
-            session: "session".into(),
-            caller: "caller".into(),
-            request_id: None,
-            trigger: None,
-            spec,
-            logdir: "/logs".into(),
-            created: BEGINNING,
-            dry_run: false,
-        };
+        let request = Request::new("id".into(), spec, BEGINNING);
         let timing = Timing {
             agent_grace: Duration::from_secs(3),
             delivery_timeout: Duration::from_secs(6),

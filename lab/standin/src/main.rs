@@ -1,5 +1,6 @@
 //! Stand-ins for what real parts cannot do here: profiler servers with chosen faults, and thousands of hosts.
 
+mod machine;
 mod profiler;
 mod swarm;
 mod trace;
@@ -12,6 +13,8 @@ enum Command {
     Profilers(profiler::Args),
     /// Run one real agent for each address, all in this process
     Swarm(swarm::Args),
+    /// Take one capture through the state machine alone, and print the seconds that took
+    Machine { targets: u32 },
 }
 
 #[tokio::main]
@@ -24,5 +27,6 @@ async fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Profilers(args) => profiler::run(args).await,
         Command::Swarm(args) => swarm::run(args).await,
+        Command::Machine { targets } => machine::run(targets),
     }
 }

@@ -1,0 +1,51 @@
+"""What the benchmarks share."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from harness import Outcome, Process
+
+
+class Row(NamedTuple):
+    what: str
+    target: str
+    measured: str
+    beside: str
+    holds: bool
+
+
+class Timed(NamedTuple):
+    outcome: Outcome
+    seconds: float
+    peak_mib: float
+
+
+def timed(process: Process, watch_memory: bool = False) -> Timed:
+    """Waits for a process that must succeed. Its peak is polled: a child's rusage would include our own memory."""
+    peak = 0.0
+    while watch_memory and process.alive:
+        with contextlib.suppress(OSError, StopIteration):
+            peak = process.memory_mib("VmHWM")
+        time.sleep(0.01)
+    process.child.wait()
+    seconds, outcome = time.monotonic() - process.started, Outcome(process)
+    if outcome.status != 0:
+        raise ChildProcessError(repr(outcome))
+    return Timed(outcome, seconds, peak)
+
+
+def cpu_seconds(process: Process) -> float:
+    fields = Path(f"/proc/{process.child.pid}/stat").read_text().rsplit(")", 1)[1].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def xprof_client(addresses: str, logdir: Path, duration_ms: int) -> float:
+    """Captures with xprof's own client, and gives the seconds of the call alone, without Python's start."""
+    from xprof.convert import _pywrap_profiler_plugin as plugin
+
+    began = time.monotonic()
+    plugin.trace(addresses, str(logdir), "", True, duration_ms, 1, {})
+    return time.monotonic() - began

@@ -1,0 +1,65 @@
+"""Runs sliceprof beside its peers and baselines, and prints the figures as a Markdown table.
+
+Name some of the benchmarks to run only those. The exit status is 1 if a row misses its target.
+"""
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import analysis
+import footprint
+import scale
+import skew
+import throughput
+from harness import ROOT, Lab, MissingToolError
+from measure import Row
+
+BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
+    "skew": skew.on_loopback,
+    "jitter": skew.over_slow_links,
+    "throughput": throughput.one_large_trace,
+    "agents": scale.agents,
+    "direct": scale.direct,
+    "machine": scale.machine,
+    "failover": scale.failover,
+    "idle": footprint.idle_agent,
+    "report": analysis.report_beside_xprof,
+    "overhead": footprint.step_time,
+    "soak": footprint.soak,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="|".join(BENCHMARKS))
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark named {', '.join(unknown)}")
+
+    print(
+        f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}\n"
+    )
+    print("| What | Target | Measured | Beside | Holds |\n|---|---|---|---|---|", flush=True)
+    binaries, all_hold = Path(os.environ.get("SLICEPROF_BINARIES", ROOT / "target/release")), True
+    for name in names:
+        with (
+            tempfile.TemporaryDirectory(prefix="sliceprof-bench-") as folder,
+            Lab(Path(folder), binaries) as lab,
+        ):
+            try:
+                for row in BENCHMARKS[name](lab):
+                    print("|", " | ".join([*row[:4], "yes" if row.holds else "**no**"]), "|", flush=True)
+                    all_hold &= row.holds
+            except MissingToolError as missing:
+                print(f"| {name} | | not run: {missing} | | **no** |", flush=True)
+                all_hold = False
+    return 0 if all_hold else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

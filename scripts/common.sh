@@ -1,0 +1,31 @@
+# shellcheck shell=bash
+# Sourced by the commands that set themselves up. Python packages go to .tools/ in the checkout.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+step() { echo "==> $*" >&2; }
+
+# python_with FILE: puts a virtual environment that has FILE's packages first on PATH.
+python_with() {
+  local venv=$PWD/.tools/venv stamp
+  stamp=$venv/$(basename "$1").$(cat requirements*.txt | cksum | cut -d' ' -f1)
+  if [[ ! -e $stamp ]]; then
+    step "installing $1"
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "JAX needs Python 3.11 or newer as python3")'
+    [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet --requirement "$1"
+    touch "$stamp"
+  fi
+  export PATH=$venv/bin:$PATH PYTHONPATH=$PWD/lab
+}
+
+# outside_programs DEBIAN_PACKAGE...: etcd, Kubernetes, MinIO and more. What needs one that cannot be had says so.
+outside_programs() {
+  step "installing outside programs"
+  local exports
+  if exports=$(lab/cluster/tools up); then eval "$exports"; else step "some are missing; what needs them is skipped"; fi
+  if ((EUID == 0)) && command -v apt-get >/dev/null && ! dpkg --status "$@" &>/dev/null; then
+    { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@"; } >&2 ||
+      step "could not install $*"
+  fi
+}
