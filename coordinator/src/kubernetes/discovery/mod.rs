@@ -116,8 +116,8 @@ impl Discovery {
         }
     }
 
-    fn rules<'a>(&'a self, requested_ports: &'a [u16], must_be_ready: bool) -> Rules<'a> {
-        Rules { requested_ports, host_ports: &self.settings.host_ports, must_be_ready }
+    fn rules<'a>(&'a self, requested_ports: &'a [u16], waits: bool) -> Rules<'a> {
+        Rules { requested_ports, host_ports: &self.settings.host_ports, waits }
     }
 
     /// Every host that the workload should have now, in rank order.

@@ -262,7 +262,7 @@ impl Pod {
             is_later(cause.finished_at)
                 .then(|| format!("container {} of pod {name} ended ({})", status.name, cause.reason))
         });
-        match is_later(self.metadata.creation_timestamp) {
+        match self.is_live() && is_later(self.metadata.creation_timestamp) {
             true => Some(format!("its pod was replaced by {name}")),
             false => self.idleness().or(ended),
         }

@@ -104,7 +104,8 @@ fn order(pod: &Pod) -> impl Ord + use<> {
 pub struct Rules<'a> {
     pub requested_ports: &'a [u16],
     pub host_ports: &'a [u16],
-    pub must_be_ready: bool,
+    /// A request that waits for its job waits for the pods to be Ready too.
+    pub waits: bool,
 }
 
 /// Each host's targets, ranked in order.
@@ -139,19 +140,22 @@ pub fn targets(hosts: &[Host], rules: &Rules) -> Vec<Vec<Expected>> {
 
 impl Host {
     fn addresses(&self, candidates: &[u16], rules: &Rules) -> Result<Vec<Address>, String> {
-        const WAIT: &str = "see `kubectl describe`, or wait for the job with waitForJob (--wait-for-job)";
+        let remedy = match rules.waits {
+            true => "see `kubectl describe` for why",
+            false => "see `kubectl describe`, or wait for the job with waitForJob (--wait-for-job)",
+        };
         let pod = self
             .pod
             .as_ref()
-            .ok_or_else(|| format!("the workload has no pod for {} now; {WAIT}", self.name))?;
+            .ok_or_else(|| format!("the workload has no pod for {} now; {remedy}", self.name))?;
         let name = &pod.metadata.name;
         if pod.has_opted_out() {
             return Err(format!(
                 "pod {name} is annotated sliceprof.dev/profile: \"false\"; remove that, or choose other hosts"
             ));
         } else if let Some(idleness) = pod.idleness() {
-            return Err(format!("{idleness}; {WAIT}"));
-        } else if rules.must_be_ready && !pod.is_ready() {
+            return Err(format!("{idleness}; {remedy}"));
+        } else if rules.waits && !pod.is_ready() {
             return Err(format!("pod {name} runs, but is not Ready; see its readiness probe"));
         }
         ports::processes(pod, rules.requested_ports)?;
