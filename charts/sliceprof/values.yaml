@@ -1,0 +1,113 @@
+image:
+  # A released chart names its own image. From a checkout, build the Dockerfile and name the result here.
+  repository: sliceprof
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Where sessions go unless a request says otherwise: gs://…, s3://… or a folder on the coordinator.
+# {namespace} stands for the job's. Empty means a folder on the coordinator's volume.
+logdir: ""
+# Other places under which requests may put their logdir. NAMESPACE=ROOT is for one namespace.
+logdirRoots: []
+# Serve only these namespaces, with no rights in any other. Empty means all.
+namespaces: []
+# Ports to dial on hostNetwork pods that do not declare them. Only for nodes that tenants do not share.
+hostNetworkPorts: []
+
+log:
+  level: info
+  format: json
+
+tls:
+  # A Secret with tls.crt, tls.key and ca.crt for the name SERVICE.NAMESPACE.svc. Empty means plain text.
+  secretName: ""
+
+coordinator:
+  # More than one needs etcd, and a logdir that all can write.
+  replicas: 1
+  persistence:
+    # Without this or etcd, a new pod forgets captures, and the traces in the default logdir.
+    enabled: false
+    size: 50Gi
+    storageClass: ""
+    existingClaim: ""
+  etcd:
+    # Keep the state here, and elect a leader among the replicas.
+    endpoints: []
+    # A Secret with ca.crt, tls.crt and tls.key for etcd.
+    tlsSecretName: ""
+  service:
+    type: ClusterIP
+    annotations: {}
+  serviceAccount:
+    annotations: {}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+agent:
+  # Turn this off where DaemonSets are not allowed, and give each job a sidecar.
+  enabled: true
+  # The most that traces may take on a node's disk while they wait to be stored.
+  spoolSize: 16GiB
+  # Send traces through the coordinator, so that agents need no rights to the bucket.
+  relay: false
+  inJob:
+    # Let jobs call the agent of their node, at the Service NAME-agent on port 7451.
+    enabled: false
+  serviceAccount:
+    annotations: {}
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+    # No CPU limit: a throttled agent would start its profilers late.
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations:
+    - {key: google.com/tpu, operator: Exists, effect: NoSchedule}
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+    - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
+  affinity: {}
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+# For coordinator and agents. Where the platform assigns ids, set runAsUser, runAsGroup and fsGroup to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+rbac:
+  # Whoever may edit a namespace may profile its jobs, and whoever may view it may read the status.
+  aggregateToDefaultRoles: true
+
+networkPolicy:
+  enabled: false
+  # NetworkPolicy peers that may call the coordinator, besides this release's own pods. Sidecars need an entry.
+  callers: []
+  # Peers that may read the metrics. Empty means any.
+  scrapers: []
+
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
