@@ -1,0 +1,169 @@
+"""The whole way on two real kubelets: the Dockerfile's image, the chart by helm, and real JAX in pods."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from harness import ROOT, Lab, Outcome, need, wait_for
+from harness.certificates import Authority
+from harness.kubernetes import SYSTEM, Kubernetes, Namespace
+from harness.services import Etcd
+from harness.viewer import XProf
+
+EXAMPLES = ROOT / "examples/kubernetes"
+BASE = "localhost/lab-base:1"
+IMAGE = {"repository": "localhost/sliceprof", "tag": "test"}
+IMAGE_NAME = "{repository}:{tag}".format(**IMAGE)
+COORDINATOR = "sliceprof-coordinator"
+
+
+def example(cluster, name):
+    """An example's objects, its Job last. Nodes cannot pull images, so the pods get this machine's JAX."""
+    text = cluster.kubectl("create", "--dry-run=client", "-o", "json", "-f", EXAMPLES / name)
+    *rest, job = json.loads("[" + text.replace("}\n{", "},{") + "]")
+    pod = job["spec"]["template"]["spec"]
+    (main,) = pod["containers"]
+    main |= {"image": BASE, "command": [sys.executable], "env": [{"name": "JAX_PLATFORMS", "value": "cpu"}]}
+    for place, path in enumerate(sorted({"/usr", sys.prefix, sys.base_prefix})):
+        pod["volumes"].append({"name": f"host-{place}", "hostPath": {"path": path}})
+        main["volumeMounts"].append({"name": f"host-{place}", "mountPath": path, "readOnly": True})
+    for sidecar in pod.get("initContainers", []):
+        sidecar["image"] = IMAGE_NAME
+    pod["terminationGracePeriodSeconds"] = 1
+    for one in [*rest, job]:
+        del one["metadata"]["namespace"]
+    return [*rest, job]
+
+
+@pytest.fixture(scope="module")
+def team(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("cluster")) as lab, Kubernetes(lab, nodes=2) as cluster:
+        team = Namespace(cluster, "training")
+        cluster.kubectl(
+            "create", "configmap", "train", "-n", team.name, "--from-file", ROOT / "examples/train.py"
+        )
+        cluster.apply(*example(cluster, "job.yaml"), namespace=team.name)
+
+        context = lab.folder / "image"
+        context.mkdir()
+        cluster.run(need("strip"), "-o", context / "sliceprof", lab.binaries / "sliceprof")
+        arguments = ["--build-arg", f"BASE={BASE}", "--build-arg", "BINARY=prebuilt"]
+        cluster.script("nodes", "build", IMAGE_NAME, *arguments, "--file", ROOT / "Dockerfile", context)
+        Namespace(cluster, SYSTEM, {"pod-security.kubernetes.io/enforce": "restricted"})
+        try:
+            cluster.helm("install", "--wait", "--timeout", "3m", values={"image": IMAGE})
+            wait_until_stepping(team, "train", 2)
+            yield team
+        finally:
+            show_logs(cluster)
+
+
+def show_logs(cluster):
+    print(cluster.kubectl("get", "pods", "-A", "-o", "wide"), cluster.kubectl("get", "events", "-A")[-5000:])
+    for log in cluster.folder.glob("nodes/node-?/log/pods/*/*/*.log"):
+        print(f"--- {log.parent.parent.name}\n{log.read_text()[-1500:]}")
+
+
+def pods_of(team, job):
+    return [
+        pod for pod in team.items("pods") if pod["metadata"]["labels"]["batch.kubernetes.io/job-name"] == job
+    ]
+
+
+def wait_until_stepping(team, job, size):
+    def is_stepping(pod):
+        assert pod["status"]["phase"] != "Failed"
+        logs = ["logs", "-n", team.name, "-c", "train", pod["metadata"]["name"]]
+        return pod["status"]["phase"] == "Running" and "ready" in team.cluster.kubectl(*logs).split()
+
+    wait_for(lambda: sum(map(is_stepping, pods_of(team, job))) == size, f"{job} to step", 240, every=1)
+
+
+def capture(team, name, job, **spec):
+    team.create(
+        "ProfileCapture", name, {"target": {"job": job}, "duration": "500ms", "waitForJob": "1m"} | spec
+    )
+    return team.status_when(name)
+
+
+def test_apply_and_wait_give_one_session_that_xprof_opens_with_every_host(team, lab):
+    cluster = team.cluster
+    assert sorted(pod["spec"]["nodeName"] for pod in pods_of(team, "train")) == ["node-1", "node-2"]
+    cluster.kubectl("apply", "-n", team.name, "-f", EXAMPLES / "capture.yaml")
+    cluster.kubectl(
+        "wait", "-n", team.name, "--for=condition=Complete", "--timeout=2m", "profilecapture/first"
+    )
+    status = team.status_when("first")
+    print(cluster.kubectl("get", "pcap", "-n", team.name, "-o", "wide"))
+
+    address = cluster.kubectl("get", "service", COORDINATOR, "-n", SYSTEM, "-o", "jsonpath={.spec.clusterIP}")
+    reach = ["--coordinator", f"{address}:7450", "--token-file", team.researcher()]
+    fetched = Outcome.of(lab, "fetch", status["captureId"], "--logdir", lab.folder / "logs", "--json", *reach)
+    assert fetched.outcomes == ["captured", "captured"] and fetched.json["common_steps"], fetched
+    xprof = XProf(lab, lab.folder / "logs")
+    (run,) = xprof.runs()
+    assert (run, xprof.hosts(run)) == (Path(status["path"]).name, ["train-0", "train-1"])
+    assert any(event.get("name") == "load_batch" for event in xprof.trace_events(run))
+
+
+def test_a_pod_on_the_hosts_network_and_one_with_a_sidecar_are_captured(team):
+    (with_sidecar,), (on_host,) = example(team.cluster, "sidecar.yaml"), example(team.cluster, "sidecar.yaml")
+    on_host["metadata"]["name"] = "on-host"
+    on_host["spec"]["template"]["spec"] |= {"hostNetwork": True, "initContainers": []}
+    team.cluster.apply(with_sidecar, on_host, namespace=team.name)
+    for job in ["with-sidecar", "on-host"]:
+        wait_until_stepping(team, job, 1)
+        assert capture(team, job, job)["phase"] == "Succeeded"
+    team.cluster.kubectl("delete", "job", "-n", team.name, "with-sidecar", "on-host", "--wait=false")
+
+
+def test_an_upgrade_to_tls_and_two_replicas_on_etcd_still_captures(team, lab):
+    cluster, folder = team.cluster, team.cluster.lab.folder
+    etcd_port = Etcd(cluster.lab).url.rsplit(":", 1)[1]
+    cluster.script("nodes", "expose", etcd_port)
+    authority = Authority(folder / "tls")
+    certificate, key = authority.issue(f"{COORDINATOR}.{SYSTEM}.svc")
+    files = {"tls.crt": certificate, "tls.key": key, "ca.crt": authority.file}
+    cluster.kubectl(
+        "create",
+        "secret",
+        "generic",
+        "tls",
+        "-n",
+        SYSTEM,
+        *(f"--from-file={k}={v}" for k, v in files.items()),
+    )
+    # The lab's nodes share this folder, as real ones would share a file server.
+    shared = folder / "shared"
+    shared.mkdir()
+    shared.chmod(0o777)
+    storage = {"accessModes": ["ReadWriteMany"]}
+    volume = storage | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(shared)}}
+    claim = storage | {"volumeName": "shared", "resources": {"requests": {"storage": "1Gi"}}}
+    kinds = {"PersistentVolume": volume, "PersistentVolumeClaim": claim}
+    objects = [
+        {"apiVersion": "v1", "kind": k, "metadata": {"name": "shared"}, "spec": v} for k, v in kinds.items()
+    ]
+    cluster.apply(*objects, namespace=SYSTEM)
+
+    coordinator = {"replicas": 2, "etcd": {"endpoints": [f"http://{cluster.env['LAB_NET']}.0.1:{etcd_port}"]}}
+    coordinator |= {"persistence": {"enabled": True, "existingClaim": "shared"}}
+    values = {"image": IMAGE, "logdir": "/var/lib/sliceprof/{namespace}", "tls": {"secretName": "tls"}}
+    cluster.helm("upgrade", "--wait", "--timeout", "3m", values=values | {"coordinator": coordinator})
+
+    status = capture(team, "replicated", "train")
+    session = shared / Path(status["path"]).relative_to("/var/lib/sliceprof")
+    assert sorted(file.name for file in session.glob("*.pb")) == ["train-0.xplane.pb", "train-1.xplane.pb"], (
+        status
+    )
+
+
+def test_a_pod_that_is_deleted_mid_window_is_lost_and_the_status_says_so(team):
+    team.create("ProfileCapture", "upset", {"target": {"job": "train"}, "hosts": "first", "duration": "5m"})
+    team.status_when("upset", phase="Recording")
+    team.delete("pods", pods_of(team, "train")[0]["metadata"]["name"], grace=1)
+    status = team.status_when("upset")
+    assert status["outcomes"] == {"lost": 1}
+    assert re.search("is terminating|pod is gone|has failed", status["message"]), status["message"]
