@@ -8,6 +8,7 @@ import itertools
 import json
 import re
 import shutil
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -409,7 +410,9 @@ def test_a_job_that_restarts_mid_window_is_not_mixed_with_its_new_attempt(team):
     team.delete("pods", "old-1")
     team.pod("new-1", in_job_set("slice-job", 0, 1))
     preempted = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
-    team.set_pod_status("old-2", conditions=[preempted])
+    team.set_pod_status(
+        "old-2", conditions=[preempted | {"lastTransitionTime": datetime.now(UTC).isoformat()}]
+    )
     team.delete("pods", "old-2", grace=600)
     for profiler in profilers[1:]:
         profiler.process.kill()
