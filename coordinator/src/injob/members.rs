@@ -60,7 +60,10 @@ impl Members {
     }
 
     async fn in_pod(&self, agent: &str, ip: IpAddr, ports: &[u32]) -> Result<Member, Refusal> {
-        let pod: Option<(JobRef, Vec<Expected>)> = None;
+        let pod = match &self.cluster {
+            Some(cluster) => cluster.pod_targets(agent, ip).await?,
+            None => None,
+        };
         let Some((job, targets)) = pod else {
             return Err(forbidden(format!(
                 "{ip} is no pod of a workload that agent {agent} serves; point SLICEPROF_AGENT at the pod's own agent"

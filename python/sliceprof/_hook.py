@@ -1,0 +1,114 @@
+"""Captures the job every so many steps or seconds."""
+
+import importlib
+import itertools
+import threading
+import time
+from typing import Any
+
+from sliceprof._agent import log
+from sliceprof._capture import Capture, describe, submit
+from sliceprof._options import Tracer, check_count, check_secs
+
+# Past every default deadline of a capture.
+LONGEST_CAPTURE_SECS = 2 * 3600
+
+
+class PeriodicHook:
+    """Captures the whole job every `save_steps` steps or every `save_secs` seconds; give exactly one.
+
+    The first capture comes after one interval. One that is due while the last is still going, or within
+    `min_gap_secs` of its start, is skipped and logged. Every process may run the hook: only rank 0's
+    requests count. Each capture lasts `duration_secs` (2 s by default) or `steps` whole steps.
+    """
+
+    def __init__(
+        self,
+        *,
+        save_steps: int | None = None,
+        save_secs: float | None = None,
+        duration_secs: float | None = None,
+        steps: int | None = None,
+        logdir: str | None = None,
+        hosts: str | None = None,
+        tracer: Tracer | None = None,
+        min_gap_secs: float = 10,
+    ) -> None:
+        check_secs("min_gap_secs", min_gap_secs, least=0)
+        self._interval: float
+        if save_steps is not None and save_secs is not None:
+            raise ValueError("both save_steps and save_secs are given; give one")
+        elif save_steps is not None:
+            check_count("save_steps", save_steps)
+            self._interval = save_steps
+        elif save_secs is not None:
+            check_secs("save_secs", save_secs)
+            if save_secs < min_gap_secs:
+                raise ValueError(
+                    f"save_secs is under min_gap_secs, {min_gap_secs}; raise one or lower the other"
+                )
+            self._interval = save_secs
+        else:
+            raise ValueError("neither save_steps nor save_secs is given; give one")
+        if duration_secs is None and steps is None:
+            duration_secs = 2
+        self._request = describe(duration_secs, steps, logdir, hosts, tracer) | {"only_from_rank_0": True}
+        self._is_by_steps = save_steps is not None
+        # By seconds the interval keeps the gap already, and a step's jitter must not break it.
+        self._min_gap_secs = min_gap_secs if self._is_by_steps else 0
+        self._due: float | None = None
+        self._last: tuple[threading.Thread, float] | None = None
+
+    def step(self, number: int) -> None:
+        """Call as step `number` begins. It waits for neither the agent nor the capture."""
+        now = time.monotonic()
+        place = int(number) if self._is_by_steps else now
+        # A job that goes back to a checkpoint counts from there.
+        if self._due is None or place + self._interval < self._due:
+            self._due = place + self._interval
+        if place < self._due:
+            return
+        self._due = place + self._interval - (place - self._due) % self._interval
+        if self._last and self._last[0].is_alive():
+            log.warning("skipped the capture at step %s: the one before is still going", number)
+        elif self._last and now - self._last[1] < self._min_gap_secs:
+            log.warning(
+                "skipped the capture at step %s: under %s s since the last", number, self._min_gap_secs
+            )
+        else:
+            thread = threading.Thread(
+                target=self._take, args=[int(number)], name="sliceprof-hook", daemon=True
+            )
+            self._last = (thread, now)
+            thread.start()
+
+    def session_run_hook(self) -> Any:
+        """This hook as a `tf.compat.v1.train.SessionRunHook`. It counts global steps, or else runs."""
+        train = importlib.import_module("tensorflow").compat.v1.train
+        hook, runs = self, itertools.count(1)
+
+        class Adapter(train.SessionRunHook):  # type: ignore[misc,name-defined]
+            def begin(self) -> None:
+                self._global_step = train.get_global_step()
+
+            def before_run(self, run_context: Any) -> Any:
+                return None if self._global_step is None else train.SessionRunArgs(self._global_step)
+
+            def after_run(self, run_context: Any, run_values: Any) -> None:
+                hook.step(next(runs) if self._global_step is None else run_values.results)
+
+        return Adapter()
+
+    def _take(self, step: int) -> None:
+        try:
+            accepted = submit(self._request | {"trigger": f"the job's periodic hook at step {step}"})
+            if accepted is None:
+                return
+            manifest = Capture(accepted["id"]).wait(LONGEST_CAPTURE_SECS)
+        except Exception as fault:
+            log.warning("no capture at step %s: %s", step, fault)
+            return
+        if manifest["state"] == "succeeded":
+            log.info("the capture at step %s is in %s", step, manifest["path"])
+        else:
+            log.warning("the capture at step %s is %s: %s", step, manifest["state"], manifest.get("message"))

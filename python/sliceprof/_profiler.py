@@ -1,0 +1,239 @@
+"""Traces chosen steps from inside the process."""
+
+import atexit
+import dataclasses
+import os
+import re
+import sys
+import time
+from typing import Literal
+
+from sliceprof import _agent, _recorders
+from sliceprof._agent import log
+from sliceprof._delivery import Courier, Recording
+from sliceprof._lease import Lease
+from sliceprof._options import Tracer, check_count, check_secs
+
+EXIT_WAIT_SECS = 120.0
+# Each takes room in the scratch folder.
+MOST_UNDELIVERED = 4
+SUBFOLDER = re.compile(r"(?:[\w-][\w.-]{0,127}(?:/|\Z))*", re.ASCII)
+
+
+@dataclasses.dataclass(frozen=True)
+class Active:
+    lease: Lease
+    label: str
+    subfolder: str
+    start_ns: int
+
+
+class Profiler:
+    """Traces this process between `activate` and `deactivate`, or over the steps that `step` counts out.
+
+    Only a wrong argument raises. Any other fault, such as a clash with a remote capture, costs one trace
+    and logs a warning. Use it from one thread.
+
+    Args:
+        mode: `"xplane"` for JAX's profiler, `"nsys"` for Nsight Systems, or `"off"`, `""` or None.
+        logdir: With an agent, a folder or bucket under one of the coordinator's roots; by default its own.
+            With none, a folder that all processes share. On Pathways, a `gs://` URL.
+        all_processes: Trace every process, not only the first.
+        subfolder: A folder within `logdir` to use as the logdir.
+        skip_first_steps: How many steps `step` lets pass first, counted from the first that it sees.
+        steps: How many it then traces.
+        period: If given, it traces again every so many steps.
+        tracer: The options of `xplane` mode.
+        max_duration_secs: On Pathways, when the workers stop tracing by themselves.
+        max_hosts: On Pathways, how many worker hosts to trace; one by default.
+        nsys_reports: A glob for the reports that nsys writes of this process.
+    """
+
+    def __init__(
+        self,
+        mode: Literal["xplane", "nsys", "off", ""] | None = "xplane",
+        logdir: str | os.PathLike[str] | None = None,
+        *,
+        all_processes: bool = False,
+        subfolder: str = "",
+        skip_first_steps: int = 1,
+        steps: int = 5,
+        period: int | None = None,
+        tracer: Tracer | None = None,
+        max_duration_secs: float | None = None,
+        max_hosts: int | None = None,
+        nsys_reports: str = "*.nsys-rep",
+    ) -> None:
+        if mode not in ("xplane", "nsys", "off", "", None):
+            raise ValueError(f"mode is {mode!r}; give 'xplane', 'nsys' or 'off'")
+        check_count("skip_first_steps", skip_first_steps, least=0)
+        check_count("steps", steps)
+        if period is not None:
+            check_count("period", period, least=steps)
+        self._skip, self._steps, self._period = skip_first_steps, steps, period
+        self._all_processes, self._subfolder = all_processes, _checked(subfolder)
+        self._backend = "nsys" if mode == "nsys" else "xla"
+        self._logdir = os.fspath(logdir) if logdir else None
+        if self._logdir and "://" not in self._logdir:
+            self._logdir = os.path.abspath(self._logdir)
+
+        self._first_step: int | None = None
+        self._window: int | None = None
+        self._activations = 0
+        self._active: Active | None = None
+        self._courier = Courier()
+        self._pid = os.getpid()
+        self._recorder: _recorders.Recorder | None = None
+        if mode == "xplane" and _recorders.is_on_pathways():
+            self._recorder = _for_pathways(self._logdir, tracer, max_duration_secs, max_hosts)
+        elif mode in ("xplane", "nsys"):
+            if max_duration_secs is not None or max_hosts is not None:
+                raise ValueError(
+                    "max_duration_secs and max_hosts are for xplane mode on Pathways; leave them out"
+                )
+            if mode == "nsys" and tracer is not None:
+                raise ValueError("nsys mode takes no tracer; give its options to `nsys profile`")
+            is_nsys = mode == "nsys"
+            self._recorder = (
+                _recorders.Nsys.load(nsys_reports) if is_nsys else _recorders.Xplane(tracer or Tracer())
+            )
+            if self._recorder and not _agent.is_configured() and (not self._logdir or "://" in self._logdir):
+                raise ValueError(
+                    f"logdir is {self._logdir!r}, and with no agent it must be a folder; "
+                    f"give one that all processes share, or set {_agent.AGENT_VARIABLE}"
+                )
+
+    def __enter__(self) -> "Profiler":
+        self.activate()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.deactivate()
+
+    def step(self, number: int, wait_for: object = None) -> None:
+        """Call as step `number` begins, in every process. It activates and deactivates as the settings say.
+
+        `wait_for` is the train state: waiting for it at a window's two ends keeps whole steps in the trace.
+        """
+        number = int(number)
+        if self._first_step is None:
+            self._first_step = number
+        since_skipped = number - self._first_step - self._skip
+        into_window = since_skipped % self._period if self._period else since_skipped
+        window = number - into_window if since_skipped >= 0 and into_window < self._steps else None
+        if window == self._window:
+            return
+        if self._window is not None:
+            self.deactivate(wait_for)
+        self._window = window
+        if window is not None:
+            self._activate(f"step{window}", self._subfolder, wait_for)
+
+    def activate(self, wait_for: object = None, *, subfolder: str | None = None) -> None:
+        """Starts tracing once `wait_for`, a tree of arrays, is ready. `subfolder` is for this trace only."""
+        folder = self._subfolder if subfolder is None else _checked(subfolder)
+        self._activations += 1
+        self._activate(f"trace{self._activations}", folder, wait_for)
+
+    def deactivate(self, wait_for: object = None) -> None:
+        """Stops tracing once `wait_for` is ready. The trace is delivered while the job goes on."""
+        if self._recorder is None or self._active is None:
+            return
+        _wait(wait_for)
+        active, self._active = self._active, None
+        duration_ns = max(0, time.time_ns() - active.start_ns)
+        try:
+            pickup = self._recorder.stop()
+        except Exception as fault:
+            log.warning("the trace of %s is lost, probably to a remote capture: %s", active.label, fault)
+            return
+        finally:
+            active.lease.release()
+        if pickup:
+            recording = Recording(
+                pickup=pickup,
+                backend=self._backend,
+                label=active.label,
+                rank=_rank(),
+                all_processes=self._all_processes,
+                logdir=self._logdir,
+                subfolder=active.subfolder,
+                start_ns=active.start_ns,
+                duration_ns=duration_ns,
+            )
+            self._courier.send(recording)
+
+    def close(self, timeout_secs: float = EXIT_WAIT_SECS) -> None:
+        """Deactivates, and waits for the traces to be delivered. It runs by itself when the process exits."""
+        if os.getpid() != self._pid:
+            return
+        self.deactivate()
+        if self._courier.wait(timeout_secs):
+            atexit.unregister(self.close)
+        else:
+            log.warning(
+                "after %s s, %s traces are not delivered; look in $TMPDIR, or where nsys writes",
+                timeout_secs,
+                self._courier.backlog,
+            )
+
+    def _activate(self, label: str, subfolder: str, wait_for: object) -> None:
+        if self._recorder is None or not (self._all_processes or _rank() == 0):
+            return
+        if self._active:
+            log.warning(
+                "not tracing %s: %s is still active; call deactivate() first", label, self._active.label
+            )
+            return
+        if self._courier.backlog >= MOST_UNDELIVERED:
+            log.warning("not tracing %s: %s traces are waiting to be delivered", label, self._courier.backlog)
+            return
+        _wait(wait_for)
+        lease = None
+        try:
+            lease = Lease()
+            self._recorder.start(subfolder)
+        except Exception as fault:
+            log.warning("not tracing %s: %s", label, fault)
+            if lease:
+                lease.release()
+            return
+        self._active = Active(lease, label, subfolder, time.time_ns())
+        # Handlers run last first, and this one needs JAX, whose own are registered by now.
+        atexit.unregister(self.close)
+        atexit.register(self.close)
+
+
+def _for_pathways(
+    logdir: str | None, tracer: Tracer | None, max_duration_secs: float | None, max_hosts: int | None
+) -> _recorders.Recorder:
+    if not (logdir and logdir.startswith("gs://")):
+        raise ValueError(f"logdir is {logdir!r}, and Pathways writes only to Cloud Storage; give a gs:// URL")
+    if max_duration_secs is not None:
+        check_secs("max_duration_secs", max_duration_secs)
+    if max_hosts is not None:
+        check_count("max_hosts", max_hosts)
+    return _recorders.Pathways(logdir, tracer or Tracer(), max_duration_secs, max_hosts or 1)
+
+
+def _checked(subfolder: str) -> str:
+    if not SUBFOLDER.fullmatch(subfolder):
+        raise ValueError(
+            f"subfolder is {subfolder!r}; give a relative path of letters, digits, '.', '_' and '-', "
+            "with no part that starts with '.'"
+        )
+    return subfolder.rstrip("/")
+
+
+def _rank() -> int:
+    """JAX's process index, or else the rank that torchrun and its like set."""
+    if (jax := sys.modules.get("jax")) and jax.process_count() > 1:
+        return int(jax.process_index())
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else 0
+
+
+def _wait(arrays: object) -> None:
+    """What this raises is the job's own error, and is left to reach it."""
+    if arrays is not None and (jax := sys.modules.get("jax")):
+        jax.block_until_ready(arrays)

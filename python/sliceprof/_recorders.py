@@ -1,0 +1,182 @@
+"""The profilers that a process can drive by itself."""
+
+import ctypes
+import glob
+import importlib
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from sliceprof._agent import Error, log
+from sliceprof._options import Tracer
+
+CUDART_NAMES = ("libcudart.so", "libcudart.so.13", "libcudart.so.12", "libcudart.so.11.0")
+REPORT_WAIT_SECS = 600.0
+REPORT_SETTLE_SECS = 2.0
+
+# Gives a finished recording's file, and may wait for it. It is called off the job's thread.
+Pickup = Callable[[], Path]
+
+
+class Recorder(Protocol):
+    def start(self, subfolder: str) -> None: ...
+
+    def stop(self) -> Pickup | None:
+        """None if the profiler stores its files itself."""
+
+
+def is_tracing() -> bool:
+    """Whether JAX is tracing this process, for us or for the job's own `jax.profiler.start_trace`."""
+    return getattr(_jax_state(), "profile_session", None) is not None
+
+
+def is_on_pathways() -> bool:
+    return "proxy" in (_jax().config.jax_platforms or "")
+
+
+def _jax() -> Any:
+    return importlib.import_module("jax")
+
+
+def _jax_state() -> Any:
+    return getattr(sys.modules.get("jax._src.profiler"), "_profile_state", None)
+
+
+def _options(tracer: Tracer) -> Any:
+    options = _jax().profiler.ProfileOptions()
+    options.host_tracer_level = tracer.host_level
+    options.python_tracer_level = tracer.python_level
+    options.enable_hlo_proto = tracer.hlo_protos
+    if tracer.advanced:
+        options.advanced_configuration = dict(tracer.advanced)
+    return options
+
+
+def _stop_and_recover(stop_trace: Callable[[], object]) -> None:
+    try:
+        stop_trace()
+    except Exception:
+        # A start that clashed with a remote session seemed to work, and fails only here. JAX then believes
+        # that it is still tracing, and would refuse every later start.
+        if (state := _jax_state()) is not None:
+            state.reset()
+        raise
+
+
+class Xplane:
+    """JAX's profiler. It writes to a scratch folder, so that a logdir never holds half a trace."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+
+    def start(self, subfolder: str) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix="sliceprof-"))
+        try:
+            _jax().profiler.start_trace(self._scratch, profiler_options=_options(self._tracer))
+        except BaseException:
+            self._scratch.rmdir()
+            raise
+        # One file with no events breaks a whole session in XProf.
+        with _jax().profiler.TraceAnnotation("sliceprof.Profiler"):
+            pass
+
+    def stop(self) -> Pickup:
+        try:
+            _stop_and_recover(_jax().profiler.stop_trace)
+            (written,) = self._scratch.rglob("*.xplane.pb")
+            trace = written.rename(f"{self._scratch}.xplane.pb")
+        finally:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        return lambda: trace
+
+
+class Pathways:
+    """The client and its workers. Each writes to the bucket itself."""
+
+    def __init__(self, logdir: str, tracer: Tracer, max_duration_secs: float | None, max_hosts: int) -> None:
+        self._profiling = importlib.import_module("pathwaysutils.profiling")
+        self._logdir, self._tracer = logdir, tracer
+        self._max_duration_secs, self._max_hosts = max_duration_secs, max_hosts
+
+    def start(self, subfolder: str) -> None:
+        options = _options(self._tracer)
+        if self._max_duration_secs is not None:
+            options.duration_ms = round(self._max_duration_secs * 1000)
+        # Its own names are whole seconds, which two traces could share.
+        options.session_id = f"{time.strftime('%Y_%m_%d_%H_%M_%S', time.gmtime())}_{os.urandom(4).hex()}"
+        logdir = f"{self._logdir.rstrip('/')}/{subfolder}".rstrip("/")
+        self._profiling.start_trace(logdir, profiler_options=options, max_num_hosts=self._max_hosts)
+
+    def stop(self) -> None:
+        _stop_and_recover(self._profiling.stop_trace)
+
+
+class Nsys:
+    """Marks the range for `nsys profile --capture-range=cudaProfilerApi`, which then writes the report."""
+
+    def __init__(self, cudart: ctypes.CDLL, reports: str) -> None:
+        self._cudart, self._pattern = cudart, os.path.abspath(reports)
+        self._claimed: set[tuple[str, int]] = set()
+
+    @classmethod
+    def load(cls, reports: str) -> "Nsys | None":
+        for name in CUDART_NAMES:
+            try:
+                return cls(ctypes.CDLL(name), reports)
+            except OSError:
+                continue
+        log.warning("not profiling: nsys mode needs libcudart.so; install CUDA, or add it to LD_LIBRARY_PATH")
+        return None
+
+    def start(self, subfolder: str) -> None:
+        self._earlier = set(self._reports())
+        if status := self._cudart.cudaProfilerStart():
+            raise Error(f"cudaProfilerStart failed with CUDA error {status}")
+
+    def stop(self) -> Pickup:
+        if status := self._cudart.cudaProfilerStop():
+            raise Error(f"cudaProfilerStop failed with CUDA error {status}")
+        earlier = self._earlier
+        return lambda: self._wait_for_report(earlier)
+
+    def _reports(self) -> dict[tuple[str, int], int]:
+        """The size of each, by its path and the time it was last written."""
+        found = {}
+        for path in glob.glob(self._pattern):
+            try:
+                stat = os.stat(path)
+            except FileNotFoundError:
+                continue
+            found[path, stat.st_mtime_ns] = stat.st_size
+        return found
+
+    def _wait_for_report(self, earlier: set[tuple[str, int]]) -> Path:
+        deadline, seen = time.monotonic() + REPORT_WAIT_SECS, self._reports()
+        while time.monotonic() < deadline:
+            time.sleep(REPORT_SETTLE_SECS)
+            before, seen = seen, self._reports()
+            for report in sorted(seen.keys() - earlier - self._claimed, key=lambda report: report[1]):
+                if 0 < seen[report] == before.get(report) and not _is_being_written(report[0]):
+                    self._claimed.add(report)
+                    return Path(report[0])
+        raise Error(
+            f"nsys wrote no new report at {self._pattern}; run the job under `nsys profile "
+            "--capture-range=cudaProfilerApi --capture-range-end=repeat`, and match its -o with nsys_reports"
+        )
+
+
+def _is_being_written(path: str) -> bool:
+    """nsys may pause for longer than we wait, but it keeps the file open."""
+    real = os.path.realpath(path)
+    for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
+        try:
+            if os.readlink(descriptor) == real and os.lstat(descriptor).st_mode & 0o200:
+                return True
+        except OSError:
+            continue
+    return False
