@@ -21,7 +21,7 @@ const MOST_PORTS: usize = 16;
 #[group(id = "direct_target", conflicts_with = "job")]
 pub struct AddressFlags {
     /// Profiler servers to capture directly, with nothing installed on their hosts
-    #[arg(long, value_name = "HOST:PORT,…", help_heading = super::target::HEADING)]
+    #[arg(long, value_name = "HOST:PORT,…", help_heading = super::target::HEADING, display_order = 0)]
     service_addr: Option<String>,
     /// Every worker of this TPU, on port 8466 unless --ports; for multislice, list each slice's TPU
     #[arg(long, value_name = "NAME,…")]

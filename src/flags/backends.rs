@@ -1,4 +1,4 @@
-//! What the Pathways and Nsight backends need to know of this host.
+//! What the backends need to know of this host.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -6,10 +6,15 @@ use std::path::PathBuf;
 use sliceprof_agent::backend::{NsysSettings, PathwaysToken, Settings};
 use sliceprof_core::Refusal;
 use sliceprof_core::spec::Backend;
+use sliceprof_logdir::Location;
 
 #[derive(Clone, Debug, clap::Args)]
-#[command(next_help_heading = "Pathways and Nsight on this host")]
+#[command(next_help_heading = "Reaching the profilers from this host")]
 pub struct BackendFlags {
+    /// For PyTorch/XLA, which can only write its trace to a file: a folder or gs://… that both sides reach
+    /// [default: TMPDIR on one host; in a direct capture also --logdir]
+    #[arg(long, value_parser = Location::parse, value_name = "DIR|URL")]
+    shared_dir: Option<Location>,
     /// A file that holds the Pathways server's token [default: $PATHWAYS_PROFILING_AUTH_TOKEN]
     #[arg(long, value_name = "FILE")]
     pathways_token_file: Option<PathBuf>,
@@ -36,12 +41,13 @@ impl BackendFlags {
             session: self.nsys_session.clone().unwrap_or(usual.session),
             start_args: self.nsys_start_arg.clone(),
         };
-        Ok(Settings { pathways_token, nsys })
+        Ok(Settings { shared_dir: self.shared_dir.clone(), logdir: None, pathways_token, nsys })
     }
 
     /// Refuses flags that would have no effect. `driven_here` is the backend that this very process drives.
     pub fn check_used(&self, driven_here: Option<Backend>) -> Result<(), Refusal> {
         let flags = [
+            ("--shared-dir", self.shared_dir.is_some(), Backend::Xla),
             ("--pathways-token-file", self.pathways_token_file.is_some(), Backend::Pathways),
             ("--nsys", self.nsys.is_some(), Backend::Nsys),
             ("--nsys-session", self.nsys_session.is_some(), Backend::Nsys),

@@ -57,10 +57,10 @@ pub struct SpecFlags {
     #[arg(long, value_name = "LEVEL", help_heading = "Profiler")]
     python_tracer_level: Option<u32>,
     /// Include the compiled programs, which XProf's op and memory views need [default: true]
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", value_parser = truth(), help_heading = "Profiler")]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", value_parser = truth(), hide_possible_values = true, help_heading = "Profiler")]
     hlo_protos: Option<bool>,
     /// Include input pipeline ops [default: true]
-    #[arg(long, alias = "include-dataset-ops", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", value_parser = truth(), help_heading = "Profiler")]
+    #[arg(long, alias = "include-dataset-ops", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", value_parser = truth(), hide_possible_values = true, help_heading = "Profiler")]
     pub dataset_ops: Option<bool>,
     /// One of XLA's advanced settings; true, false and whole numbers get their type unless in "quotes"
     #[arg(long, value_parser = Setting::parse_pair, value_name = "KEY=VALUE", help_heading = "Profiler")]

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 
+use sliceprof_agent::backend::Settings;
 use sliceprof_core::spec::{JobRef, Limits};
 use sliceprof_core::{Address, Refusal, Spec};
 use sliceprof_logdir::{Location, Logdir};
@@ -19,10 +20,10 @@ pub const HEADING: &str = "What to capture, and where to";
 #[derive(Clone, Debug, clap::Args)]
 pub struct TargetFlags {
     /// A job to capture through --coordinator: NAME, or NAMESPACE/KIND/NAME on Kubernetes
-    #[arg(long, value_name = "NAME", help_heading = HEADING)]
+    #[arg(long, value_name = "NAME", help_heading = HEADING, display_order = 1)]
     job: Option<JobRef>,
     /// A folder on this machine, gs://… or s3://… [default with --job: the coordinator's own]
-    #[arg(long, value_parser = expand_home, value_name = "DIR|URL", help_heading = HEADING)]
+    #[arg(long, value_parser = expand_home, value_name = "DIR|URL", help_heading = HEADING, display_order = 2)]
     pub logdir: Option<String>,
     #[command(flatten)]
     pub spec: SpecFlags,
@@ -78,6 +79,7 @@ impl TargetFlags {
             self.logdir.as_ref().ok_or_else(|| Refusal::invalid("no logdir is given; add --logdir DIR"))?;
         spec.backend.check_logdir(logdir)?;
         let logdir = writable_logdir(logdir).await?;
+        let backends = Settings { logdir: Some(logdir.location().clone()), ..backends };
         let (built_in, client) = BuiltIn::start(&addresses, logdir.location(), backends).await?;
         Ok(Route { client, spec, fetch_to: None, built_in: Some(built_in) })
     }

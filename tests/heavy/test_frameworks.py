@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from harness import Lab, Outcome, free_port, wait_for
+from harness import Coordinator, Lab, Outcome, free_port, wait_for
 from harness.heavy import installed
 from harness.viewer import XProf
 
@@ -55,6 +55,7 @@ def addresses(request, tmp_path_factory):
         for job in jobs:
             job.wait_to_say("ready", 300)
         yield [f"127.0.0.1:{port}" for port in ports]
+        assert not list(lab.folder.rglob("*.xplane.pb")), "a trace was left in the job's folder"
 
 
 def test_both_hosts_are_captured_together_and_xprof_opens_them(lab, direct, addresses):
@@ -69,6 +70,16 @@ def test_both_hosts_are_captured_together_and_xprof_opens_them(lab, direct, addr
     steps = [event for event in xprof.trace_events(session) if event.get("name", "").startswith("train")]
     assert len({event["pid"] for event in steps}) == 2
     assert xprof.overview(session)
+
+
+def test_agents_capture_both_and_leave_no_file_behind(lab, addresses):
+    coordinator = Coordinator(lab)
+    coordinator.agents(addresses, envs=[{}, lab.wrong_clock(80)])
+
+    result = coordinator.capture()
+
+    assert result.outcomes == ["captured", "captured"], result
+    assert sorted(lab.folder.rglob("*.xplane.pb")) == sorted(result.session.glob("*.xplane.pb"))
 
 
 def test_steps_are_counted(direct, sliceprof, addresses):

@@ -14,6 +14,7 @@ use futures::future::BoxFuture;
 use sliceprof_core::link::Order;
 use sliceprof_core::spec::Backend;
 use sliceprof_core::{Address, ClockOffset, HostInstant};
+use sliceprof_logdir::Location;
 use sliceprof_logdir::xspace::{Facts, Layout};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
@@ -29,6 +30,10 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// What the backends need to know of this host.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
+    /// Where an XLA server that cannot return its trace writes it. Unset means `TMPDIR`, for one on this host.
+    pub shared_dir: Option<Location>,
+    /// In direct mode, where such a server writes if nothing else will do.
+    pub logdir: Option<Location>,
     pub pathways_token: PathwaysToken,
     pub nsys: NsysSettings,
 }
@@ -85,11 +90,12 @@ pub(crate) struct Backends {
 
 impl Backends {
     pub fn new(config: &Config) -> Self {
+        let cleanup = TaskTracker::new();
         Self {
-            xla: xla::Xla::new(config),
+            xla: xla::Xla::new(config, cleanup.clone()),
             pathways: pathways::Pathways::new(config),
             nsys: config.backends.nsys.clone(),
-            cleanup: TaskTracker::new(),
+            cleanup,
         }
     }
 

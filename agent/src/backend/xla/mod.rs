@@ -1,6 +1,8 @@
 //! XLA's profiler server, which JAX, PyTorch/XLA and TensorFlow all embed.
 
+mod handover;
 mod monitor;
+mod probe;
 mod reply;
 mod rpc;
 
@@ -11,20 +13,22 @@ use std::time::Duration;
 use sliceprof_core::spec::{Setting, Tracer};
 use sliceprof_core::time::{human, millis};
 use sliceprof_core::{Address, ClockOffset, Exchange, Outcome};
-use sliceprof_proto::xla::profile_options::{self, DeviceType, setting};
+use sliceprof_logdir::Location;
+use sliceprof_proto::xla::profile_options::{self, setting};
 use sliceprof_proto::xla::{ProfileOptions, ProfileRequest, TerminateRequest};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::task::TaskTracker;
 
+use self::handover::{Handover, Place};
 pub use self::monitor::monitor;
+use self::probe::{Probed, probe};
 use self::rpc::{Client, RpcError};
-use super::{Prepared, Profiler, Recorded, Take};
-use crate::clock::{Sampler, host_now};
+use super::{Prepared, Profiler, Recorded, Settings, Take};
+use crate::clock::Sampler;
 use crate::{Config, Fault, Placement};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
-/// A session that we have just cancelled, or another client's clock probe, lets go within this.
-const BUSY_PATIENCE: Duration = Duration::from_millis(250);
 const BUSY_RETRY: Duration = Duration::from_millis(50);
 /// An export may take minutes, but its server goes on answering pings. One that stops is frozen or gone.
 const PING_EVERY: Duration = Duration::from_secs(5);
@@ -32,20 +36,32 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(40);
 /// What all targets' replies together may buffer while they wait for a reader.
 const BUFFER_BUDGET: usize = 32 << 20;
 const READERS_AT_ONCE: usize = 32;
+/// Where a server is told to write until it is known to need a [`Handover`]. One that replies with its trace ignores
+/// this. Any other gives itself away by failing, where with no folder named it would litter the job's own.
+const NOWHERE: &str = "/dev/null";
 
 pub struct Xla {
     placement: Placement,
     receive_window: u32,
     readers: Arc<Semaphore>,
+    /// Only for a server on this host.
+    temporary: Option<Place>,
+    shared: Option<Place>,
+    cleanup: TaskTracker,
 }
 
 impl Xla {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, cleanup: TaskTracker) -> Self {
+        let Settings { shared_dir, logdir, .. } = &config.backends;
+        let temporary = std::path::absolute(std::env::temp_dir()).ok().filter(|_| shared_dir.is_none());
         let share = (BUFFER_BUDGET / config.targets.len().max(1)).clamp(64 << 10, 4 << 20);
         Self {
             placement: config.placement,
             receive_window: share as u32,
             readers: Arc::new(Semaphore::new(READERS_AT_ONCE)),
+            temporary: temporary.map(Location::Disk).map(Place::new),
+            shared: shared_dir.clone().or(logdir.clone()).map(Place::new),
+            cleanup,
         }
     }
 
@@ -59,66 +75,52 @@ impl Xla {
             Placement::BuiltIn => false,
         };
 
+        let (mut latest, handover) = match probe(&client, None).await? {
+            Probed::Free(exchange) => (exchange, None),
+            Probed::NotHandedOver(_) => self.find_handover(&client).await?,
+        };
+
         let mut sampler = Sampler::new();
         let clock = loop {
-            let Some(exchange) = probe(&client).await? else { break ClockOffset::default() };
+            let Some(exchange) = latest else { break ClockOffset::default() };
             sampler.add(exchange);
             let estimate = sampler.estimate();
             if may_share_clock && estimate.is_some_and(ClockOffset::may_be_zero) {
                 break ClockOffset::default();
-            } else if !sampler.wants_more() {
+            } else if !sampler.wants_more() || handover.as_ref().is_some_and(Handover::is_in_a_bucket) {
                 break estimate.unwrap_or_default().or_trust_host();
             }
+            latest = match probe(&client, handover.as_ref()).await? {
+                Probed::Free(exchange) => exchange,
+                Probed::NotHandedOver(cause) => return Err(no_handover(address, &[cause])),
+            };
         };
         let is_unmeasured = !may_share_clock && sampler.estimate().is_none();
-        let profiler = Box::new(Server { client, readers: self.readers.clone(), is_unmeasured });
+        let profiler = Box::new(Server { client, handover, readers: self.readers.clone(), is_unmeasured });
         Ok(Prepared { profiler, clock, round_trip: sampler.round_trip() })
     }
-}
 
-/// A zero-length session with every tracer off: it shows that the profiler is free, and carries its clock.
-async fn probe(client: &Client) -> Result<Option<Exchange>, Fault> {
-    let options =
-        ProfileOptions { version: 1, device_type: DeviceType::Cpu.into(), ..ProfileOptions::default() };
-    let give_up = Instant::now() + BUSY_PATIENCE;
-    loop {
-        let request = request(options.clone());
-        let sent = host_now().0;
-        let answer = timeout(ANSWER_TIMEOUT, client.call("Profile", &request)).await;
-        let received = host_now().0;
-        let address = client.address();
-        match answer.map_err(|_| silent(address))? {
-            Ok(body) => {
-                let (start, stop) = reply::times(&body);
-                return Ok(start.map(|start| Exchange {
-                    sent,
-                    arrived: start.0,
-                    left: stop.unwrap_or(start).0,
-                    received,
-                }));
-            }
-            Err(error) if error.is_busy() && Instant::now() < give_up => sleep(BUSY_RETRY).await,
-            Err(error) if error.is_busy() => return Err(busy(address)),
-            // Older servers report a session with no events as an error.
-            Err(RpcError::Status { code: tonic::Code::Unavailable, .. }) => return Ok(None),
-            Err(RpcError::Status { code, message }) if code != tonic::Code::Unimplemented => {
-                return Err(Fault::failed(format!(
-                    "the profiler at {address} refused a session: {message}; see the job's log"
-                )));
-            }
-            Err(error) => {
-                let message = format!(
-                    "{address} answers, but not as a profiler server ({error}); check the port, or for a Pathways job use --backend pathways"
-                );
-                return Err(Fault::new(Outcome::Unreachable, message));
-            }
+    /// Proves, before the window, that a file which the server writes will reach us.
+    async fn find_handover(&self, client: &Client) -> Result<(Option<Exchange>, Option<Handover>), Fault> {
+        let mut causes = Vec::new();
+        for place in self.temporary.iter().filter(|_| client.is_local()).chain(&self.shared) {
+            let cause = match place.reserve(session_id(), &self.cleanup) {
+                Ok(handover) => match probe(client, Some(&handover)).await? {
+                    Probed::Free(exchange) => return Ok((exchange, Some(handover))),
+                    Probed::NotHandedOver(cause) => cause,
+                },
+                Err(cause) => cause,
+            };
+            causes.push(format!("{}: {cause}", place.location));
         }
+        Err(no_handover(client.address(), &causes))
     }
 }
 
 struct Server {
     /// The connection that was prepared. It is never reopened: a new one might lead to a restarted process.
     client: Client,
+    handover: Option<Handover>,
     readers: Arc<Semaphore>,
     is_unmeasured: bool,
 }
@@ -127,11 +129,12 @@ struct Server {
 impl Profiler for Server {
     async fn record(self: Box<Self>, take: Take<'_>) -> Result<(Recorded, Vec<String>), Fault> {
         let Take { order, start, starts, duration, stopped, spool, received, .. } = take;
-        let request = request(ProfileOptions {
+        let options = ProfileOptions {
             start_timestamp_ns: start.0.max(0).unsigned_abs(),
             duration_ms: millis(duration),
             ..options(&order.tracer)
-        });
+        };
+        let request = request(options, self.handover.as_ref());
         let address = self.client.address();
         let record = async {
             let body = loop {
@@ -142,7 +145,10 @@ impl Profiler for Server {
                 }
             };
             let _turn = self.readers.acquire().await;
-            reply::receive(body, spool.clone(), received, address).await
+            match &self.handover {
+                None => reply::receive(body, spool.clone(), received, address).await,
+                Some(handover) => reply::pick_up(body, handover, spool.clone(), received, address).await,
+            }
         };
         let watch = async {
             let ends = starts.max(Instant::now()) + duration;
@@ -190,10 +196,24 @@ impl Server {
     }
 }
 
-fn request(options: ProfileOptions) -> ProfileRequest {
-    // Always a fresh id: a Terminate that comes too late would empty the next session with the same one.
-    let session_id = format!("sliceprof-{:016x}", rand::random::<u64>());
-    ProfileRequest { duration_ms: options.duration_ms, opts: Some(options), session_id, emit_xspace: true }
+fn request(options: ProfileOptions, handover: Option<&Handover>) -> ProfileRequest {
+    let request = ProfileRequest {
+        duration_ms: options.duration_ms,
+        opts: Some(options),
+        session_id: session_id(),
+        emit_xspace: true,
+        repository_root: NOWHERE.into(),
+        host_name: String::new(),
+    };
+    match handover {
+        Some(handover) => handover.direct(request),
+        None => request,
+    }
+}
+
+/// Fresh for each window: a Terminate that comes too late would empty the next session with the same one.
+fn session_id() -> String {
+    format!("sliceprof-{:016x}", rand::random::<u64>())
 }
 
 fn options(tracer: &Tracer) -> ProfileOptions {
@@ -227,6 +247,14 @@ fn not_listening(address: &Address, cause: &io::Error) -> Fault {
         _ => format!("cannot connect to {address}: {cause}; check the name and the network"),
     };
     Fault::new(Outcome::Unreachable, message)
+}
+
+fn no_handover(address: &Address, causes: &[String]) -> Fault {
+    let tried = if causes.is_empty() { String::new() } else { format!(" ({})", causes.join("; ")) };
+    Fault::failed(format!(
+        "the server at {address} can only write its trace to a file, as PyTorch/XLA's does, and shares no folder \
+         with us{tried}; run an agent on its host, or give --shared-dir a folder or gs:// prefix that both reach"
+    ))
 }
 
 fn silent(address: &Address) -> Fault {

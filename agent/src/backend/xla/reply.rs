@@ -11,6 +11,7 @@ use sliceprof_logdir::xspace::{self, MAX_BYTES};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+use super::handover::Handover;
 use super::rpc::{Body, RpcError};
 use crate::backend::Recorded;
 use crate::spool::Spool;
@@ -43,19 +44,7 @@ pub async fn receive(
     let address = address.clone();
     let receive = move || {
         let mut spool_fault = None;
-        let content = read(&mut source, |body, length| {
-            let mut refuse = |fault: Fault| io::Error::other(spool_fault.insert(fault).message.clone());
-            let mut draft = spool.draft(length).map_err(&mut refuse)?;
-            let copy = Copying {
-                source: body,
-                write: |bytes: &[u8]| {
-                    draft.file.write_all(bytes).map_err(|cause| refuse(spool.unwritable(&cause)))
-                },
-            };
-            let (facts, layout) =
-                xspace::scan(BufReader::with_capacity(BUFFER.min(length) as usize, copy), length)?;
-            Ok(Recorded::XSpace(draft, facts, layout))
-        });
+        let content = read(&mut source, |body, length| into_spool(body, length, &spool, &mut spool_fault));
         match (content, spool_fault, source.error) {
             (_, Some(fault), _) => Err(fault),
             (_, _, Some(error)) => Err(super::broken(&address, &error)),
@@ -63,15 +52,59 @@ pub async fn receive(
             (Ok(Content::Empty), ..) => Err(Fault::new(Outcome::Empty, inspect::EMPTY)),
             (Ok(Content::TooLarge(bytes)), ..) => Err(too_large(&format!("it has {bytes} bytes"))),
             (Ok(Content::Nothing), ..) => Err(Fault::failed(
-                "the reply holds no trace: either the trace passed protobuf's limit of 2 GiB (use a shorter window or \
-                 lower tracer levels), or the server is too old to return one (upgrade the framework)",
+                "the reply holds no trace, as when one passes protobuf's limit of 2 GiB; use a shorter window or \
+                 lower tracer levels",
             )),
-            (Err(damage), ..) => Err(Fault::failed(format!(
-                "the trace is corrupt: {damage}. Traces near protobuf's limit of 2 GiB come back broken; try a shorter window"
-            ))),
+            (Err(damage), ..) => Err(corrupt(&damage)),
         }
     };
     tokio::task::spawn_blocking(receive).await.unwrap_or_else(|cause| Err(Fault::failed(cause.to_string())))
+}
+
+/// The same for a server that writes a file. Its reply says only that it is done.
+pub async fn pick_up(
+    mut body: Body,
+    handover: &Handover,
+    spool: Spool,
+    received: Arc<AtomicU64>,
+    address: &Address,
+) -> Result<Recorded, Fault> {
+    while body.next().await.map_err(|error| super::broken(address, &error))?.is_some() {}
+    let copy = move |file, length| {
+        if length > MAX_BYTES - EDIT_ROOM {
+            return Err(too_large(&format!("it has {length} bytes")));
+        }
+        received.store(length, Ordering::Relaxed);
+        let mut spool_fault = None;
+        into_spool(file, length, &spool, &mut spool_fault)
+            .map_err(|damage| spool_fault.unwrap_or_else(|| corrupt(&damage)))
+    };
+    handover.read(copy).await.map_err(|cause| {
+        Fault::failed(format!(
+            "{address} wrote its trace, but we cannot read it: {cause}; check --shared-dir"
+        ))
+    })?
+}
+
+/// An error that is the spool's, and not the trace's, is also left in `spool_fault`.
+fn into_spool(
+    xspace: impl Read,
+    length: u64,
+    spool: &Spool,
+    spool_fault: &mut Option<Fault>,
+) -> io::Result<Recorded> {
+    let mut refuse = |fault: Fault| io::Error::other(spool_fault.insert(fault).message.clone());
+    let mut draft = spool.draft(length).map_err(&mut refuse)?;
+    let write = |bytes: &[u8]| draft.file.write_all(bytes).map_err(|cause| refuse(spool.unwritable(&cause)));
+    let copy = BufReader::with_capacity(BUFFER.min(length) as usize, Copying { source: xspace, write });
+    let (facts, layout) = xspace::scan(copy, length)?;
+    Ok(Recorded::XSpace(draft, facts, layout))
+}
+
+fn corrupt(damage: &io::Error) -> Fault {
+    Fault::failed(format!(
+        "the trace is corrupt: {damage}. Traces near protobuf's limit of 2 GiB come back broken; try a shorter window"
+    ))
 }
 
 pub fn too_large(evidence: &str) -> Fault {

@@ -1,0 +1,80 @@
+//! A zero-length session with every tracer off. It shows that the profiler is free, and carries its clock.
+
+use std::io::BufReader;
+use std::time::Duration;
+
+use sliceprof_core::{Exchange, Outcome};
+use sliceprof_logdir::xspace;
+use sliceprof_proto::xla::ProfileOptions;
+use sliceprof_proto::xla::profile_options::DeviceType;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::handover::Handover;
+use super::rpc::{Client, RpcError};
+use super::{ANSWER_TIMEOUT, BUSY_RETRY, NOWHERE, busy, reply, request, silent};
+use crate::Fault;
+use crate::clock::host_now;
+
+/// A session that we have just cancelled, or another client's clock probe, lets go within this.
+const BUSY_PATIENCE: Duration = Duration::from_millis(250);
+
+pub enum Probed {
+    /// Some servers do not tell their time.
+    Free(Option<Exchange>),
+    /// The server writes its trace to a file, and for this reason that file did not reach us.
+    NotHandedOver(String),
+}
+
+pub async fn probe(client: &Client, handover: Option<&Handover>) -> Result<Probed, Fault> {
+    let options =
+        ProfileOptions { version: 1, device_type: DeviceType::Cpu.into(), ..ProfileOptions::default() };
+    let (address, give_up) = (client.address(), Instant::now() + BUSY_PATIENCE);
+    loop {
+        let request = request(options.clone(), handover);
+        let sent = host_now().0;
+        let answer = timeout(ANSWER_TIMEOUT, client.call("Profile", &request)).await;
+        let received = host_now().0;
+        let (start, stop) = match (answer, handover) {
+            (Err(_), None) => return Err(silent(address)),
+            (Err(_), Some(_)) => return Ok(Probed::NotHandedOver("it hangs when it writes there".into())),
+            (Ok(Ok(body)), None) => reply::times(&body),
+            (Ok(Ok(_)), Some(handover)) => {
+                let scan = |file, length| xspace::scan(BufReader::new(file), length);
+                let read = timeout(ANSWER_TIMEOUT, handover.read(scan)).await;
+                match read.map_err(Into::into).flatten().flatten() {
+                    Ok((facts, _)) => (facts.start, facts.stop),
+                    Err(cause) => {
+                        return Ok(Probed::NotHandedOver(format!("we cannot read its file: {cause}")));
+                    }
+                }
+            }
+            (Ok(Err(error)), _) if error.is_busy() && Instant::now() < give_up => {
+                sleep(BUSY_RETRY).await;
+                continue;
+            }
+            (Ok(Err(error)), _) if error.is_busy() => return Err(busy(address)),
+            // Older servers report a session with no events as an error.
+            (Ok(Err(RpcError::Status { code: tonic::Code::Unavailable, .. })), _) => (None, None),
+            (Ok(Err(RpcError::Status { message, .. })), _)
+                if handover.is_some() || message.contains(NOWHERE) =>
+            {
+                return Ok(Probed::NotHandedOver(format!("it cannot write there: {message}")));
+            }
+            (Ok(Err(RpcError::Status { code, message })), _) if code != tonic::Code::Unimplemented => {
+                return Err(Fault::failed(format!(
+                    "the profiler at {address} refused a session: {message}; see the job's log"
+                )));
+            }
+            (Ok(Err(error)), _) => {
+                let message = format!(
+                    "{address} answers, but not as a profiler server ({error}); check the port, or for a Pathways \
+                     job use --backend pathways"
+                );
+                return Err(Fault::new(Outcome::Unreachable, message));
+            }
+        };
+        let exchange =
+            start.map(|start| Exchange { sent, arrived: start.0, left: stop.unwrap_or(start).0, received });
+        return Ok(Probed::Free(exchange));
+    }
+}

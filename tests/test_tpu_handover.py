@@ -1,0 +1,140 @@
+"""Servers that write their trace to a file, as PyTorch/XLA's does. tests/heavy has the real one."""
+
+import concurrent.futures
+import contextlib
+import urllib.request
+from pathlib import Path
+
+import grpc
+import pytest
+from harness import Coordinator, StandIn
+from harness.pathways import HTTP, object_url, read_object
+from harness.services import Gcs
+
+PROFILE = "/tensorflow.ProfilerService/Profile"
+
+
+def delimited_fields(message):
+    position, fields = 0, {}
+
+    def varint():
+        nonlocal position
+        value = shift = 0
+        while (byte := message[position]) & 0x80:
+            value, shift, position = value | (byte & 0x7F) << shift, shift + 7, position + 1
+        position += 1
+        return value | byte << shift
+
+    while position < len(message):
+        tag, value = varint(), varint()
+        if tag & 7 == 2:
+            fields[tag >> 3], position = message[position : position + value], position + value
+    return fields
+
+
+def to_disk(path, trace):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(trace)
+
+
+@pytest.fixture
+def file_writer(lab):
+    """Puts a server in front of a stand-in that gives each trace to `save`, and replies with none."""
+
+    def start(save=to_disk):
+        profiler = StandIn(lab)
+        record = cleanup.enter_context(
+            grpc.insecure_channel(profiler.address, [("grpc.enable_http_proxy", 0)])
+        )
+
+        def profile(request, context):
+            root, session, host = (delimited_fields(request).get(field, b"").decode() for field in (5, 6, 7))
+            trace = delimited_fields(record.unary_unary(PROFILE)(request))[8]
+            try:
+                save(f"{root}/{session}/{host}.xplane.pb", trace)
+            except OSError as error:
+                context.abort(grpc.StatusCode.INTERNAL, str(error))
+            return b""
+
+        methods = {"Profile": grpc.unary_unary_rpc_method_handler(profile)}
+        handler = grpc.method_handlers_generic_handler("tensorflow.ProfilerService", methods)
+        server = grpc.server(concurrent.futures.ThreadPoolExecutor(2), [handler])
+        profiler.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server.start()
+        cleanup.callback(server.stop, None)
+        return profiler
+
+    with contextlib.ExitStack() as cleanup:
+        yield start
+
+
+def sharing_only(folder):
+    """As on another host: what it writes anywhere else never reaches us."""
+
+    def save(path, trace):
+        if path.startswith(("/dev/null/", f"{folder}/")):
+            to_disk(path, trace)
+
+    return save
+
+
+def leftovers(lab):
+    return list(lab.folder.rglob(".sliceprof-handover*"))
+
+
+def test_an_agent_takes_the_file_from_tmpdir_and_leaves_nothing(lab, file_writer):
+    coordinator = Coordinator(lab)
+    coordinator.agents([file_writer().address, StandIn(lab).address])
+
+    result = coordinator.capture()
+
+    assert result.outcomes == ["captured", "captured"], result
+    assert result.json["targets"][0]["start_delay_us"] is not None
+    assert leftovers(lab) == []
+
+
+def test_a_direct_capture_falls_back_on_a_logdir_that_both_reach(lab, file_writer, direct):
+    result = direct([file_writer(sharing_only(lab.folder / "logs")).address])
+
+    assert result.outcomes == ["captured"], result
+    assert leftovers(lab) == []
+
+
+def test_a_bucket_will_do_and_the_jobs_copy_is_removed(lab, file_writer, direct):
+    gcs, written = Gcs(lab), []
+
+    def save(path, trace):
+        if not path.startswith("gs://"):
+            return sharing_only("/nothing")(path, trace)
+        written.append(path)
+        HTTP.open(urllib.request.Request(object_url(gcs, path), trace, method="PUT")).close()
+
+    result = direct([file_writer(save).address], "--logdir", f"{gcs.url}/logs", env=gcs.env)
+
+    assert result.outcomes == ["captured"], result
+    [target] = result.json["targets"]
+    assert len(read_object(gcs, f"{result.json['path']}/{target['file']}")) == target["bytes"]
+    with pytest.raises(OSError, match="404"):
+        read_object(gcs, written[-1])
+
+
+def test_having_no_folder_in_common_is_found_before_the_window(lab, file_writer, direct):
+    (lab.folder / "shared").mkdir()
+    profiler = file_writer(sharing_only(lab.folder / "shared"))
+
+    result = direct([profiler.address])
+
+    assert (result.outcomes, profiler.calls("window")) == (["failed"], []), result
+    assert "--shared-dir" in result.json["targets"][0]["message"]
+    assert direct([profiler.address], "--shared-dir", lab.folder / "shared").outcomes == ["captured"]
+
+
+def test_half_a_file_is_a_failure(file_writer, direct):
+    profiler = file_writer(
+        lambda path, trace: to_disk(path, trace[:-9] if profiler.calls("window") else trace)
+    )
+
+    result = direct([profiler.address])
+
+    assert result.outcomes == ["failed"], result
+    assert "corrupt" in result.json["targets"][0]["message"]
