@@ -1,4 +1,7 @@
-"""The whole way on two real kubelets: the Dockerfile's image, the chart by helm, and real JAX in pods."""
+"""The whole way on two real kubelets: the Dockerfile's image, the chart by helm, and real JAX in pods.
+
+The tests share one cluster, and each builds on those before it.
+"""
 
 import json
 import re
@@ -8,7 +11,7 @@ from pathlib import Path
 import pytest
 from harness import ROOT, Lab, Outcome, need, wait_for
 from harness.certificates import Authority
-from harness.kubernetes import SYSTEM, Kubernetes, Namespace
+from harness.kubernetes import SYSTEM, ApiError, Kubernetes, Namespace
 from harness.services import Etcd
 from harness.viewer import XProf
 
@@ -26,11 +29,11 @@ def example(cluster, name):
     pod = job["spec"]["template"]["spec"]
     (main,) = pod["containers"]
     main |= {"image": BASE, "command": [sys.executable], "env": [{"name": "JAX_PLATFORMS", "value": "cpu"}]}
-    for place, path in enumerate(sorted({"/usr", sys.prefix, sys.base_prefix})):
+    for place, path in enumerate(sorted({"/usr", sys.prefix, sys.base_prefix, str(ROOT / "python")})):
         pod["volumes"].append({"name": f"host-{place}", "hostPath": {"path": path}})
         main["volumeMounts"].append({"name": f"host-{place}", "mountPath": path, "readOnly": True})
     for sidecar in pod.get("initContainers", []):
-        sidecar["image"] = IMAGE_NAME
+        sidecar |= {"image": IMAGE_NAME, "args": [*sidecar["args"], "--listen=127.0.0.1:7451"]}
     pod["terminationGracePeriodSeconds"] = 1
     for one in [*rest, job]:
         del one["metadata"]["namespace"]
@@ -88,6 +91,14 @@ def capture(team, name, job, **spec):
     return team.status_when(name)
 
 
+def capture_from_inside(team, job, agent, port):
+    """Has one pod ask its agent for a capture. Gives the job's name and the capture's state."""
+    code = "import sliceprof; done = sliceprof.capture(0.3).wait(60); print(done['job'], done['state'])"
+    env = [f"PYTHONPATH={ROOT / 'python'}", f"SLICEPROF_AGENT={agent}:7451", f"SLICEPROF_PORT={port}"]
+    pod = ["-n", team.name, "-c", "train", pods_of(team, job)[0]["metadata"]["name"]]
+    return team.cluster.kubectl("exec", *pod, "--", "/bin/env", *env, sys.executable, "-Bc", code).split()
+
+
 def test_apply_and_wait_give_one_session_that_xprof_opens_with_every_host(team, lab):
     cluster = team.cluster
     assert sorted(pod["spec"]["nodeName"] for pod in pods_of(team, "train")) == ["node-1", "node-2"]
@@ -108,15 +119,20 @@ def test_apply_and_wait_give_one_session_that_xprof_opens_with_every_host(team, 
     assert any(event.get("name") == "load_batch" for event in xprof.trace_events(run))
 
 
-def test_a_pod_on_the_hosts_network_and_one_with_a_sidecar_are_captured(team):
-    (with_sidecar,), (on_host,) = example(team.cluster, "sidecar.yaml"), example(team.cluster, "sidecar.yaml")
-    on_host["metadata"]["name"] = "on-host"
-    on_host["spec"]["template"]["spec"] |= {"hostNetwork": True, "initContainers": []}
-    team.cluster.apply(with_sidecar, on_host, namespace=team.name)
-    for job in ["with-sidecar", "on-host"]:
+def test_pods_are_captured_on_the_hosts_network_and_through_a_sidecar(team):
+    on_host = {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
+    variants = {"on-host": on_host | {"initContainers": []}, "sidecar": {}, "sidecar-on-host": on_host}
+    for name, changes in variants.items():
+        (job,) = example(team.cluster, "sidecar.yaml")
+        job["metadata"]["name"] = name
+        job["spec"]["template"]["spec"] |= changes
+        team.cluster.apply(job, namespace=team.name)
+    for job in variants:
         wait_until_stepping(team, job, 1)
         assert capture(team, job, job)["phase"] == "Succeeded"
-    team.cluster.kubectl("delete", "job", "-n", team.name, "with-sidecar", "on-host", "--wait=false")
+    for job in ["sidecar", "sidecar-on-host"]:
+        assert capture_from_inside(team, job, "127.0.0.1", 9100) == [f"training/job/{job}", "succeeded"]
+        team.cluster.kubectl("delete", "job", "-n", team.name, job, "--wait=false")
 
 
 def test_an_upgrade_to_tls_and_two_replicas_on_etcd_still_captures(team, lab):
@@ -151,13 +167,24 @@ def test_an_upgrade_to_tls_and_two_replicas_on_etcd_still_captures(team, lab):
     coordinator = {"replicas": 2, "etcd": {"endpoints": [f"http://{cluster.env['LAB_NET']}.0.1:{etcd_port}"]}}
     coordinator |= {"persistence": {"enabled": True, "existingClaim": "shared"}}
     values = {"image": IMAGE, "logdir": "/var/lib/sliceprof/{namespace}", "tls": {"secretName": "tls"}}
-    cluster.helm("upgrade", "--wait", "--timeout", "3m", values=values | {"coordinator": coordinator})
+    values |= {"coordinator": coordinator, "agent": {"inJob": {"enabled": True}}}
+    cluster.helm("upgrade", "--wait", "--timeout", "3m", values=values)
+    leaving = ["get", "pods", "-n", SYSTEM, "-o", "jsonpath={.items[*].metadata.deletionTimestamp}"]
+    wait_for(lambda: not cluster.kubectl(*leaving).strip(), "the old pods to go", every=0.5)
 
     status = capture(team, "replicated", "train")
     session = shared / Path(status["path"]).relative_to("/var/lib/sliceprof")
     assert sorted(file.name for file in session.glob("*.pb")) == ["train-0.xplane.pb", "train-1.xplane.pb"], (
         status
     )
+
+
+def test_the_agent_of_a_node_serves_a_caller_only_from_a_pods_own_address(team):
+    agent = f"sliceprof-agent.{SYSTEM}.svc"
+    assert capture_from_inside(team, "train", agent, 9999) == ["training/job/train", "succeeded"]
+    # kube-proxy gives a hostNetwork pod's call the address of the pod network's gateway.
+    with pytest.raises(ApiError, match="is no pod of a workload"):
+        capture_from_inside(team, "on-host", agent, 9100)
 
 
 def test_a_pod_that_is_deleted_mid_window_is_lost_and_the_status_says_so(team):

@@ -65,7 +65,7 @@ agent:
   # Send traces through the coordinator, so that agents need no rights to the bucket.
   relay: false
   inJob:
-    # Let jobs call the agent of their node, at the Service NAME-agent on port 7451.
+    # Let jobs call the agent of their node, at the Service NAME-agent on port 7451. Not for hostNetwork pods.
     enabled: false
   serviceAccount:
     annotations: {}

@@ -75,7 +75,6 @@ impl Cluster {
 
     /// The workload of the pod that calls `agent` from `ip`, and that pod's own targets. `None` unless exactly one
     /// pod that `agent` serves has that address. Answers are kept for a few seconds.
-    #[allow(dead_code, reason = "the in-job door is its caller")]
     pub(crate) async fn pod_targets(
         &self,
         agent: &str,

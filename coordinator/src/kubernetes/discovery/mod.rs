@@ -235,8 +235,10 @@ impl Discovery {
         let mut targets = seating::targets(&hosts, &self.rules(&[], false));
         unique_host_names(targets.iter_mut().flatten().map(|target| &mut target.name));
         let present = hosts.into_iter().zip(targets).filter_map(|(host, mut targets)| {
-            targets.retain(|target| target.missing.is_none());
-            Some((host.pod?.metadata.uid, targets)).filter(|(_, targets)| !targets.is_empty())
+            let pod = host.pod?;
+            // Other causes pass, so such a pod is left off the roll and looked for again.
+            targets.retain(|target| target.missing.is_none() || pod.has_opted_out());
+            (!targets.is_empty()).then_some((pod.metadata.uid, targets))
         });
         Ok(Arc::new(present.collect()))
     }
