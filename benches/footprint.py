@@ -45,23 +45,24 @@ def step_time(lab: Lab) -> Iterator[Row]:
         ]
         return [(later - earlier) * 1000 for earlier, later in itertools.pairwise(ends)]
 
-    def around(capture: Callable[[], object]) -> list[float]:
+    def around(capture: Callable[[], float]) -> list[float]:
         spans: list[list[float]] = [[], [], []]
         for _ in range(ROUNDS):
             before = time.monotonic()
             time.sleep(SPAN_SECONDS)
-            capture()
             # Both clients return soon after their window ends.
-            after = time.monotonic()
+            after = capture()
             time.sleep(SPAN_SECONDS)
             for span, began in zip(spans, [before, after - SPAN_SECONDS, after], strict=True):
                 span += steps_ms(began)
         return [median(span) for span in spans]
 
-    ours = around(
-        lambda: timed(coordinator.start("capture", "--job", "train", "--duration", f"{SPAN_SECONDS}s"))
-    )
-    peer = around(lambda: xprof_client(job.service_addr, lab.folder / "peer", SPAN_SECONDS * 1000))
+    def our_capture() -> float:
+        timed(coordinator.start("capture", "--job", "train", "--duration", f"{SPAN_SECONDS}s"))
+        return time.monotonic()
+
+    ours = around(our_capture)
+    peer = around(lambda: xprof_client(lab, job.service_addr, lab.folder / "peer", SPAN_SECONDS * 1000)[1])
     yield Row(
         "The job's median step before, during and after a capture",
         f"no change after (within {NOISE:.0%})",
@@ -98,7 +99,8 @@ def soak(lab: Lab) -> Iterator[Row]:
         ]
 
     early, late = after(WARM_UP), after(CAPTURES)
-    words = "coordinator {:.0f} MiB, agent {:.0f} MiB; {:.0f} and {:.0f} open files; {:.0f} spooled; state {:.1f} MiB"
+    words = "coordinator and agent {:.0f} and {:.0f} MiB, {:.0f} and {:.0f} open files; "
+    words += "{:.0f} spooled; state {:.1f} MiB"
     yield Row(
         f"{CAPTURES:,} captures in a row, with --history {HISTORY}",
         "flat (within 25%)",

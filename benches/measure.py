@@ -2,11 +2,20 @@
 
 import contextlib
 import os
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import Outcome, Process
+from harness import Lab, Outcome, Process
+
+XPROF_CLIENT = """
+import sys, time
+from xprof.convert import _pywrap_profiler_plugin as plugin
+began = time.monotonic()
+plugin.trace(sys.argv[1], sys.argv[2], "", True, int(sys.argv[3]), 1, {})
+print(began, time.monotonic())
+"""
 
 
 class Row(NamedTuple):
@@ -24,7 +33,7 @@ class Timed(NamedTuple):
 
 
 def timed(process: Process, watch_memory: bool = False) -> Timed:
-    """Waits for a process that must succeed. Its peak is polled: a child's rusage would include our own memory."""
+    """Waits for a process that must succeed. Its peak is polled: its rusage would include our own."""
     peak = 0.0
     while watch_memory and process.alive:
         with contextlib.suppress(OSError, StopIteration):
@@ -42,10 +51,8 @@ def cpu_seconds(process: Process) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def xprof_client(addresses: str, logdir: Path, duration_ms: int) -> float:
-    """Captures with xprof's own client, and gives the seconds of the call alone, without Python's start."""
-    from xprof.convert import _pywrap_profiler_plugin as plugin
-
-    began = time.monotonic()
-    plugin.trace(addresses, str(logdir), "", True, duration_ms, 1, {})
-    return time.monotonic() - began
+def xprof_client(lab: Lab, addresses: str, logdir: Path, duration_ms: int) -> tuple[float, float]:
+    """Captures with xprof's own client. Gives when its call began and ended, so without Python's start."""
+    client = lab.spawn("xprof-client", sys.executable, "-c", XPROF_CLIENT, addresses, logdir, duration_ms)
+    began, ended = map(float, timed(client).outcome.stdout.splitlines()[-1].split())
+    return began, ended

@@ -1,4 +1,4 @@
-"""True start skew and wall time on real JAX processes. The truth is known, because we set the clocks wrong."""
+"""True start skew and wall time on real JAX processes. The truth is known: we set the clocks wrong."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,7 +22,9 @@ def true_skew_ms(files: Sequence[Path]) -> float:
         (plane,) = (
             plane for plane in ProfileData.from_file(str(file)).planes if plane.name == "Task Environment"
         )
-        starts.append(int(dict(plane.stats)["profile_start_time"]) - error_ms * 1_000_000)
+        # Lazily: a later stat holds bytes, which ProfileData cannot turn into text.
+        start = next(int(value) for name, value in plane.stats if name == "profile_start_time")
+        starts.append(start - error_ms * 1_000_000)
     return (max(starts) - min(starts)) / 1e6
 
 
@@ -43,7 +45,8 @@ def on_loopback(lab: Lab) -> Iterator[Row]:
     peer_walls, peer_skews = [], []
     for run in range(PEER_RUNS):
         logdir = lab.folder / f"peer-{run}"
-        peer_walls.append(xprof_client(job.service_addr, logdir, WINDOW_MS) - WINDOW_MS / 1000)
+        began, ended = xprof_client(lab, job.service_addr, logdir, WINDOW_MS)
+        peer_walls.append(ended - began - WINDOW_MS / 1000)
         ports = [address.split(":")[1] for address in job.addresses]
         peer_skews.append(true_skew_ms([next(logdir.rglob(f"*{port}.xplane.pb")) for port in ports]))
 
