@@ -1,13 +1,16 @@
 //! This host's clock against the coordinator's.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use sliceprof_core::time::nanos;
 use sliceprof_core::{ClockOffset, Exchange, HostInstant, RefInstant};
 use sliceprof_proto::link::from_agent::Message;
 use sliceprof_proto::link::{ClockQuery, ClockReply, FromAgent};
-use tokio::sync::{Mutex, mpsc, watch};
+use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
+
+use crate::link::Uplink;
 
 const LEAST_EXCHANGES: usize = 3;
 const MOST_EXCHANGES: usize = 12;
@@ -89,17 +92,16 @@ impl Timeline {
     }
 }
 
-#[derive(Default)]
 pub struct LinkClock {
-    link: watch::Sender<Option<mpsc::Sender<FromAgent>>>,
+    uplink: Arc<Uplink>,
     reply: watch::Sender<(ClockReply, i64)>,
     /// The last serial used. Holding it is the turn to measure.
     serial: Mutex<u64>,
 }
 
 impl LinkClock {
-    pub fn attach(&self, link: Option<mpsc::Sender<FromAgent>>) {
-        self.link.send_replace(link);
+    pub fn new(uplink: Arc<Uplink>) -> Self {
+        Self { uplink, reply: watch::Sender::default(), serial: Mutex::default() }
     }
 
     pub fn answered(&self, reply: ClockReply) {
@@ -125,7 +127,7 @@ impl LinkClock {
     }
 
     async fn exchange(&self, serial: u64) -> Option<Exchange> {
-        let link = self.link.subscribe().wait_for(Option::is_some).await.ok()?.clone()?;
+        let link = self.uplink.attached().await?;
         let permit = link.reserve().await.ok()?;
         let sent = host_now().0;
         permit.send(FromAgent { message: Some(Message::ClockQuery(ClockQuery { serial })) });

@@ -104,12 +104,19 @@ async fn relay(
     trace: Result<&Spooled, &Fault>,
 ) -> Result<TargetResult, String> {
     let Key { capture, round, target } = key.clone();
+    // Somebody is waiting for a recovered trace, so that one does not queue.
+    let turn = match ticket {
+        Some(_) => None,
+        None => Some(
+            timeout(RELAY_PATIENCE, agent.uplink.turn()).await.ok().flatten().ok_or("it is not reachable")?,
+        ),
+    };
     let (parts, outbound) = mpsc::channel(1);
     // A send fails when the call has ended, and the reply then says why.
     let send = async |part| {
         matches!(timeout(RELAY_PATIENCE, parts.send(RelayPart { part: Some(part) })).await, Ok(Ok(())))
     };
-    send(Part::Begin(Begin { agent: agent.config.name.clone(), capture, round, target, ticket })).await;
+    send(Part::Begin(Begin { agent: agent.config.name.clone(), capture, round, target, ticket, turn })).await;
 
     let mut client = LinkClient::new(agent.config.coordinator.connect().await.map_err(text_of)?);
     let call = timeout(RELAY_PATIENCE, client.relay(ReceiverStream::new(outbound))).await.map_err(text_of)?;

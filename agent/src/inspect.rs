@@ -91,7 +91,7 @@ pub async fn read(agent: &Agent, trace: &Spooled) -> (Evidence, Bytes) {
         let file = std::fs::File::open(path).map_err(|cause| cause.to_string())?;
         sliceprof_report::summarize(file).map_err(|cause| cause.to_string())
     };
-    match tokio::task::spawn_blocking(summarize).await.unwrap_or_else(|cause| Err(cause.to_string())) {
+    match in_the_background(summarize).await.unwrap_or_else(|| Err("its thread failed".into())) {
         Ok(summary) => {
             let evidence = Evidence {
                 whole_steps: summary.whole_steps().into(),
@@ -105,4 +105,19 @@ pub async fn read(agent: &Agent, trace: &Spooled) -> (Evidence, Bytes) {
             (bare, Bytes::new())
         }
     }
+}
+
+/// Runs `work` on a thread that yields to the job, and to our own deliveries. A thread cannot get its priority
+/// back, so it is not one from the pool.
+async fn in_the_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    let (result, answer) = tokio::sync::oneshot::channel();
+    let run = move || {
+        // Elsewhere this would slow the whole process.
+        if cfg!(target_os = "linux") {
+            let _ = rustix::process::nice(10);
+        }
+        let _ = result.send(work());
+    };
+    std::thread::Builder::new().name("summary".into()).spawn(run).ok()?;
+    answer.await.ok()
 }

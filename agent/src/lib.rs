@@ -61,6 +61,7 @@ pub struct Agent {
     config: Config,
     spool: spool::Spool,
     board: board::Board,
+    uplink: Arc<link::Uplink>,
     clock: clock::LinkClock,
     leases: leases::Leases,
     backends: backend::Backends,
@@ -73,10 +74,12 @@ impl Agent {
     /// Takes the state directory. No profiler is touched until a capture asks for it.
     pub fn open(config: Config) -> Result<Arc<Self>, Refusal> {
         check_name("agent name", &config.name)?;
+        let uplink = Arc::<link::Uplink>::default();
         Ok(Arc::new(Self {
             spool: spool::Spool::open(&config.state_dir, config.spool)?,
             board: board::Board::default(),
-            clock: clock::LinkClock::default(),
+            clock: clock::LinkClock::new(uplink.clone()),
+            uplink,
             leases: leases::Leases::default(),
             backends: backend::Backends::new(&config),
             logdirs: deliver::Logdirs::default(),

@@ -1,13 +1,15 @@
 //! The agent's one long-lived call to the coordinator, and getting it back when it breaks.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use sliceprof_core::{Refusal, RefusalKind};
 use sliceprof_proto::link::link_client::LinkClient;
-use sliceprof_proto::link::{FromAgent, Hello, ToAgent, from_agent, to_agent};
+use sliceprof_proto::link::{FromAgent, Hello, ToAgent, TurnWanted, from_agent, to_agent};
 use sliceprof_proto::refusal_from;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
@@ -22,6 +24,34 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(2);
 const CONFLICT_PATIENCE: Duration = Duration::from_secs(45);
 const LARGEST_ORDERS: usize = 64 << 20;
 
+/// The way to the coordinator, while there is one.
+#[derive(Default)]
+pub struct Uplink {
+    current: watch::Sender<Option<mpsc::Sender<FromAgent>>>,
+    awaiting_turns: Mutex<VecDeque<oneshot::Sender<u64>>>,
+}
+
+impl Uplink {
+    /// Waits for a link.
+    pub async fn attached(&self) -> Option<mpsc::Sender<FromAgent>> {
+        self.current.subscribe().wait_for(Option::is_some).await.ok()?.clone()
+    }
+
+    /// Waits for a turn to relay. `None` if there is no link, or it breaks first.
+    pub async fn turn(&self) -> Option<u64> {
+        let (waiter, turn) = oneshot::channel();
+        let link = self.current.borrow().clone()?;
+        self.awaiting_turns.lock().push_back(waiter);
+        link.send(FromAgent { message: Some(from_agent::Message::TurnWanted(TurnWanted {})) }).await.ok()?;
+        turn.await.ok()
+    }
+
+    fn granted(&self, number: u64) {
+        let mut waiters = self.awaiting_turns.lock();
+        while waiters.pop_front().is_some_and(|waiter| waiter.send(number).is_err()) {}
+    }
+}
+
 /// Returns only if the coordinator refuses an agent that it has never accepted: that one is set up wrongly.
 pub async fn keep_attached(agent: &Arc<Agent>, duties: &mut Duties) -> Refusal {
     let started = Instant::now();
@@ -31,9 +61,10 @@ pub async fn keep_attached(agent: &Arc<Agent>, duties: &mut Duties) -> Refusal {
             Ok((outbound, inbound)) => {
                 tracing::info!(agent = agent.config.name, "attached to the coordinator");
                 (was_accepted, retry, last_complaint) = (true, FIRST_RETRY, String::new());
-                agent.clock.attach(Some(outbound.clone()));
+                agent.uplink.current.send_replace(Some(outbound.clone()));
                 let broken = serve(agent, duties, outbound, inbound).await;
-                agent.clock.attach(None);
+                agent.uplink.current.send_replace(None);
+                agent.uplink.awaiting_turns.lock().clear();
                 broken
             }
             Err(refusal) => refusal,
@@ -103,6 +134,7 @@ async fn serve(
                     Some(to_agent::Message::ClockReply(reply)) => agent.clock.answered(reply),
                     Some(to_agent::Message::Orders(orders)) => duties.reconcile(orders.orders),
                     Some(to_agent::Message::Recover(wanted)) => duties.recover(wanted),
+                    Some(to_agent::Message::Turn(turn)) => agent.uplink.granted(turn.number),
                     None => tracing::debug!("ignored a message from a newer coordinator"),
                 },
                 Ok(None) => return closed(),

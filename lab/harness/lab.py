@@ -124,13 +124,14 @@ class Lab:
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "GOOGLE_", "SLICEPROF_", "TPU_"))
         }
-        # Cloud clients look for a metadata server unasked: send them to a loopback port where nothing listens.
+        # Cloud clients look for a metadata server unasked: send them to a dead loopback port.
         nowhere = f"127.0.0.1:{free_port()}"
         self.env = inherited | {
             "GCE_METADATA_HOST": nowhere,
             "GCE_METADATA_IP": nowhere,
             "AWS_METADATA_ENDPOINT": f"http://{nowhere}",
             "AWS_ENDPOINT": f"http://{nowhere}",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"http://{nowhere}",
             "AWS_ALLOW_HTTP": "true",
             "JAX_PLATFORMS": "cpu",
             "NO_PROXY": "*",

@@ -9,6 +9,7 @@ mod location;
 mod logdir;
 mod session;
 mod upload;
+mod wire;
 pub mod xspace;
 
 pub use error::Error;

@@ -12,6 +12,7 @@ use crate::{Error, Logdir};
 const BUCKET_PART: usize = 8 << 20;
 const DISK_PART: usize = 1 << 20;
 const PARTS_IN_FLIGHT: usize = 2;
+const WRITE_BACK_EVERY: u64 = 32 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stored {
@@ -76,12 +77,23 @@ pub struct Upload {
     /// A file that stays under one part is written in one request.
     first_part: Vec<Bytes>,
     parts: Option<WriteMultipart>,
+    /// The size at the last write-back, and its task.
+    writing_back: (u64, Option<tokio::task::JoinHandle<std::io::Result<()>>>),
 }
 
 impl Upload {
     pub(crate) fn new(logdir: Logdir, key: Path, place: String) -> Self {
         let draft = if logdir.location().is_bucket() { key.clone() } else { logdir.scratch() };
-        Self { logdir, key, draft, place, hasher: Hasher::default(), first_part: Vec::new(), parts: None }
+        Self {
+            logdir,
+            key,
+            draft,
+            place,
+            hasher: Hasher::default(),
+            first_part: Vec::new(),
+            parts: None,
+            writing_back: (0, None),
+        }
     }
 
     pub async fn write(&mut self, chunk: Bytes) -> Result<(), Error> {
@@ -94,6 +106,7 @@ impl Upload {
         if let Some(parts) = &mut self.parts {
             parts.wait_for_capacity(PARTS_IN_FLIGHT).await?;
             parts.put(chunk);
+            self.write_back();
             return Ok(());
         }
         self.first_part.push(chunk);
@@ -103,6 +116,19 @@ impl Upload {
             self.first_part.drain(..).for_each(|chunk| parts.put(chunk));
         }
         Ok(())
+    }
+
+    /// Has the disk work while we hash, rather than all at the end. The fsync on completion is the one that counts.
+    fn write_back(&mut self) {
+        let (since, task) = &self.writing_back;
+        let is_due = self.hasher.bytes - since >= WRITE_BACK_EVERY
+            && task.as_ref().is_none_or(|task| task.is_finished());
+        if is_due && !self.logdir.location().is_bucket() {
+            // Where the store stages a file, by its documentation.
+            let staged = format!("/{}#1", self.draft);
+            let task = tokio::task::spawn_blocking(move || std::fs::File::open(staged)?.sync_data());
+            self.writing_back = (self.hasher.bytes, Some(task));
+        }
     }
 
     /// Gives the file its name. If that is taken by the same bytes, an earlier try got through and this succeeds.

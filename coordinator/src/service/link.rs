@@ -11,6 +11,7 @@ use sliceprof_proto::link::link_server::Link;
 use sliceprof_proto::link::{self, FromAgent, Hello, RelayPart, RelayReply, ToAgent, from_agent, to_agent};
 use sliceprof_proto::status_from;
 use tokio::sync::{mpsc, watch};
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
@@ -22,6 +23,7 @@ use crate::engine::Input;
 use crate::now;
 use crate::registry::{self, Orders, Outbound};
 
+const MAX_TURNS_WANTED: usize = 256;
 pub(super) const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[tonic::async_trait]
@@ -115,6 +117,7 @@ impl Service {
         mut inbound: Streaming<FromAgent>,
         outbound: &Outbound,
     ) -> Option<()> {
+        let mut waiting: Vec<JoinHandle<()>> = Vec::new();
         loop {
             match inbound.message().await.ok()??.message {
                 Some(from_agent::Message::ClockQuery(link::ClockQuery { serial })) => {
@@ -130,6 +133,12 @@ impl Service {
                                 .await
                         }
                         Err(refusal) => tracing::warn!(agent, "ignored a report: {refusal}"),
+                    }
+                }
+                Some(from_agent::Message::TurnWanted(_)) => {
+                    waiting.retain(|grant| !grant.is_finished());
+                    if waiting.len() < MAX_TURNS_WANTED {
+                        waiting.push(tokio::spawn(self.turns.clone().grant(outbound.clone())));
                     }
                 }
                 Some(from_agent::Message::Hello(_)) | None => tracing::debug!(agent, "ignored a message"),

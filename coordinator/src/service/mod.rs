@@ -36,6 +36,7 @@ pub struct Service {
     /// The turns to write a trace to a logdir for an agent.
     pub relays: Arc<Semaphore>,
     tickets: download::Tickets,
+    turns: relay::Turns,
 }
 
 impl Service {
@@ -46,6 +47,7 @@ impl Service {
             access,
             relays: Arc::new(Semaphore::new(RELAYS_AT_ONCE)),
             tickets: download::Tickets::default(),
+            turns: relay::Turns::default(),
         }
     }
 

@@ -1,28 +1,62 @@
 //! Stores a trace for an agent that cannot reach the logdir itself.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use parking_lot::Mutex;
 use sliceprof_core::link::{Order, Stage};
 use sliceprof_core::{Refusal, RefusalKind, check_name};
 use sliceprof_proto::link::relay_part::{Begin, Part};
-use sliceprof_proto::link::{RelayPart, RelayReply};
+use sliceprof_proto::link::{RelayPart, RelayReply, Turn, to_agent};
 use sliceprof_proto::status_from;
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-use super::link::OPENING_TIMEOUT;
+use super::link::{OPENING_TIMEOUT, send};
 use super::{Replies, Service};
 use crate::access::Presented;
+use crate::registry::Outbound;
 use crate::unavailable;
 
+const TURNS: usize = 32;
+const TURN_LIFETIME: Duration = Duration::from_secs(5);
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// Above any trace or report, and below most disks.
 const LARGEST_FILE: u64 = 32 << 30;
 
 type Replier = mpsc::Sender<Result<RelayReply, Status>>;
+
+/// Paces the agents that want to relay: only so many have a connection open for it.
+#[derive(Clone)]
+pub struct Turns {
+    free: Arc<Semaphore>,
+    granted: Arc<Mutex<HashMap<u64, OwnedSemaphorePermit>>>,
+}
+
+impl Default for Turns {
+    fn default() -> Self {
+        Self { free: Arc::new(Semaphore::new(TURNS)), granted: Arc::default() }
+    }
+}
+
+impl Turns {
+    /// A turn that no relay takes up soon is passed on.
+    pub async fn grant(self, agent: Outbound) {
+        let Ok(permit) = self.free.acquire_owned().await else { return };
+        let number = rand::random();
+        self.granted.lock().insert(number, permit);
+        if let Ok(Some(())) =
+            timeout(TURN_LIFETIME, send(&agent, to_agent::Message::Turn(Turn { number }))).await
+        {
+            tokio::time::sleep(TURN_LIFETIME).await;
+        }
+        self.granted.lock().remove(&number);
+    }
+}
 
 impl Service {
     pub(super) async fn begin_relay(
@@ -38,7 +72,9 @@ impl Service {
 
         let (replier, replies) = mpsc::channel(2);
         let service = self.clone();
+        let turn = begin.turn.and_then(|number| self.turns.granted.lock().remove(&number));
         tokio::spawn(async move {
+            let _turn = turn;
             let relayed = match begin.ticket {
                 Some(ticket) => service.forward(ticket, &begin, parts, &replier).await,
                 None => service.store(&begin, parts, &replier).await,
@@ -55,9 +91,9 @@ impl Service {
         replier: &Replier,
     ) -> Result<(), Refusal> {
         self.order_for(begin)?;
-        // The agent sends nothing until its turn, so that those who wait cost no buffers.
-        let _turn = tokio::select! {
-            turn = self.relays.acquire() => turn,
+        // The agent sends nothing until we are ready, so that those who wait cost no buffers.
+        let _writer = tokio::select! {
+            permit = self.relays.acquire() => permit,
             () = replier.closed() => return Ok(()),
         };
         let order = self.order_for(begin)?;

@@ -1,5 +1,7 @@
 //! The store that needs no set-up: one redb file.
 
+use std::fs::File;
+use std::io::{Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,6 +12,7 @@ use super::{Change, Store, check_limits};
 use crate::{misconfigured, unavailable};
 
 const TABLE: TableDefinition<&str, &[u8]> = TableDefinition::new("state");
+const HEADER_BYTES: u64 = 4096;
 const CACHE_BYTES: usize = 4 << 20;
 
 pub struct Embedded(Arc<Database>);
@@ -20,8 +23,11 @@ impl Embedded {
         let (dir, path) = (state_dir.to_owned(), file.clone());
         let open = move || -> Result<Database, DatabaseError> {
             std::fs::create_dir_all(dir)?;
-            let mut database = Database::builder().set_cache_size(CACHE_BYTES).create(path)?;
-            database.check_integrity().map(|_| database)
+            let mut guard = HeaderGuard::new(&path);
+            let opened = Database::builder().set_cache_size(CACHE_BYTES).create(&path);
+            let checked = opened.and_then(|mut database| database.check_integrity().map(|_| database));
+            guard.header.take_if(|_| matches!(checked, Ok(_) | Err(DatabaseError::DatabaseAlreadyOpen)));
+            checked
         };
         let cause = match tokio::task::spawn_blocking(open).await {
             Ok(Ok(database)) => return Ok(Self(Arc::new(database))),
@@ -51,6 +57,28 @@ impl Embedded {
     ) -> Result<T, Refusal> {
         let database = self.0.clone();
         tokio::task::spawn_blocking(move || work(&database)).await.map_err(failed)?.map_err(failed)
+    }
+}
+
+/// redb marks a file's header before it finds the file damaged. This puts the header back, unless it is taken.
+struct HeaderGuard<'a> {
+    path: &'a Path,
+    header: Option<Vec<u8>>,
+}
+
+impl<'a> HeaderGuard<'a> {
+    fn new(path: &'a Path) -> Self {
+        let mut header = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(HEADER_BYTES).read_to_end(&mut header));
+        Self { path, header: read.ok().map(|_| header) }
+    }
+}
+
+impl Drop for HeaderGuard<'_> {
+    fn drop(&mut self) {
+        if let Some(header) = &self.header {
+            let _ = File::options().write(true).open(self.path).and_then(|mut file| file.write_all(header));
+        }
     }
 }
 

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::roster::Roster;
-use super::{Action, Capture, Event, Expected, Failure, Phase, Target};
+use super::{Action, Capture, Event, Failure, Phase};
 use crate::link::{Report, Status};
 use crate::{Outcome, Reason, RefInstant, State, TargetResult};
 
@@ -21,7 +20,7 @@ impl Capture {
         let actions = match self.record.phase {
             Phase::Pending => vec![Action::Resolve],
             // Offsets measured against another coordinator's clock must not be mixed with new ones.
-            Phase::Preparing => self.begin_round(now),
+            Phase::Preparing => self.another_round(),
             Phase::Probing | Phase::Recording | Phase::Delivering | Phase::Cancelling => {
                 vec![Action::Announce]
             }
@@ -34,8 +33,8 @@ impl Capture {
     pub fn step(&mut self, now: RefInstant, event: Event) -> Vec<Action> {
         let phase = self.record.phase;
         let actions = match event {
-            Event::Resolved(targets) if phase == Phase::Pending => self.resolved(now, targets),
-            Event::Unresolvable(failure) if phase == Phase::Pending => self.conclude(now, Some(failure)),
+            Event::Resolved(targets) if phase == Phase::Pending => self.begin_round(now, targets),
+            Event::Unresolvable(failure) if phase == Phase::Pending => self.give_up(now, failure),
             Event::Waiting(note) if phase == Phase::Pending => {
                 self.record.note = Some(note);
                 vec![]
@@ -77,7 +76,7 @@ impl Capture {
                 Phase::Probing if tally.recording() == 0 => self.judge_probe(now),
                 Phase::Recording | Phase::Delivering if tally.unsettled() == 0 => self.judge_attempt(now),
                 Phase::Recording | Phase::Delivering if self.record.hold && tally.recording() == 0 => {
-                    self.judge_steps(now)
+                    self.judge_steps()
                 }
                 Phase::Cancelling if tally.unsettled() == 0 => self
                     .conclude(now, Some(Failure::new(Reason::Cancelled, "the caller cancelled the capture"))),
@@ -91,13 +90,6 @@ impl Capture {
             self.save_at = None;
         }
         in_order.into_iter().filter(|action| actions.contains(action)).collect()
-    }
-
-    fn resolved(&mut self, now: RefInstant, targets: Vec<Expected>) -> Vec<Action> {
-        let target = |expected| Target { expected, readiness: None, status: Status::Preparing };
-        self.roster = Roster::new(targets.into_iter().map(target).collect());
-        self.record.note = None;
-        self.begin_round(now)
     }
 
     fn reported(&mut self, now: RefInstant, agent: &str, report: Report) {

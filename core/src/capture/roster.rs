@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::{Tally, Target};
 use crate::link::Status;
-use crate::{Outcome, RefInstant, TargetResult};
+use crate::{RefInstant, TargetResult};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Roster {
@@ -73,16 +73,6 @@ impl Roster {
             {
                 self.set(place, Status::settled(result));
             }
-        }
-    }
-
-    /// Puts every target back to the start, for a new round.
-    pub fn reset(&mut self) {
-        for place in 0..self.targets.len() {
-            let missing = self.targets[place].expected.missing.clone();
-            let missing = missing.map(|why| Status::settled(TargetResult::failure(Outcome::Missing, why)));
-            self.set(place, missing.unwrap_or_default());
-            self.targets[place].readiness = None;
         }
     }
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::machine::SAVE_AND_ANNOUNCE;
-use super::{Action, Capture, Failure, Phase, Plan};
+use super::roster::Roster;
+use super::{Action, Capture, Expected, Failure, Phase, Plan, Target};
 use crate::link::{Evidence, Status};
 use crate::spec::Length;
 use crate::time::human;
@@ -34,11 +35,25 @@ impl Plan {
 }
 
 impl Capture {
-    pub(super) fn begin_round(&mut self, now: RefInstant) -> Vec<Action> {
-        self.roster.reset();
+    /// Resolves the job again first: by now an address may have passed to somebody else's process.
+    /// The last round's orders stand until the next one's replace them, which tells agents to drop its traces.
+    pub(super) fn another_round(&mut self) -> Vec<Action> {
+        (self.record.phase, self.record.window, self.record.deadline) = (Phase::Pending, None, None);
+        vec![Action::Save, Action::Resolve]
+    }
+
+    pub(super) fn begin_round(&mut self, now: RefInstant, targets: Vec<Expected>) -> Vec<Action> {
+        let target = |expected: Expected| {
+            let missing = expected
+                .missing
+                .clone()
+                .map(|why| Status::settled(TargetResult::failure(Outcome::Missing, why)));
+            Target { expected, readiness: None, status: missing.unwrap_or_default() }
+        };
+        self.roster = Roster::new(targets.into_iter().map(target).collect());
+        self.record.note.take_if(|_| self.record.round == 0);
         self.record.round += 1;
         self.record.phase = Phase::Preparing;
-        self.record.window = None;
         self.record.deadline = Some(now + PREPARE_TIMEOUT + self.prepare_spread() * 10);
         SAVE_AND_ANNOUNCE.into()
     }
@@ -89,13 +104,13 @@ impl Capture {
         let (Plan::Probe(probe), Length::Steps { count, max_step_time }) =
             (self.record.plan, self.record.request.spec.length)
         else {
-            return self.begin_round(now);
+            return self.another_round();
         };
         if let Some(period) = self.step_period() {
             let window = steps::window_for(count, period);
             if window <= self.timing.max_window {
                 self.record.plan = Plan::Record(window);
-                return self.begin_round(now);
+                return self.another_round();
             }
             let (period, limit) = (human(period), human(self.timing.max_window));
             let message =
@@ -117,11 +132,11 @@ impl Capture {
         self.record.note =
             Some(format!("{seen}; trying a longer one. If the job has no step markers, {ADD_MARKERS}"));
         self.record.plan = Plan::Probe((probe * PROBE_GROWTH).min(longest));
-        self.begin_round(now)
+        self.another_round()
     }
 
     /// Releases the spooled traces, or records again if they hold too few or too many steps.
-    pub(super) fn judge_steps(&mut self, now: RefInstant) -> Vec<Action> {
+    pub(super) fn judge_steps(&mut self) -> Vec<Action> {
         if let Length::Steps { count, .. } = self.record.request.spec.length
             && let Some(window) = self.record.window.filter(|_| self.may_try_again())
         {
@@ -133,7 +148,7 @@ impl Capture {
                 self.record.plan = Plan::Record(steps::window_for(count, period).min(self.timing.max_window));
                 self.record.note =
                     Some(format!("the window held {held} common steps, not {count}; recording again"));
-                return self.begin_round(now);
+                return self.another_round();
             }
         }
         self.record.hold = false;
@@ -148,7 +163,7 @@ impl Capture {
             self.roster.tally().captured == 0 && self.targets().iter().any(|target| is_empty(&target.status));
         if idle && self.may_try_again() {
             self.record.note = Some("every trace was empty; recording again".into());
-            return self.begin_round(now);
+            return self.another_round();
         }
         self.conclude(now, None)
     }
@@ -157,7 +172,7 @@ impl Capture {
         !self.record.stopped && self.record.attempts < self.record.request.spec.max_attempts()
     }
 
-    fn give_up(&mut self, now: RefInstant, failure: Failure) -> Vec<Action> {
+    pub(super) fn give_up(&mut self, now: RefInstant, failure: Failure) -> Vec<Action> {
         let not_recorded = Status::settled(TargetResult::failure(Outcome::Failed, failure.message.clone()));
         for place in 0..self.targets().len() {
             let outcome = self.targets()[place].status.result().map(|result| result.outcome);

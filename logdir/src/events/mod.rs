@@ -9,7 +9,6 @@ mod records;
 mod source;
 #[cfg(test)]
 mod tests;
-mod wire;
 
 use std::io::{self, Read, Seek};
 
@@ -17,7 +16,8 @@ pub use ids::IdMap;
 pub use layout::{Layout, Line, Plane};
 pub use records::{Event, EventMetadata, Stat, Stats, Value};
 use source::Source;
-use wire::Malformed;
+
+use crate::wire::Malformed;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

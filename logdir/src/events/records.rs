@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::wire::{self, Malformed, Payload};
+use crate::wire::{self, Malformed, Payload};
 
 #[derive(Debug, Clone)]
 pub struct Event<'a> {

@@ -4,7 +4,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 
 use super::Error;
-use super::wire::{self, Header, LONGEST_HEADER, Malformed};
+use crate::wire::{self, Header, LONGEST_HEADER, Malformed};
 
 const READ_AHEAD: usize = 128 << 10;
 

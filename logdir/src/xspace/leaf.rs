@@ -1,7 +1,7 @@
 //! The small messages of an XSpace, checked in memory. `None` means that protobuf would refuse the bytes.
 
-use super::wire::Value::{Delimited, Varint};
-use super::wire::field;
+use crate::wire::Payload::{Bytes, Varint};
+use crate::wire::field;
 
 /// Protobuf refuses a whole file for one string that is not UTF-8.
 #[inline(always)]
@@ -14,10 +14,10 @@ pub fn text(bytes: &[u8]) -> Option<&str> {
 pub fn event_end(mut bytes: &[u8]) -> Option<u64> {
     let (mut offset, mut duration) = (0, 0);
     while !bytes.is_empty() {
-        match field(&mut bytes)? {
+        match field(&mut bytes).ok()? {
             (2, Varint(value)) => offset = value,
             (3, Varint(value)) => duration = value,
-            (4, Delimited(body)) => _ = stat(body)?,
+            (4, Bytes(body)) => _ = stat(body)?,
             _ => {}
         }
     }
@@ -29,10 +29,10 @@ pub fn event_end(mut bytes: &[u8]) -> Option<u64> {
 pub fn stat(mut bytes: &[u8]) -> Option<(u64, Option<u64>)> {
     let (mut id, mut number) = (0, None);
     while !bytes.is_empty() {
-        match field(&mut bytes)? {
+        match field(&mut bytes).ok()? {
             (1, Varint(value)) => id = value,
             (3 | 4, Varint(value)) => number = Some(value),
-            (5, Delimited(body)) if !body.is_ascii() => _ = text(body)?,
+            (5, Bytes(body)) if !body.is_ascii() => _ = text(body)?,
             _ => {}
         }
     }
@@ -49,16 +49,16 @@ pub enum Metadata {
 pub fn metadata_entry(kind: Metadata, mut entry: &[u8]) -> Option<(u64, &str)> {
     let (mut id, mut name) = (0, "");
     while !entry.is_empty() {
-        match field(&mut entry)? {
+        match field(&mut entry).ok()? {
             (1, Varint(key)) => id = key,
-            (2, Delimited(mut bytes)) => {
+            (2, Bytes(mut bytes)) => {
                 while !bytes.is_empty() {
-                    match (field(&mut bytes)?, kind) {
-                        ((2, Delimited(body)), _) => name = text(body)?,
-                        ((3, Delimited(body)), Metadata::Stat) | ((4, Delimited(body)), Metadata::Event) => {
+                    match (field(&mut bytes).ok()?, kind) {
+                        ((2, Bytes(body)), _) => name = text(body)?,
+                        ((3, Bytes(body)), Metadata::Stat) | ((4, Bytes(body)), Metadata::Event) => {
                             text(body)?;
                         }
-                        ((5, Delimited(body)), Metadata::Event) => _ = stat(body)?,
+                        ((5, Bytes(body)), Metadata::Event) => _ = stat(body)?,
                         _ => {}
                     }
                 }

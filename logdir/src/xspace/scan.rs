@@ -8,6 +8,7 @@ use super::edit::{Layout, Line, Plane, Span};
 use super::leaf::{self, Metadata};
 use super::wire::Value::{Delimited, Varint};
 use super::wire::{self, Stream};
+use crate::wire::{Payload, field};
 
 const TASK_ENVIRONMENT: &str = "Task Environment";
 /// A leaf larger than this, which in practice is an HLO module, is passed over without a look inside.
@@ -165,7 +166,7 @@ impl<R: BufRead> Scanner<R> {
         let (mut rest, mut count, mut last_end) = (held, 0, 0);
         loop {
             let mut after = rest;
-            let Some((4, Delimited(event))) = wire::field(&mut after) else { break };
+            let Ok((4, Payload::Bytes(event))) = field(&mut after) else { break };
             let Some(event_end) = leaf::event_end(event) else { break };
             (rest, count, last_end) = (after, count + 1, last_end.max(event_end));
         }
@@ -176,7 +177,7 @@ impl<R: BufRead> Scanner<R> {
     }
 
     /// The next field, with the span of its tag and its number or length.
-    fn field(&mut self, end: u64) -> io::Result<Option<(Span, u64, wire::Value<u64>)>> {
+    fn field(&mut self, end: u64) -> io::Result<Option<(Span, u64, wire::Value)>> {
         let start = self.stream.position();
         Ok(self.stream.field(end)?.map(|(number, value)| (start..self.stream.position(), number, value)))
     }

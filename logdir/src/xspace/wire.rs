@@ -1,4 +1,4 @@
-//! Protobuf's wire format, from a slice or from a stream.
+//! Protobuf's wire format, read from a stream and written.
 
 use std::io::{self, BufRead};
 
@@ -7,49 +7,12 @@ pub fn malformed(what: impl Into<String>) -> io::Error {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Value<Body> {
+pub enum Value {
     Varint(u64),
     /// Eight or four bytes that nobody here needs.
     Fixed,
-    Delimited(Body),
-}
-
-#[inline(always)]
-pub(crate) fn varint(bytes: &mut &[u8]) -> Option<u64> {
-    if let [first @ ..0x80, rest @ ..] = *bytes {
-        *bytes = rest;
-        return Some((*first).into());
-    }
-    let mut value = 0;
-    for (place, byte) in bytes.iter().take(10).enumerate() {
-        value |= u64::from(byte & 0x7f) << (7 * place);
-        if *byte < 0x80 {
-            *bytes = &bytes[place + 1..];
-            return Some(value);
-        }
-    }
-    None
-}
-
-/// Takes a field's number and value off the front of `bytes`; `None` if it is malformed or cut short.
-#[inline(always)]
-pub(crate) fn field<'a>(bytes: &mut &'a [u8]) -> Option<(u64, Value<&'a [u8]>)> {
-    let tag = varint(bytes).filter(is_tag)?;
-    let value = match tag & 7 {
-        0 => Value::Varint(varint(bytes)?),
-        2 => {
-            let length = usize::try_from(varint(bytes)?).ok()?;
-            Value::Delimited(bytes.split_off(..length)?)
-        }
-        1 => bytes.split_off(..8).map(|_| Value::Fixed)?,
-        5 => bytes.split_off(..4).map(|_| Value::Fixed)?,
-        _ => return None,
-    };
-    Some((tag >> 3, value))
-}
-
-fn is_tag(tag: &u64) -> bool {
-    (8..=u32::MAX.into()).contains(tag)
+    /// The length of the body, which comes next.
+    Delimited(u64),
 }
 
 pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
@@ -95,13 +58,13 @@ impl<R: BufRead> Stream<R> {
         self.position
     }
 
-    /// The next field of a message that ends at `end`. A delimited field gives its length; its body comes next.
-    pub fn field(&mut self, end: u64) -> io::Result<Option<(u64, Value<u64>)>> {
+    /// The next field of a message that ends at `end`.
+    pub fn field(&mut self, end: u64) -> io::Result<Option<(u64, Value)>> {
         if self.position >= end {
             return Ok(None);
         }
         let tag = Some(self.varint()?)
-            .filter(is_tag)
+            .filter(|tag| (8..=u32::MAX.into()).contains(tag))
             .ok_or_else(|| self.malformed("a field with no valid number"))?;
         let (value, body) = match tag & 7 {
             0 => (Value::Varint(self.varint()?), 0),

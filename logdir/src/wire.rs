@@ -1,9 +1,9 @@
 //! Protobuf's wire format, over a slice.
 
-use super::Error;
+use crate::events::Error;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Malformed(pub &'static str);
+pub(crate) struct Malformed(pub &'static str);
 
 impl Malformed {
     pub const OVERRUN: Self = Self("a field longer than what holds it");
@@ -15,21 +15,21 @@ impl Malformed {
 
 /// What follows a field's tag.
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Header {
+pub(crate) enum Header {
     Varint(u64),
     Fixed(u64),
     Length(u64),
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Payload<'a> {
+pub(crate) enum Payload<'a> {
     Varint(u64),
     Fixed(u64),
     Bytes(&'a [u8]),
 }
 
 /// The most bytes that a tag and its [`Header`] can take.
-pub(super) const LONGEST_HEADER: usize = 20;
+pub(crate) const LONGEST_HEADER: usize = 20;
 
 #[inline(always)]
 fn varint(bytes: &mut &[u8]) -> Result<u64, Malformed> {
@@ -60,10 +60,10 @@ fn fixed<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Malformed> {
 
 /// Takes a field's number and header off the front of `bytes`.
 #[inline(always)]
-pub(super) fn header(bytes: &mut &[u8]) -> Result<(u64, Header), Malformed> {
+pub(crate) fn header(bytes: &mut &[u8]) -> Result<(u64, Header), Malformed> {
     let tag = varint(bytes)?;
     let header = match tag & 7 {
-        _ if tag < 8 => return Err(Malformed("a field numbered zero")),
+        _ if tag < 8 || tag > u32::MAX.into() => return Err(Malformed("a field with no valid number")),
         0 => Header::Varint(varint(bytes)?),
         2 => Header::Length(varint(bytes)?),
         1 => Header::Fixed(u64::from_le_bytes(fixed(bytes)?)),
@@ -75,7 +75,20 @@ pub(super) fn header(bytes: &mut &[u8]) -> Result<(u64, Header), Malformed> {
 
 /// Takes a whole field off the front of `bytes`.
 #[inline(always)]
-pub(super) fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Payload<'a>), Malformed> {
+pub(crate) fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Payload<'a>), Malformed> {
+    // Nearly every field has a one-byte tag, and nearly every message a one-byte length.
+    match *bytes {
+        [tag @ 8..0x80, rest @ ..] if tag & 7 == 0 => {
+            *bytes = rest;
+            return Ok((u64::from(tag >> 3), Payload::Varint(varint(bytes)?)));
+        }
+        [tag @ 8..0x80, length @ ..0x80, rest @ ..] if tag & 7 == 2 => {
+            let (payload, rest) = rest.split_at_checked(usize::from(*length)).ok_or(Malformed::OVERRUN)?;
+            *bytes = rest;
+            return Ok((u64::from(tag >> 3), Payload::Bytes(payload)));
+        }
+        _ => {}
+    }
     let (number, header) = header(bytes)?;
     let payload = match header {
         Header::Varint(value) => Payload::Varint(value),
@@ -91,7 +104,7 @@ pub(super) fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Payload<'a>), Malf
 }
 
 /// The longest start of `bytes` that holds only whole fields.
-pub(super) fn whole_fields(bytes: &[u8]) -> &[u8] {
+pub(crate) fn whole_fields(bytes: &[u8]) -> &[u8] {
     let (mut rest, mut whole) = (bytes, 0);
     while field(&mut rest).is_ok() {
         whole = bytes.len() - rest.len();
