@@ -44,9 +44,12 @@ def main(logdir: str) -> int:
         status = subprocess.run([lab.binaries / "sliceprof", *line], env=lab.env, check=False).returncode
     if status != 0:
         return status
-    say(f"the job is ended; XProf is installed as {Path(sys.executable).with_name('xprof')}")
-    say(f"sliceprof report {shlex.quote(logdir)}")
-    return subprocess.run([lab.binaries / "sliceprof", "report", logdir], check=False).returncode
+    binary, xprof = lab.binaries / "sliceprof", Path(sys.executable).with_name("xprof")
+    say(f"the job is ended. To look further:\n    {shlex.join([str(xprof), '--logdir', logdir])}")
+    print(f"    {shlex.join([str(binary), 'report', logdir, '--html', 'report.html'])}\n", file=sys.stderr)
+    report = subprocess.run([binary, "report", logdir], check=True, stdout=subprocess.PIPE, text=True)
+    print(report.stdout.splitlines()[0])
+    return 0
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ def test_the_demo_captures_four_hosts_names_the_slow_one_and_cleans_up(lab):
     result = Outcome(lab.spawn("demo", sys.executable, ROOT / "examples/demo.py", logdir, env=env), 300)
 
     assert result.status == 0, result
-    (finding,) = {line for line in result.stdout.splitlines() if "load_batch" in line and "per step" in line}
-    assert finding.startswith("worker-2")
+    finding = result.stdout.splitlines()[-1]
+    assert finding.startswith("worker-2 holds the job up") and "load_batch" in finding
     assert not list(lab.folder.glob("sliceprof-demo-*"))
     xprof = XProf(lab, logdir)
     assert [xprof.hosts(run) for run in xprof.runs()] == [[f"worker-{rank}" for rank in range(4)]]
