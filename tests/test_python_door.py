@@ -23,7 +23,7 @@ int cudaProfilerStart(void) { puts("range starts"); return fflush(stdout); }
 int cudaProfilerStop(void) {
     puts("range ends"); fflush(stdout);
     return system("(printf half; until [ -e go-on ]; do sleep 0.1; done; "
-                  "printf ' and whole') > new.nsys-rep &");
+                  "printf ' and whole[END]') > new.nsys-rep &");
 }
 """
 
@@ -122,10 +122,9 @@ def test_nsys_mode_marks_the_range_and_delivers_the_whole_report_while_the_job_g
     subprocess.run(
         [need("cc"), "-shared", "-fPIC", "-xc", "-", "-o", library], input=FAKE_CUDART.encode(), check=True
     )
-    (lab.folder / "processes/old.nsys-rep").write_text("an earlier run's")
+    (lab.folder / "processes/old.nsys-rep").write_text("an earlier run's[END]")
     code = """
         import time
-        sliceprof._recorders.REPORT_SETTLE_SECS = 0.1
         profiler = sliceprof.Profiler("nsys", skip_first_steps=1, steps=2)
         for step in range(100, 105):
             profiler.step(step)
@@ -138,8 +137,8 @@ def test_nsys_mode_marks_the_range_and_delivers_the_whole_report_while_the_job_g
     assert job.stdout.splitlines() == ["100", "range starts", "101", "102", "range ends", "103", "104"], job
     (session,) = manifests(served.logdir)
     assert (session["backend"], session["state"]) == ("nsys", "succeeded")
-    assert (session["path"] / "worker-0.nsys-rep").read_text() == "half and whole"
-    assert session["targets"][0]["sha256"] == hashlib.sha256(b"half and whole").hexdigest()
+    assert (session["path"] / "worker-0.nsys-rep").read_text() == "half and whole[END]"
+    assert session["targets"][0]["sha256"] == hashlib.sha256(b"half and whole[END]").hexdigest()
 
 
 def test_an_agent_whose_port_is_taken_says_so(served):

@@ -56,8 +56,8 @@ def test_a_trace_holds_every_step_between_its_start_and_its_stop(job, coordinato
     first = job.on_first("block = sliceprof.trace(); started = block.__enter__(); result = step")
     with pytest.raises(RaisedInJobError, match="already started"):
         job.on_first("sliceprof.start_trace()")
-    with pytest.raises(RaisedInJobError, match="already started and open-ended"):
-        job.run("sliceprof.start_trace()", [1])
+    assert job.run("result = [sliceprof.start_trace(), sliceprof.stop_trace()]", [1]) == [[None, None]]
+    assert "already started and open-ended" in job.log(1)
     end = job.on_first("block.__exit__(None, None, None); result = step", at=first + 8)
     manifest = job.on_first("result = started.wait()")
 

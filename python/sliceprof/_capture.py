@@ -116,7 +116,8 @@ def start_trace(
 ) -> Capture | None:
     """Starts a capture of the whole job, and returns once its window is open. Call it from one process.
 
-    If somebody else is capturing the job, this logs a warning and returns None, and so does `stop_trace`.
+    If anybody else is capturing the job, even another of its processes, this logs a warning and returns
+    None, and so does `stop_trace`.
     """
     request = describe(max_duration_secs, None, logdir, hosts, tracer) | {"open_ended": True}
     with _lock:

@@ -1,5 +1,6 @@
 """The profilers that a process can drive by itself."""
 
+import contextlib
 import ctypes
 import glob
 import importlib
@@ -17,10 +18,13 @@ from sliceprof._options import Tracer
 
 CUDART_NAMES = ("libcudart.so", "libcudart.so.13", "libcudart.so.12", "libcudart.so.11.0")
 REPORT_WAIT_SECS = 600.0
-REPORT_SETTLE_SECS = 2.0
+REPORT_POLL_SECS = 0.25
+REPORT_TRAILER = b"[END]"
 
 # Gives a finished recording's file, and may wait for it. It is called off the job's thread.
 Pickup = Callable[[], Path]
+# When an nsys report was last written, and its path: nsys may write over an earlier one.
+Report = tuple[int, str]
 
 
 class Recorder(Protocol):
@@ -121,7 +125,7 @@ class Nsys:
 
     def __init__(self, cudart: ctypes.CDLL, reports: str) -> None:
         self._cudart, self._pattern = cudart, os.path.abspath(reports)
-        self._claimed: set[tuple[str, int]] = set()
+        self._claimed: set[Report] = set()
 
     @classmethod
     def load(cls, reports: str) -> "Nsys | None":
@@ -134,7 +138,7 @@ class Nsys:
         return None
 
     def start(self, subfolder: str) -> None:
-        self._earlier = set(self._reports())
+        self._earlier = self._reports()
         if status := self._cudart.cudaProfilerStart():
             raise Error(f"cudaProfilerStart failed with CUDA error {status}")
 
@@ -144,39 +148,32 @@ class Nsys:
         earlier = self._earlier
         return lambda: self._wait_for_report(earlier)
 
-    def _reports(self) -> dict[tuple[str, int], int]:
-        """The size of each, by its path and the time it was last written."""
-        found = {}
+    def _reports(self) -> set[Report]:
+        found = set()
         for path in glob.glob(self._pattern):
-            try:
-                stat = os.stat(path)
-            except FileNotFoundError:
-                continue
-            found[path, stat.st_mtime_ns] = stat.st_size
+            with contextlib.suppress(FileNotFoundError):
+                found.add((os.stat(path).st_mtime_ns, path))
         return found
 
-    def _wait_for_report(self, earlier: set[tuple[str, int]]) -> Path:
-        deadline, seen = time.monotonic() + REPORT_WAIT_SECS, self._reports()
+    def _wait_for_report(self, earlier: set[Report]) -> Path:
+        deadline = time.monotonic() + REPORT_WAIT_SECS
         while time.monotonic() < deadline:
-            time.sleep(REPORT_SETTLE_SECS)
-            before, seen = seen, self._reports()
-            for report in sorted(seen.keys() - earlier - self._claimed, key=lambda report: report[1]):
-                if 0 < seen[report] == before.get(report) and not _is_being_written(report[0]):
+            for report in sorted(self._reports() - earlier - self._claimed):
+                if _is_whole(*report):
                     self._claimed.add(report)
-                    return Path(report[0])
+                    return Path(report[1])
+            time.sleep(REPORT_POLL_SECS)
         raise Error(
-            f"nsys wrote no new report at {self._pattern}; run the job under `nsys profile "
-            "--capture-range=cudaProfilerApi --capture-range-end=repeat`, and match its -o with nsys_reports"
+            f"nsys finished no new report at {self._pattern}; run the job under `nsys profile "
+            "--capture-range=cudaProfilerApi --capture-range-end=repeat:async`, "
+            "and match its -o with nsys_reports"
         )
 
 
-def _is_being_written(path: str) -> bool:
-    """nsys may pause for longer than we wait, but it keeps the file open."""
-    real = os.path.realpath(path)
-    for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
-        try:
-            if os.readlink(descriptor) == real and os.lstat(descriptor).st_mode & 0o200:
-                return True
-        except OSError:
-            continue
-    return False
+def _is_whole(written_ns: int, path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            file.seek(-len(REPORT_TRAILER), os.SEEK_END)
+            return file.read() == REPORT_TRAILER and os.fstat(file.fileno()).st_mtime_ns == written_ns
+    except OSError:
+        return False

@@ -1,7 +1,7 @@
 //! Who is calling. A process is known by the address it calls from and the profiler port it says it listens on.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::extract::connect_info::Connected;
@@ -22,10 +22,12 @@ const MAX_PORTS: usize = 1024;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The two ends of a connection.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Ends {
     peer: IpAddr,
     is_from_this_host: bool,
+    /// Steps come many times a second over one connection, and a target's name may cost a DNS query.
+    proven: Arc<OnceLock<Address>>,
 }
 
 impl Connected<IncomingStream<'_, TcpListener>> for Ends {
@@ -33,18 +35,25 @@ impl Connected<IncomingStream<'_, TcpListener>> for Ends {
         let _ = stream.io().set_nodelay(true);
         let peer = stream.remote_addr().ip().to_canonical();
         let is_own = stream.io().local_addr().is_ok_and(|own| own.ip().to_canonical() == peer);
-        Self { peer, is_from_this_host: peer.is_loopback() || is_own }
+        Self { peer, is_from_this_host: peer.is_loopback() || is_own, proven: Arc::default() }
     }
 }
 
 impl Ends {
-    async fn come_from(self, target: &Address) -> bool {
+    async fn come_from(&self, target: &Address) -> bool {
+        if self.proven.get() == Some(target) {
+            return true;
+        }
         let found = timeout(LOOKUP_TIMEOUT, lookup_host((target.host.as_str(), target.port))).await;
         // A socket can be bound only to an address of this host. It sends nothing.
         let is_this_host = |ip| UdpSocket::bind(SocketAddr::new(ip, 0)).is_ok();
         let mut ips =
             found.ok().and_then(Result::ok).into_iter().flatten().map(|found| found.ip().to_canonical());
-        ips.any(|ip| ip == self.peer || (self.is_from_this_host && is_this_host(ip)))
+        let is_proven = ips.any(|ip| ip == self.peer || (self.is_from_this_host && is_this_host(ip)));
+        if is_proven {
+            self.proven.get_or_init(|| target.clone());
+        }
+        is_proven
     }
 }
 

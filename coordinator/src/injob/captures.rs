@@ -31,16 +31,21 @@ pub async fn start(engine: &Arc<Engine>, member: &Member, asked: JobCapture) -> 
             && !request.dry_run
             && *phase <= Phase::Recording
     };
-    if matches!(spec.length, Length::OpenEnded(_))
-        && let Some(Record { request, .. }) = engine.records(is_in_the_way).pop()
-    {
+    let is_open_ended = matches!(spec.length, Length::OpenEnded(_));
+    if is_open_ended && let Some(Record { request, .. }) = engine.records(is_in_the_way).pop() {
         let message = format!("capture {} by {} is using the job's profilers", request.id, request.caller);
         return Err(Refusal::new(RefusalKind::Conflict, message));
     }
     let request_id = Some(asked.request_id).filter(|id| !id.is_empty());
     let trigger =
         asked.trigger.map(|text| text.chars().filter(|c| !c.is_control()).take(LONGEST_TRIGGER).collect());
-    let id = engine.create(Submission { caller, request_id, trigger, spec }).await?;
+    let id = match engine.create(Submission { caller, request_id, trigger, spec }).await {
+        // Another of its processes was first. Every process runs the same lines, so that must not raise in the rest.
+        Err(refusal) if is_open_ended && refusal.kind == RefusalKind::Precondition => {
+            return Err(Refusal::new(RefusalKind::Conflict, refusal.message));
+        }
+        created => created?,
+    };
     json(engine.view(&id).await?)
 }
 
