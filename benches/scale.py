@@ -56,7 +56,8 @@ def agents(lab: Lab) -> Iterator[Row]:
             f"{SLICE:,} agents, on {store}",
             "all armed in 2 s; all delivered; 256 MiB; linear",
             f"armed in {whole.armed_seconds:.2f} s; {whole.captured:,} delivered; "
-            f"{whole.coordinator_mib:.0f} MiB; {whole.coordinator_cpu:.1f} s of coordinator CPU ({growth:.1f}×)",
+            f"{whole.coordinator_mib:.0f} MiB; "
+            f"{whole.coordinator_cpu:.1f} s of coordinator CPU ({growth:.1f}×)",
             f"{SLICE // 10} agents: {tenth.armed_seconds:.2f} s; "
             f"{tenth.coordinator_mib:.0f} MiB; {tenth.coordinator_cpu:.2f} s",
             whole.armed_seconds <= 2

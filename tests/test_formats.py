@@ -11,15 +11,14 @@ from pathlib import Path
 import pytest
 from harness import Agent, Coordinator, Outcome
 
+FOREVER = "36500d"
+
 
 @pytest.fixture
 def stored(lab):
     with tarfile.open(Path(__file__).with_name("fixtures") / "format-1.tar.gz") as archive:
         archive.extractall(lab.folder / "stored", filter="data")
     return lab.folder / "stored"
-
-
-FOREVER = "1000000h"
 
 
 def test_format_1_of_manifest_state_and_spool_opens_whole(lab, stored, sliceprof):

@@ -3,7 +3,7 @@
 use std::ops::{Add, Sub};
 use std::time::{Duration, SystemTime};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::{Span, SpanRelativeTo, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::Refusal;
@@ -88,13 +88,15 @@ pub fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-/// Reads `500ms`, `2s`, `1.5m` or `1h 30m`. A bare number is refused: its unit would be a guess.
+/// Reads `500ms`, `2s`, `1.5m`, `1h 30m` or `7d`. A bare number is refused: its unit would be a guess.
 pub fn parse_duration(text: &str) -> Result<Duration, Refusal> {
-    let signed: SignedDuration = text.trim().parse().map_err(|_| {
-        Refusal::invalid(format!(
-            "{text:?} is not a duration; write a number and a unit, as in 500ms, 2s or 1h"
-        ))
-    })?;
+    let span = text.trim().parse::<Span>();
+    let signed =
+        span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours())).map_err(|_| {
+            Refusal::invalid(format!(
+                "{text:?} is not a duration; write a number and a unit, as in 500ms, 2s or 1h"
+            ))
+        })?;
     signed
         .try_into()
         .map_err(|_| Refusal::invalid(format!("{text:?} is negative; give a duration such as 2s")))
@@ -124,7 +126,9 @@ mod tests {
 
     #[test]
     fn durations_are_read_as_people_type_them() {
-        for (text, ms) in [("2s", 2000), (" 500ms ", 500), ("1.5m", 90_000), ("1h 30m", 5_400_000)] {
+        for (text, ms) in
+            [("2s", 2000), (" 500ms ", 500), ("1.5m", 90_000), ("1h 30m", 5_400_000), ("1d", 86_400_000)]
+        {
             assert_eq!(parse_duration(text), Ok(Duration::from_millis(ms)), "{text}");
         }
         for text in ["2", "", "-2s", "soon", "1e400s"] {

@@ -95,7 +95,7 @@ struct LimitFlags {
     #[arg(long, value_parser = parse_span, default_value = "1h", value_name = "TIME")]
     delivery_timeout: Duration,
     /// How long a capture that has ended stays in the state; its traces stay for good
-    #[arg(long, value_parser = parse_duration, default_value = "168h", value_name = "TIME")]
+    #[arg(long, value_parser = parse_duration, default_value = "7d", value_name = "TIME")]
     retention: Duration,
     /// The most ended captures to keep in the state
     #[arg(long, default_value_t = 1000, value_name = "N")]
@@ -147,7 +147,7 @@ fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
 fn parse_span(text: &str) -> Result<Duration, Refusal> {
     Some(parse_duration(text)?)
         .filter(|span| span.as_secs() <= 30 * 86_400)
-        .ok_or_else(|| Refusal::invalid("the most is 720h"))
+        .ok_or_else(|| Refusal::invalid("the most is 30d"))
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
