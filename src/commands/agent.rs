@@ -19,8 +19,8 @@ use crate::interrupts::Interrupts;
 
 const AFTER_HELP: &str = "\
 Example:
-  sliceprof agent --coordinator http://127.0.0.1:7450 --name worker-0 --state-dir /var/lib/sliceprof \\
-      --target job=train,rank=0,size=4,addr=127.0.0.1:9012";
+  sliceprof agent --coordinator http://127.0.0.1:7450 --name worker-0 \\
+      --state-dir /var/lib/sliceprof --target job=train,rank=0,size=4,addr=127.0.0.1:9012";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = AFTER_HELP)]

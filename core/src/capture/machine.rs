@@ -6,8 +6,9 @@ use super::{Action, Capture, Event, Failure, Phase};
 use crate::link::{Report, Status};
 use crate::{Outcome, Reason, RefInstant, State, TargetResult};
 
-/// Reports are saved together: each save writes every target.
+/// Reports are saved together. Each save writes every target, so a larger job saves less often.
 const SAVE_DELAY: Duration = Duration::from_secs(1);
+const SAVE_DELAY_PER_TARGET: Duration = Duration::from_millis(2);
 /// How long agents get to confirm a cancel. One that does not will find its order gone.
 const CANCEL_WAIT: Duration = Duration::from_secs(3);
 
@@ -109,7 +110,8 @@ impl Capture {
             return;
         }
         if report.status.evidence().is_some() && self.record.phase > Phase::Preparing {
-            self.save_at.get_or_insert(now + SAVE_DELAY);
+            self.save_at
+                .get_or_insert(now + SAVE_DELAY + SAVE_DELAY_PER_TARGET * self.roster.tally().expected);
         }
         if let Status::Spooled { problem: Some(problem), .. } = &report.status {
             self.record.note = Some(format!("{} is waiting to be stored: {problem}", report.target));

@@ -157,10 +157,12 @@ impl Capture {
 
     /// Repeats the whole window if every host came back empty. A lone retry would show another instant.
     pub(super) fn judge_attempt(&mut self, now: RefInstant) -> Vec<Action> {
-        let is_empty =
-            |status: &Status| status.result().is_some_and(|result| result.outcome == Outcome::Empty);
-        let idle =
-            self.roster.tally().captured == 0 && self.targets().iter().any(|target| is_empty(&target.status));
+        let outcomes = || self.targets().iter().filter_map(|target| Some(target.status.result()?.outcome));
+        // One that we gave up on may yet have stored its trace, and a session must never mix two windows.
+        let may_be_stored = |outcome| {
+            matches!(outcome, Outcome::Captured | Outcome::Lost | Outcome::TimedOut | Outcome::Undelivered)
+        };
+        let idle = outcomes().any(|outcome| outcome == Outcome::Empty) && !outcomes().any(may_be_stored);
         if idle && self.may_try_again() {
             self.record.note = Some("every trace was empty; recording again".into());
             return self.another_round();

@@ -1,6 +1,6 @@
 //! Drives the real state machine through crashes, partitions, reordering and clock steps, and checks the promises.
 //!
-//! `SIMULATION_SEED=N` repeats one seed; `SIMULATION_SEEDS=N` runs more than the usual thousand.
+//! `SIMULATION_SEED=N` repeats one seed; `SIMULATION_SEEDS=N` runs more than the usual 5,000.
 
 #![cfg(test)]
 
@@ -29,7 +29,7 @@ fn every_promise_holds_under_faults() {
     if let Some(seed) = setting("SIMULATION_SEED") {
         return println!("{:#?}", run(seed, true));
     }
-    let manifests = (0..setting("SIMULATION_SEEDS").unwrap_or(1000)).map(|seed| run(seed, true));
+    let manifests = (0..setting("SIMULATION_SEEDS").unwrap_or(5000)).map(|seed| run(seed, true));
     let seen: BTreeSet<_> =
         manifests.flat_map(|manifest| manifest.targets).map(|target| target.outcome).collect();
 

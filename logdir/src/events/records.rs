@@ -27,7 +27,13 @@ impl<'a> Event<'a> {
                 (1, Payload::Varint(value)) => metadata_id = value.cast_signed(),
                 (2, Payload::Varint(value)) => offset_ps = value.cast_signed(),
                 (3, Payload::Varint(value)) => duration_ps = value.cast_signed().max(0),
-                (4, Payload::Bytes(_)) if stats.is_empty() => stats = from_here,
+                (4, Payload::Bytes(_)) if stats.is_empty() => {
+                    stats = from_here;
+                    // Most of an event is its stats, and with all else seen there is nothing to find among them.
+                    if metadata_id != 0 && offset_ps != 0 && duration_ps != 0 {
+                        break;
+                    }
+                }
                 _ => {}
             }
         }

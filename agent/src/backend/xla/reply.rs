@@ -1,8 +1,9 @@
 //! Reads a ProfileResponse as it arrives: the XSpace inside goes to the spool, and is checked on the way.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
 
 use bytes::{Buf, Bytes};
 use sliceprof_core::{Address, HostInstant, Outcome};
@@ -19,6 +20,7 @@ use crate::{Fault, inspect};
 
 const EMPTY_TRACE: u64 = 7;
 const XSPACE: u64 = 8;
+const WRITES_QUEUED: usize = 4;
 const BUFFER: u64 = 256 << 10;
 /// Room under protobuf's limit for our own edits.
 const EDIT_ROOM: u64 = 1 << 20;
@@ -95,9 +97,17 @@ fn into_spool(
 ) -> io::Result<Recorded> {
     let mut refuse = |fault: Fault| io::Error::other(spool_fault.insert(fault).message.clone());
     let mut draft = spool.draft(length).map_err(&mut refuse)?;
-    let write = |bytes: &[u8]| draft.file.write_all(bytes).map_err(|cause| refuse(spool.unwritable(&cause)));
-    let copy = BufReader::with_capacity(BUFFER.min(length) as usize, Copying { source: xspace, write });
-    let (facts, layout) = xspace::scan(copy, length)?;
+    // Writing takes about as long as checking, so it has a thread of its own.
+    let (copies, to_write) = mpsc::sync_channel::<Vec<u8>>(WRITES_QUEUED);
+    let (scanned, written) = thread::scope(|scope| {
+        let write = || to_write.into_iter().try_for_each(|bytes| draft.file.write_all(&bytes));
+        let writer = thread::Builder::new().spawn_scoped(scope, write);
+        let copy = BufReader::with_capacity(BUFFER.min(length) as usize, Copying { source: xspace, copies });
+        let scanned = xspace::scan(copy, length);
+        (scanned, writer.and_then(|writer| writer.join().map_err(|_| io::Error::other("its writer failed"))?))
+    });
+    written.map_err(|cause| refuse(spool.unwritable(&cause)))?;
+    let (facts, layout) = scanned?;
     Ok(Recorded::XSpace(draft, facts, layout))
 }
 
@@ -193,13 +203,13 @@ impl Read for Arriving {
     }
 }
 
-/// Passes on what it reads, after writing it elsewhere.
-struct Copying<R, W> {
+/// Passes on what it reads, and sends a copy elsewhere.
+struct Copying<R> {
     source: R,
-    write: W,
+    copies: mpsc::SyncSender<Vec<u8>>,
 }
 
-impl<R: Read, W: FnMut(&[u8]) -> io::Result<()>> Read for Copying<R, W> {
+impl<R: Read> Read for Copying<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         // Servers send small frames, and a write for each would cost more than the copy.
         let mut filled = 0;
@@ -208,6 +218,9 @@ impl<R: Read, W: FnMut(&[u8]) -> io::Result<()>> Read for Copying<R, W> {
         {
             filled += count;
         }
-        (self.write)(&buffer[..filled]).map(|()| filled)
+        self.copies
+            .send(buffer[..filled].into())
+            .map(|()| filled)
+            .map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 }
