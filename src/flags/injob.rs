@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use sliceprof_core::Refusal;
 
 #[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Python package")]
 pub struct InJobFlags {
     /// Serve the job's Python client here, as in 127.0.0.1:7451; the job finds it through SLICEPROF_AGENT. Only
     /// this agent's own targets are answered [default: off]
