@@ -33,7 +33,7 @@ def with_agents(parent: Lab, size: int, store: str) -> Figures:
             "--addresses",
             profilers.address,
         ]
-        lab.spawn("swarm", lab.binaries / "sliceprof-standin", *swarm, "--state-dir", lab.folder / "agents")
+        lab.spawn("swarm", lab.standin, *swarm, "--state-dir", lab.folder / "agents")
         coordinator.wait_for_agents(size)
 
         cpu, asked = cpu_seconds(coordinator.process), time.time_ns()
@@ -85,7 +85,7 @@ def direct(lab: Lab) -> Iterator[Row]:
 
 def machine(lab: Lab) -> Iterator[Row]:
     def seconds(targets: int) -> float:
-        line = [lab.binaries / "sliceprof-standin", "machine", str(targets)]
+        line = [lab.standin, "machine", str(targets)]
         return min(float(timed(lab.spawn("machine", *map(str, line))).outcome.stdout) for _ in range(5))
 
     small, large = seconds(SLICE), seconds(SLICE * 10)

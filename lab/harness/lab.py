@@ -118,6 +118,7 @@ class Lab:
     def __init__(self, folder: Path, binaries: Path | None = None) -> None:
         self.folder = folder
         self.binaries = binaries or Path(os.environ.get("SLICEPROF_BINARIES", ROOT / "target/debug"))
+        self.standin = self.binaries / "examples/standin"
         self.processes: list[Process] = []
         self._serial = itertools.count()
         (folder / "processes").mkdir(parents=True, exist_ok=True)

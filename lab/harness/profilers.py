@@ -56,10 +56,10 @@ class JaxJob:
 
 
 class StandIn:
-    """`sliceprof-standin profilers`; its --help lists the faults."""
+    """`standin profilers`; its --help lists the faults."""
 
     def __init__(self, lab: Lab, *flags: Arg, env: Mapping[str, str] | None = None) -> None:
-        self.process = lab.spawn("standin", lab.binaries / "sliceprof-standin", "profilers", *flags, env=env)
+        self.process = lab.spawn("standin", lab.standin, "profilers", *flags, env=env)
         wait_for(lambda: "\n" in self.process.stdout, "the stand-in's addresses", every=0.005)
         self.address = self.process.stdout.splitlines()[0]
         self.addresses = self.address.split(",")
