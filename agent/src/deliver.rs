@@ -25,6 +25,8 @@ use crate::spool::Spooled;
 use crate::{Agent, Fault, Placement};
 
 const CHUNK: usize = 512 << 10;
+/// The coordinator buffers each message whole, and thousands of large buffers fragment its heap.
+const RELAY_MESSAGE: usize = 32 << 10;
 /// How long a relay may wait for its turn, or for the store, before it starts over.
 const RELAY_PATIENCE: Duration = Duration::from_secs(600);
 
@@ -129,10 +131,12 @@ async fn relay(
             Ok(trace) => {
                 let mut hasher = Hasher::default();
                 let mut chunks = pin!(chunks(trace, &key.target)?);
-                while let Some(chunk) = chunks.try_next().await? {
+                while let Some(mut chunk) = chunks.try_next().await? {
                     hasher.update(chunk.clone()).await.map_err(text_of)?;
-                    if !send(Part::Data(chunk)).await {
-                        return Err(String::from("the upload stalled"));
+                    while !chunk.is_empty() {
+                        if !send(Part::Data(chunk.split_to(RELAY_MESSAGE.min(chunk.len())))).await {
+                            return Err(String::from("the upload stalled"));
+                        }
                     }
                 }
                 stored_as(trace, hasher.finish().await.map_err(text_of)?)

@@ -5,6 +5,7 @@
 
 mod error;
 pub mod events;
+mod hasher;
 mod location;
 mod logdir;
 mod session;
@@ -13,7 +14,8 @@ mod wire;
 pub mod xspace;
 
 pub use error::Error;
+pub use hasher::{Hasher, Stored};
 pub use location::Location;
 pub use logdir::Logdir;
 pub use session::{Session, Trace, TraceReader};
-pub use upload::{Hasher, Stored, Upload};
+pub use upload::Upload;

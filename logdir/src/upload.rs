@@ -1,70 +1,17 @@
 //! Writes one file so that it appears whole or not at all, and never replaces another.
 
-use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
 use futures::{TryFutureExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{ObjectStoreExt, PutMode, PutPayload, WriteMultipart};
 
-use crate::{Error, Logdir};
+use crate::{Error, Hasher, Logdir, Stored};
 
 /// Both clouds want at least 5 MiB in every part but the last.
 const BUCKET_PART: usize = 8 << 20;
 const DISK_PART: usize = 1 << 20;
 const PARTS_IN_FLIGHT: usize = 2;
 const WRITE_BACK_EVERY: u64 = 32 << 20;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stored {
-    pub bytes: u64,
-    pub sha256: String,
-}
-
-/// SHA-256 of a stream. Large chunks are hashed off the async threads, while the next one is fetched.
-pub struct Hasher {
-    state: HasherState,
-    bytes: u64,
-}
-
-enum HasherState {
-    Idle(Box<Context>),
-    Busy(tokio::task::JoinHandle<Box<Context>>),
-}
-
-impl Default for Hasher {
-    fn default() -> Self {
-        Self { state: HasherState::Idle(Box::new(Context::new(&SHA256))), bytes: 0 }
-    }
-}
-
-impl Hasher {
-    pub async fn update(&mut self, chunk: Bytes) -> std::io::Result<()> {
-        let mut context = self.context().await?;
-        self.bytes += chunk.len() as u64;
-        let is_small = chunk.len() < 64 << 10;
-        let hash = move || {
-            context.update(&chunk);
-            context
-        };
-        self.state = if is_small {
-            HasherState::Idle(hash())
-        } else {
-            HasherState::Busy(tokio::task::spawn_blocking(hash))
-        };
-        Ok(())
-    }
-
-    pub async fn finish(&mut self) -> std::io::Result<Stored> {
-        Ok(Stored { sha256: hex::encode(self.context().await?.finish()), bytes: self.bytes })
-    }
-
-    async fn context(&mut self) -> std::io::Result<Box<Context>> {
-        match std::mem::replace(&mut self.state, Self::default().state) {
-            HasherState::Idle(context) => Ok(context),
-            HasherState::Busy(task) => Ok(task.await?),
-        }
-    }
-}
 
 /// Dropping it before [`Self::finish`] removes what was written.
 pub struct Upload {
@@ -110,7 +57,7 @@ impl Upload {
             return Ok(());
         }
         self.first_part.push(chunk);
-        if self.hasher.bytes > part as u64 {
+        if self.hasher.bytes() > part as u64 {
             let upload = self.logdir.store.put_multipart(&self.draft).await?;
             let parts = self.parts.insert(WriteMultipart::new_with_chunk_size(upload, part));
             self.first_part.drain(..).for_each(|chunk| parts.put(chunk));
@@ -121,13 +68,13 @@ impl Upload {
     /// Has the disk work while we hash, rather than all at the end. The fsync on completion is the one that counts.
     fn write_back(&mut self) {
         let (since, task) = &self.writing_back;
-        let is_due = self.hasher.bytes - since >= WRITE_BACK_EVERY
+        let is_due = self.hasher.bytes() - since >= WRITE_BACK_EVERY
             && task.as_ref().is_none_or(|task| task.is_finished());
         if is_due && !self.logdir.location().is_bucket() {
             // Where the store stages a file, by its documentation.
             let staged = format!("/{}#1", self.draft);
             let task = tokio::task::spawn_blocking(move || std::fs::File::open(staged)?.sync_data());
-            self.writing_back = (self.hasher.bytes, Some(task));
+            self.writing_back = (self.hasher.bytes(), Some(task));
         }
     }
 
