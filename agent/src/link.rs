@@ -22,6 +22,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(100);
 const SLOWEST_RETRY: Duration = Duration::from_secs(2);
 /// A name or rank can be held by a dead connection for as long as the coordinator takes to notice.
 const CONFLICT_PATIENCE: Duration = Duration::from_secs(45);
+/// A delivery that waits for the link goes on the moment it is back; one that backs off does not.
+const FAILOVER_PATIENCE: Duration = Duration::from_secs(15);
 const LARGEST_ORDERS: usize = 64 << 20;
 
 /// The way to the coordinator, while there is one.
@@ -37,10 +39,10 @@ impl Uplink {
         self.current.subscribe().wait_for(Option::is_some).await.ok()?.clone()
     }
 
-    /// Waits for a turn to relay. `None` if there is no link, or it breaks first.
+    /// Waits for a turn to relay. `None` if no link comes soon, or it breaks first.
     pub async fn turn(&self) -> Option<u64> {
         let (waiter, turn) = oneshot::channel();
-        let link = self.current.borrow().clone()?;
+        let link = timeout(FAILOVER_PATIENCE, self.attached()).await.ok()??;
         self.awaiting_turns.lock().push_back(waiter);
         link.send(FromAgent { message: Some(from_agent::Message::TurnWanted(TurnWanted {})) }).await.ok()?;
         turn.await.ok()
