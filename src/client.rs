@@ -47,7 +47,7 @@ impl Client {
         loop {
             let attempt =
                 async { call(&mut self.stub().await?).await.map(Response::into_inner).map_err(refusal_from) };
-            let silent = |_| Err(Refusal::new(RefusalKind::Unavailable, "the coordinator does not answer"));
+            let silent = |_| Err(Refusal::unavailable("the coordinator does not answer"));
             let answer = timeout(CALL_TIMEOUT, attempt).await.unwrap_or_else(silent);
             let mut link = self.link.lock().await;
             match answer {

@@ -103,7 +103,7 @@ async fn attach(agent: &Agent) -> Result<(mpsc::Sender<FromAgent>, Streaming<ToA
         LinkClient::new(agent.config.coordinator.connect().await?).max_decoding_message_size(LARGEST_ORDERS);
     let answer = timeout(HELLO_TIMEOUT, client.attach(ReceiverStream::new(messages))).await;
     let inbound =
-        answer.map_err(|_| unavailable("the coordinator does not answer"))?.map_err(refusal_from)?;
+        answer.map_err(|_| Refusal::unavailable("the coordinator does not answer"))?.map_err(refusal_from)?;
     Ok((outbound, inbound.into_inner()))
 }
 
@@ -114,7 +114,7 @@ async fn serve(
     outbound: mpsc::Sender<FromAgent>,
     mut inbound: Streaming<ToAgent>,
 ) -> Refusal {
-    let closed = || unavailable("the coordinator closed the link");
+    let closed = || Refusal::unavailable("the coordinator closed the link");
     let send_reports = async {
         agent.board.resend_all();
         loop {
@@ -148,8 +148,4 @@ async fn serve(
         broken = send_reports => broken,
         broken = obey => broken,
     }
-}
-
-fn unavailable(message: &str) -> Refusal {
-    Refusal::new(RefusalKind::Unavailable, message)
 }

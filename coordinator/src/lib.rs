@@ -79,10 +79,6 @@ fn now() -> sliceprof_core::RefInstant {
     std::time::SystemTime::now().into()
 }
 
-fn unavailable(message: impl Into<String>) -> sliceprof_core::Refusal {
-    sliceprof_core::Refusal::new(sliceprof_core::RefusalKind::Unavailable, message)
-}
-
 /// Something is set up wrongly, and waiting will not mend it.
 fn misconfigured(message: impl Into<String>) -> sliceprof_core::Refusal {
     sliceprof_core::Refusal::new(sliceprof_core::RefusalKind::Precondition, message)

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::server::Server;
 use crate::store::etcd::{Candidate, Fenced};
-use crate::{Etcd, listen, unavailable};
+use crate::{Etcd, listen};
 
 const RETRY: Duration = Duration::from_secs(1);
 const LEADER_POLL: Duration = Duration::from_millis(300);
@@ -42,7 +42,7 @@ pub async fn run(server: Arc<Server>, settings: &Etcd) -> Result<(), Refusal> {
 /// Follows and then leads, for the life of one lease.
 async fn stand_once(server: &Arc<Server>, settings: &Etcd) -> Result<(), Refusal> {
     let candidate = Candidate::enter(settings).await?;
-    let lapsed = || Err(unavailable("this replica's lease in etcd has lapsed"));
+    let lapsed = || Err(Refusal::unavailable("this replica's lease in etcd has lapsed"));
     let result = async {
         let store = tokio::select! {
             won = candidate.campaign() => won?,
@@ -69,10 +69,10 @@ async fn lead(server: Arc<Server>, store: Fenced) -> Result<(), Refusal> {
         }
     }
     let runtime = tokio::runtime::Runtime::new()
-        .map_err(|cause| unavailable(format!("cannot start threads: {cause}")))?;
+        .map_err(|cause| Refusal::unavailable(format!("cannot start threads: {cause}")))?;
     let leading = runtime.spawn(async move { server.lead(Arc::new(store)).await });
     let _term = Term(Some(runtime));
-    leading.await.map_err(|cause| unavailable(cause.to_string()))?
+    leading.await.map_err(|cause| Refusal::unavailable(cause.to_string()))?
 }
 
 async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Result<(), Refusal> {

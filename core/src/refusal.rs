@@ -27,6 +27,10 @@ impl Refusal {
         Self { kind, message: message.into() }
     }
 
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(RefusalKind::Unavailable, message)
+    }
+
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(RefusalKind::Invalid, message)
     }

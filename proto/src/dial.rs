@@ -97,7 +97,7 @@ impl Dialer {
                 Err(refusal) => return Err(refusal),
             }
         }
-        Err(Refusal::new(RefusalKind::Unavailable, failures.join("; ")))
+        Err(Refusal::unavailable(failures.join("; ")))
     }
 
     async fn connect_to(&self, mut endpoint: Endpoint) -> Result<Channel, Refusal> {
@@ -162,7 +162,7 @@ pub(crate) fn transport_failure(whom: &str, error: &(dyn Error + 'static)) -> Re
         let message = format!("TLS with {whom} failed: {root}; check --tls-ca, --tls-cert and --tls-key");
         return Refusal::new(RefusalKind::Unauthenticated, message);
     }
-    Refusal::new(RefusalKind::Unavailable, format!("cannot reach {whom}: {root}"))
+    Refusal::unavailable(format!("cannot reach {whom}: {root}"))
 }
 
 impl Credentials {

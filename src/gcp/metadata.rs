@@ -3,7 +3,7 @@
 use reqwest::{Client, StatusCode};
 use sliceprof_core::{Refusal, RefusalKind};
 
-use super::{client, get, unavailable, variable};
+use super::{client, get, variable};
 
 const USUAL_HOST: &str = "metadata.google.internal";
 
@@ -78,7 +78,7 @@ impl Metadata {
     async fn optional(&self, path: &str) -> Result<Option<String>, Refusal> {
         let url = format!("http://{}/computeMetadata/v1/{path}", self.host);
         let failed = |cause| {
-            unavailable(format!(
+            Refusal::unavailable(format!(
                 "the metadata server at {} does not answer ({cause}), as it would on Google Cloud",
                 self.host
             ))

@@ -6,7 +6,7 @@ pub mod tpu_api;
 use std::time::Duration;
 
 use reqwest::{RequestBuilder, StatusCode};
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::Refusal;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const TRIES: u32 = 3;
@@ -16,7 +16,7 @@ const LARGEST_REPLY: usize = 8 << 20;
 
 fn client(builder: reqwest::ClientBuilder) -> Result<reqwest::Client, Refusal> {
     let built = builder.timeout(TIMEOUT).redirect(reqwest::redirect::Policy::none()).build();
-    built.map_err(|cause| unavailable(format!("cannot make an HTTP client: {}", root_cause(&cause))))
+    built.map_err(|cause| Refusal::unavailable(format!("cannot make an HTTP client: {}", root_cause(&cause))))
 }
 
 /// Tries again after faults that may pass. The error is the last one's cause.
@@ -51,8 +51,4 @@ fn variable(name: &str) -> Option<String> {
 
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
-}
-
-fn unavailable(message: String) -> Refusal {
-    Refusal::new(RefusalKind::Unavailable, message)
 }

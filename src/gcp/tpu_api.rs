@@ -9,7 +9,7 @@ use serde::Deserialize;
 use sliceprof_core::{Refusal, RefusalKind};
 
 use super::metadata::Metadata;
-use super::{TIMEOUT, client, get, root_cause, unavailable, variable};
+use super::{TIMEOUT, client, get, root_cause, variable};
 
 const USUAL_ENDPOINT: &str = "https://tpu.googleapis.com";
 /// The variable that points gcloud elsewhere, as for a private endpoint.
@@ -63,8 +63,9 @@ impl TpuApi {
         let Self { endpoint, project, zone, .. } = self;
         let url = format!("{endpoint}/v2/projects/{project}/locations/{zone}/nodes/{name}");
         let tpu = format!("TPU {name} in zone {zone} of project {project}");
-        let failed =
-            |cause| unavailable(format!("cannot look up {tpu}: {cause}; try again, or give --service_addr"));
+        let failed = |cause| {
+            Refusal::unavailable(format!("cannot look up {tpu}: {cause}; try again, or give --service_addr"))
+        };
 
         let (status, body) = get(|| self.http.get(&url).bearer_auth(&self.token)).await.map_err(failed)?;
         let refuse = |kind, message| Err(Refusal::new(kind, message));

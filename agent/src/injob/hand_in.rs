@@ -25,7 +25,7 @@ use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::caller::Caller;
-use super::{Client, Door, Refused, answer, unavailable};
+use super::{Client, Door, Refused, answer};
 use crate::deliver::chunks;
 use crate::spool::{Draft, Spooled};
 use crate::{Agent, inspect};
@@ -69,12 +69,12 @@ pub async fn receive(
     let draft = write_draft(&door.agent, handed.bytes, body).await?;
     let trace = scan(&draft, &handed).await?;
     let delivered = timeout(DELIVERY_TIMEOUT, deliver(&door, caller.process, handed, trace)).await;
-    Ok(Json(delivered.map_err(|_| unavailable("the trace was not stored in time"))??))
+    Ok(Json(delivered.map_err(|_| Refusal::unavailable("the trace was not stored in time"))??))
 }
 
 async fn write_draft(agent: &Agent, bytes: u64, body: Body) -> Result<Draft, Refusal> {
     let draft = agent.spool.draft(bytes).map_err(|fault| Refusal::new(RefusalKind::Limit, fault.message))?;
-    let unwritable = |cause| unavailable(agent.spool.unwritable(&cause).message);
+    let unwritable = |cause| Refusal::unavailable(agent.spool.unwritable(&cause).message);
     let mut file = tokio::fs::File::from_std(draft.file.reopen().map_err(unwritable)?);
     let (mut body, mut left) = (body.into_data_stream(), bytes);
     while left > 0 {
@@ -111,7 +111,8 @@ async fn deliver(
     let agent = &door.agent;
     let client = door.connect().await?;
     let timeline = timeout(CLOCK_TIMEOUT, agent.clock.measure()).await;
-    let clock = timeline.map_err(|_| unavailable("the agent has no link to the coordinator"))?.offset;
+    let clock =
+        timeline.map_err(|_| Refusal::unavailable("the agent has no link to the coordinator"))?.offset;
     let start =
         trace.scanned.as_ref().and_then(|(facts, _)| facts.start).unwrap_or(HostInstant(handed.start_ns));
     let query = SessionQuery {
@@ -208,7 +209,7 @@ impl Delivery {
         let mut client = self.client.clone();
         tokio::select! {
             answer = client.hand_in(ReceiverStream::new(outbound)) => answer.map(drop).map_err(refusal_from),
-            Err(cause) = send => Err(unavailable(cause)),
+            Err(cause) = send => Err(Refusal::unavailable(cause)),
         }
     }
 

@@ -76,13 +76,10 @@ impl Door {
 async fn answer<T>(
     call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
 ) -> Result<T, Refusal> {
-    let answer =
-        timeout(CALL_TIMEOUT, call).await.map_err(|_| unavailable("the coordinator does not answer"))?;
+    let answer = timeout(CALL_TIMEOUT, call)
+        .await
+        .map_err(|_| Refusal::unavailable("the coordinator does not answer"))?;
     answer.map(tonic::Response::into_inner).map_err(refusal_from)
-}
-
-fn unavailable(message: impl Into<String>) -> Refusal {
-    Refusal::new(RefusalKind::Unavailable, message)
 }
 
 /// A refusal on its way to the job.

@@ -11,8 +11,8 @@ use sliceprof_core::{Reason, Refusal, RefusalKind, Spec};
 use super::Engine;
 use super::driver::Driver;
 use crate::access::audit;
+use crate::now;
 use crate::store::captures::{self, Shelf};
-use crate::{now, unavailable};
 
 const LONGEST_REQUEST_ID: usize = 256;
 const ID_LENGTH: usize = 12;
@@ -67,7 +67,7 @@ impl Engine {
         // A task of its own: a caller who hangs up must not leave a capture that is saved but not running.
         let engine = self.clone();
         let accept = async move { engine.accept(submission, logdir, dry_run).await };
-        tokio::spawn(accept).await.map_err(|cause| unavailable(cause.to_string()))?
+        tokio::spawn(accept).await.map_err(|cause| Refusal::unavailable(cause.to_string()))?
     }
 
     async fn accept(
@@ -129,7 +129,7 @@ impl Engine {
         let (limits, job) = (&self.policy.limits, &spec.job);
         let limit = |message| Err(Refusal::new(RefusalKind::Limit, message));
         if self.shutdown.is_cancelled() {
-            return Err(unavailable("the coordinator is shutting down; try again"));
+            return Err(Refusal::unavailable("the coordinator is shutting down; try again"));
         } else if self.metrics.in_flight.get() >= limits.max_in_flight.try_into().unwrap_or(i64::MAX) {
             let most = limits.max_in_flight;
             return limit(format!(

@@ -23,7 +23,7 @@ pub use self::driver::Input;
 use crate::metrics::Metrics;
 use crate::registry::Registry;
 use crate::store::{self, Store, captures};
-use crate::{Policy, now, unavailable};
+use crate::{Policy, now};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -145,7 +145,7 @@ impl Engine {
         match timeout(ANSWER_TIMEOUT, asked).await {
             Ok(Ok(view)) => Ok(view),
             Ok(Err(_ended)) => Ok(self.record(id)?.view(&captures::load_targets(&*self.store, id).await?)),
-            Err(_) => Err(unavailable(format!(
+            Err(_) => Err(Refusal::unavailable(format!(
                 "capture {id} is waiting for the state store or the logdir; try again"
             ))),
         }

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use super::members::{Member, forbidden};
 use crate::access::audit;
 use crate::engine::{Engine, Submission};
-use crate::{now, unavailable};
+use crate::now;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// A profiler starts a little after it is told to, and the job's next lines should be in the trace.
@@ -84,5 +84,5 @@ fn json(View { manifest, phase, path, .. }: View) -> Result<CaptureJson, Refusal
         path: Option<String>,
     }
     let json = serde_json::to_string(&Shown { manifest, phase, path });
-    json.map(|json| CaptureJson { json }).map_err(|cause| unavailable(cause.to_string()))
+    json.map(|json| CaptureJson { json }).map_err(|cause| Refusal::unavailable(cause.to_string()))
 }

@@ -11,7 +11,6 @@ use sliceprof_proto::link::Process;
 use crate::access::Presented;
 use crate::kubernetes::Cluster;
 use crate::service::Service;
-use crate::unavailable;
 
 #[derive(Clone, Debug)]
 pub struct Member {
@@ -42,7 +41,7 @@ impl Members {
         check_name("agent name", &agent)?;
         let principal = self.service.access.agent(presented, &agent).await?;
         if !self.service.engine.registry.is_connected(&agent) {
-            return Err(unavailable(format!(
+            return Err(Refusal::unavailable(format!(
                 "agent {agent} is not attached to the coordinator yet; try again"
             )));
         }
@@ -92,7 +91,7 @@ impl Members {
             }
             (JobRef::Workload(workload), Some(cluster)) => {
                 let found = cluster.workloads().targets(workload, &Spec::new(job.clone()), registry).await;
-                found.map_err(|failure| unavailable(failure.message))?
+                found.map_err(|failure| Refusal::unavailable(failure.message))?
             }
             (JobRef::Workload(_), None) => Vec::new(),
         };

@@ -21,7 +21,7 @@ use super::gathering::{Gathering, Purpose};
 use super::members::{Member, forbidden};
 use crate::access::{Presented, audit};
 use crate::engine::Engine;
-use crate::{now, unavailable};
+use crate::now;
 
 /// How long the first trace waits for the others, so that the earliest start can be the origin of all.
 const JOIN_WAIT: Duration = Duration::from_secs(10);
@@ -75,11 +75,11 @@ impl Door {
         window: Window,
         all: bool,
     ) -> Result<Shared, Refusal> {
-        let logdir = self.service.engine.policy.roots.open(&purpose.logdir).map_err(unavailable)?;
+        let logdir = self.service.engine.policy.roots.open(&purpose.logdir).map_err(Refusal::unavailable)?;
         let mut targets = self.members.of_job(&member.job).await?;
         targets.retain(|target| all || target.rank == member.rank);
         if !targets.iter().any(|target| target.rank == member.rank) {
-            return Err(unavailable(format!(
+            return Err(Refusal::unavailable(format!(
                 "job {} has no rank {} just now; try again",
                 member.job, member.rank
             )));
@@ -115,7 +115,8 @@ impl Door {
         let out_of_order = || Refusal::invalid("the trace is too long, or its parts are out of order");
         let Part::Begin(begin) = next(&mut parts).await? else { return Err(out_of_order()) };
         let member = self.members.identify(&presented, begin.process.unwrap_or_default()).await?;
-        let closed = || unavailable(format!("session {} is closed; try again for a new one", begin.session));
+        let closed =
+            || Refusal::unavailable(format!("session {} is closed; try again for a new one", begin.session));
         let shared =
             self.sessions.0.lock().iter().find(|shared| shared.borrow().session == begin.session).cloned();
         let shared = shared.ok_or_else(closed)?;
@@ -137,10 +138,12 @@ impl Door {
         let turn =
             turn.map_err(|_| Refusal::new(RefusalKind::Conflict, "the coordinator is storing other traces"))?;
         if turn.is_some() {
-            let logdir = self.service.engine.policy.roots.open(&purpose.logdir).map_err(unavailable)?;
+            let logdir =
+                self.service.engine.policy.roots.open(&purpose.logdir).map_err(Refusal::unavailable)?;
             upload = Some(logdir.upload(&begin.session, &format!("{name}{}", purpose.backend.file_suffix())));
         }
-        let failed = |cause: sliceprof_logdir::Error| unavailable(format!("the coordinator {cause}"));
+        let failed =
+            |cause: sliceprof_logdir::Error| Refusal::unavailable(format!("the coordinator {cause}"));
         let mut bytes = 0;
         let report = loop {
             // Touching the session keeps it open for as long as a large trace takes.
@@ -217,5 +220,5 @@ fn logdir_for(engine: &Engine, job: &JobRef, query: &SessionQuery) -> Result<Str
 
 async fn next(parts: &mut Streaming<HandInPart>) -> Result<Part, Refusal> {
     let part = timeout(STALL_TIMEOUT, parts.message()).await.ok().and_then(|message| message.ok()??.part);
-    part.ok_or_else(|| unavailable("the trace stalled or broke off"))
+    part.ok_or_else(|| Refusal::unavailable("the trace stalled or broke off"))
 }

@@ -14,7 +14,7 @@ use sliceprof_core::Refusal;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use crate::{misconfigured, unavailable};
+use crate::misconfigured;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY: Duration = Duration::from_secs(1);
@@ -61,7 +61,7 @@ impl From<kube::Error> for ApiError {
 
 impl From<ApiError> for Refusal {
     fn from(error: ApiError) -> Self {
-        unavailable(error.to_string())
+        Refusal::unavailable(error.to_string())
     }
 }
 

@@ -18,7 +18,6 @@ use tonic::Status;
 
 use super::{Replies, Service};
 use crate::store::captures;
-use crate::unavailable;
 
 /// Long enough for an agent to check a trace of 2 GiB again before it sends the first byte.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -72,7 +71,7 @@ impl Service {
             Outcome::Captured if result.file.is_some() => {
                 // The name is made here: what an agent reported must not choose which file is read.
                 let file = format!("{name}{}", request.spec.backend.file_suffix());
-                let logdir = self.engine.policy.roots.open(&request.logdir).map_err(unavailable)?;
+                let logdir = self.engine.policy.roots.open(&request.logdir).map_err(Refusal::unavailable)?;
                 let gone =
                     |cause: sliceprof_logdir::Error| Refusal::new(RefusalKind::NotFound, cause.to_string());
                 let chunks = logdir.read(&request.session, &file).await.map_err(gone)?;

@@ -20,7 +20,6 @@ use super::link::{OPENING_TIMEOUT, send};
 use super::{Replies, Service};
 use crate::access::Presented;
 use crate::registry::Outbound;
-use crate::unavailable;
 
 const TURNS: usize = 32;
 const TURN_LIFETIME: Duration = Duration::from_secs(5);
@@ -97,8 +96,9 @@ impl Service {
             () = replier.closed() => return Ok(()),
         };
         let order = self.order_for(begin)?;
-        let failed = |cause: sliceprof_logdir::Error| unavailable(format!("the coordinator {cause}"));
-        let logdir = self.engine.policy.roots.open(&order.logdir).map_err(unavailable)?;
+        let failed =
+            |cause: sliceprof_logdir::Error| Refusal::unavailable(format!("the coordinator {cause}"));
+        let logdir = self.engine.policy.roots.open(&order.logdir).map_err(Refusal::unavailable)?;
         let mut upload =
             logdir.upload(&order.session, &format!("{}{}", begin.target, order.backend.file_suffix()));
         let _ = replier.send(Ok(RelayReply {})).await;
@@ -159,5 +159,5 @@ impl Service {
 
 async fn next(parts: &mut Streaming<RelayPart>) -> Result<Part, Refusal> {
     let part = timeout(STALL_TIMEOUT, parts.message()).await.ok().and_then(|message| message.ok()??.part);
-    part.ok_or_else(|| unavailable("the relay stalled or broke off"))
+    part.ok_or_else(|| Refusal::unavailable("the relay stalled or broke off"))
 }

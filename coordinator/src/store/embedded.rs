@@ -9,7 +9,7 @@ use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefini
 use sliceprof_core::Refusal;
 
 use super::{Change, Store, check_limits};
-use crate::{misconfigured, unavailable};
+use crate::misconfigured;
 
 const TABLE: TableDefinition<&str, &[u8]> = TableDefinition::new("state");
 const HEADER_BYTES: u64 = 4096;
@@ -83,7 +83,7 @@ impl Drop for HeaderGuard<'_> {
 }
 
 fn failed(cause: impl std::fmt::Display) -> Refusal {
-    unavailable(format!("the coordinator's state file failed: {cause}; check its disk"))
+    Refusal::unavailable(format!("the coordinator's state file failed: {cause}; check its disk"))
 }
 
 /// The keys that start with `prefix`.

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Change, Store, check_limits};
-use crate::{Etcd, misconfigured, unavailable};
+use crate::{Etcd, misconfigured};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const PAGE: i64 = 100;
@@ -57,8 +57,10 @@ impl Candidate {
             .campaign(self.election(), self.settings.advertise.as_str(), self.lease)
             .await
             .map_err(failed)?;
-        let fence =
-            won.leader().cloned().ok_or_else(|| unavailable("etcd named no winner of the election"))?;
+        let fence = won
+            .leader()
+            .cloned()
+            .ok_or_else(|| Refusal::unavailable("etcd named no winner of the election"))?;
         Ok(Fenced {
             client,
             prefix: format!("{}/state/", self.settings.prefix),
@@ -163,7 +165,7 @@ impl Store for Fenced {
             return Ok(());
         }
         self.deposed.cancel();
-        Err(unavailable("this coordinator no longer leads"))
+        Err(Refusal::unavailable("this coordinator no longer leads"))
     }
 }
 
@@ -195,7 +197,10 @@ fn options(settings: &Etcd) -> Result<ConnectOptions, Refusal> {
 }
 
 async fn call<T>(request: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T, Refusal> {
-    timeout(CALL_TIMEOUT, request).await.map_err(|_| unavailable("etcd does not answer"))?.map_err(failed)
+    timeout(CALL_TIMEOUT, request)
+        .await
+        .map_err(|_| Refusal::unavailable("etcd does not answer"))?
+        .map_err(failed)
 }
 
 fn failed(error: etcd_client::Error) -> Refusal {
@@ -215,5 +220,5 @@ fn failed(error: etcd_client::Error) -> Refusal {
     if is_refusal.iter().any(|sign| text.to_ascii_lowercase().contains(sign)) {
         return misconfigured(format!("etcd refused us: {text}; check the --etcd-* credentials"));
     }
-    unavailable(format!("etcd failed: {text}"))
+    Refusal::unavailable(format!("etcd failed: {text}"))
 }

@@ -31,7 +31,6 @@ use super::api::{Api, ApiError, collection};
 use super::memo::Memo;
 use crate::engine::Workloads;
 use crate::registry::Registry;
-use crate::unavailable;
 
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(60);
 /// Each holds all the pods of one workload.
@@ -228,7 +227,7 @@ impl Discovery {
     async fn roll(&self, workload: &Workload) -> Result<Arc<Roll>, Refusal> {
         let hosts = match self.survey(workload, Backend::default()).await {
             Err(failure) if failure.reason == Reason::JobNotReady => {
-                return Err(unavailable(failure.message));
+                return Err(Refusal::unavailable(failure.message));
             }
             found => found.unwrap_or_default(),
         };
