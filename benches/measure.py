@@ -38,7 +38,7 @@ def timed(process: Process, watch_memory: bool = False) -> Timed:
     while watch_memory and process.alive:
         with contextlib.suppress(OSError, StopIteration):
             peak = process.memory_mib("VmHWM")
-        time.sleep(0.01)
+        time.sleep(0.002)
     process.child.wait()
     seconds, outcome = time.monotonic() - process.started, Outcome(process)
     if outcome.status != 0:

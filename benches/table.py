@@ -28,7 +28,8 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "machine": scale.machine,
     "failover": scale.failover,
     "idle": footprint.idle_agent,
-    "report": analysis.report_beside_xprof,
+    "report": analysis.report_on_a_large_session,
+    "hosts": analysis.report_on_many_hosts,
     "overhead": footprint.step_time,
     "soak": footprint.soak,
 }
