@@ -3,11 +3,22 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-/// Sorted, disjoint runs of step numbers.
+/// Runs of consecutive step numbers, in order of time. They are sorted unless the job's numbers restart.
 pub type Runs = Vec<RangeInclusive<i64>>;
 
 /// How many whole steps beyond those asked for a window may hold.
 pub const SPARE_STEPS: u64 = 3;
+
+/// What the summaries of a capture's traces say, taken together.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Assessment {
+    /// The report's one line. Empty where no trace was summarised.
+    pub finding: String,
+    /// The steps that every trace holds whole.
+    pub common_steps: Runs,
+    /// The job stopped stepping during the window.
+    pub stalled: bool,
+}
 
 pub fn count(runs: &[RangeInclusive<i64>]) -> u64 {
     runs.iter()
@@ -15,7 +26,7 @@ pub fn count(runs: &[RangeInclusive<i64>]) -> u64 {
         .fold(0, |total, run| total.saturating_add(run.end().abs_diff(*run.start())).saturating_add(1))
 }
 
-/// The steps that every one of `hosts` holds.
+/// The steps that every one of `hosts` holds. Each host's runs must be sorted.
 pub fn common<'a>(hosts: impl IntoIterator<Item = &'a Runs>) -> Runs {
     let mut hosts = hosts.into_iter();
     let first = hosts.next().cloned().unwrap_or_default();
@@ -36,9 +47,9 @@ fn intersect(mut left: &[RangeInclusive<i64>], mut right: &[RangeInclusive<i64>]
 
 /// The window that holds `steps` whole steps wherever it starts, with as much room for error on either side.
 ///
-/// A window of k periods holds k - 1 or k whole steps.
+/// A window of k periods holds about k - 1 whole steps.
 pub fn window_for(steps: u32, period: Duration) -> Duration {
-    let window = period.saturating_mul(steps.saturating_add(2));
+    let window = period.saturating_mul(steps.saturating_add(2)).saturating_add(period / 2);
     Duration::from_millis(crate::time::millis(window).saturating_add(1))
 }
 

@@ -1,7 +1,7 @@
 //! From traces to an answer: which host holds the job up, by how much, and why.
 //!
 //! Each trace is read once into a small [`Summary`], on the host that recorded it or from a session.
-//! The [`finding`], a [`Report`] and a [`Comparison`] are all made from summaries alone.
+//! The finding, a [`Report`] and a [`Comparison`] are all made from summaries alone.
 
 mod analysis;
 mod compare;
@@ -15,7 +15,7 @@ mod table;
 mod text;
 mod words;
 
-pub use analysis::{Host, finding};
+pub use analysis::{Host, Job, assess};
 pub use compare::{Comparison, Incomparable, compare};
 pub use perfetto::{Exported, export};
 pub use recording::{Error, Recording, Unreadable};

@@ -71,7 +71,16 @@ impl Recording {
         let targets = targets(&session);
         let host = |(file, summary): (usize, _)| {
             let name = session.traces()[file].host.clone();
-            (file, Host { slice: targets.get(name.as_str()).and_then(|target| target.slice), name, summary })
+            (
+                file,
+                Host {
+                    slice: targets.get(name.as_str()).and_then(|target| target.slice),
+                    name,
+                    rank: None,
+                    shift_ns: 0,
+                    summary,
+                },
+            )
         };
         let (files, hosts) = summaries.into_iter().map(host).unzip();
         Ok(Self { hosts, files, shifts_ns, unreadable, session: session.clone() })

@@ -7,6 +7,7 @@ use super::roster::Roster;
 use super::{Action, Capture, Expected, Failure, Phase, Plan, Target};
 use crate::link::{Evidence, Status};
 use crate::spec::Length;
+use crate::steps::Assessment;
 use crate::time::human;
 use crate::{Outcome, Reason, RefInstant, TargetResult, Window, steps};
 
@@ -16,14 +17,15 @@ const MOST_LEAD: Duration = Duration::from_secs(10);
 const LEAD_PER_TARGET: Duration = Duration::from_micros(200);
 
 const FIRST_PROBE: Duration = Duration::from_millis(500);
-const PROBE_GROWTH: u32 = 7;
-const MAX_PROBES: u32 = 8;
+const PROBE_GROWTH: u32 = 4;
+const MAX_PROBES: u32 = 12;
+/// After so many hosts have failed a probe, the fault is unlikely to be one host's.
+const MAX_FAILED_PROBES: u32 = 3;
 const DEFAULT_MAX_STEP_TIME: Duration = Duration::from_secs(60);
-/// A probe this long and this busy, with no marker in it, shows a job without markers, not one with long steps.
-const TELLING_PROBE: (Duration, u64) = (Duration::from_secs(20), 2_000);
-
-const ADD_MARKERS: &str = "wrap each step in jax.profiler.StepTraceAnnotation(\"train\", step_num=step) \
-                           (PyTorch/XLA: xp.StepTrace), or give a duration";
+/// A job that records nothing at all for this long is not stepping.
+const SILENT_PROBE: Duration = Duration::from_secs(8);
+/// A host that is this busy for this long, with no device and no step, has no steps to find.
+const BUSY_PROBE: (Duration, u64) = (Duration::from_secs(20), 2_000);
 
 impl Plan {
     pub(super) fn first(length: Length) -> Self {
@@ -83,8 +85,11 @@ impl Capture {
         self.record.hold = matches!(self.record.request.spec.length, Length::Steps { .. });
         match self.record.plan {
             Plan::Probe(duration) => {
-                let first = self.targets().iter().find(|target| matches!(target.status, Status::Ready(_)));
-                let probed = first.map(|target| target.expected.name.clone());
+                // Each probe takes the next host, so that one bad host cannot spoil them all.
+                let mut all =
+                    self.targets().iter().filter(|target| matches!(target.status, Status::Ready(_)));
+                let next = all.nth((self.record.probes % tally.ready) as usize);
+                let probed = next.map(|target| target.expected.name.clone());
                 self.roster.settle_all(|target| (Some(&target.expected.name) != probed.as_ref()).then(ready));
                 self.record.probes += 1;
                 self.record.phase = Phase::Probing;
@@ -120,39 +125,96 @@ impl Capture {
 
         // Only a window of two steps is sure to hold a whole one.
         let longest = max_step_time.unwrap_or(DEFAULT_MAX_STEP_TIME).mul_f64(2.2).min(self.timing.max_window);
-        let events = self.spooled().map(|evidence| evidence.events).max().unwrap_or(0);
-        let telling = max_step_time.is_none() && probe >= TELLING_PROBE.0 && events >= TELLING_PROBE.1;
-        let seen = format!("no whole step in a probe of {}", human(probe));
-        if probe >= longest || telling || self.record.probes >= MAX_PROBES {
-            let message = format!(
-                "{seen}, so the job has no step markers: {ADD_MARKERS}. For longer steps give --max-step-time"
-            );
-            return self.give_up(now, Failure::new(Reason::NoStepMarkers, message));
-        }
-        self.record.note =
-            Some(format!("{seen}; trying a longer one. If the job has no step markers, {ADD_MARKERS}"));
-        self.record.plan = Plan::Probe((probe * PROBE_GROWTH).min(longest));
+        let (next, note) = match self.next_probe(probe, longest, max_step_time.is_some()) {
+            Ok(next) => next,
+            Err(failure) => return self.give_up(now, failure),
+        };
+        self.record.note = Some(note);
+        self.record.plan = Plan::Probe(next);
         self.another_round()
     }
 
-    /// Releases the spooled traces, or records again if they hold too few or too many steps.
-    pub(super) fn judge_steps(&mut self) -> Vec<Action> {
-        if let Length::Steps { count, .. } = self.record.request.spec.length
-            && let Some(window) = self.record.window.filter(|_| self.may_try_again())
-        {
-            let held = steps::count(&steps::common(self.spooled().map(|evidence| &evidence.whole_steps)));
-            let most = self.spooled().map(|evidence| steps::count(&evidence.whole_steps)).max().unwrap_or(0);
-            if held < count.into() || most > u64::from(count) + steps::SPARE_STEPS {
-                // What the window really held reflects slow steps and the tracer's own cost; a median would not.
-                let period = window.duration.div_f64(most as f64 + 1.0);
-                self.record.plan = Plan::Record(steps::window_for(count, period).min(self.timing.max_window));
-                self.record.note =
-                    Some(format!("the window held {held} common steps, not {count}; recording again"));
-                return self.another_round();
+    /// The probe to follow one that gave no step time, and why; or why none would do better.
+    fn next_probe(
+        &self,
+        probe: Duration,
+        longest: Duration,
+        expects_long_steps: bool,
+    ) -> Result<(Duration, String), Failure> {
+        let is_last = probe >= longest || self.record.probes >= MAX_PROBES;
+        let longer = (probe * PROBE_GROWTH).min(longest);
+        if let Some(evidence) = self.spooled().next() {
+            let is_busy =
+                evidence.device_planes == 0 && probe >= BUSY_PROBE.0 && evidence.events >= BUSY_PROBE.1;
+            let seen = format!("no whole step in a probe of {}", human(probe));
+            if is_last || is_busy && !expects_long_steps {
+                let message = format!(
+                    "{seen}: no XLA program ran again and again, and no StepTraceAnnotation marks steps. The job \
+                     may be hung or compiling. If its steps are longer, give --max-step-time; or give a duration"
+                );
+                return Err(Failure::new(Reason::NoStepMarkers, message));
             }
+            return Ok((longer, format!("{seen}; trying a longer one")));
+        }
+
+        // Of the targets that were ready, only the probed one can have an outcome that is not good.
+        let probed = self.targets().iter().filter(|target| target.readiness.is_some()).find_map(|target| {
+            Some((&target.expected.name, target.status.result().filter(|result| !result.outcome.is_good())?))
+        });
+        let Some((host, result)) = probed else {
+            return Err(Failure::new(Reason::NothingCaptured, "the probe for the step time gave no trace"));
+        };
+        if result.outcome == Outcome::Empty {
+            let seen = format!("{host} recorded nothing in a probe of {}", human(probe));
+            if is_last || probe >= SILENT_PROBE && !expects_long_steps {
+                let cause = result.message.as_deref().unwrap_or_default();
+                let message = format!(
+                    "{seen}, so the job is hung, idle or compiling; for steps as long as that, give \
+                     --max-step-time. Its outcome was empty: {cause}"
+                );
+                return Err(Failure::new(Reason::NothingCaptured, message));
+            }
+            return Ok((longer, format!("{seen}; trying a longer one")));
+        }
+        let cause = result.message.as_deref().unwrap_or_default();
+        let seen = format!("the probe for the step time ended {} on {host}: {cause}", result.outcome);
+        let grown = (probe.as_millis() / FIRST_PROBE.as_millis()).max(1).ilog(PROBE_GROWTH.into());
+        if self.record.probes.saturating_sub(grown) >= MAX_FAILED_PROBES {
+            return Err(Failure::new(Reason::NothingCaptured, seen));
+        }
+        Ok((probe, format!("{seen}. Probing again")))
+    }
+
+    /// Releases the spooled traces, or records again if they hold too few or too many steps.
+    pub(super) fn judge_steps(&mut self, assessment: &Assessment) -> Vec<Action> {
+        // Traces of the moment at which the job stopped are worth more than any that could follow.
+        if let Length::Steps { count, .. } = self.record.request.spec.length
+            && let Some(window) = self.record.window.filter(|_| self.may_try_again() && !assessment.stalled)
+            && let held = steps::count(&assessment.common_steps)
+            && let Some(better) = self.better_window(window.duration, count, held)
+        {
+            self.record.plan = Plan::Record(better.min(self.timing.max_window));
+            self.record.note =
+                Some(format!("the window held {held} common steps, not {count}; recording again"));
+            return self.another_round();
         }
         self.record.hold = false;
         SAVE_AND_ANNOUNCE.into()
+    }
+
+    /// Too many steps only earn a warning and too few fail, so the last attempt errs on the long side.
+    fn better_window(&self, window: Duration, count: u32, held: u64) -> Option<Duration> {
+        let is_last = self.record.attempts + 1 >= self.record.request.spec.max_attempts();
+        // What the window really held reflects pauses and the tracer's own cost; a median would not.
+        let period = window.div_f64(held as f64 + 1.0);
+        if held < count.into() {
+            let longer = steps::window_for(count, period).min(window.saturating_mul(PROBE_GROWTH));
+            return Some(if is_last { longer.mul_f64(1.25) } else { longer });
+        }
+        // With no step time the steps were an evaluation's, which says nothing of the window.
+        let shorter = self.step_period().map_or(window, |_| steps::window_for(count, period));
+        (held > u64::from(count) + steps::SPARE_STEPS && (!is_last || held > 3 * u64::from(count)))
+            .then_some(shorter)
     }
 
     /// Repeats the whole window if every host came back empty. A lone retry would show another instant.

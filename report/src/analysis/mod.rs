@@ -21,12 +21,30 @@ use crate::words::{clip, count, milliseconds, time};
 #[derive(Debug, Clone)]
 pub struct Host {
     pub name: String,
+    pub rank: Option<u32>,
     pub slice: Option<u32>,
+    /// What to add to the summary's times to put them on the clock that all hosts share.
+    pub shift_ns: i64,
     pub summary: Summary,
 }
 
-/// One line, under 300 characters, on which host holds the job up. The traces must have begun together.
-pub fn finding(hosts: &[Host]) -> String {
+/// What is known of a job beyond its traces.
+#[derive(Debug, Clone, Default)]
+pub struct Job {
+    /// The hosts that should have a trace, and have none that was read.
+    pub unread: Vec<String>,
+    /// How long the capture's window was.
+    pub window: Option<std::time::Duration>,
+}
+
+/// What a capture needs to know of its traces. The hosts come in order of rank.
+pub fn assess(hosts: &[Host], _: &Job) -> sliceprof_core::steps::Assessment {
+    let whole: Vec<_> = hosts.iter().map(|host| host.summary.whole_steps().to_vec()).collect();
+    let common_steps = sliceprof_core::steps::common(&whole);
+    sliceprof_core::steps::Assessment { finding: finding(hosts), common_steps, stalled: false }
+}
+
+pub(crate) fn finding(hosts: &[Host]) -> String {
     Analysis::of(hosts, &[]).finding
 }
 

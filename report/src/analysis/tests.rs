@@ -40,6 +40,8 @@ fn job(hosts: usize, steps: usize, mut late: impl FnMut(usize, usize) -> f64) ->
         };
         Host {
             name: format!("w{host}"),
+            rank: None,
+            shift_ns: 0,
             slice: Some((host * 2 / hosts) as u32),
             summary: Summary::new(facts),
         }

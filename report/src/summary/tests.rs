@@ -6,7 +6,8 @@ use proptest::test_runner::{Config, RngSeed};
 use sliceprof_logdir::xspace::build::{event, line, plane};
 
 use super::*;
-use crate::{Host, finding};
+use crate::Host;
+use crate::analysis::finding;
 
 const MS: u64 = 1_000_000_000;
 const NAMES: [&str; 5] = ["train", "load_batch", "psum.1", "epoch", "all-reduce-reassociate"];
@@ -87,8 +88,15 @@ fn a_summary_of_format_1_stays_readable() {
 }
 
 fn survives(summary: Summary) {
-    let host = |name: &str| Host { name: name.repeat(200), slice: Some(0), summary: summary.clone() };
-    let healthy = Host { name: "c".into(), slice: None, summary: self::summary(&job(0..6)) };
+    let host = |name: &str| Host {
+        name: name.repeat(200),
+        rank: None,
+        shift_ns: 0,
+        slice: Some(0),
+        summary: summary.clone(),
+    };
+    let healthy =
+        Host { name: "c".into(), rank: None, shift_ns: 0, slice: None, summary: self::summary(&job(0..6)) };
     assert!(finding(&[host("é"), host("\n"), healthy]).chars().count() < 300);
 }
 
