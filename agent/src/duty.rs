@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::FutureExt;
-use sliceprof_core::link::{Pickup, Readiness, Recording, Stage, Status};
+use sliceprof_core::link::{Evidence, Pickup, Readiness, Recording, Stage, Status};
 use sliceprof_core::time::human;
 use sliceprof_core::{Address, HostInstant, Outcome, TargetResult};
 use tokio::time::{Instant, sleep};
@@ -235,8 +235,10 @@ impl Duty {
     async fn see_through(&self, trace: Spooled) -> (Status, Bytes) {
         let reading = inspect::read(&self.agent, &trace).boxed().shared();
         let spooled = |problem| {
-            let evidence = reading.peek().map(|(evidence, _)| evidence.clone()).unwrap_or_default();
-            self.post(Status::Spooled { bytes: trace.bytes, evidence, problem });
+            let (evidence, summary) = reading.peek().cloned().unwrap_or_default();
+            let evidence = Evidence { start_delay_ns: trace.result.start_delay_ns(), ..evidence };
+            let status = Status::Spooled { bytes: trace.bytes, evidence, problem };
+            self.agent.board.post(&self.key, status, summary);
         };
         let delivery = async {
             let recording = self.round.recording(|_| true).await;

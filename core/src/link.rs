@@ -201,6 +201,8 @@ pub struct Evidence {
     pub device_planes: u32,
     pub whole_steps: Runs,
     pub step_period: Option<Duration>,
+    /// [`TargetResult::start_delay_ns`], for a trace that has no result yet.
+    pub start_delay_ns: i64,
 }
 
 /// What an agent does about an ordered target that none of its tasks is working on.

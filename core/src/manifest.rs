@@ -162,6 +162,12 @@ impl TargetResult {
         Self { outcome, message: Some(message.into()), ..Self::default() }
     }
 
+    /// What to add to the times of the trace, as its profiler gave it, to count them from the window's start.
+    pub fn start_delay_ns(&self) -> i64 {
+        let unshifted = || self.start_delay_us?.checked_mul(1000);
+        self.shift_ns.filter(|shift| *shift != 0).or_else(unshifted).unwrap_or(0)
+    }
+
     pub fn cancelled() -> Self {
         Self::failure(Outcome::Cancelled, "the caller cancelled the capture")
     }

@@ -1,18 +1,18 @@
 //! The thin shell around one capture's state machine: it feeds in events and carries out the actions.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, Target, View};
+use sliceprof_core::Manifest;
+use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, View};
 use sliceprof_core::link::Report;
-use sliceprof_core::{Manifest, Outcome};
-use sliceprof_report::{Host, Summary};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::summaries::Summaries;
 use super::{Engine, Entry};
 use crate::now;
 use crate::store::captures::{self, Shelf};
@@ -21,10 +21,8 @@ const INBOX: usize = 1024;
 const SAVE_RETRY: Duration = Duration::from_millis(500);
 const MANIFEST_RETRY: Duration = Duration::from_secs(1);
 const LEAST_MANIFEST_TIMEOUT: Duration = Duration::from_secs(30);
-const FINDING_TIMEOUT: Duration = Duration::from_secs(30);
 /// Deadlines are on the wall clock, which may be stepped while we sleep.
 const LONGEST_SLEEP: Duration = Duration::from_secs(5);
-const LARGEST_SUMMARY: usize = 64 << 10;
 
 pub enum Input {
     Event(Event),
@@ -47,8 +45,7 @@ pub struct Driver {
     inbox: mpsc::Sender<Input>,
     /// The agents that hold an order from us.
     ordered: HashSet<String>,
-    /// By agent and target. Not saved: after a restart the agents send them again.
-    summaries: HashMap<(String, String), Vec<u8>>,
+    summaries: Summaries,
     resolving: Option<AbortOnDropHandle<()>>,
     has_claims: bool,
     phase_began: Instant,
@@ -73,7 +70,7 @@ impl Driver {
             record,
             inbox,
             ordered: HashSet::new(),
-            summaries: HashMap::new(),
+            summaries: Summaries::default(),
             resolving: None,
             has_claims: true,
             phase_began: Instant::now(),
@@ -113,13 +110,7 @@ impl Driver {
             }
             Input::Presence(agent) => Some(Event::AgentDown(agent)),
             Input::Report { agent, report, summary } => {
-                let has_room = self.summaries.len() < 2 * self.capture.targets().len();
-                if (1..=LARGEST_SUMMARY).contains(&summary.len())
-                    && report.round == self.capture.record().round
-                    && has_room
-                {
-                    self.summaries.insert((agent.clone(), report.target.clone()), summary.to_vec());
-                }
+                self.summaries.add(&self.capture, &agent, &report, &summary);
                 Some(Event::Reported { agent, report })
             }
             Input::View(reply) => reply.send(self.capture.view()).ok().and(None),
@@ -129,15 +120,25 @@ impl Driver {
     async fn act(&mut self, actions: Vec<Action>) {
         let mut actions = VecDeque::from(actions);
         while let Some(action) = actions.pop_front() {
-            match action {
-                Action::Resolve => self.resolve(),
-                Action::Announce => self.announce(),
-                Action::Publish => self.publish(),
-                Action::Save => {
-                    let took = self.save().await;
-                    actions.extend(self.capture.step(now(), Event::Saved(took)));
+            let answer = match action {
+                Action::Save => Event::Saved(self.save().await),
+                Action::Assess => Event::Assessed(self.summaries.assess(&self.capture).await),
+                Action::Resolve => {
+                    self.resolve();
+                    continue;
                 }
-            }
+                Action::Announce => {
+                    self.announce();
+                    continue;
+                }
+                Action::Publish => {
+                    self.publish();
+                    continue;
+                }
+            };
+            let next = self.capture.step(now(), answer);
+            actions.retain(|queued| !next.contains(queued));
+            actions.extend(next);
         }
 
         let record = self.capture.record();
@@ -190,9 +191,6 @@ impl Driver {
 
     /// Nothing may happen that is not saved first, so this waits for the store. Agents carry on meanwhile.
     async fn save(&mut self) -> Duration {
-        if self.capture.record().phase == Phase::Finalizing {
-            self.find_straggler().await;
-        }
         loop {
             let began = Instant::now();
             match captures::save(
@@ -210,33 +208,6 @@ impl Driver {
                 Err(refusal) => tracing::error!(capture = self.id, "cannot save: {refusal}; trying again"),
             }
             sleep(SAVE_RETRY).await;
-        }
-    }
-
-    /// From the agents' summaries, so no trace is read here. If the analysis fails there is just no finding.
-    async fn find_straggler(&mut self) {
-        let mut summaries = std::mem::take(&mut self.summaries);
-        let is_captured = |target: &&Target| {
-            target.status.result().is_some_and(|result| result.outcome == Outcome::Captured)
-        };
-        let encoded =
-            self.capture.targets().iter().filter(is_captured).filter_map(|Target { expected, .. }| {
-                Some((
-                    expected.name.clone(),
-                    expected.slice,
-                    summaries.remove(&(expected.agent.clone(), expected.name.clone()))?,
-                ))
-            });
-        let encoded: Vec<_> = encoded.collect();
-        let find = move || {
-            let host = |(name, slice, bytes): (_, _, Vec<u8>)| {
-                Some(Host { name, slice, summary: Summary::from_bytes(&bytes)? })
-            };
-            let hosts: Vec<_> = encoded.into_iter().filter_map(host).collect();
-            (!hosts.is_empty()).then(|| sliceprof_report::finding(&hosts))
-        };
-        if let Ok(Ok(Some(finding))) = timeout(FINDING_TIMEOUT, tokio::task::spawn_blocking(find)).await {
-            self.capture.set_finding(finding);
         }
     }
 

@@ -4,6 +4,7 @@ mod admit;
 mod claims;
 mod driver;
 mod resolve;
+mod summaries;
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Action, Capture, Event, Failure, Phase};
 use crate::link::{Report, Status};
+use crate::steps::Assessment;
 use crate::{Outcome, Reason, RefInstant, State, TargetResult};
 
 /// Reports are saved together. Each save writes every target, so a larger job saves less often.
@@ -28,7 +29,7 @@ impl Capture {
             Phase::Finalizing => vec![Action::Publish],
             Phase::Done => vec![],
         };
-        self.then_advance(now, actions)
+        self.then_advance(now, actions, None)
     }
 
     pub fn step(&mut self, now: RefInstant, event: Event) -> Vec<Action> {
@@ -60,37 +61,58 @@ impl Capture {
                 self.save_time = took;
                 vec![]
             }
+            Event::Assessed(assessment) => return self.then_advance(now, vec![], Some(assessment)),
             Event::Published(written) if phase == Phase::Finalizing => self.published(written),
             Event::Tick => self.expire(now),
             _ => vec![],
         };
-        self.then_advance(now, actions)
+        self.then_advance(now, actions, None)
     }
 
     /// Leaves each phase that has nobody left to wait for.
-    fn then_advance(&mut self, now: RefInstant, mut actions: Vec<Action>) -> Vec<Action> {
+    fn then_advance(
+        &mut self,
+        now: RefInstant,
+        mut actions: Vec<Action>,
+        mut assessment: Option<Assessment>,
+    ) -> Vec<Action> {
         loop {
             let tally = self.roster.tally();
             self.record.tally = tally;
             actions.extend(match self.record.phase {
                 Phase::Preparing if tally.preparing == 0 => self.commit(now),
                 Phase::Probing if tally.recording() == 0 => self.judge_probe(now),
-                Phase::Recording | Phase::Delivering if tally.unsettled() == 0 => self.judge_attempt(now),
-                Phase::Recording | Phase::Delivering if self.record.hold && tally.recording() == 0 => {
-                    self.judge_steps()
-                }
-                Phase::Cancelling if tally.unsettled() == 0 => self
-                    .conclude(now, Some(Failure::new(Reason::Cancelled, "the caller cancelled the capture"))),
-                _ => break,
+                _ if !self.awaits_assessment() => break,
+                phase => match assessment.take() {
+                    None => {
+                        actions.push(Action::Assess);
+                        break;
+                    }
+                    Some(assessment) if tally.unsettled() > 0 => self.judge_steps(&assessment),
+                    Some(assessment) if phase == Phase::Cancelling => {
+                        self.conclude(now, Some(Failure::cancelled()), assessment)
+                    }
+                    Some(assessment) => self.judge_attempt(now, assessment),
+                },
             });
         }
         self.fix_delivery_deadline(now);
         // Actions act on the state as it is now, so one of each will do, and saving comes first.
-        let in_order = [Action::Save, Action::Announce, Action::Resolve, Action::Publish];
+        let in_order = [Action::Save, Action::Announce, Action::Assess, Action::Resolve, Action::Publish];
         if actions.contains(&Action::Save) {
             self.save_at = None;
         }
         in_order.into_iter().filter(|action| actions.contains(action)).collect()
+    }
+
+    /// Every target has settled, or the traces are all in the spools and held there.
+    fn awaits_assessment(&self) -> bool {
+        let tally = self.roster.tally();
+        match self.record.phase {
+            Phase::Recording | Phase::Delivering if self.record.hold => tally.recording() == 0,
+            Phase::Recording | Phase::Delivering | Phase::Cancelling => tally.unsettled() == 0,
+            _ => false,
+        }
     }
 
     fn reported(&mut self, now: RefInstant, agent: &str, report: Report) {

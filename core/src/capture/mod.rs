@@ -17,6 +17,7 @@ pub use self::record::{Expected, Failure, Phase, Plan, Record, Request, Tally, T
 use self::roster::Roster;
 use crate::RefInstant;
 use crate::link::Report;
+use crate::steps::Assessment;
 
 #[derive(Clone, Debug)]
 pub struct Capture {
@@ -61,6 +62,7 @@ pub enum Event {
     Stop,
     Cancel,
     Saved(Duration),
+    Assessed(Assessment),
     /// The manifest is in the logdir, or could not be put there.
     Published(Result<(), String>),
     Tick,
@@ -74,6 +76,9 @@ pub enum Action {
     Save,
     /// Make [`Capture::orders`] the agents' desired state.
     Announce,
+    /// Read the summaries of the targets that [have a trace](Target::has_trace), and answer with
+    /// [`Event::Assessed`] before any other news of the targets.
+    Assess,
     /// Write [`Capture::view`]'s manifest to the logdir and answer with [`Event::Published`].
     Publish,
 }
@@ -94,10 +99,5 @@ impl Capture {
 
     pub fn targets(&self) -> &[Target] {
         self.roster.targets()
-    }
-
-    /// Notes the report's one-line answer. It must come before the verdict is saved to reach the manifest.
-    pub fn set_finding(&mut self, finding: String) {
-        self.record.finding.get_or_insert(finding);
     }
 }

@@ -157,6 +157,10 @@ impl Failure {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self { reason, message: message.into() }
     }
+
+    pub(super) fn cancelled() -> Self {
+        Self::new(Reason::Cancelled, "the caller cancelled the capture")
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -75,10 +75,10 @@ impl Capture {
         let ready = || TargetResult { outcome: Outcome::Ready, ..TargetResult::default() };
         if self.record.request.dry_run {
             self.roster.settle_all(|_| Some(ready()));
-            return self.conclude(now, None);
+            return self.conclude(now, None, Assessment::default());
         }
         if tally.ready == 0 {
-            return self.conclude(now, None);
+            return self.conclude(now, None, Assessment::default());
         }
         let start = now + self.lead();
         self.record.deadline = None;
@@ -218,7 +218,7 @@ impl Capture {
     }
 
     /// Repeats the whole window if every host came back empty. A lone retry would show another instant.
-    pub(super) fn judge_attempt(&mut self, now: RefInstant) -> Vec<Action> {
+    pub(super) fn judge_attempt(&mut self, now: RefInstant, assessment: Assessment) -> Vec<Action> {
         let outcomes = || self.targets().iter().filter_map(|target| Some(target.status.result()?.outcome));
         // One that we gave up on may yet have stored its trace, and a session must never mix two windows.
         let may_be_stored = |outcome| {
@@ -229,7 +229,7 @@ impl Capture {
             self.record.note = Some("every trace was empty; recording again".into());
             return self.another_round();
         }
-        self.conclude(now, None)
+        self.conclude(now, None, assessment)
     }
 
     fn may_try_again(&self) -> bool {
@@ -245,7 +245,7 @@ impl Capture {
             }
         }
         self.record.window = None;
-        self.conclude(now, Some(failure))
+        self.conclude(now, Some(failure), Assessment::default())
     }
 
     fn spooled(&self) -> impl Iterator<Item = &Evidence> {

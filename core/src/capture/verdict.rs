@@ -4,15 +4,22 @@ use super::{Action, Capture, Failure, Phase, Record, Target, Verdict, View};
 use crate::link::{Evidence, Status};
 use crate::manifest::start_skew;
 use crate::spec::Length;
+use crate::steps::Assessment;
 use crate::time::millis;
 use crate::{Manifest, ManifestWindow, Outcome, Reason, RefInstant, State, TargetResult, steps};
 
 const MAX_LISTED_STEPS: usize = 100_000;
 
 impl Capture {
-    pub(super) fn conclude(&mut self, now: RefInstant, failure: Option<Failure>) -> Vec<Action> {
+    pub(super) fn conclude(
+        &mut self,
+        now: RefInstant,
+        failure: Option<Failure>,
+        assessment: Assessment,
+    ) -> Vec<Action> {
         self.warn_of_missing_device_planes();
-        let common_steps = steps::common(self.captured().map(|(_, evidence)| &evidence.whole_steps));
+        let Assessment { finding, common_steps, .. } = assessment;
+        self.record.finding = Some(finding).filter(|finding| !finding.is_empty());
         let failure = failure.or_else(|| self.shortfall(steps::count(&common_steps)));
         let state = match failure.as_ref().map(|failure| failure.reason) {
             None => State::Succeeded,
@@ -115,6 +122,14 @@ impl Capture {
 }
 
 impl Target {
+    /// Whether its trace is stored, or in its spool and on the way.
+    pub fn has_trace(&self) -> bool {
+        match &self.status {
+            Status::Settled { result, .. } => result.outcome == Outcome::Captured,
+            status => matches!(status, Status::Spooled { .. }),
+        }
+    }
+
     /// The agent's word on the outcome, under the identity that the coordinator knows the target by.
     pub fn result(&self) -> TargetResult {
         let address = self.readiness.as_ref().map(|ready| &ready.address).or(self.expected.addresses.first());

@@ -171,6 +171,7 @@ fn spooled(trace: &Trace) -> Status {
         device_planes: 0,
         whole_steps: Vec::from_iter(step_period.map(|_| steps)),
         step_period,
+        ..Evidence::default()
     };
     Status::Spooled { bytes: 1, evidence, problem: None }
 }

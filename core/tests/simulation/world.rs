@@ -9,6 +9,7 @@ use rand::{RngExt, SeedableRng};
 use sliceprof_core::capture::{Action, Capture, Event, Expected, Phase, Record, Request, Target, Timing};
 use sliceprof_core::link::{Order, Report, Status};
 use sliceprof_core::spec::Length;
+use sliceprof_core::steps::Assessment;
 use sliceprof_core::{Manifest, RefInstant, Spec};
 
 use crate::host::{Host, Profiler, Trace};
@@ -201,6 +202,12 @@ impl World {
                         ..Expected::default()
                     });
                     self.tell(Event::Resolved(expected.collect()));
+                }
+                Action::Assess => {
+                    let traces = capture.targets().iter().filter(|target| target.has_trace());
+                    let runs = traces.filter_map(|target| Some(&target.status.evidence()?.whole_steps));
+                    let common_steps = sliceprof_core::steps::common(runs);
+                    self.tell(Event::Assessed(Assessment { common_steps, ..Assessment::default() }));
                 }
                 Action::Publish => {
                     let manifest = capture.view().manifest;

@@ -26,7 +26,11 @@ pub fn run(targets: u32) -> anyhow::Result<()> {
     let began = Instant::now();
     let mut capture = Capture::new(request, Timing::default());
     let mut step = |event| {
-        if capture.step(now, event).contains(&Action::Announce) {
+        let mut actions = capture.step(now, event);
+        if actions.contains(&Action::Assess) {
+            actions = capture.step(now, Event::Assessed(Default::default()));
+        }
+        if actions.contains(&Action::Announce) {
             std::hint::black_box(capture.orders());
         }
         std::hint::black_box((capture.next_deadline(), capture.needs_profilers()));

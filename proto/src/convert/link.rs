@@ -123,6 +123,7 @@ impl From<Report> for link::Report {
                 .map(|run| link::evidence::Run { first: *run.start(), last: *run.end() })
                 .collect(),
             step_period_ns: evidence.step_period.map(wire_nanos),
+            start_delay_ns: evidence.start_delay_ns,
         });
         let status = match status {
             Status::Preparing => None,
@@ -157,6 +158,7 @@ impl TryFrom<link::Report> for Report {
                 .map(|run| run.first..=run.last)
                 .collect(),
             step_period: evidence.step_period_ns.map(Duration::from_nanos),
+            start_delay_ns: evidence.start_delay_ns,
         };
         let status = match wire.status {
             None => Status::Preparing,

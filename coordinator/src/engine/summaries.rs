@@ -1,0 +1,86 @@
+//! What a capture's traces say together. It comes from the agents' summaries, so no trace is read here.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sliceprof_core::capture::{Capture, Target};
+use sliceprof_core::link::Report;
+use sliceprof_core::steps::{self, Assessment, Runs};
+use sliceprof_report::{Host, Job, Summary};
+use tokio::time::timeout;
+
+const ASSESSMENT_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_SUMMARY_BYTES: usize = 64 << 10;
+
+/// The present round's summaries. They are not saved: after a restart the agents send them again.
+#[derive(Default)]
+pub struct Summaries {
+    round: u32,
+    /// By agent and target.
+    encoded: HashMap<(String, String), Bytes>,
+}
+
+impl Summaries {
+    pub fn add(&mut self, capture: &Capture, agent: &str, report: &Report, summary: &[u8]) {
+        self.turn_to(capture.record().round);
+        let has_room = self.encoded.len() < 2 * capture.targets().len();
+        if report.round == self.round && has_room && (1..=MAX_SUMMARY_BYTES).contains(&summary.len()) {
+            // A copy, which lets go of the buffer that the message came in.
+            self.encoded.insert((agent.into(), report.target.clone()), Bytes::copy_from_slice(summary));
+        }
+    }
+
+    fn turn_to(&mut self, round: u32) {
+        if round != self.round {
+            *self = Self { round, encoded: HashMap::new() };
+        }
+    }
+
+    /// Where a summary is lacking or the analysis fails, the steps are those that the agents listed.
+    pub async fn assess(&mut self, capture: &Capture) -> Assessment {
+        self.turn_to(capture.record().round);
+        let mut targets: Vec<_> = capture.targets().iter().collect();
+        targets.sort_by_key(|target| target.expected.rank);
+        let input = |target: &&Target| {
+            let expected = target.expected.clone();
+            let summary = self.encoded.get(&(expected.agent.clone(), expected.name.clone()));
+            (expected, start_delay_ns(target), summary.filter(|_| target.has_trace()).cloned())
+        };
+        let inputs: Vec<_> = targets.iter().map(input).collect();
+        let mut job = Job { window: capture.record().window.map(|window| window.duration), ..Job::default() };
+        let analyse = move || {
+            let mut hosts = Vec::new();
+            for (expected, shift_ns, summary) in inputs {
+                let (name, rank, slice) = (expected.name, Some(expected.rank), expected.slice);
+                match summary.and_then(|bytes| Summary::from_bytes(&bytes)) {
+                    Some(summary) => hosts.push(Host { name, rank, slice, shift_ns, summary }),
+                    None => job.unread.push(name),
+                }
+            }
+            (!hosts.is_empty()).then(|| (hosts.len(), sliceprof_report::assess(&hosts, &job)))
+        };
+        let analysed = timeout(ASSESSMENT_TIMEOUT, tokio::task::spawn_blocking(analyse)).await;
+        let (read, assessment) = analysed.ok().and_then(Result::ok).flatten().unwrap_or_default();
+
+        targets.retain(|target| target.has_trace());
+        if read == targets.len() {
+            return assessment;
+        }
+        let listed: Vec<_> = targets.into_iter().map(listed_steps).collect();
+        Assessment { common_steps: steps::common(&listed), ..assessment }
+    }
+}
+
+fn start_delay_ns(target: &Target) -> i64 {
+    match target.status.result().filter(|result| result.shift_ns.is_some()) {
+        Some(result) => result.start_delay_ns(),
+        None => target.status.evidence().map_or(0, |evidence| evidence.start_delay_ns),
+    }
+}
+
+fn listed_steps(target: &Target) -> Runs {
+    let mut runs = target.status.evidence().map(|evidence| evidence.whole_steps.clone()).unwrap_or_default();
+    runs.sort_by_key(|run| *run.start());
+    runs
+}
