@@ -30,9 +30,10 @@ pub(crate) enum Payload<'a> {
 
 /// The most bytes that a tag and its [`Header`] can take.
 pub(crate) const LONGEST_HEADER: usize = 20;
+pub(crate) const LONGEST_VARINT: u64 = 10;
 
 #[inline(always)]
-fn varint(bytes: &mut &[u8]) -> Result<u64, Malformed> {
+pub(crate) fn varint(bytes: &mut &[u8]) -> Result<u64, Malformed> {
     if let [byte @ ..0x80, rest @ ..] = *bytes {
         *bytes = rest;
         return Ok(u64::from(*byte));

@@ -3,6 +3,7 @@
 //! A plane stores its names after its events, so a reader first maps the file ([`Trace::layout`]),
 //! then fetches the names it wants and walks the lines it wants. The rest is never decoded.
 
+mod blob;
 mod ids;
 mod layout;
 mod records;
@@ -12,6 +13,7 @@ mod tests;
 
 use std::io::{self, Read, Seek};
 
+pub use blob::{Blob, Part};
 pub use ids::IdMap;
 pub use layout::{Layout, Line, Plane};
 pub use records::{Event, EventMetadata, Stat, Stats, Value};

@@ -120,6 +120,19 @@ impl Value<'_> {
             _ => None,
         }
     }
+
+    /// A whole number in the small message that a bytes stat holds. Protobuf leaves out a zero.
+    pub fn field(self, number: u64) -> Option<i64> {
+        let Self::Bytes(mut bytes) = self else { return None };
+        while !bytes.is_empty() {
+            if let (found, Payload::Varint(value)) = wire::field(&mut bytes).ok()?
+                && found == number
+            {
+                return Some(value.cast_signed());
+            }
+        }
+        Some(0)
+    }
 }
 
 /// Decodes stats as they are asked for. One that has no value, or is malformed, is left out.

@@ -101,7 +101,7 @@ impl<'a> Source<'a> {
     }
 
     #[inline]
-    fn bytes(&mut self, at: u64, length: usize) -> Result<&[u8], Error> {
+    pub fn bytes(&mut self, at: u64, length: usize) -> Result<&[u8], Error> {
         if at < self.window_start || at + length as u64 > self.window_start + self.window.len() as u64 {
             self.slide(at, length)?;
         }

@@ -2,6 +2,8 @@
 
 mod build;
 mod cover;
+#[allow(dead_code)]
+mod hlo;
 mod names;
 pub(crate) mod scan;
 mod steps;
