@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
-use sliceprof_core::Refusal;
 
 use crate::capture_tpu_profile;
 use crate::commands::{
@@ -71,13 +70,13 @@ pub enum Command {
 }
 
 impl Cli {
-    /// Exits with 2 on bad usage.
-    pub fn from_args(args: Vec<OsString>) -> Result<Self, Refusal> {
+    /// Bad usage is a [`clap::Error`], and so is a request for the help or the version.
+    pub fn from_args(args: Vec<OsString>) -> anyhow::Result<Self> {
         if !args.first().is_some_and(|program| capture_tpu_profile::is_our_name(program)) {
-            return Ok(Self::parse_from(with_hyphens(args)));
+            return Ok(Self::try_parse_from(with_hyphens(args))?);
         }
         let mut cli =
-            Self::parse_from(with_hyphens(capture_tpu_profile::from_absl(args.into_iter().skip(1))?));
+            Self::try_parse_from(with_hyphens(capture_tpu_profile::from_absl(args.into_iter().skip(1))?))?;
         if let Command::Capture(args) = &mut cli.command {
             capture_tpu_profile::apply_defaults(&mut args.target.spec);
         }

@@ -20,6 +20,17 @@ pub enum Exit {
 impl Exit {
     /// Prints `error`. A [`Refusal`] of the request itself gives 2; anything else gives 1.
     pub fn after(error: &anyhow::Error) -> Self {
+        match error.downcast_ref::<clap::Error>() {
+            Some(usage) if usage.use_stderr() => {
+                let _ = usage.print();
+                return Self::Refused;
+            }
+            Some(help) => {
+                terminal::record_write(help.print());
+                return Self::Success;
+            }
+            None => {}
+        }
         terminal::error(&format!("{error:#}"));
         match error.downcast_ref::<Refusal>() {
             Some(refusal) if refusal.kind != RefusalKind::Unavailable => Self::Refused,

@@ -21,8 +21,13 @@ use crate::cli::{Cli, Command};
 use crate::exit::Exit;
 
 fn main() -> ExitCode {
-    let result = Cli::from_args(std::env::args_os().collect()).map_err(Into::into).and_then(run);
-    result.unwrap_or_else(|error| Exit::after(&error)).into()
+    let result = Cli::from_args(std::env::args_os().collect()).and_then(run);
+    let mut exit = result.unwrap_or_else(|error| Exit::after(&error));
+    if let Some(cause) = terminal::lost_output() {
+        terminal::error(cause);
+        exit = exit.max(Exit::Failed);
+    }
+    exit.into()
 }
 
 fn run(cli: Cli) -> anyhow::Result<Exit> {

@@ -3,31 +3,48 @@
 mod progress;
 mod result;
 
-use std::io::Write;
+use std::io::{self, Write};
+use std::sync::OnceLock;
 
 use console::{Alignment, measure_text_width, pad_str, style};
 
 pub use self::progress::Progress;
 pub use self::result::{Audience, print_capture, print_manifest};
 
-/// A line of the result. A reader that has gone, as `head` does, is no error.
+/// Why a result could not be written. The command carries on, since a capture may be under way, and fails at its end.
+static LOST_OUTPUT: OnceLock<String> = OnceLock::new();
+
+/// A line of the result.
 pub fn out(line: &str) {
-    let _ = writeln!(std::io::stdout(), "{line}");
+    record_write(writeln!(io::stdout(), "{line}"));
+}
+
+/// For whatever writes to stdout. A reader that has gone, as `head` does, is no error.
+pub fn record_write(written: io::Result<()>) {
+    if let Some(cause) = written.err().filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe) {
+        LOST_OUTPUT.get_or_init(|| format!("cannot write the result to standard output: {cause}"));
+    }
+}
+
+/// Says why, if any of the result was not written.
+pub fn lost_output() -> Option<&'static str> {
+    record_write(io::stdout().flush());
+    LOST_OUTPUT.get().map(String::as_str)
 }
 
 pub fn json(value: &impl serde::Serialize) {
     match serde_json::to_string(value) {
         Ok(line) => out(&line),
-        Err(cause) => error(&cause.to_string()),
+        Err(cause) => record_write(Err(cause.into())),
     }
 }
 
 pub fn note(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", plain(text));
+    let _ = writeln!(io::stderr(), "{}", plain(text));
 }
 
 pub fn error(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{} {}", style("error:").for_stderr().red().bold(), plain(text));
+    let _ = writeln!(io::stderr(), "{} {}", style("error:").for_stderr().red().bold(), plain(text));
 }
 
 /// Text from servers and traces, made unable to steer the terminal.
