@@ -16,6 +16,7 @@ pub enum HostChoice {
     FirstPerSlice,
     /// So many targets, evenly spread over the ranks; the same ones every time, so that captures compare.
     Sample(u32),
+    /// Sorted, and none overlaps another.
     Ranks(Vec<RangeInclusive<u32>>),
 }
 
@@ -41,7 +42,9 @@ impl HostChoice {
                         "the job has no rank {beyond}; choose from 0 to {last}"
                     )));
                 }
-                targets.retain(|target| ranges.iter().any(|range| range.contains(&target.rank)));
+                let holding = |rank| ranges.get(ranges.partition_point(|range| *range.end() < rank));
+                targets
+                    .retain(|target| holding(target.rank).is_some_and(|range| range.contains(&target.rank)));
             }
         }
         Ok(targets)
@@ -73,8 +76,18 @@ fn parse_ranks(list: &str) -> Option<Vec<RangeInclusive<u32>>> {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         Some(first.trim().parse().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
     };
-    let ranges: Option<Vec<_>> = list.split(',').filter(|item| !item.trim().is_empty()).map(range).collect();
-    ranges.filter(|ranges| !ranges.is_empty())
+    let ranges: Option<Vec<RangeInclusive<u32>>> =
+        list.split(',').filter(|item| !item.trim().is_empty()).map(range).collect();
+    let mut ranges = ranges.filter(|ranges| !ranges.is_empty())?;
+    ranges.sort_unstable_by_key(|range| *range.start());
+    ranges.dedup_by(|next, kept| {
+        let overlaps = next.start() <= kept.end();
+        if overlaps {
+            *kept = *kept.start()..=*kept.end().max(next.end());
+        }
+        overlaps
+    });
+    Some(ranges)
 }
 
 impl fmt::Display for HostChoice {
