@@ -3,6 +3,7 @@
 //! A session is `<logdir>/plugins/profile/<session>/`, with one `<host>.xplane.pb` for each host and a
 //! `manifest.json`. Nothing here holds a trace in memory.
 
+mod backdate;
 mod error;
 pub mod events;
 mod hasher;

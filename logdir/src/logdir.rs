@@ -13,6 +13,7 @@ use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
 use sliceprof_core::Manifest;
 
+use crate::backdate::can_draft_above;
 use crate::location::SESSIONS;
 use crate::{Error, Location, Upload};
 
@@ -62,10 +63,13 @@ impl Logdir {
         self.sessions().parts().chain([session.into(), file.into()]).collect()
     }
 
-    /// A fresh name beside the session folders. XProf lists only folders there.
+    /// A fresh name beside the session folders, where XProf lists only folders, or on disk above them.
     pub(crate) fn scratch(&self) -> Path {
         let name = format!("{SCRATCH}{:016x}.tmp", rand::random::<u64>());
-        self.sessions().parts().chain([name.into()]).collect()
+        let is_above =
+            matches!(&self.location, Location::Disk(path) if can_draft_above(&path.join(SESSIONS)));
+        let sessions = self.sessions();
+        sessions.parts().take(sessions.parts().count() - usize::from(is_above)).chain([name.into()]).collect()
     }
 
     /// Proves that sessions can be written here, so that nobody learns otherwise after the window.
@@ -79,7 +83,10 @@ impl Logdir {
         let _ = tokio::time::timeout(PROBE_TIMEOUT, self.store.delete(&probe)).await;
         if let Location::Disk(path) = &self.location {
             let sessions = path.join(SESSIONS);
-            tokio::task::spawn_blocking(move || remove_abandoned_scratch(&sessions));
+            let _ = tokio::time::timeout(PROBE_TIMEOUT, tokio::fs::create_dir_all(&sessions)).await;
+            tokio::task::spawn_blocking(move || {
+                sessions.ancestors().take(2).for_each(remove_abandoned_scratch)
+            });
         }
         Ok(())
     }

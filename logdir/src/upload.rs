@@ -5,6 +5,7 @@ use futures::{TryFutureExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{ObjectStoreExt, PutMode, PutPayload, WriteMultipart};
 
+use crate::backdate::move_into_session;
 use crate::{Error, Hasher, Logdir, Stored};
 
 /// Both clouds want at least 5 MiB in every part but the last.
@@ -114,6 +115,10 @@ impl Upload {
     async fn publish_on_disk(&mut self) -> object_store::Result<()> {
         self.complete(PutMode::Overwrite).await?;
         let (store, draft, key) = (self.logdir.store.clone(), self.draft.clone(), self.key.clone());
+        let [from, to] = [&draft, &key].map(|key| std::path::PathBuf::from(format!("/{key}")));
+        if let Ok(Ok(())) = tokio::task::spawn_blocking(move || move_into_session(&from, &to)).await {
+            return Ok(());
+        }
         let named = match store.rename_if_not_exists(&draft, &key).await {
             // That needs hard links, which mounted buckets lack.
             Err(object_store::Error::Generic { .. } | object_store::Error::NotSupported { .. }) => {

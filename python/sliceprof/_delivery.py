@@ -21,6 +21,7 @@ AGENT_PATIENCE_SECS = 60.0
 UPLOAD_SECS = 900.0
 # Traces of the same steps overlap, or nearly. Any further apart come from different runs of the job.
 LARGEST_GAP_NS = 30 * 10**9
+BACKDATE_SECS = 3600
 CLAIM_FORMAT = "1"
 CLAIM_WAIT_SECS = 5.0
 SUFFIXES = {"xla": ".xplane.pb", "nsys": ".nsys-rep"}
@@ -123,16 +124,30 @@ def _copy_to_folder(recording: Recording, file: Path, sessions: Path) -> Path:
     host = re.sub(r"[^A-Za-z0-9_-]", "_", socket.gethostname().partition(".")[0])[:100]
     name = f"{host}-rank{recording.rank}{SUFFIXES[recording.backend]}"
     sessions.mkdir(parents=True, exist_ok=True)
-    # XProf lists only folders here, so it sees neither a draft nor a claim.
-    draft = sessions / f".sliceprof-{os.urandom(8).hex()}.tmp"
+    draft = _draft_folder(sessions) / f".sliceprof-{os.urandom(8).hex()}.tmp"
     try:
         shutil.copyfile(file, draft)
         session = _find_session(recording, sessions, name)
         session.mkdir(exist_ok=True)
         draft.rename(session / name)
+        _backdate(session)
     finally:
         draft.unlink(missing_ok=True)
     return session
+
+
+def _draft_folder(sessions: Path) -> Path:
+    """Outside `sessions` where that can be, for the reason that `_backdate` gives. XProf lists only folders."""
+    is_reachable = (
+        os.access(sessions.parent, os.W_OK) and sessions.parent.stat().st_dev == sessions.stat().st_dev
+    )
+    return sessions.parent if is_reachable else sessions
+
+
+def _backdate(entry: Path) -> None:
+    """JAX's `create_perfetto_trace` converts the newest entry beside this one, and raises if it is not its own."""
+    with contextlib.suppress(OSError):
+        os.utime(entry, (time.time(), time.time() - BACKDATE_SECS))
 
 
 def _find_session(recording: Recording, sessions: Path, name: str) -> Path:
@@ -145,6 +160,7 @@ def _find_session(recording: Recording, sessions: Path, name: str) -> Path:
         try:
             with claim.open("x") as text:
                 text.write(f"{CLAIM_FORMAT} {own} {start} {end}\n")
+            _backdate(claim)
             break
         except FileExistsError:
             match _read_claim(claim):
