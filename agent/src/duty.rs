@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::backend::{Prepared, Recorded, Take};
 use crate::clock::Timeline;
-use crate::leases::Lease;
+use crate::leases::{Holder, Lease};
 use crate::round::{Key, Round};
 use crate::spool::Spooled;
 use crate::{Agent, Fault, Placement, deliver, inspect};
@@ -101,12 +101,15 @@ impl Duty {
             turn().await;
         }
         self.agent.spool.check_room(0)?;
-        let (address, _lease, prepared) = self.find_profiler().await?;
+        let (address, lease, prepared) = self.find_profiler().await?;
+        // A check may wait long for a slow host, and must not keep captures from the others meanwhile.
+        let _lease = Some(lease).filter(|_| !self.round.order.dry_run);
         let clock = timeline.offset.then(prepared.clock);
         self.post(Status::Ready(Readiness {
             address,
             clock,
             round_trip: timeline.round_trip + prepared.round_trip,
+            freeze_risk: prepared.freeze_risk,
         }));
 
         let ahead = ARM_AHEAD
@@ -147,14 +150,17 @@ impl Duty {
                 config.name
             )));
         }
-        let holder = format!("capture {}", self.key.capture);
+        let holder = match self.round.order.dry_run {
+            true => Holder::Check,
+            false => Holder::Capture(self.key.capture.clone()),
+        };
         let lease = self.agent.leases.take(address, holder, LEASE_PATIENCE).await.map_err(|holder| {
             Fault::new(
                 Outcome::Busy,
                 format!("{holder} is using the profiler at {address}; capture again when it ends"),
             )
         })?;
-        Ok((lease, self.agent.backends.prepare(self.round.order.backend, address).await?))
+        Ok((lease, self.agent.backends.prepare(&self.round.order, address).await?))
     }
 
     async fn record(
@@ -190,13 +196,14 @@ impl Duty {
             spool: &self.agent.spool,
             received: received.clone(),
         };
+        let hint = prepared.profiler.timeout_hint(&self.round.order);
         let (recorded, warnings) = tokio::select! {
             biased;
             recorded = prepared.profiler.record(take) => recorded?,
             never = self.report_progress(&received) => never,
             late = self.round.reached(|recording| recording.export_deadline) => {
                 let waited = human(late.export_deadline.since(late.window.end()));
-                let message = format!("no trace came within {waited} of the window's end; use a shorter window, or raise --export-timeout");
+                let message = format!("no trace came within {waited} of the window's end; use a shorter window, or raise --export-timeout{hint}");
                 return Err(Fault::new(Outcome::TimedOut, message));
             }
         };

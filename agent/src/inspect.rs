@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sliceprof_core::link::Evidence;
-use sliceprof_core::time::human;
+use sliceprof_core::time::{human, nanos};
 use sliceprof_core::{HostInstant, Outcome, TargetResult};
 use sliceprof_logdir::xspace::Facts;
 
@@ -34,11 +34,15 @@ pub fn judge(
         ));
     }
     let delay = facts.start.map(|actual| actual.0.saturating_sub(start.0));
-    result.start_delay_us = delay.map(|nanos| nanos.div_euclid(1000));
+    let device_lag = device_lag(facts, start, window);
+    // The devices' events are what a trace is taken for, so their start is the one that counts towards the skew.
+    let recording = delay.map(|nanos| if nanos > 0 { nanos.saturating_add(device_lag) } else { nanos });
+    result.start_delay_us = recording.map(|nanos| nanos.div_euclid(1000));
     result.shift_ns = Some(delay.unwrap_or(0).max(0));
     result.original_hostname.clone_from(&facts.hostname);
     result.warnings.extend(start_warning(delay));
-    result.warnings.extend(coverage_warning(facts, window));
+    result.warnings.extend(device_start_warning(facts, device_lag, window));
+    result.warnings.extend(coverage_warning(facts, device_lag, window));
     result.warnings.extend(notes);
     Ok(())
 }
@@ -59,14 +63,35 @@ fn start_warning(delay_nanos: Option<i64>) -> Option<String> {
     }
 }
 
-fn coverage_warning(facts: &Facts, window: Duration) -> Option<String> {
-    let span = facts
-        .start
-        .zip(facts.stop)
-        .map(|(start, stop)| stop.0.saturating_sub(start.0))
-        .filter(|span| *span > 0);
-    let span = span.map_or(window.as_secs_f64(), |nanos| nanos as f64 / 1e9);
-    let covered = facts.device_end_ns.map(|end| (end as f64 / 1e9 / span).clamp(0.0, 1.0));
+/// How long after the profiler its device tracer may have begun to record, in nanoseconds.
+///
+/// XLA stamps the start, starts its tracers, and only then counts the duration. So a late tracer makes the session
+/// outlast the window, and a device that was merely idle does not.
+fn device_lag(facts: &Facts, start: HostInstant, window: Duration) -> i64 {
+    let Some((first_event, _)) = facts.device_span_ns else { return 0 };
+    let overrun = facts.stop.map(|stop| stop.0.saturating_sub(start.0).saturating_sub(nanos(window)));
+    first_event.min(overrun.unwrap_or(0)).max(0)
+}
+
+fn device_start_warning(facts: &Facts, lag: i64, window: Duration) -> Option<String> {
+    let first_event = Duration::from_nanos(facts.device_span_ns?.0.max(0).unsigned_abs());
+    // An early stop hides the overrun, so a long gap is told of without it.
+    (lag > nanos(LATE) || first_event > LATE.max(window / 2)).then(|| {
+        format!(
+            "device events begin {} after the trace does: the device tracer started late, or the device was idle; \
+             a longer window makes up for it",
+            human(first_event)
+        )
+    })
+}
+
+fn coverage_warning(facts: &Facts, device_lag: i64, window: Duration) -> Option<String> {
+    // The session also lasts while its tracers start and stop, when there is nothing to record.
+    let session = facts.start.zip(facts.stop).map(|(start, stop)| stop.0.saturating_sub(start.0));
+    let span = session.filter(|span| *span > 0).unwrap_or(i64::MAX).min(nanos(window)).max(1);
+    let covered = facts
+        .device_span_ns
+        .map(|(_, end)| (end.saturating_sub(device_lag) as f64 / span as f64).clamp(0.0, 1.0));
     let share =
         covered.map(|share| format!("device events cover the first {:.0}% of the window", share * 100.0));
     match (facts.dropped_events, share) {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,8 +10,19 @@ use parking_lot::Mutex;
 use sliceprof_core::Address;
 use tokio::time::{Instant, sleep};
 
+/// A check lets go within this, even of a profiler that does not answer it.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(6);
+
 #[derive(Clone, Default)]
-pub struct Leases(Arc<Mutex<HashMap<Address, String>>>);
+pub struct Leases(Arc<Mutex<HashMap<Address, Holder>>>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Holder {
+    Capture(String),
+    /// `doctor`, which holds a profiler only while it probes it.
+    Check,
+    Job,
+}
 
 /// Released when dropped.
 pub struct Lease {
@@ -19,19 +31,33 @@ pub struct Lease {
 }
 
 impl Leases {
-    /// Gives the lease, or after `patience` the description of who holds it.
-    pub async fn take(&self, address: &Address, holder: String, patience: Duration) -> Result<Lease, String> {
-        let deadline = Instant::now() + patience;
+    /// Gives the lease, or after `patience` who holds it. All but the job, which is waiting, outwait a check.
+    pub async fn take(&self, address: &Address, taker: Holder, patience: Duration) -> Result<Lease, Holder> {
+        let began = Instant::now();
         loop {
             match self.0.lock().entry(address.clone()) {
                 Entry::Vacant(free) => {
-                    free.insert(holder);
+                    free.insert(taker);
                     return Ok(Lease { leases: self.clone(), address: address.clone() });
                 }
-                Entry::Occupied(held) if Instant::now() >= deadline => return Err(held.get().clone()),
-                Entry::Occupied(_) => {}
+                Entry::Occupied(held) => {
+                    let outwaits = *held.get() == Holder::Check && taker != Holder::Job;
+                    if began.elapsed() >= if outwaits { CHECK_TIMEOUT } else { patience } {
+                        return Err(held.get().clone());
+                    }
+                }
             }
             sleep(Duration::from_millis(5)).await;
+        }
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Capture(id) => write!(f, "capture {id}"),
+            Self::Check => f.write_str("a check by `sliceprof doctor`"),
+            Self::Job => f.write_str("the job's own Profiler"),
         }
     }
 }

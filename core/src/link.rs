@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::spec::{Backend, Tracer};
+use crate::spec::{Backend, FreezeRisk, Tracer};
 use crate::steps::Runs;
 use crate::{Address, ClockOffset, RefInstant, Refusal, TargetResult, Window, check_name};
 
@@ -92,6 +92,8 @@ pub struct Order {
     pub tracer: Tracer,
     pub logdir: String,
     pub session: String,
+    /// No window will follow the preparation.
+    pub dry_run: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -190,6 +192,8 @@ pub struct Readiness {
     pub clock: ClockOffset,
     /// From the coordinator to the profiler and back, at the slowest seen.
     pub round_trip: Duration,
+    #[serde(default)]
+    pub freeze_risk: FreezeRisk,
 }
 
 /// What the coordinator needs to know of a trace that it never reads.

@@ -87,6 +87,12 @@ class Agent:
                 self._connection.sock.shutdown(socket.SHUT_RDWR)
         self.close()
 
+    def disown(self) -> None:
+        """For a forked child: lets go of its copy of the connection, without the locks that closing would take."""
+        if self._connection.sock is not None:
+            with contextlib.suppress(OSError):
+                os.close(self._connection.sock.detach())
+
     @contextlib.contextmanager
     def _faults(self) -> Iterator[None]:
         try:

@@ -7,12 +7,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from sliceprof import _immunity
 from sliceprof._agent import CALL_SECS, BusyError, Error, UnavailableError, ask, log, persist
 from sliceprof._options import Tracer, check_count, check_secs, nanos
 
 # Long enough to ride out a dropped connection, short enough that a dead agent does not stall the job.
 RETRY_SECS = 3.0
 START_SECS = 30.0
+IMMUNITY_SECS = 1.0
 BEFORE_THE_WINDOW = ("pending", "preparing", "probing")
 
 
@@ -80,6 +82,7 @@ def describe(
 
 
 def submit(request: dict[str, Any]) -> Any:
+    _immunity.ensure(IMMUNITY_SECS)
     request = {**request, "request_id": uuid.uuid4().hex}
     return persist(lambda: ask("POST", "/v1/captures", request), RETRY_SECS)
 
@@ -117,7 +120,7 @@ def start_trace(
     """Starts a capture of the whole job, and returns once its window is open. Call it from one process.
 
     If anybody else is capturing the job, even another of its processes, this logs a warning and returns
-    None, and so does `stop_trace`.
+    None, and so does `stop_trace`. A capture that fails before its window is logged too, and returned.
     """
     request = describe(max_duration_secs, None, logdir, hosts, tracer) | {"open_ended": True}
     with _lock:
@@ -134,7 +137,9 @@ def _open_window(request: dict[str, Any]) -> Capture | None:
         log.warning("not tracing: %s", clash)
         return None
     try:
-        started._follow("?recording=true", lambda phase: phase not in BEFORE_THE_WINDOW, START_SECS)
+        manifest = started._follow(
+            "?recording=true", lambda phase: phase not in BEFORE_THE_WINDOW, START_SECS
+        )
     except BaseException as fault:
         # Left alone it would begin later, with nobody to stop it.
         with contextlib.suppress(Error):
@@ -143,6 +148,10 @@ def _open_window(request: dict[str, Any]) -> Capture | None:
             raise
         log.warning("not tracing: %s", fault)
         return None
+    if manifest["state"] in ("failed", "cancelled"):
+        causes = [manifest.get("message"), *(target.get("message") for target in manifest["targets"][:1])]
+        cause = "; ".join(dict.fromkeys(filter(None, causes)))
+        log.warning("not tracing: capture %s is %s: %s", started.id, manifest["state"], cause)
     return started
 
 

@@ -6,6 +6,7 @@ import threading
 import time
 from typing import Any
 
+from sliceprof import _immunity
 from sliceprof._agent import log
 from sliceprof._capture import Capture, describe, submit
 from sliceprof._options import Tracer, check_count, check_secs
@@ -57,15 +58,22 @@ class PeriodicHook:
         # By seconds the interval keeps the gap already, and a step's jitter must not break it.
         self._min_gap_secs = min_gap_secs if self._is_by_steps else 0
         self._due: float | None = None
+        self._place, self._has_gone_back = 0.0, False
         self._last: tuple[threading.Thread, float] | None = None
+        _immunity.ensure()
 
     def step(self, number: int) -> None:
         """Call as step `number` begins. It waits for neither the agent nor the capture."""
         now = time.monotonic()
         place = int(number) if self._is_by_steps else now
+        if self._due is not None and place < self._place:
+            # Numbers that go back again and again restart with each epoch, and must still add up to the interval.
+            self._due -= self._place - place + 1 if self._has_gone_back else 0
+            self._has_gone_back = True
         # A job that goes back to a checkpoint counts from there.
         if self._due is None or place + self._interval < self._due:
             self._due = place + self._interval
+        self._place = place
         if place < self._due:
             return
         self._due = place + self._interval - (place - self._due) % self._interval

@@ -8,7 +8,7 @@ import sys
 import time
 from typing import Literal
 
-from sliceprof import _agent, _recorders
+from sliceprof import _agent, _immunity, _jax, _recorders
 from sliceprof._agent import log
 from sliceprof._delivery import Courier, Recording
 from sliceprof._lease import Lease
@@ -18,6 +18,8 @@ EXIT_WAIT_SECS = 120.0
 # Each takes room in the scratch folder.
 MOST_UNDELIVERED = 4
 SUBFOLDER = re.compile(r"(?:[\w-][\w.-]{0,127}(?:/|\Z))*", re.ASCII)
+# A tree of no arrays.
+NOTHING = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Profiler:
             With none, a folder that all processes share. On Pathways, a `gs://` URL.
         all_processes: Trace every process, not only the first.
         subfolder: A folder within `logdir` to use as the logdir.
-        skip_first_steps: How many steps `step` lets pass first, counted from the first that it sees.
+        skip_first_steps: How many steps `step` lets pass first, whatever their numbers.
         steps: How many it then traces.
         period: If given, it traces again every so many steps.
         tracer: The options of `xplane` mode.
@@ -77,7 +79,8 @@ class Profiler:
         if self._logdir and "://" not in self._logdir:
             self._logdir = os.path.abspath(self._logdir)
 
-        self._first_step: int | None = None
+        self._number: int | None = None
+        self._steps_seen = 0
         self._window: int | None = None
         self._activations = 0
         self._active: Active | None = None
@@ -102,35 +105,40 @@ class Profiler:
                     f"logdir is {self._logdir!r}, and with no agent it must be a folder; "
                     f"give one that all processes share, or set {_agent.AGENT_VARIABLE}"
                 )
+            if not is_nsys:
+                _immunity.ensure()
 
     def __enter__(self) -> "Profiler":
         self.activate()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.deactivate()
+    def __exit__(self, *raised: object) -> None:
+        # After an error the devices may never finish.
+        self.deactivate(NOTHING if any(raised) else None)
 
     def step(self, number: int, wait_for: object = None) -> None:
         """Call as step `number` begins, in every process. It activates and deactivates as the settings say.
 
-        `wait_for` is the train state: waiting for it at a window's two ends keeps whole steps in the trace.
+        Each new number is one step, so the numbers may jump or restart. To keep whole steps in the trace, it waits
+        at a window's two ends for `wait_for`, a tree of arrays, and by default for all of JAX's live arrays.
         """
         number = int(number)
-        if self._first_step is None:
-            self._first_step = number
-        since_skipped = number - self._first_step - self._skip
+        if number == self._number:
+            return
+        since_skipped = self._steps_seen - self._skip
+        self._number, self._steps_seen = number, self._steps_seen + 1
         into_window = since_skipped % self._period if self._period else since_skipped
-        window = number - into_window if since_skipped >= 0 and into_window < self._steps else None
+        window = since_skipped - into_window if since_skipped >= 0 and into_window < self._steps else None
         if window == self._window:
             return
         if self._window is not None:
             self.deactivate(wait_for)
         self._window = window
         if window is not None:
-            self._activate(f"step{window}", self._subfolder, wait_for)
+            self._activate(f"step{number}", self._subfolder, wait_for)
 
     def activate(self, wait_for: object = None, *, subfolder: str | None = None) -> None:
-        """Starts tracing once `wait_for`, a tree of arrays, is ready. `subfolder` is for this trace only."""
+        """Starts tracing once `wait_for`, as in `step`, is ready. `subfolder` is for this trace only."""
         folder = self._subfolder if subfolder is None else _checked(subfolder)
         self._activations += 1
         self._activate(f"trace{self._activations}", folder, wait_for)
@@ -145,7 +153,11 @@ class Profiler:
         try:
             pickup = self._recorder.stop()
         except Exception as fault:
-            log.warning("the trace of %s is lost, probably to a remote capture: %s", active.label, fault)
+            is_clash = "ALREADY_EXISTS" in str(fault) or "Another profil" in str(fault)
+            cause = (
+                " to a remote capture, or to continuous profiling that a client left on" if is_clash else ""
+            )
+            log.warning("the trace of %s is lost%s: %s", active.label, cause, fault)
             return
         finally:
             active.lease.release()
@@ -167,7 +179,7 @@ class Profiler:
         """Deactivates, and waits for the traces to be delivered. It runs by itself when the process exits."""
         if os.getpid() != self._pid:
             return
-        self.deactivate()
+        self.deactivate(NOTHING)
         if self._courier.wait(timeout_secs):
             atexit.unregister(self.close)
         else:
@@ -235,5 +247,7 @@ def _rank() -> int:
 
 def _wait(arrays: object) -> None:
     """What this raises is the job's own error, and is left to reach it."""
-    if arrays is not None and (jax := sys.modules.get("jax")):
+    if arrays is None:
+        _jax.wait_for_devices()
+    elif jax := sys.modules.get("jax"):
         jax.block_until_ready(arrays)

@@ -6,13 +6,13 @@ import glob
 import importlib
 import os
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
+from sliceprof import _jax
 from sliceprof._agent import Error, log
 from sliceprof._options import Tracer
 
@@ -36,29 +36,11 @@ class Recorder(Protocol):
 
 def is_tracing() -> bool:
     """Whether JAX is tracing this process, for us or for the job's own `jax.profiler.start_trace`."""
-    return getattr(_jax_state(), "profile_session", None) is not None
+    return getattr(_jax.profile_state(), "profile_session", None) is not None
 
 
 def is_on_pathways() -> bool:
-    return "proxy" in (_jax().config.jax_platforms or "")
-
-
-def _jax() -> Any:
-    return importlib.import_module("jax")
-
-
-def _jax_state() -> Any:
-    return getattr(sys.modules.get("jax._src.profiler"), "_profile_state", None)
-
-
-def _options(tracer: Tracer) -> Any:
-    options = _jax().profiler.ProfileOptions()
-    options.host_tracer_level = tracer.host_level
-    options.python_tracer_level = tracer.python_level
-    options.enable_hlo_proto = tracer.hlo_protos
-    if tracer.advanced:
-        options.advanced_configuration = dict(tracer.advanced)
-    return options
+    return "proxy" in (_jax.module().config.jax_platforms or "")
 
 
 def _stop_and_recover(stop_trace: Callable[[], object]) -> None:
@@ -67,7 +49,7 @@ def _stop_and_recover(stop_trace: Callable[[], object]) -> None:
     except Exception:
         # A start that clashed with a remote session seemed to work, and fails only here. JAX then believes
         # that it is still tracing, and would refuse every later start.
-        if (state := _jax_state()) is not None:
+        if (state := _jax.profile_state()) is not None:
             state.reset()
         raise
 
@@ -81,18 +63,21 @@ class Xplane:
     def start(self, subfolder: str) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="sliceprof-"))
         try:
-            _jax().profiler.start_trace(self._scratch, profiler_options=_options(self._tracer))
+            _jax.start_trace(str(self._scratch), self._tracer)
         except BaseException:
             self._scratch.rmdir()
             raise
         # One file with no events breaks a whole session in XProf.
-        with _jax().profiler.TraceAnnotation("sliceprof.Profiler"):
+        with _jax.module().profiler.TraceAnnotation("sliceprof.Profiler"):
             pass
 
     def stop(self) -> Pickup:
         try:
-            _stop_and_recover(_jax().profiler.stop_trace)
-            (written,) = self._scratch.rglob("*.xplane.pb")
+            _stop_and_recover(_jax.module().profiler.stop_trace)
+            written = next(self._scratch.rglob("*.xplane.pb"), None)
+            if written is None:
+                found = [file.name for file in self._scratch.rglob("*") if file.is_file()]
+                raise Error(f"JAX wrote no .xplane.pb, only {found}; check the tracer's advanced settings")
             trace = written.rename(f"{self._scratch}.xplane.pb")
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
@@ -108,7 +93,7 @@ class Pathways:
         self._max_duration_secs, self._max_hosts = max_duration_secs, max_hosts
 
     def start(self, subfolder: str) -> None:
-        options = _options(self._tracer)
+        options = _jax.options(self._tracer)
         if self._max_duration_secs is not None:
             options.duration_ms = round(self._max_duration_secs * 1000)
         # Its own names are whole seconds, which two traces could share.

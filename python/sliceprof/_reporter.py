@@ -7,6 +7,7 @@ import threading
 import time
 from typing import SupportsIndex
 
+from sliceprof import _immunity
 from sliceprof._agent import Agent, Error, log
 from sliceprof._options import SlowSteps
 from sliceprof._recorders import is_tracing
@@ -27,6 +28,7 @@ class StepReporter:
         self._previous: tuple[int, int] | None = None
         self._traced_at = 0
         self._has_complained = False
+        _immunity.ensure()
         try:
             agent = Agent()
         except Error as fault:

@@ -65,6 +65,10 @@ pub struct SpecFlags {
     /// One of XLA's advanced settings; true, false and whole numbers get their type unless in "quotes"
     #[arg(long, value_parser = Setting::parse_pair, value_name = "KEY=VALUE", help_heading = "Profiler")]
     advanced: Vec<(String, Setting)>,
+    /// Keep the host tracer on for JAX 0.5 to 0.8, which it freezes for good unless the job has TensorFlow
+    /// installed or has taken a trace of its own
+    #[arg(long, help_heading = "Profiler")]
+    freeze_immune: bool,
 }
 
 pub fn truth() -> clap::builder::BoolishValueParser {
@@ -102,6 +106,7 @@ impl SpecFlags {
                 hlo_protos: self.hlo_protos,
                 dataset_ops: self.dataset_ops,
                 advanced: self.advanced.iter().cloned().collect(),
+                freeze_immune: self.freeze_immune,
             },
             ports: self.ports.clone(),
             wait_for_job: self.wait_for_job,

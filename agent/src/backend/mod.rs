@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use sliceprof_core::link::Order;
-use sliceprof_core::spec::Backend;
+use sliceprof_core::spec::{Backend, FreezeRisk};
 use sliceprof_core::{Address, ClockOffset, HostInstant};
 use sliceprof_logdir::Location;
 use sliceprof_logdir::xspace::{Facts, Layout};
@@ -43,6 +43,11 @@ pub struct Settings {
 pub(crate) trait Profiler: Send {
     /// Also gives warnings for the manifest. Dropping the future must leave no profiler running.
     async fn record(self: Box<Self>, take: Take<'_>) -> Result<(Recorded, Vec<String>), Fault>;
+
+    /// What besides a slow export may keep the trace from coming, to follow a message that none came.
+    fn timeout_hint(&self, _: &Order) -> String {
+        String::new()
+    }
 }
 
 pub(crate) struct Prepared {
@@ -50,6 +55,7 @@ pub(crate) struct Prepared {
     /// The profiler's clock minus the agent's.
     pub clock: ClockOffset,
     pub round_trip: Duration,
+    pub freeze_risk: FreezeRisk,
 }
 
 /// One window on one profiler.
@@ -100,12 +106,17 @@ impl Backends {
     }
 
     /// Checks that the profiler at `address` answers and is free, in bounded time.
-    pub async fn prepare(&self, backend: Backend, address: &Address) -> Result<Prepared, Fault> {
-        match backend {
-            Backend::Xla => self.xla.prepare(address).await,
+    pub async fn prepare(&self, order: &Order, address: &Address) -> Result<Prepared, Fault> {
+        match order.backend {
+            Backend::Xla => self.xla.prepare(address, &order.tracer).await,
             Backend::Pathways => self.pathways.prepare(address).await,
             Backend::Nsys => nsys::prepare(&self.nsys, address, &self.cleanup).await,
         }
+    }
+
+    /// Takes the word of the process at `address` that the host tracer cannot freeze it, until this is dropped.
+    pub fn declare_immune(&self, address: Address) -> Arc<()> {
+        self.xla.immune.declare(address)
     }
 
     pub async fn cleaned_up(&self) {

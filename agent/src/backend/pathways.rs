@@ -78,6 +78,7 @@ impl Pathways {
         let unreachable = |message| Err(Fault::new(Outcome::Unreachable, message));
         match timeout(ANSWER_TIMEOUT, server.post(json!({}))).await {
             Ok(Ok((StatusCode::UNPROCESSABLE_ENTITY, _))) => Ok(Prepared {
+                freeze_risk: Default::default(),
                 profiler: Box::new(server),
                 clock: ClockOffset::default(),
                 round_trip: began.elapsed(),

@@ -12,11 +12,12 @@ use axum::extract::State;
 use sliceprof_core::{Refusal, RefusalKind};
 use sliceprof_proto::link::{Process, TracingNote};
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::caller::Caller;
 use super::{Door, Refused, answer};
+use crate::leases::Holder;
 
 /// Enough for the process's last lease to be seen to have ended. The job is waiting.
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -27,28 +28,43 @@ const LONGEST_LEASE: Duration = Duration::from_secs(3600);
 
 pub async fn take(State(door): State<Arc<Door>>, caller: Caller) -> Result<Body, Refused> {
     let (address, _) = caller.identify(&door).await?;
-    let lease = door.agent.leases.take(&address, "the job's own Profiler".into(), PATIENCE).await;
+    let lease = door.agent.leases.take(&address, Holder::Job, PATIENCE).await;
     let lease = lease.map_err(|holder| {
         Refusal::new(RefusalKind::Conflict, format!("{holder} is using the profiler at {address}"))
     })?;
-    let (beats, reply) = mpsc::channel::<Result<&'static str, Infallible>>(1);
+    let (reply, closed) = open_reply();
     let hold = async move {
-        let beat = async {
-            while beats.send(Ok("\n")).await.is_ok() {
-                sleep(HEARTBEAT).await;
-            }
-        };
-        tokio::select! {
-            _ = timeout(LONGEST_LEASE, beat) => {}
-            () = beats.closed() => {}
-        }
+        let _ = timeout(LONGEST_LEASE, closed).await;
         drop(lease);
     };
     tokio::spawn(async move {
         tokio::join!(hold, note_tracing(&door, &caller.process, true));
         note_tracing(&door, &caller.process, false).await;
     });
-    Ok(Body::from_stream(ReceiverStream::new(reply)))
+    Ok(reply)
+}
+
+/// The process says that the host tracer cannot freeze it. That too lasts as long as the reply does, so that it
+/// never passes to another process on the same port.
+pub async fn declare_immune(State(door): State<Arc<Door>>, caller: Caller) -> Result<Body, Refused> {
+    let (address, _) = caller.identify(&door).await?;
+    let (declaration, (reply, closed)) = (door.agent.backends.declare_immune(address), open_reply());
+    tokio::spawn(async move {
+        closed.await;
+        drop(declaration);
+    });
+    Ok(reply)
+}
+
+/// A reply with no end, and a future that keeps it alive and completes once the caller has gone.
+fn open_reply() -> (Body, impl Future<Output = ()>) {
+    let (beats, reply) = mpsc::channel::<Result<&'static str, Infallible>>(1);
+    let closed = async move {
+        while beats.send(Ok("\n")).await.is_ok() {
+            let _ = timeout(HEARTBEAT, beats.closed()).await;
+        }
+    };
+    (Body::from_stream(ReceiverStream::new(reply)), closed)
 }
 
 /// Keeps the slow-step trigger from taking the trace's cost for a slowdown.

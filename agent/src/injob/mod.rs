@@ -39,6 +39,7 @@ pub(crate) async fn serve(agent: &Arc<Agent>) -> Refusal {
     let routes = Router::new()
         .route("/v1/steps", post(steps::report))
         .route("/v1/lease", post(lease::take))
+        .route("/v1/immune", post(lease::declare_immune))
         .route("/v1/captures", post(captures::start))
         .route("/v1/captures/{id}", get(captures::follow))
         .route("/v1/captures/{id}/stop", post(captures::stop))

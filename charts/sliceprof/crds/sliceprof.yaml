@@ -228,6 +228,9 @@ spec:
                     maximum: 3
                     minimum: 0
                     type: integer
+                  freezeImmune:
+                    description: "The host tracer can freeze JAX 0.5 to 0.8, so it is left off on servers that look like those. This says that the job is immune: it has TensorFlow installed, or has taken a trace of its own."
+                    type: boolean
                   hloProtos:
                     description: Unset means true.
                     type: boolean
@@ -690,6 +693,9 @@ spec:
                         maximum: 3
                         minimum: 0
                         type: integer
+                      freezeImmune:
+                        description: "The host tracer can freeze JAX 0.5 to 0.8, so it is left off on servers that look like those. This says that the job is immune: it has TensorFlow installed, or has taken a trace of its own."
+                        type: boolean
                       hloProtos:
                         description: Unset means true.
                         type: boolean

@@ -63,7 +63,9 @@ impl Steps {
             .map_or(Ok(()), |window| spec(window).validate(&engine.policy.limits))?;
         let Some(last) = report.steps.last() else { return Ok(reply) };
 
-        if let Some(pause) = self.with(&member.job, |job| job.pause_for(member.rank, time_of(last))) {
+        // A loop that waits for its devices only now and then is silent for as long as its longest step.
+        let longest = report.steps.iter().filter_map(time_of).max();
+        if let Some(pause) = self.with(&member.job, |job| job.pause_for(member.rank, longest)) {
             return Ok(StepReply { pause_ms: millis(pause), ..reply });
         }
         service.schedules.step_reported(&member.job, last.number);
@@ -109,7 +111,10 @@ impl Job {
             return Some(pause.mul_f64(rand::random_range(0.5..1.0)));
         }
         let silence = step_time.unwrap_or_default().saturating_mul(3).max(SILENCE);
-        self.speaker = Some(Speaker { rank, replace_after: now() + silence });
+        let earlier =
+            self.speaker.filter(|speaker| speaker.rank == rank).map(|speaker| speaker.replace_after);
+        self.speaker =
+            Some(Speaker { rank, replace_after: earlier.unwrap_or_default().max(now() + silence) });
         None
     }
 

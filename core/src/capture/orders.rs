@@ -6,7 +6,6 @@ use std::time::Duration;
 use super::{Capture, Phase, Plan, Target};
 use crate::Outcome;
 use crate::link::{Order, OrderedTarget, Stage};
-use crate::spec::Tracer;
 
 /// Clock exchanges that queue behind each other measure the queue, so a large job takes turns.
 const SPREAD_PER_TARGET: Duration = Duration::from_micros(250);
@@ -28,12 +27,13 @@ impl Capture {
             targets: Vec::new(),
             backend: request.spec.backend,
             tracer: if matches!(self.record.plan, Plan::Probe(_)) {
-                Tracer::steps_only()
+                request.spec.tracer.steps_only()
             } else {
                 request.spec.tracer.clone()
             },
             logdir: request.logdir.clone(),
             session: request.session.clone(),
+            dry_run: request.dry_run,
         };
         // Captured targets stay, so that their agents repeat their summaries to a new coordinator.
         let is_ordered = |target: &&Target| {

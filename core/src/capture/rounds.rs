@@ -74,7 +74,8 @@ impl Capture {
         let tally = self.roster.tally();
         let ready = || TargetResult { outcome: Outcome::Ready, ..TargetResult::default() };
         if self.record.request.dry_run {
-            self.roster.settle_all(|_| Some(ready()));
+            let warnings = |target: &Target| Vec::from_iter(target.freeze_risk().warning());
+            self.roster.settle_all(|target| Some(TargetResult { warnings: warnings(target), ..ready() }));
             return self.conclude(now, None, Assessment::default());
         }
         if tally.ready == 0 {
@@ -102,6 +103,7 @@ impl Capture {
                 self.record.window = Some(Window { start, duration });
             }
         }
+        self.record.note = self.freeze_warning().or(self.record.note.take());
         SAVE_AND_ANNOUNCE.into()
     }
 
@@ -159,12 +161,20 @@ impl Capture {
 
         // Of the targets that were ready, only the probed one can have an outcome that is not good.
         let probed = self.targets().iter().filter(|target| target.readiness.is_some()).find_map(|target| {
-            Some((&target.expected.name, target.status.result().filter(|result| !result.outcome.is_good())?))
+            Some((target, target.status.result().filter(|result| !result.outcome.is_good())?))
         });
-        let Some((host, result)) = probed else {
+        let Some((target, result)) = probed else {
             return Err(Failure::new(Reason::NothingCaptured, "the probe for the step time gave no trace"));
         };
+        let host = &target.expected.name;
         if result.outcome == Outcome::Empty {
+            // With no host tracer and no device, any probe would be as empty. A second one rules out a short pause.
+            if let Some(why) = target.freeze_risk().why_empty().filter(|_| is_last || probe > FIRST_PROBE) {
+                return Err(Failure::new(
+                    Reason::NothingCaptured,
+                    format!("no step can be seen on {host}: {why}"),
+                ));
+            }
             let seen = format!("{host} recorded nothing in a probe of {}", human(probe));
             if is_last || probe >= SILENT_PROBE && !expects_long_steps {
                 let cause = result.message.as_deref().unwrap_or_default();
@@ -230,6 +240,12 @@ impl Capture {
             return self.another_round();
         }
         self.conclude(now, None, assessment)
+    }
+
+    fn freeze_warning(&self) -> Option<String> {
+        self.targets().iter().find_map(|target| {
+            Some(format!("warning: {}: {}", target.expected.name, target.freeze_risk().warning()?))
+        })
     }
 
     fn may_try_again(&self) -> bool {

@@ -3,7 +3,7 @@
 use super::{Action, Capture, Failure, Phase, Record, Target, Verdict, View};
 use crate::link::{Evidence, Status};
 use crate::manifest::start_skew;
-use crate::spec::Length;
+use crate::spec::{FreezeRisk, Length};
 use crate::steps::Assessment;
 use crate::time::millis;
 use crate::{Manifest, ManifestWindow, Outcome, Reason, RefInstant, State, TargetResult, steps};
@@ -128,6 +128,10 @@ impl Target {
             Status::Settled { result, .. } => result.outcome == Outcome::Captured,
             status => matches!(status, Status::Spooled { .. }),
         }
+    }
+
+    pub(super) fn freeze_risk(&self) -> FreezeRisk {
+        self.readiness.as_ref().map(|ready| ready.freeze_risk).unwrap_or_default()
     }
 
     /// The agent's word on the outcome, under the identity that the coordinator knows the target by.

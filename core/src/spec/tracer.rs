@@ -19,6 +19,8 @@ pub struct Tracer {
     pub hlo_protos: Option<bool>,
     pub dataset_ops: Option<bool>,
     pub advanced: BTreeMap<String, Setting>,
+    /// The caller's word that the host tracer cannot freeze the job, whatever its [`FreezeRisk`](super::FreezeRisk).
+    pub freeze_immune: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,15 +32,21 @@ pub enum Setting {
 }
 
 impl Tracer {
-    /// Step markers and little else: the cheapest trace that shows a job's step time.
-    pub fn steps_only() -> Self {
+    /// The cheapest trace that shows a job's step time: its devices' programs, which on a CPU are host events.
+    pub fn steps_only(&self) -> Self {
         Self {
-            host_level: Some(1),
-            device_level: Some(0),
+            host_level: Some(self.host_level().min(1)),
+            device_level: Some(self.device_level().min(1)),
+            python_level: None,
             hlo_protos: Some(false),
             dataset_ops: Some(false),
-            ..Self::default()
+            ..self.clone()
         }
+    }
+
+    /// Whether the profiler takes the job's GIL to start and to stop.
+    pub fn needs_gil(&self) -> bool {
+        self.host_level() > 0 || self.python_level() > 0
     }
 
     pub fn host_level(&self) -> u32 {

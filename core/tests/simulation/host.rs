@@ -98,6 +98,7 @@ impl Host {
             Profiler::Busy => failure(Outcome::Busy),
             Profiler::Dead => failure(Outcome::Unreachable),
             _ => Status::Ready(Readiness {
+                freeze_risk: Default::default(),
                 address: "localhost:9012".parse().unwrap(),
                 clock: ClockOffset::default(),
                 round_trip: Duration::from_millis(60),

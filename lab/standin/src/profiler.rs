@@ -101,6 +101,11 @@ async fn answer(
         message.extend(chunk);
     }
     let response = || Response::builder().header("content-type", "application/grpc");
+    if head.uri.path().ends_with("/GetSnapshot") {
+        // As JAX 0.9 answers the malformed call by which sliceprof dates a server.
+        let unparsed = response().header("grpc-status", "13");
+        return Ok(respond.send_response(unparsed.body(())?, true).map(drop)?);
+    }
     let pieces = if head.uri.path().ends_with("/Terminate") {
         server.terminated.notify_waiters();
         framed(Vec::new())

@@ -9,9 +9,9 @@ pub fn text(bytes: &[u8]) -> Option<&str> {
     str::from_utf8(bytes).ok()
 }
 
-/// Where an XEvent ends, in picoseconds from its line's timestamp.
+/// Where an XEvent begins and ends, in picoseconds from its line's timestamp.
 #[inline(always)]
-pub fn event_end(mut bytes: &[u8]) -> Option<u64> {
+pub fn event_span(mut bytes: &[u8]) -> Option<(u64, u64)> {
     let (mut offset, mut duration) = (0, 0);
     while !bytes.is_empty() {
         match field(&mut bytes).ok()? {
@@ -21,7 +21,7 @@ pub fn event_end(mut bytes: &[u8]) -> Option<u64> {
             _ => {}
         }
     }
-    Some(offset.wrapping_add(duration))
+    Some((offset, offset.wrapping_add(duration)))
 }
 
 /// An XStat's metadata id, and its value if that is a whole number.

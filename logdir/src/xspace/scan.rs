@@ -27,8 +27,8 @@ pub struct Facts {
     pub hostname: Option<String>,
     /// Device planes that hold events.
     pub device_planes: u32,
-    /// Where the last device event ends, in nanoseconds from the trace's start.
-    pub device_end_ns: Option<i64>,
+    /// Where the first device event begins and the last one ends, in nanoseconds from the trace's start.
+    pub device_span_ns: Option<(i64, i64)>,
     pub dropped_events: bool,
     /// The profiler's own errors and warnings.
     pub notes: Vec<String>,
@@ -81,16 +81,16 @@ impl<R: BufRead> Scanner<R> {
         let end = header.end + length;
         let events_before = self.facts.events;
         let mut plane = Plane { header, length, lines: Vec::new() };
-        let (mut name, mut last_end) = (String::new(), None);
+        let (mut name, mut events) = (String::new(), None);
         let (mut stats, mut known_stats) = (Vec::new(), Vec::new());
         while let Some((span, number, value)) = self.field(end)? {
             let Delimited(length) = value else { continue };
             match number {
                 2 => name = self.text(length)?,
                 3 => {
-                    let (line, line_end) = self.line(span, length)?;
+                    let (line, of_line) = self.line(span, length)?;
                     plane.lines.push(line);
-                    last_end = last_end.max(line_end);
+                    events = union(events, of_line);
                 }
                 4 => {
                     let dropped = |entry: &[u8]| {
@@ -124,7 +124,7 @@ impl<R: BufRead> Scanner<R> {
         }
         if name.starts_with("/device:") && self.facts.events > events_before {
             self.facts.device_planes += 1;
-            self.facts.device_end_ns = self.facts.device_end_ns.max(last_end);
+            self.facts.device_span_ns = union(self.facts.device_span_ns, events);
         }
         if name == TASK_ENVIRONMENT {
             plane.lines.clear();
@@ -132,19 +132,19 @@ impl<R: BufRead> Scanner<R> {
         Ok(plane)
     }
 
-    /// Also gives the end of the line's last event, in nanoseconds.
-    fn line(&mut self, header: Span, length: u64) -> io::Result<(Line, Option<i64>)> {
+    /// Also gives the span of the line's events, in nanoseconds.
+    fn line(&mut self, header: Span, length: u64) -> io::Result<(Line, Option<(i64, i64)>)> {
         self.count_part()?;
         let end = header.end + length;
         let mut line = Line { timestamp_field: header.end..header.end, header, length, timestamp: 0 };
-        let mut last_end = None;
+        let mut events = None;
         loop {
-            last_end = last_end.max(self.buffered_events(end)?);
+            events = union(events, self.buffered_events(end)?);
             let Some((span, number, value)) = self.field(end)? else { break };
             match (number, value) {
                 (3, Varint(timestamp)) => (line.timestamp_field, line.timestamp) = (span, timestamp as i64),
                 (4, Delimited(length)) => {
-                    last_end = last_end.max(self.leaf(length, leaf::event_end)?);
+                    events = union(events, self.leaf(length, leaf::event_span)?);
                     self.facts.events += 1;
                 }
                 (2 | 11, Delimited(length)) => _ = self.text(length)?,
@@ -152,28 +152,29 @@ impl<R: BufRead> Scanner<R> {
                 _ => {}
             }
         }
-        let last_end = last_end.map(|picos| line.timestamp.saturating_add(picos as i64 / 1000));
-        Ok((line, last_end))
+        let nanos = |picos: u64| line.timestamp.saturating_add(picos as i64 / 1000);
+        let events = events.map(|(first, last)| (nanos(first), nanos(last)));
+        Ok((line, events))
     }
 
     /// The fast path: checks in place the events that lie whole in the buffer. Anything else is left to the caller.
-    fn buffered_events(&mut self, end: u64) -> io::Result<Option<u64>> {
+    fn buffered_events(&mut self, end: u64) -> io::Result<Option<(u64, u64)>> {
         let left = end.saturating_sub(self.stream.position());
         if left == 0 {
             return Ok(None);
         }
         let held = self.stream.peek(left)?;
-        let (mut rest, mut count, mut last_end) = (held, 0, 0);
+        let (mut rest, mut count, mut first, mut last) = (held, 0, u64::MAX, 0);
         loop {
             let mut after = rest;
             let Ok((4, Payload::Bytes(event))) = field(&mut after) else { break };
-            let Some(event_end) = leaf::event_end(event) else { break };
-            (rest, count, last_end) = (after, count + 1, last_end.max(event_end));
+            let Some((begins, ends)) = leaf::event_span(event) else { break };
+            (rest, count, first, last) = (after, count + 1, first.min(begins), last.max(ends));
         }
         let checked = held.len() - rest.len();
         self.stream.consume(checked);
         self.facts.events += count;
-        Ok((count > 0).then_some(last_end))
+        Ok((count > 0).then_some((first, last)))
     }
 
     /// The next field, with the span of its tag and its number or length.
@@ -204,6 +205,10 @@ impl<R: BufRead> Scanner<R> {
             Ok(())
         }
     }
+}
+
+fn union<T: Ord + Copy>(one: Option<(T, T)>, other: Option<(T, T)>) -> Option<(T, T)> {
+    one.zip(other).map(|(one, other)| (one.0.min(other.0), one.1.max(other.1))).or(one).or(other)
 }
 
 /// The plane stats that we read.

@@ -54,7 +54,7 @@ fn the_facts_are_read_from_the_trace() {
         stop: Some(HostInstant(900)),
         hostname: Some("vm".into()),
         device_planes: 1,
-        device_end_ns: Some(10),
+        device_span_ns: Some((7, 10)),
         ..Facts::default()
     };
     assert_eq!(facts, expected);
@@ -64,7 +64,7 @@ fn the_facts_are_read_from_the_trace() {
 fn a_line_with_no_timestamp_gets_one() {
     let bytes = space(&vec![vec![(0, 1)]], 0, "vm");
     let shifted = edited(&bytes, &scanned(&bytes, 64).unwrap().1, 5000);
-    assert_eq!(scanned(&shifted, 64).unwrap().0.device_end_ns, Some(5001));
+    assert_eq!(scanned(&shifted, 64).unwrap().0.device_span_ns.unwrap().1, 5001);
 }
 
 #[test]

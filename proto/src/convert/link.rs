@@ -3,6 +3,7 @@ use std::time::Duration;
 use sliceprof_core::link::{
     Declared, Evidence, Order, OrderedTarget, Readiness, Recording, Report, Stage, Status,
 };
+use sliceprof_core::spec::FreezeRisk;
 use sliceprof_core::time::nanos;
 use sliceprof_core::{ClockOffset, Outcome, RefInstant, Refusal, TargetResult, Window, check_name};
 
@@ -17,6 +18,26 @@ const MAX_STEP_RUNS: usize = 256;
 
 fn wire_nanos(duration: Duration) -> u64 {
     nanos(duration).unsigned_abs()
+}
+
+impl From<FreezeRisk> for link::FreezeRisk {
+    fn from(risk: FreezeRisk) -> Self {
+        match risk {
+            FreezeRisk::None => Self::None,
+            FreezeRisk::Possible => Self::Possible,
+            FreezeRisk::Likely => Self::Likely,
+        }
+    }
+}
+
+impl From<link::FreezeRisk> for FreezeRisk {
+    fn from(risk: link::FreezeRisk) -> Self {
+        match risk {
+            link::FreezeRisk::None => Self::None,
+            link::FreezeRisk::Possible => Self::Possible,
+            link::FreezeRisk::Likely => Self::Likely,
+        }
+    }
 }
 
 impl From<Declared> for link::Declared {
@@ -64,6 +85,7 @@ impl From<Order> for link::Order {
             tracer: Some(order.tracer.into()),
             logdir: order.logdir,
             session: order.session,
+            dry_run: order.dry_run,
         }
     }
 }
@@ -110,6 +132,7 @@ impl TryFrom<link::Order> for Order {
             tracer: wire.tracer.unwrap_or_default().try_into()?,
             logdir: wire.logdir,
             session: wire.session,
+            dry_run: wire.dry_run,
         })
     }
 }
@@ -132,6 +155,7 @@ impl From<Report> for link::Report {
                 clock_offset_ns: ready.clock.nanos,
                 clock_uncertainty_ns: ready.clock.uncertainty_nanos,
                 round_trip_ns: wire_nanos(ready.round_trip),
+                freeze_risk: link::FreezeRisk::from(ready.freeze_risk).into(),
             })),
             Status::Armed { bytes } => Some(report::Status::Armed(report::Armed { bytes })),
             Status::Spooled { bytes, problem, .. } => {
@@ -163,6 +187,7 @@ impl TryFrom<link::Report> for Report {
         let status = match wire.status {
             None => Status::Preparing,
             Some(report::Status::Ready(ready)) => Status::Ready(Readiness {
+                freeze_risk: ready.freeze_risk().into(),
                 address: ready.address.parse()?,
                 clock: ClockOffset {
                     nanos: ready.clock_offset_ns,

@@ -69,8 +69,15 @@ impl TryFrom<v1::TracerOptions> for Tracer {
     type Error = Refusal;
 
     fn try_from(wire: v1::TracerOptions) -> Result<Self, Refusal> {
-        let v1::TracerOptions { host_level, device_level, python_level, hlo_protos, dataset_ops, advanced } =
-            wire;
+        let v1::TracerOptions {
+            host_level,
+            device_level,
+            python_level,
+            hlo_protos,
+            dataset_ops,
+            advanced,
+            freeze_immune,
+        } = wire;
         let setting = |(key, setting): (String, v1::Setting)| match setting.value {
             Some(Value::StringValue(text)) => Ok((key, Setting::Text(text))),
             Some(Value::BoolValue(flag)) => Ok((key, Setting::Bool(flag))),
@@ -80,13 +87,21 @@ impl TryFrom<v1::TracerOptions> for Tracer {
             ))),
         };
         let advanced = advanced.into_iter().map(setting).collect::<Result<_, _>>()?;
-        Ok(Self { host_level, device_level, python_level, hlo_protos, dataset_ops, advanced })
+        Ok(Self { host_level, device_level, python_level, hlo_protos, dataset_ops, advanced, freeze_immune })
     }
 }
 
 impl From<Tracer> for v1::TracerOptions {
     fn from(tracer: Tracer) -> Self {
-        let Tracer { host_level, device_level, python_level, hlo_protos, dataset_ops, advanced } = tracer;
+        let Tracer {
+            host_level,
+            device_level,
+            python_level,
+            hlo_protos,
+            dataset_ops,
+            advanced,
+            freeze_immune,
+        } = tracer;
         let setting = |(key, setting)| {
             let value = match setting {
                 Setting::Text(text) => Value::StringValue(text),
@@ -96,6 +111,6 @@ impl From<Tracer> for v1::TracerOptions {
             (key, v1::Setting { value: Some(value) })
         };
         let advanced = advanced.into_iter().map(setting).collect();
-        Self { host_level, device_level, python_level, hlo_protos, dataset_ops, advanced }
+        Self { host_level, device_level, python_level, hlo_protos, dataset_ops, advanced, freeze_immune }
     }
 }

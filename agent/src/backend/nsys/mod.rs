@@ -74,7 +74,12 @@ pub async fn prepare(
     })?;
     let (id, start_args) = (found.id.clone(), settings.start_args.clone());
     let session = Session { cli, id, name, start_args, scratch, cleanup: cleanup.clone() };
-    Ok(Prepared { profiler: Box::new(session), clock: ClockOffset::default(), round_trip: Duration::ZERO })
+    Ok(Prepared {
+        freeze_risk: Default::default(),
+        profiler: Box::new(session),
+        clock: ClockOffset::default(),
+        round_trip: Duration::ZERO,
+    })
 }
 
 struct Session {

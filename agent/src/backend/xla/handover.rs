@@ -6,7 +6,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -16,9 +16,15 @@ use rustix::fs::{Mode, OFlags};
 use sliceprof_logdir::Location;
 use sliceprof_proto::xla::ProfileRequest;
 use tempfile::TempDir;
+use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use tokio_util::task::TaskTracker;
 
+use super::ANSWER_TIMEOUT;
+
+const DISK_CALLS_AT_ONCE: usize = 16;
 const FOLDER: &str = ".sliceprof-handover";
 const HOST_NAME: &str = "trace";
 const FILE: &str = "trace.xplane.pb";
@@ -28,6 +34,8 @@ pub struct Place {
     pub location: Location,
     /// Shared by all targets, for its credentials.
     bucket: OnceLock<Result<Arc<dyn ObjectStore>, String>>,
+    /// Each blocks a thread for as long as the folder hangs.
+    calls: Arc<Semaphore>,
 }
 
 /// One target's room in a [`Place`]. Dropping it removes what the server wrote.
@@ -38,19 +46,33 @@ pub struct Handover {
 }
 
 enum Shelf {
-    Disk { path: PathBuf, _folder: TempDir },
+    Disk { path: PathBuf, folder: Option<TempDir>, cleanup: TaskTracker },
     Bucket { store: Arc<dyn ObjectStore>, key: object_store::path::Path, cleanup: TaskTracker },
 }
 
 impl Place {
     pub fn new(location: Location) -> Self {
-        Self { location, bucket: OnceLock::new() }
+        Self { location, bucket: OnceLock::new(), calls: Arc::new(Semaphore::new(DISK_CALLS_AT_ONCE)) }
     }
 
-    pub fn reserve(&self, session_id: String, cleanup: &TaskTracker) -> Result<Handover, String> {
+    /// A shared folder is often a network mount, which may hang. That must not stop the runtime's few threads.
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let turn = self.calls.clone().acquire_owned().await.map_err(io::Error::other)?;
+        spawn_blocking(move || {
+            let _turn = turn;
+            work()
+        })
+        .await?
+    }
+
+    pub async fn reserve(&self, session_id: String, cleanup: &TaskTracker) -> Result<Handover, String> {
         let (root, file) = match &self.location {
             Location::Disk(parent) => {
-                let make = || {
+                let (parent, session_id) = (parent.clone(), session_id.clone());
+                let make = move || {
                     let folder = TempDir::with_prefix_in(format!("{FOLDER}-"), parent)?;
                     let inner = folder.path().join(&session_id);
                     // The job may be another user. Anyone may write inside, but only the job learns the name.
@@ -58,9 +80,14 @@ impl Place {
                     fs::create_dir(&inner)?;
                     fs::set_permissions(&inner, Permissions::from_mode(0o777))?;
                     let root = folder.path().to_string_lossy().into();
-                    io::Result::Ok((root, Shelf::Disk { path: inner.join(FILE), _folder: folder }))
+                    io::Result::Ok((root, folder, inner.join(FILE)))
                 };
-                make().map_err(|cause| format!("we cannot write there: {cause}"))?
+                let made = timeout(ANSWER_TIMEOUT, self.on_disk(make)).await;
+                let (root, folder, path) = made
+                    .unwrap_or_else(|_| Err(io::Error::other("it does not answer")))
+                    .map_err(|cause| format!("we cannot write there: {cause}"))?;
+                let (folder, cleanup) = (Some(folder), cleanup.clone());
+                (root, Shelf::Disk { path, folder, cleanup })
             }
             Location::Bucket { scheme: "gs", bucket, prefix } => {
                 let store = self.bucket.get_or_init(|| open_bucket(bucket)).clone()?;
@@ -109,12 +136,8 @@ impl Handover {
     ) -> io::Result<T> {
         let (source, length): (Box<dyn Read + Send>, _) = match &self.file {
             Shelf::Disk { path, .. } => {
-                // The job could have left a link to one of our files, or a pipe that never ends.
-                let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-                let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
-                let length = file.metadata()?.len();
-                // The next file must be a new one: a network file system would serve this one from its cache.
-                let _ = fs::remove_file(path);
+                let path = path.clone();
+                let (file, length) = spawn_blocking(move || take_file(&path)).await??;
                 (Box::new(file), length)
             }
             Shelf::Bucket { store, key, .. } => {
@@ -123,15 +146,32 @@ impl Handover {
                 (Box::new(SyncIoBridge::new(StreamReader::new(object.into_stream()))), length)
             }
         };
-        Ok(tokio::task::spawn_blocking(move || read(Box::new(source.take(length)), length)).await?)
+        Ok(spawn_blocking(move || read(Box::new(source.take(length)), length)).await?)
     }
+}
+
+/// Opens the file and removes its name. Also gives its length.
+fn take_file(path: &Path) -> io::Result<(File, u64)> {
+    // The job could have left a link to one of our files, or a pipe that never ends.
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    let length = file.metadata()?.len();
+    // The next file must be a new one: a network file system would serve this one from its cache.
+    let _ = fs::remove_file(path);
+    Ok((file, length))
 }
 
 impl Drop for Handover {
     fn drop(&mut self) {
-        if let Shelf::Bucket { store, key, cleanup } = &self.file {
-            let (store, key) = (store.clone(), key.clone());
-            cleanup.spawn(async move { store.delete(&key).await });
+        match &mut self.file {
+            Shelf::Disk { folder, cleanup, .. } => {
+                let folder = folder.take();
+                cleanup.spawn_blocking(move || drop(folder));
+            }
+            Shelf::Bucket { store, key, cleanup } => {
+                let (store, key) = (store.clone(), key.clone());
+                cleanup.spawn(async move { store.delete(&key).await });
+            }
         }
     }
 }

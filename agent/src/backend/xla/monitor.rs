@@ -8,8 +8,9 @@ use sliceprof_core::time::{human, millis};
 use sliceprof_proto::xla::{MonitorRequest, MonitorResponse};
 use tokio::time::timeout;
 
+use super::ANSWER_TIMEOUT;
+use super::faults::{busy, not_listening, silent};
 use super::rpc::{Client, RpcError};
-use super::{ANSWER_TIMEOUT, busy, not_listening, silent};
 
 const REPLY_PATIENCE: Duration = Duration::from_secs(30);
 const RECEIVE_WINDOW: u32 = 64 << 10;
@@ -28,7 +29,7 @@ pub async fn monitor(
         .map_err(|cause| not_listening(address, &cause).message)?;
     let request = MonitorRequest { duration_ms: millis(duration), monitoring_level: level, timestamp };
     let patience = duration.saturating_add(REPLY_PATIENCE);
-    match timeout(patience, client.call("Monitor", &request)).await {
+    match timeout(patience, client.call("Monitor", &request.encode_to_vec())).await {
         Ok(Ok(reply)) => MonitorResponse::decode(reply.get(GRPC_PREFIX..).unwrap_or_default())
             .map(|response| response.data)
             .map_err(|cause| format!("{address} sent a sample that cannot be read: {cause}")),

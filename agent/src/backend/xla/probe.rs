@@ -3,15 +3,17 @@
 use std::io::BufReader;
 use std::time::Duration;
 
+use prost::Message;
 use sliceprof_core::{Exchange, Outcome};
 use sliceprof_logdir::xspace;
 use sliceprof_proto::xla::ProfileOptions;
 use sliceprof_proto::xla::profile_options::DeviceType;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::faults::{busy, silent};
 use super::handover::Handover;
 use super::rpc::{Client, RpcError};
-use super::{ANSWER_TIMEOUT, BUSY_RETRY, NOWHERE, busy, reply, request, silent};
+use super::{ANSWER_TIMEOUT, BUSY_RETRY, NOWHERE, reply, request};
 use crate::Fault;
 use crate::clock::host_now;
 
@@ -25,12 +27,14 @@ pub enum Probed {
     NotHandedOver(String),
 }
 
+pub fn options() -> ProfileOptions {
+    ProfileOptions { version: 1, device_type: DeviceType::Cpu.into(), ..ProfileOptions::default() }
+}
+
 pub async fn probe(client: &Client, handover: Option<&Handover>) -> Result<Probed, Fault> {
-    let options =
-        ProfileOptions { version: 1, device_type: DeviceType::Cpu.into(), ..ProfileOptions::default() };
     let (address, give_up) = (client.address(), Instant::now() + BUSY_PATIENCE);
     loop {
-        let request = request(options.clone(), handover);
+        let request = request(options(), handover).encode_to_vec();
         let sent = host_now().0;
         let answer = timeout(ANSWER_TIMEOUT, client.call("Profile", &request)).await;
         let received = host_now().0;

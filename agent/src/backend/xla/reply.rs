@@ -12,6 +12,7 @@ use sliceprof_logdir::xspace::{self, MAX_BYTES};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+use super::faults::broken;
 use super::handover::Handover;
 use super::rpc::{Body, RpcError};
 use crate::backend::Recorded;
@@ -49,7 +50,7 @@ pub async fn receive(
         let content = read(&mut source, |body, length| into_spool(body, length, &spool, &mut spool_fault));
         match (content, spool_fault, source.error) {
             (_, Some(fault), _) => Err(fault),
-            (_, _, Some(error)) => Err(super::broken(&address, &error)),
+            (_, _, Some(error)) => Err(broken(&address, &error)),
             (Ok(Content::XSpace(recorded)), ..) => Ok(recorded),
             (Ok(Content::Empty), ..) => Err(Fault::new(Outcome::Empty, inspect::EMPTY)),
             (Ok(Content::TooLarge(bytes)), ..) => Err(too_large(&format!("it has {bytes} bytes"))),
@@ -71,7 +72,7 @@ pub async fn pick_up(
     received: Arc<AtomicU64>,
     address: &Address,
 ) -> Result<Recorded, Fault> {
-    while body.next().await.map_err(|error| super::broken(address, &error))?.is_some() {}
+    while body.next().await.map_err(|error| broken(address, &error))?.is_some() {}
     let copy = move |file, length| {
         if length > MAX_BYTES - EDIT_ROOM {
             return Err(too_large(&format!("it has {length} bytes")));

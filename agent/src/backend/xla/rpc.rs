@@ -26,6 +26,11 @@ impl RpcError {
     pub fn is_busy(&self) -> bool {
         matches!(self, Self::Status { code, message } if *code == Code::AlreadyExists || message.contains("Another profil"))
     }
+
+    /// Older servers report a session with no events as an error.
+    pub fn is_empty_trace(&self) -> bool {
+        matches!(self, Self::Status { message, .. } if message.contains("No trace event"))
+    }
 }
 
 impl From<h2::Error> for RpcError {
@@ -84,18 +89,17 @@ impl Client {
     }
 
     /// Sends a request and waits for its reply to begin.
-    pub async fn start(&self, method: &str, request: &impl prost::Message) -> Result<Body, RpcError> {
+    pub async fn start(&self, method: &str, encoded: &[u8]) -> Result<Body, RpcError> {
         let head =
             http::Request::post(format!("http://{}/tensorflow.ProfilerService/{method}", self.address))
                 .header("content-type", "application/grpc")
                 .header("te", "trailers")
                 .body(())
                 .map_err(|cause| RpcError::Transport(cause.to_string()))?;
-        let encoded = request.encode_to_vec();
         let mut message = BytesMut::new();
         message.put_u8(0);
         message.put_u32(encoded.len() as u32);
-        message.put_slice(&encoded);
+        message.put_slice(encoded);
 
         let (response, mut outbound) = self.calls.clone().ready().await?.send_request(head, false)?;
         outbound.send_data(message.freeze(), true)?;
@@ -110,8 +114,8 @@ impl Client {
     }
 
     /// A call whose reply is small. It comes with its gRPC prefix.
-    pub async fn call(&self, method: &str, request: &impl prost::Message) -> Result<Vec<u8>, RpcError> {
-        let mut body = self.start(method, request).await?;
+    pub async fn call(&self, method: &str, encoded: &[u8]) -> Result<Vec<u8>, RpcError> {
+        let mut body = self.start(method, encoded).await?;
         let mut whole = Vec::new();
         while let Some(chunk) = body.next().await? {
             whole.extend_from_slice(&chunk);

@@ -98,6 +98,9 @@ struct TracerOptions {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(schema_with = "settings")]
     advanced: BTreeMap<String, Setting>,
+    /// The host tracer can freeze JAX 0.5 to 0.8, so it is left off on servers that look like those. This says that
+    /// the job is immune: it has TensorFlow installed, or has taken a trace of its own.
+    freeze_immune: Option<bool>,
 }
 
 fn settings(_: &mut SchemaGenerator) -> Schema {
@@ -144,8 +147,15 @@ pub fn rules(schema: &mut Schema) {
 impl CaptureRequest {
     /// The namespace is that of the object, so no request can reach another's pods.
     pub fn to_spec(&self, namespace: &str) -> Result<Spec, Refusal> {
-        let TracerOptions { host_level, device_level, python_level, hlo_protos, dataset_ops, advanced } =
-            self.tracer.clone().unwrap_or_default();
+        let TracerOptions {
+            host_level,
+            device_level,
+            python_level,
+            hlo_protos,
+            dataset_ops,
+            advanced,
+            freeze_immune,
+        } = self.tracer.clone().unwrap_or_default();
         let min_hosts = self.min_hosts.as_ref().map(|least| match least {
             IntOrString::Int(count) => count.to_string().parse(),
             IntOrString::String(text) => text.parse(),
@@ -162,7 +172,15 @@ impl CaptureRequest {
             min_hosts: min_hosts.transpose()?,
             hosts: self.hosts.as_deref().map(str::parse).transpose()?.unwrap_or_default(),
             backend: self.backend.unwrap_or_default(),
-            tracer: Tracer { host_level, device_level, python_level, hlo_protos, dataset_ops, advanced },
+            tracer: Tracer {
+                host_level,
+                device_level,
+                python_level,
+                hlo_protos,
+                dataset_ops,
+                advanced,
+                freeze_immune: freeze_immune.unwrap_or_default(),
+            },
             ports: self.ports.clone().unwrap_or_default(),
             wait_for_job: duration(&self.wait_for_job)?,
             attempts: self.attempts,

@@ -1,0 +1,159 @@
+//! Tells the servers that the host tracer can freeze from the others, without running that tracer.
+//!
+//! No server states its version. But each rejects a malformed field only if it knows that field, which dates it.
+//!
+//! | Server | Parses `GetSnapshot` | Replies with its trace | Knows option 12 | Knows option 11 |
+//! |---|---|---|---|---|
+//! | JAX 0.9 and later | yes | | | |
+//! | JAX 0.7.2 to 0.8 | no | yes | | |
+//! | JAX 0.6.2, PyTorch/XLA 2.9 | no | no | yes | |
+//! | JAX 0.4.38, JAX 0.5 | no | no | no | yes |
+//! | JAX 0.4.30 | no | no | no | no |
+//!
+//! The names of its compiled programs then tell JAX from the rest. Nothing tells JAX 0.4.38 from 0.5.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use prost::Message;
+use sliceprof_core::Address;
+use sliceprof_core::spec::FreezeRisk;
+use sliceprof_logdir::xspace::wire::{self, Stream, Value};
+use sliceprof_proto::xla::ProfileOptions;
+use tokio::time::timeout;
+use tonic::Code;
+
+use super::faults::silent;
+use super::handover::Handover;
+use super::rpc::{Client, RpcError};
+use super::{ANSWER_TIMEOUT, probe, request};
+use crate::Fault;
+
+/// A string with a length that never ends. A well-formed `GetSnapshot` would take somebody's continuous recording.
+const MALFORMED: &[u8] = b"\x0a\xff";
+const REQUEST_OPTIONS: u64 = 4;
+const TRACE_OPTIONS: u64 = 11;
+const ADVANCED_CONFIGURATION: u64 = 12;
+const JAX_PROGRAMS: [&[u8]; 2] = [b"jit_", b"pmap_"];
+/// A program's name begins within this many bytes of its entry's start.
+const ENTRY_HEAD: usize = 48;
+
+/// The processes that have said that they are immune.
+#[derive(Default)]
+pub struct Immune(Mutex<HashMap<Address, Weak<()>>>);
+
+impl Immune {
+    /// The declaration holds until what this returns is dropped.
+    pub fn declare(&self, address: Address) -> Arc<()> {
+        let mut all = self.0.lock();
+        all.retain(|_, declared| declared.strong_count() > 0);
+        let declaration = all.get(&address).and_then(Weak::upgrade).unwrap_or_default();
+        all.insert(address, Arc::downgrade(&declaration));
+        declaration
+    }
+
+    pub fn contains(&self, address: &Address) -> bool {
+        self.0.lock().get(address).is_some_and(|declared| declared.strong_count() > 0)
+    }
+}
+
+/// `handover` is that of a server that cannot reply with its trace.
+pub async fn assess(client: &Client, handover: Option<&Handover>) -> Result<FreezeRisk, Fault> {
+    if !matches!(refusal(client, "GetSnapshot", MALFORMED).await?, Some((Code::Unimplemented, _))) {
+        return Ok(FreezeRisk::None);
+    }
+    let Some(handover) = handover else { return Ok(FreezeRisk::Likely) };
+    if !knows_option(client, TRACE_OPTIONS).await? {
+        return Ok(FreezeRisk::None);
+    }
+    let is_newer = knows_option(client, ADVANCED_CONFIGURATION).await?;
+    // If the programs cannot be read, err on the side of the job.
+    Ok(match programs(client, handover).await.unwrap_or(Programs::Jax) {
+        Programs::Others => FreezeRisk::None,
+        Programs::Jax if is_newer => FreezeRisk::Likely,
+        Programs::Jax | Programs::None => FreezeRisk::Possible,
+    })
+}
+
+/// The status with which the server turns down `message`, if it does.
+async fn refusal(client: &Client, method: &str, message: &[u8]) -> Result<Option<(Code, String)>, Fault> {
+    match timeout(ANSWER_TIMEOUT, client.call(method, message)).await {
+        Ok(Err(RpcError::Status { code, message })) => Ok(Some((code, message))),
+        Ok(_) => Ok(None),
+        Err(_) => Err(silent(client.address())),
+    }
+}
+
+/// To a server that does not know the option, this is one more zero-length session.
+async fn knows_option(client: &Client, number: u64) -> Result<bool, Fault> {
+    let mut message = request(probe::options(), None).encode_to_vec();
+    message.extend(wire::delimited(REQUEST_OPTIONS, &wire::delimited(number, MALFORMED)));
+    // gRPC gives no text when it cannot parse a request, and the profiler gives one with every error of its own.
+    Ok(refusal(client, "Profile", &message).await? == Some((Code::Internal, String::new())))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Programs {
+    None,
+    Others,
+    Jax,
+}
+
+/// A zero-length session with every tracer off still lists the compiled programs, if it is asked to.
+async fn programs(client: &Client, handover: &Handover) -> Option<Programs> {
+    let request = request(ProfileOptions { enable_hlo_proto: true, ..probe::options() }, Some(handover));
+    let listed = async {
+        match client.call("Profile", &request.encode_to_vec()).await {
+            // Older servers report a session with nothing in it as an error.
+            Err(RpcError::Status { code: Code::Unavailable, .. }) => return Some(Programs::None),
+            other => other.ok()?,
+        };
+        handover.read(|file, length| programs_in(BufReader::new(file), length)).await.flatten().ok()
+    };
+    timeout(ANSWER_TIMEOUT, listed).await.ok()?
+}
+
+/// With no tracer on, the only event metadata in an XSpace is that of its programs.
+fn programs_in(xspace: impl BufRead, length: u64) -> io::Result<Programs> {
+    let (mut stream, mut found) = (Stream::new(xspace), Programs::None);
+    while let Some(field) = stream.field(length)? {
+        let plane_end = match field {
+            (1, Value::Delimited(plane)) => stream.position() + plane,
+            (_, Value::Delimited(other)) => stream.skip(other).map(|()| 0)?,
+            _ => continue,
+        };
+        while let Some((number, value)) = stream.field(plane_end)? {
+            let Value::Delimited(length) = value else { continue };
+            let mut head = Vec::<u8>::new();
+            stream.pass(length, |piece| head.extend(piece.iter().take(ENTRY_HEAD - head.len())))?;
+            let has = |prefix: &&[u8]| head.windows(prefix.len()).any(|bytes| bytes == *prefix);
+            match number {
+                4 if JAX_PROGRAMS.iter().any(has) => return Ok(Programs::Jax),
+                4 => found = Programs::Others,
+                _ => {}
+            }
+        }
+    }
+    Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use sliceprof_logdir::xspace::build;
+
+    use super::*;
+
+    #[test]
+    fn jax_is_known_by_the_names_of_its_programs() {
+        let found = |names: &[&str]| {
+            let plane = build::plane("/host:metadata", &[], names, &["Hlo Proto"]);
+            let xspace = [build::hostname("jit_host"), plane, build::task_environment(1, 2)].concat();
+            programs_in(&xspace[..], xspace.len() as u64).unwrap()
+        };
+        assert_eq!(found(&["main(1)", "jit_train_step(5)"]), Programs::Jax);
+        assert_eq!(found(&["SyncTensorsGraph.5(1)"]), Programs::Others);
+        assert_eq!(found(&[]), Programs::None);
+    }
+}

@@ -1,0 +1,150 @@
+"""No release of JAX stops stepping, whatever is asked of its profiler."""
+
+import pytest
+from harness import Coordinator, free_port, wait_for
+from harness.injob import agents_with_doors
+from harness.jax_versions import INSTALLED, NEWEST, TESTED
+from harness.lone_job import LoneJob
+from jax.profiler import ProfileData
+
+TRACED_ONCE = """
+    jax.profiler.start_server(port)
+    with jax.profiler.trace("own"):
+        pass
+    """
+
+
+def event_names(folder):
+    [file] = folder.rglob("*.xplane.pb")
+    planes = ProfileData.from_file(str(file)).planes
+    return [event.name for plane in planes for line in plane.lines for event in line.events]
+
+
+def warnings(result):
+    return " ".join(result.json["targets"][0].get("warnings", []))
+
+
+@pytest.mark.parametrize("version", ["0.4.30", INSTALLED, NEWEST])
+def test_a_safe_release_is_recorded_in_full_with_no_warning(lab, sliceprof, direct, version):
+    job = LoneJob(lab, version)
+
+    checked = sliceprof("doctor", "--service_addr", job.address, "--json")
+    captured, stepped = direct([job.address]), direct([job.address], "--steps", 3)
+
+    assert (checked.outcomes, warnings(checked)) == (["ready"], ""), checked
+    assert (captured.status, stepped.status) == (0, 0), (captured, stepped)
+    assert "freeze" not in warnings(captured)
+    assert "train" in event_names(captured.session)
+    job.assert_steps_on()
+
+
+@pytest.mark.parametrize("version", ["0.6.2", "0.8.3"])
+def test_a_release_that_the_host_tracer_freezes_is_recorded_without_it(lab, sliceprof, direct, version):
+    job, patience = LoneJob(lab, version), ["--export-timeout", "10s"]
+
+    checked = sliceprof("doctor", "--service_addr", job.address, "--json")
+    captured = direct([job.address], "--python-tracer-level", 1, *patience)
+    stepped = direct([job.address], "--steps", 3, *patience)
+
+    job.assert_steps_on()
+    assert (captured.outcomes, stepped.status) == (["empty"], 1), (captured, stepped)
+    for text in (warnings(checked), captured.json["targets"][0]["message"], stepped.json["message"]):
+        assert all(word in text for word in ("freeze", "JAX 0.9", "--freeze-immune")), text
+    assert stepped.stderr.count("probing") <= 2
+
+
+def test_a_job_that_is_said_to_be_immune_is_recorded_in_full(lab, direct):
+    job = LoneJob(lab, "0.8.3", TRACED_ONCE)
+
+    result = direct([job.address], "--steps", 3, "--freeze-immune")
+
+    assert (result.status, "freeze" in warnings(result)) == (0, False), result
+    assert "train" in event_names(result.session)
+    job.assert_steps_on()
+
+
+def test_jax_0_5_cannot_be_told_from_0_4_so_it_is_warned_of_and_named_when_it_times_out(
+    lab, sliceprof, direct
+):
+    job = LoneJob(lab, "0.5.3")
+
+    checked = sliceprof("doctor", "--service_addr", job.address, "--json")
+    assert "JAX 0.5" in warnings(checked), checked
+    job.assert_steps_on()
+    result = direct([job.address], "--export-timeout", "3s")
+
+    assert -1 < result.stderr.find("can freeze the job") < result.stderr.find("recording 1"), result
+    # Whether it freezes depends on where the allocator puts one object.
+    assert "JAX 0.5" in result.json["targets"][0].get("message", warnings(result))
+
+
+@pytest.mark.parametrize("version", ["0.5.3", "0.8.3"])
+def test_the_package_makes_its_process_immune_and_tells_the_agent(lab, version):
+    coordinator, port, door = Coordinator(lab), free_port(), f"127.0.0.1:{free_port()}"
+    env = {"SLICEPROF_AGENT": door}
+    job = LoneJob(lab, version, "import sliceprof; sliceprof.start_server(port)", env=env, port=port)
+    agents_with_doors(coordinator, [job.address], [door])
+
+    def doctor():
+        return warnings(coordinator.run("doctor", "--job", "train", "--json"))
+
+    wait_for(lambda: not doctor(), "the agent to hear of it")
+    result = coordinator.capture("--export-timeout", "10s")
+
+    assert (result.status, "freeze" in warnings(result)) == (0, False), result
+    assert "train" in event_names(result.session)
+    job.assert_steps_on()
+
+    job.process.kill()
+    LoneJob(lab, version, env=env, port=port)
+    assert "freeze" in doctor(), "immunity passed to another process"
+
+
+@pytest.mark.parametrize("version", TESTED)
+def test_profiler_traces_its_steps_without_the_python_tracer(lab, version):
+    setup = """
+        import sliceprof
+        tracer = sliceprof.Tracer(advanced={"enable_continuous_profiling": True})
+        profiler = sliceprof.Profiler("xplane", "logs", skip_first_steps=1, steps=3, tracer=tracer)
+        """
+    job = LoneJob(lab, version, setup, "profiler.step(step)")
+
+    wait_for(lambda: list(job.folder.glob("logs/plugins/profile/*/*.pb")), "the trace", 30)
+
+    names = event_names(job.folder / "logs")
+    assert names.count("train") == 3
+    assert not [name for name in names if name.startswith("$")]
+    assert "remote capture" not in job.process.stderr
+    job.assert_steps_on()
+
+
+def test_a_remote_capture_holds_its_whole_window_though_continuous_profiling_is_asked_for(lab, direct):
+    job = LoneJob(lab, NEWEST)
+
+    result = direct([job.address], "--advanced", "enable_continuous_profiling=true")
+
+    assert "enable_continuous_profiling is left off" in warnings(result), result
+    assert "train" in event_names(result.session)
+
+
+def test_a_job_that_keeps_the_gil_is_named_and_its_profiler_comes_free(lab, sliceprof, direct):
+    # A read through PyDLL blocks with the GIL held, until the test writes to the pipe.
+    each_step = """
+        if step == 3:
+            import ctypes
+            os.mkfifo("pipe")
+            pipe = os.open("pipe", os.O_RDWR)
+            print("keeping the GIL", flush=True)
+            ctypes.PyDLL(None).read(pipe, ctypes.create_string_buffer(1), 1)
+        """
+    job = LoneJob(lab, each_step=each_step)
+    job.process.wait_to_say("keeping the GIL")
+
+    stuck = direct([job.address], "--export-timeout", "1s")
+    locked = sliceprof("doctor", "--service_addr", job.address, "--json")
+    (job.folder / "pipe").write_text("x")
+
+    assert (stuck.outcomes, locked.outcomes) == (["timed_out"], ["busy"]), (stuck, locked)
+    assert all("GIL" in result.json["targets"][0]["message"] for result in (stuck, locked))
+    job.assert_steps_on()
+    wait_for(lambda: direct([job.address]).status == 0, "the profiler to come free", 30)
