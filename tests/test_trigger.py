@@ -1,11 +1,12 @@
-"""The slow-step trigger, given made-up step times through the agent's door."""
+"""The slow-step trigger, given made-up step times through the agent's door, and on a real job."""
 
 import contextlib
 import itertools
+import re
 
 import pytest
-from harness import Coordinator, StandIn, free_port, wait_for
-from harness.injob import agents_with_doors, manifests
+from harness import ROOT, Coordinator, StandIn, free_port, wait_for
+from harness.injob import agents_with_doors, manifests, script
 
 from sliceprof import _agent
 from sliceprof._lease import Lease
@@ -95,3 +96,36 @@ def test_only_the_lowest_rank_is_heard_until_it_falls_silent(job):
 def test_a_rule_that_cannot_work_is_refused_before_any_slowdown(job, rule, cause):
     with pytest.raises(_agent.Error, match=cause):
         job.report(1, USUAL, **rule)
+
+
+def test_a_real_job_that_waits_every_tenth_step_is_captured_only_when_its_device_slows(lab, tmp_path):
+    coordinator, port, door = Coordinator(lab), free_port(), f"127.0.0.1:{free_port()}"
+    agents_with_doors(coordinator, [f"127.0.0.1:{port}"], [door])
+    code = f"""
+        import itertools, pathlib, jax
+        from corpus import device
+
+        jax.profiler.start_server({port})
+        chip = device.Device(pathlib.Path("{tmp_path}/steps.log"))
+        chip.configure(0, dict(train=30, eval=150))
+        train, evaluate = (jax.jit(lambda x, t=t: device.call(t, x) @ x) for t in ("train", "eval"))
+        state = jax.numpy.eye(128)
+        reporter = sliceprof.StepReporter(sliceprof.SlowSteps())
+        for step in itertools.count():
+            reporter.step(step)
+            state = train(state)
+            if step % 10 == 0:
+                state.block_until_ready()
+            if step % 40 == 0:
+                evaluate(state).block_until_ready()
+            if step == 130:
+                chip.configure(0, dict(train=120, eval=150))
+    """
+    path = f"{ROOT / 'python'}:{ROOT / 'lab'}"
+    script(lab, code, {"SLICEPROF_AGENT": door, "SLICEPROF_PORT": str(port), "PYTHONPATH": path})
+    (manifest,) = manifests(coordinator.logdir)
+
+    said = re.search(r"3 cycles of 10 steps .* up to step (\d+) they took (\d+) ms", manifest["trigger"])
+    assert said, manifest["trigger"]
+    assert 150 < int(said[1]) <= 170
+    assert int(said[2]) >= 120
