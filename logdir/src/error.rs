@@ -20,6 +20,19 @@ pub enum Error {
         "{0} holds no *.xplane.pb; give a session folder, or a logdir with plugins/profile/<session>/ in it"
     )]
     NoSession(String),
+    #[error("{0} does not exist; check the path")]
+    NotFound(String),
+    #[error("{0} is a file, but not a *.xplane.pb; give a trace, a session folder or a logdir")]
+    NotATrace(String),
+    #[error("{0} has too many folders to search, and no session was among the first; give the logdir itself")]
+    TooWide(String),
+    #[error("no trace in {session} can be read. {causes}")]
+    NoTrace { session: String, causes: String },
+    #[error(
+        "{first} and {second} are not one capture: {cause}. Use `sliceprof compare` for two captures, \
+         or copy the traces into one folder if they do belong together"
+    )]
+    DifferentCaptures { first: String, second: String, cause: String },
 }
 
 impl Error {

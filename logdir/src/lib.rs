@@ -18,5 +18,5 @@ pub use error::Error;
 pub use hasher::{Hasher, Stored};
 pub use location::Location;
 pub use logdir::Logdir;
-pub use session::{Session, Trace, TraceReader};
+pub use session::{Session, Trace, TraceReader, Unread};
 pub use upload::Upload;

@@ -1,13 +1,13 @@
 //! A session's traces, summarised and put on one clock.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::{fmt, io};
 
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use sliceprof_core::TargetResult;
-use sliceprof_logdir::{Session, TraceReader, events};
+use sliceprof_logdir::{Session, Trace, TraceReader, events};
 
 use crate::words::{clip, natural_order};
 use crate::{Host, summarize};
@@ -35,11 +35,20 @@ fn first_few(files: &[Unreadable]) -> String {
 pub struct Unreadable {
     pub host: String,
     pub error: String,
+    #[serde(skip)]
+    file: String,
+}
+
+impl Unreadable {
+    pub(crate) fn new(trace: &Trace, error: String) -> Self {
+        Self { host: trace.host.clone(), error, file: trace.file() }
+    }
 }
 
 impl fmt::Display for Unreadable {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}.xplane.pb: {}", clip(&self.host, 200), clip(&self.error, 600))
+        let file = if self.file.is_empty() { &self.host } else { &self.file };
+        write!(out, "{}: {}", clip(file, 300), clip(&self.error, 600))
     }
 }
 
@@ -52,6 +61,8 @@ pub struct Recording {
     /// For each host, what to add to its times to put them on the common clock.
     pub(crate) shifts_ns: Vec<i64>,
     pub(crate) unreadable: Vec<Unreadable>,
+    /// Sentences on which folders were chosen, read together or left out.
+    pub notes: Vec<String>,
 }
 
 impl Recording {
@@ -60,7 +71,7 @@ impl Recording {
         let session = Arc::new(session);
         let read = read_each(&session, in_rank_order(&session), |_, file| summarize(file)).await;
         let (summaries, mut unreadable) = set_aside(&session, read)?;
-        unreadable.extend(vanished(&session));
+        unreadable.extend(unopened(&session));
 
         let clocks = summaries.iter().map(|(file, summary)| Clock {
             file: *file,
@@ -83,7 +94,14 @@ impl Recording {
             )
         };
         let (files, hosts) = summaries.into_iter().map(host).unzip();
-        Ok(Self { hosts, files, shifts_ns, unreadable, session: session.clone() })
+        Ok(Self {
+            hosts,
+            files,
+            shifts_ns,
+            unreadable,
+            notes: session.notes().to_vec(),
+            session: session.clone(),
+        })
     }
 }
 
@@ -107,14 +125,24 @@ pub(crate) fn in_rank_order(session: &Session) -> Vec<usize> {
     files
 }
 
-/// Traces that the manifest lists and the folder does not hold.
-pub(crate) fn vanished(session: &Session) -> Vec<Unreadable> {
+/// Files that are no traces that we can open, and traces that the manifest lists and the folder lacks.
+pub(crate) fn unopened(session: &Session) -> Vec<Unreadable> {
+    let unread = session.unread().iter().cloned();
+    let unread =
+        unread.map(|unread| Unreadable { host: unread.host, error: unread.cause, file: unread.file });
+    let named: HashSet<_> = session.unread().iter().map(|unread| unread.host.as_str()).collect();
     let captured = session.manifest().ok().flatten().into_iter().flat_map(|manifest| manifest.captured());
-    let stored = captured.filter(|target| target.file.is_some()).map(host_of);
+    let stored =
+        captured.filter(|target| target.file.is_some()).map(host_of).filter(|host| !named.contains(host));
     let gone =
         stored.filter(|host| session.traces().binary_search_by_key(host, |trace| &trace.host).is_err());
     let error = "the manifest lists it, but it is not there; fetch or copy the session again";
-    gone.map(|host| Unreadable { host: host.into(), error: error.into() }).collect()
+    let gone = gone.map(|host| Unreadable {
+        host: host.into(),
+        error: error.into(),
+        file: format!("{host}.xplane.pb"),
+    });
+    unread.chain(gone).collect()
 }
 
 /// Runs `read` on each of these files, several at a time, and keeps their order.
@@ -151,7 +179,7 @@ pub(crate) fn set_aside<T>(
     for (file, result) in results {
         match result {
             Ok(value) => read.push((file, value)),
-            Err(error) => unreadable.push(Unreadable { host: session.traces()[file].host.clone(), error }),
+            Err(error) => unreadable.push(Unreadable::new(&session.traces()[file], error)),
         }
     }
     if read.is_empty() {

@@ -15,9 +15,10 @@ use crate::terminal;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A session folder, a logdir (its newest session) or one trace; local, s3:// or gs://
-    #[arg(value_name = "SESSION_OR_LOGDIR")]
-    session: String,
+    /// A session folder, a logdir or its parent (the newest session), or one trace; local, s3:// or gs://.
+    /// Several are read as the parts of one capture
+    #[arg(value_name = "SESSION_OR_LOGDIR", required = true)]
+    sessions: Vec<String>,
     /// The Perfetto trace to write, such as job.pftrace
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
@@ -28,17 +29,19 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let hosts: Vec<_> = args.hosts.iter().map(|host| host.trim().to_owned()).collect();
-    export(&args.session, &hosts, &args.output).await
+    export(&args.sessions, &hosts, &args.output).await
 }
 
 /// Writes all hosts of the session at `session` to `file`, for `capture --export`.
 pub async fn whole_session(session: &str, file: &Path) -> anyhow::Result<Exit> {
-    export(session, &[], file).await
+    export(&[session.into()], &[], file).await
 }
 
-async fn export(session: &str, hosts: &[String], output: &Path) -> anyhow::Result<Exit> {
+async fn export(sessions: &[String], hosts: &[String], output: &Path) -> anyhow::Result<Exit> {
     let draft = Draft::create(output)?;
-    let exported = match sliceprof_report::export(Session::find(session).await?, hosts, draft.file()?).await {
+    let session = Session::find_all(sessions).await?;
+    session.notes().iter().for_each(|note| terminal::note(note));
+    let exported = match sliceprof_report::export(session, hosts, draft.file()?).await {
         Err(Error::Write(cause)) => return Err(cause).context(draft.cannot_write()),
         Err(error @ Error::NoSuchHost { .. }) => return Err(Refusal::invalid(error.to_string()).into()),
         other => other?,

@@ -13,9 +13,10 @@ use crate::terminal;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A session folder, a logdir (its newest session) or one trace; local, s3:// or gs://
-    #[arg(value_name = "SESSION_OR_LOGDIR")]
-    session: String,
+    /// A session folder, a logdir or its parent (the newest session), or one trace; local, s3:// or gs://.
+    /// Several are read as the parts of one capture
+    #[arg(value_name = "SESSION_OR_LOGDIR", required = true)]
+    sessions: Vec<String>,
     /// Print everything as one JSON object, which `compare` takes as a baseline
     #[arg(long)]
     json: bool,
@@ -27,7 +28,7 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
     // A page that cannot be written should fail before the traces are read, not after.
     let page = args.html.as_deref().map(Draft::create).transpose()?;
-    let recording = Recording::read(Session::find(&args.session).await?).await?;
+    let recording = Recording::read(Session::find_all(&args.sessions).await?).await?;
     if let Some(page) = page {
         page.file()?.write_all(recording.html().await.as_bytes()).with_context(|| page.cannot_write())?;
         page.publish()?;

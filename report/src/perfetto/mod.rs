@@ -11,7 +11,7 @@ use packets::Writer;
 use sliceprof_logdir::Session;
 use sliceprof_logdir::events::{self, Plane, Trace};
 
-use crate::recording::{Clock, in_rank_order, read_each, set_aside, shifts, vanished};
+use crate::recording::{Clock, in_rank_order, read_each, set_aside, shifts, unopened};
 use crate::summary::{first_line, open, start_time};
 use crate::{Error, Unreadable};
 
@@ -46,7 +46,7 @@ pub async fn export(
     };
     let clocks = read_each(&session, in_rank_order(&session), read_clock).await;
     let (clocks, mut unreadable) = set_aside(&session, clocks)?;
-    unreadable.extend(vanished(&session));
+    unreadable.extend(unopened(&session));
     unreadable.retain(|file| is_chosen(&file.host));
 
     let clocks: Vec<_> = clocks.into_iter().map(|(_, clock)| clock).collect();
@@ -78,9 +78,7 @@ fn write_all(
         };
         match copy() {
             Ok(()) => done.hosts += 1,
-            Err(error) => {
-                done.unreadable.push(Unreadable { host: file.host.clone(), error: error.to_string() })
-            }
+            Err(error) => done.unreadable.push(Unreadable::new(file, error.to_string())),
         }
         writer.flush().map_err(Error::Write)?;
     }

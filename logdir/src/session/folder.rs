@@ -1,0 +1,150 @@
+//! Sorts the files of one folder into traces, hosts that cannot be read, and the manifest.
+
+use std::collections::HashSet;
+use std::io;
+use std::time::SystemTime;
+
+use sliceprof_core::Manifest;
+
+use super::path::{Entry, Kind, StorePath};
+use super::{Trace, Unread, first_few};
+use crate::Error;
+use crate::logdir::MANIFEST;
+
+/// A manifest takes under a kilobyte for each host.
+const MAX_MANIFEST_BYTES: u64 = 32 << 20;
+const MAX_SUBFOLDERS: usize = 16;
+
+#[derive(Debug)]
+pub(super) struct Folder {
+    /// That of the file, where a single one was named.
+    pub path: StorePath,
+    pub traces: Vec<Trace>,
+    pub unread: Vec<Unread>,
+    pub notes: Vec<String>,
+    pub subfolders: Vec<StorePath>,
+    /// When the last of its traces was written.
+    pub modified: Option<SystemTime>,
+    manifest: Option<Entry>,
+}
+
+/// The host and the rest of the name, for a file that a profiler wrote for one host.
+pub(super) fn split_name(name: &str) -> Option<(&str, &str)> {
+    let json = [".trace.json.gz", ".trace.json"].iter().find_map(|suffix| name.strip_suffix(suffix));
+    Some(name.split_at(name.rfind(".xplane.").or(json.map(str::len))?))
+}
+
+impl Folder {
+    pub async fn list(path: StorePath) -> Result<Self, Error> {
+        let entries = path.list().await?;
+        Ok(Self::new(path, entries))
+    }
+
+    /// `entries` are in order of name, which puts a trace before its gzipped copy.
+    pub fn new(path: StorePath, entries: Vec<Entry>) -> Self {
+        let (mut traces, mut unread, mut subfolders) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut hosts, mut written, mut manifest) = (HashSet::new(), None, None);
+        for entry in entries {
+            let file = entry.path.name();
+            let Some((host, suffix)) = split_name(&file) else {
+                if file == MANIFEST {
+                    manifest = Some(entry);
+                } else if let Kind::Folder { .. } = entry.kind {
+                    subfolders.push(entry.path);
+                }
+                continue;
+            };
+            if let Kind::File { modified, .. } = entry.kind {
+                written = written.max(Some(modified));
+            }
+            let cause = match (entry.kind, suffix) {
+                (Kind::File { bytes, .. }, ".xplane.pb" | ".xplane.pb.gz")
+                    if hosts.insert(host.to_owned()) =>
+                {
+                    traces.push(Trace { host: host.into(), bytes, path: entry.path });
+                    continue;
+                }
+                (Kind::Other(cause), _) => cause,
+                (Kind::Folder { .. }, _) => "it is a folder, not a file".into(),
+                (_, ".xplane.riegeli") => {
+                    "sliceprof cannot read Riegeli files; capture without enable_continuous_profiling".into()
+                }
+                (_, ".trace.json.gz" | ".trace.json") => {
+                    "it is only a trace viewer's copy; copy this host's .xplane.pb too".into()
+                }
+                _ => "its format is unknown; unpack or rename it to *.xplane.pb".into(),
+            };
+            unread.push(Unread { host: host.into(), file, cause });
+        }
+
+        // JAX writes a trace.json.gz beside every trace, so only other second files are worth a word.
+        let (seconds, mut unread): (Vec<_>, _) =
+            unread.into_iter().partition(|file| hosts.contains(&file.host));
+        let seconds =
+            first_few(seconds.into_iter().map(|second| second.file).filter(|f| f.contains(".xplane.")));
+        let note =
+            (!seconds.is_empty()).then(|| format!("Not read, as the host has another trace: {seconds}."));
+        unread.reverse();
+        unread.retain(|file| hosts.insert(file.host.clone()));
+        unread.reverse();
+        Self {
+            path,
+            traces,
+            unread,
+            notes: note.into_iter().collect(),
+            subfolders,
+            modified: written,
+            manifest,
+        }
+    }
+
+    pub fn hosts(&self) -> impl Iterator<Item = &String> {
+        self.traces.iter().map(|trace| &trace.host).chain(self.unread.iter().map(|file| &file.host))
+    }
+
+    pub fn is_session(&self) -> bool {
+        self.hosts().next().is_some()
+    }
+
+    pub fn has_manifest(&self) -> bool {
+        self.manifest.is_some()
+    }
+
+    pub async fn manifest(&self) -> Result<Option<Manifest>, Error> {
+        let Some(Entry { path, kind }) = &self.manifest else { return Ok(None) };
+        let refuse = |cause: String| Err(path.failed(&io::Error::other(cause)));
+        match kind {
+            Kind::File { bytes: ..=MAX_MANIFEST_BYTES, .. } => {}
+            Kind::File { bytes, .. } => {
+                return refuse(format!("at {} MiB it is too large to be one", bytes >> 20));
+            }
+            Kind::Folder { .. } => return refuse("it is a folder".into()),
+            Kind::Other(cause) => return refuse(cause.clone()),
+        }
+        let manifest: Manifest =
+            serde_json::from_slice(&path.read().await?).map_err(|cause| path.failed(&cause))?;
+        if manifest.format != Manifest::FORMAT {
+            let (found, known) = (manifest.format, Manifest::FORMAT);
+            return refuse(format!("it has format {found}, and this sliceprof reads {known}; upgrade"));
+        }
+        Ok(Some(manifest))
+    }
+
+    /// XProf ignores the subfolders of a session, and so do we, but traces in them are worth a word.
+    pub async fn subfolder_note(&self) -> Option<String> {
+        let mut names = Vec::new();
+        for path in self.subfolders.iter().take(MAX_SUBFOLDERS) {
+            if path.name() == "plugins"
+                || Self::list(path.clone()).await.is_ok_and(|inner| inner.is_session())
+            {
+                names.push(path.to_string());
+            }
+        }
+        (!names.is_empty()).then(|| format!("Subfolders were not read: {}.", first_few(names)))
+    }
+}
+
+/// The time that a session's name starts with, as in `2026_12_25_05_01_38`.
+pub(super) fn stamp(path: &StorePath) -> Option<jiff::civil::DateTime> {
+    jiff::civil::DateTime::strptime("%Y_%m_%d_%H_%M_%S", path.name().get(..19)?).ok()
+}

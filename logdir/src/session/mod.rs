@@ -1,0 +1,130 @@
+//! Reads a session that exists, ours or another tool's.
+
+mod find;
+mod folder;
+mod merge;
+mod path;
+mod reader;
+
+use std::io;
+
+use folder::Folder;
+use path::StorePath;
+pub use reader::TraceReader;
+use sliceprof_core::Manifest;
+
+use crate::Error;
+
+/// The traces of one capture, from one folder or several.
+#[derive(Debug)]
+pub struct Session {
+    path: String,
+    traces: Vec<Trace>,
+    unread: Vec<Unread>,
+    notes: Vec<String>,
+    manifest: Result<Option<Manifest>, Error>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Trace {
+    /// The file's name without `.xplane.pb`.
+    pub host: String,
+    pub bytes: u64,
+    path: StorePath,
+}
+
+/// A host whose file is there, but is not one that can be opened as a trace.
+#[derive(Clone, Debug)]
+pub struct Unread {
+    pub host: String,
+    pub file: String,
+    pub cause: String,
+}
+
+impl Session {
+    /// Opens a session folder, a single trace file, or the newest session in or under a logdir.
+    /// Folders beside it that hold other hosts of the same capture are read with it.
+    pub async fn find(path: &str) -> Result<Self, Error> {
+        Self::find_all(&[path]).await
+    }
+
+    /// Opens each path as [`Session::find`] does, and reads them all as one capture.
+    pub async fn find_all(paths: &[impl AsRef<str>]) -> Result<Self, Error> {
+        let (mut folders, mut notes) = (Vec::<Folder>::new(), Vec::new());
+        for path in paths {
+            let folder = find::folder(StorePath::parse(path.as_ref())?, &mut notes).await?;
+            if folders.iter().all(|known| known.path != folder.path) {
+                folders.push(folder);
+            }
+        }
+        let manifest = merge::check_named(&mut folders).await?;
+        if let [first, rest @ ..] = &folders[..]
+            && !rest.is_empty()
+        {
+            let rest = first_few(rest.iter().map(|folder| folder.path.to_string()));
+            notes.push(format!("{} was read together with {rest}.", first.path));
+        }
+        if matches!(manifest, Ok(None)) {
+            merge::add_siblings(&mut folders, &mut notes).await;
+        }
+        let path = folders.first().map(|folder| folder.path.to_string()).unwrap_or_default();
+        let mut session = Self { path, traces: Vec::new(), unread: Vec::new(), notes, manifest };
+        for folder in folders {
+            session.notes.extend(folder.subfolder_note().await);
+            session.traces.extend(folder.traces);
+            session.unread.extend(folder.unread);
+            session.notes.extend(folder.notes);
+        }
+        session.traces.sort_by(|a, b| a.host.cmp(&b.host));
+        if session.traces.is_empty() {
+            let files = session.unread.iter().map(|unread| format!("{}: {}", unread.file, unread.cause));
+            return Err(Error::NoTrace { session: session.path, causes: first_few(files) });
+        }
+        Ok(session)
+    }
+
+    /// The folder or URL of the session, or of its first part.
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// Sorted by host; never empty.
+    pub fn traces(&self) -> &[Trace] {
+        &self.traces
+    }
+
+    pub fn unread(&self) -> &[Unread] {
+        &self.unread
+    }
+
+    /// Sentences on what was chosen, read together or left out.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// `None` for another tool's session; an error for a manifest that is there but cannot be read.
+    pub fn manifest(&self) -> Result<Option<&Manifest>, &Error> {
+        self.manifest.as_ref().map(Option::as_ref)
+    }
+
+    /// An unbuffered, blocking reader. Call this, and use it, on a blocking thread of a tokio runtime.
+    pub fn reader(&self, trace: &Trace) -> io::Result<Box<dyn TraceReader>> {
+        reader::open(trace)
+    }
+}
+
+impl Trace {
+    pub fn file(&self) -> String {
+        self.path.name()
+    }
+}
+
+/// Lists the first three, and counts the rest.
+fn first_few(items: impl IntoIterator<Item = String>) -> String {
+    let mut items = items.into_iter();
+    let shown = items.by_ref().take(3).collect::<Vec<_>>().join(", ");
+    match items.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}

@@ -1,0 +1,97 @@
+//! Blocking, seekable readers of a trace: on disk or in a bucket, plain or gzipped.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use flate2::read::MultiGzDecoder;
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt};
+
+use super::Trace;
+use super::path::StorePath;
+use crate::Error;
+use crate::xspace::MAX_BYTES;
+
+const BUCKET_READ: u64 = 4 << 20;
+/// No protobuf message starts so.
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+pub trait TraceReader: Read + Seek + Send {}
+impl<T: Read + Seek + Send> TraceReader for T {}
+
+pub(super) fn open(trace: &Trace) -> io::Result<Box<dyn TraceReader>> {
+    let mut file: Box<dyn TraceReader> = match &trace.path {
+        StorePath::Disk(path) => Box::new(File::open(path)?),
+        StorePath::Bucket { store, key, .. } => Box::new(BucketReader {
+            runtime: tokio::runtime::Handle::try_current().map_err(io::Error::other)?,
+            store: store.clone(),
+            key: key.clone(),
+            bytes: trace.bytes,
+            position: 0,
+            held: (0, Bytes::new()),
+        }),
+    };
+    let mut magic = Vec::new();
+    file.by_ref().take(2).read_to_end(&mut magic)?;
+    file.rewind()?;
+    if magic != GZIP_MAGIC {
+        return Ok(file);
+    }
+    let explain = |cause| {
+        let folder = std::env::temp_dir();
+        io::Error::other(format!("it is gzipped, and unpacking it into {} failed: {cause}", folder.display()))
+    };
+    Ok(Box::new(gunzip(file).map_err(explain)?))
+}
+
+/// Readers jump about in a trace, so it is unpacked into a file that has no name and goes when closed.
+fn gunzip(packed: impl Read) -> io::Result<File> {
+    let mut file = io::BufWriter::with_capacity(256 << 10, tempfile::tempfile()?);
+    if io::copy(&mut MultiGzDecoder::new(packed).take(MAX_BYTES + 1), &mut file)? > MAX_BYTES {
+        return Err(io::Error::other("it holds over 2 GiB, which no trace can"));
+    }
+    let mut file = file.into_inner()?;
+    file.rewind()?;
+    Ok(file)
+}
+
+struct BucketReader {
+    runtime: tokio::runtime::Handle,
+    store: Arc<dyn ObjectStore>,
+    key: Path,
+    bytes: u64,
+    position: u64,
+    /// The last range fetched, and where it starts.
+    held: (u64, Bytes),
+}
+
+impl Read for BucketReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.position >= self.bytes {
+            return Ok(0);
+        }
+        if !(self.held.0..self.held.0 + self.held.1.len() as u64).contains(&self.position) {
+            let range = self.position..self.bytes.min(self.position + BUCKET_READ);
+            let fetched = self.runtime.block_on(self.store.get_range(&self.key, range));
+            self.held =
+                (self.position, fetched.map_err(|e| io::Error::other(Error::store("read", &self.key, &e)))?);
+        }
+        let count = (&self.held.1[(self.position - self.held.0) as usize..]).read(buffer)?;
+        self.position += count as u64;
+        Ok(count)
+    }
+}
+
+impl Seek for BucketReader {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::End(delta) => self.bytes.checked_add_signed(delta),
+            SeekFrom::Current(delta) => self.position.checked_add_signed(delta),
+        };
+        self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.position)
+    }
+}
