@@ -81,7 +81,9 @@ pub struct Detector {
     slow_in_a_row: u32,
     has_captured_this_slowdown: bool,
     captures: Vec<RefInstant>,
-    steps_since_capture: usize,
+    /// Since the last capture or slow cycle.
+    calm_steps: usize,
+    steps_since_capture: Option<usize>,
     rhythm: Rhythm,
     last_step: Option<i64>,
     restart: Option<Restart>,
@@ -121,13 +123,14 @@ impl Detector {
         if self.follows_restart(step, slower_than.is_some()) {
             return None;
         }
+        self.steps_since_capture = self.steps_since_capture.map(|steps| steps.saturating_add(1));
         self.rhythm.push(time, median.is_none_or(|median| time > median.saturating_add(median / 4)));
         let by_step = self.judge_step(rule, step, time, slower_than);
         let (has_slow_cycle, by_cycle) = self.judge_cycles(rule, step);
         // Dispatches look healthy during a slowdown too, so its end takes a whole cycle to show.
-        self.steps_since_capture = self.steps_since_capture.saturating_add(1);
-        let is_too_soon = self.steps_since_capture < self.rhythm.cycle().unwrap_or(0);
-        self.has_captured_this_slowdown &= slower_than.is_some() || has_slow_cycle || is_too_soon;
+        self.calm_steps = if has_slow_cycle { 0 } else { self.calm_steps.saturating_add(1) };
+        let is_too_soon = self.calm_steps < self.rhythm.cycle().unwrap_or(0);
+        self.has_captured_this_slowdown &= slower_than.is_some() || is_too_soon;
         let Slow { why, step_time } = by_step.or(by_cycle)?;
 
         self.captures.retain(|taken| now.since(*taken) < BUDGET_PERIOD.max(rule.cooldown));
@@ -135,7 +138,7 @@ impl Detector {
         if self.has_captured_this_slowdown || is_cooling || self.captures.len() >= rule.budget as usize {
             return None;
         }
-        (self.has_captured_this_slowdown, self.steps_since_capture) = (true, 0);
+        (self.has_captured_this_slowdown, self.calm_steps, self.steps_since_capture) = (true, 0, Some(0));
         self.captures.push(now);
         let few_steps = step_time.saturating_mul(STEPS_IN_WINDOW).clamp(SHORTEST_WINDOW, LONGEST_WINDOW);
         Some(Slowdown { why: format!("{SLOW_STEPS}: {why}"), window: rule.window.unwrap_or(few_steps) })
@@ -201,7 +204,10 @@ impl Detector {
         let Some(usual) = self.rhythm.usual_pace(needed) else { return (false, None) };
         let slow: Vec<_> =
             self.rhythm.paces().take(needed).filter(|pace| rule.is_slow(*pace, usual)).collect();
-        let evidence = slow.first().filter(|_| slow.len() == needed).map(|pace| Slow {
+        // The cycle may be found only after single steps have shown the slowdown.
+        let lasted = self.rhythm.paces().take_while(|pace| rule.is_slow(*pace, usual)).count();
+        let is_new = self.steps_since_capture.is_none_or(|steps| steps > (lasted + 1) * cycle);
+        let evidence = slow.first().filter(|_| is_new && slow.len() == needed).map(|pace| Slow {
             why: format!(
                 "{needed} cycles of {cycle} steps took over {} times the median of {} a step; \
                  up to step {step} they took {} a step",

@@ -61,7 +61,13 @@ impl Rhythm {
 /// The distance between waits, if most of them keep it to within a tenth.
 fn cycle(times: &[f64]) -> Option<usize> {
     let total: f64 = times.iter().sum();
-    let is_wait = |at: &usize| times[*at] > WAIT_FACTOR * total / times.len() as f64;
+    let threshold = WAIT_FACTOR * total / times.len() as f64;
+    let is_wait = |at: &usize| times[*at] > threshold;
+    // Where many steps lie near the threshold, noise decides which of them count as waits.
+    let beyond = |limit: f64| times.iter().filter(|time| **time > limit).count();
+    if 2 * beyond(1.2 * threshold) < beyond(threshold) {
+        return None;
+    }
     let waited: f64 = (0..times.len()).filter(is_wait).map(|at| times[at]).sum();
     let waits: Vec<_> =
         (0..times.len()).filter(is_wait).filter(|at| *at == 0 || !is_wait(&(at - 1))).collect();
