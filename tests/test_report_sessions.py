@@ -89,6 +89,15 @@ def test_nothing_is_merged_into_a_session_of_our_own(report, tmp_path):
     assert (report(first)["names"], report(second)["names"]) == (["w-0", "w-1"], ["w-2", "w-3"])
 
 
+def test_the_last_revision_of_a_manifest_is_the_one_read(report, tmp_path):
+    folder = capture(tmp_path / "s")
+    for name, late in [("manifest.10.json", "w-10"), ("manifest.9.json", "w-9"), ("manifest.json", "w-8")]:
+        manifest(folder, [*({"name": host} for host in HOSTS), {"name": late, "outcome": "lost"}])
+        (folder / "manifest.json").rename(folder / name)
+
+    assert [host["host"] for host in report(folder)["absent"]] == ["w-10"]
+
+
 def test_folders_and_files_named_together_are_one_capture(report, sliceprof, tmp_path):
     rest = capture(tmp_path / "a")
     paths = [rest, move(rest, ["w-2"], at(tmp_path / "b", "05_00_00")).parents[2], rest]

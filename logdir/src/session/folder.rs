@@ -43,12 +43,14 @@ impl Folder {
     /// `entries` are in order of name, which puts a trace before its gzipped copy.
     pub fn new(path: StorePath, entries: Vec<Entry>) -> Self {
         let (mut traces, mut unread, mut subfolders) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut hosts, mut written, mut manifest) = (HashSet::new(), None, None);
+        let (mut hosts, mut written, mut manifest, mut newest) = (HashSet::new(), None, None, None);
         for entry in entries {
             let file = entry.path.name();
             let Some((host, suffix)) = split_name(&file) else {
-                if file == MANIFEST {
-                    manifest = Some(entry);
+                if let Some(revision) = manifest_revision(&file) {
+                    if Some(revision) > newest {
+                        (manifest, newest) = (Some(entry), Some(revision));
+                    }
                 } else if let Kind::Folder { .. } = entry.kind {
                     subfolders.push(entry.path);
                 }
@@ -142,6 +144,14 @@ impl Folder {
         }
         (!names.is_empty()).then(|| format!("Subfolders were not read: {}.", first_few(names)))
     }
+}
+
+/// Nothing in a logdir is overwritten, so a manifest that lists late traces too is `manifest.N.json`.
+fn manifest_revision(file: &str) -> Option<u64> {
+    if file == MANIFEST {
+        return Some(0);
+    }
+    file.strip_prefix("manifest.")?.strip_suffix(".json")?.parse().ok()
 }
 
 /// The time that a session's name starts with, as in `2026_12_25_05_01_38`.
