@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
 use futures::{StreamExt, stream};
@@ -9,8 +10,10 @@ use serde::{Deserialize, Serialize};
 use sliceprof_core::TargetResult;
 use sliceprof_logdir::{Session, Trace, TraceReader, events};
 
+use crate::analysis::{Analysis, Known};
+use crate::summary::summarize_loop;
 use crate::words::{clip, natural_order};
-use crate::{Host, summarize};
+use crate::{Host, Job};
 
 /// Reads from a bucket wait for the network, not for a core.
 const BUCKET_READERS: usize = 16;
@@ -23,6 +26,12 @@ pub enum Error {
     NothingReadable { session: String, files: Vec<Unreadable> },
     #[error("{session} has no trace of a host named {host:?}; `sliceprof report` lists its hosts")]
     NoSuchHost { session: String, host: String },
+    #[error("--step-name: no loop named {name:?} has a whole step in {session}. {others}")]
+    NoSuchLoop { session: String, name: String, others: String },
+    #[error("--peers names rank {rank}, which {session} does not have; its ranks go from {first} to {last}")]
+    NoSuchRank { session: String, rank: u32, first: u32, last: u32 },
+    #[error("--baseline: {0}")]
+    Baseline(String),
     #[error(transparent)]
     Write(io::Error),
 }
@@ -58,18 +67,20 @@ pub struct Recording {
     pub(crate) hosts: Vec<Host>,
     /// For each host, the index of its file in the session.
     pub(crate) files: Vec<usize>,
-    /// For each host, what to add to its times to put them on the common clock.
-    pub(crate) shifts_ns: Vec<i64>,
+    pub(crate) known: Known,
     pub(crate) unreadable: Vec<Unreadable>,
     /// Sentences on which folders were chosen, read together or left out.
-    pub notes: Vec<String>,
+    pub(crate) notes: Vec<String>,
 }
 
 impl Recording {
     /// Summarises the hosts in parallel. One that cannot be read is set aside and named.
-    pub async fn read(session: Session) -> Result<Self, Error> {
-        let session = Arc::new(session);
-        let read = read_each(&session, in_rank_order(&session), |_, file| summarize(file)).await;
+    ///
+    /// `step_name` chooses among several loops, by the name of a step marker or of a program.
+    pub async fn read(session: Session, step_name: Option<&str>) -> Result<Self, Error> {
+        let (session, name) = (Arc::new(session), step_name.map(String::from));
+        let summarize = move |_, file| summarize_loop(file, name.as_deref());
+        let read = read_each(&session, in_rank_order(&session), summarize).await;
         let (summaries, mut unreadable) = set_aside(&session, read)?;
         unreadable.extend(unopened(&session));
 
@@ -80,28 +91,30 @@ impl Recording {
         });
         let shifts_ns = shifts(&session, &clocks.collect::<Vec<_>>());
         let targets = targets(&session);
-        let host = |(file, summary): (usize, _)| {
+        let host = |((file, summary), shift_ns): ((usize, _), i64)| {
             let name = session.traces()[file].host.clone();
-            (
-                file,
-                Host {
-                    slice: targets.get(name.as_str()).and_then(|target| target.slice),
-                    name,
-                    rank: None,
-                    shift_ns: 0,
-                    summary,
-                },
-            )
+            let target = targets.get(name.as_str());
+            let (rank, slice) = (target.map(|target| target.rank), target.and_then(|target| target.slice));
+            (file, Host { name, rank, slice, shift_ns, summary })
         };
-        let (files, hosts) = summaries.into_iter().map(host).unzip();
-        Ok(Self {
-            hosts,
-            files,
-            shifts_ns,
-            unreadable,
-            notes: session.notes().to_vec(),
-            session: session.clone(),
-        })
+        let (files, hosts) = summaries.into_iter().zip(shifts_ns).map(host).unzip();
+        let (known, notes) = (Known::default(), session.notes().to_vec());
+        let recording = Self { hosts, files, known, unreadable, notes, session: session.clone() };
+        step_name.map_or(Ok(()), |name| recording.check_loop(name))?;
+        Ok(recording)
+    }
+
+    pub(crate) fn analysis(&self) -> Analysis<'_> {
+        let manifest = self.session.manifest().ok().flatten();
+        let window =
+            manifest.and_then(|manifest| Some(Duration::from_millis(manifest.window.as_ref()?.duration_ms)));
+        let read: HashSet<_> = self.hosts.iter().map(|host| host.name.as_str()).collect();
+        let expected = manifest.iter().flat_map(|manifest| &manifest.targets).map(host_of);
+        let mut seen = HashSet::new();
+        let unread = expected.chain(self.unreadable.iter().map(|file| file.host.as_str()));
+        let unread =
+            unread.filter(|host| !read.contains(host) && seen.insert(*host)).map(String::from).collect();
+        Analysis::of(&self.hosts, &Job { unread, window }, &self.known)
     }
 }
 

@@ -1,16 +1,17 @@
 //! Everything that is known of a session, as `report --json` prints it and `compare` reads it.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use sliceprof_core::{Outcome, TargetResult};
 
-use crate::analysis::{Analysis, Straggler, Verdict};
+use crate::analysis::{Analysis, Finding, Straggler, Verdict};
 use crate::recording::{host_of, targets};
+use crate::rhythm::Pace;
 use crate::statistics::{mean, median, quantile};
 use crate::summary::{Device, Facts, Place, Step, StepSource};
-use crate::words::{clip, milliseconds, some_of, time};
+use crate::words::milliseconds;
 use crate::{Host, Recording, Unreadable};
 
 const MOST_OPS: usize = 50;
@@ -22,16 +23,27 @@ pub struct Report {
     pub(crate) session: String,
     pub(crate) finding: String,
     pub(crate) verdict: Verdict,
+    /// Worst first. Missing in a report of the first release, whose steps were markers as they stood.
+    #[serde(default)]
+    pub(crate) findings: Option<Vec<Finding>>,
     pub(crate) device: Device,
     pub(crate) step_source: Option<StepSource>,
-    /// The median length of a step's marker.
+    /// The loop's marker, or without one its main program.
+    #[serde(default)]
+    pub(crate) step_name: Option<String>,
+    #[serde(default)]
+    pub(crate) runs_per_step: Option<u32>,
+    /// From one step to the next. See [`Pace::step_ns`].
     pub(crate) step_time_ms: Option<f64>,
     pub(crate) step_time_p10_ms: Option<f64>,
     pub(crate) step_time_p90_ms: Option<f64>,
     /// The steps that every compared host holds whole.
     pub(crate) compared_steps: Vec<i64>,
-    /// The time from each step's end to the next one's, which includes what lies between markers.
+    /// The time from the end of the step before to the end of each.
     pub(crate) step_periods_ms: Vec<f64>,
+    /// The positions, in that list, of the steps in which another loop ran.
+    #[serde(default)]
+    pub(crate) interrupted_steps: Vec<usize>,
     pub(crate) straggler: Option<Straggler>,
     pub(crate) stragglers: Vec<Straggler>,
     pub(crate) slow_slices: Vec<u32>,
@@ -44,12 +56,15 @@ pub struct Report {
     pub(crate) notes: Vec<String>,
 }
 
-/// Times are per step: the median for the step itself, and means, which add up, for its parts.
+/// Times are those of a typical step, and its three parts add up to it.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct HostReport {
     pub host: String,
     pub rank: Option<u32>,
     pub slice: Option<u32>,
+    /// Hosts with the same number are peers.
+    #[serde(default)]
+    pub role: Option<usize>,
     pub steps: u64,
     pub step_time_ms: Option<f64>,
     pub compute_ms: Option<f64>,
@@ -78,6 +93,9 @@ pub(crate) struct StepCost {
     pub name: String,
     pub place: Place,
     pub ms_per_step: f64,
+    /// The part of it in which the devices were idle.
+    #[serde(default)]
+    pub idle_ms_per_step: Option<f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -105,12 +123,13 @@ impl Report {
 
 impl Recording {
     pub fn report(&self) -> Report {
-        self.report_of(&Analysis::of(&self.hosts, &self.shifts_ns))
+        self.report_of(&self.analysis())
     }
 
     pub(crate) fn report_of(&self, analysis: &Analysis) -> Report {
         let facts = || self.hosts.iter().map(|host| &host.summary.facts);
-        let length = |share| quantile(analysis.lengths_ns.iter().copied(), share).map(milliseconds);
+        let pace = &analysis.pace;
+        let period = |share| quantile(pace.uninterrupted_ns(), share).map(milliseconds);
         let manifest = self.session.manifest().ok().flatten();
         let absent = manifest.iter().flat_map(|manifest| &manifest.targets);
         let absent = absent.filter(|target| target.outcome != Outcome::Captured).map(|target| Absent {
@@ -119,24 +138,39 @@ impl Recording {
             message: target.message.clone().unwrap_or_default(),
         });
         let targets = targets(&self.session);
-        let compared: BTreeMap<_, _> = analysis.grid.rows.iter().map(|row| (row.host, &row.steps)).collect();
+        let rows = analysis.grid.rows.iter().zip(&analysis.roles);
+        let compared: BTreeMap<_, _> = rows.map(|(row, role)| (row.host, (&row.steps, *role))).collect();
         let host = |(index, host): (usize, &Host)| {
-            let own: Vec<_> = host.summary.facts.steps.iter().collect();
-            let steps = compared.get(&index).copied().filter(|steps| !steps.is_empty()).unwrap_or(&own);
-            HostReport::new(host, steps, targets.get(host.name.as_str()).copied())
+            let (steps, role) = compared.get(&index).copied().unzip();
+            let typical = match steps.filter(|steps| !steps.is_empty()) {
+                Some(steps) => typical_step(steps, pace),
+                None => {
+                    let own = &host.summary.facts.steps;
+                    typical_step(&own.iter().collect::<Vec<_>>(), &Pace::of(own))
+                }
+            };
+            HostReport::new(host, role, typical, targets.get(host.name.as_str()).copied())
         };
+        // A job may mark its steps on one host only.
+        let stepping = facts().filter(|facts| facts.source.is_some());
+        let named =
+            stepping.min_by_key(|facts| facts.marker.as_ref().is_none_or(|marker| marker.name.is_empty()));
         let mut report = Report {
             format: Report::FORMAT,
             session: self.session.path().into(),
-            finding: analysis.finding.clone(),
+            finding: analysis.line.clone(),
             verdict: analysis.verdict,
+            findings: Some(analysis.findings.clone()),
             device: facts().map(Facts::device).max().unwrap_or(Device::Cpu),
-            step_source: facts().find(|facts| facts.source.is_some()).map(Facts::source),
-            step_time_ms: length(0.5),
-            step_time_p10_ms: length(0.1),
-            step_time_p90_ms: length(0.9),
+            step_source: named.map(Facts::source),
+            step_name: named.and_then(Facts::loop_name).map(String::from),
+            runs_per_step: named.map(|facts| facts.pace().runs_per_step).filter(|runs| *runs > 0),
+            step_time_ms: pace.step_ns.map(milliseconds),
+            step_time_p10_ms: period(0.1),
+            step_time_p90_ms: period(0.9),
             compared_steps: analysis.grid.numbers.clone(),
-            step_periods_ms: analysis.periods_ns.iter().copied().map(milliseconds).collect(),
+            step_periods_ms: pace.periods_ns.iter().copied().map(milliseconds).collect(),
+            interrupted_steps: (0..pace.interrupted.len()).filter(|step| pace.interrupted[*step]).collect(),
             straggler: analysis.stragglers.first().cloned(),
             stragglers: analysis.stragglers.clone(),
             slow_slices: analysis.slow_slices.clone(),
@@ -147,100 +181,48 @@ impl Recording {
             unreadable: self.unreadable.clone(),
             notes: Vec::new(),
         };
-        report.notes = self.notes(analysis, &report);
+        report.notes = crate::notes::of(self, analysis, &report);
         report
-    }
-
-    /// What is missing, and what that means for the figures.
-    fn notes(&self, analysis: &Analysis, report: &Report) -> Vec<String> {
-        let mut notes = Vec::new();
-        let mut note = |applies: &dyn Fn(usize, &Facts) -> bool, what: &str| {
-            let hosts =
-                self.hosts.iter().enumerate().filter(|(index, host)| applies(*index, &host.summary.facts));
-            let names: Vec<_> = hosts.map(|(_, host)| host.name.as_str()).collect();
-            if !names.is_empty() {
-                notes.push(format!("{}: {what}.", some_of(&names)));
-            }
-        };
-        let compared: HashSet<_> = analysis.grid.rows.iter().map(|row| row.host).collect();
-        let manifest = self.session.manifest();
-        note(
-            &|_, facts| facts.steps.is_empty(),
-            "no whole step in the trace; mark steps with StepTraceAnnotation",
-        );
-        note(
-            &|host, facts| !facts.steps.is_empty() && !compared.contains(&host),
-            "not compared, for want of the collectives or the steps that the other hosts recorded",
-        );
-        note(
-            &|_, facts| {
-                facts.collective_ns.is_some()
-                    && facts.steps.last().is_some_and(|step| step.begin_ns() >= facts.ops_until_ns)
-            },
-            "device events stop before the last step, and later steps are not compared; capture a shorter window",
-        );
-        note(
-            &|_, facts| facts.step_count > facts.steps.len() as u64,
-            "per-step figures rest on a sample of the steps; op totals count every event",
-        );
-        note(
-            &|_, facts| facts.hostname.is_none(),
-            "no host name in the trace, so the file's name stands for it",
-        );
-        note(
-            &|_, facts| facts.start_time_ns.is_none() && matches!(manifest, Ok(None)),
-            "no start time in the trace, so it is taken to begin with the earliest host",
-        );
-
-        if let Err(error) = manifest {
-            notes.push(format!(
-                "{}. The traces are taken to be on one clock already.",
-                clip(&error.to_string(), 400)
-            ));
-        }
-        if report.step_source == Some(StepSource::ProgramRuns) {
-            notes
-                .push("There are no step markers: each run of the main XLA program counts as a step.".into());
-        }
-        if analysis.grid.by_time && compared.len() > 1 {
-            notes.push("Steps carry no shared numbers, so they were matched by when they ended.".into());
-        }
-        if let (Some(length), Some(period)) =
-            (report.step_time_ms, median(report.step_periods_ms.iter().copied()))
-            && period > 1.05 * length
-        {
-            notes.push(format!(
-                "Another {} passes between one step and the next.",
-                time((period - length) * 1e6)
-            ));
-        }
-        if report.top_ops.is_empty() {
-            notes.push("The traces name no XLA ops.".into());
-        }
-        if !report.absent.is_empty() || !report.unreadable.is_empty() {
-            notes.push(
-                "Some hosts have no readable trace, and a slow one among them would not be seen.".into(),
-            );
-        }
-        notes
     }
 }
 
+/// A host's step time, and its compute, wait and rest.
+fn typical_step(steps: &[&Step], pace: &Pace) -> Option<[f64; 4]> {
+    let ordinary = || steps.iter().zip(&pace.ordinary).filter(|(_, is)| **is).map(|(step, _)| *step);
+    let periods = || ordinary().map(|step| step.period_ns as f64);
+    let (step_ns, range) = match pace.has_rhythm {
+        true => (pace.step_ns?, 0.0..=f64::MAX),
+        false if ordinary().count() < 4 => (median(periods())?, 0.0..=f64::MAX),
+        false => (median(periods())?, quantile(periods(), 0.25)?..=quantile(periods(), 0.75)?),
+    };
+    let middle = || ordinary().filter(|step| range.contains(&(step.period_ns as f64)));
+    let part = |part: fn(&Step) -> u64| mean(middle().map(|step| part(step) as f64));
+    let scale = step_ns / part(|step| step.period_ns)?.max(1.0);
+    let parts = [part(|step| step.compute_ns)?, part(|step| step.wait_ns)?, part(Step::rest_ns)?]
+        .map(|ns| ns * scale);
+    Some([step_ns, parts[0], parts[1], parts[2]])
+}
+
 impl HostReport {
-    fn new(host: &Host, steps: &[&Step], target: Option<&TargetResult>) -> Self {
+    fn new(
+        host: &Host,
+        role: Option<usize>,
+        typical: Option<[f64; 4]>,
+        target: Option<&TargetResult>,
+    ) -> Self {
         let facts = &host.summary.facts;
-        let average =
-            |part: fn(&Step) -> u64| mean(steps.iter().map(|step| part(step) as f64)).map(milliseconds);
+        let part = |index: usize| typical.map(|parts| milliseconds(parts[index]));
         let warnings = target.iter().flat_map(|target| &target.warnings).chain(&facts.warnings);
         Self {
             host: host.name.clone(),
-            rank: target.map(|target| target.rank),
+            rank: host.rank,
             slice: host.slice,
+            role,
             steps: facts.step_count,
-            step_time_ms: median(steps.iter().map(|step| step.length_ns as f64)).map(milliseconds),
-            compute_ms: average(|step| step.compute_ns),
-            collective_wait_ms: average(|step| step.wait_ns),
-            other_ms: average(|step| step.busy_ns().saturating_sub(step.compute_ns)),
+            step_time_ms: part(0),
+            compute_ms: part(1),
+            collective_wait_ms: part(2),
+            other_ms: part(3),
             collective_total_ms: facts.collective_ns.map(|ns| milliseconds(ns as f64)),
             events: facts.events,
             clock_offset_us: target.and_then(|target| target.clock_offset_us),
@@ -276,14 +258,17 @@ fn top_ops(hosts: &[Host]) -> Vec<TopOp> {
 
 fn step_costs(hosts: &[Host]) -> Vec<StepCost> {
     let stepping = hosts.iter().filter(|host| !host.summary.facts.steps.is_empty()).count();
-    let mut means = BTreeMap::<_, f64>::new();
+    let mut means = BTreeMap::<_, [f64; 2]>::new();
     for cost in hosts.iter().flat_map(|host| &host.summary.facts.costs) {
-        *means.entry((cost.place(), &cost.name)).or_default() += cost.ns_per_step as f64 / stepping as f64;
+        let [all, idle] = means.entry((cost.place(), &cost.name)).or_default();
+        *all += cost.ns_per_step as f64 / stepping.max(1) as f64;
+        *idle += cost.idle_ns_per_step as f64 / stepping.max(1) as f64;
     }
-    let cost = |((place, name), ns): ((Place, &String), f64)| StepCost {
+    let cost = |((place, name), [ns, idle_ns]): ((Place, &String), [f64; 2])| StepCost {
         name: name.clone(),
         place,
         ms_per_step: milliseconds(ns),
+        idle_ms_per_step: Some(milliseconds(idle_ns)),
     };
     let mut costs: Vec<_> = means.into_iter().map(cost).collect();
     costs.sort_by(|a, b| b.ms_per_step.total_cmp(&a.ms_per_step));

@@ -1,8 +1,10 @@
 //! The report for a terminal.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use crate::Report;
+use crate::analysis::Kind;
 use crate::report::HostReport;
 use crate::table::Table;
 use crate::words::{cell, clip, count, time};
@@ -13,12 +15,15 @@ const MOST_OPS: usize = 10;
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         writeln!(out, "{}\n", self.finding)?;
+        self.write_findings(out)?;
         writeln!(out, "Session    {}", clip(&self.session, 400))?;
         if self.step_time_ms.is_some() {
-            let [median, p10, p90] =
+            let [typical, p10, p90] =
                 [self.step_time_ms, self.step_time_p10_ms, self.step_time_p90_ms].map(cell);
             let steps = count(self.step_periods_ms.len(), "step");
-            writeln!(out, "Step time  {median} (median of {steps}; p10 {p10}, p90 {p90})")?;
+            let name =
+                self.step_name.as_ref().map(|name| format!(" of {}", clip(name, 64))).unwrap_or_default();
+            writeln!(out, "Step time  {typical} ({steps}{name}; p10 {p10}, p90 {p90})")?;
         }
 
         if self.stragglers.len() > 1 {
@@ -56,12 +61,30 @@ impl fmt::Display for Report {
 }
 
 impl Report {
+    /// The first line has said all there is of a lone finding, but for its advice.
+    fn write_findings(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self.findings.as_deref().unwrap_or_default() {
+            [only] => writeln!(out, "Advice     {}", only.advice),
+            findings => (1..).zip(findings).try_for_each(|(place, finding)| {
+                writeln!(out, "{place}. {}\n   {}\n", clip(&finding.summary, 400), finding.advice)
+            }),
+        }
+    }
+
     fn write_hosts(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let mut hosts: Vec<_> = self.hosts.iter().collect();
         if hosts.len() > MOST_HOSTS {
             let wait =
                 |host: &HostReport| host.collective_wait_ms.or(host.collective_total_ms).unwrap_or(f64::MAX);
             hosts.sort_by(|a, b| wait(a).total_cmp(&wait(b)));
+        }
+        let findings = self.findings.iter().flatten();
+        let marks: HashMap<_, _> = findings
+            .rev()
+            .flat_map(|finding| finding.hosts.iter().map(|host| (host, finding.kind)))
+            .collect();
+        if hosts.len() > MOST_HOSTS {
+            hosts.sort_by_key(|host| !marks.contains_key(&host.host));
         }
         let shown = hosts.iter().take(MOST_HOSTS);
         let table = if self.step_time_ms.is_none() {
@@ -72,8 +95,14 @@ impl Report {
             let rows = shown.map(|host| {
                 let times = [host.step_time_ms, host.compute_ms, host.collective_wait_ms, host.other_ms];
                 let [step, compute, wait, other] = times.map(cell);
-                let mark =
-                    if self.stragglers.iter().any(|slow| slow.host == host.host) { "<- slow" } else { "" };
+                let mark = match marks.get(&host.host) {
+                    Some(Kind::SlowHost) => "<- slow",
+                    Some(Kind::Pause) => "<- pauses",
+                    Some(Kind::SlowLink) => "<- slow link",
+                    Some(Kind::UnevenStages) => "<- heavy stage",
+                    Some(Kind::Hang) => "<- stopped first",
+                    Some(Kind::RotatingPauses | Kind::HostBound) | None => "",
+                };
                 [host.host.clone(), host.steps.to_string(), step, compute, wait, other, mark.into()]
             });
             Table::new(["HOST", "STEPS", "STEP TIME", "COMPUTE", "COLLECTIVE WAIT", "OTHER", ""], rows)

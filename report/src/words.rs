@@ -47,3 +47,8 @@ pub(crate) fn natural_order(name: &str) -> Vec<(usize, Vec<u8>)> {
 pub(crate) fn cell(ms: Option<f64>) -> String {
     ms.map_or("-".into(), |ms| time(ms * 1e6))
 }
+
+/// A share between 0 and 1.
+pub(crate) fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share.clamp(0.0, 1.0))
+}

@@ -18,6 +18,12 @@ pub struct Args {
     /// Exit 4 when steps are slower by more than this, and by more than their noise
     #[arg(long, value_name = "P%", default_value = "5%", value_parser = percentage)]
     max_regression: f64,
+    /// The loop to compare, by the name of its step marker or its program [default: the one that takes most time]
+    #[arg(long, value_name = "NAME")]
+    step_name: Option<String>,
+    /// Exit 1 when the noise could hide a regression of that size
+    #[arg(long)]
+    strict: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -27,12 +33,19 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
-    let (base, new) = (load(&args.base).await?, load(&args.new).await?);
+    let step_name = args.step_name.as_deref();
+    let (base, new) = (load(&args.base, step_name).await?, load(&args.new, step_name).await?);
     let comparison = sliceprof_report::compare(&base, &new, args.max_regression)?;
     match args {
         Args { json: true, .. } => terminal::json(&comparison),
         Args { markdown: true, .. } => terminal::out(comparison.markdown().trim_end()),
         _ => terminal::out(comparison.to_string().trim_end()),
+    }
+    if args.strict && !comparison.conclusive {
+        let limit = args.max_regression;
+        anyhow::bail!(
+            "--strict: the noise could hide a regression of {limit}%; capture more steps on both sides"
+        );
     }
     Ok(match comparison.is_regression() {
         true => Exit::Regression,
@@ -41,14 +54,16 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
     })
 }
 
-async fn load(source: &str) -> anyhow::Result<Report> {
+pub(super) async fn load(source: &str, step_name: Option<&str>) -> anyhow::Result<Report> {
     let path = Path::new(source);
-    if path.exists() && !path.is_dir() && !source.ends_with(".xplane.pb") {
+    let is_trace =
+        [".xplane.pb", ".xplane.pb.gz", ".xplane.riegeli"].iter().any(|suffix| source.ends_with(suffix));
+    if path.exists() && !path.is_dir() && !is_trace {
         let json = std::fs::read(path).with_context(|| format!("cannot read {source}"))?;
         let advice = || format!("{source} is not a report; save one with `sliceprof report --json`");
         return Report::from_json(&json).with_context(advice);
     }
-    Ok(Recording::read(Session::find(source).await?).await?.report())
+    Ok(Recording::read(Session::find(source).await?, step_name).await?.report())
 }
 
 /// The sign is required, since a bare 0.05 could mean either 5% or a twentieth of one.

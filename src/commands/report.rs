@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use sliceprof_logdir::Session;
-use sliceprof_report::Recording;
+use sliceprof_report::{Peers, Recording};
 
 use super::export::Draft;
 use crate::exit::Exit;
@@ -17,6 +17,15 @@ pub struct Args {
     /// Several are read as the parts of one capture
     #[arg(value_name = "SESSION_OR_LOGDIR", required = true)]
     sessions: Vec<String>,
+    /// The loop to analyse, by the name of its step marker or its program [default: the one that takes most time]
+    #[arg(long, value_name = "NAME")]
+    step_name: Option<String>,
+    /// The ranks that do the same work, as in 0-3,4-7 or 0+2,1+3 [default: inferred from the traces]
+    #[arg(long, value_name = "GROUPS")]
+    peers: Option<Peers>,
+    /// A healthy run of the same job, to hold each host against itself: a session, or a saved `report --json`
+    #[arg(long, value_name = "SESSION_OR_JSON")]
+    baseline: Option<String>,
     /// Print everything as one JSON object, which `compare` takes as a baseline
     #[arg(long)]
     json: bool,
@@ -28,7 +37,14 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
     // A page that cannot be written should fail before the traces are read, not after.
     let page = args.html.as_deref().map(Draft::create).transpose()?;
-    let recording = Recording::read(Session::find_all(&args.sessions).await?).await?;
+    let step_name = args.step_name.as_deref();
+    let mut recording = Recording::read(Session::find_all(&args.sessions).await?, step_name).await?;
+    if let Some(peers) = &args.peers {
+        recording.set_peers(peers)?;
+    }
+    if let Some(baseline) = &args.baseline {
+        recording.set_baseline(&super::compare::load(baseline, step_name).await?)?;
+    }
     if let Some(page) = page {
         page.file()?.write_all(recording.html().await.as_bytes()).with_context(|| page.cannot_write())?;
         page.publish()?;

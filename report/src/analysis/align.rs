@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 
 use crate::Host;
-use crate::summary::Step;
+use crate::rhythm::Pace;
+use crate::statistics::median;
+use crate::summary::{Facts, Step};
 
 /// No verdict rests on fewer steps.
 pub(crate) const FEWEST_STEPS: usize = 3;
 
-/// The steps that a set of hosts all hold whole.
+/// The steps that a set of hosts all hold whole, in order of time.
 #[derive(Default)]
 pub(crate) struct Grid<'a> {
     pub rows: Vec<Row<'a>>,
     /// The number of each column's step.
     pub numbers: Vec<i64>,
-    /// Whether steps were matched by when they ended, for want of shared numbers.
+    /// Whether steps were matched by when they ended, for want of shared run ids or numbers.
     pub by_time: bool,
 }
 
@@ -24,32 +26,46 @@ pub(crate) struct Row<'a> {
     pub steps: Vec<&'a Step>,
 }
 
-/// `shifts_ns` moves each host onto a common clock; where it is short, hosts are taken to be on one.
-pub(crate) fn align<'a>(hosts: &'a [Host], shifts_ns: &[i64]) -> Grid<'a> {
+/// Each host's steps, by a key that is the same for the same step.
+type Keyed<'a> = Vec<(usize, BTreeMap<i64, &'a Step>)>;
+
+pub(crate) fn align(hosts: &[Host]) -> Grid<'_> {
+    let facts = |host: usize| &hosts[host].summary.facts;
     // Without its collectives a host would seem never to wait, and so to be the slow one.
-    let collectives = hosts.iter().any(|host| host.summary.facts.collective_ns.is_some());
-    let usable = |host: &'a Host| {
-        let facts = &host.summary.facts;
-        let recorded = |step: &&Step| facts.collective_ns.is_some() && step.begin_ns() < facts.ops_until_ns;
-        facts.steps.iter().filter(|step| !collectives || recorded(step)).collect()
-    };
-    let mut rows: Vec<_> =
-        hosts.iter().map(usable).enumerate().map(|(host, steps)| Row { host, steps }).collect();
-    rows.retain(|row| !row.steps.is_empty());
-
-    let by_time = rows.iter().any(|row| !hosts[row.host].summary.facts.numbered);
-    let mut keyed: Vec<(usize, BTreeMap<i64, &Step>)> = match rows.iter().max_by_key(|row| row.steps.len()) {
-        Some(leader) if by_time => {
-            rows.iter().map(|row| (row.host, match_ends(leader, row, shifts_ns))).collect()
-        }
-        _ => rows
-            .iter()
-            .map(|row| (row.host, row.steps.iter().map(|step| (step.number, *step)).collect()))
-            .collect(),
+    let stepping = (0..hosts.len()).filter(|host| !facts(*host).steps.is_empty());
+    let joins = stepping.clone().filter(|host| facts(*host).collective_ns.is_some());
+    let usable: Vec<_> = if joins.clone().next().is_some() { joins.collect() } else { stepping.collect() };
+    let Some(leader) = usable.iter().copied().max_by_key(|host| facts(*host).steps.len()) else {
+        return Grid::default();
     };
 
-    let mut numbers = held_by(&keyed, keyed.len());
-    if numbers.len() < FEWEST_STEPS {
+    let by = |applies: fn(&Facts) -> bool, key: &dyn Fn(&Step) -> i64| {
+        let keyed = |host: &usize| (*host, facts(*host).steps.iter().map(|step| (key(step), step)).collect());
+        usable.iter().all(|host| applies(facts(*host))).then(|| shared(usable.iter().map(keyed).collect()))
+    };
+    // Hosts that run ahead may disagree on which of a step's runs is its last.
+    let (runs, first) = (i64::from(facts(leader).pace().runs_per_step.max(1)), facts(leader).steps[0].run_id);
+    let run = |step: &Step| step.run_id.wrapping_sub(first).wrapping_add(runs / 2).div_euclid(runs);
+    let by_run = by(|facts| facts.pace().has_run_ids, &run).unwrap_or_default();
+    if by_run.numbers.len() * 2 >= facts(leader).steps.len() && by_run.rows.len() == usable.len() {
+        return by_run.with_numbers(hosts);
+    }
+    let by_number = by(|facts| facts.numbered, &|step| step.number).unwrap_or_default();
+    let by_key = if by_run.numbers.len() > by_number.numbers.len() { by_run } else { by_number };
+    // Numbers that do not meet show different stretches of the job, whatever the clocks say.
+    if usable.iter().all(|host| facts(*host).numbered) {
+        return by_key.with_numbers(hosts);
+    }
+    let by_time =
+        shared(usable.iter().map(|host| (*host, match_ends(&hosts[leader], &hosts[*host]))).collect());
+    let size = |grid: &Grid| grid.rows.len() * grid.numbers.len();
+    if size(&by_key) >= size(&by_time) { by_key } else { Grid { by_time: true, ..by_time } }
+        .with_numbers(hosts)
+}
+
+fn shared(mut keyed: Keyed) -> Grid {
+    let mut keys = held_by(&keyed, keyed.len());
+    if keys.len() < FEWEST_STEPS {
         // A few hosts that recorded some other stretch of the job must not cost the rest their answer.
         let usual = held_by(&keyed, keyed.len() / 2 + 1);
         let mut most = keyed.clone();
@@ -58,34 +74,65 @@ pub(crate) fn align<'a>(hosts: &'a [Host], shifts_ns: &[i64]) -> Grid<'a> {
         });
         let shared = held_by(&most, most.len());
         if shared.len() >= FEWEST_STEPS {
-            (keyed, numbers) = (most, shared);
+            (keyed, keys) = (most, shared);
         }
     }
-    let row = |(host, steps): (usize, BTreeMap<i64, &'a Step>)| Row {
+    keys.sort_by_key(|key| keyed.first().and_then(|(_, steps)| Some(steps.get(key)?.end_ns)));
+    let row = |(host, steps): (usize, BTreeMap<i64, _>)| Row {
         host,
-        steps: numbers.iter().filter_map(|number| steps.get(number).copied()).collect(),
+        steps: keys.iter().filter_map(|key| steps.get(key).copied()).collect(),
     };
-    Grid { rows: keyed.into_iter().map(row).collect(), numbers, by_time }
+    Grid { rows: keyed.into_iter().map(row).collect(), numbers: keys, by_time: false }
 }
 
-fn held_by(keyed: &[(usize, BTreeMap<i64, &Step>)], hosts: usize) -> Vec<i64> {
+fn held_by(keyed: &Keyed, hosts: usize) -> Vec<i64> {
     let mut holders = BTreeMap::<i64, usize>::new();
-    for number in keyed.iter().flat_map(|(_, steps)| steps.keys()) {
-        *holders.entry(*number).or_default() += 1;
+    for key in keyed.iter().flat_map(|(_, steps)| steps.keys()) {
+        *holders.entry(*key).or_default() += 1;
     }
-    holders.into_iter().filter(|(_, count)| *count >= hosts).map(|(number, _)| number).collect()
+    holders.into_iter().filter(|(_, count)| *count >= hosts).map(|(key, _)| key).collect()
 }
 
 /// A step's last collective ends at the same moment on every host, so steps end together.
-fn match_ends<'a>(leader: &Row, row: &Row<'a>, shifts_ns: &[i64]) -> BTreeMap<i64, &'a Step> {
-    let end =
-        |row: &Row, step: &Step| step.end_ns.saturating_add(shifts_ns.get(row.host).copied().unwrap_or(0));
-    let nearest = |lead: &&Step| {
+fn match_ends<'a>(leader: &Host, host: &'a Host) -> BTreeMap<i64, &'a Step> {
+    let end = |host: &Host, step: &Step| step.end_ns.saturating_add(host.shift_ns);
+    let steps = &host.summary.facts.steps;
+    let nearest = |(place, lead): (i64, &Step)| {
         let at = end(leader, lead);
-        let after = row.steps.partition_point(|step| end(row, step) < at);
-        let around = row.steps.iter().skip(after.saturating_sub(1)).take(2);
-        let step = around.min_by_key(|step| end(row, step).abs_diff(at))?;
-        (end(row, step).abs_diff(at) <= lead.period_ns / 2).then_some((lead.number, *step))
+        let after = steps.partition_point(|step| end(host, step) < at);
+        let around = steps.iter().skip(after.saturating_sub(1)).take(2);
+        let step = around.min_by_key(|step| end(host, step).abs_diff(at))?;
+        (end(host, step).abs_diff(at) <= lead.period_ns.min(step.period_ns) / 2).then_some((place, step))
     };
-    leader.steps.iter().filter_map(nearest).collect()
+    (0..).zip(&leader.summary.facts.steps).filter_map(nearest).collect()
+}
+
+impl Grid<'_> {
+    /// Takes the numbers from the host that knows them best. An estimate is never too low.
+    fn with_numbers(mut self, hosts: &[Host]) -> Self {
+        let doubt = |row: &&Row| {
+            let facts = &hosts[row.host].summary.facts;
+            (!facts.pace().has_numbers, !facts.numbered, row.steps.first().map(|step| step.number))
+        };
+        if let Some(best) = self.rows.iter().min_by_key(doubt) {
+            self.numbers = best.steps.iter().map(|step| step.number).collect();
+        }
+        self
+    }
+
+    /// Where the hosts share no steps, the pace of the one with most.
+    pub fn pace(&self, hosts: &[Host]) -> Pace {
+        if self.numbers.is_empty() {
+            let steps = hosts.iter().map(|host| &host.summary.facts.steps).max_by_key(|steps| steps.len());
+            return steps.map(|steps| Pace::of(steps)).unwrap_or_default();
+        }
+        let column = |column: usize| {
+            let steps = || self.rows.iter().map(move |row| row.steps[column]);
+            // What only one host does between two steps is a pause, not a loop of the job's.
+            let interrupted = steps().filter(|step| step.holds_another_loop()).count() * 2 > self.rows.len();
+            (median(steps().map(|step| step.period_ns as f64)).unwrap_or(0.0), interrupted)
+        };
+        let (periods, interrupted) = (0..self.numbers.len()).map(column).unzip();
+        Pace::new(periods, interrupted)
+    }
 }

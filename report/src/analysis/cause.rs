@@ -1,16 +1,16 @@
-//! Finds where a slow host spends the time that its peers do not.
+//! Finds the event in which time is lost.
 
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::align::{Grid, Row};
-use crate::Host;
+use super::table::Table;
 use crate::statistics::{mean, median};
-use crate::summary::Place;
+use crate::summary::{Cost, Place, names, shorten};
 
-/// So many peers say what is usual as well as thousands do.
-const MOST_PEERS: usize = 63;
+/// So many hosts say what is usual as well as thousands do.
+const MOST_SAMPLED: usize = 63;
+pub(crate) const UNANNOTATED: &str = "unannotated host time";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -19,76 +19,132 @@ pub(crate) enum Side {
     Device,
 }
 
-pub(crate) struct Cause {
+pub(super) struct Cause {
     pub side: Side,
-    /// The event, its time per step on this host, and on a typical peer.
-    pub event: Option<(String, f64, f64)>,
+    pub event: Option<Suspect>,
 }
 
-/// What a step costs a healthy host.
-pub(crate) struct Usual<'a> {
+/// An event, its time per step on this host and on a typical peer, and the loss that it could explain.
+#[derive(Clone)]
+pub(super) struct Suspect {
+    pub name: String,
+    pub place: Place,
+    pub own_ns: f64,
+    pub usual_ns: f64,
+    pub explains_ns: f64,
+}
+
+impl Cause {
+    pub fn name(&self) -> String {
+        match (&self.event, self.side) {
+            (Some(event), _) => shorten(&event.name),
+            (None, Side::Device) => "device compute".into(),
+            (None, Side::Host) => UNANNOTATED.into(),
+        }
+    }
+}
+
+/// What a step costs a typical one of some hosts.
+pub(super) struct Usual<'a> {
+    /// By step. Empty without hosts.
     compute_ns: Vec<f64>,
-    costs: HashMap<(Place, &'a str), f64>,
+    /// All of it, and the part with the devices idle.
+    costs: HashMap<(Place, &'a str), [f64; 2]>,
+}
+
+pub(super) fn sample(rows: &[usize]) -> Vec<usize> {
+    rows.iter().copied().step_by(rows.len().div_ceil(MOST_SAMPLED).max(1)).collect()
 }
 
 impl<'a> Usual<'a> {
-    pub fn of(hosts: &'a [Host], grid: &Grid, peers: &[usize]) -> Self {
-        let every = peers.len().div_ceil(MOST_PEERS).max(1);
-        let peers: Vec<_> = peers.iter().step_by(every).map(|peer| &grid.rows[*peer]).collect();
-        let mut costs: HashMap<_, Vec<f64>> = HashMap::new();
-        for (index, peer) in peers.iter().enumerate() {
-            for cost in &hosts[peer.host].summary.facts.costs {
-                let all =
-                    costs.entry((cost.place(), cost.name.as_str())).or_insert_with(|| vec![0.0; peers.len()]);
-                all[index] = cost.ns_per_step as f64;
+    pub fn of(table: &Table<'a>, rows: &[usize]) -> Self {
+        let rows = sample(rows);
+        let mut costs: HashMap<_, Vec<[f64; 2]>> = HashMap::new();
+        for (index, row) in rows.iter().enumerate() {
+            for cost in &table.facts(*row).costs {
+                let all = costs
+                    .entry((cost.place(), cost.name.as_str()))
+                    .or_insert_with(|| vec![[0.0; 2]; rows.len()]);
+                all[index] = [cost.ns_per_step as f64, cost.idle_ns_per_step as f64];
             }
         }
-        let compute = |step: usize| median(peers.iter().map(|peer| peer.steps[step].compute_ns as f64));
+        let typical =
+            |all: Vec<[f64; 2]>| [0, 1].map(|part| median(all.iter().map(|ns| ns[part])).unwrap_or(0.0));
+        let compute = |step: usize| median(rows.iter().map(|row| table.cell(*row, step).compute_ns as f64));
         Self {
-            compute_ns: (0..grid.numbers.len()).map(|step| compute(step).unwrap_or(0.0)).collect(),
-            costs: costs.into_iter().map(|(key, all)| (key, median(all).unwrap_or(0.0))).collect(),
+            compute_ns: table.steps().filter_map(compute).collect(),
+            costs: costs.into_iter().map(|(key, all)| (key, typical(all))).collect(),
         }
     }
 
     /// Decides between device and host first: a thread that waits for a slow op is not the cause.
-    pub fn explain(&self, host: &Host, row: &Row, excess_ns: &[f64], lost_ns: f64) -> Cause {
-        let slow_steps = (0..excess_ns.len()).filter(|step| excess_ns[*step] > lost_ns / 2.0);
-        let share =
-            |step: usize| (row.steps[step].compute_ns as f64 - self.compute_ns[step]) / excess_ns[step];
-        let computing = mean(slow_steps.map(|step| share(step).clamp(0.0, 1.0))).unwrap_or(0.0) > 0.5;
-        let event = |place| self.event(host, place, lost_ns);
-        if computing {
-            Cause { side: Side::Device, event: event(Place::Device) }
-        } else {
-            Cause { side: Side::Host, event: event(Place::StepThread).or_else(|| event(Place::OtherThread)) }
-        }
+    pub fn explain(&self, table: &Table, row: usize, steps: &[usize], lost_ns: f64) -> Cause {
+        let computing = |step: &usize| {
+            let usual = table.baseline.get(row).map(|healthy| healthy.compute_ns);
+            let more =
+                table.cell(row, *step).compute_ns as f64 - usual.or(self.compute_ns.get(*step).copied())?;
+            Some((more / table.excess_ns[row][*step].max(1.0)).clamp(0.0, 1.0))
+        };
+        let side =
+            if mean(steps.iter().filter_map(computing)) > Some(0.5) { Side::Device } else { Side::Host };
+        let suspects = table.facts(row).costs.iter().map(|cost| self.suspect(cost, side));
+        Cause { side, event: likeliest(suspects, side, lost_ns) }
     }
 
-    /// Of the events that explain about as much as any, the innermost: its parents only hold it.
-    /// A name that the job chose is preferred to a Python frame, which starts with `$`.
-    fn event(&self, host: &Host, place: Place, lost_ns: f64) -> Option<(String, f64, f64)> {
-        let costs = host.summary.facts.costs.iter().filter(|cost| cost.place() == place);
-        let usual = |name| self.costs.get(&(place, name)).copied().unwrap_or(0.0);
-        let events: Vec<_> =
-            costs.map(|cost| (&cost.name, cost.ns_per_step as f64, usual(cost.name.as_str()))).collect();
-        let most = events.iter().map(|(_, own, usual)| own - usual).fold(0.0, f64::max);
-        // A slow chip slows every op a little, and the one that loses most is still worth naming.
-        let enough = lost_ns * if place == Place::Device { 0.02 } else { 0.3 };
-        let close = events
-            .into_iter()
-            .filter(|(_, own, usual)| own - usual >= enough.max(0.7 * most.min(1.2 * lost_ns)));
-        let rank = |(name, own, usual): &(&String, f64, f64)| {
-            (
-                name.starts_with('$'),
-                is_control_flow(name),
-                if place == Place::Device { usual - own } else { *own },
-            )
+    /// A host event costs the job time only while the devices are idle.
+    pub fn suspect(&self, cost: &Cost, side: Side) -> Suspect {
+        let [usual_ns, usual_idle_ns] =
+            self.costs.get(&(cost.place(), cost.name.as_str())).copied().unwrap_or_default();
+        let own_ns = cost.ns_per_step as f64;
+        let explains_ns = match side {
+            Side::Device => own_ns - usual_ns,
+            Side::Host if names::is_wait(&cost.name) && cost.idle_ns_per_step < cost.ns_per_step / 2 => 0.0,
+            Side::Host => (own_ns - usual_ns).min(cost.idle_ns_per_step as f64 - usual_idle_ns),
         };
-        let best = close.min_by(|a, b| rank(a).partial_cmp(&rank(b)).unwrap_or(std::cmp::Ordering::Equal))?;
-        Some((best.0.clone(), best.1, best.2))
+        Suspect { name: cost.name.clone(), place: cost.place(), own_ns, usual_ns, explains_ns }
+    }
+
+    /// The host event in which the devices of a typical host are idle.
+    pub fn idle_in(&self, lost_ns: f64) -> Option<Suspect> {
+        let suspect = |((place, name), [own_ns, idle_ns]): (&(Place, &str), &[f64; 2])| Suspect {
+            name: (*name).into(),
+            place: *place,
+            own_ns: *own_ns,
+            usual_ns: 0.0,
+            explains_ns: *idle_ns,
+        };
+        likeliest(self.costs.iter().map(suspect), Side::Host, lost_ns)
     }
 }
 
-fn is_control_flow(op: &str) -> bool {
-    matches!(op.split('.').next(), Some("while" | "conditional" | "cond" | "call"))
+/// Of the events that explain about as much as any, the innermost: its parents only hold it.
+/// A name that the job chose is preferred to a Python frame, which starts with `$`.
+pub(super) fn likeliest(
+    suspects: impl Iterator<Item = Suspect>,
+    side: Side,
+    lost_ns: f64,
+) -> Option<Suspect> {
+    // A slow chip slows every op a little, and the one that loses most is still worth naming.
+    let (places, enough): (&[_], _) = match side {
+        Side::Device => (&[Place::Device], 0.02),
+        // An op is idle time only where it waits for a host callback.
+        Side::Host => (&[Place::StepThread, Place::Device, Place::OtherThread], 0.3),
+    };
+    let suspects: Vec<_> = suspects.filter(|suspect| suspect.explains_ns >= enough * lost_ns).collect();
+    let place = places.iter().find(|place| suspects.iter().any(|suspect| suspect.place == **place))?;
+    let there = || suspects.iter().filter(|suspect| suspect.place == *place);
+    let most = there().map(|suspect| suspect.explains_ns).fold(0.0, f64::max);
+    let rank = |suspect: &Suspect| {
+        let size = if side == Side::Device { -suspect.explains_ns } else { suspect.own_ns };
+        (
+            suspect.name.starts_with('$'),
+            names::is_control_flow(&suspect.name),
+            size as i64,
+            suspect.name.clone(),
+        )
+    };
+    there()
+        .filter(|suspect| suspect.explains_ns >= 0.7 * most.min(1.2 * lost_ns))
+        .min_by_key(|s| rank(s))
+        .cloned()
 }

@@ -2,7 +2,19 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
-use crate::summary::{Cost, Facts, Place, Step};
+use crate::summary::{self, Cost, Facts, Marker, Place, Step, StepSource};
+
+fn analysis(hosts: &[Host]) -> Analysis<'_> {
+    Analysis::of(hosts, &Job::default(), &Known::default())
+}
+
+fn finding(hosts: &[Host]) -> String {
+    analysis(hosts).line
+}
+
+fn kinds(hosts: &[Host]) -> Vec<(Kind, String)> {
+    analysis(hosts).findings.into_iter().map(|finding| (finding.kind, finding.hosts.join(" "))).collect()
+}
 
 /// A synchronous job: each step lasts as long as its slowest host needs, and the others wait.
 /// A host needs 100 ms, and what `late` gives for that host and step, which it spends loading.
@@ -22,20 +34,30 @@ fn job(hosts: usize, steps: usize, mut late: impl FnMut(usize, usize) -> f64) ->
                 length_ns: period_ns,
                 period_ns,
                 wait_ns,
-                compute_ns: ns(80.0),
+                compute_ns: ns(98.0),
+                ..Step::default()
             }
         };
-        let loading = ns(20.0) + late.iter().map(|late| late[host]).sum::<u64>() / steps as u64;
+        let loading = ns(2.0) + late.iter().map(|late| late[host]).sum::<u64>() / steps as u64;
         let facts = Facts {
             steps: periods.iter().enumerate().map(step).collect(),
             costs: vec![Cost {
                 name: "load_batch".into(),
                 place: Place::StepThread.into(),
                 ns_per_step: loading,
+                idle_ns_per_step: loading,
+                longest_idle_ns: loading,
             }],
             numbered: true,
             collective_ns: Some(1),
-            ops_until_ns: i64::MAX,
+            source: Some(StepSource::ProgramRuns.into()),
+            marker: Some(Marker::default()),
+            pace: Some(summary::Pace {
+                has_numbers: true,
+                until_ns: end_ns,
+                active_until_ns: end_ns,
+                ..Default::default()
+            }),
             ..Facts::default()
         };
         Host {
@@ -55,8 +77,11 @@ fn jitter(seed: u64) -> impl FnMut() -> f64 {
     move || random.random_range(1e-4..1.0_f64).powf(-0.6) - 1.0
 }
 
+/// The hosts that are named for being late again and again.
 fn slow(hosts: &[Host]) -> Vec<(String, f64)> {
-    let stragglers = Analysis::of(hosts, &[]).stragglers;
+    let mut stragglers = analysis(hosts).stragglers;
+    // The jitter's tail holds true pauses.
+    stragglers.retain(|slow| slow.slow_steps > 1);
     stragglers.into_iter().map(|slow| (slow.host, slow.lost_ms_per_step.round())).collect()
 }
 
@@ -68,7 +93,7 @@ fn only(condition: bool, ms: f64) -> f64 {
 fn the_finding_names_the_host_the_loss_and_the_cause() {
     assert_eq!(
         finding(&job(4, 10, |host, _| only(host == 2, 30.0))),
-        "w2 holds the job up by 30.0 ms of every 132 ms step (23%): load_batch takes 50.0 ms there, 20.0 ms on its peers."
+        "w2 holds the job up by 30.0 ms of every 132 ms step (23%): load_batch takes 32.0 ms there, 2.00 ms on its peers."
     );
 }
 
@@ -86,6 +111,7 @@ fn a_host_that_is_slow_on_some_steps_costs_their_average() {
         let job = job(4, 20, |host, step| only(host == 1 && step % 5 < slow_of_five, 50.0));
         assert_eq!(slow(&job), [("w1".into(), lost)]);
         assert!(finding(&job).contains(&format!("on {} of 20 steps", 4 * slow_of_five)));
+        assert_eq!(kinds(&job), [(if slow_of_five > 2 { Kind::SlowHost } else { Kind::Pause }, "w1".into())]);
     }
 }
 
@@ -97,13 +123,63 @@ fn half_of_2304_hosts_are_named_as_their_slice() {
 }
 
 #[test]
-fn a_pause_of_every_host_or_one_bad_step_blames_nobody() {
-    for job in [
-        job(4, 20, |_, step| only(step % 4 == 0, 80.0)),
-        job(4, 20, |host, step| only(host + step == 0, 500.0)),
-    ] {
-        assert_eq!(Analysis::of(&job, &[]).verdict, Verdict::Healthy);
+fn a_pause_of_every_host_blames_nobody() {
+    assert_eq!(kinds(&job(4, 20, |_, step| only(step % 4 == 0, 80.0))), [(Kind::HostBound, String::new())]);
+}
+
+#[test]
+fn one_long_step_is_a_pause_with_its_host_step_and_length() {
+    let job = job(4, 20, |host, step| only((host, step) == (3, 7), 500.0));
+    assert!(
+        finding(&job).starts_with("w3 pauses the job for 500 ms at step 107 (20% of the time)"),
+        "{}",
+        finding(&job)
+    );
+}
+
+#[test]
+fn hosts_that_take_turns_are_not_named() {
+    for (hosts, every) in [(3, 5), (4, 1), (64, 2)] {
+        let job = job(hosts, 30, |host, step| only(step % every == 0 && step / every % hosts == host, 150.0));
+        assert_eq!(kinds(&job), [(Kind::RotatingPauses, String::new())]);
+        assert!((analysis(&job).findings[0].lost_ms_per_step - 150.0 / every as f64).abs() < 1.0);
     }
+}
+
+#[test]
+fn a_job_may_have_several_findings_whose_shares_do_not_overlap() {
+    let job = job(4, 20, |host, step| only(host == 1, 30.0) + only((host, step) == (2, 9), 2030.0));
+    let shares: Vec<_> = analysis(&job).findings.iter().map(|finding| finding.share).collect();
+
+    assert_eq!(kinds(&job), [(Kind::Pause, "w2".into()), (Kind::SlowHost, "w1".into())]);
+    assert!(
+        (shares[0] - 2000.0 / 4640.0).abs() < 0.01 && (shares[1] - 600.0 / 4640.0).abs() < 0.01,
+        "{shares:?}"
+    );
+    assert!(finding(&job).ends_with("Also: w1 holds the job up by 30.0 ms a step (13%)."));
+}
+
+#[test]
+fn the_loss_is_no_more_than_the_other_hosts_loops_allow() {
+    let mut job = job(4, 10, |host, _| only(host == 2, 50.0));
+    job.iter_mut().for_each(|host| host.summary.facts.pace.as_mut().unwrap().host_need_ns = 132_000_000);
+    assert_eq!(slow(&job), [("w2".into(), 20.0)]);
+}
+
+#[test]
+fn an_unread_host_or_an_unaccounted_window_is_not_healthy() {
+    let hosts = job(4, 20, |_, _| 0.0);
+    let verdict = |unread: &[&str], ms| {
+        let job = Job {
+            unread: unread.iter().map(|name| (*name).into()).collect(),
+            window: Some(Duration::from_millis(ms)),
+        };
+        Analysis::of(&hosts, &job, &Known::default()).verdict
+    };
+    assert_eq!(verdict(&[], 2100), Verdict::Healthy);
+    assert_eq!(verdict(&["w4"], 2100), Verdict::Inconclusive);
+    assert_eq!(verdict(&[], 3000), Verdict::Inconclusive);
+    assert_eq!(verdict(&[], 6000), Verdict::Stalled);
 }
 
 #[test]
@@ -127,12 +203,8 @@ fn a_tenth_of_a_step_is_found_through_the_same_noise() {
 #[test]
 fn too_few_steps_or_too_much_noise_is_not_called_healthy() {
     let mut jitter = jitter(4);
-    for job in [
-        job(4, 2, |host, _| only(host == 1, 50.0)),
-        job(4, 6, |_, _| 60.0 * jitter()),
-        job(1, 9, |_, _| 0.0),
-        vec![],
-    ] {
+    assert_ne!(analysis(&job(4, 6, |_, _| 60.0 * jitter())).verdict, Verdict::Healthy);
+    for job in [job(4, 2, |host, _| only(host == 1, 50.0)), job(1, 9, |_, _| 0.0), vec![]] {
         assert!(finding(&job).starts_with("Cannot tell"), "{}", finding(&job));
     }
 }
@@ -143,7 +215,7 @@ fn a_host_whose_collectives_went_unrecorded_is_not_blamed() {
     let facts = &mut job[0].summary.facts;
     facts.collective_ns = None;
     facts.steps.iter_mut().for_each(|step| step.wait_ns = 0);
-    assert!(finding(&job).starts_with("No straggler: 3 of 4 hosts"), "{}", finding(&job));
+    assert!(finding(&job).starts_with("Cannot tell whether a host is slow: w0 lacks"), "{}", finding(&job));
 }
 
 #[test]
@@ -156,5 +228,5 @@ fn steps_without_shared_numbers_are_matched_by_time() {
         facts.steps.iter_mut().zip(0..).for_each(|(step, number)| step.number = number);
     }
     assert_eq!(slow(&job), [("w1".into(), 20.0)]);
-    assert_eq!(Analysis::of(&job, &[]).grid.numbers.len(), 17);
+    assert_eq!(analysis(&job).grid.numbers.len(), 17);
 }

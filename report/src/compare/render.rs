@@ -11,9 +11,13 @@ impl fmt::Display for Comparison {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let (verdict, detail) = self.headline();
         writeln!(out, "{verdict}: {detail}")?;
+        self.cause.iter().try_for_each(|cause| writeln!(out, "Cause: {}.", clip(cause, 300)))?;
         self.tables().iter().try_for_each(|table| out.write_str(&table.text()))?;
         writeln!(out, "\n{}", clip(&self.finding, 300))?;
-        self.unreadable.iter().try_for_each(|file| writeln!(out, "note: {file}"))
+        self.unreadable
+            .iter()
+            .chain(&self.notes)
+            .try_for_each(|note| writeln!(out, "note: {}", clip(note, 900)))
     }
 }
 
@@ -23,7 +27,12 @@ impl Comparison {
         let tables: String = self.tables().iter().map(Table::markdown).collect();
         let unreadable: String =
             self.unreadable.iter().map(|file| format!("\nNot read: {}\n", code(file))).collect();
-        format!("**{verdict}:** {detail}\n{tables}\nNew session: {}\n{unreadable}", code(&self.finding))
+        let cause: String = self.cause.iter().map(|cause| format!("\nCause: {}\n", code(cause))).collect();
+        let notes: String = self.notes.iter().map(|note| format!("\nNote: {}\n", code(note))).collect();
+        format!(
+            "**{verdict}:** {detail}\n{cause}{tables}\nNew session: {}\n{unreadable}{notes}",
+            code(&self.finding)
+        )
     }
 
     fn headline(&self) -> (&'static str, String) {
@@ -43,6 +52,13 @@ impl Comparison {
                     change.noise_percent
                 ),
             ),
+            Verdict::WithinThreshold if !self.conclusive => {
+                let noise = self.median.noise_percent.max(self.mean.noise_percent);
+                let reason = format!(
+                    "and the limit is {limit}%, but noise of {noise:.1}% could hide that much; capture more steps"
+                );
+                ("No regression", reason)
+            }
             Verdict::WithinThreshold => ("No regression", format!("and the limit is {limit}%")),
             Verdict::Improvement => ("Improvement", "more than noise".into()),
         };

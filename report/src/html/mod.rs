@@ -22,7 +22,7 @@ const MOST_OPS: usize = 12;
 impl Recording {
     /// Reads a few of the traces a second time, to draw a step of theirs.
     pub async fn html(&self) -> String {
-        let analysis = Analysis::of(&self.hosts, &self.shifts_ns);
+        let analysis = self.analysis();
         let report = self.report_of(&analysis);
         let slow: HashSet<_> = report.stragglers.iter().map(|slow| slow.host.as_str()).collect();
         let timeline = timeline::read(self, &analysis).await;
@@ -50,7 +50,7 @@ impl Recording {
 
     fn heat_map(&self, analysis: &Analysis, slow: &HashSet<&str>) -> String {
         let Some(period) =
-            median(analysis.periods_ns.iter().copied()).filter(|_| !analysis.excess_ns.is_empty())
+            median(analysis.pace.periods_ns.iter().copied()).filter(|_| !analysis.excess_ns.is_empty())
         else {
             return String::new();
         };
@@ -74,9 +74,9 @@ impl Recording {
     fn timeline(&self, timeline: &Timeline, slow: &HashSet<&str>) -> String {
         let block = |block: &Block| {
             let class = match block.role {
-                Role::Collective => "wait",
+                Role::Collective | Role::Barrier => "wait",
                 Role::Compute | Role::Program => "compute",
-                Role::Host => "other",
+                Role::Host | Role::Callback => "other",
             };
             let [left, width] =
                 [block.first, block.samples].map(|samples| 100.0 * samples as f64 / SAMPLES as f64);
@@ -125,6 +125,8 @@ impl Recording {
 fn headline(report: &Report) -> String {
     let (class, verdict) = match report.verdict {
         Verdict::Straggler => ("straggler", count(report.stragglers.len(), "slow host")),
+        Verdict::Stalled => ("straggler", "Stalled".into()),
+        Verdict::Bottleneck => ("straggler", "Bottleneck".into()),
         Verdict::Healthy => ("healthy", "Healthy".into()),
         Verdict::Inconclusive => ("inconclusive", "Too little evidence".into()),
     };

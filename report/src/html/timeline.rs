@@ -43,7 +43,7 @@ pub(super) async fn read(recording: &Recording, analysis: &Analysis<'_>) -> Opti
     let (grid, column) = (&analysis.grid, typical_step(analysis)?);
     let steps: Vec<_> =
         shown_rows(analysis).map(|row| (grid.rows[row].host, grid.rows[row].steps[column])).collect();
-    let ends = steps.iter().map(|(host, step)| step.end_ns.saturating_add(recording.shifts_ns[*host]));
+    let ends = steps.iter().map(|(host, step)| step.end_ns.saturating_add(recording.hosts[*host].shift_ns));
     let (first_end, last_end) = (ends.clone().min()?, ends.clone().max()?);
     let longest = steps.iter().map(|(_, step)| step.period_ns).max()?;
     let ends_aligned = last_end.abs_diff(first_end) > longest / 2;
@@ -74,8 +74,8 @@ fn typical_step(analysis: &Analysis) -> Option<usize> {
     });
     let steps = (0..analysis.grid.numbers.len())
         .filter(|step| worst.is_none_or(|(excess, lost)| excess[*step] >= 0.9 * lost));
-    let usual = median(steps.clone().map(|step| analysis.periods_ns[step]))?;
-    steps.min_by_key(|step| (analysis.periods_ns[*step] - usual).abs() as u64)
+    let usual = median(steps.clone().map(|step| analysis.pace.periods_ns[step]))?;
+    steps.min_by_key(|step| (analysis.pace.periods_ns[*step] - usual).abs() as u64)
 }
 
 /// The worst hosts, and healthy ones from across the job.
@@ -99,7 +99,7 @@ fn lanes(
     marker: Option<&Marker>,
 ) -> Result<Lanes, Error> {
     let (mut trace, layout) = open(file)?;
-    let mut scanner = Scanner::new(&layout);
+    let mut scanner = Scanner::new(&mut trace, &layout)?;
     let blank = || Lane { from_ns, length_ns, samples: vec![[None; 2]; SAMPLES] };
     let (mut lanes, mut devices) = (Lanes::default(), Vec::new());
     for plane in layout.planes.iter().filter(|plane| is_host(plane) || accelerator(plane).is_some()) {

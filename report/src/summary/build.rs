@@ -1,25 +1,93 @@
 //! Makes a summary in two passes: the steps first, then what lies within them.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
 use std::io::{Read, Seek};
 
 use prost::Message;
-use sliceprof_logdir::events::{Error, Layout, Plane, Trace};
+use sliceprof_logdir::events::{Error, Layout, Trace};
 
+use super::hlo::{self, Collectives};
 use super::names::shorten;
+use super::sample::{runs_of, sample};
 use super::scan::{Scanner, accelerator};
-use super::track::{Totals, Track};
-use super::{Device, Facts, LARGEST_ENCODING, Step, StepSource, Summary, steps};
-use crate::statistics::median;
+use super::steps::Loop;
+use super::survey::{Program, Survey};
+use super::totals::Totals;
+use super::track::{Running, Track};
+use super::{Device, Facts, LARGEST_ENCODING, MOST_RUNS, RoleHints, Step, Summary};
 
 const MOST_STEPS: usize = 512;
 const MOST_OPS: usize = 64;
+const MOST_PROGRAMS: usize = 8;
 
 /// Reads one XSpace file. Memory grows with the number of distinct names in it, not of events.
 pub fn summarize(trace: impl Read + Seek) -> Result<Summary, Error> {
+    summarize_loop(trace, None)
+}
+
+/// As [`summarize`], for the loop whose step marker or main program has this name.
+pub fn summarize_loop(trace: impl Read + Seek, step_name: Option<&str>) -> Result<Summary, Error> {
     let (mut trace, layout) = open(trace)?;
-    read(&mut trace, layout)
+    let mut scanner = Scanner::new(&mut trace, &layout)?;
+    let [start, stop] = session_times(&mut trace, &layout)?;
+    let recorded_ns =
+        stop.zip(start).map_or(0, |(stop, start)| stop.saturating_sub(start).max(0).unsigned_abs());
+    let survey = Survey::of(&mut trace, &layout, scanner.device)?;
+    let mut main = Loop::of(&survey, step_name, recorded_ns);
+
+    let mut facts = Facts {
+        device: scanner.device.into(),
+        start_time_ns: start,
+        first_line_ns: first_line(&layout),
+        hostname: layout.hostnames.first().map(|name| shorten(name)),
+        warnings: layout.warnings.iter().take(3).map(|warning| shorten(warning)).collect(),
+        source: main.source.map(Into::into),
+        numbered: main.numbered,
+        marker: main.marker.clone(),
+        role: Some(role(&survey, &main)),
+        ..Facts::default()
+    };
+    if survey.overflow_ns.is_some() {
+        facts
+            .warnings
+            .push("too many runs or markers: later steps were not read; use a shorter window".into());
+    }
+    let has_run_ids = main.pace.has_run_ids;
+    let key = |step: &Step| if has_run_ids { step.run_id } else { step.number };
+    let mut kept = main.steps.clone();
+    main.pace.long_steps = sample(&mut kept, MOST_STEPS, key);
+
+    let totals = measure(&mut trace, &layout, &mut scanner, &survey, &main, &kept)?;
+    if let Some(recorded) = totals.recorded_part() {
+        main.steps.retain(|step| recorded.start <= step.begin_ns() && step.end_ns <= recorded.end);
+        (main.pace.from_ns, main.pace.until_ns) = (recorded.start, recorded.end);
+        main.pace.partly_traced = true;
+    }
+    let collectives = match main.main.filter(|_| totals.has_transfers()) {
+        Some((_, program)) => Collectives::read(&mut trace, &layout, program.id)?,
+        None => Collectives::default(),
+    };
+    totals.write(&collectives, &mut facts);
+
+    let mut numbers: Vec<_> = main.steps.iter().map(|step| step.number).collect();
+    numbers.sort_unstable();
+    numbers.dedup();
+    facts.runs = runs_of(&numbers).take(MOST_RUNS).flatten().collect();
+    facts.step_count = main.steps.len() as u64;
+    facts.period_ns = main.period_ns();
+    facts.pace = Some(main.pace);
+    facts.events = scanner.events;
+    facts.ops = scanner.activities.into_iter().filter(|op| op.occurrences > 0).collect();
+    facts.ops.sort_by_key(|op| Reverse(op.self_ps));
+    facts.ops.truncate(MOST_OPS);
+    facts.ops.shrink_to_fit();
+    while facts.encoded_len() >= LARGEST_ENCODING {
+        let kept = facts.steps.len() * 3 / 4;
+        sample(&mut facts.steps, kept, key);
+        facts.ops.truncate(facts.ops.len() * 3 / 4);
+        facts.costs.truncate(facts.costs.len() * 3 / 4);
+    }
+    Ok(Summary::new(facts))
 }
 
 /// Protobuf takes an empty file, and some text, for a message with no fields.
@@ -31,43 +99,60 @@ pub(crate) fn open<'a>(file: impl Read + Seek + 'a) -> Result<(Trace<'a>, Layout
     }
 }
 
-fn read(trace: &mut Trace, layout: Layout) -> Result<Summary, Error> {
-    let mut scanner = Scanner::new(&layout);
-    let mut facts = Facts {
-        device: scanner.device.into(),
-        start_time_ns: start_time(trace, &layout)?,
-        first_line_ns: first_line(&layout),
-        hostname: layout.hostnames.first().map(|name| shorten(name)),
-        warnings: layout.warnings.iter().take(3).map(|warning| shorten(warning)).collect(),
-        ..Facts::default()
-    };
-    let devices: Vec<_> = layout.planes.iter().filter(|plane| accelerator(plane).is_some()).collect();
-    let (host_steps, device_steps) = find_steps(trace, &layout, &devices, &mut facts)?;
-
-    let mut totals = Totals::default();
-    for (plane, steps) in devices.into_iter().zip(device_steps) {
-        let mut track = Track::new(steps, scanner.device, None);
+/// The second pass: where the time of each of these steps went.
+fn measure(
+    trace: &mut Trace,
+    layout: &Layout,
+    scanner: &mut Scanner,
+    survey: &Survey,
+    main: &Loop,
+    steps: &[Step],
+) -> Result<Totals, Error> {
+    let mut totals = Totals::new(steps, main.main.map(|(_, program)| program.id));
+    let accelerators = layout.planes.iter().filter(|plane| accelerator(plane).is_some());
+    for (plane, runs) in accelerators.zip(&survey.devices) {
+        let mut track = Track::new(steps, scanner.device, None, None);
+        let mut id = None;
+        if scanner.device == Device::Tpu {
+            track.add_runs(&Running::of(&runs.programs));
+            id = hlo::tpu_device_id(trace, plane)?;
+        }
         scanner.plane(trace, plane, &mut |line, span| track.add(line.id, span))?;
-        totals.add_device(track, &scanner.activities);
+        totals.add_device(&track, id, &scanner.activities);
+        totals.add_costs(&track, &scanner.activities, None);
     }
-    let mut track = Track::new(host_steps, Device::Cpu, facts.marker.as_ref());
+
+    let running = main.main.map(|(device, _)| Running::of(&survey.devices[device].programs));
+    let mut track = Track::new(steps, Device::Cpu, main.marker.as_ref(), running.as_ref());
+    let is_cpu = scanner.device == Device::Cpu;
+    if let Some(running) = running.as_ref().filter(|_| is_cpu) {
+        track.add_runs(running);
+    }
     for plane in layout.planes.iter().filter(|plane| accelerator(plane).is_none()) {
         scanner.plane(trace, plane, &mut |line, span| track.add(line.id, span))?;
     }
-    totals.add_host(track, &scanner.activities);
-    totals.write(&mut facts);
-
-    facts.events = scanner.events;
-    facts.ops = scanner.activities.into_iter().filter(|op| op.occurrences > 0).collect();
-    facts.ops.sort_by_key(|op| Reverse(op.self_ps));
-    facts.ops.truncate(MOST_OPS);
-    while facts.encoded_len() >= LARGEST_ENCODING {
-        let kept = facts.steps.len() * 3 / 4;
-        steps::sample(&mut facts.steps, kept, facts.numbered);
-        facts.ops.truncate(facts.ops.len() * 3 / 4);
-        facts.costs.truncate(facts.costs.len() * 3 / 4);
+    if is_cpu {
+        // The ops of several CPU devices are taken together, and so belong to no one replica group.
+        let id = survey.cpu_devices.first().copied().filter(|_| survey.cpu_devices.len() == 1);
+        totals.add_device(&track, id, &scanner.activities);
     }
-    Ok(Summary::new(facts))
+    totals.add_barriers(&track);
+    let marker = main.marker.as_ref().map(|marker| marker.name.as_str());
+    totals.add_costs(&track, &scanner.activities, marker);
+    Ok(totals)
+}
+
+fn role(survey: &Survey, main: &Loop) -> RoleHints {
+    let Some((device, main)) = main.main else { return RoleHints::default() };
+    let mut programs: Vec<&Program> = survey.devices[device].programs.iter().collect();
+    programs.sort_by_key(|program| (program.name != main.name, Reverse(program.compute_ns() as u64)));
+    let runs_it = |programs: &[Program]| programs.iter().any(|program| program.name == main.name);
+    let accelerators = survey.devices.iter().filter(|device| runs_it(&device.programs)).count();
+    RoleHints {
+        programs: programs.iter().take(MOST_PROGRAMS).map(|program| program.name.clone()).collect(),
+        local_devices: accelerators.max(survey.cpu_devices.len()) as u32,
+        ..RoleHints::default()
+    }
 }
 
 /// The earliest timestamp of a line. Zero stands for none, which is what an empty line has.
@@ -78,79 +163,16 @@ pub(crate) fn first_line(layout: &Layout) -> i64 {
 
 /// When the trace began, in Unix nanoseconds on the host's own clock.
 pub(crate) fn start_time(trace: &mut Trace, layout: &Layout) -> Result<Option<i64>, Error> {
+    Ok(session_times(trace, layout)?[0])
+}
+
+fn session_times(trace: &mut Trace, layout: &Layout) -> Result<[Option<i64>; 2], Error> {
     let Some(plane) = layout.planes.iter().find(|plane| plane.name == "Task Environment") else {
-        return Ok(None);
+        return Ok([None; 2]);
     };
-    let id = trace.stat_names(plane)?.id_of("profile_start_time");
-    Ok(plane.stats().find(|stat| Some(stat.id) == id).and_then(|stat| stat.value.integer()))
-}
-
-/// The steps to measure on the host, and on each device. A device runs behind the thread that feeds
-/// it, so its own steps are preferred to the host's markers.
-fn find_steps(
-    trace: &mut Trace,
-    layout: &Layout,
-    devices: &[&Plane],
-    facts: &mut Facts,
-) -> Result<(Vec<Step>, Vec<Vec<Step>>), Error> {
-    let (marker, marked) = steps::on_host(trace, &layout.planes)?.unzip();
-    let marked = marked.unwrap_or_default();
-    facts.marker = marker;
-
-    let mut source = StepSource::DeviceSteps;
-    let mut own =
-        devices.iter().map(|plane| steps::on_device(trace, plane)).collect::<Result<Vec<_>, _>>()?;
-    if own.iter().all(Vec::is_empty) && marked.is_empty() {
-        source = StepSource::ProgramRuns;
-        own = devices.iter().map(|plane| steps::program_runs(trace, plane)).collect::<Result<_, _>>()?;
-    }
-    let mut leading = match own.iter().max_by_key(|steps| steps.len()) {
-        Some(steps) if !steps.is_empty() => steps.clone(),
-        _ => {
-            source = StepSource::HostMarkers;
-            marked.clone()
-        }
-    };
-    let Some(first) = leading.first() else { return Ok((Vec::new(), own)) };
-
-    // A device that counts from 0 or 1 counts from the start of the trace, not of the job.
-    let rising = leading.is_sorted_by(|a, b| a.number < b.number);
-    facts.numbered = rising && (source == StepSource::HostMarkers || first.number > 2);
-    facts.source = Some(source.into());
-    facts.step_count = leading.len() as u64;
-    if leading.len() >= steps::MOST_MARKERS {
-        facts.warnings.push(format!("only the first {} steps were read", steps::MOST_MARKERS));
-    }
-    let whole = if marked.is_empty() && facts.numbered { &leading } else { &marked };
-    facts.runs = steps::runs(whole);
-    facts.period_ns = median(whole.iter().map(|step| step.period_ns as f64)).unwrap_or(0.0) as u64;
-
-    let by_number = rising && source != StepSource::ProgramRuns;
-    if !rising {
-        leading.iter_mut().zip(0..).for_each(|(step, number)| step.number = number);
-    }
-    for steps in &mut own {
-        if source == StepSource::HostMarkers {
-            steps.clone_from(&leading);
-        } else if !by_number {
-            number_like(&leading, steps);
-        }
-    }
-    steps::sample(&mut leading, MOST_STEPS, facts.numbered);
-    let kept: BTreeSet<_> = leading.iter().map(|step| step.number).collect();
-    for steps in &mut own {
-        steps.retain(|step| kept.contains(&step.number));
-        steps.truncate(MOST_STEPS);
-        steps.shrink_to_fit();
-    }
-    Ok((leading, own))
-}
-
-/// Gives each step the number of the leading step that its middle falls in.
-fn number_like(leading: &[Step], steps: &mut [Step]) {
-    for step in steps {
-        let middle = step.end_ns.saturating_sub_unsigned(step.length_ns / 2);
-        step.number =
-            leading.get(leading.partition_point(|lead| lead.end_ns < middle)).map_or(-1, |lead| lead.number);
-    }
+    let names = trace.stat_names(plane)?;
+    Ok(["profile_start_time", "profile_stop_time"].map(|name| {
+        let id = names.id_of(name);
+        plane.stats().find(|stat| Some(stat.id) == id).and_then(|stat| stat.value.integer())
+    }))
 }

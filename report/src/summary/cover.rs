@@ -62,6 +62,8 @@ impl Watermark {
 }
 
 pub(super) struct Cover {
+    steps: usize,
+    /// Empty until there is a span.
     bins: Vec<[u64; BINS as usize]>,
     watermark: Watermark,
     /// Within steps or not, and summed over lines.
@@ -70,13 +72,14 @@ pub(super) struct Cover {
 
 impl Cover {
     pub fn new(steps: usize) -> Self {
-        Self { bins: vec![[0; BINS as usize]; steps], watermark: Watermark::NONE, total_ns: 0 }
+        Self { steps, bins: Vec::new(), watermark: Watermark::NONE, total_ns: 0 }
     }
 
     #[inline]
     pub fn add(&mut self, windows: &mut Windows, start: i64, end: i64) {
         let Some(start) = self.watermark.advance(start, end) else { return };
         self.total_ns = self.total_ns.saturating_add(end.abs_diff(start));
+        self.bins.resize(self.steps, [0; BINS as usize]);
         windows.split(start, end, |index, step, mut from, to| {
             let width = step.period_ns.div_ceil(BINS);
             let mut edge = from - from % width;
@@ -92,6 +95,6 @@ impl Cover {
     }
 
     pub fn of(&self, step: usize) -> u64 {
-        self.bins[step].iter().fold(0, |sum, bin| sum.saturating_add(*bin))
+        self.bins.get(step).into_iter().flatten().fold(0, |sum, bin| sum.saturating_add(*bin))
     }
 }

@@ -1,24 +1,35 @@
 //! What one trace comes down to: a few kilobytes that travel in its place.
+//!
+//! A trace is read twice. The `survey` finds program runs, launches and markers, from which `steps` makes
+//! the steps. The `scan` then tells what kind of time each event is, and `track` adds it up by step.
 
 mod build;
 mod cover;
-#[allow(dead_code)]
+mod facts;
 mod hlo;
-mod names;
+pub(crate) mod names;
+mod sample;
 pub(crate) mod scan;
 mod steps;
+mod survey;
 #[cfg(test)]
 mod tests;
+mod totals;
 mod track;
 
 use std::ops::RangeInclusive;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-pub use build::summarize;
 pub(crate) use build::{first_line, open, start_time};
+pub use build::{summarize, summarize_loop};
+pub(crate) use facts::*;
 pub(crate) use names::{shorten, step_name};
 use prost::Message;
-use serde::{Deserialize, Serialize};
+pub(crate) use sample::{is_long, runs_of};
+pub(crate) use totals::{MOST_DEVICE_COSTS, MOST_TRANSFERS};
+
+use crate::statistics::{mean, median};
 
 /// The first byte of an encoded summary. Adding a field does not change it.
 const FORMAT: u8 = 1;
@@ -33,17 +44,20 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub(crate) fn new(facts: Facts) -> Self {
+    pub(crate) fn new(mut facts: Facts) -> Self {
+        if facts.pace.is_none() {
+            facts.upgrade();
+        }
         let runs = facts.runs.chunks_exact(2).take(MOST_RUNS);
         Self { whole_steps: runs.map(|run| run[0]..=run[1]).collect(), facts }
     }
 
-    /// Sorted runs of the job's own step numbers that the trace holds whole.
+    /// Sorted runs of the numbers of the steps that the trace holds whole. Without markers they count from 0.
     pub fn whole_steps(&self) -> &[RangeInclusive<i64>] {
         &self.whole_steps
     }
 
-    /// The typical time from the start of one of those steps to the start of the next.
+    /// The step time to size a window by, if the trace shows enough of the job's main loop.
     pub fn step_period(&self) -> Option<Duration> {
         (self.facts.period_ns > 0).then(|| Duration::from_nanos(self.facts.period_ns))
     }
@@ -63,145 +77,46 @@ impl Summary {
     }
 }
 
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct Facts {
-    #[prost(enumeration = "Device", tag = "1")]
-    pub device: i32,
-    #[prost(enumeration = "StepSource", optional, tag = "2")]
-    pub source: Option<i32>,
-    /// Whether step numbers are the job's own, and so mean the same on every host.
-    #[prost(bool, tag = "3")]
-    pub numbered: bool,
-    /// In order of time. A sample, when there are fewer than `step_count`.
-    #[prost(message, repeated, tag = "4")]
-    pub steps: Vec<Step>,
-    #[prost(uint64, tag = "5")]
-    pub step_count: u64,
-    /// The first and last number of each run of whole steps.
-    #[prost(sint64, repeated, tag = "6")]
-    pub runs: Vec<i64>,
-    #[prost(uint64, tag = "7")]
-    pub period_ns: u64,
-    /// Largest first.
-    #[prost(message, repeated, tag = "8")]
-    pub ops: Vec<Op>,
-    /// Largest first.
-    #[prost(message, repeated, tag = "9")]
-    pub costs: Vec<Cost>,
-    #[prost(uint64, tag = "10")]
-    pub events: u64,
-    /// Time in collectives over the whole trace; unset when it shows none.
-    #[prost(uint64, optional, tag = "11")]
-    pub collective_ns: Option<u64>,
-    /// When the last op ended. Device buffers fill up, and later steps then only look idle.
-    #[prost(sint64, tag = "12")]
-    pub ops_until_ns: i64,
-    /// Unix time on the host's own clock.
-    #[prost(sint64, optional, tag = "13")]
-    pub start_time_ns: Option<i64>,
-    #[prost(string, optional, tag = "14")]
-    pub hostname: Option<String>,
-    #[prost(string, repeated, tag = "15")]
-    pub warnings: Vec<String>,
-    #[prost(message, optional, tag = "16")]
-    pub marker: Option<Marker>,
-    /// The earliest timestamp of a line.
-    #[prost(sint64, tag = "17")]
-    pub first_line_ns: i64,
-}
-
-#[derive(Clone, Copy, PartialEq, Message)]
-pub(crate) struct Step {
-    #[prost(sint64, tag = "1")]
-    pub number: i64,
-    #[prost(sint64, tag = "2")]
-    pub end_ns: i64,
-    /// The length of the step's marker.
-    #[prost(uint64, tag = "3")]
-    pub length_ns: u64,
-    /// From the end of the step before to the end of this one. Wait and compute lie within it.
-    #[prost(uint64, tag = "4")]
-    pub period_ns: u64,
-    #[prost(uint64, tag = "5")]
-    pub wait_ns: u64,
-    #[prost(uint64, tag = "6")]
-    pub compute_ns: u64,
-}
-
-impl Step {
-    pub fn begin_ns(&self) -> i64 {
-        self.end_ns.saturating_sub_unsigned(self.period_ns)
+impl Facts {
+    pub fn pace(&self) -> &Pace {
+        static NONE: LazyLock<Pace> = LazyLock::new(Pace::default);
+        self.pace.as_ref().unwrap_or(&NONE)
     }
 
-    /// The time that the host needed for itself, which is what its peers wait for.
-    pub fn busy_ns(&self) -> u64 {
-        self.period_ns.saturating_sub(self.wait_ns)
+    pub fn role(&self) -> &RoleHints {
+        static NONE: LazyLock<RoleHints> = LazyLock::new(RoleHints::default);
+        self.role.as_ref().unwrap_or(&NONE)
     }
-}
 
-/// The annotation that marks steps on the host, and the thread that it is on.
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct Marker {
-    #[prost(string, tag = "1")]
-    pub name: String,
-    #[prost(sint64, tag = "2")]
-    pub line_id: i64,
-}
+    /// The name of the loop's marker, or else of its main program.
+    pub fn loop_name(&self) -> Option<&str> {
+        let names = self.marker.iter().map(|marker| &marker.name).chain([&self.pace().program]);
+        names.map(String::as_str).find(|name| !name.is_empty())
+    }
 
-/// An HLO op over the whole trace and all devices, as XProf counts it.
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct Op {
-    #[prost(string, tag = "1")]
-    pub name: String,
-    #[prost(string, tag = "2")]
-    pub module: String,
-    #[prost(uint64, tag = "3")]
-    pub program: u64,
-    #[prost(uint64, tag = "4")]
-    pub self_ps: u64,
-    #[prost(uint64, tag = "5")]
-    pub occurrences: u64,
-}
-
-/// The time that a step spends in events of one name, their children included.
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct Cost {
-    #[prost(string, tag = "1")]
-    pub name: String,
-    #[prost(enumeration = "Place", tag = "2")]
-    pub place: i32,
-    #[prost(uint64, tag = "3")]
-    pub ns_per_step: u64,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Device {
-    Cpu = 0,
-    Gpu = 1,
-    Tpu = 2,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum StepSource {
-    /// `StepTraceAnnotation` and its like.
-    HostMarkers = 0,
-    /// A device's `Steps` line.
-    DeviceSteps = 1,
-    /// The runs of the program that takes most of a device's time.
-    ProgramRuns = 2,
-}
-
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Enumeration, Serialize, Deserialize,
-)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Place {
-    /// An op or a kernel that is not a collective.
-    Device = 0,
-    Collective = 1,
-    /// The thread that marks the steps.
-    StepThread = 2,
-    OtherThread = 3,
+    /// An agent of the first release takes markers for steps. That is true only where they fill the time,
+    /// evenly, and so hold the wait for the device.
+    fn upgrade(&mut self) {
+        if self.collective_ns.is_some() {
+            let until = self.ops_until_ns;
+            self.steps.retain(|step| step.begin_ns() < until);
+        }
+        let length = median(self.steps.iter().map(|step| step.length_ns as f64));
+        let period = mean(self.steps.iter().map(|step| step.period_ns as f64));
+        if self.source() != StepSource::ProgramRuns && length.zip(period).is_some_and(|(l, p)| l < p / 2.0) {
+            (self.steps, self.runs, self.step_count, self.period_ns) = (Vec::new(), Vec::new(), 0, 0);
+            self.warnings.push("an older agent timed only the dispatch; run `sliceprof report`".into());
+        }
+        self.costs.iter_mut().for_each(|cost| cost.idle_ns_per_step = cost.ns_per_step);
+        let from_ns = self.steps.first().map_or(0, Step::begin_ns);
+        let until_ns = self.steps.last().map_or(0, |step| step.end_ns);
+        self.pace = Some(Pace {
+            has_numbers: self.numbered,
+            from_ns,
+            until_ns,
+            active_from_ns: from_ns,
+            active_until_ns: until_ns.max(self.ops_until_ns),
+            ..Pace::default()
+        });
+    }
 }

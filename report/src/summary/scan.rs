@@ -31,6 +31,10 @@ pub(crate) enum Role {
     Collective,
     /// A program is running on the CPU, in whichever op.
     Program,
+    /// An op in which the device waits for its own host.
+    Callback,
+    /// A host thread waits for the other hosts.
+    Barrier,
     Host,
 }
 
@@ -59,6 +63,8 @@ struct Kind {
     name: String,
     program: u64,
     collective: bool,
+    callback: bool,
+    barrier: bool,
     noise: bool,
     program_run: bool,
     /// Cleared once an event of this kind has had stats and named no op in them.
@@ -74,12 +80,21 @@ pub(crate) struct Scanner {
     pub activities: Vec<Op>,
     pub events: u64,
     index: HashMap<(Option<u64>, String), usize>,
+    is_multislice: bool,
 }
 
 impl Scanner {
-    pub fn new(layout: &Layout) -> Self {
+    pub fn new(trace: &mut Trace, layout: &Layout) -> Result<Self, Error> {
         let device = layout.planes.iter().find_map(accelerator).unwrap_or(Device::Cpu);
-        Self { device, activities: Vec::new(), events: 0, index: HashMap::new() }
+        let mut is_multislice = false;
+        for plane in
+            layout.planes.iter().filter(|plane| device == Device::Tpu && accelerator(plane).is_none())
+        {
+            if !plane.lines.is_empty() {
+                trace.event_metadata(plane, |kind| is_multislice |= kind.name.starts_with("MegaScale:"))?;
+            }
+        }
+        Ok(Self { device, activities: Vec::new(), events: 0, index: HashMap::new(), is_multislice })
     }
 
     /// Gives `visit` the spans of a plane, line after line, and adds its ops to their totals.
@@ -97,7 +112,10 @@ impl Scanner {
         let op_stats = ["hlo_op", "hlo_module", "program_id"].map(|name| stats.id_of(name));
         let device_clock = ["device_offset_ps", "device_duration_ps"].map(|name| stats.id_of(name));
         let shared = ["hlo_category", "program_id"].map(|name| stats.id_of(name));
-        let kinds = trace.event_metadata(plane, |metadata| Kind::new(metadata, device, shared, &stats))?;
+        let kinds = trace.event_metadata(plane, |metadata| match device {
+            Some(Device::Tpu) => Kind::on_tpu(metadata, shared, &stats, self.is_multislice),
+            _ => Kind::elsewhere(metadata, device),
+        })?;
         let unnamed = Kind::named("(unnamed)".into());
 
         for line in &plane.lines {
@@ -137,7 +155,11 @@ impl Scanner {
                     self.count_nested(activity, &event, device_clock, &mut open);
                 }
                 let role = match reading {
+                    _ if kind.callback => Role::Callback,
+                    // Beside an accelerator, the host waits in a collective only while the device is idle.
+                    Reading::Threads if collective && self.device != Device::Cpu => Role::Barrier,
                     _ if collective => Role::Collective,
+                    Reading::Threads if op.is_none() && kind.barrier => Role::Barrier,
                     Reading::Threads if kind.program_run && self.device == Device::Cpu => Role::Program,
                     Reading::Threads if op.is_none() => Role::Host,
                     _ => Role::Compute,
@@ -243,6 +265,8 @@ impl Kind {
         Self {
             program: 0,
             collective: names::is_collective_event(&name),
+            callback: false,
+            barrier: false,
             noise: names::is_noise(&name),
             program_run: names::is_program_run(&name),
             may_be_op: Cell::new(true),
@@ -252,28 +276,31 @@ impl Kind {
         }
     }
 
-    fn new(
+    fn elsewhere(metadata: &EventMetadata, device: Option<Device>) -> Self {
+        let mut kind = Self::named(shorten(&metadata.name));
+        kind.collective |= device.is_some() && names::is_collective_kernel(&kind.name);
+        kind.barrier = device.is_none() && names::is_barrier(&kind.name);
+        kind
+    }
+
+    fn on_tpu(
         metadata: &EventMetadata,
-        device: Option<Device>,
         shared: [Option<i64>; 2],
         stats: &IdMap<String>,
+        is_multislice: bool,
     ) -> Self {
-        if device != Some(Device::Tpu) {
-            let mut kind = Self::named(shorten(&metadata.name));
-            kind.collective |= device.is_some() && names::is_collective_kernel(&kind.name);
-            return kind;
-        }
         let [category, program] = metadata.stats.pick(shared);
         let mut kind = Self::named(shorten(names::instruction(&metadata.name)));
         kind.program = program.and_then(Value::integer).unwrap_or(0).cast_unsigned();
-        let category = category.and_then(|category| text(category, stats));
-        kind.collective |=
-            names::is_collective_op(&kind.name) || category.is_some_and(names::is_collective_op);
+        let category = category.and_then(|category| text(category, stats)).unwrap_or("");
+        kind.callback = names::waits_for_host(&metadata.name, category, is_multislice);
+        kind.collective |= names::is_collective_op(&kind.name)
+            || names::is_collective_op(category.trim_start_matches("host "));
         kind
     }
 }
 
-fn text<'a>(value: Value<'a>, stats: &'a IdMap<String>) -> Option<&'a str> {
+pub(super) fn text<'a>(value: Value<'a>, stats: &'a IdMap<String>) -> Option<&'a str> {
     match value {
         Value::Text(text) => str::from_utf8(text).ok(),
         Value::Ref(id) => stats.get(id).map(String::as_str),

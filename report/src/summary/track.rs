@@ -1,157 +1,205 @@
-//! Adds spans up, step by step and name by name.
-
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+//! Adds the spans of one device, or of the host's threads, up by step and by name.
 
 use super::cover::{Cover, Watermark, Windows};
-use super::names::step_name;
 use super::scan::{Role, Span};
-use super::{Cost, Device, Facts, Marker, Op, Place, Step};
+use super::survey::Program;
+use super::{Device, Marker, Place, Step};
+use crate::statistics::quantile;
 
-/// How many names are kept, in the order of [`Place`].
-const MOST_COSTS: [(Place, usize); 4] =
-    [(Place::Device, 40), (Place::Collective, 8), (Place::StepThread, 16), (Place::OtherThread, 16)];
+/// So many calls of a collective tell how short it can be.
+const MOST_DURATIONS: usize = 128;
+/// Shorter host events are too many to look up, and too small to be a cause.
+const SHORTEST_CAUSE_NS: u64 = 10_000;
 
-/// The time of one device, or of the host's threads, step by step.
 pub(super) struct Track<'a> {
     windows: Windows,
-    wait: Cover,
-    /// A GPU computes during collectives, on other streams. Elsewhere this covers collectives too,
-    /// as an op may hold them in its body, and the wait is taken off afterwards.
-    work: Cover,
+    collectives: Cover,
+    /// Every op, of whichever sort. An op may hold collectives in its body.
+    ops: Cover,
+    /// On a GPU, the kernels that compute, which run beside collectives. Elsewhere, the waits for the host.
+    apart: Cover,
+    barriers: Cover,
     overlaps: bool,
     marker: Option<&'a Marker>,
-    /// By activity, then by [`Place`].
-    costs: Vec<(Watermark, [u64; 4])>,
-    has_collectives: bool,
-    ops_until_ns: Option<i64>,
+    running: Option<&'a Running>,
+    /// By activity.
+    pub costs: Vec<Tally>,
+    /// For each step, whether it has a collective, and whether it has another op.
+    pub recorded: Vec<[bool; 2]>,
+    pub has_collectives: bool,
+    pub ops_until_ns: Option<i64>,
+}
+
+/// The time of one activity in the steps that hold no other loop.
+#[derive(Clone)]
+pub(super) struct Tally {
+    watermark: Watermark,
+    /// By [`Place`]: all of it, and the part with the devices idle.
+    pub ns: [[u64; 2]; 4],
+    pub longest_idle_ns: u64,
+    /// Of a collective.
+    pub calls: u64,
+    durations_ns: Vec<u64>,
+}
+
+impl Tally {
+    /// What its calls would take in all, if no member of the group were ever late.
+    pub fn transfer_ns(&self) -> u64 {
+        let quick = quantile(self.durations_ns.iter().map(|ns| *ns as f64), 0.25).unwrap_or(0.0);
+        (quick * self.calls as f64) as u64
+    }
 }
 
 impl<'a> Track<'a> {
-    pub fn new(steps: Vec<Step>, device: Device, marker: Option<&'a Marker>) -> Self {
+    pub fn new(
+        steps: &[Step],
+        device: Device,
+        marker: Option<&'a Marker>,
+        running: Option<&'a Running>,
+    ) -> Self {
+        let [collectives, ops, apart, barriers] = std::array::from_fn(|_| Cover::new(steps.len()));
         Self {
-            wait: Cover::new(steps.len()),
-            work: Cover::new(steps.len()),
-            windows: Windows::new(steps),
+            windows: Windows::new(steps.to_vec()),
+            collectives,
+            ops,
+            apart,
+            barriers,
             overlaps: device == Device::Gpu,
             marker,
+            running,
             costs: Vec::new(),
+            recorded: vec![[false; 2]; steps.len()],
             has_collectives: false,
             ops_until_ns: None,
         }
     }
 
+    /// Counts the gaps between a run's ops as the device's time. They are not the host's doing.
+    pub fn add_runs(&mut self, running: &Running) {
+        for &(start_ns, end_ns, _) in &running.stretches {
+            self.ops.add(&mut self.windows, start_ns, end_ns);
+        }
+    }
+
     #[inline]
     pub fn add(&mut self, line_id: i64, Span { activity, role, start_ns, end_ns }: Span) {
-        if role == Role::Collective {
-            self.has_collectives = true;
-            self.wait.add(&mut self.windows, start_ns, end_ns);
+        let cover = match role {
+            Role::Collective => Some(&mut self.collectives),
+            Role::Barrier => Some(&mut self.barriers),
+            Role::Callback => Some(&mut self.apart),
+            Role::Compute if self.overlaps => Some(&mut self.apart),
+            _ => None,
+        };
+        if let Some(cover) = cover {
+            cover.add(&mut self.windows, start_ns, end_ns);
         }
-        if role != Role::Host {
+        self.has_collectives |= matches!(role, Role::Collective | Role::Barrier);
+        if !matches!(role, Role::Host | Role::Barrier) {
             self.ops_until_ns = self.ops_until_ns.max(Some(end_ns));
-            if role != Role::Collective || !self.overlaps {
-                self.work.add(&mut self.windows, start_ns, end_ns);
-            }
+            self.ops.add(&mut self.windows, start_ns, end_ns);
         }
         let place = match role {
             Role::Program => return,
-            Role::Compute => Place::Device,
-            Role::Collective => Place::Collective,
+            Role::Compute | Role::Callback => Place::Device,
+            Role::Collective | Role::Barrier => Place::Collective,
             Role::Host if self.marker.is_some_and(|marker| marker.line_id == line_id) => Place::StepThread,
             Role::Host => Place::OtherThread,
         };
         if self.costs.len() <= activity {
-            self.costs.resize(activity + 1, (Watermark::NONE, [0; 4]));
+            let none = Tally {
+                watermark: Watermark::NONE,
+                ns: [[0; 2]; 4],
+                longest_idle_ns: 0,
+                calls: 0,
+                durations_ns: Vec::new(),
+            };
+            self.costs.resize(activity + 1, none);
         }
-        let (watermark, costs) = &mut self.costs[activity];
-        if let Some(start_ns) = watermark.advance(start_ns, end_ns) {
-            let cost = &mut costs[place as usize];
-            self.windows.split(start_ns, end_ns, |_, _, from, to| *cost = cost.saturating_add(to - from));
-        }
+        let tally = &mut self.costs[activity];
+        let Some(fresh_ns) = tally.watermark.advance(start_ns, end_ns) else { return };
+        self.windows.split(fresh_ns, end_ns, |index, step, from, to| {
+            if matches!(role, Role::Collective | Role::Compute) {
+                self.recorded[index][usize::from(role == Role::Compute)] = true;
+            }
+            if step.holds_another_loop() {
+                return;
+            }
+            let idle_ns = match (role, self.running) {
+                (Role::Callback, _) | (Role::Host, None) => to - from,
+                (Role::Host, Some(running)) if to - from >= SHORTEST_CAUSE_NS => {
+                    let [from, to] = [from, to].map(|ns| step.begin_ns().saturating_add_unsigned(ns));
+                    running.idle_ns(from, to)
+                }
+                _ => 0,
+            };
+            let [all, idle] = &mut tally.ns[place as usize];
+            (*all, *idle) = (all.saturating_add(to - from), idle.saturating_add(idle_ns));
+            tally.longest_idle_ns = tally.longest_idle_ns.max(idle_ns);
+            if role == Role::Collective && end_ns <= step.end_ns {
+                tally.calls += 1;
+                if tally.durations_ns.len() < MOST_DURATIONS {
+                    tally.durations_ns.push(end_ns.abs_diff(start_ns));
+                }
+            }
+        });
     }
 
-    fn steps(&self) -> impl Iterator<Item = Step> {
+    /// The steps, with compute and wait that fit in their periods.
+    pub fn steps(&self) -> impl Iterator<Item = Step> {
         self.windows.steps.iter().enumerate().map(|(index, step)| {
-            let (wait_ns, work) = (self.wait.of(index).min(step.period_ns), self.work.of(index));
-            let compute_ns = if self.overlaps { work } else { work.saturating_sub(wait_ns) };
+            let ops = self.ops.of(index).min(step.period_ns);
+            let (collectives, apart) = (self.collectives.of(index).min(ops), self.apart.of(index).min(ops));
+            let (wait_ns, compute_ns) = if self.overlaps {
+                // Only the part of a collective that no computing hides is a wait.
+                (collectives.min(ops - apart), apart)
+            } else {
+                (collectives, (ops - collectives).saturating_sub(apart))
+            };
             Step { wait_ns, compute_ns, ..*step }
         })
     }
 
-    fn costs<'n>(&self, activities: &'n [Op]) -> BTreeMap<(Place, &'n str), u64> {
-        let mut by_name = BTreeMap::new();
-        let steps = self.windows.steps.len().max(1) as u64;
-        for ((_, costs), activity) in self.costs.iter().zip(activities) {
-            let is_marker = self.marker.is_some_and(|marker| marker.name == step_name(&activity.name));
-            for (place, _) in
-                MOST_COSTS.into_iter().filter(|(place, _)| costs[*place as usize] >= steps && !is_marker)
-            {
-                let total: &mut u64 = by_name.entry((place, activity.name.as_str())).or_default();
-                *total = total.saturating_add(costs[place as usize] / steps);
-            }
-        }
-        by_name
+    pub fn barrier_ns(&self, step: usize) -> u64 {
+        self.barriers.of(step)
+    }
+
+    /// Over the whole trace.
+    pub fn collective_ns(&self) -> u64 {
+        self.collectives.total_ns.max(self.barriers.total_ns)
     }
 }
 
-/// The tracks of one host taken together. The host is as slow as its slowest device.
-#[derive(Default)]
-pub(super) struct Totals {
-    steps: BTreeMap<i64, (Step, bool)>,
-    costs: BTreeMap<(Place, String), u64>,
-    collective_ns: Option<u64>,
-    /// When the ops end: on the first to stop of the devices that join collectives, and anywhere.
-    first_to_stop_ns: Option<i64>,
-    last_to_stop_ns: Option<i64>,
+/// When a device was running some program.
+pub(super) struct Running {
+    /// Start, end, and the running time before the start.
+    stretches: Vec<(i64, i64, u64)>,
 }
 
-impl Totals {
-    pub fn add_device(&mut self, track: Track, activities: &[Op]) {
-        // A device that joins no collective never waits, and says nothing of who is waited for.
-        let rank = |step: &Step, joins: bool| (joins, step.busy_ns(), step.compute_ns);
-        for step in track.steps() {
-            let (kept, joins) = self.steps.entry(step.number).or_insert((step, track.has_collectives));
-            let length_ns = kept.length_ns.max(step.length_ns);
-            if rank(&step, track.has_collectives) > rank(kept, *joins) {
-                (*kept, *joins) = (step, track.has_collectives);
+impl Running {
+    pub fn of(programs: &[Program]) -> Self {
+        let runs = programs.iter().flat_map(|program| &program.runs);
+        let mut stretches: Vec<_> =
+            runs.map(|run| (run.start_ns, run.end_ns.max(run.start_ns), 0_u64)).collect();
+        stretches.sort_unstable();
+        stretches.dedup_by(|next, kept| {
+            let overlaps = next.0 <= kept.1;
+            if overlaps {
+                kept.1 = kept.1.max(next.1);
+            } else {
+                next.2 = kept.2.saturating_add(kept.1.abs_diff(kept.0));
             }
-            kept.length_ns = length_ns;
-        }
-        if track.has_collectives {
-            self.first_to_stop_ns = self.first_to_stop_ns.into_iter().chain(track.ops_until_ns).min();
-        }
-        self.add_costs(&track, activities);
+            overlaps
+        });
+        Self { stretches }
     }
 
-    pub fn add_host(&mut self, track: Track, activities: &[Op]) {
-        for step in track.steps() {
-            let (kept, _) = self.steps.entry(step.number).or_insert((step, false));
-            kept.wait_ns = kept.wait_ns.max(step.wait_ns).min(kept.period_ns);
-        }
-        self.add_costs(&track, activities);
-    }
-
-    fn add_costs(&mut self, track: &Track, activities: &[Op]) {
-        self.last_to_stop_ns = self.last_to_stop_ns.max(track.ops_until_ns);
-        self.collective_ns = self.collective_ns.max(track.has_collectives.then_some(track.wait.total_ns));
-        for ((place, name), cost) in track.costs(activities) {
-            let kept = self.costs.entry((place, name.into())).or_default();
-            *kept = cost.max(*kept);
-        }
-    }
-
-    pub fn write(self, facts: &mut Facts) {
-        facts.steps = self.steps.into_values().map(|(step, _)| step).collect();
-        facts.collective_ns = self.collective_ns;
-        facts.ops_until_ns = self.first_to_stop_ns.or(self.last_to_stop_ns).unwrap_or(0);
-        let mut costs: Vec<_> = self.costs.into_iter().collect();
-        costs.sort_by_key(|(_, cost)| Reverse(*cost));
-        let mut room = MOST_COSTS.map(|(_, most)| most);
-        for ((place, name), ns_per_step) in costs {
-            if let Some(left) = room[place as usize].checked_sub(1) {
-                room[place as usize] = left;
-                facts.costs.push(Cost { name, place: place.into(), ns_per_step });
-            }
-        }
+    fn idle_ns(&self, from_ns: i64, to_ns: i64) -> u64 {
+        let until = |at_ns: i64| {
+            let begun = &self.stretches[..self.stretches.partition_point(|stretch| stretch.0 < at_ns)];
+            begun
+                .last()
+                .map_or(0, |(start, end, before)| before.saturating_add(at_ns.min(*end).abs_diff(*start)))
+        };
+        to_ns.abs_diff(from_ns).saturating_sub(until(to_ns).saturating_sub(until(from_ns)))
     }
 }

@@ -1,0 +1,71 @@
+//! Finds a slow host that the others wait for at a barrier which leaves no event.
+
+use super::LEAST_SHARE;
+use super::late::LateHost;
+use crate::analysis::cause::{Cause, Side, Usual, likeliest};
+use crate::analysis::table::Table;
+use crate::statistics::{mean, median, quantile};
+use crate::summary::{Place, Step, names};
+
+/// Every host then only looks idle. The late one still
+/// spends more time than its peers in its own ops, in an event that the job named, or on its batch.
+pub(super) fn detect(table: &Table, members: &[Vec<usize>], usual: &[Usual]) -> Vec<LateHost> {
+    let in_step =
+        table.rows().all(|row| (table.typical(row, |step| step.period_ns) / table.step_ns - 1.0).abs() < 0.1);
+    let self_paced = table.rows().filter(|row| table.facts(*row).pace().self_paced).count();
+    if !in_step || self_paced * 2 >= table.rows().len() {
+        return Vec::new();
+    }
+    let least = LEAST_SHARE * table.step_ns;
+    let mut late = Vec::new();
+    for (rows, usual) in members.iter().zip(usual).filter(|(rows, _)| rows.len() > 1) {
+        let low = |part: fn(&Step) -> u64| {
+            quantile(rows.iter().map(|row| table.typical(*row, part)), 0.4).unwrap_or(0.0)
+        };
+        let (compute, rest) =
+            (low(|step| step.compute_ns), median(rows.iter().map(|row| table.typical(*row, Step::rest_ns))));
+        let lead = |row: usize| table.facts(row).pace().batch_lead_ns.map(|ns| ns as f64);
+        let usual_lead =
+            rows.iter().map(|row| lead(*row)).collect::<Option<Vec<_>>>().and_then(|all| quantile(all, 0.6));
+        let odd_one = |&row: &usize| {
+            let costs = &table.facts(row).costs;
+            let computing = table.typical(row, |step| step.compute_ns) - compute;
+            let (side, lost_ns) = if computing >= least {
+                (Side::Device, computing)
+            } else {
+                let own =
+                    costs.iter().filter(|cost| cost.place() == Place::StepThread && is_own_work(&cost.name));
+                // One long event is a pause, and no steady cost.
+                let steady =
+                    own.filter(|cost| cost.longest_idle_ns < 3 * cost.idle_ns_per_step.min(u64::MAX / 3));
+                let named =
+                    steady.map(|cost| usual.suspect(cost, Side::Host).explains_ns).fold(0.0, f64::max);
+                // Its batch comes last, just before the launch, while those of its peers lie ready.
+                let last = usual_lead.zip(lead(row)).filter(|(usual, own)| *own < usual / 4.0);
+                (
+                    Side::Host,
+                    if named >= least { named } else { last.map_or(0.0, |(usual, own)| usual - own) },
+                )
+            };
+            let is_hidden = mean(table.excess_ns[row].iter().copied()) < Some(lost_ns / 2.0);
+            let event = || likeliest(costs.iter().map(|cost| usual.suspect(cost, side)), side, lost_ns);
+            (lost_ns >= least && rest >= Some(0.8 * lost_ns) && is_hidden).then(|| LateHost {
+                row,
+                lost_ns,
+                steps: table.steps().collect(),
+                cause: Cause { side, event: event() },
+            })
+        };
+        let odd: Vec<_> = rows.iter().filter_map(odd_one).collect();
+        if odd.len() * 2 <= rows.len() {
+            late.extend(odd);
+        }
+    }
+    late.sort_by(|a, b| b.lost_ns.total_cmp(&a.lost_ns));
+    late
+}
+
+fn is_own_work(event: &str) -> bool {
+    !names::is_wait(event)
+        && !names::has_word(event, &["wait", "sync", "join", "gather", "broadcast", "reduce", "recv"])
+}

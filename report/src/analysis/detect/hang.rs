@@ -1,0 +1,76 @@
+//! `hang`: steps have stopped.
+
+use crate::analysis::{Finding, Host, Job, Kind, evidence};
+use crate::rhythm::Pace;
+use crate::summary::StepSource;
+use crate::words::{some_of, time};
+
+/// A silence is a hang once it passes one of these, in steps and in nanoseconds. A shorter one may be a pause.
+const SILENCES: [(f64, f64); 2] = [(5.0, 2.4e9), (20.0, 1.2e9)];
+
+pub(super) fn detect(hosts: &[Host], job: &Job, pace: &Pace) -> Option<Finding> {
+    let step_ns = pace.step_ns?;
+    let (_, closed_ns) = evidence::window(hosts, job)?;
+    let last_sign = |host: &Host| host.summary.facts.pace().active_until_ns.saturating_add(host.shift_ns);
+    let silence_ns = closed_ns.saturating_sub(hosts.iter().map(last_sign).max()?) as f64;
+    let longest_ns = pace.periods_ns.iter().copied().fold(0.0, f64::max);
+    // A full device buffer also ends the ops, but not the host's launches and markers.
+    let sees_both = |host: &Host| {
+        let facts = &host.summary.facts;
+        facts.marker.is_some() && facts.source() != StepSource::HostMarkers
+    };
+    let is_silent = SILENCES.iter().any(|(steps, ns)| silence_ns >= ns.max(steps * step_ns));
+    if !is_silent || silence_ns < 1.5 * longest_ns || !hosts.iter().any(sees_both) {
+        return None;
+    }
+
+    let first = first_to_stop(hosts);
+    let who = some_of(&first.iter().map(|index| hosts[*index].name.as_str()).collect::<Vec<_>>());
+    let on_device = first.first().is_some_and(|index| hosts[*index].summary.facts.pace().unfinished_runs > 0);
+    let (cause, whom) = match (first.is_empty(), on_device) {
+        (false, false) => {
+            ("no step was launched", format!("{who} stopped first, and launched no further step."))
+        }
+        (false, true) => ("a run did not end", format!("{who} stopped first, inside a run.")),
+        (true, _) if !job.unread.is_empty() => {
+            let unread = some_of(&job.unread.iter().map(String::as_str).collect::<Vec<_>>());
+            ("unknown", format!("The hosts that were read stopped alike; there is no trace of {unread}."))
+        }
+        (true, _) => ("unknown", "The traces cannot tell who stopped first.".into()),
+    };
+    let last_steps =
+        hosts.iter().filter_map(|host| Some((host.summary.facts.steps.last()?, &host.summary.facts)));
+    let step = last_steps.filter(|(_, facts)| facts.pace().has_numbers).map(|(step, _)| step.number).min();
+    let after = step.map(|number| format!(" after step {number}")).unwrap_or_default();
+    Some(Finding {
+        cause: cause.into(),
+        advice: "Take the stacks of that host's threads, with `py-spy dump --pid PID`. If a new capture shows steps, it was a long pause.".into(),
+        summary: format!(
+            "The job hangs: its steps of {} stopped{after}, {} before the window closed. {whom}",
+            time(step_ns),
+            time(silence_ns),
+        ),
+        title: "the job hangs".into(),
+        step,
+        ..Finding::against(Kind::Hang, hosts, first, 1.0, step_ns)
+    })
+}
+
+/// The others go on until they need the one that stopped, so it is the one that got least far.
+fn first_to_stop(hosts: &[Host]) -> Vec<usize> {
+    let progress = |host: &Host| {
+        let pace = host.summary.facts.pace();
+        (pace.unfinished_runs > 0, pace.unfinished_ops)
+    };
+    let stepping = || hosts.iter().enumerate().filter(|(_, host)| host.summary.facts.source.is_some());
+    let least = stepping().map(|(_, host)| progress(host)).min();
+    let first: Vec<_> =
+        stepping().filter(|(_, host)| Some(progress(host)) == least).map(|(index, _)| index).collect();
+    // Within a run, hosts differ in how many ops come before their first wait. Only a lone one is telling.
+    let most = if least.is_some_and(|(in_a_run, _)| in_a_run) {
+        usize::from(hosts.len() > 2)
+    } else {
+        hosts.len() / 2
+    };
+    if first.len() <= most { first } else { Vec::new() }
+}

@@ -1,0 +1,100 @@
+//! `host_bound`: on every host the devices are idle for much of the step.
+
+use super::late::Late;
+use super::{Found, LEAST_SHARE};
+use crate::analysis::cause::{Side, UNANNOTATED, Usual, sample};
+use crate::analysis::table::Table;
+use crate::analysis::{Finding, Kind};
+use crate::statistics::median;
+use crate::words::{clip, percent, time};
+
+/// Launching a program leaves the devices idle for about this long in any loop.
+const LAUNCH_NS: f64 = 100e3;
+
+pub(super) fn detect(table: &Table, late: &Late, found: &mut Found) {
+    // Where no op was recorded, idle devices cannot be told from busy ones.
+    if table.rows().any(|row| table.typical(row, |step| step.compute_ns) == 0.0) {
+        return;
+    }
+    let worst = late.slow.first().filter(|host| host.cause.side == Side::Host);
+    let hidden = worst.filter(|_| late.at_barrier).map_or(0.0, |host| host.lost_ns);
+    let idle: Vec<_> =
+        table.steps().map(|step| (idle_ns(table, late, step) - hidden - LAUNCH_NS).max(0.0)).collect();
+    let lost_ns = table.per_step(|step| idle[step]);
+    if table.share(lost_ns) < LEAST_SHARE {
+        return;
+    }
+    // As long as one host takes longer still, quicker peers would gain nothing.
+    if worst.is_some_and(|host| lost_ns < 3.0 * host.lost_ns) {
+        let note = format!(
+            "With the slow host mended, the devices would still be idle for {} a step.",
+            time(lost_ns)
+        );
+        return found.notes.push(note);
+    }
+
+    let is_steady = median(idle.iter().copied()) >= Some(lost_ns / 2.0);
+    let steps: Vec<_> = table.steps().filter(|step| idle[*step] >= lost_ns / 2.0).collect();
+    let event = Usual::of(table, &table.rows().collect::<Vec<_>>()).idle_in(lost_ns);
+    let is_starved =
+        table.rows().filter(|row| table.facts(*row).pace().self_paced).count() * 2 > table.rows().len();
+    let (cause, advice) = match event {
+        _ if !is_steady => (
+            event.map(|event| event.name),
+            "All hosts stop together, as for logging or a checkpoint. Do that less often, or in the background.",
+        ),
+        Some(event) => (
+            Some(event.name),
+            "Make that faster, or overlap it with the devices: prefetch batches in a thread, and fetch results a step late.",
+        ),
+        None if is_starved => (
+            Some("the wait for input".into()),
+            "The input pipeline is slower than the devices. Give it more workers, or less to do.",
+        ),
+        None => (
+            None,
+            "Prefetch batches in a thread, and fetch results a step late. To name the code, wrap it, and any barrier, in jax.profiler.TraceAnnotation.",
+        ),
+    };
+    let cause = cause.unwrap_or(UNANNOTATED.into());
+    let finding = table.finding(Kind::HostBound, &[], lost_ns, table.middling(steps.iter().copied()));
+    let (share, within) = (percent(finding.share), clip(&cause, 48));
+    let how_long = if is_steady {
+        format!(
+            "for {} of every {} step ({share} of the time)",
+            time(lost_ns.min(table.step_ns)),
+            time(table.step_ns)
+        )
+    } else {
+        let longest = time(idle.iter().copied().fold(0.0, f64::max));
+        format!(
+            "for up to {longest} on {} of {} steps ({share} of the time)",
+            steps.len(),
+            table.steps().len()
+        )
+    };
+    let place = if table.rows().len() > 1 { " on every host" } else { "" };
+    found.findings.push(Finding {
+        summary: format!("The job is host-bound: devices are idle{place} {how_long}, in {within}."),
+        title: "the devices wait for their hosts".into(),
+        cause,
+        advice: advice.into(),
+        ..finding
+    });
+}
+
+/// The idle time of the host that the step waits for, less what it has beyond its peers. Theirs would not
+/// do: a host that is ready early waits in a collective, and does not look idle.
+fn idle_ns(table: &Table, late: &Late, step: usize) -> f64 {
+    let last = table.rows().max_by_key(|row| table.cell(*row, step).busy_ns());
+    let row = late.slow.first().filter(|_| late.at_barrier).map(|host| host.row).or(last).unwrap_or(0);
+    let cell = table.cell(row, step);
+    let is_named = late.paused.iter().any(|host| host.row == row && host.steps.contains(&step));
+    if table.rows().len() == 1 && !is_named {
+        return cell.rest_ns() as f64;
+    }
+    let peers = sample(&table.peers[table.roles[row]]);
+    let usual = median(peers.iter().map(|peer| table.cell(*peer, step).compute_ns as f64));
+    let computing = usual.map_or(0.0, |usual| (cell.compute_ns as f64 - usual).max(0.0));
+    cell.rest_ns() as f64 - (table.excess_ns[row][step] - computing).max(0.0)
+}

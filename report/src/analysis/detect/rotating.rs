@@ -1,0 +1,108 @@
+//! `rotating_pauses`: the late host differs from step to step.
+
+use std::collections::HashMap;
+
+use super::late::Late;
+use super::{LEAST_SHARE, SENSITIVITY};
+use crate::analysis::cause::{Side, Suspect, UNANNOTATED, likeliest, sample};
+use crate::analysis::table::Table;
+use crate::analysis::{Finding, Kind};
+use crate::statistics::median;
+use crate::words::{clip, percent, time};
+
+/// The host that a step waited for, beyond those that a finding names already.
+struct Turn {
+    row: usize,
+    lost_ns: f64,
+    on_device: bool,
+}
+
+/// In an uneven pipeline, that finding holds what the heavy stage's devices lose in turn.
+pub(super) fn detect(table: &Table, late: &Late, is_uneven: bool, is_noisy: &mut bool) -> Option<Finding> {
+    let mut turns = turns(table, late);
+    turns.iter_mut().filter(|turn| is_uneven && turn.on_device).for_each(|turn| turn.lost_ns = 0.0);
+    let lost_ns = table.per_step(|step| turns[step].lost_ns);
+    let mut by_row = HashMap::<usize, f64>::new();
+    turns.iter().for_each(|turn| *by_row.entry(turn.row).or_default() += turn.lost_ns);
+    let total: f64 = turns.iter().map(|turn| turn.lost_ns).sum();
+    if by_row.values().any(|own| *own > 0.75 * total) || table.share(lost_ns) < LEAST_SHARE {
+        // It is mostly one host, but too seldom to name it.
+        *is_noisy |= table.share(lost_ns) >= SENSITIVITY;
+        return None;
+    }
+
+    let big: Vec<_> = table.steps().filter(|step| turns[*step].lost_ns >= lost_ns).collect();
+    let length = median(big.iter().map(|step| turns[*step].lost_ns))?;
+    let mut rows: Vec<_> = big.iter().map(|step| turns[*step].row).collect();
+    rows.sort_unstable();
+    rows.dedup();
+    let on_device =
+        turns.iter().filter(|turn| turn.on_device).map(|turn| turn.lost_ns).sum::<f64>() > total / 2.0;
+    let (cause, advice) = if on_device {
+        (
+            "device compute".into(),
+            "Batches differ in cost from host to host. Pack or sort sequences so that each gets equal work.",
+        )
+    } else {
+        let advice = "This is how Python's garbage collector looks: call gc.disable(), and gc.collect() on the same step \
+                      on every host. Uneven input does the same.";
+        (event(table, &rows, length).map_or(UNANNOTATED.into(), |event| event.name), advice)
+    };
+    let finding = table.finding(Kind::RotatingPauses, &[], lost_ns, table.middling(big.iter().copied()));
+    Some(Finding {
+        summary: format!(
+            "Hosts take turns to hold the job up ({} of the time): on {} of {} steps one of {} is late by about {}, in {}.",
+            percent(finding.share),
+            big.len(),
+            table.steps().len(),
+            by_row.values().filter(|own| **own > 0.0).count(),
+            time(length),
+            clip(&cause, 48),
+        ),
+        title: "hosts take turns to be late".into(),
+        cause,
+        advice: advice.into(),
+        ..finding
+    })
+}
+
+fn turns(table: &Table, late: &Late) -> Vec<Turn> {
+    let mut is_slow = vec![false; table.rows().len()];
+    late.slow.iter().for_each(|host| is_slow[host.row] = true);
+    let mut is_paused = vec![false; table.steps().len()];
+    late.paused.iter().flat_map(|host| &host.steps).for_each(|step| is_paused[*step] = true);
+    let computes: Vec<_> = table.rows().map(|row| table.typical(row, |step| step.compute_ns)).collect();
+    let turn = |step: usize| {
+        let excess = |row: &usize| table.excess_ns[*row][step];
+        let masked = late.slow.iter().map(|host| excess(&host.row)).fold(0.0, f64::max);
+        let row = table
+            .rows()
+            .filter(|row| !is_slow[*row])
+            .max_by(|a, b| excess(a).total_cmp(&excess(b)))
+            .unwrap_or(0);
+        let lost_ns = if is_paused[step] { 0.0 } else { (excess(&row) - masked).max(0.0) };
+        let peers = sample(&table.peers[table.roles[row]]);
+        let usual = median(
+            peers.iter().filter(|peer| **peer != row).map(|peer| table.cell(*peer, step).compute_ns as f64),
+        );
+        let on_device =
+            table.cell(row, step).compute_ns as f64 - usual.unwrap_or(computes[row]) > excess(&row) / 2.0;
+        Turn { row, lost_ns, on_device }
+    };
+    table.steps().map(turn).collect()
+}
+
+/// An event that is now and then about as long as the pauses, on most of the hosts that had one.
+fn event(table: &Table, rows: &[usize], length_ns: f64) -> Option<Suspect> {
+    let rows = sample(rows);
+    let mut spikes = HashMap::<_, Vec<f64>>::new();
+    for cost in rows.iter().flat_map(|row| &table.facts(*row).costs) {
+        let spike = cost.longest_idle_ns.saturating_sub(cost.idle_ns_per_step) as f64;
+        spikes.entry((cost.place(), &cost.name)).or_default().push(spike);
+    }
+    let suspect = |((place, name), spikes): ((_, &String), Vec<f64>)| {
+        let spike = median(spikes.iter().copied()).filter(|_| spikes.len() * 2 >= rows.len())?;
+        Some(Suspect { name: name.clone(), place, own_ns: spike, usual_ns: 0.0, explains_ns: spike })
+    };
+    likeliest(spikes.into_iter().filter_map(suspect), Side::Host, 1.5 * length_ns)
+}

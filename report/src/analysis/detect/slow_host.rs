@@ -1,0 +1,100 @@
+//! `slow_host`: a host or a slice needs more than its peers on most steps, and the others wait.
+
+use std::collections::BTreeMap;
+
+use super::Found;
+use super::late::LateHost;
+use crate::analysis::cause::{Cause, Side};
+use crate::analysis::table::Table;
+use crate::analysis::{Finding, Kind, Straggler};
+use crate::words::{clip, count, milliseconds, percent, time};
+
+pub(super) fn describe(table: &Table, slow: &[LateHost], found: &mut Found) {
+    found.stragglers.extend(slow.iter().map(|host| straggler(table, host)));
+    found.slow_slices = slow_slices(table, slow);
+    let Some(worst) = slow.first() else { return };
+
+    let name = |host: &LateHost| clip(&table.host(host.row).name, 64);
+    let slice = table.host(worst.row).slice.filter(|slice| found.slow_slices.contains(slice));
+    let is_named =
+        |host: &&LateHost| host.row == worst.row || slice.is_some() && table.host(host.row).slice == slice;
+    let (named, others): (Vec<_>, Vec<_>) = slow.iter().partition(is_named);
+    let who = match slice {
+        Some(slice) => format!("Slice {slice} ({}, worst {})", count(named.len(), "host"), name(worst)),
+        None => name(worst),
+    };
+    let (lost, steps) = (worst.lost_ns.min(table.step_ns), table.steps().len());
+    let cost = if worst.steps.len() < steps {
+        format!("on {} of {steps} steps, by {} a step on average", worst.steps.len(), time(lost))
+    } else {
+        format!("by {} of every {} step ({})", time(lost), time(table.step_ns), percent(lost / table.step_ns))
+    };
+    let why = match &worst.cause.event {
+        Some(event) if !table.peers[table.roles[worst.row]].iter().all(|peer| *peer == worst.row) => {
+            format!(
+                "{} takes {} there, {} on its peers",
+                clip(&event.name, 48),
+                time(event.own_ns),
+                time(event.usual_ns)
+            )
+        }
+        Some(event) => format!("{} takes {} there", clip(&event.name, 48), time(event.own_ns)),
+        None => format!("the difference is {}", worst.cause.name()),
+    };
+    let also = match others[..] {
+        [] => String::new(),
+        [next] => format!(" Also slow: {} ({}).", name(next), time(next.lost_ns)),
+        [next, ..] => format!(" Also slow: {} and {} more.", name(next), others.len() - 1),
+    };
+    let rows: Vec<_> = slow.iter().map(|host| host.row).collect();
+    found.findings.push(Finding {
+        cause: worst.cause.name(),
+        advice: advice(&worst.cause).into(),
+        summary: format!("{who} holds the job up {cost}: {why}.{also}"),
+        title: format!("{who} holds the job up by {} a step", time(lost)),
+        ..table.finding(Kind::SlowHost, &rows, lost, table.middling(worst.steps.iter().copied()))
+    });
+}
+
+fn advice(cause: &Cause) -> &'static str {
+    match (cause.side, &cause.event) {
+        (Side::Device, _) => {
+            "Check that it gets the same work as its peers, and that its chips are not throttled. If so, replace it."
+        }
+        (Side::Host, Some(_)) => {
+            "Look at what that event does on this host: its data shard, its disk and network, and what shares its CPUs."
+        }
+        (Side::Host, None) => {
+            "Its devices wait for their host, most often for input. To name the code, wrap the suspects in jax.profiler.TraceAnnotation."
+        }
+    }
+}
+
+pub(super) fn straggler(table: &Table, host: &LateHost) -> Straggler {
+    Straggler {
+        host: table.host(host.row).name.clone(),
+        lost_ms_per_step: milliseconds(host.lost_ns),
+        cause: host.cause.name(),
+        cause_side: host.cause.side,
+        cause_ms: host.cause.event.as_ref().map(|event| milliseconds(event.own_ns)),
+        cause_peer_ms: host.cause.event.as_ref().map(|event| milliseconds(event.usual_ns)),
+        slow_steps: host.steps.len(),
+        index: table.grid.rows[host.row].host,
+    }
+}
+
+/// The slices of several hosts in which at least four in five are slow.
+fn slow_slices(table: &Table, slow: &[LateHost]) -> Vec<u32> {
+    let mut slices = BTreeMap::<u32, (usize, usize)>::new();
+    for slice in table.rows().filter_map(|row| table.host(row).slice) {
+        slices.entry(slice).or_default().0 += 1;
+    }
+    for slice in slow.iter().filter_map(|host| table.host(host.row).slice) {
+        slices.entry(slice).or_default().1 += 1;
+    }
+    slices
+        .into_iter()
+        .filter(|(_, (all, slow))| *all > 1 && slow * 5 >= all * 4)
+        .map(|(slice, _)| slice)
+        .collect()
+}

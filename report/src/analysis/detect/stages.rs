@@ -1,0 +1,65 @@
+//! `uneven_stages`: hosts with different roles have different loads.
+
+use super::late::Late;
+use crate::analysis::cause::{Side, Usual, likeliest};
+use crate::analysis::table::{FLOOR, Table};
+use crate::analysis::{Finding, Kind};
+use crate::statistics::{mean, median};
+use crate::words::{percent, time};
+
+pub(super) fn detect(table: &Table, late: &Late, notes: &mut Vec<String>) -> Option<Finding> {
+    let mut is_slow = vec![false; table.rows().len()];
+    late.slow.iter().for_each(|host| is_slow[host.row] = true);
+    let mut roles = table.members();
+    roles.iter_mut().for_each(|rows| rows.retain(|row| !is_slow[*row]));
+    roles.retain(|rows| !rows.is_empty());
+    let load = |rows: &[usize]| {
+        median(rows.iter().map(|row| table.typical(*row, |step| step.compute_ns))).unwrap_or(0.0)
+    };
+    let heaviest = roles.iter().map(|rows| load(rows)).fold(0.0, f64::max);
+    let (heavy, light): (Vec<_>, Vec<_>) =
+        roles.iter().partition(|rows| load(rows) > heaviest - FLOOR * table.step_ns);
+    let is_alone = heavy.iter().all(|rows| rows.len() == 1) && table.baseline.is_empty();
+    let [heavy, light] = [heavy, light].map(|roles| roles.into_iter().flatten().copied().collect::<Vec<_>>());
+    if light.is_empty() {
+        return None;
+    }
+
+    // Spread evenly, the work would take the mean. A slow host would be waited for all the same.
+    let gain = |step: usize| {
+        let busy = |row: &usize| table.cell(*row, step).compute_ns as f64;
+        let even = mean(heavy.iter().chain(&light).map(busy)).unwrap_or(0.0);
+        let slowest = late.slow.iter().map(|host| busy(&host.row)).fold(even, f64::max);
+        (heavy.iter().map(busy).fold(0.0, f64::max) - slowest).max(0.0)
+    };
+    let is_paused = |step: &usize| late.paused.iter().any(|host| host.steps.contains(step));
+    let lost_ns = mean(table.steps().filter(|step| !is_paused(step)).map(gain))?;
+    if table.share(lost_ns) < FLOOR {
+        return None;
+    }
+
+    let (who, usual) = (table.names(&heavy), Usual::of(table, &light));
+    let suspects = table.facts(heavy[0]).costs.iter().map(|cost| usual.suspect(cost, Side::Device));
+    if is_alone {
+        notes.push(format!(
+            "No other host has the role of {who}, so a slow host there would look like a heavy stage. To tell them \
+             apart, give a healthy run as --baseline."
+        ));
+    }
+    let finding = table.finding(Kind::UnevenStages, &heavy, lost_ns, table.middling(table.steps()));
+    Some(Finding {
+        cause: likeliest(suspects, Side::Device, lost_ns).map_or("device compute".into(), |op| op.name),
+        advice: "Move layers from that stage to the others. Replacing its hosts would not help.".into(),
+        summary: format!(
+            "The stages are uneven: the one on {who} computes for {} of every {} step, the others for {}. Even stages \
+             would gain up to {} ({}).",
+            time(heaviest),
+            time(table.step_ns),
+            time(load(&light)),
+            time(lost_ns),
+            percent(finding.share),
+        ),
+        title: "the stages are uneven".into(),
+        ..finding
+    })
+}

@@ -1,0 +1,86 @@
+//! Tells which hosts do the same work, and so can be held against each other.
+
+use std::collections::HashMap;
+
+use super::align::Grid;
+use crate::Host;
+use crate::summary::{Cost, Facts, MOST_DEVICE_COSTS, Place, names};
+
+/// Hosts beyond so many roles join the last, which keeps the search linear.
+const MOST_ROLES: usize = 64;
+
+/// A number for each row, counted from 0 in order of appearance. `stated` has one for each host, or none.
+pub(super) fn infer(hosts: &[Host], grid: &Grid, stated: &[usize], step_ns: f64) -> Vec<usize> {
+    if !stated.is_empty() {
+        let mut numbers = HashMap::new();
+        let number = |host: usize| {
+            let next = numbers.len();
+            *numbers.entry(stated[host]).or_insert(next)
+        };
+        return grid.rows.iter().map(|row| row.host).map(number).collect();
+    }
+    let facts: Vec<_> = grid.rows.iter().map(|row| &hosts[row.host].summary.facts).collect();
+    let staged = is_pipeline(&facts);
+    let mut first_of_each: Vec<Work> = Vec::new();
+    let role = |facts| {
+        let work = Work::of(facts, staged);
+        let known = first_of_each.iter().position(|other| other.is_like(&work, step_ns));
+        known.unwrap_or_else(|| {
+            if first_of_each.len() < MOST_ROLES {
+                first_of_each.push(work);
+            }
+            first_of_each.len() - 1
+        })
+    };
+    facts.into_iter().map(role).collect()
+}
+
+/// XLA also permutes to reshard. In a pipeline the permutes are where the stages wait for each other.
+fn is_pipeline(hosts: &[&Facts]) -> bool {
+    let collectives =
+        hosts.iter().flat_map(|facts| &facts.costs).filter(|cost| cost.place() == Place::Collective);
+    let waiting: f64 = collectives.map(|cost| cost.ns_per_step as f64).sum();
+    let permuting: f64 = hosts.iter().map(|facts| facts.role().permute_ns_per_step as f64).sum();
+    hosts.iter().all(|facts| facts.role().stage.is_some()) && permuting >= waiting / 2.0
+}
+
+struct Work<'a> {
+    programs: &'a [String],
+    point_to_point: u64,
+    stage: Option<u32>,
+    ops: HashMap<&'a str, f64>,
+    /// The most that an op can take which is not listed.
+    unlisted_ns: f64,
+}
+
+impl<'a> Work<'a> {
+    fn of(facts: &'a Facts, staged: bool) -> Self {
+        let role = facts.role();
+        let costs: Vec<&Cost> = facts.costs.iter().filter(|cost| cost.place() == Place::Device).collect();
+        let last = costs.last().filter(|_| costs.len() >= MOST_DEVICE_COSTS);
+        let ops = costs.iter().filter(|cost| !names::is_control_flow(&cost.name));
+        Self {
+            programs: &role.programs,
+            point_to_point: role.point_to_point,
+            stage: role.stage.filter(|_| staged),
+            ops: ops.map(|cost| (cost.name.as_str(), cost.ns_per_step as f64)).collect(),
+            unlisted_ns: last.map_or(0.0, |cost| cost.ns_per_step as f64),
+        }
+    }
+
+    /// A slow host does what its peers do, and more. In another role each does something that the other does not.
+    fn is_like(&self, other: &Self, step_ns: f64) -> bool {
+        let lacks_main =
+            |a: &Self, b: &Self| a.programs.first().is_some_and(|main| !b.programs.contains(main));
+        let differs = |a: &Self, b: &Self| lacks_main(a, b) || a.does_more_than(b, step_ns);
+        (self.point_to_point, self.stage) == (other.point_to_point, other.stage)
+            && !(differs(self, other) && differs(other, self))
+    }
+
+    fn does_more_than(&self, other: &Self, step_ns: f64) -> bool {
+        let is_own =
+            |(op, ns): &(&&str, &f64)| other.ops.get(**op).unwrap_or(&other.unlisted_ns) * 4.0 < **ns;
+        let own: f64 = self.ops.iter().filter(is_own).map(|(_, ns)| ns).sum();
+        own >= 0.2 * self.ops.values().sum::<f64>() && own > 0.04 * step_ns
+    }
+}

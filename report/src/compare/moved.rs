@@ -1,0 +1,145 @@
+//! What moved between two reports, the cause before the waits that it produces.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::likeness;
+use crate::Report;
+use crate::analysis::UNANNOTATED;
+use crate::report::HostReport;
+use crate::statistics::mean;
+use crate::summary::{Place, names};
+use crate::words::{clip, milliseconds, time};
+
+/// An op or a host is listed when it moved by this share of a step.
+const WORTH_LISTING: f64 = 0.01;
+const MOST_LISTED: usize = 10;
+
+#[derive(Debug, Serialize)]
+pub(super) struct MovedOp {
+    pub name: String,
+    pub place: Place,
+    pub base_ms: f64,
+    pub new_ms: f64,
+}
+
+/// The time per step that a host spends outside collectives.
+#[derive(Debug, Serialize)]
+pub(super) struct MovedHost {
+    pub host: String,
+    pub base_host: String,
+    pub base_ms: f64,
+    pub new_ms: f64,
+}
+
+pub(super) struct Moved {
+    pub cause: Option<String>,
+    pub ops: Vec<MovedOp>,
+    pub hosts: Vec<MovedHost>,
+}
+
+type Pair<'a> = (&'a HostReport, &'a HostReport);
+
+/// `added_ms` is set where steps have become slower by enough to ask why.
+pub(super) fn between(base: &Report, new: &Report, step_ms: f64, added_ms: Option<f64>) -> Moved {
+    let twins = likeness::twins(base, new).into_iter().zip(&new.hosts);
+    let pairs: Vec<Pair> = twins.filter_map(|(twin, host)| Some((twin?, host))).collect();
+    let least = WORTH_LISTING * step_ms;
+    let mut ops = ops(base, new);
+    ops.retain(|op| op.change().abs() >= least);
+    ops.sort_by(|a, b| b.change().abs().total_cmp(&a.change().abs()));
+    ops.sort_by_key(|op| (op.place == Place::Collective, added_ms.is_some() && op.change() < 0.0));
+    let cause = added_ms.and_then(|added_ms| cause(&pairs, &mut ops, added_ms));
+    ops.truncate(MOST_LISTED);
+
+    let host = |(twin, host): &Pair| {
+        let [base_ms, new_ms] = [twin.busy_ms()?, host.busy_ms()?].map(|ms| milliseconds(ms * 1e6));
+        Some(MovedHost { host: host.host.clone(), base_host: twin.host.clone(), base_ms, new_ms })
+    };
+    let change = |host: &MovedHost| (host.new_ms - host.base_ms).abs();
+    let mut hosts: Vec<_> = pairs.iter().filter_map(host).filter(|host| change(host) >= least).collect();
+    hosts.sort_by(|a, b| change(b).total_cmp(&change(a)));
+    hosts.truncate(MOST_LISTED);
+    Moved { cause, ops, hosts }
+}
+
+impl MovedOp {
+    fn change(&self) -> f64 {
+        self.new_ms - self.base_ms
+    }
+
+    fn is_on_host(&self) -> bool {
+        matches!(self.place, Place::StepThread | Place::OtherThread)
+    }
+}
+
+/// Host events that only wait for the devices are left out: they move with whatever else does.
+fn ops(base: &Report, new: &Report) -> Vec<MovedOp> {
+    let mut costs = BTreeMap::<_, [(f64, Option<f64>); 2]>::new();
+    for (side, report) in [base, new].into_iter().enumerate() {
+        for cost in &report.step_costs {
+            let sides = costs.entry((cost.place, &cost.name)).or_insert([(0.0, Some(0.0)); 2]);
+            sides[side] = (cost.ms_per_step, cost.idle_ms_per_step);
+        }
+    }
+    let moved = |((place, name), [(base_ms, base_idle), (new_ms, new_idle)]): (
+        (_, &String),
+        [(f64, Option<f64>); 2],
+    )| {
+        let op = MovedOp { name: name.clone(), place, base_ms, new_ms };
+        let idles = base_idle.zip(new_idle).map(|(before, after)| (after - before) / op.change() >= 0.1);
+        (!op.is_on_host() || idles.unwrap_or(!names::is_wait(name))).then_some(op)
+    };
+    costs.into_iter().filter_map(moved).collect()
+}
+
+/// Says where the host that moved most spends the added time, and puts that op first.
+fn cause(pairs: &[Pair], ops: &mut Vec<MovedOp>, added_ms: f64) -> Option<String> {
+    let change = |(twin, host): &Pair, part: fn(&HostReport) -> Option<f64>| {
+        part(host).zip(part(twin)).map_or(0.0, |(a, b)| a - b)
+    };
+    let busy = |pair: &Pair| change(pair, HostReport::busy_ms);
+    let worst = pairs.iter().max_by(|a, b| busy(a).total_cmp(&busy(b)))?;
+    let alike = pairs.iter().filter(|pair| busy(pair) >= busy(worst) / 2.0).count();
+    let whose = match alike {
+        _ if alike == pairs.len() => "on every host".into(),
+        1 => format!("on {}", clip(&worst.1.host, 64)),
+        _ => format!("on {alike} hosts, most on {}", clip(&worst.1.host, 64)),
+    };
+    let [compute, wait, other] = [
+        change(worst, |host| host.compute_ms),
+        change(worst, |host| host.collective_wait_ms),
+        change(worst, |host| host.other_ms),
+    ];
+    let mut lead = |is_cause: &dyn Fn(&MovedOp) -> bool| {
+        let index = ops.iter().position(|op| op.change() > 0.0 && is_cause(op))?;
+        ops[..=index].rotate_right(1);
+        Some(clip(&ops[0].name, 56))
+    };
+    let most_in =
+        |name: Option<String>| name.map(|name| format!(", most of all in {name}")).unwrap_or_default();
+    if compute.max(wait).max(other) < added_ms / 4.0 {
+        // A typical step is as it was.
+        Some(format!("a few steps take much longer{}", most_in(lead(&|op| op.place != Place::Collective))))
+    } else if wait > compute.max(other) {
+        let op = most_in(lead(&|op| op.place == Place::Collective));
+        Some(format!("collectives take {} more a step with no host late{op}", time(wait * 1e6)))
+    } else if compute > other {
+        let op = most_in(lead(&|op| op.place == Place::Device && !names::is_control_flow(&op.name)));
+        Some(format!("the devices compute for {} more a step {whose}{op}", time(compute * 1e6)))
+    } else {
+        let average = |idle: &dyn Fn(&Pair) -> Option<f64>| {
+            milliseconds(1e6 * mean(pairs.iter().filter_map(idle)).unwrap_or(0.0))
+        };
+        let (base_ms, new_ms) = (average(&|pair| pair.0.other_ms), average(&|pair| pair.1.other_ms));
+        let explains = |op: &MovedOp, place| op.place == place && op.change() >= 0.3 * (new_ms - base_ms);
+        let event = lead(&|op| explains(op, Place::StepThread))
+            .or_else(|| lead(&|op| explains(op, Place::OtherThread)));
+        let event = event.unwrap_or_else(|| {
+            ops.insert(0, MovedOp { name: UNANNOTATED.into(), place: Place::StepThread, base_ms, new_ms });
+            format!("{UNANNOTATED}, which is most often the wait for input")
+        });
+        Some(format!("the devices are idle for {} more a step {whose}, in {event}", time(other * 1e6)))
+    }
+}

@@ -1,0 +1,106 @@
+//! What is missing from a report, and what that means for its figures.
+
+use std::collections::{BTreeSet, HashSet};
+
+use crate::analysis::Analysis;
+use crate::summary::{Facts, StepSource};
+use crate::words::{clip, count, some_of};
+use crate::{Recording, Report};
+
+pub(crate) fn of(recording: &Recording, analysis: &Analysis, report: &Report) -> Vec<String> {
+    let mut notes = [analysis.notes.clone(), recording.notes.clone(), on_hosts(recording, analysis)].concat();
+    if let Err(error) = recording.session.manifest() {
+        notes.push(format!(
+            "{}. The traces are taken to be on one clock already.",
+            clip(&error.to_string(), 400)
+        ));
+    }
+    notes.extend(on_steps(recording, analysis, report));
+    if let Some(roles) = analysis.roles.iter().max().map(|last| last + 1).filter(|roles| *roles > 1) {
+        notes.push(format!(
+            "The hosts have {roles} roles, and each is compared within its own. --peers states others."
+        ));
+    }
+    if report.top_ops.is_empty() {
+        notes.push("The traces name no XLA ops.".into());
+    }
+    if !report.absent.is_empty() || !report.unreadable.is_empty() {
+        notes.push("Some hosts have no readable trace, and a slow one among them would not be seen.".into());
+    }
+    notes
+}
+
+fn on_hosts(recording: &Recording, analysis: &Analysis) -> Vec<String> {
+    let note = |applies: &dyn Fn(usize, &Facts) -> bool, what: &str| {
+        let hosts =
+            recording.hosts.iter().enumerate().filter(|(index, host)| applies(*index, &host.summary.facts));
+        let names: Vec<_> = hosts.map(|(_, host)| host.name.as_str()).collect();
+        (!names.is_empty()).then(|| format!("{}: {what}.", some_of(&names)))
+    };
+    let compared: HashSet<_> = analysis.grid.rows.iter().map(|row| row.host).collect();
+    let has_no_manifest = matches!(recording.session.manifest(), Ok(None));
+    let notes = [
+        note(&|_, facts| facts.steps.is_empty(), "no whole step in the trace"),
+        note(
+            &|host, facts| !facts.steps.is_empty() && !compared.contains(&host),
+            "not compared, for want of the collectives or the steps that the other hosts recorded",
+        ),
+        note(
+            &|_, facts| facts.pace().partly_traced,
+            "device events stop before the job's steps do, or begin after them; the other steps are not compared",
+        ),
+        note(
+            &|_, facts| facts.step_count > facts.steps.len() as u64,
+            "per-step figures rest on a sample of the steps; op totals count every event",
+        ),
+        note(
+            &|_, facts| facts.hostname.is_none(),
+            "no host name in the trace, so the file's name stands for it",
+        ),
+        note(
+            &|_, facts| facts.start_time_ns.is_none() && has_no_manifest,
+            "no start time in the trace, so it is taken to begin with the earliest host",
+        ),
+    ];
+    notes.into_iter().flatten().collect()
+}
+
+fn on_steps(recording: &Recording, analysis: &Analysis, report: &Report) -> Vec<String> {
+    let stepping =
+        || recording.hosts.iter().map(|host| &host.summary.facts).filter(|facts| facts.source.is_some());
+    let Some(first) = stepping().next() else { return Vec::new() };
+    let program = clip(&first.pace().program, 64);
+    let mut notes = Vec::new();
+    match (first.source(), report.runs_per_step.unwrap_or(1)) {
+        (StepSource::HostMarkers, _) if stepping().any(|facts| facts.pace().averaged) => notes.push(
+            "The traces show no program runs, and the markers run ahead. Each step is given the mean period of the \
+             markers between two waits."
+                .into(),
+        ),
+        (StepSource::HostMarkers, _) => notes.push("The traces show no program runs, so steps are timed by their markers.".into()),
+        (StepSource::ProgramRuns, runs @ 2..) => notes.push(format!("A step is {runs} runs of {program}.")),
+        _ => {}
+    }
+    if !stepping().any(|facts| facts.pace().has_numbers) {
+        notes.push("No marker numbers the steps, so they are counted from the start of the trace.".into());
+    } else if !stepping().any(|facts| facts.numbered) && report.compared_steps.is_sorted() {
+        notes.push(
+            "The loop ran ahead of its devices throughout, so step numbers may be a little high.".into(),
+        );
+    }
+    if analysis.grid.by_time && analysis.grid.rows.len() > 1 {
+        notes.push("Steps were matched across hosts by when they ended.".into());
+    }
+    let others: BTreeSet<_> =
+        stepping().flat_map(|facts| &facts.pace().other_loops).map(String::as_str).collect();
+    let others: Vec<_> =
+        others.into_iter().filter(|name| Some(*name) != report.step_name.as_deref()).collect();
+    if !others.is_empty() {
+        let left_out = match report.interrupted_steps.len() {
+            0 => String::new(),
+            steps => format!(" They stretch {}, which the figures leave out.", count(steps, "step")),
+        };
+        notes.push(format!("Other loops: {}.{left_out} --step-name chooses one.", some_of(&others)));
+    }
+    notes
+}

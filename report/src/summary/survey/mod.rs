@@ -1,0 +1,134 @@
+//! The first pass over a trace: what ran on the devices, and what the host's loop did to make it run.
+
+mod cycles;
+mod devices;
+mod runs;
+mod threads;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+pub(super) use runs::{Program, Run};
+use sliceprof_logdir::events::{Error, Layout, Trace};
+
+use super::Device;
+use super::scan::{accelerator, is_host};
+
+/// Of each sort of event no more are kept: it is one every two milliseconds for two minutes.
+pub(super) const MOST_KEPT: usize = 1 << 16;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) struct Mark {
+    pub number: Option<i64>,
+    pub start_ns: i64,
+    pub end_ns: i64,
+}
+
+/// Host events of one name, in order. None lies inside another.
+#[derive(Debug, Default)]
+pub(super) struct Marks {
+    /// The thread of the first.
+    pub line_id: i64,
+    pub marks: Vec<Mark>,
+}
+
+#[derive(Default)]
+pub(super) struct DeviceRuns {
+    pub programs: Vec<Program>,
+    /// The events of its `Steps` line.
+    pub steps: Vec<Mark>,
+    /// Whether XProf has been over that line. Until then it has an event for every program run.
+    pub is_grouped: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Survey {
+    /// One for each accelerator, in the order of their planes; on a CPU, one for all devices.
+    pub devices: Vec<DeviceRuns>,
+    /// Step markers, by name.
+    pub markers: BTreeMap<String, Marks>,
+    /// Dispatches, by the function that they launch.
+    pub launches: BTreeMap<String, Marks>,
+    /// When the host enqueued the TPU run with this flow id.
+    pub enqueued: HashMap<i64, i64>,
+    /// When Python got a result.
+    pub fetches: Vec<i64>,
+    /// When a batch was handed to the devices, and by which thread.
+    pub puts: Vec<(i64, i64)>,
+    /// The global ids of the CPU devices.
+    pub cpu_devices: BTreeSet<i64>,
+    /// When there were ops, and when there were ops, markers or launches.
+    pub ops: Extent,
+    pub activity: Extent,
+    /// From this time on, some events were not kept.
+    pub overflow_ns: Option<i64>,
+}
+
+/// From the start of the first of some events to the end of the last.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Extent(pub Option<(i64, i64)>);
+
+impl Extent {
+    #[inline]
+    pub fn add(&mut self, start_ns: i64, end_ns: i64) {
+        let (from, until) = self.0.get_or_insert((start_ns, end_ns));
+        (*from, *until) = (start_ns.min(*from), end_ns.max(*until));
+    }
+}
+
+impl Survey {
+    pub fn of(trace: &mut Trace, layout: &Layout, device: Device) -> Result<Self, Error> {
+        let mut survey = Self::default();
+        for plane in &layout.planes {
+            if let Some(device) = accelerator(plane) {
+                devices::read(trace, plane, device, &mut survey)?;
+            }
+        }
+        threads::read(trace, layout.planes.iter().filter(|plane| is_host(plane)), device, &mut survey)?;
+
+        if let Some((from, until)) = survey.ops.0 {
+            survey.activity.add(from, until);
+        }
+        let limit = survey.overflow_ns.unwrap_or(i64::MAX);
+        for marks in survey.markers.values_mut().chain(survey.launches.values_mut()) {
+            marks.marks.retain(|mark| mark.end_ns <= limit);
+            outermost(&mut marks.marks);
+        }
+        for device in &mut survey.devices {
+            outermost(&mut device.steps);
+            device.programs.iter_mut().for_each(|program| program.runs.retain(|run| run.end_ns <= limit));
+            device.programs = runs::tidy(std::mem::take(&mut device.programs));
+        }
+        survey.fetches.sort_unstable();
+        survey.puts.sort_unstable();
+        Ok(survey)
+    }
+
+    fn overflow(&mut self, at_ns: i64) {
+        self.overflow_ns = Some(self.overflow_ns.map_or(at_ns, |known| known.min(at_ns)));
+    }
+}
+
+impl Mark {
+    pub fn length(&self) -> u64 {
+        self.end_ns.abs_diff(self.start_ns)
+    }
+}
+
+/// The one of these ordered marks that holds an instant.
+pub(super) fn holding(marks: &[Mark], at_ns: i64) -> Option<usize> {
+    let index = marks.partition_point(|mark| mark.start_ns <= at_ns).checked_sub(1)?;
+    (at_ns <= marks[index].end_ns).then_some(index)
+}
+
+/// JAX records a dispatch twice, one inside the other, and several threads may mark one step.
+fn outermost(marks: &mut Vec<Mark>) {
+    marks.sort_by_key(|mark| (mark.start_ns, std::cmp::Reverse(mark.end_ns)));
+    marks.dedup_by(|next, kept| {
+        let overlaps = next.number.is_some() && next.number == kept.number && next.start_ns < kept.end_ns;
+        let is_same = next.end_ns <= kept.end_ns || overlaps;
+        if is_same {
+            kept.end_ns = kept.end_ns.max(next.end_ns);
+        }
+        is_same
+    });
+}
