@@ -1,15 +1,18 @@
 """Made-up XSpace files, for what cannot be recorded here: TPUs, GPUs, thousands of hosts, odd names.
 
-The planes, lines and stats are laid out as in real traces of each kind.
+They are laid out as raw traces are, before XProf has grouped them: after real single-host traces, and for a
+TPU's `Steps` line after XProf's `group_events.cc`.
 """
 
+import itertools
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 MS = 10**9  # in picoseconds
 START = 1_800_000_000 * 10**9
+DISPATCH_MS = 0.25
 
 Stat = int | str
 # A step's number and start, and its time to load, to compute and to wait, in ms.
@@ -75,6 +78,108 @@ def environment(start_ns: int) -> bytes:
     return bytes(plane)
 
 
+class Op(NamedTuple):
+    name: str
+    # As a TPU's compiler gives it. On a GPU, `all-reduce` makes the op an NCCL kernel.
+    category: str
+    start_ms: float
+    length_ms: float
+
+
+class Recorder:
+    """A plane whose lines are filled in any order."""
+
+    def __init__(self, name: str, number: int = 0) -> None:
+        self._plane = Plane(name)
+        self._plane.body = field(1, number) + self._plane.body
+        self._lines: dict[str, list[tuple[float, bytes]]] = {}
+
+    def add(
+        self,
+        line: str,
+        name: str,
+        start_ms: float,
+        length_ms: float,
+        shared: Mapping[str, Stat] | None = None,
+        /,
+        **stats: Stat,
+    ) -> None:
+        event = self._plane.event(name, start_ms, length_ms, shared, **stats)
+        self._lines.setdefault(line, []).append((start_ms, event))
+
+    def __bytes__(self) -> bytes:
+        while self._lines:
+            events = self._lines.pop(name := next(iter(self._lines)))
+            self._plane.line(name, [event for _, event in sorted(events, key=lambda pair: pair[0])])
+        return bytes(self._plane)
+
+
+class Host(Recorder):
+    """Also plays XLA's CPU device, whose ops lie on a host thread. Nothing links them to their launch."""
+
+    def __init__(self) -> None:
+        super().__init__("/host:CPU", 701)
+        self.ids = itertools.count(1)
+
+    def marker(self, number: int, start_ms: float, length_ms: float) -> None:
+        self.add("python", "train", start_ms, length_ms, _r=1, step_num=number)
+
+    def run(self, module: str, program_id: int, ops: Sequence[Op], launch_ms: float | None = None) -> None:
+        stats: dict[str, Stat] = {"hlo_module": module, "program_id": program_id, "run_id": next(self.ids)}
+        for name, _, start_ms, length_ms in ops:
+            self.add("tf_XLAPjRtCpuClient/1", name, start_ms, length_ms, None, hlo_op=name, **stats)
+
+
+class Gpu(Recorder):
+    """A raw GPU plane has only streams of kernels: no steps, and nothing that bounds a program's run."""
+
+    def __init__(self, host: Host, number: int = 0) -> None:
+        super().__init__(f"/device:GPU:{number}", number)
+        self._host = host
+
+    def run(self, module: str, program_id: int, ops: Sequence[Op], launch_ms: float | None = None) -> None:
+        """Without `launch_ms` the trace lacks the driver's calls."""
+        for index, (name, category, start_ms, length_ms) in enumerate(ops):
+            stats: dict[str, Stat] = {"hlo_op": name, "hlo_module": module, "program_id": program_id}
+            if launch_ms is not None:
+                stats["correlation_id"] = next(self._host.ids)
+                self._host.add("python", "cuLaunchKernel", launch_ms + 0.002 * index, 0.001, None, **stats)
+            stream, kernel = (2, "ncclDevKernel_AllReduce") if category == "all-reduce" else (1, "sm90_gemm")
+            self.add(f"Stream #{stream}(Compute)", kernel, start_ms, length_ms, None, **stats)
+
+
+class Tpu(Recorder):
+    """A raw `Steps` line has an event for each program run, named from 0. XProf groups them later."""
+
+    def __init__(self, host: Host, number: int = 0) -> None:
+        super().__init__(f"/device:TPU:{number}", number)
+        self._host = host
+        self._runs: list[tuple[float, float]] = []
+
+    def run(self, module: str, program_id: int, ops: Sequence[Op], launch_ms: float | None = None) -> None:
+        """An op of the category `barrier` is the chips' wait for each other, which is no HLO."""
+        start_ms, end_ms = ops[0].start_ms, max(op.start_ms + op.length_ms for op in ops)
+        self._runs.append((start_ms, end_ms))
+        run = next(self._host.ids)
+        if launch_ms is not None:
+            self._host.add("python", "DoEnqueueProgram", launch_ms, 0.001, run_id=run, _pt=12, _p=run)
+        name = f"{module}({program_id})"
+        self.add("XLA Modules", name, start_ms, end_ms - start_ms, run_id=run, _ct=12, _c=run)
+        for op in ops:
+            if op.category == "barrier":
+                self.add("XLA TraceMe", op.name, op.start_ms, op.length_ms)
+            else:
+                shared: dict[str, Stat] = {"hlo_category": op.category, "program_id": program_id}
+                self.add("XLA Ops", f"%{op.name} = f32[8] …", op.start_ms, op.length_ms, shared)
+
+    def add_steps_line(self, gapless: bool = False) -> None:
+        """With `gapless`, each event lasts until the next begins."""
+        for number, (start_ms, end_ms) in enumerate(self._runs):
+            if gapless and number + 1 < len(self._runs):
+                end_ms = self._runs[number + 1][0]
+            self.add("Steps", str(number), start_ms, end_ms - start_ms)
+
+
 def trace(
     device: str,
     steps: Iterable[Step],
@@ -82,45 +187,30 @@ def trace(
     markers: bool = True,
     recorded: int | None = None,
 ) -> bytes:
-    """One host. A GPU records only its first `recorded` steps."""
-    host, chip = Plane("/host:CPU"), Plane(f"/device:{device.upper()}:0")
-    thread, ops, collectives, marks, runs = [], [], [], [], []
-    for number, at, loading, compute, wait in steps:
+    """One host. Its marker holds the load and the dispatch, and it waits for the result outside the marker.
+
+    Its device records only the first `recorded` steps.
+    """
+    host = Host()
+    chip: Host | Gpu | Tpu = Gpu(host) if device == "gpu" else Tpu(host) if device == "tpu" else host
+    collective = {"cpu": "psum.2", "gpu": "all-reduce-start", "tpu": "fusion.2"}[device]
+    for index, (number, at, loading, compute, wait) in enumerate(steps):
+        launch = at + loading
         if markers:
-            thread.append(host.event("train", at, loading + compute + wait, _r=1, step_num=number))
-            marks.append(chip.event(str(number), at, loading + compute + wait))
-        thread.append(host.event(load, at, loading))
-        work, sync = (at + loading, compute), (at + loading + compute, wait)
-        module: dict[str, Stat] = {"hlo_module": "jit_step", "program_id": 7}
-        if device == "cpu":
-            ops += [
-                host.event(op, *span, hlo_op=op, **module) for op, span in [("dot.1", work), ("psum.2", sync)]
-            ]
-        elif device == "gpu":
-            ops.append(chip.event("sm90_gemm", *work, hlo_op="dot.1", **module))
-            collectives.append(
-                chip.event("ncclDevKernel_AllReduce", *sync, hlo_op="all-reduce-start", **module)
-            )
-        else:
-            runs.append(chip.event("jit_step(7)", work[0], compute + wait))
-            for op, span, category in [
-                ("while.3", (work[0], compute + wait), "while"),
-                ("dot.1", work, "convolution"),
-                ("fusion.2", sync, "all-reduce"),
-            ]:
-                ops.append(
-                    chip.event(f"%{op} = f32[8] …", *span, {"hlo_category": category, "program_id": 7})
-                )
-    host.line("python", thread)
-    if device == "cpu":
-        host.line("tf_XLAPjRtCpuClient/1", ops)
-        return bytes(host)
-    lines = {"Stream #1(Compute)": ops[:recorded], "Stream #2(Compute)": collectives[:recorded]}
-    for name, events in (
-        lines if device == "gpu" else {"Steps": marks, "XLA Modules": runs, "XLA Ops": ops}
-    ).items():
-        chip.line(name, events)
-    return bytes(chip) + bytes(host)
+            host.marker(number, at, loading + DISPATCH_MS)
+        host.add("python", load, at, loading)
+        host.add("python", "PjitFunction(step)", launch, DISPATCH_MS)
+        host.add("python", "np.asarray(jax.Array)", launch + DISPATCH_MS, compute + wait - DISPATCH_MS)
+        ops = [Op("while.3", "while", launch, compute + wait)] if device == "tpu" else []
+        ops += [
+            Op("dot.1", "convolution", launch, compute),
+            Op(collective, "all-reduce", launch + compute, wait),
+        ]
+        if recorded is None or index < recorded:
+            chip.run("jit_step", 7, ops, launch)
+    if isinstance(chip, Tpu):
+        chip.add_steps_line()
+    return (b"" if chip is host else bytes(chip)) + bytes(host)
 
 
 def session(
