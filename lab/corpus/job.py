@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from harness import ROOT, Lab, Outcome, free_port, wait_for
 from harness.lab import Arg
@@ -22,6 +23,13 @@ from corpus.truth import Truth, pace_ms, periods_ms, window_ns
 WARM_UP_STEPS = 3
 WINDOW_STEPS = 15
 HANG_MS = 2000
+# The machine's load drifts, and a job's pace with it.
+PACE_LIFE_SECONDS = 20
+
+
+class Pace(NamedTuple):
+    step_ms: float
+    measured_at: float
 
 
 class CorpusJob:
@@ -33,7 +41,7 @@ class CorpusJob:
         self._control = ControlFile(self._folder / "control.json")
         self._serial, self._plan = 0, scenarios.healthy("maxtext").plan
         self._control.create(self._plan)
-        self._paces: dict[Plan, float] = {}
+        self._paces: dict[Plan, Pace] = {}
         ports = [free_port() for _ in range(RANKS)]
         self._service_ports = {peers, *ports}
         self.addresses = [f"127.0.0.1:{port}" for port in ports]
@@ -60,14 +68,14 @@ class CorpusJob:
         self._wait_for_steps(self._warm_up + 2)
 
     def pace_ms(self, plan: Plan) -> float:
-        """A plan's step time, which is measured the first time that it is asked for."""
-        if plan not in self._paces:
+        """A plan's step time, which is measured now unless it was a moment ago."""
+        if plan not in self._paces or time.monotonic() - self._paces[plan].measured_at > PACE_LIFE_SECONDS:
             self.switch(plan)
             cycle = SHAPES[plan.shape].cycle
             steps = max(2 * cycle, min(12, round(4000 / plan.device_ms)))
             self._wait_for_steps(self._warm_up + steps + 1)
-            self._paces[plan] = pace_ms(self.periods_ms(), cycle)
-        return self._paces[plan]
+            self._paces[plan] = Pace(pace_ms(self.periods_ms()[-steps:], cycle), time.monotonic())
+        return self._paces[plan].step_ms
 
     def scenario(self, shape: str, fault: str, share: float = 0.3, rank: int = 2) -> Scenario:
         """One of `scenarios.KINDS`, sized to cost about `share` of the time."""
@@ -123,7 +131,7 @@ class CorpusJob:
     def _window_ms(self, scenario: Scenario) -> float:
         plan = scenario.plan
         if scenario.kind in ("hang", "pause") and not plan.every:
-            return self.pace_ms(scenario.mended) * 2 * STEPS_INTO_WINDOW + (plan.fault_ms or HANG_MS)
+            return self._paces[scenario.mended].step_ms * 2 * STEPS_INTO_WINDOW + (plan.fault_ms or HANG_MS)
         self._wait_for_steps(self._warm_up + plan.every + 2)
         step_ms = statistics.fmean(self.periods_ms()[-max(3, scenario.cycle) :])
         steps = 6 if plan.device_ms >= 1000 else max(WINDOW_STEPS, 3 * scenario.cycle)
@@ -131,21 +139,22 @@ class CorpusJob:
 
     def _truth(self, scenario: Scenario, capture: Outcome) -> Truth:
         periods = self.periods_ms(capture.session)
-        mean = statistics.fmean(periods)
-        # Pauses cost what the window holds of them. Other faults cost the same in every cycle.
-        pauses = scenario.kind in ("pause", "rotating_pauses")
-        pace = mean if pauses else pace_ms(periods, scenario.cycle)
+        median, mean = statistics.median(periods), statistics.fmean(periods)
+        pace = pace_ms(periods, scenario.cycle)
         if not scenario.is_planted:
-            self._paces[scenario.plan] = pace
-        lost = scenario.planted_loss_ms or pace - self._paces[scenario.mended]
+            self._paces[scenario.plan] = Pace(pace, time.monotonic())
+        lost = scenario.planted_loss_ms or pace - self._paces[scenario.mended].step_ms
         share = lost / pace
+        if scenario.kind in ("pause", "rotating_pauses"):
+            # They cost what the window holds of them, and most steps have none.
+            lost, share = mean - median, 1 - median / mean
         if scenario.kind == "hang":
             start, stop = window_ns(capture.session)
             lost, share = 0, (stop - self._step_ends()[-1]) / (stop - start)
         files = [Path(target["file"]).name for target in capture.json["targets"]]
         hosts = [files[rank].removesuffix(".xplane.pb") for rank in scenario.ranks]
         ranks = list(scenario.ranks)
-        return Truth(statistics.median(periods), mean, len(periods), scenario.kind, ranks, hosts, lost, share)
+        return Truth(median, mean, len(periods), scenario.kind, ranks, hosts, lost, share)
 
     def _step_ends(self, rank: int = 0) -> list[int]:
         path, prefix = self._folder / f"steps-{rank}.log", f"{self._serial} "
