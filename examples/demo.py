@@ -1,4 +1,4 @@
-"""The README's demo: a job with wrong clocks and one slow host, a coordinator, agents, and one capture."""
+"""The README's demo: an asynchronous job with wrong clocks and one slow host, captured through agents."""
 
 import shlex
 import signal
@@ -7,10 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import Coordinator, JaxJob, Lab
+from corpus.job import CorpusJob
+from corpus.plan import Plan
+from harness import Coordinator, Lab
 
 CLOCK_ERRORS_MS = [0, 40, -25, 100]
-SLOW_RANK = 2
+# A loop written as MaxText's is. The devices need 200 ms for a step, and rank 2's reader 300 ms for a batch.
+PLAN = Plan("maxtext", device_ms=200, fault="input", rank=2, fault_ms=300, annotate=True)
 
 
 def say(text: str) -> None:
@@ -22,24 +25,16 @@ def main(logdir: str) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="sliceprof-demo-") as folder, Lab(Path(folder)) as lab:
-        errors = CLOCK_ERRORS_MS if sys.platform == "linux" else []
+        errors = CLOCK_ERRORS_MS if sys.platform == "linux" else [0] * 4
         say("starting 4 JAX processes on CPU; their clocks disagree, and one has a slow input pipeline")
-        job = JaxJob(lab, 4, rank_flags={SLOW_RANK: ["--input-ms", 50]}, clock_errors_ms=errors)
+        job = CorpusJob(lab, errors)
+        say(f"by its own clock the job takes a step every {job.pace_ms(PLAN):.0f} ms")
         say("starting a coordinator, and an agent for each process")
         coordinator = Coordinator(lab)
         coordinator.agents(job.addresses, envs=job.envs)
 
-        line = [
-            "capture",
-            "--coordinator",
-            coordinator.url,
-            "--job",
-            "train",
-            "--duration",
-            "2s",
-            "--logdir",
-            logdir,
-        ]
+        target = ["--coordinator", coordinator.url, "--job", "train"]
+        line = ["capture", *target, "--steps", "10", "--logdir", logdir]
         say(f"sliceprof {shlex.join(line)}")
         status = subprocess.run([lab.binaries / "sliceprof", *line], env=lab.env, check=False).returncode
     if status != 0:

@@ -1,6 +1,7 @@
 """One process of a real data-parallel JAX job on CPU, with a profiler server.
 
 Start one per rank:  train.py --rank R --size N --port P --peers 127.0.0.1:PORT
+As real jobs do, it dispatches a step inside its marker, and then waits for the step before.
 It prints "ready" once it is stepping, and stops by itself after --seconds.
 Without --peers the process runs alone: no collective, and a faster start.
 To make one rank slow, give it a longer --input-ms or some --extra-compute.
@@ -11,7 +12,6 @@ To make one rank slow, give it a longer --input-ms or some --extra-compute.
 
 import argparse
 import contextlib
-import functools
 import time
 
 import jax
@@ -37,7 +37,6 @@ def parse() -> argparse.Namespace:
 
 
 def train(args: argparse.Namespace) -> None:
-    """Runs the job. `input_ms` and `extra_compute` are read anew at every step."""
     if args.peers:
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
         jax.distributed.initialize(args.peers, args.size, args.rank, coordinator_bind_address=args.peers)
@@ -49,10 +48,6 @@ def train(args: argparse.Namespace) -> None:
     def place(spec: PartitionSpec, local: np.ndarray) -> jax.Array:
         array: jax.Array = jax.make_array_from_process_local_data(NamedSharding(mesh, spec), local)
         return array
-
-    @functools.cache
-    def rounds(count: int) -> jax.Array:
-        return place(rows, np.full(jax.local_device_count(), count, "i4"))
 
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=(whole, rows, rows), out_specs=whole)
@@ -72,12 +67,14 @@ def train(args: argparse.Namespace) -> None:
 
     weights = place(whole, np.eye(64, dtype="f4"))
     batch = place(rows, np.ones((32, 64), "f4"))
+    rounds = place(rows, np.full(jax.local_device_count(), args.extra_compute, "i4"))
     step, end = 0, time.monotonic() + args.seconds
     while time.monotonic() < end:
         with marker(step):
             with jax.profiler.TraceAnnotation("load_batch"):
                 time.sleep(args.input_ms / 1000)
-            weights = train_step(weights, batch, rounds(args.extra_compute)).block_until_ready()
+            previous, weights = weights, train_step(weights, batch, rounds)
+        previous.block_until_ready()
         if args.step_log:
             print(time.monotonic(), file=args.step_log)
         if step == 2:
