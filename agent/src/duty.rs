@@ -36,6 +36,7 @@ pub struct Duty {
     pub delivered: AtomicBool,
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one for each target, and it is moved once")]
 enum Taken {
     Spooled(Spooled),
     /// The profiler stored its files itself.

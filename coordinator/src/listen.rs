@@ -14,15 +14,16 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use sliceprof_core::Refusal;
+use sliceprof_proto::{Accepted, BoundedListener, Standing, connections_that_fit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpSocket};
 use tokio_rustls::TlsAcceptor;
 
 use crate::misconfigured;
 use crate::reloading::Reloading;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const HANDSHAKES_AT_ONCE: usize = 4096;
+const MAX_PROBE_CONNECTIONS: usize = 64;
 /// A whole slice of agents may return in the same second.
 const BACKLOG: u32 = 8192;
 
@@ -88,30 +89,25 @@ pub fn bind(address: SocketAddr) -> Result<std::net::TcpListener, Refusal> {
     })
 }
 
-pub async fn accept(listener: &TcpListener) -> TcpStream {
-    loop {
-        match listener.accept().await.and_then(|(socket, _)| socket.set_nodelay(true).map(|()| socket)) {
-            Ok(socket) => return socket,
-            Err(cause) => {
-                tracing::warn!(
-                    "cannot accept a connection: {cause}; each agent needs two open files (ulimit -n)"
-                );
-                tokio::time::sleep(Duration::from_millis(200)).await;
-            }
-        }
-    }
+/// For the metrics port, whose clients never say who they are.
+pub fn for_probes(listener: TcpListener) -> BoundedListener {
+    BoundedListener::new(listener, MAX_PROBE_CONNECTIONS)
 }
 
 pub fn incoming(
     listener: TcpListener,
     tls: Option<Arc<Reloading<ServerConfig>>>,
 ) -> impl Stream<Item = Socket> {
+    let listener = BoundedListener::new(listener, connections_that_fit());
     let sockets =
-        futures::stream::unfold(listener, async |listener| Some((accept(&listener).await, listener)));
-    let secure = move |socket: TcpStream| {
+        futures::stream::unfold(listener, async |mut listener| Some((listener.next().await.0, listener)));
+    let secure = move |socket: Accepted| {
+        let standing = Some(socket.standing());
         let config = tls.as_ref().map(|tls| tls.get());
         async move {
-            let Some(config) = config else { return Some(Socket::new(socket, Peer::default())) };
+            let Some(config) = config else {
+                return Some(Socket::new(socket, Peer { standing, ..Peer::default() }));
+            };
             let handshake =
                 tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(socket)).await;
             let stream = handshake
@@ -122,10 +118,11 @@ pub fn incoming(
             let leaf = leaf.and_then(|leaf| webpki::EndEntityCert::try_from(leaf).ok());
             let certificate_names =
                 leaf.iter().flat_map(|leaf| leaf.valid_dns_names()).map(String::from).collect();
-            Some(Socket::new(stream, Peer { certificate_names }))
+            Some(Socket::new(stream, Peer { certificate_names, standing }))
         }
     };
-    sockets.map(secure).buffer_unordered(HANDSHAKES_AT_ONCE).filter_map(async |socket| socket)
+    // The listener bounds the handshakes.
+    sockets.map(secure).buffer_unordered(usize::MAX).filter_map(async |socket| socket)
 }
 
 /// What the connection itself proves. Every request carries it as an extension.
@@ -133,6 +130,8 @@ pub fn incoming(
 pub struct Peer {
     /// The DNS names in a verified client certificate.
     pub certificate_names: Vec<String>,
+    /// Unset within this process.
+    pub standing: Option<Standing>,
 }
 
 trait Io: AsyncRead + AsyncWrite + Send {}

@@ -2,19 +2,22 @@
 //!
 //! Passing bytes on, TLS and all, means that any client works through any replica or a balancer over all of them.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_proto::{Accepted, BoundedListener, connections_that_fit};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use crate::Etcd;
 use crate::server::Server;
 use crate::store::etcd::{Candidate, Fenced};
-use crate::{Etcd, listen};
 
 const RETRY: Duration = Duration::from_secs(1);
 const LEADER_POLL: Duration = Duration::from_millis(300);
@@ -76,7 +79,8 @@ async fn lead(server: Arc<Server>, store: Fenced) -> Result<(), Refusal> {
 }
 
 async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Result<(), Refusal> {
-    let listener = server.listener()?;
+    // Each takes two files.
+    let mut listener = BoundedListener::new(server.listener()?, connections_that_fit() / 2);
     let leader = watch::Sender::new(None);
     let track = async {
         loop {
@@ -91,9 +95,9 @@ async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Re
         loop {
             // Until a leader is known, callers wait in the listen queue: it may be this replica that serves them.
             let _ = leader.subscribe().wait_for(Option::is_some).await;
-            let caller = listen::accept(&listener).await;
+            let (caller, from) = listener.next().await;
             while connections.try_join_next().is_some() {}
-            connections.spawn(pass_on(caller, leader.subscribe()));
+            connections.spawn(pass_on(caller, from.ip(), leader.subscribe()));
         }
     };
     tokio::select! {
@@ -102,11 +106,19 @@ async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Re
     }
 }
 
-async fn pass_on(mut caller: TcpStream, mut leader: watch::Receiver<Option<String>>) -> Option<()> {
+async fn pass_on(
+    mut caller: Accepted,
+    from: IpAddr,
+    mut leader: watch::Receiver<Option<String>>,
+) -> Option<()> {
     let address = leader.borrow_and_update().clone()?;
     let pipe = async {
+        // Who it is, only the leader can tell.
+        let first = caller.read_u8().await.ok()?;
+        caller.standing().prove(&from.to_string());
         let mut upstream = timeout(DIAL_TIMEOUT, TcpStream::connect(&address)).await.ok()?.ok()?;
         upstream.set_nodelay(true).ok()?;
+        upstream.write_u8(first).await.ok()?;
         tokio::io::copy_bidirectional(&mut caller, &mut upstream).await.ok().map(drop)
     };
     tokio::select! {

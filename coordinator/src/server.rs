@@ -54,7 +54,10 @@ pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Re
     let metrics = Metrics::new();
     let _metrics_server = match config.metrics_listen {
         Some(address) => {
-            let serving = axum::serve(asynchronous(listen::bind(address)?)?, metrics.clone().routes());
+            let serving = axum::serve(
+                listen::for_probes(asynchronous(listen::bind(address)?)?),
+                metrics.clone().routes(),
+            );
             Some(AbortOnDropHandle::new(tokio::spawn(serving.into_future())))
         }
         None => None,

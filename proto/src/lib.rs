@@ -1,8 +1,10 @@
-//! The wire: gRPC messages, their conversions to and from the core's types, and dialling a coordinator.
+//! The wire: gRPC messages, their conversions to and from the core's types, dialling and accepting.
 
+mod accept;
 mod convert;
 mod dial;
 
+pub use accept::{Accepted, BoundedListener, Standing, connections_that_fit};
 pub use convert::{refusal_from, status_from};
 pub use dial::{Connection, Credentials, Dialer};
 

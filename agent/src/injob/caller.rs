@@ -10,7 +10,8 @@ use axum::http::request::Parts;
 use axum::serve::IncomingStream;
 use sliceprof_core::{Address, Refusal, RefusalKind};
 use sliceprof_proto::link::Process;
-use tokio::net::{TcpListener, lookup_host};
+use sliceprof_proto::{BoundedListener, Standing};
+use tokio::net::lookup_host;
 use tokio::time::timeout;
 
 use super::{Door, Refused, answer};
@@ -28,14 +29,19 @@ pub struct Ends {
     is_from_this_host: bool,
     /// Steps come many times a second over one connection, and a target's name may cost a DNS query.
     proven: Arc<OnceLock<Address>>,
+    standing: Standing,
 }
 
-impl Connected<IncomingStream<'_, TcpListener>> for Ends {
-    fn connect_info(stream: IncomingStream<'_, TcpListener>) -> Self {
-        let _ = stream.io().set_nodelay(true);
+impl Connected<IncomingStream<'_, BoundedListener>> for Ends {
+    fn connect_info(stream: IncomingStream<'_, BoundedListener>) -> Self {
         let peer = stream.remote_addr().ip().to_canonical();
         let is_own = stream.io().local_addr().is_ok_and(|own| own.ip().to_canonical() == peer);
-        Self { peer, is_from_this_host: peer.is_loopback() || is_own, proven: Arc::default() }
+        Self {
+            peer,
+            is_from_this_host: peer.is_loopback() || is_own,
+            proven: Arc::default(),
+            standing: stream.io().standing(),
+        }
     }
 }
 
@@ -80,11 +86,13 @@ impl FromRequestParts<Arc<Door>> for Caller {
         let process = Process { agent: config.name.clone(), ..Process::default() };
         for target in config.targets.iter().filter(|target| ports.contains(&target.address.port.into())) {
             if ends.come_from(&target.address).await {
+                ends.standing.prove(&target.address.to_string());
                 let process = Process { declared: target.address.to_string(), ..process };
                 return Ok(Self { process, declared: Some((target.address.clone(), target.rank)) });
             }
         }
         if config.placement == Placement::Kubernetes {
+            ends.standing.prove(&ends.peer.to_string());
             return Ok(Self {
                 process: Process { ip: ends.peer.to_string(), ports, ..process },
                 declared: None,

@@ -18,13 +18,15 @@ use axum::routing::{get, post, put};
 use axum::{Json, Router};
 use sliceprof_core::{Refusal, RefusalKind};
 use sliceprof_proto::link::job_link_client::JobLinkClient;
-use sliceprof_proto::{Connection, refusal_from};
+use sliceprof_proto::{BoundedListener, Connection, connections_that_fit, refusal_from};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
 use crate::Agent;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// A process needs up to four.
+const MAX_CONNECTIONS: usize = 1024;
 /// A manifest grows with the job.
 const LARGEST_REPLY: usize = 64 << 20;
 
@@ -46,7 +48,8 @@ pub(crate) async fn serve(agent: &Arc<Agent>) -> Refusal {
         .route("/v1/traces", put(hand_in::receive))
         .with_state(Arc::new(Door { agent: agent.clone(), reporting: parking_lot::Mutex::default() }));
     let served = async {
-        let listener = TcpListener::bind(address).await?;
+        let capacity = MAX_CONNECTIONS.min(connections_that_fit() / 2);
+        let listener = BoundedListener::new(TcpListener::bind(address).await?, capacity);
         tracing::info!(%address, "listening for the job");
         axum::serve(listener, routes.into_make_service_with_connect_info::<caller::Ends>()).await
     };

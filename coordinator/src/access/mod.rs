@@ -7,6 +7,7 @@ use std::sync::Arc;
 use axum::http::{Extensions, HeaderMap};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_proto::Standing;
 
 pub(crate) use self::rules::RulesFile;
 use crate::listen::Peer;
@@ -15,6 +16,7 @@ use crate::listen::Peer;
 pub(crate) struct Presented {
     pub token: Option<String>,
     pub certificate_names: Vec<String>,
+    standing: Option<Standing>,
 }
 
 impl Presented {
@@ -23,13 +25,13 @@ impl Presented {
         let bearer = header
             .and_then(|text| text.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        Self {
-            token: bearer.map(|(_, token)| token.trim().into()),
-            certificate_names: extensions
-                .get::<Peer>()
-                .map(|peer| peer.certificate_names.clone())
-                .unwrap_or_default(),
-        }
+        let Peer { certificate_names, standing } = extensions.get().cloned().unwrap_or_default();
+        Self { token: bearer.map(|(_, token)| token.trim().into()), certificate_names, standing }
+    }
+
+    fn proves(&self, principal: Principal) -> Principal {
+        self.standing.iter().for_each(|standing| standing.prove(&principal.name));
+        principal
     }
 
     pub fn in_grpc<T>(request: &tonic::Request<T>) -> Self {
@@ -87,7 +89,7 @@ impl Access {
     pub async fn caller(&self, presented: &Presented) -> Result<Principal, Refusal> {
         for authority in &self.0 {
             if let Some(caller) = authority.caller(presented).await.map_err(denied)? {
-                return Ok(caller);
+                return Ok(presented.proves(caller));
             }
         }
         self.stranger(presented, "a caller", "anonymous")
@@ -96,7 +98,7 @@ impl Access {
     pub async fn agent(&self, presented: &Presented, name: &str) -> Result<Principal, Refusal> {
         for authority in &self.0 {
             if let Some(agent) = authority.agent(presented, name).await.map_err(denied)? {
-                return Ok(agent);
+                return Ok(presented.proves(agent));
             }
         }
         self.stranger(presented, "an agent", name)
@@ -104,7 +106,9 @@ impl Access {
 
     fn stranger(&self, presented: &Presented, role: &str, name: &str) -> Result<Principal, Refusal> {
         let message = match (&presented.token, &presented.certificate_names[..]) {
-            _ if self.0.is_empty() => return Ok(Principal { name: name.into(), rights: None }),
+            _ if self.0.is_empty() => {
+                return Ok(presented.proves(Principal { name: name.into(), rights: None }));
+            }
             (None, []) => {
                 "this coordinator needs credentials, and none were sent; give --token-file or --tls-cert"
                     .into()
@@ -118,7 +122,15 @@ impl Access {
     }
 }
 
-fn denied(refusal: Refusal) -> Refusal {
+/// Writes the audit line if `refusal` is for want of a right.
+pub(crate) fn audit_refusal(caller: &str, refusal: Refusal) -> Refusal {
+    if refusal.kind == RefusalKind::Forbidden {
+        tracing::warn!(target: "audit", caller, cause = refusal.message, "denied");
+    }
+    refusal
+}
+
+pub(crate) fn denied(refusal: Refusal) -> Refusal {
     tracing::warn!(target: "audit", cause = refusal.message, "denied");
     refusal
 }

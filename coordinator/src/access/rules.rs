@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::Deserialize;
@@ -11,11 +12,14 @@ use wildmatch::WildMatch;
 
 use super::{Authority, Presented, Principal, Rights};
 use crate::misconfigured;
-use crate::reloading::{Loaded, Reloading};
+use crate::reloading::Reloading;
 
 const SHORTEST_TOKEN: usize = 16;
 
-#[derive(Deserialize)]
+/// Unset once the token's file is gone or unusable. Comparing digests takes no longer for a near miss than a wild one.
+type TokenDigest = Option<Vec<u8>>;
+
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Rules {
     #[serde(default)]
@@ -31,56 +35,90 @@ struct Rule {
     token_file: Option<PathBuf>,
     certificate: Option<String>,
     jobs: Vec<String>,
-    /// Comparing digests takes no longer for a near miss than for a wild one.
     #[serde(skip)]
-    token_digest: Option<Vec<u8>>,
+    token: Option<Reloading<TokenDigest>>,
 }
 
 pub(crate) struct RulesFile(Reloading<Rules>);
 
 impl RulesFile {
+    /// At the start every file must be usable. Later, removing one takes away the rights that it gave.
     pub fn open(file: PathBuf) -> Result<Self, Refusal> {
-        Reloading::new(move || load(&file)).map(Self)
+        let is_running = Arc::new(AtomicBool::new(false));
+        let has_started = is_running.clone();
+        let rules = Reloading::new(move || {
+            if is_running.load(Ordering::Relaxed) && !file.exists() {
+                tracing::error!("the access file {} is gone, so it admits nobody", file.display());
+                return Ok((Rules::default(), vec![file.clone()]));
+            }
+            let unusable =
+                |cause| misconfigured(format!("cannot use the access file {}: {cause}", file.display()));
+            Ok((load(&file, &is_running).map_err(unusable)?, vec![file.clone()]))
+        })?;
+        has_started.store(true, Ordering::Relaxed);
+        Ok(Self(rules))
     }
 }
 
-fn load(file: &Path) -> Loaded<Rules> {
-    let unusable =
-        |cause: String| misconfigured(format!("cannot use the access file {}: {cause}", file.display()));
-    let read = |path: &Path| {
-        std::fs::read_to_string(path).map(|text| text.trim_start_matches('\u{feff}').to_owned())
-    };
-    let text = read(file).map_err(|cause| unusable(cause.to_string()))?;
+/// No error quotes the file: a token may have been pasted into any field.
+fn load(file: &Path, is_running: &Arc<AtomicBool>) -> Result<Rules, String> {
+    let text = read(file)?;
     let mut rules: Rules = toml::from_str(&text).map_err(|cause| {
-        // The error's full form quotes the line, where somebody may have pasted a token.
-        let line = cause
-            .span()
-            .and_then(|span| text.get(..span.start))
-            .map_or(1, |before| before.matches('\n').count() + 1);
-        unusable(format!("line {line}: {}", cause.message()))
+        let before = cause.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        format!("line {}: {}", before.matches('\n').count() + 1, without_quotes(cause.message()))
     })?;
 
-    let mut files = vec![file.to_owned()];
-    for rule in rules.caller.iter_mut().chain(&mut rules.agent) {
-        let Some(token_file) = &rule.token_file else {
-            rule.certificate
-                .as_ref()
-                .ok_or_else(|| unusable(format!("{} needs a token_file or a certificate", rule.name)))?;
-            continue;
-        };
-        let path = file.with_file_name("").join(token_file);
-        let token =
-            read(&path).map_err(|cause| unusable(format!("the token_file of {}: {cause}", rule.name)))?;
-        if token.trim().len() < SHORTEST_TOKEN {
-            let name = &rule.name;
-            return Err(unusable(format!(
-                "the token of {name} has under {SHORTEST_TOKEN} characters; try `openssl rand -hex 32`"
-            )));
+    for (table, rules) in [("caller", &mut rules.caller), ("agent", &mut rules.agent)] {
+        for (number, rule) in (1..).zip(rules) {
+            let place = format!("[[{table}]] number {number}");
+            let Some(token_file) = &rule.token_file else {
+                rule.certificate.as_ref().ok_or(format!("{place} needs a token_file or a certificate"))?;
+                continue;
+            };
+            let (path, name, is_running) =
+                (file.with_file_name("").join(token_file), rule.name.clone(), is_running.clone());
+            let token = Reloading::new(move || {
+                let digest =
+                    read_token(&path, &name).map_err(|cause| format!("the token_file of {place}: {cause}"));
+                match &digest {
+                    Err(cause) if !is_running.load(Ordering::Relaxed) => {
+                        return Err(misconfigured(cause.clone()));
+                    }
+                    Err(cause) => tracing::error!("{cause}; that rule admits nobody until this is mended"),
+                    Ok(_) => {}
+                }
+                Ok((digest.ok(), vec![path.clone()]))
+            });
+            rule.token = Some(token.map_err(|refusal| refusal.message)?);
         }
-        rule.token_digest = Some(digest_of(token.trim()));
-        files.push(path);
     }
-    Ok((rules, files))
+    Ok(rules)
+}
+
+fn read(path: &Path) -> Result<String, String> {
+    let text = std::fs::read_to_string(path).map_err(|cause| cause.to_string())?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+fn read_token(path: &Path, name: &str) -> Result<Vec<u8>, String> {
+    match read(path)?.trim() {
+        token if token.len() < SHORTEST_TOKEN => {
+            Err(format!("the token has under {SHORTEST_TOKEN} characters; try `openssl rand -hex 32`"))
+        }
+        token if token == name => Err("the token is also the rule's name, which is logged; rename it".into()),
+        token => Ok(digest_of(token)),
+    }
+}
+
+/// A parser's message without the key or value that it found. What it expected comes from our own types.
+fn without_quotes(message: &str) -> String {
+    let kind = message.split(['"', '`']).next().unwrap_or_default();
+    match message.rfind(", expected ") {
+        _ if kind == message || kind == "missing field " => message.into(),
+        Some(expected) if expected >= kind.len() => format!("{}{}", kind.trim_end(), &message[expected..]),
+        Some(_) => message.into(),
+        None => kind.trim_end().into(),
+    }
 }
 
 fn digest_of(token: &str) -> Vec<u8> {
@@ -90,14 +128,14 @@ fn digest_of(token: &str) -> Vec<u8> {
 impl Rule {
     /// Every proof that the rule names must hold. `{name}` in its certificate stands for the name claimed.
     fn is_proved_by(&self, presented: &Presented, claimed: &str) -> bool {
-        let has_token =
-            |wanted: &Vec<u8>| presented.token.as_deref().is_some_and(|token| digest_of(token) == *wanted);
+        let has_token = |wanted: &Reloading<TokenDigest>| {
+            presented.token.as_deref().is_some_and(|token| Some(digest_of(token)) == *wanted.get())
+        };
         let has_certificate = |pattern: &String| {
             let pattern = WildMatch::new(&pattern.replace("{name}", claimed));
             presented.certificate_names.iter().any(|name| pattern.matches(name))
         };
-        self.token_digest.as_ref().is_none_or(has_token)
-            && self.certificate.as_ref().is_none_or(has_certificate)
+        self.token.as_ref().is_none_or(has_token) && self.certificate.as_ref().is_none_or(has_certificate)
     }
 
     fn principal(&self, name: &str) -> Principal {

@@ -8,7 +8,7 @@ use sliceprof_core::spec::JobRef;
 use sliceprof_core::{Address, Refusal, RefusalKind, Spec, check_name, unique_host_names};
 use sliceprof_proto::link::Process;
 
-use crate::access::Presented;
+use crate::access::{Presented, denied};
 use crate::kubernetes::Cluster;
 use crate::service::Service;
 
@@ -102,5 +102,5 @@ impl Members {
 }
 
 pub fn forbidden(message: String) -> Refusal {
-    Refusal::new(RefusalKind::Forbidden, message)
+    denied(Refusal::new(RefusalKind::Forbidden, message))
 }

@@ -19,7 +19,7 @@ use tonic::Streaming;
 use super::Door;
 use super::gathering::{Gathering, Purpose};
 use super::members::{Member, forbidden};
-use crate::access::{Presented, audit};
+use crate::access::{Presented, audit, audit_refusal};
 use crate::engine::Engine;
 use crate::now;
 
@@ -46,7 +46,8 @@ impl Door {
         check_name("label", &query.label)?;
         let purpose = Purpose {
             job: member.job.clone(),
-            logdir: logdir_for(engine, &member.job, &query)?,
+            logdir: logdir_for(engine, &member.job, &query)
+                .map_err(|refusal| audit_refusal(&member.caller(), refusal))?,
             backend: Backend::from(query.backend()),
             label: query.label.chars().take(LONGEST_LABEL).collect(),
         };
