@@ -1,22 +1,25 @@
 //! Keeps the schedules, and starts their captures when they are due.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use sliceprof_core::capture::Phase;
-use sliceprof_core::schedule::{Due, Every, Schedule, ScheduleSpec};
+use sliceprof_core::schedule::{Due, Every, Schedule, ScheduleSpec, Turn};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{Refusal, RefusalKind};
 use tokio::sync::{Mutex, Notify};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
-use crate::access::audit;
+use crate::access::{audit, audit_refusal};
 use crate::engine::{Engine, Submission, check_request_id, new_id};
 use crate::now;
 use crate::store::{self, Change};
 
 const KEYS: &str = "schedules/";
+/// For each tenant.
 const MAX_SCHEDULES: usize = 256;
 /// A job whose last report is older than this has stopped reporting.
 const STEP_LIFETIME: Duration = Duration::from_secs(600);
@@ -27,8 +30,15 @@ pub struct Schedules {
     engine: Arc<Engine>,
     /// Always as saved.
     all: Mutex<BTreeMap<String, Schedule>>,
-    steps: parking_lot::Mutex<HashMap<JobRef, (i64, Instant)>>,
+    steps: parking_lot::Mutex<HashMap<JobRef, Steps>>,
     changed: Notify,
+}
+
+struct Steps {
+    latest: i64,
+    reported: Instant,
+    /// Unset until the numbers first go back. Then, how far they have gone back since the schedules were moved.
+    rewound: Option<i64>,
 }
 
 impl Schedules {
@@ -49,32 +59,43 @@ impl Schedules {
         spec: ScheduleSpec,
         suspended: bool,
     ) -> Result<Schedule, Refusal> {
-        let mut all = self.all.lock().await;
-        if let Some(earlier) = request_id.as_deref().and_then(|request_id| find(&all, caller, request_id)) {
+        let repeated = |all: &BTreeMap<String, Schedule>| {
+            let earlier = find(all, caller, request_id.as_deref()?)?;
             let conflict = format!(
                 "the request id belongs to schedule {}, which has another spec; use a new id",
                 earlier.id
             );
-            return if earlier.spec == spec {
+            Some(if earlier.spec == spec {
                 Ok(earlier)
             } else {
                 Err(Refusal::new(RefusalKind::Conflict, conflict))
-            };
+            })
+        };
+        if let Some(earlier) = repeated(&*self.all.lock().await) {
+            return earlier;
         }
         request_id.as_deref().map_or(Ok(()), check_request_id)?;
         spec.validate()?;
-        self.engine.validate(&spec.capture)?;
+        self.engine.validate(&spec.capture).map_err(|refusal| audit_refusal(caller, refusal))?;
+        // Finding a job may be slow, so the lock is never held meanwhile.
         self.engine.check_job(&spec.capture).await?;
+        let mut all = self.all.lock().await;
+        if let Some(earlier) = repeated(&all) {
+            return earlier;
+        }
+        let tenant = spec.capture.tenant(caller);
         let (job, step) = (spec.capture.job.clone(), self.step(&spec.capture.job));
         if matches!(spec.every, Every::Steps(_)) && step.is_none() {
             let message = format!(
                 "job {job} reports no steps; report them with the sliceprof Python package, or schedule by time"
             );
             return Err(Refusal::new(RefusalKind::Precondition, message));
-        } else if all.len() >= MAX_SCHEDULES {
+        } else if all.values().filter(|other| other.spec.capture.tenant(&other.caller) == tenant).count()
+            >= MAX_SCHEDULES
+        {
             return Err(Refusal::new(
                 RefusalKind::Limit,
-                format!("there are {MAX_SCHEDULES} schedules already; delete one"),
+                format!("{tenant} has {MAX_SCHEDULES} schedules already; delete one"),
             ));
         }
         let mut schedule =
@@ -110,68 +131,123 @@ impl Schedules {
     pub async fn delete(&self, id: &str) -> Result<Schedule, Refusal> {
         let mut all = self.all.lock().await;
         let schedule = get(&all, id)?;
-        self.engine.store.commit(vec![Change::Delete(format!("{KEYS}{id}"))]).await?;
-        all.remove(id);
-        Ok(schedule)
+        self.remove(&mut all, id).await.map(|()| schedule)
     }
 
     pub fn step_reported(&self, job: &JobRef, step: i64) {
-        self.steps.lock().insert(job.clone(), (step, Instant::now()));
+        let (mut jobs, reported) = (self.steps.lock(), Instant::now());
+        let steps = jobs.entry(job.clone()).or_insert(Steps { latest: step, reported, rewound: None });
+        if step < steps.latest {
+            // Once, the job has restarted from a checkpoint. Numbers that keep going back restart with each epoch.
+            let by = steps.latest.saturating_sub(step).saturating_add(1);
+            steps.rewound = Some(steps.rewound.map_or(0, |so_far| so_far.saturating_add(by)));
+        }
+        (steps.latest, steps.reported) = (step, reported);
         self.changed.notify_one();
     }
 
+    /// Runs are started side by side, so that a job that is slow to find delays no other's.
     pub async fn run_forever(&self) {
+        let (mut runs, mut starting) = (FuturesUnordered::new(), HashSet::new());
         loop {
-            self.steps.lock().retain(|_, (_, reported)| reported.elapsed() < STEP_LIFETIME);
-            let mut wait = LONGEST_SLEEP;
-            let ids: Vec<_> = self.all.lock().await.keys().cloned().collect();
-            for id in ids {
-                match self.tend(&id).await {
-                    Ok(Some(Due::At(due))) => wait = wait.min(due.since(now())),
-                    Ok(_) => {}
-                    Err(refusal) => {
-                        tracing::warn!(schedule = id, "{refusal}; trying again");
-                        sleep(RETRY).await;
-                        wait = Duration::ZERO;
-                    }
+            // A run that is being started may hold the lock, so it must go on meanwhile.
+            let (mut started, busy) = (Vec::new(), starting.clone());
+            let mut planning = std::pin::pin!(self.plan_all(&busy));
+            let (due, wait) = loop {
+                tokio::select! {
+                    planned = &mut planning => break planned,
+                    Some(id) = runs.next() => started.push(id),
+                }
+            };
+            for (schedule, turn) in due {
+                starting.insert(schedule.id.clone());
+                runs.push(self.run(schedule, turn));
+            }
+            if started.is_empty() {
+                tokio::select! {
+                    Some(id) = runs.next() => started.push(id),
+                    () = self.changed.notified() => {}
+                    () = sleep(wait) => {}
                 }
             }
-            let _ = timeout(wait, self.changed.notified()).await;
+            starting.retain(|id| !started.contains(id));
         }
     }
 
-    /// Runs one schedule if it is due, and says when it next is.
-    async fn tend(&self, id: &str) -> Result<Option<Due>, Refusal> {
+    /// Gives the runs that are due, of all schedules but those `starting` one, and the time until the next is.
+    async fn plan_all(&self, starting: &HashSet<String>) -> (Vec<(Schedule, Turn)>, Duration) {
         let mut all = self.all.lock().await;
-        let Some(mut schedule) = all.get(id).cloned() else { return Ok(None) };
-        let is_expired =
-            |last: &sliceprof_core::schedule::Run| now().since(last.at) > self.engine.policy.retention;
-        if schedule.is_finished() && schedule.latest.as_ref().is_some_and(is_expired) {
-            drop(all);
-            return self.delete(id).await.map(|_| None);
-        }
-
-        let step = self.step(&schedule.spec.capture.job);
-        schedule.plan(now(), step);
+        let steps: HashMap<_, _> = {
+            let mut jobs = self.steps.lock();
+            jobs.retain(|_, steps| steps.reported.elapsed() < STEP_LIFETIME);
+            let take = |steps: &mut Steps| (steps.latest, steps.rewound.as_mut().map_or(0, std::mem::take));
+            jobs.iter_mut().map(|(job, steps)| (job.clone(), take(steps))).collect()
+        };
         let is_running =
             |capture: &str| self.engine.record(capture).is_ok_and(|record| record.phase != Phase::Done);
-        if let Some(turn) = schedule.turn(now(), step, is_running) {
-            let submission = Submission {
-                caller: schedule.caller.clone(),
-                request_id: Some(turn.request_id.clone()),
-                trigger: Some(turn.trigger.clone()),
-                spec: schedule.spec.capture.clone(),
+        let (mut due, mut wait) = (Vec::new(), LONGEST_SLEEP);
+        for mut schedule in Vec::from_iter(all.values().filter(|one| !starting.contains(&one.id)).cloned()) {
+            let (step, rewound) = steps.get(&schedule.spec.capture.job).copied().unzip();
+            schedule.rewind(rewound.unwrap_or(0));
+            schedule.plan(now(), step);
+            let last_run = schedule.latest.as_ref().filter(|_| schedule.is_finished());
+            let saved = match last_run {
+                Some(last) if now().since(last.at) > self.engine.policy.retention => {
+                    self.remove(&mut all, &schedule.id).await
+                }
+                _ => self.save(&mut all, &schedule).await,
             };
-            let capture = match turn.skip.clone() {
-                Some(why) => Err(why),
-                None => match self.engine.create(submission).await {
+            if let Err(refusal) = saved {
+                tracing::warn!(schedule = schedule.id, "{refusal}; trying again");
+                return (due, RETRY);
+            }
+            match (schedule.turn(now(), step, is_running), schedule.next) {
+                (Some(turn), _) => due.push((schedule, turn)),
+                (None, Some(Due::At(next))) => wait = wait.min(next.since(now())),
+                (None, _) => {}
+            }
+        }
+        (due, wait)
+    }
+
+    /// Gives the schedule's id. A run that could not be recorded is still due, and finds its capture again.
+    async fn run(&self, schedule: Schedule, turn: Turn) -> String {
+        let id = schedule.id.clone();
+        if let Err(refusal) = self.start_and_record(schedule, turn).await {
+            tracing::warn!(schedule = id, "{refusal}; trying again");
+            sleep(RETRY).await;
+        }
+        id
+    }
+
+    async fn start_and_record(
+        &self,
+        Schedule { id, caller, spec, .. }: Schedule,
+        turn: Turn,
+    ) -> Result<(), Refusal> {
+        let (request_id, trigger) = (Some(turn.request_id.clone()), Some(turn.trigger.clone()));
+        let capture = match turn.skip.clone() {
+            Some(why) => Err(why),
+            None => {
+                match self.engine.create(Submission { caller, request_id, trigger, spec: spec.capture }).await
+                {
                     Err(refusal) if refusal.kind == RefusalKind::Unavailable => return Err(refusal),
                     created => created.map_err(|refusal| refusal.message),
-                },
-            };
-            schedule.record(turn, capture);
-        }
-        self.save(&mut all, &schedule).await.map(|()| schedule.next)
+                }
+            }
+        };
+        // It may have been suspended or deleted meanwhile.
+        let mut all = self.all.lock().await;
+        let Some(mut schedule) = all.get(&id).cloned() else { return Ok(()) };
+        schedule.record(turn, capture);
+        schedule.next.take_if(|_| schedule.suspended);
+        self.save(&mut all, &schedule).await
+    }
+
+    async fn remove(&self, all: &mut BTreeMap<String, Schedule>, id: &str) -> Result<(), Refusal> {
+        self.engine.store.commit(vec![Change::Delete(format!("{KEYS}{id}"))]).await?;
+        all.remove(id);
+        Ok(())
     }
 
     async fn save(&self, all: &mut BTreeMap<String, Schedule>, schedule: &Schedule) -> Result<(), Refusal> {
@@ -184,7 +260,7 @@ impl Schedules {
     }
 
     fn step(&self, job: &JobRef) -> Option<i64> {
-        self.steps.lock().get(job).map(|(step, _)| *step)
+        self.steps.lock().get(job).map(|steps| steps.latest)
     }
 }
 

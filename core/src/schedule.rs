@@ -161,6 +161,13 @@ impl Schedule {
         };
     }
 
+    /// The job's step numbers have gone back by `steps`, and the next run stays as many steps away as it was.
+    pub fn rewind(&mut self, steps: i64) {
+        if let Some(Due::Step(due)) = &mut self.next {
+            *due = due.saturating_sub(steps);
+        }
+    }
+
     pub fn turn(
         &self,
         now: RefInstant,

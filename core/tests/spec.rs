@@ -78,3 +78,10 @@ fn settings_get_their_types() {
         [Setting::Bool(true), Setting::Int(-3), Setting::Text("3".into()), Setting::Text("x=y".into())]
     );
 }
+
+#[test]
+fn a_long_list_of_ranks_shrinks_to_what_it_means() {
+    let list = ["9", "0-4", "3-6", "2"].repeat(20_000).join(",");
+    assert_eq!(list.parse::<HostChoice>().unwrap().to_string(), "0-6,9");
+    assert_eq!(ranks(&list, 32_768), Ok(vec![0, 1, 2, 3, 4, 5, 6, 9]));
+}

@@ -1,6 +1,6 @@
 //! `sliceprof capture`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use sliceprof_core::capture::{Phase, View};
 use sliceprof_core::spec::{Backend, Length};
@@ -60,6 +60,7 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
             async || Ok(interrupts.unless(1, monitor.run(args.json)).await.unwrap_or(Exit::Interrupted));
         return series.run(&interrupts, sample).await;
     }
+    args.warn_of_perfetto();
     let route = args.target.route().await?;
     let result = async {
         if args.export.is_some() && route.spec.backend != Backend::Xla {
@@ -74,6 +75,19 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
 }
 
 impl Args {
+    /// Our sessions are backdated for the sake of such a job, but for an instant each is the newest.
+    fn warn_of_perfetto(&self) {
+        let Some(logdir) = &self.target.logdir else { return };
+        let mut sessions =
+            Path::new(logdir).join("plugins/profile").read_dir().into_iter().flatten().flatten();
+        if sessions.any(|session| session.path().join("perfetto_trace.json.gz").exists()) {
+            terminal::note(&format!(
+                "warning: a job traces into {logdir} with create_perfetto_trace, and its stop_trace raises if another \
+                 session there changes at that instant; another --logdir is safer"
+            ));
+        }
+    }
+
     fn check(&self) -> Result<(), Refusal> {
         let logdir = self.target.logdir.as_deref();
         let why_not = if (self.detach || self.request_id.is_some()) && self.target.is_direct() {

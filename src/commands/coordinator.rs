@@ -82,7 +82,7 @@ struct LimitFlags {
     /// The most targets in one capture
     #[arg(long, default_value_t = Limits::default().max_targets, value_name = "N")]
     max_targets: usize,
-    /// The most captures in flight
+    /// The most captures running at once, for each namespace or caller
     #[arg(long, default_value_t = Limits::default().max_in_flight, value_name = "N")]
     max_in_flight: usize,
     /// The least time between two requests for one job

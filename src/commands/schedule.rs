@@ -211,11 +211,24 @@ fn result(run: &v1::schedule::Run) -> (Option<&str>, Option<&str>) {
     }
 }
 
+/// How a run's capture stands, and why if it did not succeed. Both are unknown past the capture's retention.
+fn outcome(run: &v1::schedule::Run) -> (Option<String>, Option<&str>) {
+    let state = Some(run.capture_state()).filter(|state| *state != v1::State::Unspecified);
+    let state = state.map(|state| state.as_str_name().trim_start_matches("STATE_").to_lowercase());
+    (state, Some(run.message.as_str()).filter(|message| !message.is_empty()))
+}
+
+fn outcome_text(run: &v1::schedule::Run) -> String {
+    let (state, message) = outcome(run);
+    plain(&Vec::from_iter(state.as_deref().into_iter().chain(message)).join(": "))
+}
+
 fn print_json(schedule: &Schedule) {
     let (job, every, every_steps) = essentials(schedule);
     let run = |run: &v1::schedule::Run| {
-        let (capture, skipped) = result(run);
-        json!({"time": run.time.map(|time| time.to_string()), "step": run.step, "capture": capture, "skipped": skipped})
+        let ((capture, skipped), (state, message)) = (result(run), outcome(run));
+        let time = run.time.map(|time| time.to_string());
+        json!({"time": time, "step": run.step, "capture": capture, "skipped": skipped, "state": state, "message": message})
     };
     terminal::json(&json!({
         "id": schedule.id,
@@ -227,6 +240,7 @@ fn print_json(schedule: &Schedule) {
         "next_step": if let Some(Next::NextStep(step)) = schedule.next { Some(step) } else { None },
         "started": schedule.started,
         "skipped": schedule.skipped,
+        "last_run": schedule.last_run.as_ref().map(run),
         "runs": Vec::from_iter(schedule.runs.iter().map(run)),
     }));
 }
@@ -243,10 +257,11 @@ fn print_table(schedules: &[Schedule]) {
         [
             [plain(&schedule.id), plain(&job), every, state(schedule), next.unwrap_or_default()].as_slice(),
             &counts,
+            &[schedule.last_run.as_ref().map(outcome_text).unwrap_or_default()],
         ]
         .concat()
     };
-    let headings = ["ID", "JOB", "EVERY", "STATE", "NEXT", ">STARTED", ">SKIPPED"];
+    let headings = ["ID", "JOB", "EVERY", "STATE", "NEXT", ">STARTED", ">SKIPPED", "LAST CAPTURE"];
     terminal::table(&headings, &Vec::from_iter(schedules.iter().map(row)));
 }
 
@@ -257,10 +272,14 @@ fn print_runs(schedule: &Schedule) {
             terminal::to_the_second(&run.time.unwrap_or_default().to_string()),
             run.step.map(|step| step.to_string()).unwrap_or_default(),
             plain(&capture.map_or_else(|| format!("skipped: {}", skipped.unwrap_or_default()), String::from)),
+            outcome_text(run),
         ]
     };
     if !schedule.runs.is_empty() {
         terminal::out("");
-        terminal::table(&["TIME", ">STEP", "CAPTURE"], &Vec::from_iter(schedule.runs.iter().map(row)));
+        terminal::table(
+            &["TIME", ">STEP", "CAPTURE", "STATE"],
+            &Vec::from_iter(schedule.runs.iter().map(row)),
+        );
     }
 }

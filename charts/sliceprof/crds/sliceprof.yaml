@@ -416,7 +416,7 @@ spec:
                   type: object
                 type: array
               finding:
-                description: "The report's one-line answer: which host holds the others up, and why."
+                description: "The report's one-line answer: what holds the job up, and why."
                 type: string
               message:
                 description: The cause and the remedy; while the capture runs, what it waits for.

@@ -10,11 +10,13 @@ use sliceprof_core::{Reason, Refusal, RefusalKind, Spec};
 
 use super::Engine;
 use super::driver::Driver;
-use crate::access::audit;
+use crate::access::{audit, audit_refusal};
 use crate::now;
 use crate::store::captures::{self, Shelf};
 
 const LONGEST_REQUEST_ID: usize = 256;
+/// For each tenant.
+const MAX_WAITING: usize = 256;
 const ID_LENGTH: usize = 12;
 /// Without the letters that look like digits.
 const ID_ALPHABET: &[u8] = b"0123456789abcdefghjkmnpqrstvwxyz";
@@ -30,15 +32,28 @@ pub struct Submission {
     pub spec: Spec,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Check,
+    /// At the tenant's limit.
+    Refuse,
+    Queue,
+}
+
 impl Engine {
     /// Returns the capture's id once it is durable.
     pub async fn create(self: &Arc<Self>, submission: Submission) -> Result<String, Refusal> {
-        self.admit(submission, false).await
+        self.admit(submission, Mode::Refuse).await
+    }
+
+    /// The same for a caller who is not there to try again: at its tenant's limit the capture waits for its turn.
+    pub async fn enqueue(self: &Arc<Self>, submission: Submission) -> Result<String, Refusal> {
+        self.admit(submission, Mode::Queue).await
     }
 
     /// Prepares every target and records nothing.
     pub async fn check(self: &Arc<Self>, submission: Submission) -> Result<View, Refusal> {
-        let id = self.admit(Submission { request_id: None, ..submission }, true).await?;
+        let id = self.admit(Submission { request_id: None, ..submission }, Mode::Check).await?;
         let view = self.ended(&id).await?;
         self.forget(&id).await.map(|()| view)
     }
@@ -58,15 +73,16 @@ impl Engine {
         spec.backend.check_logdir(&logdir).map(|()| logdir)
     }
 
-    async fn admit(self: &Arc<Self>, submission: Submission, dry_run: bool) -> Result<String, Refusal> {
+    async fn admit(self: &Arc<Self>, submission: Submission, mode: Mode) -> Result<String, Refusal> {
         if let Some(id) = self.repeated(&submission)? {
             return Ok(id);
         }
-        let logdir = self.validate(&submission.spec)?;
+        let logdir =
+            self.validate(&submission.spec).map_err(|refusal| audit_refusal(&submission.caller, refusal))?;
         self.check_job(&submission.spec).await?;
         // A task of its own: a caller who hangs up must not leave a capture that is saved but not running.
         let engine = self.clone();
-        let accept = async move { engine.accept(submission, logdir, dry_run).await };
+        let accept = async move { engine.accept(submission, logdir, mode).await };
         tokio::spawn(accept).await.map_err(|cause| Refusal::unavailable(cause.to_string()))?
     }
 
@@ -74,13 +90,14 @@ impl Engine {
         self: Arc<Self>,
         submission: Submission,
         logdir: String,
-        dry_run: bool,
+        mode: Mode,
     ) -> Result<String, Refusal> {
         let _turn = self.admission.lock().await;
         if let Some(id) = self.repeated(&submission)? {
             return Ok(id);
         }
-        self.check_load(&submission.spec, dry_run)?;
+        self.check_load(&submission, mode)?;
+        let dry_run = mode == Mode::Check;
         let Submission { caller, request_id, trigger, spec } = submission;
         let created = now();
         let (id, session) = loop {
@@ -125,17 +142,38 @@ impl Engine {
         }
     }
 
-    fn check_load(&self, spec: &Spec, dry_run: bool) -> Result<(), Refusal> {
-        let (limits, job) = (&self.policy.limits, &spec.job);
+    /// The captures of `tenant` that have not ended.
+    pub(super) fn in_flight(&self, tenant: &str) -> impl Iterator<Item = Record> + use<> {
+        let is_theirs = |Record { request, .. }: &Record| request.spec.tenant(&request.caller) == tenant;
+        self.records(|record| record.phase != Phase::Done && is_theirs(record)).into_iter()
+    }
+
+    pub(super) fn at_limit(&self, tenant: &str) -> String {
+        let most = self.policy.limits.max_in_flight;
+        format!(
+            "{tenant} has {most} captures running, which is the limit; let one end, or raise --max-in-flight"
+        )
+    }
+
+    fn check_load(&self, Submission { caller, spec, .. }: &Submission, mode: Mode) -> Result<(), Refusal> {
+        let (limits, job, tenant) = (&self.policy.limits, &spec.job, spec.tenant(caller));
         let limit = |message| Err(Refusal::new(RefusalKind::Limit, message));
+        let is_waiting = |record: &Record| {
+            record.round == 0 && (record.note.is_some() || record.request.spec.wait_for_job.is_some())
+        };
+        let (waiting, running): (Vec<_>, Vec<_>) = self.in_flight(&tenant).partition(is_waiting);
+        let may_wait = mode == Mode::Queue
+            || spec.wait_for_job.is_some()
+            || waiting.iter().any(|record| record.request.spec.job == *job);
         if self.shutdown.is_cancelled() {
             return Err(Refusal::unavailable("the coordinator is shutting down; try again"));
-        } else if self.metrics.in_flight.get() >= limits.max_in_flight.try_into().unwrap_or(i64::MAX) {
-            let most = limits.max_in_flight;
+        } else if mode != Mode::Queue && running.len() >= limits.max_in_flight {
+            return limit(self.at_limit(&tenant));
+        } else if may_wait && waiting.len() >= MAX_WAITING {
             return limit(format!(
-                "{most} captures are in flight, which is the limit; wait for one to end, or raise --max-in-flight"
+                "{tenant} has {MAX_WAITING} captures waiting, which is the limit; cancel some"
             ));
-        } else if dry_run {
+        } else if mode == Mode::Check {
             return Ok(());
         }
         let of_job = |record: &Record| record.request.spec.job == *job && !record.request.dry_run;

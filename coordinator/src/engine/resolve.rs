@@ -6,15 +6,18 @@ use sliceprof_core::capture::{Expected, Failure, Request};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::time::human;
 use sliceprof_core::{Reason, Refusal, Spec, unique_host_names};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::Engine;
+use super::claims::{Obstacle, Ticket};
 use crate::now;
 
 /// Agents need this long to find a coordinator that has just started. Until then, absence proves nothing.
 const WARM_UP: Duration = Duration::from_secs(4);
 /// How long a capture queues behind others that have its profilers.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(900);
+/// How long it queues behind its tenant's other captures.
+const LIMIT_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 const POLL: Duration = Duration::from_millis(100);
 const WORKLOAD_POLL: Duration = Duration::from_secs(1);
 
@@ -25,6 +28,8 @@ impl Engine {
         request: &Request,
         waiting: impl Fn(String),
     ) -> Result<Vec<Expected>, Failure> {
+        let is_new = !request.dry_run && self.record(&request.id).is_ok_and(|record| record.round == 0);
+        let ticket = is_new.then(|| self.claims.enqueue(request));
         let writable = async {
             self.policy.roots.open(&request.logdir)?.check_writable().await.map_err(|e| e.to_string())
         };
@@ -34,40 +39,76 @@ impl Engine {
         })?;
 
         let patience = request.spec.wait_for_job.unwrap_or_default();
+        // Time spent at the tenant's limit does not count against the wait for the profilers.
+        let mut queue_timeout = patience + QUEUE_TIMEOUT;
         loop {
-            let waited = now().since(request.created);
-            let obstacle = match self.targets(&request.spec).await {
-                Err(failure) if waited >= patience || failure.reason == Reason::InvalidSpec => {
-                    return Err(failure);
+            let (waited, began) = (now().since(request.created), Instant::now());
+            let obstacle = match self.whole_job(&request.spec, waited < patience).await? {
+                Err(absence) => {
+                    ticket.iter().for_each(|ticket| ticket.missed_job(began));
+                    absence
                 }
-                Err(failure) => failure.message,
-                Ok(targets) => {
-                    match targets.iter().find(|target| target.missing.is_some()).filter(|_| waited < patience)
-                    {
-                        Some(Expected { name, missing, .. }) => {
-                            format!("waiting for {name}: {}", missing.as_deref().unwrap_or(""))
-                        }
-                        // A check does not queue: its agents will say who has their profilers.
-                        None if request.dry_run => return Ok(targets),
-                        None => match self.claims.take(&request.id, targets.iter()) {
-                            Ok(()) => return Ok(targets),
-                            Err(first) if waited < patience + QUEUE_TIMEOUT => {
-                                format!("waiting for capture {first} to end")
-                            }
-                            Err(first) => {
-                                let message = format!(
-                                    "capture {first} still has the profilers after {}; stop it",
-                                    human(waited)
-                                );
-                                return Err(Failure::new(Reason::JobBusy, message));
-                            }
-                        },
+                // A check does not queue: its agents will say who has their profilers.
+                Ok(targets) if request.dry_run => return Ok(targets),
+                Ok(targets) => match self.claim(request, ticket.as_ref(), &targets) {
+                    Ok(()) => return Ok(targets),
+                    Err(Obstacle::Capture(first)) if waited < queue_timeout => {
+                        format!("waiting for capture {first} to end")
                     }
-                }
+                    Err(Obstacle::Capture(first)) => {
+                        let message = format!(
+                            "capture {first} still has the profilers after {}; stop it",
+                            human(waited)
+                        );
+                        return Err(Failure::new(Reason::JobBusy, message));
+                    }
+                    Err(Obstacle::Limit) if waited < patience + LIMIT_TIMEOUT => {
+                        queue_timeout = queue_timeout.max(waited + QUEUE_TIMEOUT);
+                        format!("waiting: {}", self.at_limit(&request.spec.tenant(&request.caller)))
+                    }
+                    Err(Obstacle::Limit) => {
+                        let limit = self.at_limit(&request.spec.tenant(&request.caller));
+                        return Err(Failure::new(
+                            Reason::JobBusy,
+                            format!("after {}, {limit}", human(waited)),
+                        ));
+                    }
+                },
             };
             waiting(obstacle);
             sleep(poll_interval(&request.spec)).await;
         }
+    }
+
+    /// The job's targets, or what of it is absent and may still be waited for.
+    async fn whole_job(&self, spec: &Spec, may_wait: bool) -> Result<Result<Vec<Expected>, String>, Failure> {
+        let targets = match self.targets(spec).await {
+            Err(failure) if may_wait && failure.reason != Reason::InvalidSpec => {
+                return Ok(Err(failure.message));
+            }
+            found => found?,
+        };
+        let absence =
+            |target: &Expected| Some(format!("waiting for {}: {}", target.name, target.missing.as_ref()?));
+        Ok(targets.iter().find_map(absence).filter(|_| may_wait).map_or(Ok(targets), Err))
+    }
+
+    /// A capture with no ticket is between two of its rounds.
+    fn claim(
+        &self,
+        request: &Request,
+        ticket: Option<&Ticket>,
+        targets: &[Expected],
+    ) -> Result<(), Obstacle> {
+        let Some(ticket) = ticket else {
+            return self.claims.take(&request.id, targets.iter()).map_err(Obstacle::Capture);
+        };
+        let running = self.in_flight(&request.spec.tenant(&request.caller)).filter(|record| record.round > 0);
+        ticket.take(
+            targets,
+            running.map(|record| record.request.id).collect(),
+            self.policy.limits.max_in_flight,
+        )
     }
 
     /// The targets that `spec` chooses, as they are now.

@@ -134,14 +134,17 @@ impl Coordinator for Service {
             let spec = ScheduleSpec::try_from(spec.unwrap_or_default())?;
             caller.check(&spec.capture.job).await?;
             let request_id = Some(request_id).filter(|id| !id.is_empty());
-            self.schedules.create(&caller.name, request_id, spec, suspended).await.map(Into::into)
+            self.schedules
+                .create(&caller.name, request_id, spec, suspended)
+                .await
+                .map(|one| self.with_outcomes(one))
         })
         .await
     }
 
     async fn get_schedule(&self, request: Request<v1::GetScheduleRequest>) -> Answer<v1::Schedule> {
         self.serve(request, async |caller, v1::GetScheduleRequest { id }| {
-            self.allowed_schedule(&caller, &id, None).await.map(Into::into)
+            self.allowed_schedule(&caller, &id, None).await.map(|one| self.with_outcomes(one))
         })
         .await
     }
@@ -157,7 +160,7 @@ impl Coordinator for Service {
                 page(&caller, all, page_size, |one| one.spec.capture.job.clone(), |one| one.id.clone())
                     .await?;
             Ok(v1::ListSchedulesResponse {
-                schedules: page.into_iter().map(Into::into).collect(),
+                schedules: page.into_iter().map(|one| self.with_outcomes(one)).collect(),
                 next_page_token,
             })
         })
@@ -167,7 +170,7 @@ impl Coordinator for Service {
     async fn suspend_schedule(&self, request: Request<v1::SuspendScheduleRequest>) -> Answer<v1::Schedule> {
         self.serve(request, async |caller, v1::SuspendScheduleRequest { id }| {
             self.allowed_schedule(&caller, &id, Some("suspend")).await?;
-            self.schedules.set_suspended(&id, true).await.map(Into::into)
+            self.schedules.set_suspended(&id, true).await.map(|one| self.with_outcomes(one))
         })
         .await
     }
@@ -175,7 +178,7 @@ impl Coordinator for Service {
     async fn resume_schedule(&self, request: Request<v1::ResumeScheduleRequest>) -> Answer<v1::Schedule> {
         self.serve(request, async |caller, v1::ResumeScheduleRequest { id }| {
             self.allowed_schedule(&caller, &id, Some("resume")).await?;
-            self.schedules.set_suspended(&id, false).await.map(Into::into)
+            self.schedules.set_suspended(&id, false).await.map(|one| self.with_outcomes(one))
         })
         .await
     }
@@ -183,7 +186,7 @@ impl Coordinator for Service {
     async fn delete_schedule(&self, request: Request<v1::DeleteScheduleRequest>) -> Answer<v1::Schedule> {
         self.serve(request, async |caller, v1::DeleteScheduleRequest { id }| {
             self.allowed_schedule(&caller, &id, Some("delete")).await?;
-            self.schedules.delete(&id).await.map(Into::into)
+            self.schedules.delete(&id).await.map(|one| self.with_outcomes(one))
         })
         .await
     }
@@ -219,6 +222,20 @@ impl Service {
     ) -> Result<Schedule, Refusal> {
         let schedule = self.schedules.get(id).await?;
         permit(caller, &schedule.spec.capture.job, id, audited_as).await.map(|()| schedule)
+    }
+
+    /// The schedule, with how each run's capture has gone.
+    fn with_outcomes(&self, schedule: Schedule) -> v1::Schedule {
+        let mut schedule = v1::Schedule::from(schedule);
+        for run in schedule.runs.iter_mut().chain(&mut schedule.last_run) {
+            if let Some(v1::schedule::run::Result::Capture(id)) = &run.result
+                && let Ok(record) = self.engine.record(id)
+            {
+                let capture = brief(&record);
+                (run.capture_state, run.message) = (capture.state, capture.message);
+            }
+        }
+        schedule
     }
 
     fn updates(&self, id: String) -> Result<Replies<Capture>, Refusal> {

@@ -88,6 +88,7 @@ impl Length {
 pub struct Limits {
     pub max_window: Duration,
     pub max_targets: usize,
+    /// Running at once for one tenant. A capture that waits for its job or its profilers is not counted.
     pub max_in_flight: usize,
     /// The least time between two requests for one job.
     pub min_gap: Duration,
@@ -132,6 +133,14 @@ impl Spec {
             wait_for_job: None,
             attempts: None,
             export_timeout: None,
+        }
+    }
+
+    /// Whose limits a request by `caller` counts against: a workload's namespace, and otherwise the caller.
+    pub fn tenant(&self, caller: &str) -> String {
+        match &self.job {
+            JobRef::Workload(workload) => format!("namespace {}", workload.namespace),
+            JobRef::Named(_) => format!("caller {caller}"),
         }
     }
 

@@ -48,6 +48,7 @@ impl From<Schedule> for v1::Schedule {
             result: Some(
                 run.capture.map_or_else(schedule::run::Result::Skipped, schedule::run::Result::Capture),
             ),
+            ..schedule::Run::default()
         };
         Self {
             id: from.id,
@@ -62,6 +63,7 @@ impl From<Schedule> for v1::Schedule {
             }),
             started: from.started,
             skipped: from.skipped,
+            last_run: from.latest.map(run),
             runs: from.runs.into_iter().map(run).collect(),
         }
     }

@@ -63,7 +63,7 @@ enum NotRun {
 impl From<Refusal> for NotRun {
     fn from(refusal: Refusal) -> Self {
         match refusal.kind {
-            RefusalKind::Unavailable => Self::Yet(refusal),
+            RefusalKind::Unavailable | RefusalKind::Limit => Self::Yet(refusal),
             _ => Self::Ever { reason: reason_for(&refusal), message: refusal.message },
         }
     }
@@ -93,7 +93,7 @@ async fn capture_id(
     let spec = request.to_spec(object.namespace())?;
     let submission =
         Submission { caller: object.caller(), request_id: Some(object.uid()), trigger: None, spec };
-    Ok(service.engine.create(submission).await?)
+    Ok(service.engine.enqueue(submission).await?)
 }
 
 /// Writes the status as the capture runs, and gives the last one.

@@ -11,7 +11,9 @@ use super::{Census, Object, STATUS_PACE, reason_for};
 use crate::access::audit;
 use crate::engine::Engine;
 use crate::kubernetes::clip;
-use crate::kubernetes::crd::status::{LONGEST_LINE, ending, is_too_large, phase_name, whole_second};
+use crate::kubernetes::crd::status::{
+    LONGEST_LINE, LONGEST_MESSAGE, ending, is_too_large, phase_name, whole_second,
+};
 use crate::kubernetes::crd::{ProfileScheduleSpec, Run, ScheduleStatus};
 use crate::service::Service;
 
@@ -32,7 +34,10 @@ pub async fn tend(service: &Service, object: &mut Object) -> Result<(), Refusal>
             return fail(object, before, "StateLost", message).await;
         }
         // One that has run before has a job that will be back.
-        Err(refusal) if refusal.kind == RefusalKind::Unavailable || before.schedule_id.is_some() => {
+        Err(refusal)
+            if matches!(refusal.kind, RefusalKind::Unavailable | RefusalKind::Limit)
+                || before.schedule_id.is_some() =>
+        {
             let (reason, message) = (Some(reason(&refusal)), Some(clip(&refusal.message, LONGEST_LINE)));
             object
                 .set_status(&ScheduleStatus { phase: Some("Pending".into()), reason, message, ..before })
@@ -138,7 +143,7 @@ fn run(run: &schedule::Run, engine: &Engine) -> Run {
     Run {
         phase: Some(phase_name(&view)),
         message: view.manifest.message.as_deref().map(line),
-        finding: view.manifest.finding.as_deref().map(line),
+        finding: view.manifest.finding.as_deref().map(|text| clip(text, LONGEST_MESSAGE)),
         path: view.path,
         ..started
     }

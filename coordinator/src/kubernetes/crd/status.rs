@@ -14,7 +14,7 @@ use crate::kubernetes::clip;
 
 /// In bytes of JSON, with room under 16 KiB for the API server's own way of escaping.
 const LARGEST_STATUS: usize = 14 << 10;
-const LONGEST_MESSAGE: usize = 900;
+pub const LONGEST_MESSAGE: usize = 900;
 pub const LONGEST_LINE: usize = 400;
 const MOST_FAILURES: usize = 16;
 const MOST_WARNINGS: usize = 4;
@@ -35,7 +35,7 @@ pub struct CaptureStatus {
     pub conditions: Vec<Condition>,
     /// The id that `sliceprof show` and `sliceprof fetch` take.
     pub capture_id: Option<String>,
-    /// The report's one-line answer: which host holds the others up, and why.
+    /// The report's one-line answer: what holds the job up, and why.
     pub finding: Option<String>,
     /// The session's folder or URL, once it holds a trace. Its manifest.json has every target's outcome.
     pub path: Option<String>,
@@ -148,7 +148,7 @@ impl CaptureStatus {
             reason: is_waiting.then(|| "Waiting".into()),
             message: manifest.message.as_deref().map(|text| clip(text, LONGEST_MESSAGE)),
             capture_id: Some(manifest.id.clone()),
-            finding: manifest.finding.as_deref().map(|text| clip(text, LONGEST_LINE)),
+            finding: manifest.finding.as_deref().map(|text| clip(text, LONGEST_MESSAGE)),
             path: view.path.clone(),
             expected: counted(tally.expected),
             captured: counted(tally.captured),
