@@ -131,7 +131,7 @@ def test_steps_finds_short_and_long_steps_with_probes_that_are_not_published(lab
     result = coordinator.capture("--steps", 3, "--attempts", 8)
 
     assert (result.status, 3 <= len(result.json["common_steps"]) <= 6) == (0, True), result
-    assert [call["levels"] for call in profiler.calls("window")][: probes + 1] == [[1, 0, 0]] * probes + [
+    assert [call["levels"] for call in profiler.calls("window")][: probes + 1] == [[1, 1, 0]] * probes + [
         [2, 1, 0]
     ]
     assert list(result.session.parent.iterdir()) == [result.session]

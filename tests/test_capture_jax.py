@@ -13,6 +13,14 @@ from harness.viewer import XProf
 from jax.profiler import ProfileData
 
 IDLE = "import jax, time; jax.profiler.start_server({port}); print('ready', flush=True); time.sleep(600)"
+ONLY_ANNOTATES = """
+import jax, time
+jax.profiler.start_server({port})
+print("ready", flush=True)
+while True:
+    with jax.profiler.TraceAnnotation("waiting"):
+        time.sleep(0.05)
+"""
 TRACES_ITSELF = """
 import jax, pathlib, time
 jax.profiler.start_server({port})
@@ -187,10 +195,21 @@ def test_steps_gives_the_same_whole_steps_on_every_host_of_an_unchanged_job(lab)
     assert list(result.session.parent.iterdir()) == [result.session]
 
 
-def test_with_no_step_markers_steps_names_the_annotation_to_add(lab, direct):
-    job = JaxJob(lab, 1, "--no-step-markers")
+def test_steps_needs_no_markers(lab, direct):
+    job = JaxJob(lab, 1, "--no-step-markers", "--input-ms", 80)
 
-    result = direct(job.addresses, "--steps", 5, "--max-step-time", "500ms")
+    result = direct(job.addresses, "--steps", 5, "--attempts", 8)
+
+    assert result.status == 0, result
+    [file] = result.session.glob("*.xplane.pb")
+    runs = {stats["run_id"] for event in events(file) if "hlo_module" in (stats := dict(event.stats))}
+    assert 5 <= len(result.json["common_steps"]) <= len(runs) <= 11
+
+
+def test_steps_says_what_to_do_about_a_job_that_runs_no_program(lab, direct):
+    _, address = python_server(lab, ONLY_ANNOTATES)
+
+    result = direct([address], "--steps", 5, "--max-step-time", "500ms")
 
     assert (result.status, result.json["reason"], result.json["path"]) == (1, "NoStepMarkers", None), result
-    assert "jax.profiler.StepTraceAnnotation" in result.json["message"]
+    assert "give a duration" in result.json["message"]

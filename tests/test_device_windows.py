@@ -2,6 +2,7 @@
 
 import pytest
 from harness.lone_job import LoneJob
+from jax.profiler import ProfileData
 
 
 @pytest.fixture
@@ -62,3 +63,16 @@ def test_dropped_events_show_though_xla_discards_the_plugins_own_warning(with_tr
     result = direct([with_tracer(drops=True).address], "--duration", "1s")
 
     assert [warning for warning in device_warnings(result) if "cover the first" in warning], result
+
+
+def test_steps_are_those_that_the_device_tracer_saw(with_tracer, direct):
+    result = direct([with_tracer(start_secs=0.3).address], "--steps", 5, "--attempts", 8)
+
+    [file] = result.session.glob("*.xplane.pb")
+    planes = {plane.name: plane for plane in ProfileData.from_file(str(file)).planes}
+    ops = [event for line in planes["/device:TPU:0"].lines for event in line.events]
+    markers = [event for line in planes["/host:CPU"].lines for event in line.events if event.name == "train"]
+    # The job's program runs as its marker ends.
+    seen = {int(dict(marker.stats)["step_num"]) for marker in markers if marker.end_ns > ops[0].start_ns}
+    assert len(result.json["common_steps"]) >= 5, result
+    assert seen >= set(result.json["common_steps"])

@@ -1,5 +1,7 @@
 """No release of JAX stops stepping, whatever is asked of its profiler."""
 
+import re
+
 import pytest
 from harness import Coordinator, free_port, wait_for
 from harness.injob import agents_with_doors
@@ -148,3 +150,34 @@ def test_a_job_that_keeps_the_gil_is_named_and_its_profiler_comes_free(lab, slic
     assert all("GIL" in result.json["targets"][0]["message"] for result in (stuck, locked))
     job.assert_steps_on()
     wait_for(lambda: direct([job.address]).status == 0, "the profiler to come free", 30)
+
+
+def test_profiler_holds_whole_steps_of_a_loop_that_never_waits(lab):
+    setup = """
+        import sliceprof
+        heavy_step = jax.jit(lambda state: jnp.sin(state @ state @ state @ state), donate_argnums=0)
+        state = jnp.eye(500)
+        profiler = sliceprof.Profiler("xplane", "logs", skip_first_steps=10, steps=5)
+        for step in range(20):
+            profiler.step(step * 64)
+            state = heavy_step(state)
+        profiler.close()
+        """
+    job = LoneJob(lab, setup=setup)
+
+    ops = [name for name in event_names(job.folder / "logs") if re.match(r"(wrapped_)?sin", name)]
+    assert len(ops) == 5
+
+
+@pytest.mark.parametrize("version", ["0.8.3", INSTALLED])
+def test_the_packages_server_may_start_before_the_distributed_runtime(lab, direct, version):
+    peers = f"127.0.0.1:{free_port()}"
+    setup = f"""
+        import sliceprof
+        sliceprof.start_server(port)
+        jax.distributed.initialize("{peers}", 1, 0, coordinator_bind_address="{peers}")
+        """
+    job = LoneJob(lab, version, setup)
+
+    assert direct([job.address], "--freeze-immune", "--export-timeout", "10s").outcomes == ["captured"]
+    job.assert_steps_on()

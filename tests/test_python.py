@@ -1,6 +1,7 @@
 """The Python package by itself."""
 
 import importlib.util
+import itertools
 import socket
 import threading
 import types
@@ -96,6 +97,7 @@ def test_the_reporter_divides_among_unreported_steps_and_times_no_step_that_was_
     [
         ({"save_steps": 10, "min_gap_secs": 0}, range(5, 40), [15, 25, 35]),
         ({"save_steps": 10, "min_gap_secs": 0}, [0, 47, 49, 50, 3, 12, 13], [47, 50, 13]),
+        ({"save_steps": 10, "min_gap_secs": 0}, [*range(4)] * 7, [2, 0]),
         ({"save_steps": 4}, range(30), [4, 16, 28]),
         ({"save_secs": 12}, range(30), [12, 24]),
     ],
@@ -231,3 +233,18 @@ def test_on_pathways_options_duration_and_host_count_reach_the_backend(lab):
         "enablePythonTracer": True,
         "advancedConfiguration": {"tpu_trace_mode": {"stringValue": "TRACE_COMPUTE"}, "n": {"int64Value": 2}},
     }
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [range(0, 2000, 100), [0, 1, 2, *range(500, 517)], [*range(4)] * 5, [step // 2 for step in range(40)]],
+    ids=["stride", "jump", "epochs", "repeats"],
+)
+def test_the_profiler_counts_steps_whatever_their_numbers(numbers):
+    profiler, traced = client.Profiler("xplane", "unused", skip_first_steps=10), []
+    profiler._recorder = types.SimpleNamespace(start=lambda _: None, stop=lambda: None)
+    for place, (number, repeats) in enumerate(itertools.groupby(numbers)):
+        for _ in repeats:
+            profiler.step(number)
+        traced += [place] if profiler._active else []
+    assert traced == [10, 11, 12, 13, 14]

@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 from harness import Agent, Coordinator, Outcome, StandIn, free_port, need, wait_for
@@ -172,3 +174,28 @@ def test_a_handed_in_trace_reaches_a_bucket_from_hosts_with_and_without_credenti
     assert path.startswith(f"{bucket.url}/plugins/profile/")
     report = Outcome.of(lab, "report", path, "--json", env=bucket.env).json
     assert [host["host"] for host in report["hosts"]] == ["worker-0", "worker-1"]
+
+
+def test_start_trace_says_so_when_its_capture_has_failed_already(served, caplog):
+    served.profiler.process.kill()
+
+    with client.trace() as asked:
+        assert f"not tracing: capture {asked.id} is failed" in caplog.text
+        assert "nothing listens" in caplog.text
+
+    assert asked.wait()["state"] == "failed"
+
+
+def test_a_step_schedule_runs_though_the_numbers_restart_with_each_epoch(served):
+    reporter, numbers = client.StepReporter(), itertools.cycle(range(5))
+    create = ["schedule", "create", "--job", "train", "--every-steps", 12, "--duration", "50ms", "--json"]
+
+    def after_a_step(*command):
+        reporter.step(next(numbers))
+        time.sleep(0.05)
+        result = served.run(*command)
+        return result.json if result.status == 0 else {}
+
+    with contextlib.closing(reporter):
+        schedule = wait_for(lambda: after_a_step(*create), "the steps to be heard")["id"]
+        wait_for(lambda: after_a_step("schedule", "show", schedule, "--json")["started"], "a run", 30)

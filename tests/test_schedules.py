@@ -78,3 +78,16 @@ def test_a_schedule_that_cannot_work_is_refused_with_its_cause(lab, flags, cause
     result = served(lab)[1].run(*CREATE, *flags)
 
     assert (result.status, cause in result.stderr) == (2, True), result
+
+
+def test_the_list_says_that_the_last_run_failed_and_why(lab):
+    _, coordinator = served(lab, "--fault", "empty")
+    schedule = coordinator.run(*CREATE, "--every", "1s", "--min-gap", "0s", "--count", 1).json["id"]
+
+    ended = once(
+        coordinator, schedule, lambda found: [run for run in found["runs"] if run["state"] == "failed"]
+    )
+
+    assert ended["last_run"] == ended["runs"][0]
+    for command in (["list"], ["show", schedule]):
+        assert "failed: 0 of 1 targets captured" in coordinator.run("schedule", *command).stdout

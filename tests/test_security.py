@@ -185,3 +185,55 @@ def test_a_logdir_cannot_leave_the_roots(lab):
         assert "PermissionDenied" in create(logdir).stderr, logdir
     assert coordinator.run("wait", json.loads(create(root / "mine").stdout)["id"]).status == 0
     assert (list(outside.iterdir()), len(list(root.glob("mine/plugins/profile/*/*.pb")))) == ([], 1)
+
+
+def test_removing_a_token_file_or_the_access_file_takes_its_rights_away(lab, secured):
+    def admitted():
+        shutil.copy(lab.folder / "other.token", lab.folder / "other-copy.token")
+        return [
+            secured.coordinator.run("jobs", *secured.token(name)).status == 0
+            for name in ("ci-copy", "other-copy")
+        ]
+
+    shutil.copy(lab.folder / "ci.token", lab.folder / "ci-copy.token")
+    assert admitted() == [True, True]
+    (lab.folder / "ci.token").unlink()
+    assert admitted() == [False, True]
+    shutil.copy(lab.folder / "ci-copy.token", lab.folder / "ci.token")
+    assert admitted() == [True, True]
+    (lab.folder / "access.toml").unlink()
+    assert admitted() == [False, False]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        'name = "ci"\ntoken_file = "ci.token"\njobs = "TOKEN"',
+        'name = "TOKEN"\ntoken_file = "ci"\njobs = []',
+        'name = "TOKEN"\njobs = []',
+        'name = "TOKEN"\ntoken_file = "ci.token"\njobs = []',
+        'name = "ci"\ntoken_file = "TOKEN"\njobs = []',
+        'name = "ci"\nTOKEN = "ci.token"\njobs = []',
+        'name = "ci"\ntoken = TOKEN',
+        "TOKEN = 1\nTOKEN = 2",
+    ],
+)
+def test_a_token_in_the_wrong_field_is_not_printed(lab, rule):
+    token = "secret-of-ci-0123456789"
+    (lab.folder / "ci.token").write_text(token)
+    (lab.folder / "access.toml").write_text("[[caller]]\n" + rule.replace("TOKEN", token))
+
+    ended = Outcome(Coordinator(lab, "--access-file", lab.folder / "access.toml", wait=False).process, 20)
+
+    assert (ended.status, "access.toml" in ended.stderr, token in ended.stderr) == (1, True, False), ended
+
+
+@pytest.mark.parametrize("command", [["capture"], ["doctor"], ["schedule", "create", "--every", "1h"]])
+def test_a_refused_logdir_is_audited(secured, command):
+    coordinator = secured.coordinator
+
+    result = coordinator.run(*command, "--job", "train", "--logdir", "s3://elsewhere/x", *secured.token("ci"))
+
+    assert result.status == 2, result
+    [line] = [line for line in coordinator.process.stderr.splitlines() if "s3://elsewhere/x" in line]
+    assert all(word in line for word in ("audit", "denied", '"ci"')), line

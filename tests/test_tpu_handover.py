@@ -7,8 +7,9 @@ from pathlib import Path
 
 import grpc
 import pytest
-from harness import Coordinator, StandIn
+from harness import Agent, Coordinator, StandIn
 from harness.pathways import HTTP, object_url, read_object
+from harness.product import target
 from harness.services import Gcs
 
 PROFILE = "/tensorflow.ProfilerService/Profile"
@@ -112,8 +113,8 @@ def test_a_bucket_will_do_and_the_jobs_copy_is_removed(lab, file_writer, direct)
     result = direct([file_writer(save).address], "--logdir", f"{gcs.url}/logs", env=gcs.env)
 
     assert result.outcomes == ["captured"], result
-    [target] = result.json["targets"]
-    assert len(read_object(gcs, f"{result.json['path']}/{target['file']}")) == target["bytes"]
+    [stored] = result.json["targets"]
+    assert len(read_object(gcs, f"{result.json['path']}/{stored['file']}")) == stored["bytes"]
     with pytest.raises(OSError, match="404"):
         read_object(gcs, written[-1])
 
@@ -138,3 +139,19 @@ def test_half_a_file_is_a_failure(file_writer, direct):
 
     assert result.outcomes == ["failed"], result
     assert "corrupt" in result.json["targets"][0]["message"]
+
+
+def test_a_shared_folder_that_hangs_fails_only_the_targets_that_need_it(lab, file_writer):
+    (shared := lab.folder / "shared").mkdir()
+    addresses = [file_writer().address, file_writer().address, StandIn(lab).address]
+    targets = [
+        flag for rank, address in enumerate(addresses) for flag in ("--target", target(rank, 3, address))
+    ]
+    coordinator, hung = Coordinator(lab), lab.preload("hang") | {"HUNG_FOLDER": str(shared)}
+    Agent(coordinator, "worker", *targets, "--shared-dir", shared, env=hung)
+    coordinator.wait_for_agents(3)
+
+    result = coordinator.capture()
+
+    assert result.outcomes == ["failed", "failed", "captured"], result
+    assert f"{shared}: we cannot write there: it does not answer" in result.json["targets"][0]["message"]

@@ -162,10 +162,11 @@ class Lab:
         """The environment that sets one process's wall clock ahead."""
         if not milliseconds:
             return {}
-        library = self.folder / "skew.so"
+        return self.preload("skew") | {"CLOCK_SKEW_NS": str(round(milliseconds * 1e6))}
+
+    def preload(self, name: str) -> dict[str, str]:
+        """The environment that puts `lab/<name>.c` in front of one process's C library."""
+        library, source = self.folder / f"{name}.so", ROOT / f"lab/{name}.c"
         if not library.exists():
-            subprocess.run(
-                [need("cc"), "-O2", "-shared", "-fPIC", "-o", library, ROOT / "lab/skew.c", "-ldl"],
-                check=True,
-            )
-        return {"LD_PRELOAD": str(library), "CLOCK_SKEW_NS": str(round(milliseconds * 1e6))}
+            subprocess.run([need("cc"), "-O2", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+        return {"LD_PRELOAD": str(library)}

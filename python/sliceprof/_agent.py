@@ -88,7 +88,7 @@ class Agent:
         self.close()
 
     def disown(self) -> None:
-        """For a forked child: lets go of its copy of the connection, without the locks that closing would take."""
+        """For a forked child: lets go of its copy of the connection, without taking the locks of a close."""
         if self._connection.sock is not None:
             with contextlib.suppress(OSError):
                 os.close(self._connection.sock.detach())

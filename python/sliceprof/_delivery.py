@@ -137,7 +137,7 @@ def _copy_to_folder(recording: Recording, file: Path, sessions: Path) -> Path:
 
 
 def _draft_folder(sessions: Path) -> Path:
-    """Outside `sessions` where that can be, for the reason that `_backdate` gives. XProf lists only folders."""
+    """Outside `sessions` if it can be, for the reason that `_backdate` gives."""
     is_reachable = (
         os.access(sessions.parent, os.W_OK) and sessions.parent.stat().st_dev == sessions.stat().st_dev
     )
@@ -145,7 +145,7 @@ def _draft_folder(sessions: Path) -> Path:
 
 
 def _backdate(entry: Path) -> None:
-    """JAX's `create_perfetto_trace` converts the newest entry beside this one, and raises if it is not its own."""
+    """JAX's `create_perfetto_trace` converts a logdir's newest entry, and raises if it is not its own."""
     with contextlib.suppress(OSError):
         os.utime(entry, (time.time(), time.time() - BACKDATE_SECS))
 

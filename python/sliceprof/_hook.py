@@ -67,7 +67,7 @@ class PeriodicHook:
         now = time.monotonic()
         place = int(number) if self._is_by_steps else now
         if self._due is not None and place < self._place:
-            # Numbers that go back again and again restart with each epoch, and must still add up to the interval.
+            # Numbers that keep going back restart with each epoch, and must still add up to the interval.
             self._due -= self._place - place + 1 if self._has_gone_back else 0
             self._has_gone_back = True
         # A job that goes back to a checkpoint counts from there.

@@ -1,7 +1,7 @@
 """Keeps a remote capture from freezing this process, and tells the agent that it cannot.
 
-In JAX 0.5 to 0.8, a host tracer that first runs on the profiler server's thread deadlocks on the GIL. Once it has
-run on a Python thread, it never does.
+In JAX 0.5 to 0.8, a host tracer that first runs on the profiler server's thread deadlocks on the GIL.
+Once it has run on a Python thread, it never does.
 """
 
 import contextlib
@@ -26,9 +26,9 @@ _servers: dict[int, object] = {}
 
 
 def start_server(port: int) -> None:
-    """Starts JAX's profiler server, as `jax.profiler.start_server` does, but without its two traps.
+    """Starts JAX's profiler server, in place of `jax.profiler.start_server`.
 
-    It may come before `jax.distributed.initialize`, and no capture can freeze the process on JAX 0.5 to 0.8.
+    It may come before `jax.distributed.initialize`, and no capture can then freeze JAX 0.5 to 0.8.
     """
     check_count("port", port, most=65535)
     profiler = _jax.profiler()
@@ -41,7 +41,8 @@ def start_server(port: int) -> None:
 def ensure(wait_secs: float = 0) -> None:
     """Does nothing in a process that has not imported JAX, and never raises."""
     global _connection
-    if not _immunize():
+    # The agent knows a newer JAX by itself.
+    if not _immunize() or _jax.version() >= FREEZING_UNTIL:
         return
     with _lock:
         if _connection is None and _agent.is_configured():
@@ -68,7 +69,7 @@ def _immunize() -> bool:
 
 
 def _declare(agent: Agent) -> None:
-    """The agent believes it while the connection is open, so it never passes to the next process on this port."""
+    """It holds while the connection is open, so it never passes to the next process on this port."""
     pause = FIRST_RETRY_SECS
     while True:
         try:

@@ -10,7 +10,7 @@ from typing import Any
 from sliceprof._agent import log
 from sliceprof._options import Tracer
 
-# With this advanced setting JAX writes chunks in another format, which XProf's session and ours cannot hold.
+# With this advanced setting JAX writes chunks in another format, and no whole trace.
 CONTINUOUS = "enable_continuous_profiling"
 DEVICE_WAIT_SECS = 300.0
 DEVICE_POLL_SECS = 0.001
@@ -25,7 +25,7 @@ def version() -> tuple[int, ...]:
 
 
 def profiler() -> Any:
-    """jaxlib's own profiler. Unlike `jax.profiler` it takes options in every release, and starts no backend."""
+    """jaxlib's own profiler, which takes options in every release and starts no backend."""
     lib = importlib.import_module("jax._src.lib")
     return getattr(lib, "_profiler", None) or lib.xla_client.profiler
 
@@ -63,7 +63,7 @@ def start_trace(folder: str, tracer: Tracer) -> None:
 
 
 def wait_for_devices() -> None:
-    """Waits for the work that the job has dispatched so far. Any error in that work is left for the job to meet."""
+    """Waits for the work dispatched so far. Any error in that work is left for the job to meet."""
     bridge = sys.modules.get("jax._src.xla_bridge")
     deadline = time.monotonic() + DEVICE_WAIT_SECS
     with contextlib.suppress(Exception):

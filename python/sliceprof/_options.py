@@ -31,7 +31,7 @@ class Tracer:
     advanced: Mapping[str, str | bool | int] = dataclasses.field(default_factory=dict)
     """XLA's advanced configuration, such as `{"tpu_trace_mode": "TRACE_COMPUTE"}`."""
     freeze_immune: bool = False
-    """For a capture of JAX 0.5 to 0.8: every process is immune to the freeze, even those without this package."""
+    """For a capture of JAX 0.5 to 0.8: even the processes without this package are immune to the freeze."""
 
     def __post_init__(self) -> None:
         check_count("host_level", self.host_level, 0, 3)

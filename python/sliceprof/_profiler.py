@@ -119,8 +119,8 @@ class Profiler:
     def step(self, number: int, wait_for: object = None) -> None:
         """Call as step `number` begins, in every process. It activates and deactivates as the settings say.
 
-        Each new number is one step, so the numbers may jump or restart. To keep whole steps in the trace, it waits
-        at a window's two ends for `wait_for`, a tree of arrays, and by default for all of JAX's live arrays.
+        Each new number is one step, so the numbers may jump or restart. To keep whole steps in the trace,
+        it waits at a window's two ends for `wait_for`, a tree of arrays, or else for all live arrays.
         """
         number = int(number)
         if number == self._number:

@@ -78,6 +78,7 @@ def test_admission_refuses_a_senseless_request_and_any_change_to_one(team):
 def test_every_field_of_the_grpc_spec_is_in_the_crd_and_reaches_the_engine(installed, team):
     team.pod("w")
     tracer = {"hostLevel": 1, "deviceLevel": 0, "pythonLevel": 1, "hloProtos": False, "datasetOps": False}
+    tracer |= {"freezeImmune": True}
     spec = {"minHosts": "50%", "hosts": "first", "ports": ports_of(team.profilers["w"]), "waitForJob": "5s"}
     spec |= {"attempts": 2, "exportTimeout": "9s", "steps": 2, "maxStepTime": "3s"}
     spec |= {"logdir": str(installed.cluster.lab.folder / "logs" / team.name / "mine")}
