@@ -1,16 +1,44 @@
 """The HTML report, in headless Chromium."""
 
+import collections
+import os
+import re
+from pathlib import Path
+
 import pytest
 from harness import need
 from harness.made_up import manifest, session
+from jax.profiler import ProfileData
 from playwright.sync_api import sync_playwright
 
 # The rows of the heat map, from the top, in which the middle column is drawn in a strong red.
 HOT_ROWS = """() => {
   const canvas = document.querySelector("canvas");
-  const pixels = canvas.getContext("2d").getImageData(canvas.width * 0.45, 0, 1, canvas.height).data;
+  const pixels = canvas.getContext("2d").getImageData(canvas.width * 0.44, 0, 1, canvas.height).data;
   return [...Array(canvas.height).keys()].filter((y) => pixels[4 * y] - pixels[4 * y + 2] > 100);
 }"""
+# Each bar of the timeline: its lane, its class, its tooltip, its label, and its share of the width.
+BARS = """() => [...document.querySelectorAll(".lane i")].map((bar) =>
+  [bar.parentNode.title, bar.className, bar.title, bar.textContent, parseFloat(bar.style.width) / 100])"""
+# Text that lies outside the window, or outside a box that would hide it.
+OUT_OF_SIGHT = """() => [...document.querySelectorAll("h1, p, dd, th, td, button, input, select, .legend")]
+  .filter((item) => item.getBoundingClientRect().right > item.closest("section").getBoundingClientRect().right
+    || item.scrollWidth > item.clientWidth + 1)
+  .map((item) => item.textContent)"""
+TIME = r"([\d.]+) (µs|ms|s)"
+
+
+def nanoseconds(text):
+    """Every time in a text."""
+    return [float(value) * {"µs": 1e3, "ms": 1e6, "s": 1e9}[unit] for value, unit in re.findall(TIME, text)]
+
+
+def listed(page):
+    return [row.get_attribute("data-name") for row in page.locator("#hosts tr[data-name]:visible").all()]
+
+
+def chosen(page):
+    return page.inner_text("#timeline [aria-current]"), page.inner_text("#step-title")
 
 
 @pytest.fixture(scope="module")
@@ -21,19 +49,36 @@ def browser():
 
 @pytest.fixture
 def show(sliceprof, browser, tmp_path):
-    page, trouble = browser.new_page(), []
+    page, trouble = browser.new_page(reduced_motion="reduce"), []
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("console", lambda message: trouble.append(message.text))
-    page.on("request", lambda request: request.url.endswith("/report.html") or trouble.append(request.url))
+    page.on("request", lambda request: "/report.html" in request.url or trouble.append(request.url))
 
-    def open_report(folder):
-        assert sliceprof("report", folder, "--html", tmp_path / "report.html").status == 0
+    def open_report(folder, *flags):
+        assert sliceprof("report", folder, "--html", tmp_path / "report.html", *flags).status == 0
         page.goto((tmp_path / "report.html").as_uri())
         return page
 
     yield open_report
     page.close()
     assert trouble == []
+
+
+@pytest.fixture
+def troubled(tmp_path):
+    """66 hosts in 3 slices. Host 18 loads slowly, 17 computes slowly, and 50 stops once, on step 112."""
+    folder = session(
+        tmp_path / "s",
+        hosts=66,
+        steps=24,
+        device="tpu",
+        name="llama-train-{}",
+        load=lambda host, step: 30 * (host == 18) + 500 * ((host, step) == (50, 12)),
+        compute=lambda host, _: 18 * (host == 17),
+    )
+    clock = {"clock_offset_us": -12_345, "clock_uncertainty_us": 35, "start_delay_us": 120}
+    manifest(folder, [{"name": f"llama-train-{host}", "slice": host // 22, **clock} for host in range(66)])
+    return folder
 
 
 def test_the_page_leads_with_the_finding_and_draws_the_wait(show, tmp_path):
@@ -44,31 +89,136 @@ def test_the_page_leads_with_the_finding_and_draws_the_wait(show, tmp_path):
     page = show(folder)
 
     assert page.inner_text("h1").startswith("w-2 holds the job up by 30.0 ms")
-    assert page.locator("h2").all_inner_texts() == [
-        "Who is late, step by step",
-        "A typical step",
-        "Hosts",
-        "Top ops",
-    ]
+    assert nanoseconds(page.inner_text("#split")) == pytest.approx([70e6, 32.5e6, 27.5e6], rel=0.02)
     waits = [block.bounding_box()["width"] for block in page.locator("#timeline .lane .wait").all()]
     assert [wait / waits[2] for wait in waits] == pytest.approx([4, 4, 1, 4], rel=0.05)
+    assert page.locator(".lane .cause").get_attribute("title") == "load_batch 50.0 ms"
     rows = page.locator("#hosts tbody tr").all_inner_texts()
     assert "w-2" in rows[0] and "40.0 ms ± 35 µs" in rows[0]
     assert "busy" in rows[1] and "another session" in rows[1]
 
 
-def test_one_slow_host_stands_out_among_2304(show, tmp_path):
-    page = show(session(tmp_path / "s", hosts=2304, steps=4, load=lambda host, _: 30 * (host == 1500)))
+def test_every_label_is_true_of_a_real_tpu_trace(show):
+    if "SLICEPROF_TRACES" not in os.environ:
+        pytest.skip("SLICEPROF_TRACES is not set")
+    trace = Path(os.environ["SLICEPROF_TRACES"], "tpu-v6e-inference.xplane.pb")
+    durations = collections.defaultdict(list)
+    for plane in ProfileData.from_file(str(trace)).planes:
+        for event in (event for line in plane.lines for event in line.events):
+            durations[plane.name, event.name.split(" = ")[0].lstrip("%")].append(event.duration_ns)
+    page, names = show(trace), set()
+
+    page.locator("canvas").press("Home")
+    for _ in range(99):
+        step, *parts = nanoseconds(page.inner_text("#step-figures"))
+        assert sum(parts) == pytest.approx(step, rel=0.01)
+        for lane, _, title, label, width in page.evaluate(BARS):
+            plane = lane if lane.startswith("/device:") else "/host:CPU"
+            if many := re.fullmatch(r"(\d+ short \w+) within .*; the longest is (.*)", title):
+                assert label in ("", many[1]) and durations[plane, many[2]]
+                continue
+            name, (length, *inside) = re.split(f" {TIME}", title)[0], nanoseconds(title)
+            assert any(true == pytest.approx(length, rel=0.005, abs=10) for true in durations[plane, name]), (
+                title
+            )
+            assert width * step == pytest.approx((inside or [length])[0], rel=0.02, abs=step / 1000), title
+            assert title.startswith(label.removesuffix(" in all"))
+            names.add(name)
+        page.locator("canvas").press("ArrowRight")
+
+    assert {"copy-done", "copy-done.2", "copy-done.4", "copy-done.5", "broadcast_add_fusion"} <= names
+    step, *parts = nanoseconds(page.inner_text("#hosts tbody tr"))
+    assert sum(parts) == pytest.approx(step, rel=0.01)
+    assert page.locator("#ops tbody tr:has(.wait) th").all_inner_texts() == ["all-reduce"]
+
+
+def test_every_finding_and_every_slow_host_can_be_read_and_opened(show, troubled):
+    page = show(troubled)
+
+    assert page.locator("#findings b").all_inner_texts() == ["Slow host", "Pause"]
+    assert page.locator("#heat .slow").all_inner_texts() == [f"llama-train-{host}" for host in (18, 17, 50)]
+    assert "dot.1: 18.0 ms a step, on 2" in page.inner_text("#hosts [data-name=llama-train-17]")
+    assert re.fullmatch(r"60.0 ms or more; the most is 500 ms", page.inner_text("#heat-top"))
+    assert chosen(page)[0] == "llama-train-18"
+
+    page.click("#findings li:nth-child(2) a")
+    assert chosen(page) == ("llama-train-50", "Step 112")
+    assert page.get_attribute(".track.chosen .cause", "title") == "load_batch 520 ms"
+    page.click("#hosts [data-name=llama-train-17] a")
+    assert page.get_attribute(".track.chosen .cause", "title") == "dot.1 88.0 ms"
+
+    page.locator("canvas").click(position={"x": 3, "y": 2})
+    first = chosen(page)
+    assert first[0] == "llama-train-0" and first[1] in ("Step 100", "Step 101")
+    address = page.url
+    page.go_back()
+    assert chosen(page)[0] == "llama-train-17"
+    page.goto("about:blank")
+    page.goto(address)
+    assert chosen(page) == first
+    page.goto(address.split("#")[0] + "#host=gone&step=7&finding=9&show=x&sort=y&group=z")
+    page.reload()
+    assert "“gone”" in page.inner_text("#step-figures") and "Step 7 is not" in page.inner_text(
+        "#step-figures"
+    )
+
+
+def test_the_table_sorts_groups_and_filters(show, troubled):
+    page = show(troubled, "--peers", "0-32,33-65")
+
+    page.click("th[data-sort=compute] button")
+    assert listed(page)[0] == "llama-train-17"
+    page.click("th[data-sort=host] button")
+    assert listed(page)[8:11] == ["llama-train-8", "llama-train-9", "llama-train-10"]
+    for group, sizes in [("slice", ["22 hosts"] * 3), ("role", ["33 hosts"] * 2)]:
+        page.select_option("#group", group)
+        assert [text.split(" · ")[1] for text in page.locator("tr.group").all_inner_texts()] == sizes
+    for text, count in [("Llama ", 66), ("TRAIN_65", 1), ("slice 1", 22), ("65 llama, -64", 2), ("pause", 1)]:
+        page.fill("#filter", text)
+        assert len(listed(page)) == count, text
+    page.reload()
+    assert listed(page) == ["llama-train-50"]
+    page.fill("#filter", "gemma")
+    assert page.inner_text("#no-hosts").startswith("No host matches “gemma”")
+
+
+def test_it_works_by_keyboard_in_a_narrow_window(show, troubled):
+    page = show(troubled)
+    page.set_viewport_size({"width": 700, "height": 800})
+    page.reload()
+
+    assert page.evaluate(OUT_OF_SIGHT) == []
+    assert page.evaluate("document.documentElement.scrollWidth") <= 700
+    for key in ["Tab", "Tab", "Enter"]:
+        page.keyboard.press(key)
+    assert chosen(page) == ("llama-train-50", "Step 112")
+    for key in [*["Tab"] * 5, "ArrowDown", "ArrowRight"]:
+        page.keyboard.press(key)
+    assert chosen(page) == ("llama-train-51", "Step 113")
+    page.locator("#step-detail summary").press("Enter")
+    assert "dot.1 70.0 ms" in page.inner_text("#step-detail ol")
+
+
+def test_one_slow_host_stands_out_among_2304_in_a_page_of_bounded_size(show, tmp_path):
+    page = show(session(tmp_path / "s", hosts=2304, steps=9, load=lambda host, _: 30 * (host == 1500)))
     canvas = page.locator("canvas")
     hot, height = page.evaluate(HOT_ROWS), canvas.bounding_box()["height"]
 
+    assert (tmp_path / "report.html").stat().st_size < 8e6
     assert height <= 420
     assert len(hot) >= 3 and hot[0] / height == pytest.approx(1500 / 2304, abs=0.02)
     assert page.locator("#heat .slow").all_inner_texts() == ["w-1500"]
     canvas.click(position={"x": 50, "y": hot[1]})
     assert {"w-1499", "w-1500", "w-1501"} <= set(page.locator("#heat .name").all_inner_texts())
+
     page.fill("#filter", "w-2303")
-    assert page.locator("#hosts tbody tr:not([hidden])").count() == 1
+    page.click("#hosts tbody tr:not([hidden]) a")
+    assert page.locator(".track.chosen .wait").count() == 1
+    page.locator("canvas").press("End")
+    page.locator("#step-before").click()
+    assert "not embedded" in page.inner_text(".track.chosen")
+    page.click(".track.chosen button")
+    assert page.locator(".track.chosen .wait").count() == 1
 
 
 def test_names_from_traces_stay_text(show, tmp_path):
@@ -77,12 +227,16 @@ def test_names_from_traces_stay_text(show, tmp_path):
 
     assert name.format(1) in page.inner_text("h1") and event in page.inner_text("h1")
     assert page.locator("#heat .slow").inner_text() == name.format(1)
-    assert page.locator("#timeline .lane .other").first.get_attribute("title").startswith(event)
+    assert page.get_attribute(".lane .cause", "title").startswith(event)
+    page.click("#hosts tbody tr:last-child a")
+    page.reload()
+    assert chosen(page)[0] == name.format(3)
     assert page.locator("img, u").count() == 0
 
 
 def test_a_session_without_steps_still_gives_a_page(show, tmp_path):
-    page = show(session(tmp_path / "s", markers=False))
+    page = show(session(tmp_path / "s", steps=1, markers=False))
 
     assert page.inner_text("h1").startswith("Cannot tell")
     assert page.locator("h2").all_inner_texts() == ["Hosts", "Top ops"]
+    assert page.locator("#ops tbody tr:has(.wait) th").all_inner_texts() == ["psum.2"]

@@ -1,6 +1,5 @@
 //! `sliceprof report`.
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -46,7 +45,7 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
         recording.set_baseline(&super::compare::load(baseline, step_name).await?)?;
     }
     if let Some(page) = page {
-        page.file()?.write_all(recording.html().await.as_bytes()).with_context(|| page.cannot_write())?;
+        recording.write_html(page.file()?).await.with_context(|| page.cannot_write())?;
         page.publish()?;
     }
     let report = recording.report();

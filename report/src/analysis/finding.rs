@@ -36,10 +36,8 @@ pub(crate) struct Finding {
     pub title: String,
     /// Of `hosts` among all hosts, and of `step` in the grid.
     #[serde(skip)]
-    #[allow(dead_code)]
     pub indexes: Vec<usize>,
     #[serde(skip)]
-    #[allow(dead_code)]
     pub column: Option<usize>,
 }
 

@@ -1,175 +1,203 @@
-//! One typical step on a few hosts, read again from their traces.
+//! Reads the events of chosen steps from the traces again.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use sliceprof_logdir::TraceReader;
 use sliceprof_logdir::events::Error;
 
+use super::lane::{Bar, Lane};
+use super::plan::Plan;
 use crate::Recording;
 use crate::analysis::Analysis;
 use crate::recording::read_each;
-use crate::statistics::median;
+use crate::report::TopOp;
 use crate::summary::scan::{Role, Scanner, Span, accelerator, is_host};
-use crate::summary::{Device, Marker, open, step_name};
+use crate::summary::{Device, Step, open};
 
-/// A lane is sampled at this many instants, so its size does not depend on the trace.
-pub(super) const SAMPLES: usize = 1000;
-const MOST_HOSTS: usize = 8;
+/// At most this many parts of a step are told apart: about five pixels each.
+const MAX_PARTS: usize = 200;
 
-pub(super) struct Timeline {
-    pub step: i64,
-    pub length_ns: u64,
-    /// Whether clocks were too far apart to use, so that each host's step was made to end together.
-    pub ends_aligned: bool,
-    pub hosts: Vec<(usize, Lanes)>,
+#[derive(Default)]
+pub(super) struct Timelines {
+    /// By row of the grid. An error is for a trace that could not be read again.
+    pub rows: BTreeMap<usize, Result<Drawn, String>>,
+    /// The names of the top ops that are collectives.
+    pub collectives: BTreeSet<String>,
+}
+
+/// The steps of one host.
+pub(super) struct Drawn {
+    /// What the bars' `activity` indexes.
+    pub names: Vec<String>,
+    /// By column of the grid.
+    pub steps: Vec<(usize, Vec<DrawnLane>)>,
+    collectives: BTreeSet<String>,
+}
+
+pub(super) struct DrawnLane {
+    pub title: Arc<str>,
+    pub is_device: bool,
+    pub bars: Vec<Bar>,
 }
 
 #[derive(Default)]
-pub(super) struct Lanes {
-    pub thread: Vec<Block>,
-    pub device: Vec<Block>,
+struct Request {
+    /// Each with its column. Those that matter most come first.
+    steps: Vec<(usize, Step)>,
+    bars: usize,
+    needed: usize,
+    loop_thread: Option<i64>,
 }
 
-pub(super) struct Block {
-    pub role: Role,
-    /// The longest event in the block.
-    pub name: String,
-    pub first: usize,
-    pub samples: usize,
+/// The names that a reader looks out for.
+struct Wanted {
+    causes: BTreeSet<String>,
+    top_ops: Vec<String>,
 }
 
-pub(super) async fn read(recording: &Recording, analysis: &Analysis<'_>) -> Option<Timeline> {
-    let (grid, column) = (&analysis.grid, typical_step(analysis)?);
-    let steps: Vec<_> =
-        shown_rows(analysis).map(|row| (grid.rows[row].host, grid.rows[row].steps[column])).collect();
-    let ends = steps.iter().map(|(host, step)| step.end_ns.saturating_add(recording.hosts[*host].shift_ns));
-    let (first_end, last_end) = (ends.clone().min()?, ends.clone().max()?);
-    let longest = steps.iter().map(|(_, step)| step.period_ns).max()?;
-    let ends_aligned = last_end.abs_diff(first_end) > longest / 2;
-    let leads = ends.map(|end| if ends_aligned { 0 } else { last_end.abs_diff(end) });
-    let length_ns =
-        steps.iter().zip(leads.clone()).map(|((_, step), lead)| step.period_ns.saturating_add(lead)).max()?;
-
-    let view = |((host, step), lead): (&(usize, &crate::summary::Step), u64)| {
-        let from_ns = step.end_ns.saturating_add_unsigned(lead).saturating_sub_unsigned(length_ns);
-        (recording.files[*host], (*host, from_ns, recording.hosts[*host].summary.facts.marker.clone()))
+pub(super) async fn read(
+    recording: &Recording,
+    analysis: &Analysis<'_>,
+    plan: &Plan,
+    top_ops: &[TopOp],
+) -> Timelines {
+    let (mut requests, mut rows) = (HashMap::new(), HashMap::new());
+    for order in &plan.orders {
+        let row = &analysis.grid.rows[order.row];
+        let request = Request {
+            steps: order.columns.iter().map(|column| (*column, *row.steps[*column])).collect(),
+            bars: order.bars,
+            needed: order.needed,
+            loop_thread: recording.hosts[row.host].summary.facts.marker.as_ref().map(|marker| marker.line_id),
+        };
+        requests.insert(recording.files[row.host], request);
+        rows.insert(recording.files[row.host], order.row);
+    }
+    if requests.is_empty() {
+        // With no steps to draw, one trace still tells which ops are collectives.
+        requests.extend(recording.files.first().map(|file| (*file, Request::default())));
+    }
+    let own_causes = analysis.stragglers.iter().map(|slow| &slow.cause);
+    let wanted = Wanted {
+        causes: analysis.findings.iter().map(|finding| &finding.cause).chain(own_causes).cloned().collect(),
+        top_ops: top_ops.iter().map(|op| op.name.clone()).collect(),
     };
-    let views: Arc<BTreeMap<_, _>> = Arc::new(steps.iter().zip(leads).map(view).collect());
-    let files = steps.iter().map(|(host, _)| recording.files[*host]).collect();
-    let draw = move |file, reader| {
-        let (host, from_ns, marker) = &views[&file];
-        Ok((*host, lanes(reader, *from_ns, length_ns, marker.as_ref())?))
-    };
-    let hosts =
-        read_each(&recording.session, files, draw).await.into_iter().filter_map(|(_, lanes)| lanes.ok());
-    Some(Timeline { step: grid.numbers[column], length_ns, ends_aligned, hosts: hosts.collect() })
+    let files = requests.keys().copied().collect();
+    let shared = Arc::new((requests, wanted));
+    let drawn =
+        read_each(&recording.session, files, move |file, trace| draw(trace, &shared.0[&file], &shared.1));
+
+    let mut timelines = Timelines::default();
+    for (file, mut drawn) in drawn.await {
+        if let Ok(drawn) = &mut drawn {
+            timelines.collectives.append(&mut drawn.collectives);
+        }
+        timelines.rows.extend(rows.get(&file).map(|row| (*row, drawn)));
+    }
+    timelines
 }
 
-/// The step of median length, among those on which the worst host is slow.
-fn typical_step(analysis: &Analysis) -> Option<usize> {
-    let worst = analysis.stragglers.first().and_then(|slow| {
-        let row = analysis.grid.rows.iter().position(|row| row.host == slow.index)?;
-        Some((analysis.excess_ns.get(row)?, slow.lost_ms_per_step * 1e6))
-    });
-    let steps = (0..analysis.grid.numbers.len())
-        .filter(|step| worst.is_none_or(|(excess, lost)| excess[*step] >= 0.9 * lost));
-    let usual = median(steps.clone().map(|step| analysis.pace.periods_ns[step]))?;
-    steps.min_by_key(|step| (analysis.pace.periods_ns[*step] - usual).abs() as u64)
+/// One lane for each step that is wanted, in order of time.
+struct Lanes<'a> {
+    steps: &'a [Step],
+    lanes: Vec<Lane>,
 }
 
-/// The worst hosts, and healthy ones from across the job.
-fn shown_rows(analysis: &Analysis) -> impl Iterator<Item = usize> + use<> {
-    let rank =
-        |row: &usize| analysis.stragglers.iter().position(|slow| slow.index == analysis.grid.rows[*row].host);
-    let (mut shown, healthy): (Vec<_>, Vec<_>) =
-        (0..analysis.grid.rows.len()).partition(|row| rank(row).is_some());
-    shown.sort_by_cached_key(rank);
-    shown.truncate(MOST_HOSTS / 2);
-    let every = healthy.len().div_ceil(MOST_HOSTS - shown.len()).max(1);
-    shown.extend(healthy.into_iter().step_by(every));
-    shown.sort_unstable();
-    shown.into_iter()
+impl<'a> Lanes<'a> {
+    fn new(steps: &'a [Step], parts: usize) -> Self {
+        Self { steps, lanes: steps.iter().map(|step| Lane::new(*step, parts)).collect() }
+    }
+
+    fn add(&mut self, span: Span) {
+        let first = self.steps.partition_point(|step| step.end_ns <= span.start_ns);
+        let overlapped = self.steps[first..].iter().take_while(|step| step.begin_ns() < span.end_ns).count();
+        self.lanes[first..first + overlapped].iter_mut().for_each(|lane| lane.add(span));
+    }
 }
 
-fn lanes(
-    file: Box<dyn TraceReader>,
-    from_ns: i64,
-    length_ns: u64,
-    marker: Option<&Marker>,
-) -> Result<Lanes, Error> {
+fn draw(file: Box<dyn TraceReader>, request: &Request, wanted: &Wanted) -> Result<Drawn, Error> {
     let (mut trace, layout) = open(file)?;
     let mut scanner = Scanner::new(&mut trace, &layout)?;
-    let blank = || Lane { from_ns, length_ns, samples: vec![[None; 2]; SAMPLES] };
-    let (mut lanes, mut devices) = (Lanes::default(), Vec::new());
+    let bars_a_step = request.bars / request.needed.max(1);
+    let parts = bars_a_step.clamp(1, MAX_PARTS);
+    let mut in_time: Vec<_> = (0..request.steps.len()).collect();
+    in_time.sort_by_key(|index| request.steps[*index].1.end_ns);
+    let steps: Vec<_> = in_time.iter().map(|index| request.steps[*index].1).collect();
+
+    let [mut thread, mut others] = [(); 2].map(|()| Lanes::new(&steps, parts));
+    let mut devices: Vec<Option<(Arc<str>, Lane)>> = steps.iter().map(|_| None).collect();
+    let mut collectives = BTreeSet::new();
     for plane in layout.planes.iter().filter(|plane| is_host(plane) || accelerator(plane).is_some()) {
-        let (mut thread, mut device) = (blank(), blank());
-        scanner.plane(&mut trace, plane, &mut |line, span| match span.role {
-            Role::Host if marker.is_some_and(|marker| marker.line_id == line.id) => thread.paint(span),
-            Role::Host => {}
-            _ => device.paint(span),
+        let mut device = Lanes::new(&steps, parts);
+        // Names are known only after a plane's first scan, and only then can other threads be sifted.
+        let mut elsewhere = BTreeSet::new();
+        scanner.plane(&mut trace, plane, &mut |line, span| {
+            if span.role == Role::Collective {
+                collectives.insert(span.activity);
+            }
+            match span.role {
+                Role::Host | Role::Barrier if request.loop_thread == Some(line.id) => thread.add(span),
+                Role::Barrier => others.add(span),
+                Role::Host => drop(elsewhere.insert(span.activity)),
+                _ => device.add(span),
+            }
         })?;
-        let name = |span: &Span| scanner.activities[span.activity].name.as_str();
-        let is_marker = |span: &Span| marker.is_some_and(|marker| marker.name == step_name(name(span)));
-        if lanes.thread.is_empty() {
-            lanes.thread = thread.blocks(name, is_marker);
+        elsewhere.retain(|activity| wanted.causes.contains(&scanner.activities[*activity].name));
+        if !elsewhere.is_empty() {
+            scanner.plane(&mut trace, plane, &mut |line, span| {
+                if span.role == Role::Host
+                    && request.loop_thread != Some(line.id)
+                    && elsewhere.contains(&span.activity)
+                {
+                    others.add(span);
+                }
+            })?;
         }
-        if accelerator(plane).is_some() || scanner.device == Device::Cpu {
-            devices.push(device.blocks(name, |_| false));
-        }
-    }
-    // The device that waits least is the one that the report's figures are of.
-    let wait = |blocks: &[Block]| {
-        blocks.iter().filter(|block| block.role == Role::Collective).map(|block| block.samples).sum::<usize>()
-    };
-    lanes.device =
-        devices.into_iter().min_by_key(|blocks| (blocks.is_empty(), wait(blocks))).unwrap_or_default();
-    Ok(lanes)
-}
 
-struct Lane {
-    from_ns: i64,
-    length_ns: u64,
-    /// The two weightiest spans at each instant. The first may be the step's own marker.
-    samples: Vec<[Option<Span>; 2]>,
-}
-
-fn weight(span: &Span) -> (bool, bool, u64) {
-    (span.role == Role::Collective, span.role != Role::Program, span.end_ns.abs_diff(span.start_ns))
-}
-
-impl Lane {
-    fn paint(&mut self, span: Span) {
-        let sample = |at: i64| {
-            let share = at.saturating_sub(self.from_ns) as f64 / self.length_ns as f64;
-            ((share * SAMPLES as f64).round() as usize).min(SAMPLES)
-        };
-        let covered = sample(span.start_ns)..sample(span.end_ns);
-        for [first, second] in &mut self.samples[covered] {
-            if first.as_ref().map(weight) < Some(weight(&span)) {
-                *second = first.replace(span);
-            } else if second.as_ref().map(weight) < Some(weight(&span)) {
-                *second = Some(span);
+        // The report's figures are those of the device that waits least, of those that join collectives.
+        let rank = |lane: &Lane| (lane.wait_ns > 0, Reverse(lane.wait_ns), lane.busy_ns);
+        let title: Arc<str> =
+            if scanner.device == Device::Cpu { "XLA on the CPU" } else { &plane.name }.into();
+        for (kept, lane) in devices.iter_mut().zip(device.lanes) {
+            if kept.as_ref().is_none_or(|(_, kept)| rank(&lane) > rank(kept)) {
+                *kept = Some((title.clone(), lane));
             }
         }
     }
 
-    /// Host events each get a block. Ops are too many for that, and merge with their like.
-    fn blocks<'a>(&self, name: impl Fn(&Span) -> &'a str, hidden: impl Fn(&Span) -> bool) -> Vec<Block> {
-        let shown = |spans: &[Option<Span>; 2]| spans.iter().flatten().find(|span| !hidden(span)).copied();
-        let samples: Vec<_> = self.samples.iter().map(shown).collect();
-        let sort = |span: &Option<Span>| {
-            span.map(|span| {
-                (span.role == Role::Collective, (span.role == Role::Host).then_some(span.activity))
-            })
+    let titles: [Arc<str>; 2] = ["The loop's thread", "Other threads"].map(Into::into);
+    let lanes = thread.lanes.into_iter().zip(others.lanes).zip(devices).map(|((thread, others), device)| {
+        let threads = titles.iter().cloned().zip([thread, others]).map(|lane| (lane, false, 4));
+        let lanes =
+            threads.chain(device.map(|lane| (lane, true, 2))).map(|((title, lane), is_device, share)| {
+                DrawnLane { title, is_device, bars: lane.into_bars(&scanner.activities, bars_a_step / share) }
+            });
+        lanes.filter(|lane| !lane.bars.is_empty()).collect::<Vec<_>>()
+    });
+    let by_priority: BTreeMap<_, _> = in_time.into_iter().zip(lanes).collect();
+
+    let (mut room, mut names, mut indexes, mut kept) = (request.bars, Vec::new(), HashMap::new(), Vec::new());
+    for (index, mut lanes) in by_priority {
+        let Some(left) = room.checked_sub(cost(&lanes)).or((index < request.needed).then_some(0)) else {
+            continue;
         };
-        let (mut blocks, mut first) = (Vec::new(), 0);
-        for run in samples.chunk_by(|a, b| sort(a) == sort(b)) {
-            if let Some(span) = run.iter().flatten().max_by_key(|span| weight(span)) {
-                blocks.push(Block { role: span.role, name: name(span).into(), first, samples: run.len() });
-            }
-            first += run.len();
+        room = left;
+        for bar in lanes.iter_mut().flat_map(|lane| &mut lane.bars) {
+            bar.activity = *indexes.entry(bar.activity).or_insert_with(|| {
+                names.push(scanner.activities[bar.activity].name.clone());
+                names.len() - 1
+            });
         }
-        blocks
+        kept.push((request.steps[index].0, lanes));
     }
+    let collectives = collectives.into_iter().map(|activity| &scanner.activities[activity].name);
+    let collectives = collectives.filter(|name| wanted.top_ops.contains(name)).cloned().collect();
+    Ok(Drawn { names, steps: kept, collectives })
+}
+
+/// In bars. What is written about a step and about each lane takes the room of two.
+fn cost(lanes: &[DrawnLane]) -> usize {
+    2 + lanes.iter().map(|lane| 2 + lane.bars.len()).sum::<usize>()
 }

@@ -24,7 +24,7 @@ use std::time::Duration;
 pub(crate) use build::{first_line, open, start_time};
 pub use build::{summarize, summarize_loop};
 pub(crate) use facts::*;
-pub(crate) use names::{shorten, step_name};
+pub(crate) use names::shorten;
 use prost::Message;
 pub(crate) use sample::{is_long, runs_of};
 pub(crate) use totals::{MOST_DEVICE_COSTS, MOST_TRANSFERS};

@@ -191,7 +191,8 @@ fn long_pauses(table: &Table, slow: &[Suspect]) -> Vec<Suspect> {
         let (lengths, lost_ns) = (steps.iter().map(|step| length(*step)), table.per_step(length));
         let matters =
             table.share(lost_ns) >= 0.05 || lengths.clone().any(|ns| ns >= LONG_PAUSE_NS.max(table.step_ns));
-        (matters && lengths.sum::<f64>() >= (0.7 * total).max(1.5 * SHORTEST_PAUSE_NS)).then_some((row, lost_ns, steps))
+        (matters && lengths.sum::<f64>() >= (0.7 * total).max(1.5 * SHORTEST_PAUSE_NS))
+            .then_some((row, lost_ns, steps))
     };
     pauses.into_iter().enumerate().filter(|(_, steps)| !steps.is_empty()).filter_map(suspect).collect()
 }

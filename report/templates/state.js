@@ -1,0 +1,129 @@
+// The address is the only state: every control changes it, and every view is drawn from it.
+
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const views = [];
+
+function make(tag, properties = {}, ...children) {
+  const { style, ...rest } = properties;
+  const element = Object.assign(document.createElement(tag), rest);
+  Object.assign(element.style, style);
+  element.append(...children);
+  return element;
+}
+
+const percent = (share) => `${100 * share}%`;
+const count = (number, thing) => `${number.toLocaleString("en")} ${thing}${number === 1 ? "" : "s"}`;
+const clamp = (index, list) => Math.max(0, Math.min(list.length - 1, index));
+const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
+const greatest = (list, measure) => list.reduce((a, b) => (measure(b) > measure(a) ? b : a));
+const markCurrent = (element, is) => (is ? element.setAttribute("aria-current", "true") : element.removeAttribute("aria-current"));
+
+function time(ns) {
+  if (ns < 0.5) return "0 ms";
+  const [value, unit] = ns < 999.5e3 ? [ns / 1e3, "µs"] : ns < 999.5e6 ? [ns / 1e6, "ms"] : [ns / 1e9, "s"];
+  return `${value.toFixed((value < 99.95) + (value < 9.995))} ${unit}`;
+}
+
+/** One host's figures for one step, in nanoseconds. */
+function cell(host, column) {
+  const [period, compute, wait, other, late] = host.cells[column].map((ms) => ms * 1e6);
+  return { period, compute, wait, other, late };
+}
+
+function describe(host, column) {
+  const { period, compute, wait, other, late } = cell(host, column);
+  const lateness = late > 0 ? `; ${time(late)} later than its peers` : "";
+  return `${time(period)}: compute ${time(compute)}, wait ${time(wait)}, other ${time(other)}${lateness}`;
+}
+
+const address = () => new URLSearchParams(location.hash.slice(1));
+
+function link(changes) {
+  const next = address();
+  for (const [key, value] of Object.entries(changes)) {
+    if (value) next.set(key, value);
+    else next.delete(key);
+  }
+  return `#${next}`;
+}
+
+/** Typing and arrow keys replace the history's entry, so that Back undoes a click. */
+function go(changes, { replace = false } = {}) {
+  history[replace ? "replaceState" : "pushState"](null, "", link(changes));
+  render();
+}
+
+const choose = (host, column, how) => go({ host: host.name, step: data.steps[column] }, how);
+
+/** What the address leaves out comes from the finding, or is the typical step and its latest host. */
+function selection() {
+  const asked = address();
+  const named = data.hosts.find((host) => host.name === asked.get("host"));
+  const own = named && data.findings.find((finding) => finding.hosts.includes(data.hosts.indexOf(named)));
+  const finding = data.findings[asked.get("finding") - 1] ?? (named ? own : data.findings[0]);
+  let column = data.steps.indexOf(asked.get("step"));
+  const missing = [];
+  if (asked.has("host") && !named) missing.push(`No steps of a host named “${asked.get("host")}” were compared.`);
+  if (asked.has("step") && column < 0) missing.push(`Step ${asked.get("step")} is not in this page.`);
+  if (column < 0) column = finding?.column ?? data.typical;
+  const host = named ?? data.hosts[finding?.hosts[0]] ?? greatest(data.hosts, (host) => cell(host, column).late);
+  return { finding, host, column, missing };
+}
+
+function render() {
+  const chosen = data.steps.length ? selection() : {};
+  document.querySelectorAll("#findings a").forEach((item, index) => markCurrent(item, data.findings[index] === chosen.finding));
+  for (const view of views) view(chosen);
+}
+
+function showTimeline() {
+  const behavior = matchMedia("(prefers-reduced-motion)").matches ? "auto" : "smooth";
+  byId("timeline")?.scrollIntoView({ behavior, block: "nearest" });
+}
+
+function tooltip(element, textAt) {
+  const tip = byId("tip");
+  element.onmousemove = (event) => {
+    tip.textContent = textAt(event);
+    tip.hidden = false;
+    tip.style.left = `${Math.max(4, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 24))}px`;
+    tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight - 4)}px`;
+  };
+  element.onmouseleave = () => (tip.hidden = true);
+}
+
+function hostLink(host, column, chosen) {
+  const href = link({ host: host.name, step: data.steps[column] });
+  const name = make("a", { className: host.atFault ? "name slow" : "name", href, title: host.name }, make("bdi", {}, host.name));
+  markCurrent(name, host === chosen);
+  return name;
+}
+
+function axis(ticks) {
+  return ticks.map(([share, text]) => {
+    const shift = share < 0.01 ? 0 : share > 0.99 ? -1 : -0.5;
+    return make("span", { style: { left: percent(share), translate: percent(shift) } }, text);
+  });
+}
+
+function start() {
+  document.querySelectorAll("#findings a").forEach((item, index) => {
+    item.onclick = (event) => {
+      event.preventDefault();
+      go({ finding: index + 1, host: null, step: null, show: null });
+      showTimeline();
+    };
+  });
+  if (data.steps.length) {
+    const longest = greatest(data.hosts, (host) => host.name.length).name.length;
+    document.body.style.setProperty("--names", `${Math.max(84, Math.min(240, 7.4 * longest + 6))}px`);
+    views.push(heatMap(), timeline());
+  }
+  views.push(hostTable());
+  addEventListener("hashchange", render);
+  addEventListener("resize", render);
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", render);
+  render();
+  if (address().has("host") || address().has("step")) showTimeline();
+}
