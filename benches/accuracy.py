@@ -12,6 +12,7 @@ import contextlib
 import os
 import random
 import shutil
+import signal
 import statistics
 import sys
 import tempfile
@@ -46,11 +47,17 @@ PLANTED = {
 }
 
 
+def device_ms(shape: str) -> float:
+    """Gloo's jitter of 5 to 15 ms would blur the truth about a loss, so most steps are doubled here."""
+    own = SHAPES[shape].device_ms
+    return 2 * own if 50 <= own < 1000 else own
+
+
 def whole_steps_captured(bench: Bench, shape: str, run: int) -> bool:
     """Whether `--steps` succeeds, and the job's own log agrees that the window holds that many steps."""
     logdir = bench.sessions / f"{shape}-steps-{run}"
     shutil.rmtree(logdir, ignore_errors=True)
-    bench.job.switch(healthy(shape).plan)
+    bench.job.switch(healthy(shape, device_ms(shape)).plan)
     capture = bench.job.capture(logdir, "--steps", STEPS)
     held = len(bench.job.periods_ms(capture.session)) if capture.status == 0 else 0
     if held >= STEPS and len(capture.json["common_steps"]) >= STEPS:
@@ -63,9 +70,11 @@ def whole_steps_captured(bench: Bench, shape: str, run: int) -> bool:
 def shapes(trials: Trials, args: argparse.Namespace) -> bool:
     def measure(bench: Bench, shape: str) -> tuple[list[str], bool]:
         def slowed(fault: str) -> Score:
-            return bench.score(f"{shape}-{fault}", lambda job: job.scenario(shape, fault))
+            return bench.score(
+                f"{shape}-{fault}", lambda job: job.scenario(shape, fault, device_ms=device_ms(shape))
+            )
 
-        unchanged = bench.score(shape, lambda _: healthy(shape))
+        unchanged = bench.score(shape, lambda _: healthy(shape, device_ms(shape)))
         by_input = slowed("slow_input")
         # In a loop that its input bounds, a slower device costs nothing.
         by_device = None if SHAPES[shape].kind else slowed("slow_device")
@@ -94,12 +103,14 @@ def kinds(trials: Trials, args: argparse.Namespace) -> bool:
         choose = random.Random(f"{args.seed} {fault} {run}")
         shape, share = choose.choice(scenarios.shapes_for(fault)), choose.uniform(0.1, 0.5)
         rank = choose.randrange(RANKS)
-        return bench.score(f"{fault}-{run}-{shape}", lambda job: job.scenario(shape, fault, share, rank))
+        return bench.score(
+            f"{fault}-{run}-{shape}", lambda job: job.scenario(shape, fault, share, rank, device_ms(shape))
+        )
 
     def unchanged(bench: Bench, run: int) -> Score:
         usual = scenarios.shapes_for("slow_device")
         shape = usual[run % len(usual)]
-        return bench.score(f"healthy-{run}-{shape}", lambda _: healthy(shape))
+        return bench.score(f"healthy-{run}-{shape}", lambda _: healthy(shape, device_ms(shape)))
 
     def others(scores: list[Score]) -> str:
         return ", ".join(f"{count} {answer}" for answer, count in Counter(map(mistake, scores)).most_common())
@@ -176,6 +187,8 @@ def main() -> int:
         "--sessions", type=Path, help="keep the sessions here, and reuse those that are there"
     )
     args = parser.parse_args()
+    # So that the jobs are ended on a plain kill too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     binaries = Path(os.environ.get("SLICEPROF_BINARIES", ROOT / "target/release"))
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sliceprof-bench-")))

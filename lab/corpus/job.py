@@ -17,7 +17,7 @@ from corpus.faults import STEPS_INTO_WINDOW
 from corpus.plan import RANKS, ControlFile, Plan
 from corpus.scenarios import Scenario
 from corpus.shapes import SHAPES
-from corpus.truth import Truth, pace_ms, periods_ms, window_ns
+from corpus.truth import Truth, pace_ms, periods_ms, unpaused_ms, window_ns
 
 # The first steps of a plan compile, and fill the queues.
 WARM_UP_STEPS = 3
@@ -77,9 +77,11 @@ class CorpusJob:
             self._paces[plan] = Pace(pace_ms(self.periods_ms()[-steps:], cycle), time.monotonic())
         return self._paces[plan].step_ms
 
-    def scenario(self, shape: str, fault: str, share: float = 0.3, rank: int = 2) -> Scenario:
+    def scenario(
+        self, shape: str, fault: str, share: float = 0.3, rank: int = 2, device_ms: float | None = None
+    ) -> Scenario:
         """One of `scenarios.KINDS`, sized to cost about `share` of the time."""
-        base = scenarios.healthy(shape).plan
+        base = scenarios.healthy(shape, device_ms).plan
         if fault == "slow_in_stage":
             base = replace(base, imbalance_ms=base.device_ms / 4)
         return scenarios.sized(fault, base, self.pace_ms(base), share, rank)
@@ -146,8 +148,8 @@ class CorpusJob:
         lost = scenario.planted_loss_ms or pace - self._paces[scenario.mended].step_ms
         share = lost / pace
         if scenario.kind in ("pause", "rotating_pauses"):
-            # They cost what the window holds of them, and most steps have none.
-            lost, share = mean - median, 1 - median / mean
+            lost = mean - unpaused_ms(periods, scenario.plan.every)
+            share = lost / mean
         if scenario.kind == "hang":
             start, stop = window_ns(capture.session)
             lost, share = 0, (stop - self._step_ends()[-1]) / (stop - start)

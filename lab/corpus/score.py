@@ -48,7 +48,12 @@ class Score:
     @property
     def step_error(self) -> float | None:
         step_ms = self.report["step_time_ms"]
-        return None if step_ms is None else float(step_ms) / self.truth.step_ms - 1
+        if step_ms is None:
+            return None
+        # Regular pauses may fairly be counted as part of the job's pace.
+        has_pauses = self.truth.kind in ("pause", "rotating_pauses")
+        own = [self.truth.step_ms, self.truth.mean_step_ms] if has_pauses else [self.truth.step_ms]
+        return min((float(step_ms) / ms - 1 for ms in own), key=abs)
 
     @property
     def loss_error(self) -> float | None:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,6 +42,12 @@ def pace_ms(periods: Sequence[float], cycle: int) -> float:
     """The mean step of a typical cycle: it counts a loop's rhythm, but not a stall of the machine."""
     starts = range(max(1, len(periods) - cycle + 1))
     return statistics.median(statistics.fmean(periods[start : start + cycle]) for start in starts)
+
+
+def unpaused_ms(periods: Sequence[float], every: int) -> float:
+    """The mean step without the longest, which are the pauses: one in `every` steps, or with 0 one in all."""
+    pauses = math.ceil(len(periods) / every) if every else 1
+    return statistics.fmean(sorted(periods)[:-pauses])
 
 
 def window_ns(session: Path) -> tuple[int, int]:
