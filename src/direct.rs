@@ -1,9 +1,10 @@
 //! Direct mode: the same coordinator and agent, inside this process, for hosts that have nothing installed.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::Context;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, getuid, setrlimit};
 use sliceprof_agent::{Agent, Placement, SpoolLimits, backend};
 use sliceprof_coordinator::{Policy, Roots};
 use sliceprof_core::capture::Timing;
@@ -23,6 +24,7 @@ pub const JOB: &str = "direct";
 const SPARE_FILES: u64 = 160;
 /// Somebody is waiting at the terminal, and what is not stored by then is saved locally.
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(600);
+const SPOOL_PREFIX: &str = "sliceprof-direct-spool-";
 
 pub struct BuiltIn {
     shutdown: CancellationToken,
@@ -37,7 +39,8 @@ impl BuiltIn {
         backends: backend::Settings,
     ) -> anyhow::Result<(Self, Client)> {
         check_open_file_limit(addresses.len())?;
-        let spool = TempDir::with_prefix("sliceprof-")
+        tokio::task::spawn_blocking(remove_abandoned_spools);
+        let spool = TempDir::with_prefix(SPOOL_PREFIX)
             .context("cannot make a spool; set TMPDIR to a folder with room")?;
         let (dialer, connections) = Dialer::in_process();
         let policy = Policy {
@@ -94,6 +97,25 @@ impl BuiltIn {
     pub async fn stop(self) {
         self.shutdown.cancel();
         let _ = self.agent.await;
+    }
+}
+
+/// Those of commands that were killed outright, once an agent would have let their traces go too.
+fn remove_abandoned_spools() {
+    for entry in std::fs::read_dir(std::env::temp_dir()).into_iter().flatten().flatten() {
+        let is_abandoned = || {
+            let spool = std::fs::File::open(entry.path().join("spool")).ok()?;
+            let age = spool.metadata().ok()?.modified().ok()?.elapsed().ok()?;
+            (age > SpoolLimits::default().retention).then(|| spool.try_lock().ok())?
+        };
+        let is_ours =
+            || entry.metadata().is_ok_and(|folder| folder.is_dir() && folder.uid() == getuid().as_raw());
+        if entry.file_name().to_string_lossy().starts_with(SPOOL_PREFIX)
+            && is_ours()
+            && is_abandoned().is_some()
+        {
+            let _ = std::fs::remove_dir_all(entry.path());
+        }
     }
 }
 

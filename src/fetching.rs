@@ -20,7 +20,7 @@ pub async fn writable_logdir(text: &str) -> Result<Logdir, Refusal> {
     let refuse = |cause| {
         Refusal::invalid(format!("this command {cause}; grant write access, or choose another --logdir"))
     };
-    let logdir = Logdir::open(Location::parse(text)?).map_err(refuse)?;
+    let logdir = Logdir::open(Location::parse(text)?.as_logdir()?).map_err(refuse)?;
     logdir.check_writable().await.map_err(refuse)?;
     Ok(logdir)
 }
@@ -33,16 +33,15 @@ pub async fn fetch(client: &Client, mut view: View, logdir: &Logdir) -> anyhow::
         loop {
             match download(client, &original, &target.name, logdir, session, &progress).await {
                 Err(error) if tries < TRIES && error.is::<Interrupted>() => tries += 1,
+                // A trace leaves its spool when it turns up in the logdir, which may have happened just now.
+                Err(error) if tries == 1 && error.is::<NotInSpool>() => tries += 1,
                 result => return result.with_context(|| format!("cannot fetch {}", target.name)),
             }
         }
     };
 
     let new_session = format!("{}_recovered_{:04x}", original.session, rand::random::<u16>());
-    let in_spools = original
-        .targets
-        .iter()
-        .filter(|target| matches!(target.outcome, Outcome::Undelivered | Outcome::Lost));
+    let in_spools = original.targets.iter().filter(|target| target.outcome.may_be_spooled());
     let tried =
         stream::iter(in_spools).map(async |target| (target.outcome, copy(target, &new_session).await));
     let mut recovered = Vec::new();
@@ -65,7 +64,7 @@ pub async fn fetch(client: &Client, mut view: View, logdir: &Logdir) -> anyhow::
         .try_for_each(async |_| Ok(()))
         .await?;
     if view.manifest.captured().next().is_some() {
-        logdir.write_manifest(&view.manifest).await?;
+        logdir.revise_manifest(&view.manifest).await?;
         view.path = Some(logdir.session_path(session));
     }
     Ok(view)
@@ -74,6 +73,10 @@ pub async fn fetch(client: &Client, mut view: View, logdir: &Logdir) -> anyhow::
 #[derive(Debug, thiserror::Error)]
 #[error("the download broke off")]
 struct Interrupted;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct NotInSpool(String);
 
 async fn download(
     client: &Client,
@@ -94,7 +97,9 @@ async fn download(
     loop {
         let part = match timeout(STALL_TIMEOUT, parts.message()).await {
             Ok(Ok(Some(part))) => part,
-            Ok(Err(status)) if status.code() == tonic::Code::NotFound => bail!(refusal_from(status).message),
+            Ok(Err(status)) if status.code() == tonic::Code::NotFound => {
+                bail!(NotInSpool(refusal_from(status).message))
+            }
             _ => bail!(Interrupted),
         };
         progress.fetched(part.data.len());

@@ -1,23 +1,35 @@
 //! Stays with a capture until it ends, showing its progress.
 
-use sliceprof_core::Refusal;
 use sliceprof_core::capture::{Phase, View};
+use sliceprof_core::{Refusal, RefusalKind};
 
 use crate::client::Client;
 use crate::interrupts::Interrupts;
 use crate::terminal::Progress;
 
 pub async fn until(client: &Client, id: &str, phase: Phase, progress: &Progress) -> Result<View, Refusal> {
+    let mut was_seen = false;
     let watch = client.watch(id, |view| {
+        was_seen |= view.is_some();
         match view {
             Some(view) => progress.show(view),
             None => progress.say("lost the coordinator; the capture goes on, and we are reconnecting"),
         }
         view.is_some_and(|view| view.phase >= phase)
     });
-    tokio::select! {
+    let view = tokio::select! {
         view = watch => view,
         never = progress.keep_alive() => match never {},
+    };
+    match view {
+        // No refusal of the request, which would mean that no profiler was touched.
+        Err(refusal) if was_seen && refusal.kind == RefusalKind::NotFound => {
+            Err(Refusal::unavailable(format!(
+                "the coordinator no longer knows capture {id}, so it has lost its state. Agents keep what they recorded: \
+             once they are back, `sliceprof fetch {id} --logdir DIR` recovers it"
+            )))
+        }
+        view => view,
     }
 }
 

@@ -1,17 +1,20 @@
-//! Ctrl-C and SIGTERM, counted.
+//! Ctrl-C and SIGTERM, counted, and for some commands a terminal that closes.
+
+use std::io::IsTerminal;
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 #[derive(Clone)]
-pub struct Interrupts(watch::Receiver<u32>);
+pub struct Interrupts(watch::Sender<u32>);
 
 impl Interrupts {
     /// From here on a signal no longer ends the process by itself.
     pub fn catch() -> std::io::Result<Self> {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let (count, counted) = watch::channel(0);
+        let count = watch::Sender::new(0);
+        let counted = count.clone();
         tokio::spawn(async move {
             loop {
                 tokio::select! {
@@ -24,13 +27,25 @@ impl Interrupts {
         Ok(Self(counted))
     }
 
+    /// Takes SIGHUP for a first Ctrl-C, however often it comes: both the shell and the kernel send one.
+    pub fn catch_hangup(&self) -> std::io::Result<()> {
+        if !hangup_is_ignored() {
+            let (mut hangup, count) = (signal(SignalKind::hangup())?, self.0.clone());
+            tokio::spawn(async move {
+                hangup.recv().await;
+                count.send_modify(|count| *count = 1.max(*count));
+            });
+        }
+        Ok(())
+    }
+
     pub fn any(&self) -> bool {
         *self.0.borrow() > 0
     }
 
     /// Completes once there have been `count` in all.
     pub async fn reached(&self, count: u32) {
-        let _ = self.0.clone().wait_for(|seen| *seen >= count).await;
+        let _ = self.0.subscribe().wait_for(|seen| *seen >= count).await;
     }
 
     /// `None` if the signals reach `count` first.
@@ -41,4 +56,12 @@ impl Interrupts {
             done = work => Some(done),
         }
     }
+}
+
+/// As under `nohup`. Where the system does not say, the sign is that `nohup` leaves no output on the terminal.
+fn hangup_is_ignored() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.map_or_else(|| !std::io::stderr().is_terminal(), |signals| signals & 1 == 1)
 }

@@ -13,6 +13,9 @@ mod gcp;
 mod interrupts;
 mod logging;
 mod monitor;
+#[cfg(test)]
+#[path = "../lab/rig/mod.rs"]
+mod rig;
 mod terminal;
 
 use std::process::ExitCode;

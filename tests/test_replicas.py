@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import time
 import urllib.request
 
 from harness import Coordinator, Outcome, StandIn, need, wait_for
@@ -89,10 +90,31 @@ def test_a_coordinator_waits_for_etcd_and_outlasts_its_restart(lab):
     profiler.wait_until_armed()
 
     etcd.process.kill()
-    coordinator.process.wait_to_say("lapsed")
+    wait_for(lambda: not leads(coordinator), "the term to end")
     etcd.process.start()
 
     assert Outcome(client).outcomes == ["captured"]
+
+
+def test_a_commit_that_times_out_but_lands_makes_one_capture(lab):
+    etcd = Etcd(lab)
+    path = Proxy([int(etcd.url.rsplit(":", 1)[1])])
+    profiler, coordinator = (
+        StandIn(lab),
+        Coordinator(lab, "--etcd", f"http://{path.address}", "--etcd-lease", "60s"),
+    )
+    coordinator.agents([profiler.address])
+
+    def stored():
+        return etcdctl(etcd.url, "get", "--prefix", "--keys-only", "/sliceprof/state/captures/").split()
+
+    path.answering.clear()
+    client = coordinator.start("capture", "--job", "train", "--duration", "300ms", "--json")
+    wait_for(stored, "the commit to land")
+    time.sleep(6)
+    path.answering.set()
+
+    assert (Outcome(client).outcomes, len(stored()), len(profiler.calls("window"))) == (["captured"], 1, 1)
 
 
 def test_etcd_with_mutual_tls_and_a_password(lab):

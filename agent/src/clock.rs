@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use sliceprof_core::time::nanos;
+use sliceprof_core::time::{WallClock, nanos};
 use sliceprof_core::{ClockOffset, Exchange, HostInstant, RefInstant};
 use sliceprof_proto::link::from_agent::Message;
 use sliceprof_proto::link::{ClockQuery, ClockReply, FromAgent};
@@ -18,8 +18,6 @@ const GOOD_ENOUGH_NANOS: i64 = 120_000;
 /// On a slow or crowded path more exchanges delay the capture and add little.
 const BUDGET: Duration = Duration::from_millis(60);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
-/// Wall and monotonic time disagree by more than this only if the wall clock was stepped.
-const STEP: Duration = Duration::from_millis(20);
 
 pub fn host_now() -> HostInstant {
     SystemTime::now().into()
@@ -60,22 +58,24 @@ impl Sampler {
 }
 
 /// Places the coordinator's instants on this host, as of one measurement.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 pub struct Timeline {
     /// This host's clock minus the coordinator's.
     pub offset: ClockOffset,
     pub round_trip: Duration,
     anchor: (RefInstant, Instant),
+    wall: WallClock,
 }
 
 impl Timeline {
-    fn new(offset: ClockOffset, round_trip: Duration) -> Self {
-        Self { offset, round_trip, anchor: (offset.to_reference(host_now()), Instant::now()) }
+    fn new(offset: ClockOffset, round_trip: Duration, wall: WallClock) -> Self {
+        Self { offset, round_trip, anchor: (offset.to_reference(wall.now().into()), Instant::now()), wall }
     }
 
-    /// For a clock that is the coordinator's own, or where being a little off does no harm.
-    pub fn unmeasured() -> Self {
-        Self::new(ClockOffset::default(), Duration::ZERO)
+    /// For an agent in the coordinator's process. Their clocks differ only by a step that the coordinator is sitting out.
+    pub fn in_process(self) -> Self {
+        let offset = if self.offset.nanos == 0 { ClockOffset::default() } else { self.offset };
+        Self { offset, round_trip: Duration::ZERO, ..self }
     }
 
     /// On the monotonic clock, so that no timer is moved by a step of the wall clock.
@@ -86,32 +86,45 @@ impl Timeline {
 
     /// On the wall clock as it is now. Were a step missed, a profiler would sit locked until the wrong time.
     pub fn wall_time(&self, at: RefInstant) -> HostInstant {
-        let expected = self.offset.to_host(self.anchor.0 + self.anchor.1.elapsed());
-        let step = host_now().0.saturating_sub(expected.0);
-        HostInstant(self.offset.to_host(at).0.saturating_add(if step.abs() > nanos(STEP) { step } else { 0 }))
+        HostInstant(self.offset.to_host(at).0.saturating_add(self.step()))
+    }
+
+    /// By how many nanoseconds the wall clock has been stepped since the measurement.
+    pub fn step(&self) -> i64 {
+        let (before, wall, after) = (self.anchor.1.elapsed(), self.wall.now(), self.anchor.1.elapsed());
+        let (earliest, latest) = (self.anchor.0 + before, self.anchor.0 + after);
+        let wall = self.offset.to_reference(wall.into());
+        let step = wall.0.saturating_sub(wall.clamp(earliest, latest).0);
+        if step.saturating_abs() > nanos(WallClock::LEAST_STEP) { step } else { 0 }
     }
 }
 
 pub struct LinkClock {
     uplink: Arc<Uplink>,
+    pub wall: WallClock,
     reply: watch::Sender<(ClockReply, i64)>,
     /// The last serial used. Holding it is the turn to measure.
     serial: Mutex<u64>,
 }
 
 impl LinkClock {
-    pub fn new(uplink: Arc<Uplink>) -> Self {
-        Self { uplink, reply: watch::Sender::default(), serial: Mutex::default() }
+    pub fn new(uplink: Arc<Uplink>, wall: WallClock) -> Self {
+        Self { uplink, wall, reply: watch::Sender::default(), serial: Mutex::default() }
+    }
+
+    fn now(&self) -> i64 {
+        HostInstant::from(self.wall.now()).0
     }
 
     pub fn answered(&self, reply: ClockReply) {
-        self.reply.send_replace((reply, host_now().0));
+        self.reply.send_replace((reply, self.now()));
     }
 
     /// Waits for a link if there is none. The caller's order bounds that: it ends with its capture.
     pub async fn measure(&self) -> Timeline {
         let mut serial = self.serial.lock().await;
         loop {
+            let unmeasured = Timeline::new(ClockOffset::default(), Duration::ZERO, self.wall.clone());
             let mut sampler = Sampler::new();
             while sampler.wants_more() {
                 *serial += 1;
@@ -120,8 +133,12 @@ impl LinkClock {
                     _ => sleep(Duration::from_millis(50)).await,
                 }
             }
-            if let Some(offset) = sampler.estimate() {
-                return Timeline::new(offset.reversed().or_trust_host(), sampler.round_trip());
+            if let Some(offset) = sampler.estimate().filter(|_| unmeasured.step() == 0) {
+                return Timeline::new(
+                    offset.reversed().or_trust_host(),
+                    sampler.round_trip(),
+                    unmeasured.wall,
+                );
             }
         }
     }
@@ -129,7 +146,7 @@ impl LinkClock {
     async fn exchange(&self, serial: u64) -> Option<Exchange> {
         let link = self.uplink.attached().await?;
         let permit = link.reserve().await.ok()?;
-        let sent = host_now().0;
+        let sent = self.now();
         permit.send(FromAgent { message: Some(Message::ClockQuery(ClockQuery { serial })) });
         let (reply, received) =
             *self.reply.subscribe().wait_for(|(reply, _)| reply.serial == serial).await.ok()?;

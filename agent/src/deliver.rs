@@ -32,11 +32,18 @@ const RELAY_PATIENCE: Duration = Duration::from_secs(600);
 
 /// The logdir used last. A bucket's client is worth keeping for its connections and credentials.
 #[derive(Default)]
-pub struct Logdirs(Mutex<Option<(String, Logdir)>>);
+pub struct Logdirs {
+    last: Mutex<Option<(String, Logdir)>>,
+    /// Opened in place of any logdir, for tests.
+    pub substitute: Option<Logdir>,
+}
 
 impl Logdirs {
     pub fn open(&self, text: &str) -> Result<Logdir, String> {
-        let mut last = self.0.lock();
+        if let Some(substitute) = &self.substitute {
+            return Ok(substitute.clone());
+        }
+        let mut last = self.last.lock();
         if let Some((_, logdir)) = last.as_ref().filter(|(known, _)| known == text) {
             return Ok(logdir.clone());
         }
@@ -95,6 +102,7 @@ async fn store(agent: &Agent, order: &Order, key: &Key, trace: &Spooled) -> Resu
     while let Some(chunk) = chunks.try_next().await? {
         upload.write(chunk).await.map_err(text_of)?;
     }
+    trace.check().map_err(|damage| damage.message)?;
     Ok(stored_as(trace, upload.finish(None).await.map_err(text_of)?))
 }
 
@@ -118,7 +126,16 @@ async fn relay(
     let send = async |part| {
         matches!(timeout(RELAY_PATIENCE, parts.send(RelayPart { part: Some(part) })).await, Ok(Ok(())))
     };
-    send(Part::Begin(Begin { agent: agent.config.name.clone(), capture, round, target, ticket, turn })).await;
+    send(Part::Begin(Begin {
+        agent: agent.config.name.clone(),
+        capture,
+        round,
+        target,
+        ticket,
+        turn,
+        wants_progress: true,
+    }))
+    .await;
 
     let mut client = LinkClient::new(agent.config.coordinator.connect().await.map_err(text_of)?);
     let call = timeout(RELAY_PATIENCE, client.relay(ReceiverStream::new(outbound))).await.map_err(text_of)?;
@@ -139,6 +156,7 @@ async fn relay(
                         }
                     }
                 }
+                trace.check().map_err(|damage| damage.message)?;
                 stored_as(trace, hasher.finish().await.map_err(text_of)?)
             }
         };
@@ -148,7 +166,7 @@ async fn relay(
     let mut upload = pin!(upload);
     let result = tokio::select! {
         biased;
-        early = replies.message() => return Err(early.map_or_else(|status| refusal_from(status).message, |_| ENDED.into())),
+        early = next_reply(&mut replies) => return Err(early.err().unwrap_or_else(|| ENDED.into())),
         result = &mut upload => result?,
     };
     reply(&mut replies).await.map(|()| result)
@@ -157,9 +175,12 @@ async fn relay(
 const ENDED: &str = "the coordinator ended the upload";
 
 async fn reply(replies: &mut Streaming<RelayReply>) -> Result<(), String> {
-    let reply =
-        timeout(RELAY_PATIENCE, replies.message()).await.map_err(|_| "the coordinator does not answer")?;
-    reply.map_err(|status| refusal_from(status).message)?.map(drop).ok_or_else(|| ENDED.into())
+    timeout(RELAY_PATIENCE, next_reply(replies)).await.map_err(|_| "the coordinator does not answer")?
+}
+
+async fn next_reply(replies: &mut Streaming<RelayReply>) -> Result<(), String> {
+    while replies.message().await.map_err(|status| refusal_from(status).message)?.ok_or(ENDED)?.progress {}
+    Ok(())
 }
 
 pub fn chunks(

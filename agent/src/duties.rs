@@ -18,15 +18,24 @@ pub struct Duties {
     agent: Arc<Agent>,
     rounds: HashMap<(String, u32), (Arc<Round>, watch::Sender<Stage>)>,
     running: HashMap<Key, Option<(Arc<Duty>, AbortHandle)>>,
+    /// Duties whose order has gone, and that are finishing an export into the spool.
+    withdrawn: Vec<(Key, AbortHandle)>,
     tasks: JoinSet<()>,
 }
 
 impl Duties {
     pub fn new(agent: Arc<Agent>) -> Self {
-        Self { agent, rounds: HashMap::new(), running: HashMap::new(), tasks: JoinSet::new() }
+        Self {
+            agent,
+            rounds: HashMap::new(),
+            running: HashMap::new(),
+            withdrawn: Vec::new(),
+            tasks: JoinSet::new(),
+        }
     }
 
-    pub fn reconcile(&mut self, orders: Vec<link::Order>) {
+    /// Gives the targets that the orders name.
+    pub fn reconcile(&mut self, link::Orders { orders, releases }: link::Orders) -> HashSet<Key> {
         while self.tasks.try_join_next().is_some() {}
         let rounds: HashMap<_, _> = orders.iter().map(|order| (order.capture.clone(), order.round)).collect();
         let wanted: HashSet<_> = orders.iter().flat_map(keys).collect();
@@ -34,10 +43,19 @@ impl Duties {
         for (key, duty) in self.running.extract_if(|key, _| !wanted.contains(key)) {
             self.agent.board.close(&key);
             let Some((duty, task)) = duty else { continue };
+            duty.withdraw();
+            if !releases && duty.delivered.load(Ordering::Relaxed) {
+                self.agent.spool.discard(&key);
+            }
+            self.withdrawn.push((key, task));
+        }
+        // Any other trace stays until the coordinator releases it.
+        let is_superseded = |key: &Key| rounds.get(&key.capture).is_some_and(|round| *round > key.round);
+        for (key, task) in
+            self.withdrawn.extract_if(.., |(key, task)| is_superseded(key) || task.is_finished())
+        {
             task.abort();
-            // Any other trace stays for `fetch` to recover.
-            let is_superseded = rounds.get(&key.capture).is_some_and(|round| *round > key.round);
-            if is_superseded || duty.delivered.load(Ordering::Relaxed) {
+            if is_superseded(&key) {
                 self.agent.spool.discard(&key);
             }
         }
@@ -52,6 +70,7 @@ impl Duties {
                 }
             }
         }
+        wanted
     }
 
     fn follow(&mut self, order: Order, keys: Vec<Key>) {
@@ -64,8 +83,7 @@ impl Duties {
         for (key, target) in keys.into_iter().zip(targets) {
             self.running.entry(key).or_insert_with_key(|key| {
                 self.agent.board.open(key);
-                let duty =
-                    Arc::new(Duty::new(self.agent.clone(), round.clone(), key.clone(), target.addresses));
+                let duty = Arc::new(Duty::new(self.agent.clone(), round.clone(), key.clone(), target));
                 Some((duty.clone(), self.tasks.spawn(duty.run(stage))))
             });
         }

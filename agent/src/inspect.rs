@@ -135,14 +135,14 @@ pub async fn read(agent: &Agent, trace: &Spooled) -> (Evidence, Bytes) {
 /// Runs `work` on a thread that yields to the job, and to our own deliveries. A thread cannot get its priority
 /// back, so it is not one from the pool.
 async fn in_the_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
-    let (result, answer) = tokio::sync::oneshot::channel();
     let run = move || {
         // Elsewhere this would slow the whole process.
         if cfg!(target_os = "linux") {
             let _ = rustix::process::nice(10);
         }
-        let _ = result.send(work());
+        work()
     };
-    std::thread::Builder::new().name("summary".into()).spawn(run).ok()?;
-    answer.await.ok()
+    let thread = std::thread::Builder::new().name("summary".into()).spawn(run).ok()?;
+    // Through the pool, so that a runtime on paused time knows that work is under way.
+    tokio::task::spawn_blocking(|| thread.join().ok()).await.ok()?
 }

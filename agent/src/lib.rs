@@ -6,6 +6,7 @@
 pub mod backend;
 mod board;
 mod clock;
+mod clock_step;
 mod deliver;
 mod duties;
 mod duty;
@@ -13,14 +14,18 @@ pub mod injob;
 mod inspect;
 mod leases;
 mod link;
+mod readers;
+#[cfg(feature = "rig")]
+pub mod rig;
 mod round;
 mod spool;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use sliceprof_core::link::Declared;
+use sliceprof_core::time::WallClock;
 use sliceprof_core::{Outcome, Refusal, TargetResult, check_name};
 use sliceprof_proto::Dialer;
 use tokio::sync::Semaphore;
@@ -68,25 +73,33 @@ pub struct Agent {
     logdirs: deliver::Logdirs,
     summaries: Semaphore,
     deliveries: Semaphore,
+    #[cfg(feature = "rig")]
+    simulated: Option<Arc<dyn rig::SimulatedProfiler>>,
 }
 
 impl Agent {
     /// Takes the state directory. No profiler is touched until a capture asks for it.
     pub fn open(config: Config) -> Result<Arc<Self>, Refusal> {
+        Self::with_clock(config, WallClock::new(SystemTime::now)).map(Arc::new)
+    }
+
+    fn with_clock(config: Config, wall: WallClock) -> Result<Self, Refusal> {
         check_name("agent name", &config.name)?;
         let uplink = Arc::<link::Uplink>::default();
-        Ok(Arc::new(Self {
+        Ok(Self {
             spool: spool::Spool::open(&config.state_dir, config.spool)?,
             board: board::Board::default(),
-            clock: clock::LinkClock::new(uplink.clone()),
+            clock: clock::LinkClock::new(uplink.clone(), wall),
             uplink,
             leases: leases::Leases::default(),
             backends: backend::Backends::new(&config),
             logdirs: deliver::Logdirs::default(),
             summaries: Semaphore::new(SUMMARIES_AT_ONCE),
             deliveries: Semaphore::new(DELIVERIES_AT_ONCE),
+            #[cfg(feature = "rig")]
+            simulated: None,
             config,
-        }))
+        })
     }
 
     /// Serves until `shutdown`, or until the coordinator turns this agent away for good. Every profiler is
@@ -96,7 +109,7 @@ impl Agent {
         let result = tokio::select! {
             refusal = link::keep_attached(self, &mut duties) => Err(refusal),
             refusal = injob::serve(self) => Err(refusal),
-            () = self.spool.expire_forever() => Ok(()),
+            () = self.spool.expire_forever(&self.clock.wall) => Ok(()),
             () = shutdown => Ok(()),
         };
         duties.abandon_all().await;

@@ -1,13 +1,14 @@
 //! The agent's one long-lived call to the coordinator, and getting it back when it breaks.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use sliceprof_core::link::SpoolEntry;
 use sliceprof_core::{Refusal, RefusalKind};
 use sliceprof_proto::link::link_client::LinkClient;
-use sliceprof_proto::link::{FromAgent, Hello, ToAgent, TurnWanted, from_agent, to_agent};
+use sliceprof_proto::link::{FromAgent, Hello, SpoolEntries, ToAgent, TurnWanted, from_agent, to_agent};
 use sliceprof_proto::refusal_from;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -16,6 +17,7 @@ use tonic::Streaming;
 
 use crate::Agent;
 use crate::duties::Duties;
+use crate::round::Key;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -25,6 +27,9 @@ const CONFLICT_PATIENCE: Duration = Duration::from_secs(45);
 /// A delivery that waits for the link goes on the moment it is back; one that backs off does not.
 const FAILOVER_PATIENCE: Duration = Duration::from_secs(15);
 const LARGEST_ORDERS: usize = 64 << 20;
+/// As many as fit in a message. Any others are listed once these have gone.
+const MAX_LISTED_ENTRIES: usize = 1024;
+const SPOOL_LIST_PACE: Duration = Duration::from_millis(20);
 
 /// The way to the coordinator, while there is one.
 #[derive(Default)]
@@ -56,10 +61,10 @@ impl Uplink {
 
 /// Returns only if the coordinator refuses an agent that it has never accepted: that one is set up wrongly.
 pub async fn keep_attached(agent: &Arc<Agent>, duties: &mut Duties) -> Refusal {
-    let started = Instant::now();
+    let (started, process) = (Instant::now(), rand::random());
     let (mut was_accepted, mut retry, mut last_complaint) = (false, FIRST_RETRY, String::new());
     loop {
-        let broken = match attach(agent).await {
+        let broken = match attach(agent, process).await {
             Ok((outbound, inbound)) => {
                 tracing::info!(agent = agent.config.name, "attached to the coordinator");
                 (was_accepted, retry, last_complaint) = (true, FIRST_RETRY, String::new());
@@ -90,10 +95,14 @@ pub async fn keep_attached(agent: &Arc<Agent>, duties: &mut Duties) -> Refusal {
     }
 }
 
-async fn attach(agent: &Agent) -> Result<(mpsc::Sender<FromAgent>, Streaming<ToAgent>), Refusal> {
+async fn attach(
+    agent: &Agent,
+    process: u64,
+) -> Result<(mpsc::Sender<FromAgent>, Streaming<ToAgent>), Refusal> {
     let hello = Hello {
         name: agent.config.name.clone(),
         instance: agent.spool.instance().into(),
+        process,
         version: env!("CARGO_PKG_VERSION").into(),
         targets: agent.config.targets.iter().cloned().map(Into::into).collect(),
     };
@@ -129,12 +138,22 @@ async fn serve(
             }
         }
     };
+    let ordered = watch::Sender::new(None);
     let obey = async {
         loop {
             match inbound.message().await {
                 Ok(Some(ToAgent { message })) => match message {
                     Some(to_agent::Message::ClockReply(reply)) => agent.clock.answered(reply),
-                    Some(to_agent::Message::Orders(orders)) => duties.reconcile(orders.orders),
+                    Some(to_agent::Message::Orders(orders)) => {
+                        drop(ordered.send_replace(Some(duties.reconcile(orders))))
+                    }
+                    Some(to_agent::Message::Released(released)) => {
+                        for SpoolEntry { capture, round, target, .. } in
+                            released.entries.into_iter().flat_map(SpoolEntry::try_from)
+                        {
+                            agent.spool.discard(&Key { capture, round, target });
+                        }
+                    }
                     Some(to_agent::Message::Recover(wanted)) => duties.recover(wanted),
                     Some(to_agent::Message::Turn(turn)) => agent.uplink.granted(turn.number),
                     None => tracing::debug!("ignored a message from a newer coordinator"),
@@ -147,5 +166,36 @@ async fn serve(
     tokio::select! {
         broken = send_reports => broken,
         broken = obey => broken,
+        _ = list_spool(agent, ordered.subscribe(), &outbound) => closed(),
+    }
+}
+
+/// Keeps the coordinator told of the spooled traces that none of its orders names.
+async fn list_spool(
+    agent: &Agent,
+    mut ordered: watch::Receiver<Option<HashSet<Key>>>,
+    outbound: &mpsc::Sender<FromAgent>,
+) -> Option<()> {
+    let (mut entries, mut told) = (agent.spool.entries(), None);
+    ordered.wait_for(Option::is_some).await.ok()?;
+    loop {
+        let unordered = {
+            let (entries, ordered) = (entries.borrow_and_update(), ordered.borrow_and_update());
+            let unordered =
+                entries.iter().filter(|(key, _)| ordered.as_ref().is_some_and(|all| !all.contains(key)));
+            let list = |(key, (_, origin)): (&Key, &(_, Option<_>))| {
+                let Key { capture, round, target } = key.clone();
+                SpoolEntry { capture, round, target, origin: origin.clone() }.into()
+            };
+            SpoolEntries { entries: unordered.take(MAX_LISTED_ENTRIES).map(list).collect() }
+        };
+        if told.replace(unordered.clone()).as_ref() != Some(&unordered) {
+            outbound.send(FromAgent { message: Some(from_agent::Message::Spooled(unordered)) }).await.ok()?;
+        }
+        tokio::select! {
+            changed = entries.changed() => changed.ok()?,
+            changed = ordered.changed() => changed.ok()?,
+        }
+        sleep(SPOOL_LIST_PACE).await;
     }
 }

@@ -8,7 +8,7 @@ use tokio::time::sleep_until;
 use crate::clock::Timeline;
 
 /// One target in one round of one capture.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
     pub capture: String,
     pub round: u32,
@@ -49,7 +49,8 @@ impl Round {
 
     /// Waits for an instant of the order, which a later order may move, and returns the order as it then is.
     pub async fn reached(&self, when: impl Fn(&Recording) -> RefInstant) -> Recording {
-        let timeline = self.timeline.get().copied().unwrap_or_else(Timeline::unmeasured);
+        // Only a target that was prepared here has a window to wait for.
+        let Some(timeline) = self.timeline.get() else { return std::future::pending().await };
         let mut recording = self.recording(|_| true).await;
         loop {
             tokio::select! {

@@ -4,6 +4,7 @@
 //! [`Spec`](sliceprof_core::Spec), checks its caller's rights, and submits it there.
 
 pub mod access;
+mod clock;
 mod engine;
 pub mod injob;
 pub mod kubernetes;
@@ -14,11 +15,14 @@ mod registry;
 mod reloading;
 #[cfg(feature = "etcd")]
 mod replica;
+#[cfg(feature = "rig")]
+pub mod rig;
 mod roots;
 mod schedules;
 mod server;
 mod service;
 mod store;
+mod term;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -27,6 +31,7 @@ use std::time::Duration;
 use sliceprof_core::capture::Timing;
 use sliceprof_core::spec::Limits;
 
+use self::clock::now;
 pub use self::listen::TlsFiles;
 pub use self::roots::Roots;
 pub use self::server::{serve, serve_built_in};
@@ -73,10 +78,6 @@ pub struct Etcd {
     pub identity_files: Option<(PathBuf, PathBuf)>,
     /// A user's name, and the file that holds the password.
     pub user: Option<(String, PathBuf)>,
-}
-
-fn now() -> sliceprof_core::RefInstant {
-    std::time::SystemTime::now().into()
 }
 
 /// Something is set up wrongly, and waiting will not mend it.

@@ -31,6 +31,8 @@ pub struct Metrics {
     pub leader: Gauge,
     /// Whether a connection to this replica is served, by it or by the leader behind it.
     pub ready: AtomicBool,
+    /// A save has failed, and none has worked since.
+    pub cannot_save: AtomicBool,
 }
 
 impl Metrics {
@@ -58,6 +60,7 @@ impl Metrics {
             agents: add(&mut all, "agents", "Agents connected", Gauge::default()),
             leader: add(&mut all, "leader", "Whether this replica leads", Gauge::default()),
             ready: AtomicBool::new(false),
+            cannot_save: AtomicBool::new(false),
             registry: all,
         })
     }
@@ -82,9 +85,14 @@ impl Metrics {
             true => (StatusCode::OK, "ready\n"),
             false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
         };
+        let alive = async |State(metrics): State<Arc<Self>>| match metrics.cannot_save.load(Ordering::Relaxed)
+        {
+            false => (StatusCode::OK, "alive\n"),
+            true => (StatusCode::SERVICE_UNAVAILABLE, "cannot save the state; see the log\n"),
+        };
         Router::new()
             .route("/metrics", get(render))
-            .route("/healthz", get(async || "alive\n"))
+            .route("/healthz", get(alive))
             .route("/readyz", get(ready))
             .with_state(self)
     }

@@ -1,7 +1,7 @@
 //! The agents: who is connected, which targets each declares, and what each should be doing.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use sliceprof_core::capture::Expected;
@@ -9,29 +9,53 @@ use sliceprof_core::link::{Declared, Order};
 use sliceprof_core::{Refusal, RefusalKind};
 use sliceprof_proto::link::ToAgent;
 use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 /// For this long an agent that left still gives its name to the targets that are `missing`.
 const REMEMBER: Duration = Duration::from_secs(3600);
 const MAX_AGENTS: usize = 100_000;
+/// Agents dial at least every 2 s, so once none has arrived for this long, those still absent are really away.
+const WARM_UP_QUIET: Duration = Duration::from_secs(4);
+const MAX_WARM_UP: Duration = Duration::from_secs(60);
 
 /// An agent's orders, by capture.
 pub type Orders = BTreeMap<String, Order>;
 pub type Outbound = mpsc::Sender<Result<ToAgent, tonic::Status>>;
 
-#[derive(Default)]
 pub struct Registry(Mutex<Inner>);
 
-#[derive(Default)]
+impl Default for Registry {
+    fn default() -> Self {
+        let (desks, jobs, opened) = (HashMap::new(), BTreeMap::new(), Instant::now());
+        Self(Mutex::new(Inner { opened, warm_at: opened + WARM_UP_QUIET, desks, jobs, connected: 0 }))
+    }
+}
+
 struct Inner {
+    opened: Instant,
+    warm_at: Instant,
     desks: HashMap<String, Desk>,
     /// By job and rank: the agent that declared it last, and what it said.
     jobs: BTreeMap<String, BTreeMap<u32, (String, Declared)>>,
     connected: usize,
 }
 
+/// One run of an agent.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Process {
+    /// Stands for its state folder.
+    pub instance: String,
+    /// New at every start.
+    pub id: u64,
+}
+
 struct Desk {
-    instance: String,
+    process: Process,
+    /// The id of the process whose link this one's replaced. If that returns, this one was no restart but a copy.
+    displaced: Option<u64>,
+    /// The id of a process that was found to be a copy.
+    copy: Option<u64>,
     declared: Vec<Declared>,
     orders: watch::Sender<Orders>,
     link: Option<Link>,
@@ -54,7 +78,15 @@ pub struct JobSummary {
 impl Default for Desk {
     fn default() -> Self {
         let orders = watch::Sender::default();
-        Self { instance: String::new(), declared: Vec::new(), orders, link: None, last_seen: Instant::now() }
+        Self {
+            process: Process::default(),
+            displaced: None,
+            copy: None,
+            declared: Vec::new(),
+            orders,
+            link: None,
+            last_seen: Instant::now(),
+        }
     }
 }
 
@@ -63,12 +95,17 @@ impl Registry {
     pub fn attach(
         &self,
         name: &str,
-        instance: &str,
+        process: Process,
         declared: Vec<Declared>,
         link: Link,
     ) -> Result<watch::Receiver<Orders>, Refusal> {
         let mut inner = self.0.lock();
-        inner.check_free(name, instance, &declared)?;
+        inner.check_free(name, &process, &declared)?;
+        let (now, is_first) =
+            (Instant::now(), inner.desks.get(name).is_none_or(|desk| desk.process.instance.is_empty()));
+        if is_first && now < inner.warm_at {
+            inner.warm_at = (now + WARM_UP_QUIET).min(inner.opened + MAX_WARM_UP);
+        }
         inner.withdraw_declarations(name);
         for target in &declared {
             inner
@@ -78,7 +115,14 @@ impl Registry {
                 .insert(target.rank, (name.into(), target.clone()));
         }
         let desk = inner.desks.entry(name.into()).or_default();
-        (desk.instance, desk.declared) = (instance.into(), declared);
+        if desk.link.is_some() && desk.process.id != process.id {
+            if desk.displaced == Some(process.id) {
+                tracing::warn!(agent = name, "{}; the later one is refused", copied_state(name));
+                desk.copy = Some(desk.process.id);
+            }
+            desk.displaced = Some(desk.process.id);
+        }
+        (desk.process, desk.declared) = (process, declared);
         let orders = desk.orders.subscribe();
         match desk.link.replace(link) {
             Some(old) => old.replaced.cancel(),
@@ -93,6 +137,16 @@ impl Registry {
             (desk.link, desk.last_seen) = (None, Instant::now());
             inner.connected -= 1;
         }
+    }
+
+    /// Agents are still finding this coordinator, so that one is absent proves nothing.
+    pub fn is_warming_up(&self) -> bool {
+        Instant::now() < self.0.lock().warm_at
+    }
+
+    /// Whether the agent is connected, or was not long ago.
+    pub fn knows(&self, agent: &str) -> bool {
+        self.0.lock().desks.contains_key(agent)
     }
 
     pub fn connected(&self) -> usize {
@@ -183,18 +237,28 @@ impl Registry {
     }
 }
 
+fn copied_state(name: &str) -> String {
+    format!(
+        "two running agents are named {name} and have the same agent.json, so one's --state-dir is a copy of the \
+         other's; give each its own --name, and remove agent.json from the copy"
+    )
+}
+
 impl Inner {
     fn is_connected(&self, agent: &str) -> bool {
         self.desks.get(agent).is_some_and(|desk| desk.link.is_some())
     }
 
-    fn check_free(&self, name: &str, instance: &str, declared: &[Declared]) -> Result<(), Refusal> {
+    fn check_free(&self, name: &str, process: &Process, declared: &[Declared]) -> Result<(), Refusal> {
         let conflict = |message| Err(Refusal::new(RefusalKind::Conflict, message));
         match self.desks.get(name) {
-            Some(desk) if desk.link.is_some() && desk.instance != instance => {
+            Some(desk) if desk.link.is_some() && desk.process.instance != process.instance => {
                 return conflict(format!(
                     "another agent named {name} is connected; give each its own --name"
                 ));
+            }
+            Some(desk) if desk.link.is_some() && desk.copy == Some(process.id) => {
+                return conflict(copied_state(name));
             }
             None if self.desks.len() >= MAX_AGENTS => {
                 return Err(Refusal::new(

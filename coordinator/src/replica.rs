@@ -15,9 +15,9 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::Etcd;
 use crate::server::Server;
-use crate::store::etcd::{Candidate, Fenced};
+use crate::store::etcd::Candidate;
+use crate::{Etcd, term};
 
 const RETRY: Duration = Duration::from_secs(1);
 const LEADER_POLL: Duration = Duration::from_millis(300);
@@ -54,28 +54,11 @@ async fn stand_once(server: &Arc<Server>, settings: &Etcd) -> Result<(), Refusal
             () = server.shutdown.cancelled() => return Ok(()),
         };
         tracing::info!("elected leader");
-        candidate.lapsed.run_until_cancelled(lead(server.clone(), store)).await.unwrap_or_else(lapsed)
+        candidate.lapsed.run_until_cancelled(term::lead(server.clone(), store)).await.unwrap_or_else(lapsed)
     };
     let result = result.await;
     candidate.resign().await;
     result
-}
-
-/// A term has a runtime of its own, so that its end takes every task and connection with it.
-async fn lead(server: Arc<Server>, store: Fenced) -> Result<(), Refusal> {
-    struct Term(Option<tokio::runtime::Runtime>);
-    impl Drop for Term {
-        fn drop(&mut self) {
-            if let Some(runtime) = self.0.take() {
-                runtime.shutdown_background();
-            }
-        }
-    }
-    let runtime = tokio::runtime::Runtime::new()
-        .map_err(|cause| Refusal::unavailable(format!("cannot start threads: {cause}")))?;
-    let leading = runtime.spawn(async move { server.lead(Arc::new(store)).await });
-    let _term = Term(Some(runtime));
-    leading.await.map_err(|cause| Refusal::unavailable(cause.to_string()))?
 }
 
 async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Result<(), Refusal> {
@@ -86,6 +69,7 @@ async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Re
         loop {
             let current = candidate.leader().await.filter(|address| address != own_address);
             server.metrics.ready.store(current.is_some(), Ordering::Relaxed);
+            server.metrics.cannot_save.fetch_and(current.is_none(), Ordering::Relaxed);
             leader.send_if_modified(|known| std::mem::replace(known, current.clone()) != current);
             sleep(LEADER_POLL).await;
         }

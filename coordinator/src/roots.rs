@@ -18,6 +18,8 @@ pub struct Roots {
     /// Each with the one namespace that may use it, if it is not for all.
     others: Vec<(Option<String>, String)>,
     recently_opened: Arc<Mutex<Vec<Logdir>>>,
+    /// Opened in place of any logdir, for tests.
+    pub(crate) substitute: Option<Logdir>,
 }
 
 impl Roots {
@@ -32,7 +34,7 @@ impl Roots {
         for root in others.iter().map(|(_, root)| root.as_str()).chain([default]) {
             locate(root, NO_NAMESPACE)?;
         }
-        Ok(Self { default: default.into(), others, recently_opened: Arc::default() })
+        Ok(Self { default: default.into(), others, recently_opened: Arc::default(), substitute: None })
     }
 
     /// The logdir for `spec`, if its job may write there.
@@ -50,7 +52,7 @@ impl Roots {
         let others = self.others.iter().filter(|(only, _)| only.is_none() || only.as_deref() == namespace);
         let roots = others.map(|(_, root)| root).chain([&own]).map(|root| locate(root, place));
         let roots: Vec<_> = roots.collect::<Result<_, _>>()?;
-        let location = Location::parse(wanted)?;
+        let location = Location::parse(wanted)?.as_logdir()?;
         let is_absolute = wanted.starts_with('/') || wanted.contains("://");
         if is_absolute && roots.iter().any(|root| location.is_under(root)) {
             return Ok(location);
@@ -65,6 +67,9 @@ impl Roots {
 
     /// Opens a logdir that [`Self::logdir_for`] has allowed. Buckets' clients are reused for their credentials.
     pub(crate) fn open(&self, logdir: &str) -> Result<Logdir, String> {
+        if let Some(substitute) = &self.substitute {
+            return Ok(substitute.clone());
+        }
         let location = Location::parse(logdir).map_err(|cause| cause.message)?;
         if location.to_string() != logdir {
             return Err(format!("logdir {logdir} has become a link to somewhere else since it was checked"));
@@ -81,7 +86,7 @@ impl Roots {
 }
 
 fn locate(template: &str, namespace: &str) -> Result<Location, Refusal> {
-    Location::parse(&template.replace(NAMESPACE, namespace))
+    Location::parse(&template.replace(NAMESPACE, namespace))?.as_logdir()
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use futures::{Stream, StreamExt};
+use futures::{FutureExt, Stream, StreamExt};
 use rustls::ServerConfig;
 use sliceprof_core::Refusal;
 use sliceprof_proto::v1::coordinator_server::CoordinatorServer;
@@ -26,8 +26,8 @@ use crate::metrics::Metrics;
 use crate::reloading::Reloading;
 use crate::schedules::Schedules;
 use crate::service::Service;
-use crate::store::{Embedded, Store};
-use crate::{Config, Policy, State, injob, misconfigured, pathways_door};
+use crate::store::{Embedded, Guarded, Store};
+use crate::{Config, Policy, State, injob, misconfigured, pathways_door, term};
 
 /// Captures get this long to end after a signal. Any that do not are resumed by the next coordinator.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -76,7 +76,7 @@ pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Re
 
     let server = Arc::new(Server { config, socket, tls, access, cluster, metrics, shutdown });
     match &server.config.state {
-        State::Dir(dir) => server.lead(Arc::new(Embedded::open(dir).await?)).await,
+        State::Dir(dir) => term::lead_alone(server.clone(), dir).await,
         #[cfg(feature = "etcd")]
         State::Etcd(settings) => crate::replica::run(server.clone(), settings).await,
         #[cfg(not(feature = "etcd"))]
@@ -91,13 +91,37 @@ pub async fn serve_built_in(
     policy: Policy,
     connections: mpsc::Receiver<DuplexStream>,
 ) -> Result<(), Refusal> {
-    let store = Arc::new(Embedded::in_memory()?);
-    let engine = Engine::open(store, policy, None, Metrics::new(), CancellationToken::new()).await?;
-    let service = Service::new(engine.clone(), Schedules::open(engine.clone()).await?, Access::default());
-    let sockets = ReceiverStream::new(connections).map(|pipe| Socket::new(pipe, Peer::default()));
+    serve_in_process(policy, Arc::new(Embedded::in_memory()?), connections).await
+}
+
+pub(crate) async fn serve_in_process(
+    policy: Policy,
+    store: Arc<dyn Store>,
+    connections: mpsc::Receiver<DuplexStream>,
+) -> Result<(), Refusal> {
+    let store = Guarded::new(store);
+    let serve = async {
+        let engine =
+            Engine::open(store.clone(), policy, None, Metrics::new(), CancellationToken::new()).await?;
+        let service = Service::new(engine.clone(), Schedules::open(engine.clone()).await?, Access::default());
+        let sockets = ReceiverStream::new(connections).map(|pipe| Socket::new(pipe, Peer::default()));
+        tokio::select! {
+            served = serve_routes(service.routes_in_process(), sockets.boxed(), false) => served,
+            () = engine.tidy_forever() => Ok(()),
+        }
+    };
+    until_a_save_fails(&store, serve).await
+}
+
+async fn until_a_save_fails(
+    store: &Guarded,
+    serve: impl Future<Output = Result<(), Refusal>>,
+) -> Result<(), Refusal> {
+    // The caller whose request failed gets to hear why.
+    let failed = store.failed().then(|cause| tokio::time::sleep(FAREWELL).map(|()| Err(cause)));
     tokio::select! {
-        served = serve_routes(service.routes(), sockets.boxed(), false) => served,
-        () = engine.tidy_forever() => Ok(()),
+        served = serve => served,
+        failed = failed => failed,
     }
 }
 
@@ -130,6 +154,13 @@ impl Server {
 
     /// Serves as the one coordinator that may write to `store`.
     pub async fn lead(&self, store: Arc<dyn Store>) -> Result<(), Refusal> {
+        let store = Guarded::new(store);
+        let ended = until_a_save_fails(&store, self.serve_term(store.clone())).await;
+        self.metrics.cannot_save.fetch_or(store.has_failed(), Ordering::Relaxed);
+        ended
+    }
+
+    async fn serve_term(&self, store: Arc<dyn Store>) -> Result<(), Refusal> {
         let workloads = self.cluster.as_ref().map(|cluster| cluster.workloads());
         let engine = Engine::open(
             store,
@@ -167,6 +198,7 @@ impl Server {
         };
 
         self.metrics.leader.set(1);
+        self.metrics.cannot_save.store(false, Ordering::Relaxed);
         self.metrics.ready.store(true, Ordering::Relaxed);
         tracing::info!("ready");
         tokio::select! {

@@ -94,6 +94,9 @@ pub struct Order {
     pub session: String,
     /// No window will follow the preparation.
     pub dry_run: bool,
+    /// The job, and how many targets the capture has in all: for the spool's [`Origin`].
+    pub job: String,
+    pub size: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -101,6 +104,32 @@ pub struct OrderedTarget {
     pub name: String,
     /// Where the profiler may listen; the first that answers is the one.
     pub addresses: Vec<Address>,
+    /// Its place among the capture's targets.
+    pub index: u32,
+    pub rank: u32,
+    pub slice: Option<u32>,
+}
+
+/// A trace in an agent's spool that no order names any more.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SpoolEntry {
+    pub capture: String,
+    pub round: u32,
+    pub target: String,
+    pub origin: Option<Origin>,
+}
+
+/// What a spooled trace was recorded for: enough to offer it for `fetch` if the coordinator has lost the capture.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub job: String,
+    pub session: String,
+    pub backend: Backend,
+    pub window: Window,
+    pub size: u32,
+    pub index: u32,
+    pub rank: u32,
+    pub slice: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,6 +148,7 @@ pub struct Recording {
     /// A stop shortens this.
     pub window: Window,
     pub export_deadline: RefInstant,
+    /// The coordinator enforces this: only it knows whether it was there to take the trace.
     pub delivery_deadline: RefInstant,
     /// While this is true the trace stays in the spool: its steps are still to be judged.
     pub hold: bool,

@@ -1,6 +1,7 @@
 //! Instants on the two kinds of clock, and durations as people write them.
 
 use std::ops::{Add, Sub};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use jiff::{Span, SpanRelativeTo, Timestamp};
@@ -15,6 +16,23 @@ pub struct RefInstant(pub i64);
 /// Unix nanoseconds as one host's clock reads them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct HostInstant(pub i64);
+
+/// A machine's time of day, which may be stepped at any moment. Tests give each process its own.
+#[derive(Clone)]
+pub struct WallClock(Arc<dyn Fn() -> SystemTime + Send + Sync>);
+
+impl WallClock {
+    /// Wall and monotonic time disagree by more than this only if the wall clock was stepped.
+    pub const LEAST_STEP: Duration = Duration::from_millis(20);
+
+    pub fn new(read: impl Fn() -> SystemTime + Send + Sync + 'static) -> Self {
+        Self(Arc::new(read))
+    }
+
+    pub fn now(&self) -> SystemTime {
+        self.0()
+    }
+}
 
 /// The stretch of time that every target records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -25,6 +25,15 @@ pub struct Hasher {
     thread: Option<(mpsc::Sender<Bytes>, JoinHandle<Context>)>,
 }
 
+/// Reads `source` to its end, on this thread.
+pub fn sha256_of(mut source: impl io::Read) -> io::Result<String> {
+    let (mut context, mut buffer) = (Context::new(&SHA256), vec![0; 64 << 10]);
+    while let count @ 1.. = source.read(&mut buffer)? {
+        context.update(&buffer[..count]);
+    }
+    Ok(hex::encode(context.finish()))
+}
+
 impl Default for Hasher {
     fn default() -> Self {
         Self { bytes: 0, context: Context::new(&SHA256), thread: None }

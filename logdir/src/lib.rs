@@ -15,7 +15,7 @@ mod wire;
 pub mod xspace;
 
 pub use error::Error;
-pub use hasher::{Hasher, Stored};
+pub use hasher::{Hasher, Stored, sha256_of};
 pub use location::Location;
 pub use logdir::Logdir;
 pub use session::{Session, Trace, TraceReader, Unread};

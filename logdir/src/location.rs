@@ -79,6 +79,16 @@ impl Location {
         }
     }
 
+    /// Refuses a place inside another logdir's `plugins/profile`, where XProf takes every folder for a session.
+    pub fn as_logdir(self) -> Result<Self, Refusal> {
+        match format!("{self}/").split_once(&format!("/{SESSIONS}/")) {
+            Some((outer, _)) => Err(Refusal::invalid(format!(
+                "logdir {self} is inside {SESSIONS}, where XProf takes every folder for a session; give {outer}/"
+            ))),
+            None => Ok(self),
+        }
+    }
+
     pub fn is_bucket(&self) -> bool {
         matches!(self, Self::Bucket { .. })
     }

@@ -15,14 +15,15 @@ use sliceprof_core::Manifest;
 
 use crate::backdate::can_draft_above;
 use crate::location::SESSIONS;
-use crate::{Error, Location, Upload};
+use crate::{Error, Hasher, Location, Stored, Upload};
 
 pub(crate) const MANIFEST: &str = "manifest.json";
 const SCRATCH: &str = ".sliceprof-";
 const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
 /// A scratch file untouched for this long belongs to a process that was killed.
 const ABANDONED: Duration = Duration::from_secs(24 * 3600);
-const READ_CHUNK: usize = 1 << 20;
+/// Every download in progress holds a few of these.
+const READ_CHUNK: usize = 64 << 10;
 
 #[derive(Clone, Debug)]
 pub struct Logdir {
@@ -44,6 +45,11 @@ impl Logdir {
         };
         let (store, root) = opened().map_err(|cause| Error::store("open", &location, &cause))?;
         Ok(Self { location, store, root })
+    }
+
+    /// A logdir at the root of `store`, which tests can make fail.
+    pub fn in_store(location: Location, store: Arc<dyn ObjectStore>) -> Self {
+        Self { location, store, root: Path::default() }
     }
 
     pub fn location(&self) -> &Location {
@@ -97,10 +103,26 @@ impl Logdir {
     }
 
     pub async fn write_manifest(&self, manifest: &Manifest) -> Result<(), Error> {
+        self.write_manifest_as(MANIFEST, manifest).await
+    }
+
+    /// For a session that may have an earlier manifest, with fewer traces. That one stays, and this one is named for
+    /// its number of traces, as in `manifest.4.json`.
+    pub async fn revise_manifest(&self, manifest: &Manifest) -> Result<(), Error> {
+        match self.write_manifest(manifest).await {
+            Err(Error::Taken(_)) => {
+                self.write_manifest_as(&format!("manifest.{}.json", manifest.captured().count()), manifest)
+                    .await
+            }
+            written => written,
+        }
+    }
+
+    async fn write_manifest_as(&self, file: &str, manifest: &Manifest) -> Result<(), Error> {
         let mut json =
             serde_json::to_vec_pretty(manifest).map_err(|cause| Error::store("write", MANIFEST, &cause))?;
         json.push(b'\n');
-        let mut upload = self.upload(&manifest.session, MANIFEST);
+        let mut upload = self.upload(&manifest.session, file);
         upload.write(json.into()).await?;
         upload.finish(None).await.map(drop)
     }
@@ -118,6 +140,29 @@ impl Logdir {
             .map_err(|cause| failed(&cause))?
             .map_err(move |e| failed(&e))
             .boxed())
+    }
+
+    /// The names of a session's files. A session that does not exist has none.
+    pub async fn files(&self, session: &str) -> Result<Vec<String>, Error> {
+        let folder: Path = self.sessions().parts().chain([session.into()]).collect();
+        let listed = self.store.list_with_delimiter(Some(&folder)).await;
+        let listed = listed.map_err(|cause| Error::store("list", self.session_path(session), &cause))?;
+        Ok(listed.objects.iter().filter_map(|object| object.location.filename().map(String::from)).collect())
+    }
+
+    /// Reads a file for its size and checksum.
+    pub async fn measure(&self, session: &str, file: &str) -> Result<Stored, Error> {
+        let place = format!("{}/{file}", self.session_path(session));
+        self.hash(&self.key(session, file)).await.map_err(|cause| Error::store("read", place, &cause))
+    }
+
+    pub(crate) async fn hash(&self, key: &Path) -> std::io::Result<Stored> {
+        let mut hasher = Hasher::default();
+        let mut chunks = self.stream(key).await?;
+        while let Some(chunk) = chunks.try_next().await? {
+            hasher.update(chunk).await?;
+        }
+        hasher.finish().await
     }
 
     pub(crate) async fn stream(

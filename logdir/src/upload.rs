@@ -1,7 +1,7 @@
 //! Writes one file so that it appears whole or not at all, and never replaces another.
 
 use bytes::Bytes;
-use futures::{TryFutureExt, TryStreamExt};
+use futures::TryFutureExt;
 use object_store::path::Path;
 use object_store::{ObjectStoreExt, PutMode, PutPayload, WriteMultipart};
 
@@ -94,7 +94,13 @@ impl Upload {
             Err(cause) => return Err(self.failed(&cause)),
         };
         // The client sends a bucket no checksum of the whole, so reading back is the only proof.
-        if self.read_back().await.map_err(|cause| Error::store("read back", &self.place, &cause))? == sent {
+        if self
+            .logdir
+            .hash(&self.key)
+            .await
+            .map_err(|cause| Error::store("read back", &self.place, &cause))?
+            == sent
+        {
             Ok(sent)
         } else if is_ours {
             let _ = self.logdir.store.delete(&self.key).await;
@@ -152,15 +158,6 @@ impl Upload {
                 source: "it exists".into(),
             }),
         }
-    }
-
-    async fn read_back(&mut self) -> std::io::Result<Stored> {
-        let mut hasher = Hasher::default();
-        let mut chunks = self.logdir.stream(&self.key).await?;
-        while let Some(chunk) = chunks.try_next().await? {
-            hasher.update(chunk).await?;
-        }
-        hasher.finish().await
     }
 
     fn failed(&self, cause: &dyn std::error::Error) -> Error {

@@ -67,6 +67,8 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
             Err(Refusal::invalid(format!("--export needs the xla backend, not {}", route.spec.backend)))?;
         }
         let interrupts = Interrupts::catch()?;
+        // A direct capture ends with this process, so a terminal that closes must not end that.
+        route.built_in.as_ref().map(|_| interrupts.catch_hangup()).transpose()?;
         series.run(&interrupts, async || capture_once(&args, &route, &interrupts).await).await
     };
     let result = result.await;

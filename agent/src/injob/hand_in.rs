@@ -96,7 +96,7 @@ async fn scan(draft: &Draft, handed: &Handed) -> Result<Spooled, Refusal> {
         let file = BufReader::with_capacity(1 << 18, std::fs::File::open(&path)?);
         let scanned = is_xspace.then(|| xspace::scan(file, bytes)).transpose()?;
         let result = TargetResult { outcome: Outcome::Captured, ..TargetResult::default() };
-        std::io::Result::Ok(Spooled { path, bytes, result, scanned })
+        std::io::Result::Ok(Spooled::new(path, bytes, result, scanned))
     };
     let scanned = tokio::task::spawn_blocking(scan).await.unwrap_or_else(|cause| Err(cause.into()));
     scanned.map_err(|cause| Refusal::invalid(format!("the trace is damaged: {cause}")))

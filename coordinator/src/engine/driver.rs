@@ -14,15 +14,20 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::summaries::Summaries;
 use super::{Engine, Entry};
+use crate::clock::{self, Steady};
 use crate::now;
 use crate::store::captures::{self, Shelf};
 
 const INBOX: usize = 1024;
-const SAVE_RETRY: Duration = Duration::from_millis(500);
+const SAVE_RETRY: Duration = Duration::from_secs(10);
 const MANIFEST_RETRY: Duration = Duration::from_secs(1);
 const LEAST_MANIFEST_TIMEOUT: Duration = Duration::from_secs(30);
-/// Deadlines are on the wall clock, which may be stepped while we sleep.
-const LONGEST_SLEEP: Duration = Duration::from_secs(5);
+/// Whatever this does not find, a search after the end will.
+const LATE_TRACES_TIMEOUT: Duration = Duration::from_secs(10);
+/// The driver wakes this often to learn whether its process was paused.
+const HEARTBEAT: Duration = Duration::from_secs(5);
+/// A wake this late, or actions this slow, mean that the agents went unheard meanwhile.
+const INTERRUPTION: Duration = Duration::from_secs(2);
 
 pub enum Input {
     Event(Event),
@@ -48,6 +53,7 @@ pub struct Driver {
     summaries: Summaries,
     resolving: Option<AbortOnDropHandle<()>>,
     has_claims: bool,
+    clock: Option<Arc<Steady>>,
     phase_began: Instant,
 }
 
@@ -73,6 +79,7 @@ impl Driver {
             summaries: Summaries::default(),
             resolving: None,
             has_claims: true,
+            clock: None,
             phase_began: Instant::now(),
         };
         let actions = driver.capture.resume(now());
@@ -83,15 +90,18 @@ impl Driver {
     async fn run(mut self, mut inputs: mpsc::Receiver<Input>) {
         while self.capture.record().phase != Phase::Done {
             let until_due =
-                self.capture.next_deadline().map_or(LONGEST_SLEEP, |at| at.since(now()).min(LONGEST_SLEEP));
+                self.capture.next_deadline().map_or(HEARTBEAT, |at| at.since(now()).min(HEARTBEAT));
+            let due = Instant::now() + until_due;
             let input = if until_due.is_zero() {
                 None
             } else {
                 timeout(until_due, inputs.recv()).await.ok().flatten()
             };
+            if due.elapsed() > INTERRUPTION {
+                self.handle(Event::Interrupted).await;
+            }
             if let Some(event) = input.map_or(Some(Event::Tick), |input| self.receive(input)) {
-                let actions = self.capture.step(now(), event);
-                self.act(actions).await;
+                self.handle(event).await;
             }
         }
         let manifest = self.capture.view().manifest;
@@ -100,6 +110,11 @@ impl Driver {
             tracing::info!(capture = self.id, state = %manifest.state, cause = manifest.message, "ended");
         }
         self.engine.metrics.in_flight.dec();
+    }
+
+    async fn handle(&mut self, event: Event) {
+        let actions = self.capture.step(now(), event);
+        self.act(actions).await;
     }
 
     fn receive(&mut self, input: Input) -> Option<Event> {
@@ -118,27 +133,18 @@ impl Driver {
     }
 
     async fn act(&mut self, actions: Vec<Action>) {
+        let agents_keep_time = self.capture.record().phase != Phase::Pending;
+        self.clock = agents_keep_time.then(clock::hold_steady);
         let mut actions = VecDeque::from(actions);
         while let Some(action) = actions.pop_front() {
-            let answer = match action {
-                Action::Save => Event::Saved(self.save().await),
-                Action::Assess => Event::Assessed(self.summaries.assess(&self.capture).await),
-                Action::Resolve => {
-                    self.resolve();
-                    continue;
-                }
-                Action::Announce => {
-                    self.announce();
-                    continue;
-                }
-                Action::Publish => {
-                    self.publish();
-                    continue;
-                }
-            };
-            let next = self.capture.step(now(), answer);
-            actions.retain(|queued| !next.contains(queued));
-            actions.extend(next);
+            let began = Instant::now();
+            let answer = self.carry_out(action).await;
+            let interrupted = (began.elapsed() > INTERRUPTION).then_some(Event::Interrupted);
+            for event in interrupted.into_iter().chain(answer) {
+                let next = self.capture.step(now(), event);
+                actions.retain(|queued| !next.contains(queued));
+                actions.extend(next);
+            }
         }
 
         let record = self.capture.record();
@@ -161,6 +167,26 @@ impl Driver {
         if *self.record.borrow() != *record {
             self.record.send_replace(record.clone());
         }
+    }
+
+    /// Gives the answer, for an action that is waited for.
+    async fn carry_out(&mut self, action: Action) -> Option<Event> {
+        match action {
+            Action::Save => return Some(Event::Saved(self.save().await)),
+            Action::Assess => {
+                if let Ok(Ok(found)) =
+                    timeout(LATE_TRACES_TIMEOUT, self.engine.late_traces(&self.capture)).await
+                {
+                    // It only asks again for the assessment that follows.
+                    self.capture.step(now(), Event::Found(found));
+                }
+                return Some(Event::Assessed(self.summaries.assess(&self.capture).await));
+            }
+            Action::Resolve => self.resolve(),
+            Action::Announce => self.announce(),
+            Action::Publish => self.publish(),
+        }
+        None
     }
 
     fn resolve(&mut self) {
@@ -189,7 +215,7 @@ impl Driver {
         }
     }
 
-    /// Nothing may happen that is not saved first, so this waits for the store. Agents carry on meanwhile.
+    /// Nothing may happen that is not saved first, so this waits for the store, or for a failure to end the term.
     async fn save(&mut self) -> Duration {
         loop {
             let began = Instant::now();
@@ -205,7 +231,7 @@ impl Driver {
                     self.shelf = shelf;
                     return began.elapsed();
                 }
-                Err(refusal) => tracing::error!(capture = self.id, "cannot save: {refusal}; trying again"),
+                Err(refusal) => tracing::error!(capture = self.id, "cannot save: {refusal}"),
             }
             sleep(SAVE_RETRY).await;
         }

@@ -3,7 +3,10 @@
 mod admit;
 mod claims;
 mod driver;
+mod ended;
+mod late;
 mod resolve;
+mod spools;
 mod summaries;
 
 use std::collections::HashMap;
@@ -15,16 +18,17 @@ use sliceprof_core::capture::{Capture, Event, Expected, Failure, Phase, Record, 
 use sliceprof_core::spec::Workload;
 use sliceprof_core::{Refusal, RefusalKind, Spec};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use self::admit::{Submission, check_request_id, new_id};
 use self::driver::Driver;
 pub use self::driver::Input;
+pub use self::spools::Spooled;
+use crate::Policy;
 use crate::metrics::Metrics;
 use crate::registry::Registry;
 use crate::store::{self, Store, captures};
-use crate::{Policy, now};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -53,7 +57,9 @@ pub struct Engine {
     claims: claims::Claims,
     /// One request is admitted at a time, so that limits and request ids cannot race.
     admission: tokio::sync::Mutex<()>,
-    opened: Instant,
+    last_ended: ended::LastEnded,
+    spools: spools::Spools,
+    searches: late::Searches,
 }
 
 #[derive(Clone)]
@@ -85,7 +91,9 @@ impl Engine {
             captures: Mutex::default(),
             claims: claims::Claims::default(),
             admission: tokio::sync::Mutex::new(()),
-            opened: Instant::now(),
+            last_ended: Default::default(),
+            spools: Default::default(),
+            searches: Default::default(),
         });
         let mut in_flight = Vec::new();
         for (record, shelf) in captures::load_all(&*engine.store).await? {
@@ -106,8 +114,10 @@ impl Engine {
     /// Replaces a capture's entry with one that holds nothing but its last record.
     fn remember(&self, record: Record) {
         let id = record.request.id.clone();
+        self.searches.consider(&record);
         let entry = Entry { record: watch::channel(record).1, inbox: mpsc::channel(1).0.downgrade() };
-        self.captures.lock().insert(id, entry);
+        self.captures.lock().insert(id.clone(), entry);
+        self.spools.review(id);
     }
 
     fn entry(&self, id: &str) -> Result<Entry, Refusal> {
@@ -145,7 +155,7 @@ impl Engine {
         };
         match timeout(ANSWER_TIMEOUT, asked).await {
             Ok(Ok(view)) => Ok(view),
-            Ok(Err(_ended)) => Ok(self.record(id)?.view(&captures::load_targets(&*self.store, id).await?)),
+            Ok(Err(_ended)) => self.ended_view(id).await,
             Err(_) => Err(Refusal::unavailable(format!(
                 "capture {id} is waiting for the state store or the logdir; try again"
             ))),
@@ -188,15 +198,6 @@ impl Engine {
         }
     }
 
-    /// Removes an ended capture from the state. Its traces stay in the logdir.
-    pub async fn forget(&self, id: &str) -> Result<(), Refusal> {
-        if self.record(id).is_ok_and(|record| record.phase == Phase::Done) {
-            captures::remove(&*self.store, id).await?;
-            self.captures.lock().remove(id);
-        }
-        Ok(())
-    }
-
     /// Waits until no capture is in flight.
     pub async fn drained(&self) {
         while self.metrics.in_flight.get() > 0 {
@@ -204,26 +205,8 @@ impl Engine {
         }
     }
 
-    /// Forgets captures past their retention, and agents long gone.
+    /// Looks after the captures that have ended.
     pub async fn tidy_forever(&self) {
-        let Policy { retention, history, .. } = self.policy;
-        loop {
-            sleep((retention / 10).clamp(Duration::from_millis(200), Duration::from_secs(10))).await;
-            self.registry.forget_departed();
-            let finished = |(id, entry): (&String, &Entry)| {
-                Some((entry.record.borrow().verdict.as_ref()?.finished, id.clone()))
-            };
-            let mut ended: Vec<_> = self.captures.lock().iter().filter_map(finished).collect();
-            ended.sort_unstable_by(|a, b| b.cmp(a));
-            let is_due = |(place, (finished, _)): &(usize, &(_, _))| {
-                *place >= history || now().since(*finished) > retention
-            };
-            for (_, (_, id)) in ended.iter().enumerate().filter(is_due) {
-                if let Err(refusal) = self.forget(id).await {
-                    tracing::warn!(capture = id, "cannot forget it yet: {refusal}");
-                    break;
-                }
-            }
-        }
+        tokio::join!(self.forget_forever(), self.answer_spools_forever(), self.search_forever());
     }
 }

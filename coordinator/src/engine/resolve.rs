@@ -12,8 +12,6 @@ use super::Engine;
 use super::claims::{Obstacle, Ticket};
 use crate::now;
 
-/// Agents need this long to find a coordinator that has just started. Until then, absence proves nothing.
-const WARM_UP: Duration = Duration::from_secs(4);
 /// How long a capture queues behind others that have its profilers.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(900);
 /// How long it queues behind its tenant's other captures.
@@ -117,7 +115,7 @@ impl Engine {
             let found = self.look_up(spec).await;
             let is_whole =
                 found.as_ref().is_ok_and(|targets| targets.iter().all(|target| target.missing.is_none()));
-            if is_whole || self.opened.elapsed() >= WARM_UP {
+            if is_whole || !self.registry.is_warming_up() {
                 return found;
             }
             sleep(poll_interval(spec) / 4).await;

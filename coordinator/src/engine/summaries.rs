@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use sliceprof_core::capture::{Capture, Target};
 use sliceprof_core::link::Report;
-use sliceprof_core::steps::{self, Assessment, Runs};
+use sliceprof_core::steps::Assessment;
 use sliceprof_report::{Host, Job, Summary};
 use tokio::time::timeout;
 
@@ -63,12 +63,10 @@ impl Summaries {
         let analysed = timeout(ASSESSMENT_TIMEOUT, tokio::task::spawn_blocking(analyse)).await;
         let (read, assessment) = analysed.ok().and_then(Result::ok).flatten().unwrap_or_default();
 
-        targets.retain(|target| target.has_trace());
-        if read == targets.len() {
+        if read == targets.iter().filter(|target| target.has_trace()).count() {
             return assessment;
         }
-        let listed: Vec<_> = targets.into_iter().map(listed_steps).collect();
-        Assessment { common_steps: steps::common(&listed), ..assessment }
+        Assessment { common_steps: capture.listed_common_steps(), ..assessment }
     }
 }
 
@@ -77,10 +75,4 @@ fn start_delay_ns(target: &Target) -> i64 {
         Some(result) => result.start_delay_ns(),
         None => target.status.evidence().map_or(0, |evidence| evidence.start_delay_ns),
     }
-}
-
-fn listed_steps(target: &Target) -> Runs {
-    let mut runs = target.status.evidence().map(|evidence| evidence.whole_steps.clone()).unwrap_or_default();
-    runs.sort_by_key(|run| *run.start());
-    runs
 }

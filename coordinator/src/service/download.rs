@@ -12,28 +12,37 @@ use sliceprof_core::{Outcome, Refusal, RefusalKind, TargetResult};
 use sliceprof_proto::link::relay_part::Part;
 use sliceprof_proto::link::{Recover, to_agent};
 use sliceprof_proto::v1::{self, DownloadTraceResponse};
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::{Replies, Service};
-use crate::store::captures;
 
 /// Long enough for an agent to check a trace of 2 GiB again before it sends the first byte.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(60);
+/// A caller who takes nothing for this long is dropped, with the file and the buffers that it held.
+const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_DOWNLOADS: usize = 512;
+const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
 /// A random number, and the one agent that may present it.
 type Ticket = (u64, String);
 
-/// Callers who wait for an agent to send a spooled trace.
-#[derive(Clone, Default)]
-pub struct Tickets {
+#[derive(Clone)]
+pub struct Downloads {
+    slots: Arc<Semaphore>,
+    /// Callers who wait for an agent to send a spooled trace.
     waiting: Arc<Mutex<HashMap<Ticket, mpsc::Sender<Part>>>>,
-    /// The targets of the capture last downloaded from. A fetch asks for each in turn.
-    last_targets: Arc<Mutex<(String, Arc<[Target]>)>>,
 }
 
-impl Tickets {
+impl Default for Downloads {
+    fn default() -> Self {
+        Self { slots: Arc::new(Semaphore::new(MAX_DOWNLOADS)), waiting: Arc::default() }
+    }
+}
+
+impl Downloads {
     fn issue(&self, agent: &str) -> (u64, mpsc::Receiver<Part>) {
         let (ticket, (sender, receiver)) = (rand::random(), mpsc::channel(2));
         let mut waiting = self.waiting.lock();
@@ -53,6 +62,30 @@ impl Service {
         record: &Record,
         name: &str,
     ) -> Result<Replies<DownloadTraceResponse>, Refusal> {
+        let slot = self.downloads.slots.clone().try_acquire_owned().map_err(|_| {
+            Refusal::unavailable(format!(
+                "the coordinator is sending {MAX_DOWNLOADS} traces already; try again"
+            ))
+        })?;
+        let mut parts = self.open_trace(record, name).await?;
+        let (caller, replies) = mpsc::channel(1);
+        tokio::spawn(async move {
+            let _slot = slot;
+            // A reply that ends without its target tells the caller that the download broke off.
+            while let Ok(Ok(room)) = timeout(CALLER_TIMEOUT, caller.reserve()).await
+                && let Some(part) = parts.next().await
+            {
+                room.send(part);
+            }
+        });
+        Ok(ReceiverStream::new(replies).boxed())
+    }
+
+    async fn open_trace(
+        &self,
+        record: &Record,
+        name: &str,
+    ) -> Result<Replies<DownloadTraceResponse>, Refusal> {
         let request = &record.request;
         let id = &request.id;
         if record.phase != Phase::Done {
@@ -61,7 +94,7 @@ impl Service {
                 format!("capture {id} has not ended; `sliceprof wait {id}` first"),
             ));
         }
-        let targets = self.targets_of(id).await?;
+        let targets = self.engine.ended_targets(id).await?;
         let target = targets.iter().find(|target| target.expected.name == name);
         let target = target.ok_or_else(|| {
             Refusal::new(RefusalKind::NotFound, format!("capture {id} has no target {name:?}"))
@@ -75,25 +108,20 @@ impl Service {
                 let gone =
                     |cause: sliceprof_logdir::Error| Refusal::new(RefusalKind::NotFound, cause.to_string());
                 let chunks = logdir.read(&request.session, &file).await.map_err(gone)?;
-                let chunks = chunks.map_ok(data).map_err(|cause| Status::unavailable(cause.to_string()));
+                let chunks = chunks
+                    .map_err(|cause| Status::unavailable(cause.to_string()))
+                    .map_ok(messages)
+                    .try_flatten();
                 Ok(chunks.chain(stream::iter([Ok(last(result))])).boxed())
             }
-            Outcome::Undelivered | Outcome::Lost | Outcome::TimedOut => self.recover(record, target).await,
+            outcome if outcome.may_be_spooled() && !target.expected.agent.is_empty() => {
+                self.recover(record, target).await
+            }
             outcome => Err(Refusal::new(
                 RefusalKind::NotFound,
                 format!("{name} is {outcome}, and has no file in the session"),
             )),
         }
-    }
-
-    async fn targets_of(&self, id: &str) -> Result<Arc<[Target]>, Refusal> {
-        let (known, targets) = self.tickets.last_targets.lock().clone();
-        if known == id {
-            return Ok(targets);
-        }
-        let targets: Arc<[_]> = captures::load_targets(&*self.engine.store, id).await?.into();
-        *self.tickets.last_targets.lock() = (id.into(), targets.clone());
-        Ok(targets)
     }
 
     async fn recover(
@@ -103,13 +131,13 @@ impl Service {
     ) -> Result<Replies<DownloadTraceResponse>, Refusal> {
         let agent = &target.expected.agent;
         let away = || {
-            Refusal::new(
-                RefusalKind::NotFound,
-                format!("agent {agent} is not connected; fetch again when it is back"),
-            )
+            // Unavailable has the caller wait, which is right while agents are still finding this coordinator.
+            let is_early = self.engine.registry.is_warming_up();
+            let kind = if is_early { RefusalKind::Unavailable } else { RefusalKind::NotFound };
+            Refusal::new(kind, format!("agent {agent} is not connected; fetch again when it is back"))
         };
         let outbound = self.engine.registry.outbound(agent).ok_or_else(away)?;
-        let (ticket, parts) = self.tickets.issue(agent);
+        let (ticket, parts) = self.downloads.issue(agent);
         let wanted = Recover {
             ticket,
             capture: record.request.id.clone(),
@@ -136,6 +164,12 @@ impl Service {
         };
         Ok(stream::unfold(Some((parts, target.clone())), next).boxed())
     }
+}
+
+fn messages(mut chunk: Bytes) -> impl futures::Stream<Item = Result<DownloadTraceResponse, Status>> {
+    let next =
+        move || (!chunk.is_empty()).then(|| Ok(data(chunk.split_to(MAX_MESSAGE_BYTES.min(chunk.len())))));
+    stream::iter(std::iter::from_fn(next))
 }
 
 fn data(data: Bytes) -> DownloadTraceResponse {

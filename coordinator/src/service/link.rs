@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use futures::StreamExt;
-use sliceprof_core::link::Declared;
+use sliceprof_core::link::{Declared, SpoolEntry};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{Refusal, check_name};
 use sliceprof_proto::link::link_server::Link;
@@ -18,12 +18,13 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Replies, Service};
-use crate::access::Presented;
-use crate::engine::Input;
+use crate::access::{Presented, Principal};
+use crate::engine::{Input, Spooled};
 use crate::now;
-use crate::registry::{self, Orders, Outbound};
+use crate::registry::{self, Orders, Outbound, Process};
 
 const MAX_TURNS_WANTED: usize = 256;
+const MAX_SPOOL_ENTRIES: usize = 2048;
 pub(super) const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[tonic::async_trait]
@@ -36,23 +37,29 @@ impl Link for Service {
         request: Request<Streaming<FromAgent>>,
     ) -> Result<Response<Replies<ToAgent>>, Status> {
         let presented = Presented::in_grpc(&request);
+        self.refuse_strangers(&presented).await.map_err(status_from)?;
         let mut inbound = request.into_inner();
         let Ok(Ok(Some(FromAgent { message: Some(from_agent::Message::Hello(hello)) }))) =
             timeout(OPENING_TIMEOUT, inbound.message()).await
         else {
             return Err(Status::unavailable("the link did not open with a hello"));
         };
-        let declared = self.vet(&presented, &hello).await.map_err(status_from)?;
+        let (principal, declared) = self.vet(&presented, &hello).await.map_err(status_from)?;
 
         let (outbound, replies) = mpsc::channel(4);
         let link = registry::Link { outbound, replaced: CancellationToken::new() };
         let orders = self
             .engine
             .registry
-            .attach(&hello.name, &hello.instance, declared, link.clone())
+            .attach(
+                &hello.name,
+                Process { instance: hello.instance, id: hello.process },
+                declared,
+                link.clone(),
+            )
             .map_err(status_from)?;
         tracing::debug!(agent = hello.name, version = hello.version, "attached");
-        tokio::spawn(self.clone().converse(hello.name, link, orders, inbound));
+        tokio::spawn(self.clone().converse(hello.name, principal, link, orders, inbound));
         Ok(Response::new(ReceiverStream::new(replies).boxed()))
     }
 
@@ -61,12 +68,25 @@ impl Link for Service {
         request: Request<Streaming<RelayPart>>,
     ) -> Result<Response<Replies<RelayReply>>, Status> {
         let presented = Presented::in_grpc(&request);
+        self.refuse_strangers(&presented).await.map_err(status_from)?;
         self.begin_relay(presented, request.into_inner()).await.map(Response::new).map_err(status_from)
     }
 }
 
 impl Service {
-    async fn vet(&self, presented: &Presented, hello: &Hello) -> Result<Vec<Declared>, Refusal> {
+    /// The agent's name is in its first message, but credentials that are no agent's are refused before that is read.
+    async fn refuse_strangers(&self, presented: &Presented) -> Result<(), Refusal> {
+        for authority in &self.access.0 {
+            if !matches!(authority.agent(presented, "").await, Ok(None))
+                || !presented.certificate_names.is_empty()
+            {
+                return Ok(());
+            }
+        }
+        self.access.agent(presented, "").await.map(drop)
+    }
+
+    async fn vet(&self, presented: &Presented, hello: &Hello) -> Result<(Principal, Vec<Declared>), Refusal> {
         check_name("agent name", &hello.name)?;
         let agent = self.access.agent(presented, &hello.name).await?;
         let declared: Vec<Declared> =
@@ -82,12 +102,13 @@ impl Service {
         for job in declared.iter().map(|target| &target.job).collect::<HashSet<_>>() {
             agent.check(&JobRef::Named(job.clone())).await?;
         }
-        Ok(declared)
+        Ok((agent, declared))
     }
 
     async fn converse(
         self,
         agent: String,
+        principal: Principal,
         link: registry::Link,
         orders: watch::Receiver<Orders>,
         inbound: Streaming<FromAgent>,
@@ -95,7 +116,7 @@ impl Service {
         self.announce_presence(&agent, &orders).await;
         tokio::select! {
             _ = send_orders(orders.clone(), &link.outbound) => {}
-            _ = self.listen(&agent, inbound, &link.outbound) => {}
+            _ = self.listen(&agent, &principal, inbound, &link.outbound) => {}
             () = link.replaced.cancelled() => {}
         }
         self.engine.registry.detach(&agent, &link);
@@ -114,6 +135,7 @@ impl Service {
     async fn listen(
         &self,
         agent: &str,
+        principal: &Principal,
         mut inbound: Streaming<FromAgent>,
         outbound: &Outbound,
     ) -> Option<()> {
@@ -135,6 +157,9 @@ impl Service {
                         Err(refusal) => tracing::warn!(agent, "ignored a report: {refusal}"),
                     }
                 }
+                Some(from_agent::Message::Spooled(spooled)) => {
+                    self.engine.note_spool(agent, vet_spool(principal, spooled).await);
+                }
                 Some(from_agent::Message::TurnWanted(_)) => {
                     waiting.retain(|grant| !grant.is_finished());
                     if waiting.len() < MAX_TURNS_WANTED {
@@ -147,10 +172,23 @@ impl Service {
     }
 }
 
+async fn vet_spool(agent: &Principal, spooled: link::SpoolEntries) -> Vec<Spooled> {
+    let mut vetted = Vec::new();
+    for entry in spooled.entries.into_iter().take(MAX_SPOOL_ENTRIES).flat_map(SpoolEntry::try_from) {
+        let job = entry.origin.as_ref().and_then(|origin| origin.job.parse::<JobRef>().ok());
+        let has_rights = match &job {
+            Some(job) => agent.covers(job).await == Ok(true),
+            None => false,
+        };
+        vetted.push(Spooled { entry, job, has_rights });
+    }
+    vetted
+}
+
 async fn send_orders(mut orders: watch::Receiver<Orders>, outbound: &Outbound) -> Option<()> {
     loop {
         let wire = orders.borrow_and_update().values().cloned().map(Into::into).collect();
-        send(outbound, to_agent::Message::Orders(link::Orders { orders: wire })).await?;
+        send(outbound, to_agent::Message::Orders(link::Orders { orders: wire, releases: true })).await?;
         orders.changed().await.ok()?;
     }
 }

@@ -21,7 +21,10 @@ use crate::schedules::Schedules;
 
 /// No sound request comes near this.
 const LARGEST_REQUEST: usize = 256 << 10;
-const LARGEST_AGENT_MESSAGE: usize = 8 << 20;
+/// Decoding can make a message 45 times larger.
+const LARGEST_AGENT_MESSAGE: usize = 1 << 20;
+/// In direct mode one agent declares every host.
+const LARGEST_BUILT_IN_MESSAGE: usize = 32 << 20;
 /// Each holds a few megabytes on their way to the store.
 const RELAYS_AT_ONCE: usize = 8;
 
@@ -35,7 +38,7 @@ pub struct Service {
     pub access: Access,
     /// The turns to write a trace to a logdir for an agent.
     pub relays: Arc<Semaphore>,
-    tickets: download::Tickets,
+    downloads: download::Downloads,
     turns: relay::Turns,
 }
 
@@ -46,13 +49,21 @@ impl Service {
             schedules,
             access,
             relays: Arc::new(Semaphore::new(RELAYS_AT_ONCE)),
-            tickets: download::Tickets::default(),
+            downloads: download::Downloads::default(),
             turns: relay::Turns::default(),
         }
     }
 
     pub fn routes(&self) -> Routes {
+        self.routes_for(LARGEST_AGENT_MESSAGE)
+    }
+
+    pub fn routes_in_process(&self) -> Routes {
+        self.routes_for(LARGEST_BUILT_IN_MESSAGE)
+    }
+
+    fn routes_for(&self, largest_agent_message: usize) -> Routes {
         Routes::new(CoordinatorServer::new(self.clone()).max_decoding_message_size(LARGEST_REQUEST))
-            .add_service(LinkServer::new(self.clone()).max_decoding_message_size(LARGEST_AGENT_MESSAGE))
+            .add_service(LinkServer::new(self.clone()).max_decoding_message_size(largest_agent_message))
     }
 }

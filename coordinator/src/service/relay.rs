@@ -24,6 +24,7 @@ use crate::registry::Outbound;
 const TURNS: usize = 32;
 const TURN_LIFETIME: Duration = Duration::from_secs(5);
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 /// Above any trace or report, and below most disks.
 const LARGEST_FILE: u64 = 32 << 30;
 
@@ -74,11 +75,17 @@ impl Service {
         let turn = begin.turn.and_then(|number| self.turns.granted.lock().remove(&number));
         tokio::spawn(async move {
             let _turn = turn;
-            let relayed = match begin.ticket {
-                Some(ticket) => service.forward(ticket, &begin, parts, &replier).await,
-                None => service.store(&begin, parts, &replier).await,
+            let relay = async {
+                match begin.ticket {
+                    Some(ticket) => service.forward(ticket, &begin, parts, &replier).await,
+                    None => service.store(&begin, parts, &replier).await,
+                }
             };
-            let _ = replier.send(relayed.map(|()| RelayReply {}).map_err(status_from)).await;
+            let relayed = tokio::select! {
+                relayed = relay => relayed,
+                never = show_progress(&replier), if begin.wants_progress => never,
+            };
+            let _ = replier.send(relayed.map(|()| RelayReply::default()).map_err(status_from)).await;
         });
         Ok(ReceiverStream::new(replies).boxed())
     }
@@ -101,7 +108,7 @@ impl Service {
         let logdir = self.engine.policy.roots.open(&order.logdir).map_err(Refusal::unavailable)?;
         let mut upload =
             logdir.upload(&order.session, &format!("{}{}", begin.target, order.backend.file_suffix()));
-        let _ = replier.send(Ok(RelayReply {})).await;
+        let _ = replier.send(Ok(RelayReply::default())).await;
 
         let mut bytes = 0;
         loop {
@@ -144,8 +151,8 @@ impl Service {
         replier: &Replier,
     ) -> Result<(), Refusal> {
         let gone = || Refusal::new(RefusalKind::NotFound, "nobody is waiting for this trace");
-        let caller = self.tickets.redeem(ticket, &begin.agent).ok_or_else(gone)?;
-        let _ = replier.send(Ok(RelayReply {})).await;
+        let caller = self.downloads.redeem(ticket, &begin.agent).ok_or_else(gone)?;
+        let _ = replier.send(Ok(RelayReply::default())).await;
         loop {
             let part = next(&mut parts).await?;
             let is_last = matches!(part, Part::End(_));
@@ -154,6 +161,14 @@ impl Service {
                 return Ok(());
             }
         }
+    }
+}
+
+/// An agent that hears from us sends no ping, which on a slow path would wait behind its own data.
+async fn show_progress<Never>(replier: &Replier) -> Never {
+    loop {
+        tokio::time::sleep(PROGRESS_EVERY).await;
+        let _ = replier.try_send(Ok(RelayReply { progress: true }));
     }
 }
 

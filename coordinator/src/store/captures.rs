@@ -59,10 +59,14 @@ pub async fn load_all(store: &dyn Store) -> Result<Vec<(Record, Shelf)>, Refusal
         .collect()
 }
 
-pub async fn load_targets(store: &dyn Store, id: &str) -> Result<Vec<Target>, Refusal> {
+pub async fn load_shelf(store: &dyn Store, id: &str) -> Result<Option<Shelf>, Refusal> {
     let key = format!("{HEADS}{id}");
-    let Some(head) = store.get(&key).await? else { return Ok(Vec::new()) };
-    let Head::<serde::de::IgnoredAny> { shelf, .. } = decode(&key, &head)?;
+    let head = store.get(&key).await?.map(|head| decode::<Head<serde::de::IgnoredAny>>(&key, &head));
+    Ok(head.transpose()?.map(|head| head.shelf))
+}
+
+pub async fn load_targets(store: &dyn Store, id: &str) -> Result<Vec<Target>, Refusal> {
+    let Some(shelf) = load_shelf(store, id).await? else { return Ok(Vec::new()) };
     let prefix = slot_prefix(id, shelf.slot);
     let mut encoded = Vec::new();
     for place in 0..shelf.chunks {

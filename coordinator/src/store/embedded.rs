@@ -23,6 +23,7 @@ impl Embedded {
         let (dir, path) = (state_dir.to_owned(), file.clone());
         let open = move || -> Result<Database, DatabaseError> {
             std::fs::create_dir_all(dir)?;
+            create_whole(&path);
             let mut guard = HeaderGuard::new(&path);
             let opened = Database::builder().set_cache_size(CACHE_BYTES).create(&path);
             let checked = opened.and_then(|mut database| database.check_integrity().map(|_| database));
@@ -57,6 +58,18 @@ impl Embedded {
     ) -> Result<T, Refusal> {
         let database = self.0.clone();
         tokio::task::spawn_blocking(move || work(&database)).await.map_err(failed)?.map_err(failed)
+    }
+}
+
+/// A file whose creation was cut short would pass for a damaged one, so it gets its name afterwards. Any failure is
+/// left for the opening that follows to explain.
+fn create_whole(path: &Path) {
+    if !path.exists() {
+        let draft = path.with_extension(format!("{:016x}.tmp", rand::random::<u64>()));
+        if Database::create(&draft).is_ok() {
+            let _ = std::fs::hard_link(&draft, path);
+        }
+        let _ = std::fs::remove_file(draft);
     }
 }
 

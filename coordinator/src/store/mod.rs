@@ -6,12 +6,14 @@ mod contract;
 mod embedded;
 #[cfg(feature = "etcd")]
 pub mod etcd;
+mod guarded;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sliceprof_core::{Refusal, RefusalKind};
 
 pub use self::embedded::Embedded;
+pub use self::guarded::Guarded;
 use crate::misconfigured;
 
 const FORMAT: u32 = 1;
@@ -32,7 +34,7 @@ pub trait Store: Send + Sync {
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Refusal>;
     /// In key order.
     async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, Refusal>;
-    /// All of them durably, or none. No two may touch the same key.
+    /// All of them durably, or none. No two may touch the same key. After an error it is not known which.
     async fn commit(&self, changes: Vec<Change>) -> Result<(), Refusal>;
 }
 
@@ -52,13 +54,11 @@ fn check_limits(changes: &[Change]) -> Result<(), Refusal> {
     Err(Refusal::new(RefusalKind::Limit, message))
 }
 
-/// Marks a new store with our format, and refuses one that a newer release has marked.
+/// Refuses a store that a newer release has marked. Marks any other with our format, which proves that it can save.
 pub async fn check_format(store: &dyn Store) -> Result<(), Refusal> {
-    let Some(marked) = store.get(FORMAT_KEY).await? else {
-        return store.commit(vec![put(FORMAT_KEY.into(), &FORMAT)?]).await;
-    };
-    match decode::<u32>(FORMAT_KEY, &marked)? {
-        FORMAT => Ok(()),
+    let marked = store.get(FORMAT_KEY).await?.map(|marked| decode(FORMAT_KEY, &marked)).transpose()?;
+    match marked.unwrap_or(FORMAT) {
+        FORMAT => store.commit(vec![put(FORMAT_KEY.into(), &FORMAT)?]).await,
         newer => Err(misconfigured(format!(
             "the state was written by a newer sliceprof (format {newer}; this one reads {FORMAT}); upgrade, or start with empty state"
         ))),

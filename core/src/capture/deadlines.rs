@@ -1,4 +1,7 @@
 //! Every wait's deadline, and the outcome of those who miss it.
+//!
+//! No deadline runs while the coordinator cannot hear. After a restart, a pause or a stall of its store, agents get
+//! time to return and report, and the grace and the delivery timeout start again.
 
 use std::time::Duration;
 
@@ -10,20 +13,37 @@ use crate::{Outcome, RefInstant, TargetResult};
 
 /// Agents enforce the export deadline themselves and know more of the cause, so they get to speak first.
 const AGENTS_HEAD_START: Duration = Duration::from_secs(5);
+/// An agent takes up to 10 s to notice that its link is dead, and up to 2 s to dial again.
+const RECONNECT: Duration = Duration::from_secs(12);
+const RECONNECT_PER_TARGET: Duration = Duration::from_millis(5);
 
 impl Capture {
     /// When to send the next [`Event::Tick`](super::Event::Tick).
     pub fn next_deadline(&self) -> Option<RefInstant> {
         let Some(recording) = self.recording() else {
-            return self.record.deadline;
+            return self.phase_deadline();
         };
         let phase_end = match self.record.phase {
             Phase::Recording => recording.window.end(),
-            _ if self.roster.tally().recording() > 0 => recording.export_deadline + AGENTS_HEAD_START,
+            _ if self.roster.tally().recording() > 0 => self.export_limit(&recording),
             _ => recording.delivery_deadline,
         };
         let given_up = self.first_to_be_lost(&recording).map(|(at, _)| at);
-        [Some(phase_end), given_up, self.save_at].into_iter().flatten().min()
+        let summaries = (!self.unheard.is_empty()).then(|| self.all_heard());
+        [Some(phase_end), given_up, summaries, self.save_at].into_iter().flatten().min()
+    }
+
+    /// By then every agent that is alive has had its chance to report.
+    fn all_heard(&self) -> RefInstant {
+        self.listening_since + RECONNECT + RECONNECT_PER_TARGET * self.roster.tally().expected
+    }
+
+    fn phase_deadline(&self) -> Option<RefInstant> {
+        Some(self.record.deadline?.max(self.all_heard()))
+    }
+
+    fn export_limit(&self, recording: &Recording) -> RefInstant {
+        (recording.export_deadline + AGENTS_HEAD_START).max(self.all_heard())
     }
 
     /// The committed window and its deadlines, while agents should be working on it.
@@ -31,20 +51,26 @@ impl Capture {
         let active = matches!(self.record.phase, Phase::Probing | Phase::Recording | Phase::Delivering);
         let window = self.record.window.filter(|_| active)?;
         let export_deadline = window.end() + self.record.request.spec.export_timeout_after(window.duration);
-        let delivery_deadline =
-            self.record.deadline.unwrap_or(export_deadline + self.timing.delivery_timeout);
+        let delivery_deadline = (self.record.deadline)
+            .unwrap_or(export_deadline + AGENTS_HEAD_START + self.timing.delivery_timeout)
+            .max(self.listening_since + self.timing.delivery_timeout)
+            .max(self.all_heard());
         let probe = self.record.phase == Phase::Probing;
         Some(Recording { window, export_deadline, delivery_deadline, hold: self.record.hold, probe })
     }
 
     fn first_to_be_lost(&self, recording: &Recording) -> Option<(RefInstant, &str)> {
         let (since, agent) = self.roster.longest_away()?;
-        Some((recording.window.end().max(*since) + self.timing.agent_grace, agent))
+        let counted_from = recording.window.end().max(*since).max(self.listening_since);
+        Some(((counted_from + self.timing.agent_grace).max(self.all_heard()), agent))
     }
 
     pub(super) fn expire(&mut self, now: RefInstant) -> Vec<Action> {
         let unsettled = self.roster.tally().unsettled();
-        let overdue = self.record.deadline.is_some_and(|deadline| now >= deadline);
+        let overdue = self.phase_deadline().is_some_and(|deadline| now >= deadline);
+        if now >= self.all_heard() {
+            self.unheard.clear();
+        }
         match (self.record.phase, self.recording()) {
             (Phase::Preparing, _) if overdue => self.give_up_preparing(),
             (Phase::Cancelling, _) if overdue => self.roster.settle_all(|_| Some(TargetResult::cancelled())),
@@ -93,10 +119,11 @@ impl Capture {
             });
             self.roster.stop_waiting_for(&agent);
         }
-        if now >= recording.export_deadline + AGENTS_HEAD_START && self.roster.tally().recording() > 0 {
+        if now >= self.export_limit(recording) && self.roster.tally().recording() > 0 {
             let waited = human(recording.export_deadline.since(recording.window.end()));
-            let message =
-                format!("no trace came within {waited} of the window's end; raise --export-timeout");
+            let message = format!(
+                "no trace came within {waited} of the window's end; raise --export-timeout. If one comes later, {recover}"
+            );
             self.roster.settle_all(|target| {
                 unspooled(target).then(|| TargetResult::failure(Outcome::TimedOut, &message))
             });

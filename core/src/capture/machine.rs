@@ -19,6 +19,13 @@ impl Capture {
     /// Sets a new capture going, or carries on with one that was restored after a restart or failover.
     pub fn resume(&mut self, now: RefInstant) -> Vec<Action> {
         self.roster.everyone_left(now);
+        if self.record.phase > Phase::Preparing {
+            self.listening_since = now;
+        }
+        if matches!(self.record.phase, Phase::Recording | Phase::Delivering) {
+            self.unheard =
+                (0..self.targets().len()).filter(|place| self.targets()[*place].has_trace()).collect();
+        }
         let actions = match self.record.phase {
             Phase::Pending => vec![Action::Resolve],
             // Offsets measured against another coordinator's clock must not be mixed with new ones.
@@ -51,6 +58,14 @@ impl Capture {
             }
             Event::AgentDown(agent) => {
                 self.roster.agent_left(&agent, now);
+                vec![]
+            }
+            Event::Interrupted => {
+                self.listening_since = now;
+                vec![]
+            }
+            Event::Found(traces) if phase < Phase::Finalizing => {
+                self.list_late_traces(traces);
                 vec![]
             }
             Event::Stop if phase == Phase::Recording => self.stop(now),
@@ -109,6 +124,7 @@ impl Capture {
     fn awaits_assessment(&self) -> bool {
         let tally = self.roster.tally();
         match self.record.phase {
+            Phase::Recording | Phase::Delivering if !self.unheard.is_empty() => false,
             Phase::Recording | Phase::Delivering if self.record.hold => tally.recording() == 0,
             Phase::Recording | Phase::Delivering | Phase::Cancelling => tally.unsettled() == 0,
             _ => false,
@@ -122,6 +138,9 @@ impl Capture {
             return;
         };
         let known = &self.roster.targets()[place].status;
+        if report.status.progress() >= known.progress() {
+            self.unheard.remove(&place);
+        }
         let outcome = |status: &Status| status.result().map(|result| result.outcome);
         let is_news = match outcome(known) {
             // Its file reached the logdir after we had given up on it, and the manifest must list every file.
@@ -131,7 +150,8 @@ impl Capture {
         if !is_news {
             return;
         }
-        if report.status.evidence().is_some() && self.record.phase > Phase::Preparing {
+        let is_further = report.status.progress() > known.progress() || report.status.result().is_some();
+        if is_further && report.status.evidence().is_some() && self.record.phase > Phase::Preparing {
             self.save_at
                 .get_or_insert(now + SAVE_DELAY + SAVE_DELAY_PER_TARGET * self.roster.tally().expected);
         }
@@ -173,7 +193,7 @@ impl Capture {
         if let (Err(cause), Some(verdict)) = (written, &mut self.record.verdict) {
             verdict.state = State::Failed;
             let message =
-                format!("the traces are stored but their manifest is not: {cause}; `fetch` copies both");
+                format!("the traces are stored but their manifest is not yet: {cause}; `fetch` copies both");
             verdict.failure = Some(Failure::new(Reason::LogdirUnwritable, message));
         }
         self.record.phase = Phase::Done;

@@ -4,6 +4,7 @@
 //! [`Event::Tick`] at [`Capture::next_deadline`].
 
 mod deadlines;
+mod ended;
 mod machine;
 mod orders;
 mod record;
@@ -11,8 +12,10 @@ mod roster;
 mod rounds;
 mod verdict;
 
+use std::collections::HashSet;
 use std::time::Duration;
 
+pub use self::ended::LateTrace;
 pub use self::record::{Expected, Failure, Phase, Plan, Record, Request, Tally, Target, Verdict, View};
 use self::roster::Roster;
 use crate::RefInstant;
@@ -28,6 +31,10 @@ pub struct Capture {
     save_time: Duration,
     /// Set while reports are waiting to be saved together.
     save_at: Option<RefInstant>,
+    /// Since when the coordinator has been able to hear its agents. Deadlines allow for the time before.
+    listening_since: RefInstant,
+    /// The places of targets whose summaries went with the last coordinator, and have not come again.
+    unheard: HashSet<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,9 +66,13 @@ pub enum Event {
     },
     AgentUp(String),
     AgentDown(String),
+    /// The coordinator has heard nothing for a while: its process was paused, or its store stalled.
+    Interrupted,
     Stop,
     Cancel,
     Saved(Duration),
+    /// The logdir holds these traces of targets that were given up on.
+    Found(Vec<LateTrace>),
     Assessed(Assessment),
     /// The manifest is in the logdir, or could not be put there.
     Published(Result<(), String>),
@@ -76,8 +87,8 @@ pub enum Action {
     Save,
     /// Make [`Capture::orders`] the agents' desired state.
     Announce,
-    /// Read the summaries of the targets that [have a trace](Target::has_trace), and answer with
-    /// [`Event::Assessed`] before any other news of the targets.
+    /// Look in the logdir for targets that [may be stored](Target::may_be_stored), read the summaries of those that
+    /// [have a trace](Target::has_trace), and answer with [`Event::Found`] and [`Event::Assessed`] before other news.
     Assess,
     /// Write [`Capture::view`]'s manifest to the logdir and answer with [`Event::Published`].
     Publish,
@@ -90,7 +101,15 @@ impl Capture {
     }
 
     pub fn restore(record: Record, targets: Vec<Target>, timing: Timing) -> Self {
-        Self { record, roster: Roster::new(targets), timing, save_time: Duration::ZERO, save_at: None }
+        Self {
+            record,
+            roster: Roster::new(targets),
+            timing,
+            save_time: Duration::ZERO,
+            save_at: None,
+            listening_since: RefInstant::default(),
+            unheard: HashSet::new(),
+        }
     }
 
     pub fn record(&self) -> &Record {

@@ -34,17 +34,23 @@ impl Capture {
             logdir: request.logdir.clone(),
             session: request.session.clone(),
             dry_run: request.dry_run,
+            job: request.spec.job.to_string(),
+            size: self.roster.tally().expected,
         };
         // Captured targets stay, so that their agents repeat their summaries to a new coordinator.
-        let is_ordered = |target: &&Target| {
+        let is_ordered = |(_, target): &(u32, &Target)| {
             target.status.result().is_none_or(|result| result.outcome == Outcome::Captured)
         };
         let mut orders = BTreeMap::new();
-        for Target { expected, .. } in self.targets().iter().filter(is_ordered) {
+        for (index, Target { expected, .. }) in (0..).zip(self.targets()).filter(is_ordered) {
             let order = orders.entry(expected.agent.as_str()).or_insert_with(|| blank.clone());
-            order
-                .targets
-                .push(OrderedTarget { name: expected.name.clone(), addresses: expected.addresses.clone() });
+            order.targets.push(OrderedTarget {
+                name: expected.name.clone(),
+                addresses: expected.addresses.clone(),
+                index,
+                rank: expected.rank,
+                slice: expected.slice,
+            });
         }
         orders
     }

@@ -62,6 +62,9 @@ pub struct Record {
     pub tally: Tally,
     pub verdict: Option<Verdict>,
     pub finding: Option<String>,
+    /// The coordinator had lost the capture, and knows only what the agents' spools say of it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rebuilt: bool,
 }
 
 impl Record {
@@ -81,6 +84,7 @@ impl Record {
             tally: Tally::default(),
             verdict: None,
             finding: None,
+            rebuilt: false,
         }
     }
 }

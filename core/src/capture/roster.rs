@@ -39,7 +39,11 @@ impl Roster {
 
     /// The place of `agent`'s target `name`. An agent speaks for its own targets only.
     pub fn find(&self, agent: &str, name: &str) -> Option<usize> {
-        self.by_name.get(name).copied().filter(|&place| self.targets[place].expected.agent == agent)
+        self.place_of(name).filter(|&place| self.targets[place].expected.agent == agent)
+    }
+
+    pub fn place_of(&self, name: &str) -> Option<usize> {
+        self.by_name.get(name).copied()
     }
 
     pub fn set(&mut self, place: usize, status: Status) {
@@ -71,7 +75,9 @@ impl Roster {
             if target.status.result().is_none()
                 && let Some(result) = judge(target)
             {
-                self.set(place, Status::settled(result));
+                // Its trace may yet be found in the logdir.
+                let evidence = target.status.evidence().cloned().unwrap_or_default();
+                self.set(place, Status::Settled { result: Box::new(result), evidence });
             }
         }
     }

@@ -231,10 +231,9 @@ impl Capture {
     pub(super) fn judge_attempt(&mut self, now: RefInstant, assessment: Assessment) -> Vec<Action> {
         let outcomes = || self.targets().iter().filter_map(|target| Some(target.status.result()?.outcome));
         // One that we gave up on may yet have stored its trace, and a session must never mix two windows.
-        let may_be_stored = |outcome| {
-            matches!(outcome, Outcome::Captured | Outcome::Lost | Outcome::TimedOut | Outcome::Undelivered)
-        };
-        let idle = outcomes().any(|outcome| outcome == Outcome::Empty) && !outcomes().any(may_be_stored);
+        let is_stored = |target: &Target| target.has_trace() || target.may_be_stored();
+        let idle =
+            outcomes().any(|outcome| outcome == Outcome::Empty) && !self.targets().iter().any(is_stored);
         if idle && self.may_try_again() {
             self.record.note = Some("every trace was empty; recording again".into());
             return self.another_round();
@@ -256,7 +255,13 @@ impl Capture {
         let not_recorded = Status::settled(TargetResult::failure(Outcome::Failed, failure.message.clone()));
         for place in 0..self.targets().len() {
             let outcome = self.targets()[place].status.result().map(|result| result.outcome);
-            if outcome.is_none_or(Outcome::is_good) {
+            // After the probes, a spooled trace is a whole window's, which another round was to replace.
+            if outcome.is_none() && self.record.attempts > 0 && self.targets()[place].has_trace() {
+                let id = &self.record.request.id;
+                let message =
+                    format!("{}. `sliceprof fetch {id}` recovers an earlier window", failure.message);
+                self.roster.set(place, Status::settled(TargetResult::failure(Outcome::Undelivered, message)));
+            } else if outcome.is_none_or(Outcome::is_good) {
                 self.roster.set(place, not_recorded.clone());
             }
         }

@@ -4,7 +4,7 @@ use super::{Action, Capture, Failure, Phase, Record, Target, Verdict, View};
 use crate::link::{Evidence, Status};
 use crate::manifest::start_skew;
 use crate::spec::{FreezeRisk, Length};
-use crate::steps::Assessment;
+use crate::steps::{Assessment, Runs};
 use crate::time::millis;
 use crate::{Manifest, ManifestWindow, Outcome, Reason, RefInstant, State, TargetResult, steps};
 
@@ -20,6 +20,20 @@ impl Capture {
         self.warn_of_missing_device_planes();
         let Assessment { finding, common_steps, .. } = assessment;
         self.record.finding = Some(finding).filter(|finding| !finding.is_empty());
+        self.give_verdict(now, failure, common_steps);
+        self.record.deadline = None;
+        self.record.note = None;
+        // Without a trace there is no session folder to put a manifest in.
+        if self.captured().next().is_none() {
+            self.record.phase = Phase::Done;
+            return vec![Action::Save, Action::Announce];
+        }
+        self.record.phase = Phase::Finalizing;
+        vec![Action::Save, Action::Announce, Action::Publish]
+    }
+
+    pub(super) fn give_verdict(&mut self, now: RefInstant, failure: Option<Failure>, common_steps: Runs) {
+        self.record.tally = self.roster.tally();
         let failure = failure.or_else(|| self.shortfall(steps::count(&common_steps)));
         let state = match failure.as_ref().map(|failure| failure.reason) {
             None => State::Succeeded,
@@ -39,15 +53,6 @@ impl Capture {
             common_steps,
             warnings,
         });
-        self.record.deadline = None;
-        self.record.note = None;
-        // Without a trace there is no session folder to put a manifest in.
-        if self.captured().next().is_none() {
-            self.record.phase = Phase::Done;
-            return vec![Action::Save, Action::Announce];
-        }
-        self.record.phase = Phase::Finalizing;
-        vec![Action::Save, Action::Announce, Action::Publish]
     }
 
     fn captured(&self) -> impl Iterator<Item = (TargetResult, &Evidence)> {
@@ -105,6 +110,7 @@ impl Capture {
         for place in 0..self.targets().len() {
             if let Status::Settled { mut result, evidence } = self.targets()[place].status.clone()
                 && result.outcome == Outcome::Captured
+                && evidence.events > 0
                 && evidence.device_planes == 0
             {
                 result.warnings.push(

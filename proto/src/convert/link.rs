@@ -16,7 +16,7 @@ const MAX_WARNINGS: usize = 12;
 const MAX_FILES: usize = 1000;
 const MAX_STEP_RUNS: usize = 256;
 
-fn wire_nanos(duration: Duration) -> u64 {
+pub(super) fn wire_nanos(duration: Duration) -> u64 {
     nanos(duration).unsigned_abs()
 }
 
@@ -72,8 +72,11 @@ impl From<Order> for link::Order {
             }),
             Stage::Cancel => order::Stage::Cancel(order::Cancel {}),
         };
-        let target = |OrderedTarget { name, addresses }| order::Target {
+        let target = |OrderedTarget { name, addresses, index, rank, slice }| order::Target {
             name,
+            index,
+            rank,
+            slice,
             addresses: addresses.into_iter().map(String::from).collect(),
         };
         Self {
@@ -83,6 +86,8 @@ impl From<Order> for link::Order {
             targets: order.targets.into_iter().map(target).collect(),
             backend: v1::Backend::from(order.backend).into(),
             tracer: Some(order.tracer.into()),
+            job: order.job,
+            size: order.size,
             logdir: order.logdir,
             session: order.session,
             dry_run: order.dry_run,
@@ -116,10 +121,13 @@ impl TryFrom<link::Order> for Order {
         // These three become file names on the agent's host.
         check_name("capture", &wire.capture)?;
         check_name("session", &wire.session)?;
-        let target = |order::Target { name, addresses }| {
+        let target = |order::Target { name, addresses, index, rank, slice }| {
             check_name("target", &name)?;
             Ok(OrderedTarget {
                 name,
+                index,
+                rank,
+                slice,
                 addresses: addresses.iter().map(|text| text.parse()).collect::<Result<_, _>>()?,
             })
         };
@@ -130,6 +138,8 @@ impl TryFrom<link::Order> for Order {
             targets: wire.targets.into_iter().map(target).collect::<Result<_, Refusal>>()?,
             backend: super::spec::backend(wire.backend)?,
             tracer: wire.tracer.unwrap_or_default().try_into()?,
+            job: wire.job,
+            size: wire.size,
             logdir: wire.logdir,
             session: wire.session,
             dry_run: wire.dry_run,

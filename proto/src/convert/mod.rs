@@ -4,6 +4,7 @@ mod capture;
 mod link;
 mod schedule;
 mod spec;
+mod spool;
 
 use std::time::Duration;
 

@@ -16,7 +16,6 @@ use sliceprof_core::spec::{FreezeRisk, Tracer};
 use sliceprof_core::{Address, ClockOffset, Exchange};
 use sliceprof_logdir::Location;
 use sliceprof_proto::xla::{ProfileOptions, ProfileRequest};
-use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
@@ -28,13 +27,13 @@ use self::rpc::Client;
 use self::window::Server;
 use super::{Prepared, Settings};
 use crate::clock::Sampler;
+use crate::readers::Readers;
 use crate::{Config, Fault, Placement};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const BUSY_RETRY: Duration = Duration::from_millis(50);
 /// What all targets' replies together may buffer while they wait for a reader.
 const BUFFER_BUDGET: usize = 32 << 20;
-const READERS_AT_ONCE: usize = 32;
 /// Where a server is told to write until it is known to need a [`Handover`]. One that replies with its trace ignores
 /// this. Any other gives itself away by failing, where with no folder named it would litter the job's own.
 const NOWHERE: &str = "/dev/null";
@@ -42,7 +41,7 @@ const NOWHERE: &str = "/dev/null";
 pub struct Xla {
     placement: Placement,
     receive_window: u32,
-    readers: Arc<Semaphore>,
+    readers: Arc<Readers>,
     /// Only for a server on this host.
     temporary: Option<Place>,
     shared: Option<Place>,
@@ -58,7 +57,7 @@ impl Xla {
         Self {
             placement: config.placement,
             receive_window: share as u32,
-            readers: Arc::new(Semaphore::new(READERS_AT_ONCE)),
+            readers: Arc::default(),
             temporary: temporary.map(Location::Disk).map(Place::new),
             shared: shared_dir.clone().or(logdir.clone()).map(Place::new),
             cleanup,

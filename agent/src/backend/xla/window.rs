@@ -10,7 +10,6 @@ use sliceprof_core::spec::{FreezeRisk, Setting, Tracer};
 use sliceprof_core::time::{human, millis};
 use sliceprof_proto::xla::profile_options::{self, setting};
 use sliceprof_proto::xla::{ProfileOptions, ProfileRequest, TerminateRequest};
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::faults::{GIL_HINT, broken};
@@ -19,6 +18,7 @@ use super::rpc::{Body, Client, RpcError};
 use super::{ANSWER_TIMEOUT, BUSY_RETRY, reply, request};
 use crate::Fault;
 use crate::backend::{Profiler, Recorded, Take};
+use crate::readers::Readers;
 
 /// An export may take minutes, but its server goes on answering pings. One that stops is frozen or gone.
 const PING_EVERY: Duration = Duration::from_secs(5);
@@ -32,7 +32,7 @@ pub struct Server {
     /// The connection that was prepared. It is never reopened: a new one might lead to a restarted process.
     pub client: Client,
     pub handover: Option<Handover>,
-    pub readers: Arc<Semaphore>,
+    pub readers: Arc<Readers>,
     pub is_unmeasured: bool,
     pub freeze_risk: FreezeRisk,
 }
@@ -51,12 +51,15 @@ impl Profiler for Server {
         let (address, ends) = (self.client.address(), starts.max(Instant::now()) + duration);
         let record = async {
             let (body, start_failure) = self.profile(request.clone(), starts, ends).await?;
-            let _turn = self.readers.acquire().await;
-            let recorded = match &self.handover {
-                None => reply::receive(body, spool.clone(), received, address).await,
-                Some(handover) => reply::pick_up(body, handover, spool.clone(), received, address).await,
+            let read = async {
+                match &self.handover {
+                    None => reply::receive(body, spool.clone(), received.clone(), address).await,
+                    Some(handover) => {
+                        reply::pick_up(body, handover, spool.clone(), received.clone(), address).await
+                    }
+                }
             };
-            Ok((recorded?, start_failure))
+            Ok((self.readers.in_turn(&received, read).await?, start_failure))
         };
         let watch = async {
             tokio::select! {

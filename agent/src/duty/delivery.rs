@@ -1,0 +1,78 @@
+//! The end of a duty: from the spool to the logdir.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use sliceprof_core::TargetResult;
+use sliceprof_core::link::{Evidence, Status};
+use tokio::time::sleep;
+
+use super::Duty;
+use crate::spool::Spooled;
+use crate::{deliver, inspect};
+
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const SLOWEST_RETRY: Duration = Duration::from_secs(10);
+/// A delivery that is about to land is let finish on a cancel, so that the manifest lists its file.
+const CANCEL_GRACE: Duration = Duration::from_secs(1);
+
+impl Duty {
+    /// Takes a spooled trace to its outcome. Its summary is made meanwhile, unless the coordinator waits for it.
+    pub(super) async fn see_through(&self, trace: &Spooled) -> (Status, Bytes) {
+        let reading = inspect::read(&self.agent, trace).boxed().shared();
+        let spooled = |problem| {
+            let (evidence, summary) = reading.peek().cloned().unwrap_or_default();
+            let evidence = Evidence { start_delay_ns: trace.result.start_delay_ns(), ..evidence };
+            let status = Status::Spooled { bytes: trace.bytes, evidence, problem };
+            self.post_with(status, summary);
+        };
+        let delivery = async {
+            let recording = self.round.recording(|_| true).await;
+            if recording.hold {
+                reading.clone().await;
+                if recording.probe { self.agent.spool.discard(&self.key) } else { trace.flush().await }
+            }
+            spooled(None);
+            self.round.recording(|recording| !recording.hold).await;
+            self.deliver(trace, spooled).await
+        };
+        let delivery_or_cancel = async {
+            tokio::select! {
+                result = delivery => result,
+                () = self.round.cancelled().then(|()| sleep(CANCEL_GRACE)) => TargetResult::cancelled(),
+            }
+        };
+        let (result, (evidence, summary)) = tokio::join!(delivery_or_cancel, reading.clone());
+        (Status::Settled { result: Box::new(result), evidence }, summary)
+    }
+
+    /// Tries for as long as the order stands. The deadline is the coordinator's to keep: it may have been away itself.
+    async fn deliver(&self, trace: &Spooled, report_problem: impl Fn(Option<String>)) -> TargetResult {
+        let mut retry = FIRST_RETRY;
+        loop {
+            if let Err(damage) = trace.check() {
+                self.agent.spool.discard(&self.key);
+                return damage.into();
+            }
+            match deliver::once(&self.agent, &self.round.order, &self.key, trace).await {
+                Ok(result) => {
+                    self.delivered.store(true, Ordering::Relaxed);
+                    return result;
+                }
+                Err(problem) => {
+                    tracing::warn!(
+                        capture = self.key.capture,
+                        name = self.key.target,
+                        "{problem}; trying again"
+                    );
+                    trace.flush().await;
+                    report_problem(Some(problem));
+                }
+            }
+            sleep(retry.mul_f64(rand::random_range(0.5..1.0))).await;
+            retry = SLOWEST_RETRY.min(retry * 2);
+        }
+    }
+}

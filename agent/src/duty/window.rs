@@ -1,0 +1,144 @@
+//! The middle of a duty: from the order to record to a trace in the spool.
+
+use std::future::pending;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures::FutureExt;
+use sliceprof_core::link::{Origin, Recording, Stage, Status};
+use sliceprof_core::time::{human, millis};
+use sliceprof_core::{HostInstant, Outcome, TargetResult, Window};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::{Duty, Taken};
+use crate::backend::{Prepared, Recorded, Take};
+use crate::clock::Timeline;
+use crate::{Fault, Placement, clock_step, inspect};
+
+const PROGRESS_EVERY: Duration = Duration::from_millis(250);
+
+impl Duty {
+    pub(super) async fn record(
+        &self,
+        prepared: Prepared,
+        timeline: &Timeline,
+        recording: Recording,
+    ) -> Result<Taken, Fault> {
+        let (window, order) = (recording.window, &self.round.order);
+        let (starts, ends) = (timeline.instant(window.start), timeline.instant(window.end()));
+        let duration = window.duration.min(ends.saturating_duration_since(Instant::now()));
+        if duration < Duration::from_millis(1) {
+            let message = format!(
+                "the order came {} after the window closed; check the host's load and its link, or use a longer window",
+                human(ends.elapsed())
+            );
+            return Err(Fault::new(Outcome::Late, message));
+        }
+        let start = HostInstant(timeline.wall_time(window.start).0.saturating_add(prepared.clock.nanos));
+        let shares_clock = self.agent.config.placement != Placement::BuiltIn && prepared.clock.nanos == 0;
+        let (step_before, step_after) = (timeline.step(), OnceLock::new());
+        let (received, was_cut) = (Arc::new(AtomicU64::new(0)), AtomicBool::new(false));
+        let take = Take {
+            order,
+            target: &self.key.target,
+            start,
+            starts,
+            duration,
+            stopped: self.stopped(window, ends, &was_cut).boxed(),
+            spool: &self.agent.spool,
+            received: received.clone(),
+        };
+        // With its order gone, a window is still seen through if it has begun and can be ended now.
+        let abandoned = async {
+            self.withdrawn.cancelled().await;
+            if Instant::now() >= if order.backend.abilities().early_stop { starts } else { ends } {
+                pending().await
+            }
+        };
+        let watch_clock = async {
+            sleep_until(ends).await;
+            step_after.get_or_init(|| timeline.step());
+            pending().await
+        };
+        let hint = prepared.profiler.timeout_hint(order);
+        let (recorded, mut warnings) = tokio::select! {
+            biased;
+            () = abandoned => return Ok(Taken::Settled(TargetResult::cancelled())),
+            recorded = prepared.profiler.record(take) => recorded?,
+            never = self.report_progress(&received) => never,
+            never = watch_clock => never,
+            late = self.round.reached(|recording| recording.export_deadline) => {
+                let waited = human(late.export_deadline.since(late.window.end()));
+                let message = format!("no trace came within {waited} of the window's end; use a shorter window, or raise --export-timeout{hint}");
+                return Err(Fault::new(Outcome::TimedOut, message));
+            }
+        };
+
+        let window =
+            if let Stage::Record(latest) = *self.round.stage.borrow() { latest.window } else { window };
+        if was_cut.into_inner() {
+            warnings.push("the window ended early on this host: the coordinator no longer knew of it".into());
+        }
+        let export_ms = Some(millis(timeline.instant(window.end()).elapsed()));
+        let mut result =
+            TargetResult { outcome: Outcome::Captured, export_ms, warnings, ..TargetResult::default() };
+        let (draft, scanned) = match recorded {
+            Recorded::Elsewhere { files, bytes } => {
+                return Ok(Taken::Settled(TargetResult { files, bytes: Some(bytes), ..result }));
+            }
+            Recorded::Opaque(draft) => (draft, None),
+            Recorded::XSpace(draft, facts, layout) => {
+                let step =
+                    if shares_clock { step_after.get_or_init(|| timeline.step()) - step_before } else { 0 };
+                let seen =
+                    clock_step::Observed { start, window: window.duration, elapsed: starts.elapsed(), step };
+                result.warnings.extend(clock_step::warning(&facts, &seen));
+                inspect::judge(&facts, start, window.duration, &mut result)?;
+                (draft, Some((facts, layout)))
+            }
+        };
+        result.file = Some(format!("{}{}", self.key.target, order.backend.file_suffix()));
+        let origin = (!recording.probe).then(|| self.origin(window));
+        self.agent.spool.keep(&self.key, draft, result, scanned, origin).map(Taken::Spooled)
+    }
+
+    /// Completes if the window is to end before `ends`: the caller has stopped it, or its order has gone.
+    async fn stopped(&self, window: Window, ends: Instant, was_cut: &AtomicBool) {
+        let is_early = tokio::select! {
+            latest = self.round.reached(|recording| recording.window.end()) => latest.window.end() < window.end(),
+            () = self.withdrawn.cancelled() => {
+                was_cut.store(Instant::now() < ends, Ordering::Relaxed);
+                was_cut.load(Ordering::Relaxed)
+            }
+        };
+        if !is_early {
+            pending().await
+        }
+    }
+
+    fn origin(&self, window: Window) -> Origin {
+        let (order, target) = (&self.round.order, &self.target);
+        Origin {
+            job: order.job.clone(),
+            session: order.session.clone(),
+            backend: order.backend,
+            window,
+            size: order.size,
+            index: target.index,
+            rank: target.rank,
+            slice: target.slice,
+        }
+    }
+
+    async fn report_progress<Never>(&self, received: &AtomicU64) -> Never {
+        let mut reported = None;
+        loop {
+            let bytes = received.load(Ordering::Relaxed);
+            if reported.replace(bytes) != Some(bytes) {
+                self.post(Status::Armed { bytes });
+            }
+            sleep(PROGRESS_EVERY).await;
+        }
+    }
+}

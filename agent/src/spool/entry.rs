@@ -1,0 +1,126 @@
+//! One spooled trace, and the checks that it is still what was recorded.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use serde::{Deserialize, Serialize};
+use sliceprof_core::link::Origin;
+use sliceprof_core::{Outcome, TargetResult};
+use sliceprof_logdir::sha256_of;
+use sliceprof_logdir::xspace::{self, Facts, Layout};
+
+use super::files::{FORMAT, read_versioned, write_whole};
+use crate::Fault;
+
+const READ_BUFFER: usize = 256 << 10;
+
+/// The `.json` beside a trace. Earlier releases wrote only its first two fields.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Note {
+    format: u32,
+    result: TargetResult,
+    pub origin: Option<Origin>,
+    bytes: Option<u64>,
+    /// Only once the entry has been flushed.
+    sha256: Option<String>,
+}
+
+pub struct Spooled {
+    pub path: PathBuf,
+    pub bytes: u64,
+    /// Complete but for the stored file's size and checksum.
+    pub result: TargetResult,
+    /// Only for an XSpace.
+    pub scanned: Option<(Facts, Layout)>,
+    pub(super) origin: Option<Origin>,
+    is_flushed: AtomicBool,
+}
+
+impl Spooled {
+    pub fn new(path: PathBuf, bytes: u64, result: TargetResult, scanned: Option<(Facts, Layout)>) -> Self {
+        Self { path, bytes, result, scanned, origin: None, is_flushed: AtomicBool::new(false) }
+    }
+
+    pub(super) fn note(&self) -> Note {
+        let (result, origin) = (self.result.clone(), self.origin.clone());
+        Note { format: FORMAT, result, origin, bytes: Some(self.bytes), sha256: None }
+    }
+
+    /// Reads an entry through. Damage is an error of kind `InvalidData`.
+    pub(super) fn verified(path: PathBuf) -> io::Result<Self> {
+        let Note { result, origin, bytes: recorded, sha256, .. } =
+            read_versioned(&path.with_extension("json"))?;
+        let file = File::open(&path)?;
+        let bytes = file.metadata()?.len();
+        check_length(bytes, recorded.unwrap_or(bytes))?;
+        let is_xspace = result.shift_ns.is_some();
+        let scanned = is_xspace
+            .then(|| xspace::scan(BufReader::with_capacity(READ_BUFFER, file), bytes))
+            .transpose()?;
+        if bytes == 0 || scanned.as_ref().is_some_and(|(facts, _)| facts.events == 0) {
+            return Err(damage("it holds no events".into()));
+        } else if sha256.is_some() && sha256 != Some(sha256_of(File::open(&path)?)?) {
+            return Err(damage("its checksum has changed".into()));
+        }
+        Ok(Self { path, bytes, result, scanned, origin, is_flushed: AtomicBool::new(sha256.is_some()) })
+    }
+
+    /// The quick check, for a trace that this process has read through.
+    pub fn check(&self) -> Result<(), Fault> {
+        let length = fs::metadata(&self.path).map(|file| file.len());
+        length
+            .and_then(|length| check_length(length, self.bytes))
+            .map_err(|cause| unreadable(&self.path, &cause))
+    }
+
+    /// Makes the entry survive a loss of power, with a checksum to prove it. Most are delivered at once, and need
+    /// never touch the job's disk.
+    pub async fn flush(&self) {
+        if self.is_flushed.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        let (path, note) = (self.path.clone(), self.note());
+        let flush = move || {
+            let file = File::open(&path)?;
+            file.sync_all()?;
+            let note = Note { sha256: Some(sha256_of(file)?), ..note };
+            let note_path = path.with_extension("json");
+            write_whole(&note_path, &note)?.sync_all()?;
+            // The entry was deleted meanwhile.
+            if !path.exists() {
+                fs::remove_file(note_path)?;
+            }
+            File::open(path.with_file_name(""))?.sync_all()
+        };
+        if let Ok(Err(cause)) = tokio::task::spawn_blocking(flush).await
+            && cause.kind() != io::ErrorKind::NotFound
+        {
+            tracing::warn!("could not flush {}: {cause}", self.path.display());
+        }
+    }
+
+    /// The bytes to store: an XSpace shifted and named for `host`, anything else as it is.
+    pub fn open(&self, host: &str) -> io::Result<Box<dyn Read + Send>> {
+        let file = File::open(&self.path)?;
+        Ok(match &self.scanned {
+            Some((_, layout)) => Box::new(layout.edit(file, self.result.shift_ns.unwrap_or(0), host)),
+            None => Box::new(file),
+        })
+    }
+}
+
+fn check_length(bytes: u64, recorded: u64) -> io::Result<()> {
+    if bytes == recorded { Ok(()) } else { Err(damage(format!("it has {bytes} bytes, not {recorded}"))) }
+}
+
+fn damage(what: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, what)
+}
+
+/// `lost`, for which the coordinator still looks in the logdir: the trace may have been stored before the damage.
+pub(super) fn unreadable(path: &Path, cause: &io::Error) -> Fault {
+    let message = format!("the spooled trace {} is damaged or gone: {cause}; check its disk", path.display());
+    Fault::new(Outcome::Lost, message)
+}

@@ -1,0 +1,108 @@
+//! Captures that have ended: reading them, amending them, and forgetting them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sliceprof_core::Refusal;
+use sliceprof_core::capture::{Capture, Phase, Target, View};
+use tokio::sync::Mutex;
+use tokio::time::sleep;
+
+use super::{Engine, Entry};
+use crate::store::captures;
+use crate::{Policy, now};
+
+/// Captures whose traces may wait in spools are kept beyond `--history`, up to this many.
+pub(super) const MAX_UNRECOVERED: usize = 1000;
+
+/// The targets of the capture last asked about: a fetch asks once for each. Its lock keeps a reader from meeting an
+/// amendment halfway.
+#[derive(Default)]
+pub(super) struct LastEnded(Mutex<(String, Arc<[Target]>)>);
+
+impl Engine {
+    pub async fn ended_targets(&self, id: &str) -> Result<Arc<[Target]>, Refusal> {
+        self.load_ended(&mut *self.last_ended.0.lock().await, id).await
+    }
+
+    pub(super) async fn ended_view(&self, id: &str) -> Result<View, Refusal> {
+        let mut last = self.last_ended.0.lock().await;
+        let record = self.record(id)?;
+        Ok(record.view(&self.load_ended(&mut last, id).await?))
+    }
+
+    async fn load_ended(
+        &self,
+        last: &mut (String, Arc<[Target]>),
+        id: &str,
+    ) -> Result<Arc<[Target]>, Refusal> {
+        if last.0 != id {
+            *last = (id.into(), captures::load_targets(&*self.store, id).await?.into());
+        }
+        Ok(last.1.clone())
+    }
+
+    pub(super) async fn ended_capture(&self, id: &str) -> Result<Capture, Refusal> {
+        Ok(Capture::restore(self.record(id)?, self.ended_targets(id).await?.to_vec(), self.policy.timing))
+    }
+
+    pub(super) async fn save_ended(&self, capture: &Capture) -> Result<(), Refusal> {
+        let (mut last, id) = (self.last_ended.0.lock().await, &capture.record().request.id);
+        let shelf = captures::load_shelf(&*self.store, id).await?.unwrap_or_default();
+        captures::save(&*self.store, capture.record(), capture.targets(), shelf).await?;
+        *last = (id.clone(), capture.targets().into());
+        self.remember(capture.record().clone());
+        Ok(())
+    }
+
+    /// Removes an ended capture from the state. Its traces stay in the logdir.
+    pub async fn forget(&self, id: &str) -> Result<(), Refusal> {
+        let _not_amending = self.last_ended.0.lock().await;
+        if self.record(id).is_ok_and(|record| record.phase == Phase::Done) {
+            captures::remove(&*self.store, id).await?;
+            self.captures.lock().remove(id);
+            self.searches.end(id);
+        }
+        Ok(())
+    }
+
+    /// Forgets captures past their retention, and agents long gone.
+    pub(super) async fn forget_forever(&self) {
+        loop {
+            sleep((self.policy.retention / 10).clamp(Duration::from_millis(200), Duration::from_secs(10)))
+                .await;
+            self.registry.forget_departed();
+            self.spools.keep_agents(|agent| self.registry.knows(agent));
+            // Until the agents are back it is not known what their spools hold.
+            let due = if self.registry.is_warming_up() { Vec::new() } else { self.due_to_be_forgotten() };
+            for id in due {
+                if let Err(refusal) = self.forget(&id).await {
+                    tracing::warn!(capture = id, "cannot forget it yet: {refusal}");
+                    break;
+                }
+            }
+        }
+    }
+
+    /// A capture stays while a spool is known to hold a trace of it. While one may, only `--retention` applies.
+    fn due_to_be_forgotten(&self) -> Vec<String> {
+        let Policy { retention, history, .. } = self.policy;
+        let finished = |(id, entry): (&String, &Entry)| {
+            let record = entry.record.borrow();
+            Some((record.verdict.as_ref()?.finished, id.clone(), record.is_cancelled()))
+        };
+        let mut ended: Vec<_> = self.captures.lock().iter().filter_map(finished).collect();
+        ended.sort_unstable_by(|a, b| b.cmp(a));
+        let (mut due, mut unrecovered) = (Vec::new(), 0);
+        for (place, (finished, id, is_cancelled)) in ended.into_iter().enumerate() {
+            let may_be_spooled = self.searches.is_open(&id) && !is_cancelled;
+            unrecovered += usize::from(may_be_spooled);
+            let is_spared = may_be_spooled && unrecovered <= MAX_UNRECOVERED;
+            if (place >= history && !is_spared || now().since(finished) > retention) && !self.spools.hold(&id)
+            {
+                due.push(id);
+            }
+        }
+        due
+    }
+}

@@ -1,0 +1,112 @@
+//! Gets every stored trace into a manifest.
+//!
+//! An agent that was given up on may have stored its trace, or may still. So the coordinator looks in the session
+//! before it writes the manifest, and again at growing intervals for as long as it keeps the capture.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use sliceprof_core::capture::{Capture, LateTrace, Record, Target};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::Engine;
+
+const FIRST_INTERVAL: Duration = Duration::from_secs(2);
+const MAX_INTERVAL: Duration = Duration::from_secs(900);
+const LIST_TIMEOUT: Duration = Duration::from_secs(5);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(1800);
+const READS_AT_ONCE: usize = 4;
+
+/// The ended captures whose sessions may lack a manifest, or hold more than it lists.
+#[derive(Default)]
+pub(super) struct Searches {
+    /// By capture: when to look next, and how long to wait after that.
+    due: Mutex<HashMap<String, (Instant, Duration)>>,
+    changed: Notify,
+}
+
+impl Searches {
+    pub fn consider(&self, record: &Record) {
+        if record.attempts > 0 && !record.rebuilt && (record.tally.failed > 0 || record.lacks_manifest()) {
+            self.due.lock().insert(record.request.id.clone(), (Instant::now(), FIRST_INTERVAL));
+            self.changed.notify_one();
+        }
+    }
+
+    pub fn is_open(&self, id: &str) -> bool {
+        self.due.lock().contains_key(id)
+    }
+
+    pub fn end(&self, id: &str) {
+        self.due.lock().remove(id);
+    }
+
+    async fn next(&self) -> String {
+        loop {
+            let first = self.due.lock().iter().map(|(id, (at, _))| (*at, id.clone())).min();
+            let Some((at, id)) = first else {
+                self.changed.notified().await;
+                continue;
+            };
+            if timeout_at(at, self.changed.notified()).await.is_err()
+                && let Some((at, interval)) = self.due.lock().get_mut(&id)
+            {
+                (*at, *interval) = (Instant::now() + *interval, MAX_INTERVAL.min(*interval * 2));
+                return id;
+            }
+        }
+    }
+}
+
+impl Engine {
+    pub(super) async fn search_forever(&self) {
+        loop {
+            let id = self.searches.next().await;
+            if let Ok(Err(cause)) = timeout(SEARCH_TIMEOUT, self.amend(&id)).await {
+                tracing::debug!(capture = id, "cannot look for late traces yet: {cause}");
+            }
+        }
+    }
+
+    async fn amend(&self, id: &str) -> Result<(), String> {
+        let mut capture = self.ended_capture(id).await.map_err(|refusal| refusal.message)?;
+        let lacks_manifest = capture.record().lacks_manifest();
+        if !lacks_manifest && !capture.targets().iter().any(Target::may_be_stored) {
+            self.searches.end(id);
+            return Ok(());
+        }
+        let found = self.late_traces(&capture).await?;
+        if found.is_empty() && !lacks_manifest {
+            return Ok(());
+        }
+        tracing::info!(capture = id, late_traces = found.len(), "writing a manifest after the end");
+        capture.amend(found);
+        let logdir = self.policy.roots.open(&capture.record().request.logdir)?;
+        logdir.revise_manifest(&capture.view().manifest).await.map_err(|cause| cause.to_string())?;
+        self.save_ended(&capture).await.map_err(|refusal| refusal.message)
+    }
+
+    /// The files in the session of targets that were given up on.
+    pub(super) async fn late_traces(&self, capture: &Capture) -> Result<Vec<LateTrace>, String> {
+        let request = &capture.record().request;
+        let given_up = capture.targets().iter().filter(|target| target.may_be_stored());
+        let mut names: Vec<_> = given_up.map(|target| target.expected.name.clone()).collect();
+        if names.is_empty() || capture.record().attempts == 0 {
+            return Ok(Vec::new());
+        }
+        let logdir = &self.policy.roots.open(&request.logdir)?;
+        let listed = timeout(LIST_TIMEOUT, logdir.files(&request.session)).await;
+        let listed = listed.map_err(|_| "the logdir does not answer")?.map_err(|cause| cause.to_string())?;
+        let (files, suffix) = (HashSet::<_>::from_iter(listed), request.spec.backend.file_suffix());
+        names.retain(|name| files.contains(&format!("{name}{suffix}")));
+        let measure = |target: String| async move {
+            let stored = logdir.measure(&request.session, &format!("{target}{suffix}")).await;
+            let stored = stored.map_err(|cause| cause.to_string())?;
+            Ok(LateTrace { target, bytes: stored.bytes, sha256: stored.sha256 })
+        };
+        stream::iter(names).map(measure).buffer_unordered(READS_AT_ONCE).try_collect().await
+    }
+}

@@ -1,0 +1,31 @@
+//! The coordinator as `lab/rig` runs it: on one thread, with a store, a logdir and a wall clock of the test's.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use sliceprof_core::Refusal;
+use sliceprof_core::time::WallClock;
+use sliceprof_logdir::Logdir;
+use tokio::io::DuplexStream;
+use tokio::sync::mpsc;
+
+use crate::Policy;
+use crate::clock::Clock;
+pub use crate::store::{Change, Store};
+
+thread_local! {
+    pub(crate) static CLOCK: RefCell<Option<Clock>> = const { RefCell::new(None) };
+}
+
+/// Serves one term, which ends if a save fails. The runtime must have just the one thread.
+pub async fn serve(
+    mut policy: Policy,
+    store: Arc<dyn Store>,
+    logdir: Logdir,
+    wall: WallClock,
+    connections: mpsc::Receiver<DuplexStream>,
+) -> Result<(), Refusal> {
+    CLOCK.set(Some(Clock::new(wall)));
+    policy.roots.substitute = Some(logdir);
+    crate::server::serve_in_process(policy, store, connections).await
+}

@@ -1,0 +1,15 @@
+//! One fault at a time, at the flags' default deadlines.
+
+mod clocks;
+mod outages;
+mod spools;
+
+/// What most scenarios need.
+mod prelude {
+    pub use sliceprof_core::Outcome::*;
+    pub use sliceprof_core::State;
+
+    pub use crate::rig::health::Health;
+    pub use crate::rig::time::*;
+    pub use crate::rig::{Outcomes, Rig, Setup, window};
+}

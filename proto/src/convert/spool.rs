@@ -1,0 +1,53 @@
+use std::time::Duration;
+
+use sliceprof_core::link::{Origin, SpoolEntry};
+use sliceprof_core::{RefInstant, Refusal, Window, check_name};
+
+use super::link::wire_nanos;
+use crate::link::spool_entries;
+use crate::v1;
+
+impl From<SpoolEntry> for spool_entries::Entry {
+    fn from(SpoolEntry { capture, round, target, origin }: SpoolEntry) -> Self {
+        let origin = origin.map(|origin| spool_entries::Origin {
+            job: origin.job,
+            session: origin.session,
+            backend: v1::Backend::from(origin.backend).into(),
+            start: origin.window.start.0,
+            duration_ns: wire_nanos(origin.window.duration),
+            size: origin.size,
+            index: origin.index,
+            rank: origin.rank,
+            slice: origin.slice,
+        });
+        Self { capture, round, target, origin }
+    }
+}
+
+impl TryFrom<spool_entries::Entry> for SpoolEntry {
+    type Error = Refusal;
+
+    fn try_from(
+        spool_entries::Entry { capture, round, target, origin }: spool_entries::Entry,
+    ) -> Result<Self, Refusal> {
+        check_name("capture", &capture)?;
+        check_name("target", &target)?;
+        let origin = origin.and_then(|origin| {
+            check_name("session", &origin.session).ok()?;
+            Some(Origin {
+                job: origin.job,
+                session: origin.session,
+                backend: super::spec::backend(origin.backend).ok()?,
+                window: Window {
+                    start: RefInstant(origin.start),
+                    duration: Duration::from_nanos(origin.duration_ns),
+                },
+                size: origin.size,
+                index: origin.index,
+                rank: origin.rank,
+                slice: origin.slice,
+            })
+        });
+        Ok(Self { capture, round, target, origin })
+    }
+}
