@@ -137,8 +137,9 @@ def test_every_finding_and_every_slow_host_can_be_read_and_opened(show, troubled
 
     assert page.locator("#findings b").all_inner_texts() == ["Slow host", "Pause"]
     assert page.locator("#heat .slow").all_inner_texts() == [f"llama-train-{host}" for host in (18, 17, 50)]
-    assert "dot.1: 18.0 ms a step, on 2" in page.inner_text("#hosts [data-name=llama-train-17]")
-    assert re.fullmatch(r"60.0 ms or more; the most is 500 ms", page.inner_text("#heat-top"))
+    second = page.inner_text("#hosts [data-name=llama-train-17]")
+    assert re.search(r"18.0 ms a step; late on 2\d of 24 steps. Cause: dot.1", second)
+    assert page.inner_text("#heat-top") == "60.0 ms or more; the most is 500 ms"
     assert chosen(page)[0] == "llama-train-18"
 
     page.click("#findings li:nth-child(2) a")

@@ -3,10 +3,13 @@
 import gzip
 import os
 import shutil
+import subprocess
 
 import pytest
+from harness import need
 from harness.injob import script
 from harness.made_up import START, Plane, manifest, session
+from harness.services import BUCKET, S3
 
 HOSTS = ["w-0", "w-1", "w-2", "w-3"]
 
@@ -35,8 +38,8 @@ def move(folder, hosts, to):
 
 @pytest.fixture
 def report(sliceprof):
-    def run(*paths, status=0):
-        done = sliceprof("report", *paths, "--json")
+    def run(*paths, status=0, env=None):
+        done = sliceprof("report", *paths, "--json", env=env)
         assert done.status == status, done
         found = done.json
         return found | {
@@ -227,3 +230,24 @@ def test_a_path_that_is_no_session_gets_its_true_cause(sliceprof, tmp_path):
     ]:
         done = sliceprof("report", tmp_path / name)
         assert (done.status, f"{tmp_path / name} {cause}" in done.stderr) == (1, True), done
+
+
+def test_all_of_this_holds_in_a_bucket(report, sliceprof, lab, tmp_path):
+    bucket, logdir = S3(lab), tmp_path / "runs/llama"
+    first = capture(at(logdir, "05_00_00"))
+    packed = move(first, ["w-2"], at(logdir, "05_00_02")) / "w-2.xplane.pb"
+    packed.write_bytes(gzip.compress(packed.read_bytes()))
+    (first / "w-4.xplane.riegeli").write_bytes(b"\x83\xaf")
+    put = [need("curl"), "-fs", "--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"lab:{bucket.secret}"]
+    for file in logdir.rglob("w-*"):
+        url = f"{bucket.env['AWS_ENDPOINT']}/{BUCKET}/{file.relative_to(tmp_path)}"
+        subprocess.run(
+            [*put, "-Hx-amz-content-sha256:UNSIGNED-PAYLOAD", "-T", file, url], env=lab.env, check=True
+        )
+
+    for path in [bucket.url, f"{bucket.url}/runs", f"{bucket.url}/{first.relative_to(tmp_path)}/"]:
+        found = report(path, status=3, env=bucket.env)
+        assert (found["names"], list(found["unread"])) == (HOSTS, ["w-4"])
+    for name in ["typo", "typo.xplane.pb"]:
+        done = sliceprof("report", f"{bucket.url}/{name}", env=bucket.env)
+        assert f"{bucket.url}/{name} does not exist" in done.stderr

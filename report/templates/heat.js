@@ -44,7 +44,7 @@ function heatMap() {
   let rows, rowHeight, scale, chosen, painted;
 
   const worst = (row, column) => greatest(row, (host) => scale.rows[host][column]);
-  const rowOf = (host) => rows.findIndex((row) => row.includes(data.hosts.indexOf(host)));
+  const rowOf = (host) => Math.floor(shown.indexOf(data.hosts.indexOf(host)) / rows[0].length);
   const startsSlice = (index) => index > 0 && data.hosts[rows[index][0]].slice !== data.hosts[rows[index - 1][0]].slice;
 
   function paint(metric) {

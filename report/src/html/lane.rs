@@ -52,6 +52,13 @@ impl Bar {
         self.events += other.events;
     }
 
+    /// Neighbours often overlap by a rounding error, or by less than a pixel.
+    fn collides(&self, other: &Self, slack_ns: u64) -> bool {
+        let shared_ns = self.end_ns.min(other.end_ns).saturating_sub(self.start_ns.max(other.start_ns));
+        let slack_ns = slack_ns.min(self.duration_ns().min(other.duration_ns()) / 2);
+        u64::try_from(shared_ns).is_ok_and(|shared_ns| shared_ns > slack_ns)
+    }
+
     fn holds(&self, other: &Self) -> bool {
         self.start_ns <= other.start_ns && other.end_ns <= self.end_ns
     }
@@ -119,8 +126,11 @@ impl Lane {
             let is_frame = name(outer).starts_with('$') && inside(inner) >= inside(outer) / 20 * 19;
             if outer.holds(inner) && is_frame {
                 *outer = *inner;
+                return true;
             }
-            outer.holds(inner) && outer.class != Class::Compute && name(outer) == name(inner)
+            let is_repeat =
+                outer.class == Class::Run || outer.class == Class::Host && name(outer) == name(inner);
+            outer.holds(inner) && outer.class == inner.class && is_repeat
         });
         for bar in bars.iter_mut().filter(|bar| bar.class == Class::Compute && is_control_flow(name(bar))) {
             bar.class = Class::Holder;
@@ -143,8 +153,7 @@ impl Lane {
         for mut bar in bars {
             let is_free = |row: &usize| {
                 let mut rivals = placed.iter().filter(|other| other.row == *row && other.class != Class::Run);
-                bar.class == Class::Run
-                    || rivals.all(|other| other.end_ns <= bar.start_ns || bar.end_ns <= other.start_ns)
+                bar.class == Class::Run || !rivals.any(|other| bar.collides(other, part_ns / 4))
             };
             // A sliver is not worth a row of its own.
             let in_use = placed.iter().map(|other| other.row + 1).max().unwrap_or(1);

@@ -113,7 +113,10 @@ impl<'a> HostTable<'a> {
         }
         for slow in &analysis.stragglers {
             let (lost, steps) = (cell(Some(slow.lost_ms_per_step)), analysis.grid.numbers.len());
-            let remark = format!("{}: {lost} a step, on {} of {steps} steps", slow.cause, slow.slow_steps);
+            let remark = format!(
+                "Costs {lost} a step; late on {} of {steps} steps. Cause: {}",
+                slow.slow_steps, slow.cause
+            );
             rows[slow.index].remarks.insert(0, remark);
         }
         let mut rows: Vec<_> = rows.into_iter().enumerate().collect();
