@@ -9,9 +9,9 @@ Each miss is named on stderr. The exit status is 1 if a target is missed.
 
 import argparse
 import contextlib
+import json
 import os
 import random
-import shutil
 import signal
 import statistics
 import sys
@@ -56,14 +56,16 @@ def device_ms(shape: str) -> float:
 def whole_steps_captured(bench: Bench, shape: str, run: int) -> bool:
     """Whether `--steps` succeeds, and the job's own log agrees that the window holds that many steps."""
     logdir = bench.sessions / f"{shape}-steps-{run}"
-    shutil.rmtree(logdir, ignore_errors=True)
-    bench.job.switch(healthy(shape, device_ms(shape)).plan)
-    capture = bench.job.capture(logdir, "--steps", STEPS)
-    held = len(bench.job.periods_ms(capture.session)) if capture.status == 0 else 0
-    if held >= STEPS and len(capture.json["common_steps"]) >= STEPS:
-        shutil.rmtree(logdir)
+    saved = logdir.with_suffix(".json")
+    if not saved.exists():
+        bench.job.switch(healthy(shape, device_ms(shape)).plan)
+        capture = bench.job.capture(logdir, "--steps", STEPS)
+        held = len(bench.job.periods_ms(capture.session)) if capture.status == 0 else 0
+        saved.write_text(json.dumps({"held": held, "capture": capture.json}))
+    result = json.loads(saved.read_text())
+    if result["held"] >= STEPS and len(result["capture"]["common_steps"]) >= STEPS:
         return True
-    note(f"{logdir} holds {held} steps: exit {capture.status}, {capture.stdout[:600]}")
+    note(f"{logdir} holds {result['held']} steps: {result['capture'].get('message')}")
     return False
 
 
