@@ -107,11 +107,11 @@ def report_on_many_hosts(lab: Lab) -> Iterator[Row]:
     binary, sizes = lab.binaries / "sliceprof", (MOST_HOSTS, MOST_HOSTS // 10)
     folders = [session(lab.folder / f"{n}-hosts", n, STEPS, device="tpu", compute=slow_host) for n in sizes]
     many, few = best_reports(lab, *((binary, folder) for folder in folders))
-    named = [found["hosts"] for found in many.outcome.json["findings"]]
+    named = [slow["host"] for slow in many.outcome.json["stragglers"]]
     yield Row(
         f"`report` on {MOST_HOSTS:,} made-up hosts of {STEPS} steps",
         "linear: under 15× for 10× the hosts; 150 MiB",
         f"{many.seconds:.2f} s, {many.seconds / few.seconds:.1f}×; {many.peak_mib:.0f} MiB",
         f"{sizes[1]} hosts: {few.seconds:.2f} s; {few.peak_mib:.0f} MiB",
-        many.seconds < 15 * few.seconds and many.peak_mib < 150 and named == [["w-77"]],
+        many.seconds < 15 * few.seconds and many.peak_mib < 150 and named == ["w-77"],
     )
