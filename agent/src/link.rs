@@ -24,7 +24,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(100);
 const SLOWEST_RETRY: Duration = Duration::from_secs(2);
 /// A name or rank can be held by a dead connection for as long as the coordinator takes to notice.
 const CONFLICT_PATIENCE: Duration = Duration::from_secs(45);
-/// A delivery that waits for the link goes on the moment it is back; one that backs off does not.
+/// A delivery waits this long for the link before it counts as a failed try.
 const FAILOVER_PATIENCE: Duration = Duration::from_secs(15);
 const LARGEST_ORDERS: usize = 64 << 20;
 /// As many as fit in a message. Any others are listed once these have gone.
@@ -42,6 +42,12 @@ impl Uplink {
     /// Waits for a link.
     pub async fn attached(&self) -> Option<mpsc::Sender<FromAgent>> {
         self.current.subscribe().wait_for(Option::is_some).await.ok()?.clone()
+    }
+
+    /// Waits for a link that is not there now.
+    pub async fn reattached(&self) {
+        let mut links = self.current.subscribe();
+        while links.changed().await.is_ok() && links.borrow().is_none() {}
     }
 
     /// Waits for a turn to relay. `None` if no link comes soon, or it breaks first.

@@ -73,6 +73,13 @@ impl Default for Setup {
     }
 }
 
+impl Setup {
+    /// Waiting out the usual hour costs seconds of CPU.
+    pub fn with_delivery_timeout(delivery_timeout: Duration) -> Self {
+        Self { timing: Timing { delivery_timeout, ..Timing::default() }, ..Self::default() }
+    }
+}
+
 pub struct Rig {
     pub coordinator: Coordinator,
     pub hosts: Vec<Host>,

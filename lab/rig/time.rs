@@ -30,7 +30,7 @@ pub fn elapsed() -> Duration {
     ORIGIN.get().1.elapsed()
 }
 
-/// Lets time pass, with every timer firing when it is due. A day takes seconds of CPU.
+/// Lets time pass, with every timer firing when it is due. An hour takes seconds of CPU.
 pub async fn pass(duration: Duration) {
     sleep(duration).await;
 }

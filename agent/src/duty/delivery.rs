@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use sliceprof_core::TargetResult;
 use sliceprof_core::link::{Evidence, Status};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Duty;
 use crate::spool::Spooled;
@@ -71,7 +71,8 @@ impl Duty {
                     report_problem(Some(problem));
                 }
             }
-            sleep(retry.mul_f64(rand::random_range(0.5..1.0))).await;
+            let _ =
+                timeout(retry.mul_f64(rand::random_range(0.5..1.0)), self.agent.uplink.reattached()).await;
             retry = SLOWEST_RETRY.min(retry * 2);
         }
     }

@@ -1,4 +1,4 @@
-//! One fault at a time, at the flags' default deadlines.
+//! One fault at a time, with deadlines of their real length.
 
 mod clocks;
 mod outages;

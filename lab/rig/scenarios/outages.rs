@@ -24,9 +24,9 @@ async fn a_coordinator_that_is_down_past_every_deadline_loses_no_trace() {
 #[tokio::test(start_paused = true)]
 async fn a_store_that_is_frozen_or_full_past_every_deadline_loses_no_trace() {
     for (health, outage) in
-        [(Health::Stalled, 50 * SECOND), (Health::Stalled, 2 * HOUR), (Health::Full, 2 * HOUR)]
+        [(Health::Stalled, 50 * SECOND), (Health::Stalled, 10 * MINUTE), (Health::Full, 10 * MINUTE)]
     {
-        let rig = Rig::start(Setup { relay: true, ..Setup::default() }).await;
+        let rig = Rig::start(Setup { relay: true, ..Setup::with_delivery_timeout(2 * MINUTE) }).await;
         rig.hosts[1].profiler.export_in(10 * SECOND);
         let id = rig.recording(Spec { export_timeout: Some(20 * SECOND), ..window(2 * SECOND) }).await;
 
@@ -77,7 +77,8 @@ async fn a_commit_that_lands_unanswered_makes_one_capture() {
 
 #[tokio::test(start_paused = true)]
 async fn an_undelivered_capture_outlasts_the_history_and_the_retention() {
-    let rig = Rig::start(Setup { history: 2, retention: 3 * HOUR, ..Setup::default() }).await;
+    let rig =
+        Rig::start(Setup { history: 2, retention: HOUR, ..Setup::with_delivery_timeout(2 * MINUTE) }).await;
     let id = rig.recording(window(2 * SECOND)).await;
     rig.bucket.health.set(Health::Failing);
     assert_eq!(rig.ended(&id).await.outcomes(), [Undelivered, Undelivered]);
@@ -96,7 +97,7 @@ async fn an_undelivered_capture_outlasts_the_history_and_the_retention() {
 
 #[tokio::test(start_paused = true)]
 async fn a_manifest_that_the_logdir_would_not_take_is_written_when_it_does() {
-    let rig = Rig::start(Setup::default()).await;
+    let rig = Rig::start(Setup::with_delivery_timeout(2 * MINUTE)).await;
     let id = rig.recording(window(2 * SECOND)).await;
     rig.coordinator.bucket_path.set(Health::Full);
     let session = rig.ended(&id).await.manifest.session;

@@ -41,6 +41,8 @@ pub struct Excuses {
     pub is_wiped: bool,
     pub was_steered: bool,
     pub has_stepped_a_host: bool,
+    /// Something failed besides the coordinator, its store, its clock and its caller.
+    pub has_other_faults: bool,
 }
 
 pub struct Faults<'a> {
@@ -141,6 +143,10 @@ impl<'a> Faults<'a> {
             _ => clock.step_ahead(seconds.unsigned_abs() * SECOND),
         };
         self.switch(fault).inspect(|(switch, health)| switch.set(*health));
+        self.excuses.has_other_faults |= !matches!(
+            fault,
+            Fault::KillCoordinator | Fault::Store(_) | Fault::StepCoordinatorsClock(_) | Fault::CallersLink
+        );
         match (fault, id) {
             (Fault::KillCoordinator, _) => rig.coordinator.kill(),
             (Fault::KillAgent(host), _) => rig.hosts[host].kill().await,

@@ -33,6 +33,9 @@ pub async fn check(
         let view =
             ended.map_err(|_| "promise 3: the capture does not end")?.map_err(|cause| cause.message)?;
         every_target_has_an_outcome_and_a_cause(rig, &view)?;
+        if !excuses.has_other_faults {
+            no_deadline_ran_while_the_coordinator_could_not_hear(rig, &view)?;
+        }
         first = Some(view);
     }
     rig.all_connected().await;
@@ -84,6 +87,24 @@ fn every_target_has_an_outcome_and_a_cause(rig: &Rig, view: &View) -> Kept {
         "success is reported with {:?}",
         view.outcomes()
     );
+    Ok(())
+}
+
+fn no_deadline_ran_while_the_coordinator_could_not_hear(rig: &Rig, view: &View) -> Kept {
+    let round = rig.store.records()[0].round;
+    for (host, target) in
+        rig.hosts.iter().zip(&view.manifest.targets).filter(|_| view.manifest.window.is_some())
+    {
+        let was_spooled =
+            host.profiler.sessions().iter().any(|session| session.gave_trace && session.round == round);
+        let is_captured = target.outcome == Outcome::Captured;
+        require!(
+            is_captured || !was_spooled,
+            "promise 3: {} ended {} by the coordinator's fault",
+            host.name,
+            target.outcome
+        );
+    }
     Ok(())
 }
 
