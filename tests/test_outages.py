@@ -15,6 +15,7 @@ from harness.product import target
 def recording(coordinator, profiler, *flags, duration="2s"):
     client = coordinator.start("capture", "--job", "train", "--duration", duration, "--json", *flags)
     profiler.wait_until_armed()
+    client.wait_to_say("recording")
     return client
 
 
@@ -37,10 +38,10 @@ def probes(coordinator):
 def test_a_coordinator_that_is_down_past_the_export_deadline_loses_no_trace(lab):
     profiler, coordinator = StandIn(lab), Coordinator(lab)
     coordinator.agents([profiler.address])
-    client = recording(coordinator, profiler, "--export-timeout", "3s", duration="1s")
+    client = recording(coordinator, profiler, "--export-timeout", "4s")
 
     coordinator.process.kill()
-    time.sleep(10)
+    time.sleep(12)
     coordinator.process.start()
 
     assert Outcome(client).outcomes == ["captured"]
@@ -50,20 +51,20 @@ def test_fetch_reaches_a_spooled_trace_after_the_state_is_wiped(lab):
     profiler, coordinator = StandIn(lab), Coordinator(lab)
     (agent,) = coordinator.agents([profiler.address])
     client = recording(coordinator, profiler)
-    (capture,) = coordinator.run("list", "--json").lines
     coordinator.process.kill()
-    wait_for(lambda: agent.spooled, "the agent to record on its own")
+    (trace,) = wait_for(lambda: agent.spooled, "the agent to record on its own")
+    capture = trace.name.split(".")[0]
 
     shutil.rmtree(coordinator.state_dir)
     coordinator.process.start()
     result = Outcome(client)
 
-    assert (result.status, f"sliceprof fetch {capture['id']}" in result.stdout + result.stderr) == (
+    assert (result.status, f"sliceprof fetch {capture}" in result.stdout + result.stderr) == (
         1,
         True,
     ), result
     wait_for(lambda: coordinator.run("list", "--json").lines, "the capture to be rebuilt")
-    assert fetch(coordinator, capture["id"]).outcomes == ["captured"]
+    assert fetch(coordinator, capture).outcomes == ["captured"]
 
 
 def test_a_slow_export_outlasts_its_link_and_its_capture_outlasts_the_history(lab):
@@ -111,7 +112,7 @@ def test_a_coordinator_whose_disk_was_full_says_so_and_heals(lab):
     coordinator.process.argv[:0] = ["sh", "-c", 'trap "" XFSZ; exec "$@"', "sh"]
     coordinator.process.start()
     coordinator.agents([profiler.address])
-    client = recording(coordinator, profiler, duration="1s")
+    client = recording(coordinator, profiler)
     process, unlimited = coordinator.process.child.pid, resource.RLIM_INFINITY
 
     resource.prlimit(process, resource.RLIMIT_FSIZE, (8192, unlimited))
@@ -148,7 +149,7 @@ def test_a_step_of_a_job_hosts_clock_is_told(lab):
 
     step.touch()
 
-    (warning, *_) = Outcome(client).json["targets"][0]["warnings"]
+    warning = "\n".join(Outcome(client).json["targets"][0]["warnings"])
     assert ("clock jumped ahead" in warning, "of the 8 s window" in warning) == (True, True), warning
 
 

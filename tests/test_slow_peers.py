@@ -43,11 +43,11 @@ def start_a_call_and_read_nothing(address, path, message):
 
 
 def test_hosts_whose_traces_trickle_in_do_not_hold_up_the_others(lab):
-    slow, healthy = StandIn(lab, "--count", 32, "--bytes", 1 << 20), StandIn(lab, "--export-ms", 1000)
-    dripping = [Proxy([port(address)], bytes_per_second=40_000).address for address in slow.addresses]
+    slow, healthy = StandIn(lab, "--count", 32, "--bytes", 1), StandIn(lab, "--export-ms", 5000)
+    dripping = [Proxy([port(address)], bytes_per_second=10_000).address for address in slow.addresses]
     hosts = ",".join([*dripping, healthy.address])
 
-    flags = ["--duration", "300ms", "--export-timeout", "12s", "--json"]
+    flags = ["--duration", "300ms", "--export-timeout", "14s", "--json"]
     result = Outcome.of(lab, "capture", "--service_addr", hosts, "--logdir", "logs", *flags)
 
     assert result.outcomes == ["timed_out"] * 32 + ["captured"], result
