@@ -136,6 +136,6 @@ pub async fn copy_session(source: &str, logdir: &Logdir) -> anyhow::Result<(Mani
     let files =
         manifest.captured().filter_map(|target| Some((target.file.as_ref()?, target.sha256.as_deref())));
     stream::iter(files).map(copy).buffer_unordered(FILES_AT_ONCE).try_for_each(async |_| Ok(())).await?;
-    logdir.write_manifest(manifest).await?;
+    logdir.revise_manifest(manifest).await?;
     Ok((manifest.clone(), logdir.session_path(&manifest.session)))
 }
