@@ -72,6 +72,9 @@ class Secured:
 @pytest.fixture
 def secured(lab):
     yield Secured(lab)
+    # Agents may still be emptying their spools, and no file may vanish under the search.
+    for process in lab.processes:
+        process.kill()
     written = [path for path in lab.folder.rglob("*") if path.suffix in (".out", ".err", ".json", ".redb")]
     assert not [path for path in written if b"secret-of-" in path.read_bytes()]
 
