@@ -86,9 +86,10 @@ fn device_start_warning(facts: &Facts, lag: i64, window: Duration) -> Option<Str
 }
 
 fn coverage_warning(facts: &Facts, device_lag: i64, window: Duration) -> Option<String> {
-    // The session also lasts while its tracers start and stop, when there is nothing to record.
+    // The session also lasts while slow tracers start and stop, when there is nothing to record.
     let session = facts.start.zip(facts.stop).map(|(start, stop)| stop.0.saturating_sub(start.0));
-    let span = session.filter(|span| *span > 0).unwrap_or(i64::MAX).min(nanos(window)).max(1);
+    let longest = nanos(window.saturating_add(window / 4));
+    let span = session.filter(|span| (1..=longest).contains(span)).unwrap_or(nanos(window)).max(1);
     let covered = facts
         .device_span_ns
         .map(|(_, end)| (end.saturating_sub(device_lag) as f64 / span as f64).clamp(0.0, 1.0));

@@ -41,12 +41,4 @@ impl FreezeRisk {
         let warning = self.warning().filter(|_| self == Self::Likely)?;
         Some(format!("no device recorded an event, as on a CPU, and {warning}"))
     }
-
-    /// What may have kept a server that still answers from giving its trace.
-    pub fn why_timed_out(self) -> Option<&'static str> {
-        (self == Self::Possible).then_some(
-            "if this is JAX 0.5 or 0.6 and the job no longer steps, the host tracer has frozen it: restart it, and \
-             upgrade to JAX 0.9 or start its server with sliceprof.start_server",
-        )
-    }
 }

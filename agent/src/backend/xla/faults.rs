@@ -9,6 +9,8 @@ use super::rpc::RpcError;
 use super::{ANSWER_TIMEOUT, reply};
 use crate::Fault;
 
+pub const FREEZE_HINT: &str = "if this is JAX 0.5 to 0.8 and the job no longer steps, the host tracer has frozen it; \
+                               restart it, and upgrade to JAX 0.9 or start its server with sliceprof.start_server";
 pub const GIL_HINT: &str = "a job that keeps the GIL, as in a long C call, holds up the host tracer and leaves the \
                             profiler locked until it lets go; --host-tracer-level 0 needs no GIL";
 
@@ -45,7 +47,8 @@ pub fn silent(address: &Address) -> Fault {
 pub fn busy(address: &Address) -> Fault {
     let message = format!(
         "another session holds the profiler at {address}: the job's own start_trace, XProf, another sliceprof, \
-         or a capture that timed out and still waits for the job's GIL; capture again when it ends"
+         or a capture that timed out and still waits for the job's GIL, as it does for good in a frozen JAX 0.5 \
+         to 0.8; capture again when it ends"
     );
     Fault::new(Outcome::Busy, message)
 }

@@ -12,7 +12,7 @@ use sliceprof_proto::xla::profile_options::{self, setting};
 use sliceprof_proto::xla::{ProfileOptions, ProfileRequest, TerminateRequest};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::faults::{GIL_HINT, broken};
+use super::faults::{FREEZE_HINT, GIL_HINT, broken};
 use super::handover::Handover;
 use super::rpc::{Body, Client, RpcError};
 use super::{ANSWER_TIMEOUT, BUSY_RETRY, reply, request};
@@ -91,8 +91,13 @@ impl Profiler for Server {
     }
 
     fn timeout_hint(&self, order: &Order) -> String {
-        let gil = self.adapt(&order.tracer).0.needs_gil().then_some(GIL_HINT);
-        self.freeze_risk.why_timed_out().into_iter().chain(gil).map(|hint| format!(". Or: {hint}")).collect()
+        if !self.adapt(&order.tracer).0.needs_gil() {
+            return String::new();
+        }
+        // The caller's word that the job is immune may have been wrong.
+        let may_be_frozen = self.freeze_risk == FreezeRisk::Possible || order.tracer.freeze_immune;
+        let hints = may_be_frozen.then_some(FREEZE_HINT).into_iter().chain([GIL_HINT]);
+        hints.map(|hint| format!(". Or: {hint}")).collect()
     }
 }
 
