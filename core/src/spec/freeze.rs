@@ -17,8 +17,9 @@ pub enum FreezeRisk {
     Likely,
 }
 
-const REMEDIES: &str = "upgrade to JAX 0.9, or start the server with sliceprof.start_server, or give --freeze-immune \
-                        if the job has TensorFlow installed or has taken a trace of its own";
+const REMEDIES: &str = "upgrade to JAX 0.9, or start the server with sliceprof.start_server, which makes the job \
+                        immune and tells its agent. Give --freeze-immune for such a job in a direct capture, or one \
+                        that has TensorFlow installed or has taken a trace of its own";
 
 impl FreezeRisk {
     /// What to tell the user before the window, and to keep with the trace.
