@@ -1,5 +1,6 @@
 """`sliceprof compare` fails a build for a real regression, and for nothing else."""
 
+import json
 import random
 from pathlib import Path
 
@@ -24,7 +25,8 @@ def test_a_regression_exits_4_with_the_op_and_the_host_that_moved(sliceprof, bas
     found = done.json
 
     assert (done.status, found["verdict"], found["median"]["change_percent"]) == (4, "regression", 8)
-    assert [op["name"] for op in found["ops"]] == ["psum.2", "dot.1"]
+    assert [op["name"] for op in found["ops"]] == ["dot.1", "psum.2"]
+    assert found["cause"] == "the devices compute for 8.00 ms more a step on renamed-3, most of all in dot.1"
     assert [(host["host"], host["base_host"]) for host in found["hosts"]] == [("renamed-3", "w-3")]
     assert compare(sliceprof, base, new).stdout.startswith(
         "Regression: the median step went from 100 ms to 108 ms"
@@ -76,7 +78,7 @@ def test_markdown_keeps_names_from_traces_inert(sliceprof, base, tmp_path):
 @pytest.mark.parametrize(
     ("new", "why"),
     [
-        ({"markers": False}, "0 whole steps"),
+        ({"markers": False, "steps": 1}, "0 whole steps"),
         ({"steps": 2}, "2 whole steps"),
         ({"hosts": 8}, "4 hosts"),
         ({"device": "gpu"}, "GPU"),
@@ -111,3 +113,58 @@ def test_a_corrupt_trace_keeps_a_comparison_from_passing(sliceprof, base, tmp_pa
 @pytest.mark.parametrize("limit", ["5", "0.05", "-1%", "nan%", "inf%", "fast"])
 def test_the_threshold_must_be_a_percentage(sliceprof, base, limit):
     assert sliceprof("compare", base, base, f"--max-regression={limit}").status == 2
+
+
+def logging_every_tenth(folder, first, slower=0):
+    """Every tenth step takes twice as long, and the window opens at step `first` of that cycle."""
+    return session(
+        folder, steps=25, load=lambda _, step: 100 * ((first + step) % 10 == 0), compute=lambda *_: slower
+    )
+
+
+@pytest.mark.parametrize("first", [0, 3, 9])
+def test_a_loops_rhythm_is_not_noise(sliceprof, tmp_path, first):
+    base = logging_every_tenth(tmp_path / "base", 1)
+    same = compare(sliceprof, base, logging_every_tenth(tmp_path / "same", first), "--strict", "--json")
+    slower = compare(sliceprof, base, logging_every_tenth(tmp_path / "slower", first, slower=7), "--strict")
+
+    assert (same.status, slower.status) == (0, 4)
+    assert same.json["mean"]["change_percent"] == pytest.approx(0, abs=0.1)
+
+
+def test_strict_fails_where_noise_could_hide_a_regression(sliceprof, tmp_path):
+    jitter = random.Random(2)
+    noisy = session(tmp_path / "noisy", hosts=1, load=lambda *_: jitter.uniform(0, 80))
+    lenient, strict = compare(sliceprof, noisy, noisy), compare(sliceprof, noisy, noisy, "--strict", "--json")
+
+    assert (lenient.status, strict.status, strict.json["conclusive"]) == (0, 1, False)
+    assert "could hide" in lenient.stdout and "capture more steps" in strict.stderr
+
+
+def test_an_input_regression_leads_with_the_input(sliceprof, base, tmp_path):
+    new = session(tmp_path / "new", load=lambda host, _: 40 * (host == 1))
+    found = compare(sliceprof, base, new, "--json").json
+
+    assert found["cause"] == "the devices are idle for 40.0 ms more a step on w-1, in load_batch"
+    assert [op["name"] for op in found["ops"]] == ["load_batch", "psum.2"]
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "says"),
+    [
+        # As the first release saved a loop that waits a step late, one that waits every third, and micro-steps.
+        ({"step_time_ms": 0.4}, 0, "from one marker to the next is compared instead"),
+        ({"step_time_ms": 0.4, "step_periods_ms": [0.5, 0.5, 299] * 2}, 1, "whose step was a dispatch"),
+        ({"hosts": lambda hosts: [host | {"steps": 24} for host in hosts]}, 1, "meant something else"),
+    ],
+)
+def test_a_baseline_of_the_first_release_is_compared_only_where_its_steps_are_steps(
+    sliceprof, base, tmp_path, change, status, says
+):
+    saved = json.loads(BASELINE.read_text())
+    saved |= {key: value(saved[key]) if callable(value) else value for key, value in change.items()}
+    (tmp_path / "saved.json").write_text(json.dumps(saved))
+    done = compare(sliceprof, tmp_path / "saved.json", base)
+
+    assert done.status == status
+    assert says in done.stdout + done.stderr

@@ -1,5 +1,6 @@
 //! Lines the hosts' steps up, so that like is compared with like.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use crate::Host;
@@ -47,18 +48,20 @@ pub(crate) fn align(hosts: &[Host]) -> Grid<'_> {
     let (runs, first) = (i64::from(facts(leader).pace().runs_per_step.max(1)), facts(leader).steps[0].run_id);
     let run = |step: &Step| step.run_id.wrapping_sub(first).wrapping_add(runs / 2).div_euclid(runs);
     let by_run = by(|facts| facts.pace().has_run_ids, &run).unwrap_or_default();
-    if by_run.numbers.len() * 2 >= facts(leader).steps.len() && by_run.rows.len() == usable.len() {
-        return by_run.with_numbers(hosts);
-    }
     let by_number = by(|facts| facts.numbered, &|step| step.number).unwrap_or_default();
-    let by_key = if by_run.numbers.len() > by_number.numbers.len() { by_run } else { by_number };
+    let size = |grid: &Grid| grid.rows.len() * grid.numbers.len();
+    // Where the two keys disagree, the right one is that by which steps end together.
+    let merit =
+        |grid: &Grid| (grid.rows.len(), grid.numbers.len() >= FEWEST_STEPS, Reverse(grid.misfit_ns(hosts)));
+    let by_key = if merit(&by_run) > merit(&by_number) { by_run } else { by_number };
     // Numbers that do not meet show different stretches of the job, whatever the clocks say.
-    if usable.iter().all(|host| facts(*host).numbered) {
+    if size(&by_key) * 2 >= usable.len() * facts(leader).steps.len() && by_key.rows.len() == usable.len()
+        || usable.iter().all(|host| facts(*host).numbered)
+    {
         return by_key.with_numbers(hosts);
     }
     let by_time =
         shared(usable.iter().map(|host| (*host, match_ends(&hosts[leader], &hosts[*host]))).collect());
-    let size = |grid: &Grid| grid.rows.len() * grid.numbers.len();
     if size(&by_key) >= size(&by_time) { by_key } else { Grid { by_time: true, ..by_time } }
         .with_numbers(hosts)
 }
@@ -108,6 +111,13 @@ fn match_ends<'a>(leader: &Host, host: &'a Host) -> BTreeMap<i64, &'a Step> {
 }
 
 impl Grid<'_> {
+    /// How far apart the hosts end the first step.
+    fn misfit_ns(&self, hosts: &[Host]) -> u64 {
+        let end = |row: &Row| Some(row.steps.first()?.end_ns.saturating_add(hosts[row.host].shift_ns));
+        let ends = || self.rows.iter().filter_map(end);
+        ends().max().zip(ends().min()).map_or(u64::MAX, |(last, first)| last.abs_diff(first))
+    }
+
     /// Takes the numbers from the host that knows them best. An estimate is never too low.
     fn with_numbers(mut self, hosts: &[Host]) -> Self {
         let doubt = |row: &&Row| {

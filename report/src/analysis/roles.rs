@@ -35,13 +35,19 @@ pub(super) fn infer(hosts: &[Host], grid: &Grid, stated: &[usize], step_ns: f64)
     facts.into_iter().map(role).collect()
 }
 
-/// XLA also permutes to reshard. In a pipeline the permutes are where the stages wait for each other.
+/// XLA also permutes to reshard. In a pipeline the stages are of one size, and wait for each other in the permutes.
 fn is_pipeline(hosts: &[&Facts]) -> bool {
     let collectives =
         hosts.iter().flat_map(|facts| &facts.costs).filter(|cost| cost.place() == Place::Collective);
     let waiting: f64 = collectives.map(|cost| cost.ns_per_step as f64).sum();
     let permuting: f64 = hosts.iter().map(|facts| facts.role().permute_ns_per_step as f64).sum();
-    hosts.iter().all(|facts| facts.role().stage.is_some()) && permuting >= waiting / 2.0
+    let mut sizes = HashMap::<_, usize>::new();
+    hosts.iter().for_each(|facts| *sizes.entry(facts.role().stage).or_default() += 1);
+    // A host that is alone in its stage has no peer, so that takes more evidence.
+    let least = if sizes.len() == hosts.len() { 0.5 } else { 0.15 };
+    !sizes.contains_key(&None)
+        && sizes.values().all(|size| size * sizes.len() == hosts.len())
+        && permuting >= least * waiting
 }
 
 struct Work<'a> {

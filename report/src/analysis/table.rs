@@ -162,7 +162,9 @@ impl<'a> Table<'a> {
     fn cap(&mut self) {
         let need = |row: &usize| {
             let facts = self.facts(*row);
-            let barriers = facts.costs.iter().filter(|cost| names::is_barrier(&cost.name));
+            // A loop that waits at a barrier needs that time only if it would wait for its input instead.
+            let barriers =
+                facts.costs.iter().filter(|cost| names::is_barrier(&cost.name) && !facts.pace().self_paced);
             facts.pace().host_need_ns.saturating_sub(barriers.map(|cost| cost.ns_per_step).max().unwrap_or(0))
                 as f64
         };

@@ -20,6 +20,8 @@ pub(super) struct Track<'a> {
     apart: Cover,
     barriers: Cover,
     overlaps: bool,
+    /// Whether `ops` holds whole runs, and so their ops already.
+    has_runs: bool,
     marker: Option<&'a Marker>,
     running: Option<&'a Running>,
     /// By activity.
@@ -65,6 +67,7 @@ impl<'a> Track<'a> {
             apart,
             barriers,
             overlaps: device == Device::Gpu,
+            has_runs: false,
             marker,
             running,
             costs: Vec::new(),
@@ -76,6 +79,7 @@ impl<'a> Track<'a> {
 
     /// Counts the gaps between a run's ops as the device's time. They are not the host's doing.
     pub fn add_runs(&mut self, running: &Running) {
+        self.has_runs = !running.stretches.is_empty();
         for &(start_ns, end_ns, _) in &running.stretches {
             self.ops.add(&mut self.windows, start_ns, end_ns);
         }
@@ -96,7 +100,9 @@ impl<'a> Track<'a> {
         self.has_collectives |= matches!(role, Role::Collective | Role::Barrier);
         if !matches!(role, Role::Host | Role::Barrier) {
             self.ops_until_ns = self.ops_until_ns.max(Some(end_ns));
-            self.ops.add(&mut self.windows, start_ns, end_ns);
+            if !self.has_runs {
+                self.ops.add(&mut self.windows, start_ns, end_ns);
+            }
         }
         let place = match role {
             Role::Program => return,
@@ -147,7 +153,7 @@ impl<'a> Track<'a> {
     /// The steps, with compute and wait that fit in their periods.
     pub fn steps(&self) -> impl Iterator<Item = Step> {
         self.windows.steps.iter().enumerate().map(|(index, step)| {
-            let ops = self.ops.of(index).min(step.period_ns);
+            let ops = self.ops.of(index).max(self.collectives.of(index)).min(step.period_ns);
             let (collectives, apart) = (self.collectives.of(index).min(ops), self.apart.of(index).min(ops));
             let (wait_ns, compute_ns) = if self.overlaps {
                 // Only the part of a collective that no computing hides is a wait.

@@ -60,11 +60,7 @@ pub(super) fn detect(table: &Table, late: &Late, found: &mut Found) {
     let finding = table.finding(Kind::HostBound, &[], lost_ns, table.middling(steps.iter().copied()));
     let (share, within) = (percent(finding.share), clip(&cause, 48));
     let how_long = if is_steady {
-        format!(
-            "for {} of every {} step ({share} of the time)",
-            time(lost_ns.min(table.step_ns)),
-            time(table.step_ns)
-        )
+        format!("for {} a step ({share} of the time)", time(lost_ns))
     } else {
         let longest = time(idle.iter().copied().fold(0.0, f64::max));
         format!(

@@ -55,8 +55,11 @@ pub(super) fn steps<'s>(
     let has_numbers = groups.iter().any(|group| group.mark.is_some_and(|mark| mark.number.is_some()));
     let unfinished = programs.iter().filter_map(|program| program.runs.last()).max_by_key(|run| run.end_ns);
     let unfinished = unfinished.filter(|run| run.is_cut);
-    let pending =
-        launched.as_ref().map_or(0, |launches| launches.pending) + usize::from(unfinished.is_some());
+    let last_op_ns = survey.ops.0.map_or(i64::MAX, |(_, until)| until);
+    let unanswered =
+        survey.launches.values().any(|of| of.marks.last().is_some_and(|last| last.start_ns > last_op_ns));
+    let pending = launched.as_ref().map_or(0, |launches| launches.pending)
+        + usize::from(unfinished.is_some() || unanswered);
     let mut pace = Pace {
         program: main.name.clone(),
         runs_per_step: size as u32,
