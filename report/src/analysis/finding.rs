@@ -31,6 +31,8 @@ pub(crate) struct Finding {
     pub summary: String,
     /// The number of a step that shows it.
     pub step: Option<i64>,
+    /// How long a pause lasts, or a hang has lasted.
+    pub duration_ms: Option<f64>,
     /// A few words that name it beside another finding.
     #[serde(skip)]
     pub title: String,

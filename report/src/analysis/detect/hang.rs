@@ -3,7 +3,7 @@
 use crate::analysis::{Finding, Host, Job, Kind, evidence};
 use crate::rhythm::Pace;
 use crate::summary::StepSource;
-use crate::words::{some_of, time};
+use crate::words::{milliseconds, some_of, time};
 
 /// A silence is a hang once it passes one of these, in steps and in nanoseconds. A shorter one may be a pause.
 const SILENCES: [(f64, f64); 2] = [(5.0, 2.4e9), (20.0, 1.2e9)];
@@ -52,6 +52,7 @@ pub(super) fn detect(hosts: &[Host], job: &Job, pace: &Pace) -> Option<Finding> 
         ),
         title: "the job hangs".into(),
         step,
+        duration_ms: Some(milliseconds(silence_ns)),
         ..Finding::against(Kind::Hang, hosts, first, 1.0, step_ns)
     })
 }

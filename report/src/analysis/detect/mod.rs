@@ -63,6 +63,7 @@ impl Finding {
             advice: String::new(),
             summary: String::new(),
             step: None,
+            duration_ms: None,
             title: String::new(),
             indexes,
             column: None,

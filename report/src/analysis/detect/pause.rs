@@ -5,7 +5,7 @@ use super::{Found, slow_host};
 use crate::analysis::cause::Side;
 use crate::analysis::table::Table;
 use crate::analysis::{Finding, Kind};
-use crate::words::{clip, percent, time};
+use crate::words::{clip, milliseconds, percent, time};
 
 pub(super) fn describe(table: &Table, paused: &[LateHost], found: &mut Found) {
     let slow: std::collections::HashSet<_> = found.stragglers.iter().map(|known| known.index).collect();
@@ -61,6 +61,7 @@ pub(super) fn describe(table: &Table, paused: &[LateHost], found: &mut Found) {
             clip(&worst.cause.name(), 48)
         ),
         title: format!("{who} pauses for {length}"),
+        duration_ms: Some(milliseconds(lost[longest])),
         ..finding
     });
 }

@@ -8,7 +8,7 @@ use crate::analysis::cause::{Side, Suspect, UNANNOTATED, likeliest, sample};
 use crate::analysis::table::Table;
 use crate::analysis::{Finding, Kind};
 use crate::statistics::median;
-use crate::words::{clip, percent, time};
+use crate::words::{clip, milliseconds, percent, time};
 
 /// The host that a step waited for, beyond those that a finding names already.
 struct Turn {
@@ -62,6 +62,7 @@ pub(super) fn detect(table: &Table, late: &Late, is_uneven: bool, is_noisy: &mut
         title: "hosts take turns to be late".into(),
         cause,
         advice: advice.into(),
+        duration_ms: Some(milliseconds(length)),
         ..finding
     })
 }

@@ -10,14 +10,18 @@ mod launches;
 mod loops;
 mod marked;
 mod of_runs;
+#[cfg(test)]
+mod tests;
 
 use super::survey::{Program, Survey};
 use super::{Marker, Pace, Step, StepSource, names};
 use crate::statistics::{mean, median};
 
 const MOST_OTHER_LOOPS: usize = 8;
-/// A shorter trace that shows only an evaluation or micro-steps has probably missed the job's own steps.
-const TELLING_TRACE_NS: u64 = 4_000_000_000;
+/// A marker is recorded only whole. So a short trace may show the runs within a step and nothing of the step.
+/// These are how long it must be without a marker, and with a loop whose name sounds like a part or an aside.
+const UNMARKED_TRACE_NS: u64 = 1_500_000_000;
+const DOUBTFUL_TRACE_NS: u64 = 4_000_000_000;
 
 /// The loop of a trace that is analysed.
 #[derive(Default)]
@@ -65,12 +69,21 @@ impl<'s> Loop<'s> {
         found
     }
 
+    fn may_miss_the_step(&self) -> bool {
+        let marker = self.marker.as_ref().map(|marker| &marker.name).filter(|name| !name.is_empty());
+        let name = marker.unwrap_or(&self.pace.program);
+        let is_part = names::is_microstep(name) || marker.is_none() && names::has_word(name, &["grad"]);
+        let least_ns = match marker {
+            _ if names::is_evaluation(name) || is_part && self.pace.runs_per_step < 2 => DOUBTFUL_TRACE_NS,
+            None => UNMARKED_TRACE_NS,
+            Some(_) => 0,
+        };
+        (1..least_ns).contains(&self.pace.recorded_ns)
+    }
+
     /// The step time to size a window by.
     pub fn period_ns(&self) -> u64 {
-        let name = self.marker.as_ref().map(|marker| &marker.name).filter(|name| !name.is_empty());
-        let name = name.unwrap_or(&self.pace.program);
-        let is_aside = names::is_evaluation(name) || names::is_microstep(name) && self.pace.runs_per_step < 2;
-        if is_aside && (1..TELLING_TRACE_NS).contains(&self.pace.recorded_ns) {
+        if self.may_miss_the_step() {
             return 0;
         }
         let periods =
