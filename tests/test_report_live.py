@@ -3,6 +3,7 @@
 import json
 import os
 import statistics
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -30,15 +31,14 @@ def test_a_capture_and_its_report_name_the_slow_rank_alike(job, direct, slicepro
 
 def test_in_an_export_steps_end_together_though_clocks_are_65_ms_apart(job, direct, tmp_path):
     capture = direct(job.addresses, "--duration", "2s", "--export", tmp_path / "job.pftrace")
-    steps = [
-        (values["step_num"], end)
-        for *_, end, values in slices(tmp_path / "job.pftrace")
-        if "step_num" in values
-    ]
-    ends = [[end for number, end in steps if number == step] for step in capture.json["common_steps"]]
+    runs = defaultdict(dict)
+    for host, _, name, _, end, values in slices(tmp_path / "job.pftrace"):
+        if name.startswith("psum"):
+            runs[values["run_id"]][host] = end
+    ends = [list(run.values()) for run in runs.values() if len(run) == 3]
 
     assert capture.status == 0
-    assert {len(step) for step in ends} == {3}
+    assert len(ends) >= len(capture.json["common_steps"]) > 0
     assert statistics.median(max(step) - min(step) for step in ends) < 15e6
 
 

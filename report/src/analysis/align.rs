@@ -96,18 +96,23 @@ fn held_by(keyed: &Keyed, hosts: usize) -> Vec<i64> {
     holders.into_iter().filter(|(_, count)| *count >= hosts).map(|(key, _)| key).collect()
 }
 
-/// A step's last collective ends at the same moment on every host, so steps end together.
+/// A step's last collective ends at the same moment on every host, so steps end together. In a pipeline, or
+/// with wrong clocks, they end a steady offset apart.
 fn match_ends<'a>(leader: &Host, host: &'a Host) -> BTreeMap<i64, &'a Step> {
     let end = |host: &Host, step: &Step| step.end_ns.saturating_add(host.shift_ns);
-    let steps = &host.summary.facts.steps;
-    let nearest = |(place, lead): (i64, &Step)| {
-        let at = end(leader, lead);
+    let (leads, steps) = (&leader.summary.facts.steps, &host.summary.facts.steps);
+    let nearest = |lead: &Step, offset_ns: i64| {
+        let at = end(leader, lead).saturating_add(offset_ns);
         let after = steps.partition_point(|step| end(host, step) < at);
         let around = steps.iter().skip(after.saturating_sub(1)).take(2);
         let step = around.min_by_key(|step| end(host, step).abs_diff(at))?;
-        (end(host, step).abs_diff(at) <= lead.period_ns.min(step.period_ns) / 2).then_some((place, step))
+        (end(host, step).abs_diff(at) <= lead.period_ns.min(step.period_ns) / 2).then_some(step)
     };
-    (0..).zip(&leader.summary.facts.steps).filter_map(nearest).collect()
+    let offset = |lead: &Step| Some(end(host, nearest(lead, 0)?).saturating_sub(end(leader, lead)));
+    let mut offsets: Vec<_> = leads.iter().filter_map(offset).collect();
+    offsets.sort_unstable();
+    let offset_ns = offsets.get(offsets.len() / 2).copied().unwrap_or(0);
+    (0..).zip(leads).filter_map(|(place, lead)| Some((place, nearest(lead, offset_ns)?))).collect()
 }
 
 impl Grid<'_> {

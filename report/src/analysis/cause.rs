@@ -88,7 +88,12 @@ impl<'a> Usual<'a> {
         let side =
             if mean(steps.iter().filter_map(computing)) > Some(0.5) { Side::Device } else { Side::Host };
         let suspects = table.facts(row).costs.iter().map(|cost| self.suspect(cost, side));
-        Cause { side, event: likeliest(suspects, side, lost_ns) }
+        let mut event = likeliest(suspects, side, lost_ns);
+        // An event's time is a mean, which a few long steps can lift above the typical step.
+        if let Some(event) = event.as_mut().filter(|_| steps.len() == table.steps().len()) {
+            event.own_ns = event.own_ns.min(table.step_ns);
+        }
+        Cause { side, event }
     }
 
     /// A host event costs the job time only while the devices are idle.

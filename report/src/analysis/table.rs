@@ -11,7 +11,7 @@ use crate::statistics::median;
 use crate::summary::{Facts, Step, is_long, names};
 
 /// A smaller share of a step is not worth naming a host for, however sure it is.
-pub(super) const FLOOR: f64 = 0.06;
+pub(super) const FLOOR: f64 = 0.04;
 
 /// Its steps are the grid's, less those in which another loop ran.
 pub(super) struct Table<'a> {

@@ -119,7 +119,7 @@ fn measure(
         }
         scanner.plane(trace, plane, &mut |line, span| track.add(line.id, span))?;
         totals.add_device(&track, id, &scanner.activities);
-        totals.add_costs(&track, &scanner.activities, None);
+        totals.add_costs(&track, &scanner.activities, &[]);
     }
 
     let running = main.main.map(|(device, _)| Running::of(&survey.devices[device].programs));
@@ -137,8 +137,10 @@ fn measure(
         totals.add_device(&track, id, &scanner.activities);
     }
     totals.add_barriers(&track);
-    let marker = main.marker.as_ref().map(|marker| marker.name.as_str());
-    totals.add_costs(&track, &scanner.activities, marker);
+    // A marker of every step, or of its parts, says nothing of what is done in it.
+    let frequent = survey.markers.iter().filter(|(_, of)| of.marks.len() * 2 >= main.steps.len());
+    let markers = frequent.map(|(name, _)| name).chain(main.marker.iter().map(|marker| &marker.name));
+    totals.add_costs(&track, &scanner.activities, &markers.map(String::as_str).take(64).collect::<Vec<_>>());
     Ok(totals)
 }
 

@@ -81,12 +81,12 @@ impl Totals {
         }
     }
 
-    pub fn add_costs(&mut self, track: &Track, activities: &[Op], marker: Option<&str>) {
+    pub fn add_costs(&mut self, track: &Track, activities: &[Op], markers: &[&str]) {
         self.collective_ns = self.collective_ns.max(track.has_collectives.then(|| track.collective_ns()));
         let steps = self.counted_steps();
         let mut by_name = BTreeMap::<_, [u64; 3]>::new();
         for (tally, activity) in track.costs.iter().zip(activities) {
-            let is_marker = marker == Some(names::step_name(&activity.name));
+            let is_marker = markers.contains(&names::step_name(&activity.name));
             for (place, _) in MOST_COSTS {
                 let ns = tally.ns[place as usize];
                 if ns[0] >= steps && !is_marker {

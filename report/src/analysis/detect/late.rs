@@ -8,6 +8,8 @@ use crate::statistics::{binomial_tail, median, median_error, quantile, spread};
 
 /// The chance that each test has of naming some host of a healthy job.
 const FALSE_ALARMS: f64 = 0.001;
+/// In place of [`FLOOR`], where steps vary.
+const NOISY_FLOOR: f64 = 0.07;
 const FEWEST_SLOW_STEPS: usize = 3;
 /// A pause of this length is worth a finding in however long a window.
 const LONG_PAUSE_NS: f64 = 500e6;
@@ -95,9 +97,10 @@ fn steady(table: &Table) -> (Vec<Suspect>, bool) {
 
     let mut slow = Vec::new();
     for (row, (excess, &centre)) in excess_ns.iter().zip(&centres).enumerate() {
-        if centre >= FLOOR * table.step_ns
-            && centre > sigmas * median_error(pooled.max(spread(excess)), steps)
-        {
+        let noise = pooled.max(spread(excess));
+        // Hosts that jitter also differ a little for good, by who shares a core or who logs.
+        let least = (10.0 * noise).clamp(FLOOR * table.step_ns, NOISY_FLOOR * table.step_ns);
+        if centre >= least && centre > sigmas * median_error(noise, steps) {
             let late: Vec<_> = table.steps().filter(|step| excess[*step] > centre / 2.0).collect();
             // A host that is slow on most steps but at ease on the others costs less than its median.
             let at_ease = excess.iter().filter(|excess| excess.abs() < centre / 4.0).count();
@@ -124,7 +127,7 @@ fn intermittent(table: &Table, steady: &[Suspect]) -> Vec<Suspect> {
     // Only peers have the same chance of a bad step.
     for rows in table.members() {
         let rows: Vec<_> = rows.into_iter().filter(|row| !is_steady[*row]).collect();
-        for size in (0..SIZES).map(|power| 1.5 * floor * 2_f64.powi(power)) {
+        for size in (1..=SIZES).map(|power| floor * 2_f64.powi(power)) {
             let mut counts: Vec<_> = rows.iter().map(|&row| (over(row, size).count(), row)).collect();
             counts.sort_unstable_by(|a, b| b.cmp(a));
             let mut theirs: usize = counts.iter().map(|(count, _)| count).sum();
@@ -147,9 +150,7 @@ fn intermittent(table: &Table, steady: &[Suspect]) -> Vec<Suspect> {
                 table.per_step(|step| Some(excess(row, step)).filter(|ns| *ns > size).unwrap_or(0.0))
             };
             let usual = median(counts[named..].iter().take(64).map(|&(_, row)| total(row))).unwrap_or(0.0);
-            for &(_, row) in
-                counts[..named].iter().filter(|(_, row)| total(*row) - usual >= floor * 2.0 / 3.0)
-            {
+            for &(_, row) in counts[..named].iter().filter(|(_, row)| total(*row) - usual >= floor) {
                 found[row].get_or_insert_with(|| (row, total(row) - usual, over(row, size).collect()));
             }
         }

@@ -41,7 +41,7 @@ fn between_groups(table: &Table) -> Option<Finding> {
         lost.entry(group.op).or_insert(group.own_ns - group.usual_ns);
     }
     let lost_ns = lost.values().sum::<f64>().min(table.step_ns);
-    let worst = slow.first().filter(|_| table.share(lost_ns) >= FLOOR)?;
+    let worst = slow.first().filter(|_| table.share(lost_ns) >= 1.5 * FLOOR)?;
 
     let mut suspects = worst.rows.clone();
     for group in &slow {

@@ -34,7 +34,7 @@ pub(super) fn detect(table: &Table, late: &Late, notes: &mut Vec<String>) -> Opt
     };
     let is_paused = |step: &usize| late.paused.iter().any(|host| host.steps.contains(step));
     let lost_ns = mean(table.steps().filter(|step| !is_paused(step)).map(gain))?;
-    if table.share(lost_ns) < FLOOR {
+    if table.share(lost_ns) < 1.5 * FLOOR {
         return None;
     }
 

@@ -52,7 +52,10 @@ fn likeliest(programs: &[Program]) -> Option<&Program> {
     prefer(&mut candidates, |program| !names::is_evaluation(&program.name));
     let longest = candidates.iter().map(|program| time_in_loop(program)).fold(0.0, f64::max);
     prefer(&mut candidates, |program| time_in_loop(program) >= 0.6 * longest);
-    candidates.into_iter().max_by(|a, b| a.compute_ns().total_cmp(&b.compute_ns()))
+    // Of two that are about as large, as in a GAN, every host must take the same.
+    let largest = candidates.iter().map(|program| program.compute_ns()).fold(0.0, f64::max);
+    prefer(&mut candidates, |program| program.compute_ns() >= 0.7 * largest);
+    candidates.into_iter().min_by_key(|program| (&program.name, program.id))
 }
 
 /// The time for which a program comes round at its usual pace.
