@@ -168,7 +168,9 @@ impl<'a> Table<'a> {
             facts.pace().host_need_ns.saturating_sub(barriers.map(|cost| cost.ns_per_step).max().unwrap_or(0))
                 as f64
         };
-        let need = median(self.peers.iter().flatten().map(need)).unwrap_or(0.0);
+        let mut needs: Vec<_> = self.peers.iter().flatten().map(need).collect();
+        needs.sort_by(f64::total_cmp);
+        let need = needs.get(needs.len() / 2).copied().unwrap_or(0.0);
         for (row, excess) in self.grid.rows.iter().zip(&mut self.excess_ns) {
             for (step, excess) in self.columns.iter().map(|column| row.steps[*column]).zip(excess) {
                 let period = step.period_ns as f64;

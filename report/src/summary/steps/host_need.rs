@@ -59,9 +59,15 @@ pub(super) fn estimate(
             .is_some_and(|fetch| fetch > before && Some(fetch) < latest(&ends, launch))
     });
     // A loop that results wake inherits their jitter. One with its own pace does not.
+    let leeway = match (starved, goes_on) {
+        (true, _) => 3.0,
+        (false, true) => 1.5,
+        (false, false) => 0.4,
+    };
     let steadier =
-        intervals.len() > 3 && spread(&intervals) < spread(&since_results) * if goes_on { 1.5 } else { 0.4 };
-    pace.self_paced = since_result > period / 20.0 && (starved || steadier);
+        if intervals.len() > 3 { spread(&intervals) < leeway * spread(&since_results) } else { starved };
+    pace.self_paced =
+        steadier && since_result > if starved { HANDOVER_NS as f64 / 2.0 } else { period / 20.0 };
 
     let all_puts: Vec<_> = survey.puts.iter().map(|(at_ns, _)| *at_ns).collect();
     let leads = pairs().map(|(before, launch)| {

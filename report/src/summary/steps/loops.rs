@@ -15,7 +15,7 @@ pub(super) fn main_program<'s>(survey: &'s Survey, name: Option<&str>) -> Option
         survey.devices.iter().max_by(|a, b| compute(&a.programs).total_cmp(&compute(&b.programs)))?;
     let main = match name {
         Some(name) => named(survey, &busiest.programs, name),
-        None => likeliest(&busiest.programs),
+        None => likeliest(survey, &busiest.programs),
     }?;
     // A tracer that started late on one device cuts the first steps on all.
     twins(survey, main).max_by_key(|(_, twin)| twin.runs[0].start_ns)
@@ -24,28 +24,31 @@ pub(super) fn main_program<'s>(survey: &'s Survey, name: Option<&str>) -> Option
 /// The same program on each device that runs it again and again.
 pub(super) fn twins<'s>(survey: &'s Survey, main: &Program) -> impl Iterator<Item = (usize, &'s Program)> {
     survey.devices.iter().enumerate().filter_map(|(index, device)| {
-        let alike = device.programs.iter().filter(|program| program.name == main.name && repeats(program));
+        let alike =
+            device.programs.iter().filter(|program| program.name == main.name && repeats(survey, program));
         Some((index, alike.max_by_key(|program| program.id == main.id)?))
     })
 }
 
-fn repeats(program: &Program) -> bool {
-    program.runs.iter().skip(1).any(|run| !run.is_cut)
+/// Whether the trace holds a whole step of it.
+fn repeats(survey: &Survey, program: &Program) -> bool {
+    program.runs.iter().skip(usize::from(survey.drained_ns.is_none())).any(|run| !run.is_cut)
 }
 
 /// Small programs run as often as the main one, and an evaluation may be as large. So the main program is
 /// the largest of those that keep running for most of the time.
-fn likeliest(programs: &[Program]) -> Option<&Program> {
+fn likeliest<'s>(survey: &Survey, programs: &'s [Program]) -> Option<&'s Program> {
     let is_sync = |program: &Program| names::is_sync(&names::function(&program.name));
     let largest =
         programs.iter().filter(|program| !is_sync(program)).map(Program::compute_ns).fold(0.0, f64::max);
     let mut candidates: Vec<_> = programs
         .iter()
-        .filter(|program| repeats(program) && program.compute_ns() >= largest / 10.0)
+        .filter(|program| repeats(survey, program) && program.compute_ns() >= largest / 10.0)
         .collect();
     prefer(&mut candidates, |program| !is_sync(program));
     // Training beside a long evaluation may be small, and is still what the job is for.
-    let is_training = |program: &&Program| repeats(program) && names::has_word(&program.name, &["train"]);
+    let is_training =
+        |program: &&Program| repeats(survey, program) && names::has_word(&program.name, &["train"]);
     if candidates.iter().all(|program| names::is_evaluation(&program.name)) {
         candidates.extend(programs.iter().filter(is_training));
     }
@@ -84,7 +87,8 @@ fn named<'s>(survey: &Survey, programs: &'s [Program], name: &str) -> Option<&'s
         }
         None => f64::from(names::function(&program.name) == names::function(name)),
     };
-    let weighed = programs.iter().filter(|program| repeats(program)).map(|program| (share(program), program));
+    let weighed =
+        programs.iter().filter(|program| repeats(survey, program)).map(|program| (share(program), program));
     let weight = |(share, program): &(f64, &Program)| share * program.compute_ns();
     weighed
         .filter(|(share, _)| *share > 0.0)

@@ -33,7 +33,13 @@ pub(super) fn steps<'s>(
         None => groups::without_markers(&runs, programs),
     };
     groups.pop_if(|last| last.runs.len() < size || runs[last.runs.end - 1].is_cut);
-    let mut steps = between(&groups, &runs, size);
+    // Where a marker holds its wait, a step is not over until its marker is.
+    if let [.., Group { runs: before, mark: Some(mark) }, Group { mark: None, .. }] = &groups[..]
+        && mark.end_ns >= runs[before.end - 1].end_ns
+    {
+        groups.pop();
+    }
+    let mut steps = between(&groups, &runs, size, survey.drained_ns);
     let period = median(steps.iter().map(|step| step.period_ns as f64)).unwrap_or(0.0) as i64;
 
     // A buffer that filled on one device cuts the last steps on all.
@@ -136,7 +142,7 @@ fn set_aside(
 }
 
 /// A step from the end of each group to the end of the next.
-fn between(groups: &[Group], runs: &[Run], size: usize) -> Vec<Step> {
+fn between(groups: &[Group], runs: &[Run], size: usize, drained_ns: Option<i64>) -> Vec<Step> {
     let numbers = groups::numbers(&groups.iter().map(|group| group.mark?.number).collect::<Vec<_>>());
     let last = |group: &Group| runs[group.runs.end - 1];
     let step = |index: usize, begin_ns| {
@@ -146,18 +152,25 @@ fn between(groups: &[Group], runs: &[Run], size: usize) -> Vec<Step> {
     let mut steps: Vec<_> =
         (1..groups.len()).map(|index| step(index, last(&groups[index - 1]).end_ns)).collect();
 
-    // Nothing ends before the first group. Its marker shows where it begins, if markers begin as steps end.
-    let gaps = groups
-        .windows(2)
-        .filter_map(|pair| Some(pair[1].mark?.start_ns.saturating_sub(last(&pair[0]).end_ns)));
-    if let Some(gap) = median(gaps.map(|gap| gap as f64))
-        && let Some(period) = median(steps.iter().map(|step| step.period_ns as f64))
-        && let Some(Group { runs: first, mark: Some(mark) }) = groups.first()
-        && gap.abs() < period / 50.0
-        && first.len() >= size
-        && !runs[first.start].is_cut
-    {
-        steps.insert(0, step(0, mark.start_ns.saturating_sub(gap as i64)));
+    // Nothing ends before the first group. It is a whole step only if the trace shows where the loop began it.
+    let Some(first) =
+        groups.first().filter(|first| first.runs.len() >= size && !runs[first.runs.start].is_cut)
+    else {
+        return steps;
+    };
+    let by_marker = || {
+        let (mark, period) = first.mark.zip(median(steps.iter().map(|step| step.period_ns as f64)))?;
+        let gap = |pair: &[Group]| Some(pair[1].mark?.start_ns.saturating_sub(last(&pair[0]).end_ns) as f64);
+        let gap = median(groups.windows(2).filter_map(gap)).filter(|gap| *gap < period / 50.0)?;
+        if gap > -period / 50.0 {
+            return Some(mark.start_ns.saturating_sub(gap as i64));
+        }
+        // The loop runs ahead, but nothing was queued if this run began before its marker ended, or nearly.
+        let is_prompt = runs[first.runs.start].start_ns.saturating_sub(mark.end_ns) as f64 <= period / 50.0;
+        is_prompt.then_some(mark.start_ns)
+    };
+    if let Some(begin_ns) = drained_ns.or_else(by_marker) {
+        steps.insert(0, step(0, begin_ns));
     }
     steps
 }

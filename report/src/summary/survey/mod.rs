@@ -59,6 +59,8 @@ pub(super) struct Survey {
     /// When there were ops, and when there were ops, markers or launches.
     pub ops: Extent,
     pub activity: Extent,
+    /// When the Python package began the trace. It lets the devices finish first, and again before it stops.
+    pub drained_ns: Option<i64>,
     /// From this time on, some events were not kept.
     pub overflow_ns: Option<i64>,
 }
@@ -97,6 +99,12 @@ impl Survey {
             outermost(&mut device.steps);
             device.programs.iter_mut().for_each(|program| program.runs.retain(|run| run.end_ns <= limit));
             device.programs = runs::tidy(std::mem::take(&mut device.programs));
+            let runs = device.programs.iter_mut().flat_map(|program| &mut program.runs);
+            // A TPU's runs are told to be cut by their length, which the first one's wait for its peers upsets.
+            let was_idle =
+                survey.drained_ns.zip(survey.ops.0).is_some_and(|(drained, (from, _))| drained < from);
+            runs.filter(|run| was_idle && run.id.is_some() && run.ops == 0)
+                .for_each(|run| run.is_cut = false);
         }
         survey.fetches.sort_unstable();
         survey.puts.sort_unstable();

@@ -27,6 +27,7 @@ enum Sort {
     Enqueue,
     Fetch,
     Put,
+    Drained,
     /// Most events are of such kinds, and are never decoded.
     Irrelevant,
 }
@@ -145,6 +146,7 @@ impl Reader<'_> {
                 }
                 return;
             }
+            Sort::Drained => return survey.drained_ns = Some(end_ns),
             Sort::Fetch if survey.fetches.len() < MOST_KEPT => return survey.fetches.push(end_ns),
             Sort::Put if survey.puts.len() < MOST_KEPT => return survey.puts.push((end_ns, line_id)),
             _ => return,
@@ -182,6 +184,7 @@ impl Kind {
     fn new(name: &str) -> Self {
         let (name, sort) = match names::launched(name) {
             Some(function) => (function, Sort::Launch),
+            None if name == "sliceprof.Profiler" => (String::new(), Sort::Drained),
             None if names::is_fetch(name) => (String::new(), Sort::Fetch),
             None if names::is_device_put(name) => (String::new(), Sort::Put),
             // A name that starts with a dollar sign is a Python frame.
