@@ -7,7 +7,7 @@ use rand::RngExt;
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use sliceprof_core::Spec;
-use sliceprof_core::capture::Phase;
+use sliceprof_core::capture::{Phase, Record};
 use sliceprof_core::spec::Length;
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
@@ -43,6 +43,10 @@ pub struct Excuses {
     pub has_stepped_a_host: bool,
     /// Something failed besides the coordinator, its store, its clock and its caller.
     pub has_other_faults: bool,
+}
+
+fn needs_its_spools(record: &Record) -> bool {
+    record.phase < Phase::Done || record.rebuilt
 }
 
 pub struct Faults<'a> {
@@ -164,12 +168,12 @@ impl<'a> Faults<'a> {
                 }
             }
             // With no record left, the checks could not tell a probe's trace from a window's.
-            (Fault::WipeState, Some(_)) if !self.has_probes => {
-                if rig.store.records().iter().all(|record| record.phase < Phase::Done || record.rebuilt) {
-                    self.excuses.is_wiped = true;
-                    rig.coordinator.kill();
-                    rig.store.wipe();
-                }
+            (Fault::WipeState, Some(_))
+                if !self.has_probes && rig.store.records().iter().all(needs_its_spools) =>
+            {
+                self.excuses.is_wiped = true;
+                rig.coordinator.kill();
+                rig.store.wipe();
             }
             (Fault::Stop, Some(id)) => {
                 self.excuses.was_steered = true;

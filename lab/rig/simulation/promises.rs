@@ -57,8 +57,8 @@ pub async fn check(
     each_attempt_is_recorded_at_most_once(rig, spec, records.first())?;
     fetch_returns_every_trace_that_was_spooled(rig, records.first(), excuses).await?;
     if let Some(record) = records.first().filter(|record| !record.rebuilt) {
-        // A trace that lands after the end is found within a quarter of an hour.
-        if the_session_is_what_its_manifest_says(rig, record).await.is_err() {
+        // Within a quarter of an hour a late trace is found, and a manifest that seemed to fail is written.
+        if record.lacks_manifest() || the_session_is_what_its_manifest_says(rig, record).await.is_err() {
             skip(HOUR).await;
             pass(MINUTE).await;
         }
