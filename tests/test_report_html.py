@@ -223,7 +223,7 @@ def test_one_slow_host_stands_out_among_2304_in_a_page_of_bounded_size(show, tmp
 
 
 def test_names_from_traces_stay_text(show, tmp_path):
-    name, event = '<!--<script>"&{}', '</script>"><img src=x onerror=f()>'
+    name, event = '<!--<script>"&é{}', '</script>"><img src=x onerror=f()>'
     page = show(session(tmp_path / "<u>", name=name, event=event, load=lambda host, _: 30 * (host == 1)))
 
     assert name.format(1) in page.inner_text("h1") and event in page.inner_text("h1")

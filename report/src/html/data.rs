@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
+use std::{fmt, io};
 
 use serde::Serialize;
 
@@ -19,7 +20,7 @@ const MAX_NAME_BYTES: usize = 1 << 20;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Data<'a> {
+pub(super) struct Data<'a> {
     /// Each step's number, which addresses it. A number that repeats has a suffix.
     steps: Vec<String>,
     all_steps: usize,
@@ -76,12 +77,12 @@ struct LaneData {
     bars: Vec<(u8, u8, u32, i64, u64, u64)>,
 }
 
-pub(super) fn json(
-    recording: &Recording,
-    analysis: &Analysis,
+pub(super) fn collect<'a>(
+    recording: &'a Recording,
+    analysis: &'a Analysis,
     plan: &Plan,
     mut timelines: Timelines,
-) -> serde_json::Result<String> {
+) -> Data<'a> {
     let grid = &analysis.grid;
     let place = |column: usize| plan.columns.binary_search(&column).ok();
     let rows: HashMap<_, _> = grid.rows.iter().zip(0..).map(|(row, index)| (row.host, index)).collect();
@@ -151,7 +152,7 @@ pub(super) fn json(
         let times = seen.entry(number).and_modify(|times| *times += 1).or_insert(1);
         if *times == 1 { number.to_string() } else { format!("{number} ({times})") }
     };
-    let data = Data {
+    Data {
         steps: plan.columns.iter().map(label).collect(),
         all_steps: grid.numbers.len(),
         has_lateness: !analysis.excess_ns.is_empty(),
@@ -161,8 +162,29 @@ pub(super) fn json(
         hosts,
         names: names.list,
         positions: POSITIONS,
-    };
-    Ok(serde_json::to_string(&data)?.replace('<', "\\u003c"))
+    }
+}
+
+/// As JSON with no `<` in it, so that no name can close the element that holds it.
+impl fmt::Display for Data<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        serde_json::to_writer(ScriptText(out), self).map_err(|_| fmt::Error)
+    }
+}
+
+struct ScriptText<'a, 'b>(&'a mut fmt::Formatter<'b>);
+
+impl io::Write for ScriptText<'_, '_> {
+    /// `serde_json` never splits a character between writes.
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let text = str::from_utf8(bytes).map_err(io::Error::other)?;
+        self.0.write_str(&text.replace('<', "\\u003c")).map_err(io::Error::other)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Rounded to the three figures that the page shows.

@@ -164,6 +164,7 @@ impl Lane {
             }
         }
         placed.sort_by_key(|bar| (bar.class != Class::Run, bar.start_ns));
+        placed.shrink_to_fit();
         placed
     }
 }

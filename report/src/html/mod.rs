@@ -38,8 +38,7 @@ struct Page<'a> {
     has_steps: bool,
     table: HostTable<'a>,
     ops: Vec<(&'a TopOp, Part)>,
-    /// JSON with no `<` in it, so that no name can close the element that holds it.
-    data: String,
+    data: data::Data<'a>,
 }
 
 struct FindingItem<'a> {
@@ -75,7 +74,7 @@ impl Recording {
             has_steps: !plan.columns.is_empty(),
             table: HostTable::new(report, analysis),
             ops: top_ops.iter().map(|top| (top, op(top))).collect(),
-            data: data::json(self, analysis, &plan, timelines)?,
+            data: data::collect(self, analysis, &plan, timelines),
         };
         let mut out = BufWriter::new(out);
         page.write_into(&mut out)?;
