@@ -27,8 +27,8 @@ pub(crate) struct Row<'a> {
     pub steps: Vec<&'a Step>,
 }
 
-/// Each host's steps, by a key that is the same for the same step.
-type Keyed<'a> = Vec<(usize, BTreeMap<i64, &'a Step>)>;
+/// A host's steps, each with a key that is the same for the same step on every host.
+type Keys<'k, 'a> = &'k dyn Fn(usize) -> BTreeMap<i64, &'a Step>;
 
 pub(crate) fn align(hosts: &[Host]) -> Grid<'_> {
     let facts = |host: usize| &hosts[host].summary.facts;
@@ -41,8 +41,8 @@ pub(crate) fn align(hosts: &[Host]) -> Grid<'_> {
     };
 
     let by = |applies: fn(&Facts) -> bool, key: &dyn Fn(&Step) -> i64| {
-        let keyed = |host: &usize| (*host, facts(*host).steps.iter().map(|step| (key(step), step)).collect());
-        usable.iter().all(|host| applies(facts(*host))).then(|| shared(usable.iter().map(keyed).collect()))
+        let keyed = |host: usize| facts(host).steps.iter().map(|step| (key(step), step)).collect();
+        usable.iter().all(|host| applies(facts(*host))).then(|| shared(&usable, &keyed))
     };
     // Hosts that run ahead may disagree on which of a step's runs is its last.
     let (runs, first) = (i64::from(facts(leader).pace().runs_per_step.max(1)), facts(leader).steps[0].run_id);
@@ -60,40 +60,44 @@ pub(crate) fn align(hosts: &[Host]) -> Grid<'_> {
     {
         return by_key.with_numbers(hosts);
     }
-    let by_time =
-        shared(usable.iter().map(|host| (*host, match_ends(&hosts[leader], &hosts[*host]))).collect());
+    let by_time = shared(&usable, &|host| match_ends(&hosts[leader], &hosts[host]));
     if size(&by_key) >= size(&by_time) { by_key } else { Grid { by_time: true, ..by_time } }
         .with_numbers(hosts)
 }
 
-fn shared(mut keyed: Keyed) -> Grid {
-    let mut keys = held_by(&keyed, keyed.len());
+/// Keys are made anew for each use, since those of thousands of hosts would outweigh their steps.
+fn shared<'a>(hosts: &[usize], keyed: Keys<'_, 'a>) -> Grid<'a> {
+    let mut hosts = hosts.to_vec();
+    let mut keys = held_by(&hosts, keyed, hosts.len());
     if keys.len() < FEWEST_STEPS {
         // A few hosts that recorded some other stretch of the job must not cost the rest their answer.
-        let usual = held_by(&keyed, keyed.len() / 2 + 1);
-        let mut most = keyed.clone();
-        most.retain(|(_, steps)| {
-            2 * usual.iter().filter(|key| steps.contains_key(key)).count() > usual.len()
+        let usual = held_by(&hosts, keyed, hosts.len() / 2 + 1);
+        let mut most = hosts.clone();
+        most.retain(|host| {
+            2 * keyed(*host).keys().filter(|key| usual.binary_search(key).is_ok()).count() > usual.len()
         });
-        let shared = held_by(&most, most.len());
+        let shared = held_by(&most, keyed, most.len());
         if shared.len() >= FEWEST_STEPS {
-            (keyed, keys) = (most, shared);
+            (hosts, keys) = (most, shared);
         }
     }
-    keys.sort_by_key(|key| keyed.first().and_then(|(_, steps)| Some(steps.get(key)?.end_ns)));
-    let row = |(host, steps): (usize, BTreeMap<i64, _>)| Row {
-        host,
-        steps: keys.iter().filter_map(|key| steps.get(key).copied()).collect(),
+    let first = hosts.first().map(|host| keyed(*host)).unwrap_or_default();
+    keys.sort_by_key(|key| first.get(key).map(|step| step.end_ns));
+    let row = |host: usize| {
+        let (own, mut steps) = (keyed(host), Vec::with_capacity(keys.len()));
+        steps.extend(keys.iter().filter_map(|key| own.get(key).copied()));
+        Row { host, steps }
     };
-    Grid { rows: keyed.into_iter().map(row).collect(), numbers: keys, by_time: false }
+    Grid { rows: hosts.into_iter().map(row).collect(), numbers: keys, by_time: false }
 }
 
-fn held_by(keyed: &Keyed, hosts: usize) -> Vec<i64> {
+/// The keys that at least so many of these hosts have, in order.
+fn held_by(hosts: &[usize], keyed: Keys, least: usize) -> Vec<i64> {
     let mut holders = BTreeMap::<i64, usize>::new();
-    for key in keyed.iter().flat_map(|(_, steps)| steps.keys()) {
-        *holders.entry(*key).or_default() += 1;
+    for key in hosts.iter().flat_map(|host| keyed(*host).into_keys()) {
+        *holders.entry(key).or_default() += 1;
     }
-    holders.into_iter().filter(|(_, count)| *count >= hosts).map(|(key, _)| key).collect()
+    holders.into_iter().filter(|(_, count)| *count >= least).map(|(key, _)| key).collect()
 }
 
 /// A step's last collective ends at the same moment on every host, so steps end together. In a pipeline, or

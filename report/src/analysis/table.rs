@@ -6,7 +6,7 @@
 use super::Healthy;
 use super::align::{FEWEST_STEPS, Grid};
 use crate::Host;
-use crate::rhythm::Pace;
+use crate::rhythm::{Pace, SHORTEST_PAUSE_NS};
 use crate::statistics::median;
 use crate::summary::{Facts, Step, is_long, names};
 
@@ -61,6 +61,7 @@ impl<'a> Table<'a> {
         };
         table.compare();
         table.cap();
+        table.see_behind_barriers();
         Some(table)
     }
 
@@ -155,7 +156,32 @@ impl<'a> Table<'a> {
         let of = |row: &usize| self.steps().map(|step| need(*row, self.cell(*row, step))).collect();
         let busy: Vec<Vec<f64>> = rows.iter().map(of).collect();
         let peers = peers(&busy, FLOOR * self.step_ns);
-        (peers.iter().map(|peer| rows[*peer]).collect(), excess(&busy, &peers))
+        (peers.iter().map(|peer| rows[*peer]).collect(), excess(busy, &peers))
+    }
+
+    /// At a barrier that leaves no event, a pause makes every host look idle. But the others are in their next
+    /// step's marker by then, and the one that pauses is not.
+    fn see_behind_barriers(&mut self) {
+        let is_marked =
+            |row: usize| self.facts(row).marker.as_ref().is_some_and(|marker| !marker.name.is_empty());
+        if self.rows().len() < 3 || !self.rows().all(is_marked) {
+            return;
+        }
+        for step in self.steps() {
+            let longer_ns = self.periods_ns[step] - self.step_ns;
+            let delay = |row: usize| {
+                let mut starts = self.facts(row).pace().late_starts.iter();
+                let start = starts.find(|start| start.begin_ns == self.cell(row, step).begin_ns())?;
+                Some((row, start.delay_ns as f64)).filter(|(_, ns)| *ns > 0.3 * longer_ns)
+            };
+            if longer_ns >= SHORTEST_PAUSE_NS
+                && let [(row, delay_ns)] = self.rows().filter_map(delay).take(2).collect::<Vec<_>>()[..]
+                && delay_ns >= 0.7 * longer_ns
+                && self.excess_ns.iter().all(|excess| excess[step] < longer_ns / 4.0)
+            {
+                self.excess_ns[row][step] = delay_ns.min(longer_ns);
+            }
+        }
     }
 
     /// With one host mended, a step can get no shorter than the other hosts' own loops allow.
@@ -217,10 +243,10 @@ fn peers(busy: &[Vec<f64>], floor: f64) -> Vec<usize> {
 }
 
 /// A peer is measured against the other peers, so that its own bad step does not raise the bar.
-fn excess(busy: &[Vec<f64>], peers: &[usize]) -> Vec<Vec<f64>> {
-    let mut excess = busy.to_vec();
-    for step in 0..busy.first().map_or(0, Vec::len) {
-        let mut sorted = column(busy, peers, step);
+fn excess(busy: Vec<Vec<f64>>, peers: &[usize]) -> Vec<Vec<f64>> {
+    let mut excess = busy;
+    for step in 0..excess.first().map_or(0, Vec::len) {
+        let mut sorted = column(&excess, peers, step);
         sorted.sort_by(f64::total_cmp);
         for (row, excess) in excess.iter_mut().enumerate() {
             let own = excess[step];

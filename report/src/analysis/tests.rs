@@ -51,7 +51,7 @@ fn job(hosts: usize, steps: usize, mut late: impl FnMut(usize, usize) -> f64) ->
             numbered: true,
             collective_ns: Some(1),
             source: Some(StepSource::ProgramRuns.into()),
-            marker: Some(Marker::default()),
+            marker: Some(Marker { name: "train".into(), line_id: 0 }),
             pace: Some(summary::Pace {
                 has_numbers: true,
                 until_ns: end_ns,
@@ -135,6 +135,21 @@ fn one_long_step_is_a_pause_with_its_host_step_and_length() {
         "{}",
         finding(&job)
     );
+}
+
+#[test]
+fn a_pause_behind_an_unannotated_barrier_is_that_of_the_one_host_whose_marker_is_late() {
+    let late = |hosts: &[usize]| {
+        let mut job = job(4, 20, |_, step| only(step == 7, 500.0));
+        for host in hosts {
+            let facts = &mut job[*host].summary.facts;
+            let start = summary::LateStart { begin_ns: facts.steps[7].begin_ns(), delay_ns: 500_000_000 };
+            facts.pace.as_mut().unwrap().late_starts.push(start);
+        }
+        kinds(&job)
+    };
+    assert_eq!(late(&[2]), [(Kind::Pause, "w2".into())]);
+    assert_eq!(late(&[0, 1, 2, 3]), [(Kind::HostBound, String::new())]);
 }
 
 #[test]

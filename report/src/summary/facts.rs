@@ -113,6 +113,18 @@ pub(crate) struct Pace {
     /// How long before a launch its batch is handed to the devices.
     #[prost(uint64, optional, tag = "18")]
     pub batch_lead_ns: Option<u64>,
+    /// The steps whose markers began long after the step before had ended, longest first.
+    #[prost(message, repeated, tag = "19")]
+    pub late_starts: Vec<LateStart>,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub(crate) struct LateStart {
+    /// When the step began.
+    #[prost(sint64, tag = "1")]
+    pub begin_ns: i64,
+    #[prost(uint64, tag = "2")]
+    pub delay_ns: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]

@@ -83,10 +83,11 @@ pub(super) fn detect(table: &Table, late: &Late, found: &mut Found) {
 /// do: a host that is ready early waits in a collective, and does not look idle.
 fn idle_ns(table: &Table, late: &Late, step: usize) -> f64 {
     let last = table.rows().max_by_key(|row| table.cell(*row, step).busy_ns());
-    let row = late.slow.first().filter(|_| late.at_barrier).map(|host| host.row).or(last).unwrap_or(0);
+    let paused = late.paused.iter().find(|host| host.steps.contains(&step));
+    let row =
+        paused.or(late.slow.first().filter(|_| late.at_barrier)).map(|host| host.row).or(last).unwrap_or(0);
     let cell = table.cell(row, step);
-    let is_named = late.paused.iter().any(|host| host.row == row && host.steps.contains(&step));
-    if table.rows().len() == 1 && !is_named {
+    if table.rows().len() == 1 && paused.is_none() {
         return cell.rest_ns() as f64;
     }
     let peers = sample(&table.peers[table.roles[row]]);

@@ -3,9 +3,12 @@
 use super::groups::{self, Group};
 use super::launches::{self, Launches};
 use super::{Loop, host_need, loops};
+use crate::rhythm::SHORTEST_PAUSE_NS;
 use crate::statistics::median;
 use crate::summary::survey::{Extent, Mark, Marks, Program, Run, Survey, holding};
-use crate::summary::{Marker, Pace, Step, StepSource, names};
+use crate::summary::{LateStart, Marker, Pace, Step, StepSource, names};
+
+const MOST_LATE_STARTS: usize = 32;
 
 pub(super) fn steps<'s>(
     survey: &'s Survey,
@@ -76,6 +79,7 @@ pub(super) fn steps<'s>(
         until_ns,
         unfinished_runs: pending as u32,
         unfinished_ops: unfinished.map_or(0, |run| run.ops),
+        late_starts: late_starts(&groups, &runs),
         partly_traced: is_partly_traced(survey, period),
         ..Pace::default()
     };
@@ -173,6 +177,18 @@ fn between(groups: &[Group], runs: &[Run], size: usize, drained_ns: Option<i64>)
         steps.insert(0, step(0, begin_ns));
     }
     steps
+}
+
+fn late_starts(groups: &[Group], runs: &[Run]) -> Vec<LateStart> {
+    let late = |pair: &[Group]| {
+        let begin_ns = runs[pair[0].runs.end - 1].end_ns;
+        let delay_ns = u64::try_from(pair[1].mark?.start_ns.saturating_sub(begin_ns)).ok()?;
+        (delay_ns as f64 >= SHORTEST_PAUSE_NS).then_some(LateStart { begin_ns, delay_ns })
+    };
+    let mut starts: Vec<_> = groups.windows(2).filter_map(late).collect();
+    starts.sort_by_key(|start| std::cmp::Reverse(start.delay_ns));
+    starts.truncate(MOST_LATE_STARTS);
+    starts
 }
 
 /// Books these runs to the steps that hold them, if they are a loop of their own and no part of every step.
