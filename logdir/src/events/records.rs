@@ -151,11 +151,33 @@ impl<'a> Stats<'a> {
     /// The values of the stats with these ids, in one pass that ends as soon as it has them all.
     #[inline]
     pub fn pick<const N: usize>(&self, ids: [Option<i64>; N]) -> [Option<Value<'a>>; N] {
-        let mut stats = self.clone();
+        self.clone().take_until_found(ids)
+    }
+
+    /// As [`Self::pick`], and the bytes that hold those stats if it found them all. Events of one kind mostly
+    /// begin with the same ones, so [`Self::after`] can spare the next event's decoding.
+    pub fn pick_prefix<const N: usize>(
+        &self,
+        ids: [Option<i64>; N],
+    ) -> ([Option<Value<'a>>; N], Option<&'a [u8]>) {
+        let mut rest = self.clone();
+        let values = rest.take_until_found(ids);
+        let is_whole = ids.iter().zip(&values).all(|(id, value)| id.is_some() == value.is_some());
+        (values, self.fields.get(..self.fields.len() - rest.fields.len()).filter(|_| is_whole))
+    }
+
+    /// The stats that follow `prefix`, if they begin with it.
+    #[inline]
+    pub fn after(&self, prefix: &[u8]) -> Option<Self> {
+        Some(Self { fields: self.fields.strip_prefix(prefix)?, number: self.number })
+    }
+
+    #[inline]
+    fn take_until_found<const N: usize>(&mut self, ids: [Option<i64>; N]) -> [Option<Value<'a>>; N] {
         let mut values = [None; N];
         let mut missing = ids.iter().flatten().count();
         while missing > 0
-            && let Some(stat) = stats.next()
+            && let Some(stat) = self.next()
         {
             for (id, value) in ids.iter().zip(&mut values) {
                 if *id == Some(stat.id) && value.is_none() {

@@ -1,6 +1,6 @@
 //! Tells, for each event of a CPU, GPU or TPU plane, what kind of time it stands for.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
 use sliceprof_logdir::events::{Error, Event, EventMetadata, IdMap, Layout, Line, Plane, Trace, Value};
@@ -10,6 +10,8 @@ use super::{Device, Op};
 
 /// Ops nest a few deep. A deeper stack is damage, and must not grow with the trace.
 const DEEPEST_NESTING: usize = 256;
+/// Of stats that are remembered for each kind of event.
+pub(super) const LONGEST_PREFIX: usize = 256;
 
 /// The accelerator that a plane shows. A SparseCore only repeats what its TensorCore offloaded.
 pub(crate) fn accelerator(plane: &Plane) -> Option<Device> {
@@ -72,6 +74,8 @@ struct Kind {
     plain: Cell<Option<usize>>,
     /// The op that the last event of this kind ran, and whether it is a collective.
     last_op: Cell<Option<(usize, bool)>>,
+    /// The stats that named it.
+    last_stats: RefCell<Vec<u8>>,
 }
 
 pub(crate) struct Scanner {
@@ -203,8 +207,14 @@ impl Scanner {
         op_stats: [Option<i64>; 3],
         stats: &IdMap<String>,
     ) -> Option<(usize, bool)> {
-        let [name, module, program] = event.stats.pick(op_stats);
+        let mut last_stats = kind.last_stats.borrow_mut();
+        if !last_stats.is_empty() && event.stats.after(&last_stats).is_some() {
+            return kind.last_op.get();
+        }
+        let ([name, module, program], prefix) = event.stats.pick_prefix(op_stats);
         let name = text(name?, stats)?;
+        last_stats.clear();
+        last_stats.extend(prefix.filter(|prefix| prefix.len() <= LONGEST_PREFIX).unwrap_or_default());
         // An op that runs inside others comes last in a list of them.
         let name = name.rfind(':').map_or(name, |colon| &name[colon + 1..]);
         let program = program.and_then(Value::integer).unwrap_or(0).cast_unsigned();
@@ -272,6 +282,7 @@ impl Kind {
             may_be_op: Cell::new(true),
             plain: Cell::new(None),
             last_op: Cell::new(None),
+            last_stats: RefCell::default(),
             name,
         }
     }

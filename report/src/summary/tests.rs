@@ -79,6 +79,18 @@ fn a_long_trace_has_a_small_summary_of_steps_that_its_peers_keep_too() {
 }
 
 #[test]
+fn of_too_many_runs_the_first_are_read_though_they_lie_on_several_threads() {
+    let op = |run: u64| event(2, run * MS, MS / 2, &[(1, 0), (2, 7), (3, run)]);
+    let thread = |first: u64| line("thread", 0, &Vec::from_iter((first..60_000).step_by(3).flat_map(op)));
+    let lines = [thread(0), thread(1), thread(2)].concat();
+    let summary = summary(&plane("/host:CPU", &lines, &NAMES, &["hlo_op", "program_id", "run_id"]));
+
+    assert!((10_000..20_000).contains(&summary.facts.step_count));
+    assert!(summary.facts.steps.iter().all(|step| step.period_ns == 1_000_000));
+    assert!(summary.facts.warnings[0].contains("later steps were not read"));
+}
+
+#[test]
 fn a_summary_of_format_1_stays_readable() {
     let stored = Summary::from_bytes(include_bytes!("../../fixtures/summary-1.bin")).unwrap();
     assert_eq!(stored.whole_steps(), [5..=7]);

@@ -7,8 +7,8 @@ use std::collections::HashMap;
 use super::{MOST_KEPT, Program, Run};
 
 /// How many start times, and how many stretches of activity, are kept for one device.
-const MOST_STARTS: usize = 4 * MOST_KEPT;
-const MOST_STRETCHES: usize = MOST_KEPT;
+const MOST_STARTS: usize = 16 * MOST_KEPT;
+const MOST_STRETCHES: usize = 4 * MOST_KEPT;
 
 pub(super) struct Cycles {
     ops: Vec<Occurrences>,

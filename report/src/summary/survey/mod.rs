@@ -13,8 +13,8 @@ use sliceprof_logdir::events::{Error, Layout, Trace};
 use super::Device;
 use super::scan::{accelerator, is_host};
 
-/// Of each sort of event no more are kept: it is one every two milliseconds for two minutes.
-pub(super) const MOST_KEPT: usize = 1 << 16;
+/// Of each sort of event no more are kept: it is a step every 10 ms for over two minutes.
+pub(super) const MOST_KEPT: usize = 1 << 14;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Mark {

@@ -46,7 +46,7 @@ impl Program {
 
     /// The first and the last run are cut if they are smaller than all between them.
     pub(super) fn mark_cuts(&mut self) {
-        self.runs.sort_by_key(|run| run.end_ns);
+        self.runs.sort_unstable_by_key(|run| (run.end_ns, run.start_ns));
         let size = |run: &Run| if run.ops > 0 { run.ops.into() } else { run.length() };
         let slack = |run: &Run| if run.ops > 0 { 0 } else { run.length() / 20 };
         match &mut self.runs[..] {
@@ -70,16 +70,22 @@ pub(super) struct RunsById {
     runs: Vec<(u64, Run)>,
     index: HashMap<(u64, i64), usize>,
     last: usize,
+    /// Set once room has run out. Later ops are ignored.
+    pub horizon_ns: Option<i64>,
 }
 
 impl RunsById {
-    /// False if there is no room for another run.
     #[inline]
-    pub fn add(&mut self, program: u64, id: i64, start_ns: i64, end_ns: i64, computes: bool) -> bool {
+    pub fn add(&mut self, program: u64, id: i64, start_ns: i64, end_ns: i64, computes: bool) {
+        if self.runs.len() >= MOST_KEPT {
+            self.forget_latest();
+        }
+        if self.horizon_ns.is_some_and(|horizon| start_ns >= horizon) {
+            return;
+        }
         if self.runs.get(self.last).is_none_or(|(known, run)| (*known, run.id) != (program, Some(id))) {
             self.last = match self.index.get(&(program, id)) {
                 Some(index) => *index,
-                None if self.runs.len() >= MOST_KEPT => return false,
                 None => {
                     self.index.insert((program, id), self.runs.len());
                     self.runs.push((program, Run { start_ns, end_ns, id: Some(id), ..Run::default() }));
@@ -91,11 +97,21 @@ impl RunsById {
         (run.start_ns, run.end_ns) = (run.start_ns.min(start_ns), run.end_ns.max(end_ns));
         run.ops = run.ops.saturating_add(1);
         run.compute_ns = run.compute_ns.saturating_add(if computes { end_ns.abs_diff(start_ns) } else { 0 });
-        true
+    }
+
+    /// Threads are read one after another, so the runs that are still to come may be the earliest.
+    fn forget_latest(&mut self) {
+        self.runs.sort_unstable_by_key(|(_, run)| run.start_ns);
+        self.horizon_ns = self.runs.drain(MOST_KEPT * 3 / 4..).next().map(|(_, run)| run.start_ns);
+        self.index.clear();
+        self.index.extend(
+            (0..).zip(&self.runs).filter_map(|(place, (program, run))| Some(((*program, run.id?), place))),
+        );
     }
 
     pub fn programs(mut self, names: &HashMap<u64, String>) -> Vec<Program> {
-        self.runs.sort_by_key(|(program, _)| *program);
+        self.index = HashMap::new();
+        self.runs.sort_unstable_by_key(|(program, _)| *program);
         let program = |runs: &[(u64, Run)]| {
             let id = runs[0].0;
             let name = names.get(&id).cloned().unwrap_or_default();

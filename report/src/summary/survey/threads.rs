@@ -1,6 +1,6 @@
 //! Reads what the host's threads did: markers, launches and fetches, and on a CPU the ops too.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use sliceprof_logdir::events::{Error, Event, IdMap, Plane, Trace, Value};
@@ -9,7 +9,7 @@ use super::cycles::Cycles;
 use super::devices::identity;
 use super::runs::RunsById;
 use super::{DeviceRuns, MOST_KEPT, Mark, Marks, Survey};
-use crate::summary::scan::text;
+use crate::summary::scan::{LONGEST_PREFIX, text};
 use crate::summary::{Device, names};
 
 /// The `_pt` of the event that enqueues a TPU run.
@@ -35,6 +35,8 @@ enum Sort {
 struct Kind {
     name: String,
     sort: Cell<Sort>,
+    /// The last op's stats up to its program, and that program.
+    program: RefCell<Option<(Vec<u8>, i64)>>,
 }
 
 struct Reader<'s> {
@@ -80,6 +82,7 @@ pub(super) fn read<'p>(
         reader.plane(trace, plane)?;
     }
     if device == Device::Cpu {
+        reader.by_id.horizon_ns.into_iter().for_each(|at_ns| reader.survey.overflow(at_ns));
         let mut programs = reader.by_id.programs(&reader.modules);
         programs.extend(reader.cycles.programs(&reader.modules));
         reader.survey.devices.push(DeviceRuns { programs, ..DeviceRuns::default() });
@@ -123,15 +126,23 @@ impl Reader<'_> {
         let (start_ns, end_ns) = (event.start_ns, event.end_ns);
         let survey = &mut *self.survey;
         let keep = |all: &mut BTreeMap<String, Marks>, kept: &mut usize, number| {
-            *kept += 1;
-            if *kept <= MOST_KEPT {
-                let marks = all.entry(kind.name.clone()).or_insert(Marks { line_id, marks: Vec::new() });
-                marks.marks.push(Mark { number, start_ns, end_ns });
+            if *kept >= MOST_KEPT {
+                return false;
             }
-            *kept <= MOST_KEPT
+            let marks = match all.get_mut(&kind.name) {
+                Some(marks) => &mut marks.marks,
+                None => {
+                    &mut all.entry(kind.name.clone()).or_insert(Marks { line_id, marks: Vec::new() }).marks
+                }
+            };
+            if marks.last().is_none_or(|last| start_ns < last.start_ns || last.end_ns < end_ns) {
+                marks.push(Mark { number, start_ns, end_ns });
+                *kept += 1;
+            }
+            true
         };
         let was_kept = match kind.sort.get() {
-            Sort::Op { computes } => return self.op(event, computes, ids),
+            Sort::Op { computes } => return self.op(kind, event, computes, ids),
             Sort::Marker => match event.stats.pick(ids.marker).map(|value| value?.integer()) {
                 [Some(1..), number] => keep(&mut survey.markers, &mut self.markers, number),
                 _ => return,
@@ -158,9 +169,9 @@ impl Reader<'_> {
     }
 
     #[inline]
-    fn op(&mut self, event: &Event, computes: bool, ids: &Ids) {
+    fn op(&mut self, kind: &Kind, event: &Event, computes: bool, ids: &Ids) {
         let (start_ns, end_ns) = (event.start_ns, event.end_ns);
-        let [program, run] = event.stats.pick(ids.run).map(|value| value?.integer());
+        let [program, run] = kind.run(event, ids.run);
         let module = || event.stats.pick([ids.module[0]])[0].map(identity);
         let Some(program) = program.map(i64::cast_unsigned).or_else(module) else { return };
         self.survey.ops.add(start_ns, end_ns);
@@ -173,8 +184,7 @@ impl Reader<'_> {
             }
         }
         match run {
-            Some(run) if self.by_id.add(program, run, start_ns, end_ns, computes) => {}
-            Some(_) => self.survey.overflow(start_ns),
+            Some(run) => self.by_id.add(program, run, start_ns, end_ns, computes),
             None => self.cycles.add((program, event.metadata_id, 0), start_ns, end_ns, computes),
         }
     }
@@ -191,7 +201,23 @@ impl Kind {
             None if names::is_noise(name) || name.starts_with('$') => (String::new(), Sort::Irrelevant),
             None => (names::shorten(names::step_name(name)), Sort::Unknown),
         };
-        Self { name, sort: Cell::new(sort) }
+        Self { name, sort: Cell::new(sort), program: RefCell::default() }
+    }
+
+    /// An op's program and run id. This is asked of most events of a CPU's trace.
+    #[inline]
+    fn run(&self, event: &Event, [program_id, run_id]: [Option<i64>; 2]) -> [Option<i64>; 2] {
+        let mut known = self.program.borrow_mut();
+        if let Some((prefix, program)) = &*known
+            && let Some([Some(run)]) = event.stats.after(prefix).map(|rest| rest.pick([run_id]))
+        {
+            return [Some(*program), run.integer()];
+        }
+        let ([program], prefix) = event.stats.pick_prefix([program_id]);
+        let [program, run] = [program, event.stats.pick([run_id])[0]].map(|value| value?.integer());
+        let prefix = prefix.filter(|prefix| run.is_some() && prefix.len() <= LONGEST_PREFIX);
+        *known = prefix.map(Vec::from).zip(program);
+        [program, run]
     }
 }
 
