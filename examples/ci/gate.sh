@@ -44,6 +44,6 @@ sliceprof report "$session" --html "$out/report.html" >&2
 if $record; then
   cp "$out/report.json" "$baseline"
 else
-  sliceprof compare "$baseline" "$out/report.json" --max-regression "${MAX_REGRESSION:-5%}" --markdown |
+  sliceprof compare "$baseline" "$out/report.json" --max-regression "${MAX_REGRESSION:-5%}" ${STRICT:+--strict} --markdown |
     tee "$out/comparison.md"
 fi

@@ -103,7 +103,9 @@ fn unaccounted(hosts: &[Host], job: &Job, table: &Table) -> Option<String> {
     let edge = 2.0 * table.step_ns;
     let missed = (first - edge - from as f64).max(0.0) + (until as f64 - last - edge).max(0.0);
     let accounted = (1.0 - missed / until.abs_diff(from).max(1) as f64).max(0.0);
-    let why = if hosts.iter().any(|host| host.summary.facts.pace().partly_traced) {
+    let why = if hosts.iter().any(|host| host.summary.facts.pace().is_truncated) {
+        "it holds more runs than are read; capture a shorter window"
+    } else if hosts.iter().any(|host| host.summary.facts.pace().partly_traced) {
         "a device's events begin late or stop early; capture a shorter window"
     } else {
         "the job paused or stopped at its edge; capture again, for longer"

@@ -47,7 +47,8 @@ pub fn summarize_loop(trace: impl Read + Seek, step_name: Option<&str>) -> Resul
         role: Some(role(&survey, &main)),
         ..Facts::default()
     };
-    if survey.overflow_ns.is_some() {
+    main.pace.is_truncated = survey.overflow_ns.is_some();
+    if main.pace.is_truncated {
         facts
             .warnings
             .push("too many runs or markers: later steps were not read; use a shorter window".into());

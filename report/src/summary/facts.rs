@@ -116,6 +116,9 @@ pub(crate) struct Pace {
     /// The steps whose markers began long after the step before had ended, longest first.
     #[prost(message, repeated, tag = "19")]
     pub late_starts: Vec<LateStart>,
+    /// Whether the trace holds more runs or markers than were read.
+    #[prost(bool, tag = "20")]
+    pub is_truncated: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
