@@ -94,7 +94,14 @@ impl Reader<'_> {
     fn plane(&mut self, trace: &mut Trace, plane: &Plane) -> Result<(), Error> {
         let ids = Ids::new(trace.stat_names(plane)?);
         let kinds = trace.event_metadata(plane, |kind| Kind::new(&kind.name))?;
-        let wanted = |id| kinds.get(id).is_some_and(|kind| kind.sort.get() != Sort::Irrelevant);
+        let may_have_more = ids.sort.iter().any(Option::is_some);
+        let matters = |kind: &Kind| {
+            kind.sort.get() != Sort::Irrelevant && (may_have_more || kind.sort.get() != Sort::Unknown)
+        };
+        if !kinds.iter().any(|(_, kind)| matters(kind)) {
+            return Ok(());
+        }
+        let wanted = |id| kinds.get(id).is_some_and(matters);
         for line in &plane.lines {
             let mut events = trace.events(line);
             while let Some(event) = events.read_where(&wanted)? {
