@@ -152,7 +152,7 @@ def test_an_input_regression_leads_with_the_input(sliceprof, base, tmp_path):
 @pytest.mark.parametrize(
     ("change", "status", "says"),
     [
-        # As the first release saved a loop that waits a step late, one that waits every third, and micro-steps.
+        # As the first release saved: a wait one step late, a wait every third step, and micro-steps.
         ({"step_time_ms": 0.4}, 0, "from one marker to the next is compared instead"),
         ({"step_time_ms": 0.4, "step_periods_ms": [0.5, 0.5, 299] * 2}, 1, "whose step was a dispatch"),
         ({"hosts": lambda hosts: [host | {"steps": 24} for host in hosts]}, 1, "meant something else"),

@@ -12,7 +12,7 @@ def found(sliceprof, *arguments):
 
 
 def pipeline(folder, slow=0):
-    """Hosts 2 and 3 have 60 ms more work. They run the same ops as the others, so nothing shows their role."""
+    """Hosts 2 and 3 have 60 ms more work. They run the same ops, so nothing shows their role."""
     return session(folder, compute=lambda host, _: 60 * (host >= 2) + slow * (host == 1))
 
 
@@ -29,7 +29,7 @@ def test_peers_are_ranks_where_a_manifest_gives_them(sliceprof, tmp_path):
     manifest(folder, [{"name": f"w-{host}"} for host in (0, 2, 1, 3)])
     report = sliceprof("report", folder, "--peers", "0+2,1+3", "--json").json
 
-    assert [(one["kind"], one["hosts"], one["ranks"]) for one in report["findings"]][0] == (
+    assert next((one["kind"], one["hosts"], one["ranks"]) for one in report["findings"]) == (
         "slow_host",
         ["w-1"],
         [2],
