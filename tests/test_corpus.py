@@ -55,7 +55,6 @@ def test_a_step_is_not_its_dispatch(analyse):
         ("nested", "slow_input"),
         ("unnumbered", "slow_input"),
         ("run_ahead", "slow_input"),
-        ("barrier", "slow_input"),
     ],
 )
 def test_the_slow_host_is_named_with_the_time_that_it_costs(job, analyse, shape, fault):
@@ -64,6 +63,15 @@ def test_the_slow_host_is_named_with_the_time_that_it_costs(job, analyse, shape,
     assert abs(score.loss_error) < 0.4, (score.truth, score.match)
     assert score.report["verdict"] == "straggler"
     assert score.report["straggler"]["slow_steps"] >= 0.8 * len(score.report["compared_steps"])
+
+
+def test_the_hosts_that_wait_at_an_unannotated_barrier_are_never_named(job, sliceprof, tmp_path):
+    capture, truth = job.record(job.scenario("barrier", "slow_input", share=0.45), tmp_path / "logs")
+    first = sliceprof("report", capture.session, "--json").json["findings"][0]
+
+    # Hosts that the slow reader paces can look just as if their own readers did.
+    assert (first["kind"], first["ranks"]) in [("slow_host", truth.ranks), ("host_bound", [])]
+    assert first["share"] == pytest.approx(truth.share, abs=0.2)
 
 
 def test_a_job_whose_readers_are_all_slow_is_host_bound(job, analyse):

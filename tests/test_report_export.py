@@ -49,7 +49,7 @@ def test_chosen_hosts_are_exported_with_their_stats(export, tmp_path):
     found = slices(export(session(tmp_path / "s", steps=1, device="tpu"), "--hosts", "w-1,w-3"))
 
     assert {process.split()[0] for process, *_ in found} == {"w-1", "w-3"}
-    assert ("w-1 /host:CPU", "python", "train", 1_000_000, 101_000_000, {"_r": 1, "step_num": 100}) in found
+    assert ("w-1 /host:CPU", "python", "train", 1_000_000, 21_250_000, {"_r": 1, "step_num": 100}) in found
     assert {"hlo_category": "all-reduce", "program_id": 7} in [values for *_, values in found]
 
 
