@@ -79,6 +79,17 @@ fn a_long_trace_has_a_small_summary_of_steps_that_its_peers_keep_too() {
 }
 
 #[test]
+fn the_first_step_is_whole_if_its_marker_is_though_the_loop_pauses_between_markers() {
+    let markers: Vec<_> = (0..5).flat_map(|step| marker(1, 50 + step, 4 + 10 * step, 8)).collect();
+    let op = |step: u64| event(2, (8 + 10 * step) * MS, 3 * MS, &[(3, 0), (4, 7), (5, step)]);
+    let lines = [line("python", 0, &markers), line("xla", 0, &Vec::from_iter((0..5).flat_map(op)))].concat();
+    let summary =
+        summary(&plane("/host:CPU", &lines, &NAMES, &["_r", "step_num", "hlo_op", "program_id", "run_id"]));
+
+    assert_eq!((summary.facts.source(), summary.whole_steps()), (StepSource::ProgramRuns, &[50..=54][..]));
+}
+
+#[test]
 fn of_too_many_runs_the_first_are_read_though_they_lie_on_several_threads() {
     let op = |run: u64| event(2, run * MS, MS / 2, &[(1, 0), (2, 7), (3, run)]);
     let thread = |first: u64| line("thread", 0, &Vec::from_iter((first..60_000).step_by(3).flat_map(op)));

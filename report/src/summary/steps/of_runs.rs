@@ -165,9 +165,11 @@ fn between(groups: &[Group], runs: &[Run], size: usize, drained_ns: Option<i64>)
     let by_marker = || {
         let (mark, period) = first.mark.zip(median(steps.iter().map(|step| step.period_ns as f64)))?;
         let gap = |pair: &[Group]| Some(pair[1].mark?.start_ns.saturating_sub(last(&pair[0]).end_ns) as f64);
-        let gap = median(groups.windows(2).filter_map(gap)).filter(|gap| *gap < period / 50.0)?;
+        let gap = median(groups.windows(2).filter_map(gap))?;
         if gap > -period / 50.0 {
-            return Some(mark.start_ns.saturating_sub(gap as i64));
+            // What a step does before its marker is taken to be as usual, unless the edge cut much of that.
+            return Some(mark.start_ns.saturating_sub(gap as i64))
+                .filter(|begin| *begin >= 0 || gap < period / 4.0);
         }
         // The loop runs ahead, but nothing was queued if this run began before its marker ended, or nearly.
         let is_prompt = runs[first.runs.start].start_ns.saturating_sub(mark.end_ns) as f64 <= period / 50.0;
