@@ -26,6 +26,8 @@ const DISPATCH_RATIO: u32 = 50;
 const RUN_AHEAD_STEPS: usize = 70;
 /// A checkpoint can slow two cycles, if it falls where they meet.
 const MIN_SLOW_CYCLES: usize = 3;
+/// A dispatch takes microseconds, and doubles whenever its thread is descheduled.
+const MIN_DELAY: Duration = Duration::from_millis(1);
 const MAX_SUSTAIN: u32 = 1000;
 const MAX_BUDGET: u32 = 1000;
 const STEPS_IN_WINDOW: u32 = 5;
@@ -60,7 +62,7 @@ impl Rule {
     }
 
     fn is_slow(&self, time: Duration, usual: Duration) -> bool {
-        time.as_secs_f64() > usual.as_secs_f64() * self.factor
+        time.as_secs_f64() > usual.as_secs_f64() * self.factor && time.saturating_sub(usual) >= MIN_DELAY
     }
 }
 
