@@ -18,7 +18,7 @@ from pathlib import Path
 sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in ["lab", "python"])
 
 from harness import Coordinator, Lab, free_port
-from harness.injob import agents_with_doors
+from harness.injob import listening_agents
 
 import sliceprof
 
@@ -55,9 +55,9 @@ def main() -> int:
     logging.getLogger("sliceprof").setLevel(logging.ERROR)
 
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
-        port, door = free_port(), f"127.0.0.1:{free_port()}"
-        (agent,) = agents_with_doors(Coordinator(lab), [f"127.0.0.1:{port}"], [door])
-        os.environ.update(SLICEPROF_AGENT=door, SLICEPROF_PORT=str(port))
+        port, endpoint = free_port(), f"127.0.0.1:{free_port()}"
+        (agent,) = listening_agents(Coordinator(lab), [f"127.0.0.1:{port}"], [endpoint])
+        os.environ.update(SLICEPROF_AGENT=endpoint, SLICEPROF_PORT=str(port))
         reporter = sliceprof.StepReporter(sliceprof.SlowSteps(factor=1000))
         means = [measure("agent working", reporter.step, calls)]
         agent.process.signal(signal.SIGSTOP)

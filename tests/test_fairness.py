@@ -8,7 +8,7 @@ import urllib.request
 
 import pytest
 from harness import Agent, Coordinator, StandIn, free_port, wait_for
-from harness.injob import agents_with_doors, script
+from harness.injob import listening_agents, script
 from harness.product import target
 
 RULES = """
@@ -119,12 +119,12 @@ def few_files(lab):
 
 @pytest.mark.parametrize("port", ["api", "metrics", "agent"])
 def test_silent_connections_lock_nobody_out(lab, few_files, port):
-    coordinator, profiler, door = Coordinator(lab), StandIn(lab), f"127.0.0.1:{free_port()}"
-    [agent] = agents_with_doors(coordinator, [profiler.address], [door])
-    env = {"SLICEPROF_AGENT": door, "SLICEPROF_PORT": profiler.address.split(":")[1]}
+    coordinator, profiler, endpoint = Coordinator(lab), StandIn(lab), f"127.0.0.1:{free_port()}"
+    [agent] = listening_agents(coordinator, [profiler.address], [endpoint])
+    env = {"SLICEPROF_AGENT": endpoint, "SLICEPROF_PORT": profiler.address.split(":")[1]}
 
     with silent_connections(
-        {"api": coordinator.address, "metrics": coordinator.metrics, "agent": door}[port], 1100
+        {"api": coordinator.address, "metrics": coordinator.metrics, "agent": endpoint}[port], 1100
     ):
         assert coordinator.capture().outcomes == ["captured"]
         job = script(lab, "print(sliceprof.capture(0.1).wait()['state'])", env)

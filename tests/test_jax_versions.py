@@ -4,7 +4,7 @@ import re
 
 import pytest
 from harness import Coordinator, free_port, wait_for
-from harness.injob import agents_with_doors
+from harness.injob import listening_agents
 from harness.jax_versions import INSTALLED, NEWEST, TESTED
 from harness.lone_job import LoneJob
 from jax.profiler import ProfileData
@@ -82,10 +82,10 @@ def test_jax_0_5_cannot_be_told_from_0_4_so_it_is_warned_of_and_named_when_it_ti
 
 @pytest.mark.parametrize("version", ["0.5.3", "0.8.3"])
 def test_the_package_makes_its_process_immune_and_tells_the_agent(lab, version):
-    coordinator, port, door = Coordinator(lab), free_port(), f"127.0.0.1:{free_port()}"
-    env = {"SLICEPROF_AGENT": door}
+    coordinator, port, endpoint = Coordinator(lab), free_port(), f"127.0.0.1:{free_port()}"
+    env = {"SLICEPROF_AGENT": endpoint}
     job = LoneJob(lab, version, "import sliceprof; sliceprof.start_server(port)", env=env, port=port)
-    agents_with_doors(coordinator, [job.address], [door])
+    listening_agents(coordinator, [job.address], [endpoint])
 
     def doctor():
         return warnings(coordinator.run("doctor", "--job", "train", "--json"))

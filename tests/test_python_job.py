@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from harness import Coordinator, Lab, Outcome, wait_for
-from harness.injob import ClientJob, RaisedInJobError, agents_with_doors, manifests
+from harness.injob import ClientJob, RaisedInJobError, listening_agents, manifests
 from harness.viewer import XProf
 
 WORKERS = ["worker-0", "worker-1", "worker-2"]
@@ -22,7 +22,7 @@ def running_job(tmp_path_factory):
 @pytest.fixture
 def coordinator(lab, running_job):
     coordinator = Coordinator(lab)
-    coordinator.workers = agents_with_doors(coordinator, running_job.addresses, running_job.doors)
+    coordinator.workers = listening_agents(coordinator, running_job.addresses, running_job.endpoints)
     return coordinator
 
 

@@ -1,4 +1,4 @@
-"""The job's door for pods, against a real API server."""
+"""The Python package in pods, against a real API server."""
 
 import pytest
 from harness import StandIn, free_port, wait_for
@@ -11,12 +11,12 @@ from sliceprof._lease import Lease
 
 
 def test_a_pod_speaks_for_its_own_workload_and_only_from_its_profilers_port(lab, direct, monkeypatch):
-    profiler, door = StandIn(lab), f"127.0.0.1:{free_port()}"
+    profiler, endpoint = StandIn(lab), f"127.0.0.1:{free_port()}"
     port = profiler.address.rpartition(":")[2]
     (trace,) = direct([profiler.address]).session.glob("*.xplane.pb")
     with Kubernetes(lab) as cluster:
         installed, team = Installation(cluster), Namespace(cluster, "team")
-        installed.agent("node-1", installed.node_token("node-1"), "--listen", door).process.wait_to_say(
+        installed.agent("node-1", installed.node_token("node-1"), "--listen", endpoint).process.wait_to_say(
             "attached"
         )
         template = {
@@ -28,7 +28,7 @@ def test_a_pod_speaks_for_its_own_workload_and_only_from_its_profilers_port(lab,
         ready = [{"type": "Ready", "status": "True"}]
         team.set_pod_status(pod["metadata"]["name"], phase="Running", podIP="127.0.0.1", conditions=ready)
 
-        monkeypatch.setenv("SLICEPROF_AGENT", door)
+        monkeypatch.setenv("SLICEPROF_AGENT", endpoint)
         with pytest.raises(client.Error, match="none of the profiler ports of its pod"):
             client.capture(0.1)
         monkeypatch.setenv("SLICEPROF_PORT", port)

@@ -6,7 +6,7 @@ import re
 
 import pytest
 from harness import ROOT, Coordinator, StandIn, free_port, wait_for
-from harness.injob import agents_with_doors, manifests, script
+from harness.injob import listening_agents, manifests, script
 
 from sliceprof import _agent
 from sliceprof._lease import Lease
@@ -21,11 +21,11 @@ class Job:
     def __init__(self, lab, monkeypatch):
         self.coordinator, self.monkeypatch, self.steps = Coordinator(lab), monkeypatch, itertools.count()
         self.addresses = [StandIn(lab).address for _ in range(2)]
-        self.doors = [f"127.0.0.1:{free_port()}" for _ in range(2)]
-        agents_with_doors(self.coordinator, self.addresses, self.doors)
+        self.endpoints = [f"127.0.0.1:{free_port()}" for _ in range(2)]
+        listening_agents(self.coordinator, self.addresses, self.endpoints)
 
     def be(self, rank):
-        self.monkeypatch.setenv("SLICEPROF_AGENT", self.doors[rank])
+        self.monkeypatch.setenv("SLICEPROF_AGENT", self.endpoints[rank])
         self.monkeypatch.setenv("SLICEPROF_PORT", self.addresses[rank].rpartition(":")[2])
 
     def report(self, count, milliseconds, rank=0, **rule):
@@ -100,7 +100,7 @@ def test_a_rule_that_cannot_work_is_refused_before_any_slowdown(job, rule, cause
 
 def test_a_real_job_that_waits_every_tenth_step_is_captured_only_when_its_device_slows(lab, tmp_path):
     coordinator, port, door = Coordinator(lab), free_port(), f"127.0.0.1:{free_port()}"
-    agents_with_doors(coordinator, [f"127.0.0.1:{port}"], [door])
+    listening_agents(coordinator, [f"127.0.0.1:{port}"], [door])
     code = f"""
         import itertools, pathlib, jax
         from corpus import device

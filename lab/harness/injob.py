@@ -23,16 +23,22 @@ def script(lab: Lab, code: str, env: Mapping[str, str] | None = None) -> Process
     return lab.spawn("script", sys.executable, "-u", "-c", code, env=PACKAGE | dict(env or {}))
 
 
-def agents_with_doors(
-    coordinator: Coordinator, addresses: Sequence[str], doors: Sequence[str], *flags: Arg
+def listening_agents(
+    coordinator: Coordinator, addresses: Sequence[str], endpoints: Sequence[str], *flags: Arg
 ) -> list[Agent]:
     """One agent for each address, as the job `train`, each listening for its process."""
     size = len(addresses)
     agents = [
         Agent(
-            coordinator, f"worker-{rank}", "--target", target(rank, size, address), "--listen", door, *flags
+            coordinator,
+            f"worker-{rank}",
+            "--target",
+            target(rank, size, address),
+            "--listen",
+            endpoint,
+            *flags,
         )
-        for rank, (address, door) in enumerate(zip(addresses, doors, strict=True))
+        for rank, (address, endpoint) in enumerate(zip(addresses, endpoints, strict=True))
     ]
     for agent in agents:
         agent.process.wait_to_say("listening for the job")
@@ -58,7 +64,7 @@ class ClientJob:
     def __init__(self, lab: Lab, size: int) -> None:
         ports, peers = [free_port() for _ in range(size)], f"127.0.0.1:{free_port()}"
         self.addresses = [f"127.0.0.1:{port}" for port in ports]
-        self.doors = [f"127.0.0.1:{free_port()}" for _ in ports]
+        self.endpoints = [f"127.0.0.1:{free_port()}" for _ in ports]
         self._orders = [lab.folder / f"rank-{port}.order" for port in ports]
         puppet: list[Arg] = [sys.executable, "-P", ROOT / "lab/harness/puppet.py"]
         self.processes = [
@@ -66,7 +72,7 @@ class ClientJob:
                 f"rank-{rank}",
                 *puppet,
                 *(rank, size, ports[rank], peers, self._orders[rank]),
-                env=PACKAGE | {"SLICEPROF_AGENT": self.doors[rank]},
+                env=PACKAGE | {"SLICEPROF_AGENT": self.endpoints[rank]},
             )
             for rank in range(size)
         ]

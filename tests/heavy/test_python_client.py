@@ -6,7 +6,7 @@ import sys
 import pytest
 from harness import Coordinator, Outcome, free_port, need
 from harness.heavy import installed
-from harness.injob import PACKAGE, agents_with_doors, manifests
+from harness.injob import PACKAGE, listening_agents, manifests
 
 MONITORED_SESSION = """
 import sys, time
@@ -40,9 +40,9 @@ for step in range(5 * {}):
 
 
 def served(lab):
-    coordinator, port, door = Coordinator(lab), free_port(), f"127.0.0.1:{free_port()}"
-    agents_with_doors(coordinator, [f"127.0.0.1:{port}"], [door])
-    return coordinator, port, PACKAGE | {"SLICEPROF_AGENT": door}
+    coordinator, port, endpoint = Coordinator(lab), free_port(), f"127.0.0.1:{free_port()}"
+    listening_agents(coordinator, [f"127.0.0.1:{port}"], [endpoint])
+    return coordinator, port, PACKAGE | {"SLICEPROF_AGENT": endpoint}
 
 
 def test_the_hook_captures_a_monitored_session_by_its_global_step(lab):

@@ -1,4 +1,4 @@
-"""The agent's door for the job: who gets in, and what becomes of what they bring."""
+"""The agent's HTTP API for the job: who may call it, and what becomes of an uploaded trace."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,7 @@ import time
 
 import pytest
 from harness import Agent, Coordinator, Outcome, StandIn, free_port, need, wait_for
-from harness.injob import agents_with_doors, manifests, script
+from harness.injob import listening_agents, manifests, script
 from harness.product import target
 from harness.services import S3
 
@@ -33,16 +33,16 @@ int cudaProfilerStop(void) {
 @pytest.fixture
 def served(lab, monkeypatch):
     """A job of one stand-in, for which this process speaks."""
-    coordinator, profiler, door = Coordinator(lab), StandIn(lab), f"127.0.0.1:{free_port()}"
-    agents_with_doors(coordinator, [profiler.address], [door])
+    coordinator, profiler, endpoint = Coordinator(lab), StandIn(lab), f"127.0.0.1:{free_port()}"
+    listening_agents(coordinator, [profiler.address], [endpoint])
     coordinator.profiler = profiler
-    coordinator.job_env = {"SLICEPROF_AGENT": door, "SLICEPROF_PORT": profiler.address.rpartition(":")[2]}
+    coordinator.job_env = {"SLICEPROF_AGENT": endpoint, "SLICEPROF_PORT": profiler.address.rpartition(":")[2]}
     for name, value in coordinator.job_env.items():
         monkeypatch.setenv(name, value)
     return coordinator
 
 
-def hand_in(file, **query):
+def upload(file, **query):
     query = {"label": "t", "backend": "xla", "all_processes": "true", "start_ns": 0, "duration_ns": 1} | query
     with contextlib.closing(_agent.Agent()) as agent, file.open("rb") as content:
         return agent.upload("/v1/traces", query, content)
@@ -56,11 +56,11 @@ def test_a_process_that_is_not_a_target_is_refused(served, monkeypatch):
 
 
 def test_the_right_port_from_the_wrong_host_is_refused(served, monkeypatch):
-    door = f"127.0.0.1:{free_port()}"
+    endpoint = f"127.0.0.1:{free_port()}"
     # An address reserved for documentation. No capture of this job is made, so nothing dials it.
-    agent = Agent(served, "far", "--target", target(0, 1, "192.0.2.1:9012", "far"), "--listen", door)
+    agent = Agent(served, "far", "--target", target(0, 1, "192.0.2.1:9012", "far"), "--listen", endpoint)
     agent.process.wait_to_say("listening for the job")
-    monkeypatch.setenv("SLICEPROF_AGENT", door)
+    monkeypatch.setenv("SLICEPROF_AGENT", endpoint)
     monkeypatch.setenv("SLICEPROF_PORT", "9012")
     with pytest.raises(client.Error, match="agent far has no target"):
         _agent.ask("POST", "/v1/steps", {"steps": [(1, None)]})
@@ -109,11 +109,11 @@ def test_a_trace_is_stored_once_however_often_it_is_sent_and_a_bad_one_never(ser
     eventless.write_bytes(b"")
 
     with pytest.raises(client.Error, match="damaged"):
-        hand_in(half)
+        upload(half)
     with pytest.raises(client.Error, match=r'subfolder "\.\." is not usable'):
-        hand_in(trace, subfolder="../out")
-    assert "no events" in hand_in(eventless, label="empty")["problem"]
-    assert hand_in(trace) == hand_in(trace)
+        upload(trace, subfolder="../out")
+    assert "no events" in upload(eventless, label="empty")["problem"]
+    assert upload(trace) == hand_in(trace)
 
     (session,) = manifests(served.logdir)
     assert [folder for folder in session["path"].parent.iterdir() if folder.is_dir()] == [session["path"]]
@@ -149,12 +149,12 @@ def test_an_agent_whose_port_is_taken_says_so(served):
     assert "choose another --listen" in agent.process.stderr
 
 
-def test_a_handed_in_trace_reaches_a_bucket_from_hosts_with_and_without_credentials(lab, direct):
+def test_an_uploaded_trace_reaches_a_bucket_from_hosts_with_and_without_credentials(lab, direct):
     bucket, profilers = S3(lab), StandIn(lab, "--count", 2, "--bytes", 10 << 20)
-    coordinator, doors = Coordinator(lab, logdir=bucket.url, env=bucket.env), []
+    coordinator, endpoints = Coordinator(lab, logdir=bucket.url, env=bucket.env), []
     for rank, env in enumerate([bucket.env, {}]):
-        doors.append(f"127.0.0.1:{free_port()}")
-        flags = ["--target", target(rank, 2, profilers.addresses[rank]), "--listen", doors[rank]]
+        endpoints.append(f"127.0.0.1:{free_port()}")
+        flags = ["--target", target(rank, 2, profilers.addresses[rank]), "--listen", endpoints[rank]]
         Agent(coordinator, f"worker-{rank}", *flags, env=env).process.wait_to_say("listening for the job")
     coordinator.wait_for_agents(2)
     traces = sorted(direct(profilers.addresses).session.glob("*.xplane.pb"))
@@ -165,9 +165,11 @@ def test_a_handed_in_trace_reaches_a_bucket_from_hosts_with_and_without_credenti
         """
     senders = [
         script(
-            lab, code.format(str(trace)), {"SLICEPROF_AGENT": door, "SLICEPROF_PORT": address.split(":")[1]}
+            lab,
+            code.format(str(trace)),
+            {"SLICEPROF_AGENT": endpoint, "SLICEPROF_PORT": address.split(":")[1]},
         )
-        for trace, door, address in zip(traces, doors, profilers.addresses, strict=True)
+        for trace, endpoint, address in zip(traces, endpoints, profilers.addresses, strict=True)
     ]
     (path,) = {Outcome(sender).stdout.strip() for sender in senders}
 
