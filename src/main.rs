@@ -9,7 +9,6 @@ mod exit;
 mod fetching;
 mod flags;
 mod follow;
-mod gcp;
 mod interrupts;
 mod logging;
 mod monitor;

@@ -5,9 +5,9 @@
 
 pub mod access;
 mod clock;
+mod cluster;
 mod engine;
 pub mod injob;
-pub mod kubernetes;
 mod listen;
 mod metrics;
 pub mod pathways_door;
@@ -32,7 +32,10 @@ use sliceprof_core::capture::Timing;
 use sliceprof_core::spec::Limits;
 
 use self::clock::now;
+pub use self::cluster::{Cluster, Leader, LeaderTask};
+pub use self::engine::{Engine, Submission, Workloads};
 pub use self::listen::TlsFiles;
+pub use self::registry::Registry;
 pub use self::roots::Roots;
 pub use self::server::{serve, serve_built_in};
 
@@ -46,7 +49,6 @@ pub struct Config {
     pub access_file: Option<PathBuf>,
     /// Serve anyone, even beyond loopback.
     pub insecure: bool,
-    pub kubernetes: Option<kubernetes::Settings>,
     pub pathways_door: Option<pathways_door::Settings>,
 }
 

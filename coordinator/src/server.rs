@@ -19,8 +19,8 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::service::Routes;
 
 use crate::access::{Access, RulesFile};
+use crate::cluster::{Cluster, Leader};
 use crate::engine::Engine;
-use crate::kubernetes::Cluster;
 use crate::listen::{self, Peer, Socket};
 use crate::metrics::Metrics;
 use crate::reloading::Reloading;
@@ -44,13 +44,19 @@ pub(crate) struct Server {
     socket: std::net::TcpListener,
     tls: Option<Arc<Reloading<ServerConfig>>>,
     access: Access,
-    cluster: Option<Arc<Cluster>>,
+    cluster: Option<Cluster>,
     pub metrics: Arc<Metrics>,
     pub shutdown: CancellationToken,
 }
 
 /// Serves until `shutdown`. An error means that the set-up is wrong; whatever is merely down is waited for.
-pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Refusal> {
+///
+/// `cluster` is awaited once the health probes answer.
+pub async fn serve(
+    config: Config,
+    cluster: Option<impl Future<Output = Result<Cluster, Refusal>>>,
+    shutdown: CancellationToken,
+) -> Result<(), Refusal> {
     let metrics = Metrics::new();
     let _metrics_server = match config.metrics_listen {
         Some(address) => {
@@ -62,8 +68,8 @@ pub async fn serve(config: Config, shutdown: CancellationToken) -> Result<(), Re
         }
         None => None,
     };
-    let cluster = match &config.kubernetes {
-        Some(settings) => match shutdown.run_until_cancelled(Cluster::connect(settings)).await {
+    let cluster = match cluster {
+        Some(connecting) => match shutdown.run_until_cancelled(connecting).await {
             Some(cluster) => Some(cluster?),
             None => return Ok(()),
         },
@@ -125,14 +131,14 @@ async fn until_a_save_fails(
     }
 }
 
-fn access(config: &Config, cluster: Option<&Arc<Cluster>>) -> Result<Access, Refusal> {
+fn access(config: &Config, cluster: Option<&Cluster>) -> Result<Access, Refusal> {
     let mut access = Access::default();
     if let Some(file) = &config.access_file {
         access.0.push(Arc::new(RulesFile::open(file.clone())?));
     }
     let is_exposed = !config.listen.ip().is_loopback();
     let needs_credentials = !access.0.is_empty() || (is_exposed && !config.insecure);
-    access.0.extend(cluster.filter(|_| needs_credentials).map(|cluster| cluster.authority()));
+    access.0.extend(cluster.filter(|_| needs_credentials).map(|cluster| cluster.authority.clone()));
     let listen = config.listen;
     if needs_credentials && access.0.is_empty() {
         return Err(Refusal::invalid(format!(
@@ -161,11 +167,11 @@ impl Server {
     }
 
     async fn serve_term(&self, store: Arc<dyn Store>) -> Result<(), Refusal> {
-        let workloads = self.cluster.as_ref().map(|cluster| cluster.workloads());
+        let workloads = self.cluster.as_ref().map(|cluster| cluster.workloads.clone());
         let engine = Engine::open(
             store,
             self.config.policy.clone(),
-            workloads,
+            workloads.clone(),
             self.metrics.clone(),
             self.shutdown.clone(),
         )
@@ -176,14 +182,20 @@ impl Server {
         let (health, health_service) = tonic_health::server::health_reporter();
         health.set_serving::<CoordinatorServer<Service>>().await;
         let mut routes = with_reflection(service.routes().add_service(health_service))?;
-        routes = injob::add_routes(routes, service.clone(), self.cluster.clone());
+        routes = injob::add_routes(routes, service.clone(), workloads);
         if let Some(settings) = &self.config.pathways_door {
             routes = pathways_door::add_routes(routes, service.clone(), settings.clone());
         }
         let sockets = listen::incoming(self.listener()?, self.tls.clone()).boxed();
         let control = async {
             match &self.cluster {
-                Some(cluster) => cluster.clone().control(service.clone()).await,
+                Some(cluster) => {
+                    cluster
+                        .controllers
+                        .clone()
+                        .run(Leader { engine: engine.clone(), schedules: service.schedules.clone() })
+                        .await
+                }
                 None => std::future::pending().await,
             }
         };
@@ -203,7 +215,7 @@ impl Server {
         tracing::info!("ready");
         tokio::select! {
             served = serve_routes(routes, sockets, self.config.pathways_door.is_some()) => served,
-            failed = control => failed,
+            () = control => Ok(()),
             () = service.schedules.run_forever() => Ok(()),
             () = engine.tidy_forever() => Ok(()),
             () = drain => Ok(()),

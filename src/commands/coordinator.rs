@@ -152,7 +152,8 @@ fn parse_span(text: &str) -> Result<Duration, Refusal> {
 
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let (interrupts, shutdown) = (Interrupts::catch()?, CancellationToken::new());
-    let serving = sliceprof_coordinator::serve(args.config()?, shutdown.clone());
+    let cluster = args.kubernetes.settings()?.map(sliceprof_kubernetes::connect);
+    let serving = sliceprof_coordinator::serve(args.config()?, cluster, shutdown.clone());
     let signalled = async {
         interrupts.reached(1).await;
         shutdown.cancel();
@@ -195,7 +196,6 @@ impl Args {
             tls: tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key, client_ca }),
             access_file,
             insecure,
-            kubernetes: self.kubernetes.settings()?,
             pathways_door: self.pathways_door.settings()?,
         })
     }

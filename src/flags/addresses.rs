@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use sliceprof_core::spec::Backend;
 use sliceprof_core::{Address, Refusal};
 
-use crate::gcp::metadata::Metadata;
-use crate::gcp::tpu_api::TpuApi;
 use crate::terminal;
+use sliceprof_gcp::metadata::Metadata;
+use sliceprof_gcp::tpu_api::TpuApi;
 
 /// TensorFlow's TPU runtime, and the profiler beside it.
 const RUNTIME_PORT: u16 = 8470;

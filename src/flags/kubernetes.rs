@@ -1,7 +1,7 @@
 //! The coordinator's Kubernetes flags.
 
-use sliceprof_coordinator::kubernetes::Settings;
 use sliceprof_core::{Refusal, check_name};
+use sliceprof_kubernetes::Settings;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Kubernetes")]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sliceprof_core::link::Declared;
 use sliceprof_core::{Address, Refusal, RefusalKind};
 
-use crate::gcp::metadata::{Metadata, Place};
+use sliceprof_gcp::metadata::{Metadata, Place};
 
 const RETRY: Duration = Duration::from_secs(2);
 

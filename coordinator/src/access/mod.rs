@@ -13,7 +13,7 @@ pub(crate) use self::rules::RulesFile;
 use crate::listen::Peer;
 
 /// What a request offers as proof. It has no `Debug`, so that the token cannot reach a log.
-pub(crate) struct Presented {
+pub struct Presented {
     pub token: Option<String>,
     pub certificate_names: Vec<String>,
     standing: Option<Standing>,
@@ -41,7 +41,7 @@ impl Presented {
 
 /// One source of identities, such as the access file or Kubernetes. `None` means that it does not know these credentials.
 #[async_trait::async_trait]
-pub(crate) trait Authority: Send + Sync {
+pub trait Authority: Send + Sync {
     async fn caller(&self, presented: &Presented) -> Result<Option<Principal>, Refusal>;
     /// Refuses credentials that are an agent's, but not those of the agent `name`.
     async fn agent(&self, presented: &Presented, name: &str) -> Result<Option<Principal>, Refusal>;
@@ -49,14 +49,14 @@ pub(crate) trait Authority: Send + Sync {
 
 /// The jobs that a caller may profile and read, or that an agent may declare targets for.
 #[async_trait::async_trait]
-pub(crate) trait Rights: Send + Sync {
+pub trait Rights: Send + Sync {
     async fn cover(&self, job: &JobRef) -> Result<bool, Refusal>;
     /// What somebody who was refused `job` should do.
     fn remedy(&self, job: &JobRef) -> String;
 }
 
 #[derive(Clone)]
-pub(crate) struct Principal {
+pub struct Principal {
     pub name: String,
     /// `None` covers every job.
     pub rights: Option<Arc<dyn Rights>>,
@@ -136,6 +136,6 @@ pub(crate) fn denied(refusal: Refusal) -> Refusal {
 }
 
 /// One line for who asked for what.
-pub(crate) fn audit(caller: &str, action: &str, job: &JobRef, subject: &str) {
+pub fn audit(caller: &str, action: &str, job: &JobRef, subject: &str) {
     tracing::info!(target: "audit", caller, action, job = job.to_string(), subject, "allowed");
 }

@@ -10,12 +10,13 @@ mod spools;
 mod summaries;
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use sliceprof_core::capture::{Capture, Event, Expected, Failure, Phase, Record, View};
-use sliceprof_core::spec::Workload;
+use sliceprof_core::spec::{JobRef, Workload};
 use sliceprof_core::{Refusal, RefusalKind, Spec};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
@@ -43,6 +44,10 @@ pub trait Workloads: Send + Sync {
         spec: &Spec,
         agents: &Registry,
     ) -> Result<Vec<Expected>, Failure>;
+
+    /// The workload of the pod that calls `agent` from `ip`, and that pod's own targets. `None` unless exactly one
+    /// pod that `agent` serves has that address. Answers are cached for a few seconds.
+    async fn pod_targets(&self, agent: &str, ip: IpAddr) -> Result<Option<(JobRef, Vec<Expected>)>, Refusal>;
 }
 
 pub struct Engine {

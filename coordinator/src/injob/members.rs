@@ -9,7 +9,7 @@ use sliceprof_core::{Address, Refusal, RefusalKind, Spec, check_name, unique_hos
 use sliceprof_proto::link::Process;
 
 use crate::access::{Presented, denied};
-use crate::kubernetes::Cluster;
+use crate::engine::Workloads;
 use crate::service::Service;
 
 #[derive(Clone, Debug)]
@@ -28,11 +28,11 @@ impl Member {
 
 pub struct Members {
     service: Service,
-    cluster: Option<Arc<Cluster>>,
+    cluster: Option<Arc<dyn Workloads>>,
 }
 
 impl Members {
-    pub fn new(service: Service, cluster: Option<Arc<Cluster>>) -> Self {
+    pub fn new(service: Service, cluster: Option<Arc<dyn Workloads>>) -> Self {
         Self { service, cluster }
     }
 
@@ -90,7 +90,7 @@ impl Members {
                 registry.targets(name, registry.job(name).map_or(0, |job| job.expected))
             }
             (JobRef::Workload(workload), Some(cluster)) => {
-                let found = cluster.workloads().targets(workload, &Spec::new(job.clone()), registry).await;
+                let found = cluster.targets(workload, &Spec::new(job.clone()), registry).await;
                 found.map_err(|failure| Refusal::unavailable(failure.message))?
             }
             (JobRef::Workload(_), None) => Vec::new(),

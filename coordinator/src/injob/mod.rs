@@ -21,14 +21,14 @@ use tonic::{Request, Response, Status, Streaming};
 
 use self::members::{Member, Members};
 use crate::access::Presented;
-use crate::kubernetes::Cluster;
+use crate::engine::Workloads;
 use crate::service::Service;
 
 const LARGEST_MESSAGE: usize = 1 << 20;
 
 type Answer<T> = Result<Response<T>, Status>;
 
-pub(crate) fn add_routes(routes: Routes, service: Service, cluster: Option<Arc<Cluster>>) -> Routes {
+pub(crate) fn add_routes(routes: Routes, service: Service, cluster: Option<Arc<dyn Workloads>>) -> Routes {
     let door = Door {
         members: Members::new(service.clone(), cluster),
         steps: steps::Steps::default(),

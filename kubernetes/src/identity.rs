@@ -15,7 +15,7 @@ use super::api::{Api, collection};
 use super::crd::GROUP;
 use super::discovery::sidecar_name;
 use super::memo::Memo;
-use crate::access::{Authority, Presented, Principal, Rights};
+use sliceprof_coordinator::access::{Authority, Presented, Principal, Rights};
 
 /// The two differ, so that an agent's token is worth nothing as a caller's, nor either at the API server.
 const AGENT_AUDIENCE: &str = "sliceprof-agent";

@@ -11,10 +11,10 @@ use sliceprof_core::{Outcome, Reason, Refusal, RefusalKind};
 use tokio::time::{sleep, timeout};
 
 use super::{Census, Object, STATUS_PACE, reason_for};
-use crate::engine::Submission;
-use crate::kubernetes::crd::ProfileCaptureSpec;
-use crate::kubernetes::crd::status::CaptureStatus;
-use crate::service::Service;
+use crate::crd::ProfileCaptureSpec;
+use crate::crd::status::CaptureStatus;
+use sliceprof_coordinator::Leader;
+use sliceprof_coordinator::Submission;
 
 /// A kubelet needs a moment to report what ended a process.
 const KUBELET_LAG: Duration = Duration::from_secs(2);
@@ -24,7 +24,7 @@ pub fn is_at_rest(object: &DynamicObject) -> bool {
         && object.data["spec"]["ttlSecondsAfterFinished"].is_null()
 }
 
-pub async fn tend(service: &Service, object: &mut Object) -> Result<(), Refusal> {
+pub async fn tend(service: &Leader, object: &mut Object) -> Result<(), Refusal> {
     let (spec, mut status) = (object.spec::<ProfileCaptureSpec>(), object.status::<CaptureStatus>()?);
     if status.completion_time.is_none() {
         status = match capture_id(service, object, &spec, &status).await {
@@ -71,7 +71,7 @@ impl From<Refusal> for NotRun {
 
 /// The object's one capture, which is created only if there has never been one.
 async fn capture_id(
-    service: &Service,
+    service: &Leader,
     object: &Object,
     spec: &Result<ProfileCaptureSpec, Refusal>,
     status: &CaptureStatus,
@@ -98,7 +98,7 @@ async fn capture_id(
 
 /// Writes the status as the capture runs, and gives the last one.
 async fn follow(
-    service: &Service,
+    service: &Leader,
     object: &mut Object,
     id: &str,
     stop: bool,
@@ -149,13 +149,13 @@ async fn follow(
 }
 
 /// Cancels the captures whose object is gone.
-pub async fn sweep(service: &Service, census: &Census) {
+pub async fn sweep(service: &Leader, census: &Census) {
     let orphans = service.engine.records(|record| {
         record.phase < Phase::Cancelling
             && census.has_lost(&record.request.caller, record.request.request_id.as_deref())
     });
     for request in orphans.into_iter().map(|record| record.request) {
-        crate::access::audit(&request.caller, "cancel", &request.spec.job, &request.id);
+        sliceprof_coordinator::access::audit(&request.caller, "cancel", &request.spec.job, &request.id);
         if let Err(refusal) = service.engine.cancel(&request.id).await {
             tracing::warn!(capture = request.id, "cannot cancel it yet: {refusal}");
         }

@@ -30,7 +30,7 @@ pub struct Api {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum ApiError {
+pub enum KubeError {
     #[error("the Kubernetes API server refuses: {message}{}", remedy(*code))]
     Refused { code: u16, message: String },
     #[error("the Kubernetes API server gives no answer: {0}")]
@@ -41,13 +41,13 @@ fn remedy(code: u16) -> &'static str {
     if code == 403 { "; have the operator grant that to the coordinator" } else { "" }
 }
 
-impl ApiError {
+impl KubeError {
     pub fn is(&self, status: u16) -> bool {
         matches!(self, Self::Refused { code, .. } if *code == status)
     }
 }
 
-impl From<kube::Error> for ApiError {
+impl From<kube::Error> for KubeError {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self::Refused { code: status.code, message: status.message },
@@ -59,8 +59,8 @@ impl From<kube::Error> for ApiError {
     }
 }
 
-impl From<ApiError> for Refusal {
-    fn from(error: ApiError) -> Self {
+impl From<KubeError> for Refusal {
+    fn from(error: KubeError) -> Self {
         Refusal::unavailable(error.to_string())
     }
 }
@@ -110,27 +110,28 @@ impl Api {
 
     pub async fn send<T: DeserializeOwned>(
         &self,
-        request: Result<axum::http::Request<Vec<u8>>, request::Error>,
-    ) -> Result<T, ApiError> {
-        let request = request.map_err(|cause| ApiError::Refused { code: 400, message: cause.to_string() })?;
+        request: Result<http::Request<Vec<u8>>, request::Error>,
+    ) -> Result<T, KubeError> {
+        let request =
+            request.map_err(|cause| KubeError::Refused { code: 400, message: cause.to_string() })?;
         let exchange = async {
             let _turn = self.turns.acquire().await;
             self.client.request_text(request).await
         };
         let text =
-            timeout(TIMEOUT, exchange).await.map_err(|cause| ApiError::Silent(cause.to_string()))??;
-        serde_json::from_str(&text).map_err(|cause| ApiError::Silent(cause.to_string()))
+            timeout(TIMEOUT, exchange).await.map_err(|cause| KubeError::Silent(cause.to_string()))??;
+        serde_json::from_str(&text).map_err(|cause| KubeError::Silent(cause.to_string()))
     }
 
     /// `None` if the object does not exist, or its kind is not installed.
-    pub async fn get<T: DeserializeOwned>(&self, from: &Request, name: &str) -> Result<Option<T>, ApiError> {
+    pub async fn get<T: DeserializeOwned>(&self, from: &Request, name: &str) -> Result<Option<T>, KubeError> {
         match self.send(from.get(name, &GetParams::default())).await {
             Err(error) if error.is(404) => Ok(None),
             found => found.map(Some),
         }
     }
 
-    pub async fn create<T: DeserializeOwned>(&self, within: &Request, object: Value) -> Result<T, ApiError> {
+    pub async fn create<T: DeserializeOwned>(&self, within: &Request, object: Value) -> Result<T, KubeError> {
         self.send(within.create(&PostParams::default(), object.to_string().into())).await
     }
 
@@ -138,7 +139,7 @@ impl Api {
         &self,
         from: &Request,
         which: ListParams,
-    ) -> Result<Vec<T>, ApiError> {
+    ) -> Result<Vec<T>, KubeError> {
         #[derive(Deserialize)]
         struct Page<T> {
             metadata: kube::core::ListMeta,

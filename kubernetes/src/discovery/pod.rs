@@ -12,7 +12,7 @@ use super::labels::{
     JOB_INDEX, JOBSET_GLOBAL_INDEX, JOBSET_NAME, LWS_GROUP, LWS_NAME, LWS_WORKER, RAY_CLUSTER, RAY_HOST,
     RAY_REPLICA, RAY_WEBHOOK_REPLICA, STATEFULSET_INDEX,
 };
-use crate::kubernetes::clip;
+use crate::clip;
 
 /// A pod with a container of this name has its own agent.
 pub const SIDECAR: &str = "sliceprof-agent";

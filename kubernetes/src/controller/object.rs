@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 use sliceprof_core::{Refusal, RefusalKind};
 use tokio::time::timeout;
 
-use crate::kubernetes::api::collection;
-use crate::kubernetes::{Cluster, clip};
+use crate::api::collection;
+use crate::{Cluster, clip};
 
 const EVENT_TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_NOTE: usize = 1024;

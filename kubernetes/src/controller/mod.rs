@@ -25,7 +25,7 @@ use tokio_util::task::AbortOnDropHandle;
 use self::object::Object;
 use super::Cluster;
 use super::crd::{ProfileCapture, ProfileSchedule};
-use crate::service::Service;
+use sliceprof_coordinator::Leader;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(2);
@@ -36,10 +36,10 @@ const STATUS_PACE: Duration = Duration::from_secs(2);
 struct Controller {
     resource: ApiResource,
     /// Does all that is left to do for an object. It may be dropped at any point, and run again.
-    tend: for<'a> fn(&'a Service, &'a mut Object) -> BoxFuture<'a, Result<(), Refusal>>,
+    tend: for<'a> fn(&'a Leader, &'a mut Object) -> BoxFuture<'a, Result<(), Refusal>>,
     /// Whether there is nothing to tend, which spares a restart one request for each old object.
     is_at_rest: fn(&DynamicObject) -> bool,
-    sweep: for<'a> fn(&'a Service, &'a Census) -> BoxFuture<'a, ()>,
+    sweep: for<'a> fn(&'a Leader, &'a Census) -> BoxFuture<'a, ()>,
 }
 
 /// The objects that exist, of one kind and in one scope.
@@ -56,7 +56,7 @@ impl Census {
     }
 }
 
-pub async fn run(cluster: Arc<Cluster>, service: Service) {
+pub async fn run(cluster: Arc<Cluster>, service: Leader) {
     let controllers = [
         Controller {
             resource: ApiResource::erase::<ProfileCapture>(&()),
@@ -79,7 +79,7 @@ pub async fn run(cluster: Arc<Cluster>, service: Service) {
 }
 
 impl Controller {
-    async fn follow(&self, cluster: &Arc<Cluster>, service: &Service, scope: Option<&str>) {
+    async fn follow(&self, cluster: &Arc<Cluster>, service: &Leader, scope: Option<&str>) {
         let (client, plural) = (cluster.api.client.clone(), &self.resource.plural);
         // Untyped, so that one tenant's unreadable object cannot stop the watch for all.
         let objects = match scope {
@@ -146,12 +146,7 @@ impl Controller {
         }
     }
 
-    fn spawn(
-        &self,
-        cluster: &Arc<Cluster>,
-        service: &Service,
-        found: DynamicObject,
-    ) -> AbortOnDropHandle<()> {
+    fn spawn(&self, cluster: &Arc<Cluster>, service: &Leader, found: DynamicObject) -> AbortOnDropHandle<()> {
         let (tend, service) = (self.tend, service.clone());
         let mut object = Object::new(cluster.clone(), self.resource.clone(), found);
         AbortOnDropHandle::new(tokio::spawn(async move {

@@ -10,7 +10,7 @@ use sliceprof_core::capture::{Phase, View};
 use sliceprof_core::{Outcome, Reason, State, TargetResult};
 
 use super::schema::conditions;
-use crate::kubernetes::clip;
+use crate::clip;
 
 /// In bytes of JSON, with room under 16 KiB for the API server's own way of escaping.
 const LARGEST_STATUS: usize = 14 << 10;

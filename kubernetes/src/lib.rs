@@ -7,20 +7,16 @@ mod discovery;
 mod identity;
 mod memo;
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use sliceprof_core::Refusal;
-use sliceprof_core::capture::Expected;
-use sliceprof_core::spec::JobRef;
 
 use self::api::Api;
 pub use self::crd::definitions;
 use self::discovery::Discovery;
 use self::identity::Reviews;
-use crate::access::Authority;
-use crate::engine::Workloads;
-use crate::service::Service;
+use sliceprof_coordinator::Leader;
+use sliceprof_coordinator::LeaderTask;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -49,45 +45,29 @@ impl Settings {
 pub(crate) struct Cluster {
     api: Api,
     discovery: Arc<Discovery>,
-    reviews: Arc<Reviews>,
     settings: Settings,
 }
 
-impl Cluster {
-    /// Waits for the API server.
-    pub async fn connect(settings: &Settings) -> Result<Arc<Self>, Refusal> {
-        let api = Api::connect().await?;
-        Ok(Arc::new(Self {
-            discovery: Arc::new(Discovery::new(api.own_lane(), settings.clone())),
-            reviews: Arc::new(Reviews::new(api.own_lane(), settings.clone())),
-            settings: settings.clone(),
-            api,
-        }))
-    }
+/// Waits for the API server.
+pub async fn connect(settings: Settings) -> Result<sliceprof_coordinator::Cluster, Refusal> {
+    let api = Api::connect().await?;
+    let discovery = Arc::new(Discovery::new(api.own_lane(), settings.clone()));
+    Ok(sliceprof_coordinator::Cluster {
+        workloads: discovery.clone(),
+        authority: Arc::new(Reviews::new(api.own_lane(), settings.clone())),
+        controllers: Arc::new(Cluster { api, discovery, settings }),
+    })
+}
 
-    pub fn authority(self: &Arc<Self>) -> Arc<dyn Authority> {
-        self.reviews.clone()
+#[async_trait::async_trait]
+impl LeaderTask for Cluster {
+    async fn run(self: Arc<Self>, leader: Leader) {
+        controller::run(self, leader).await;
     }
+}
 
-    pub fn workloads(self: &Arc<Self>) -> Arc<dyn Workloads> {
-        self.discovery.clone()
-    }
-
-    /// The workload of the pod that calls `agent` from `ip`, and that pod's own targets. `None` unless exactly one
-    /// pod that `agent` serves has that address. Answers are kept for a few seconds.
-    pub(crate) async fn pod_targets(
-        &self,
-        agent: &str,
-        ip: IpAddr,
-    ) -> Result<Option<(JobRef, Vec<Expected>)>, Refusal> {
-        self.discovery.pod_targets(agent, ip).await
-    }
-
-    /// Runs the controllers for as long as this replica leads.
-    pub async fn control(self: Arc<Self>, service: Service) -> Result<(), Refusal> {
-        controller::run(self, service).await;
-        Ok(())
-    }
+fn misconfigured(message: String) -> Refusal {
+    Refusal::new(sliceprof_core::RefusalKind::Precondition, message)
 }
 
 /// At most `most` bytes of `text`, on one line: the API server's objects have size limits.

@@ -27,10 +27,10 @@ pub use self::pod::sidecar_name;
 use self::pod::{Pod, SIDECAR};
 use self::seating::{Host, Rules};
 use super::Settings;
-use super::api::{Api, ApiError, collection};
+use super::api::{Api, KubeError, collection};
 use super::memo::Memo;
-use crate::engine::Workloads;
-use crate::registry::Registry;
+use sliceprof_coordinator::Registry;
+use sliceprof_coordinator::Workloads;
 
 const SURVEY_TIMEOUT: Duration = Duration::from_secs(60);
 /// Each holds all the pods of one workload.
@@ -90,6 +90,10 @@ impl Workloads for Discovery {
         }
         Ok(all)
     }
+
+    async fn pod_targets(&self, agent: &str, ip: IpAddr) -> Result<Option<Membership>, Refusal> {
+        self.membership(agent, ip).await
+    }
 }
 
 fn no_agent(pod: &Pod) -> String {
@@ -132,7 +136,9 @@ impl Discovery {
             let _turn = self.surveys.acquire().await;
             self.hosts(workload, backend).await
         };
-        timeout(SURVEY_TIMEOUT, survey).await.map_err(|cause| failure(ApiError::Silent(cause.to_string())))?
+        timeout(SURVEY_TIMEOUT, survey)
+            .await
+            .map_err(|cause| failure(KubeError::Silent(cause.to_string())))?
     }
 
     async fn hosts(&self, workload: &Workload, backend: Backend) -> Result<Vec<Host>, Failure> {
@@ -182,7 +188,7 @@ impl Discovery {
         upsets.flatten().collect()
     }
 
-    pub async fn pod_targets(&self, agent: &str, ip: IpAddr) -> Result<Option<Membership>, Refusal> {
+    async fn membership(&self, agent: &str, ip: IpAddr) -> Result<Option<Membership>, Refusal> {
         let ip = ip.to_canonical();
         let look_up = async {
             let Some(pod) = self.caller(agent, ip).await? else { return Ok(None) };
@@ -243,6 +249,6 @@ impl Discovery {
     }
 }
 
-fn failure(error: ApiError) -> Failure {
+fn failure(error: KubeError) -> Failure {
     Failure::new(if error.is(400) { Reason::InvalidSpec } else { Reason::JobNotReady }, error.to_string())
 }

@@ -8,20 +8,18 @@ use sliceprof_core::{Refusal, RefusalKind};
 use tokio::time::sleep;
 
 use super::{Census, Object, STATUS_PACE, reason_for};
-use crate::access::audit;
-use crate::engine::Engine;
-use crate::kubernetes::clip;
-use crate::kubernetes::crd::status::{
-    LONGEST_LINE, LONGEST_MESSAGE, ending, is_too_large, phase_name, whole_second,
-};
-use crate::kubernetes::crd::{ProfileScheduleSpec, Run, ScheduleStatus};
-use crate::service::Service;
+use crate::clip;
+use crate::crd::status::{LONGEST_LINE, LONGEST_MESSAGE, ending, is_too_large, phase_name, whole_second};
+use crate::crd::{ProfileScheduleSpec, Run, ScheduleStatus};
+use sliceprof_coordinator::Engine;
+use sliceprof_coordinator::Leader;
+use sliceprof_coordinator::access::audit;
 
 pub fn is_at_rest(object: &DynamicObject) -> bool {
     !object.data["status"]["conditions"].is_null()
 }
 
-pub async fn tend(service: &Service, object: &mut Object) -> Result<(), Refusal> {
+pub async fn tend(service: &Leader, object: &mut Object) -> Result<(), Refusal> {
     let before: ScheduleStatus = object.status()?;
     if !before.conditions.is_empty() {
         return Ok(());
@@ -62,7 +60,7 @@ pub async fn tend(service: &Service, object: &mut Object) -> Result<(), Refusal>
 
 /// The object's one schedule, suspended or not as its spec says. `None` if it had a count, and has been lost.
 async fn schedule(
-    service: &Service,
+    service: &Leader,
     object: &Object,
     status: &ScheduleStatus,
 ) -> Result<Option<Schedule>, Refusal> {
@@ -154,7 +152,7 @@ fn latest_capture(schedule: &Schedule) -> Option<&str> {
 }
 
 /// Deletes the schedules whose object is gone, and cancels their last run.
-pub async fn sweep(service: &Service, census: &Census) {
+pub async fn sweep(service: &Leader, census: &Census) {
     let mut orphans = service.schedules.list().await;
     orphans.retain(|schedule| census.has_lost(&schedule.caller, schedule.request_id.as_deref()));
     for Schedule { id, caller, spec, .. } in orphans {
