@@ -4,21 +4,21 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::time::Duration;
 
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 
 use crate::flags::spec::SpecFlags;
 
 const DURATION: Duration = Duration::from_secs(2);
 const ATTEMPTS: u32 = 3;
 /// Flag files may name others. This ends a loop of them.
-const MOST_FLAG_FILES: usize = 32;
+const MAX_FLAG_FILES: usize = 32;
 
 pub fn is_our_name(program: &OsStr) -> bool {
     Path::new(program).file_stem().is_some_and(|name| name == "capture_tpu_profile")
 }
 
 /// Rewrites what only absl reads: one dash for two, `--flagfile`, and the flags that it adds to every program.
-pub fn from_absl(args: impl IntoIterator<Item = OsString>) -> Result<Vec<OsString>, Refusal> {
+pub fn from_absl(args: impl IntoIterator<Item = OsString>) -> Result<Vec<OsString>, ApiError> {
     let mut unread: Vec<_> = args.into_iter().collect();
     unread.reverse();
     let (mut read, mut flag_files) = (vec!["sliceprof".into(), "capture".into()], 0);
@@ -43,9 +43,10 @@ pub fn from_absl(args: impl IntoIterator<Item = OsString>) -> Result<Vec<OsStrin
     Ok(read)
 }
 
-fn read_flag_file(path: &Path, number: usize) -> Result<Vec<OsString>, Refusal> {
-    let refuse = |cause: &str| Refusal::invalid(format!("cannot use --flagfile {}: {cause}", path.display()));
-    if number > MOST_FLAG_FILES {
+fn read_flag_file(path: &Path, number: usize) -> Result<Vec<OsString>, ApiError> {
+    let refuse =
+        |cause: &str| ApiError::invalid(format!("cannot use --flagfile {}: {cause}", path.display()));
+    if number > MAX_FLAG_FILES {
         return Err(refuse("the flag files name each other in a loop"));
     }
     let text = std::fs::read_to_string(path).map_err(|cause| refuse(&cause.to_string()))?;

@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use sliceprof_core::capture::View;
-use sliceprof_core::{Refusal, RefusalKind, Spec};
+use sliceprof_core::{ApiError, ErrorCode, Spec};
 use sliceprof_proto::v1::coordinator_client::CoordinatorClient;
-use sliceprof_proto::{Connection, Dialer, refusal_from, v1};
+use sliceprof_proto::{Connection, Dialer, error_from_status, v1};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Response, Status};
 
 /// Covers a failover, and still reports a wrong address soon.
-const FIRST_PATIENCE: Duration = Duration::from_secs(8);
+const FIRST_TIMEOUT: Duration = Duration::from_secs(8);
 /// A coordinator that has answered is worth a longer wait: the capture goes on without it.
-const LATER_PATIENCE: Duration = Duration::from_secs(600);
+const LATER_TIMEOUT: Duration = Duration::from_secs(600);
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 const RETRY: Duration = Duration::from_millis(250);
-const LARGEST_REPLY: usize = 128 << 20;
+const MAX_REPLY: usize = 128 << 20;
 
 pub type Stub = CoordinatorClient<Connection>;
 
@@ -42,22 +42,23 @@ impl Client {
     pub async fn call<T>(
         &self,
         call: impl AsyncFn(&mut Stub) -> Result<Response<T>, Status>,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, ApiError> {
         let began = Instant::now();
         loop {
-            let attempt =
-                async { call(&mut self.stub().await?).await.map(Response::into_inner).map_err(refusal_from) };
-            let silent = |_| Err(Refusal::unavailable("the coordinator does not answer"));
+            let attempt = async {
+                call(&mut self.stub().await?).await.map(Response::into_inner).map_err(error_from_status)
+            };
+            let silent = |_| Err(ApiError::unavailable("the coordinator does not answer"));
             let answer = timeout(CALL_TIMEOUT, attempt).await.unwrap_or_else(silent);
             let mut link = self.link.lock().await;
             match answer {
-                Err(refusal) if refusal.kind == RefusalKind::Unavailable => {
+                Err(refusal) if refusal.kind == ErrorCode::Unavailable => {
                     link.stub = None;
-                    if began.elapsed() > if link.has_answered { LATER_PATIENCE } else { FIRST_PATIENCE } {
+                    if began.elapsed() > if link.has_answered { LATER_TIMEOUT } else { FIRST_TIMEOUT } {
                         let message = format!(
                             "{refusal}; check that it is running, and that --coordinator has its scheme and port"
                         );
-                        return Err(Refusal { message, ..refusal });
+                        return Err(ApiError { message, ..refusal });
                     }
                     tracing::info!("{refusal}; trying again");
                 }
@@ -72,16 +73,16 @@ impl Client {
         }
     }
 
-    async fn stub(&self) -> Result<Stub, Refusal> {
+    async fn stub(&self) -> Result<Stub, ApiError> {
         let mut link = self.link.lock().await;
         if let Some(stub) = &link.stub {
             return Ok(stub.clone());
         }
-        let stub = Stub::new(self.dialer.connect().await?).max_decoding_message_size(LARGEST_REPLY);
+        let stub = Stub::new(self.dialer.connect().await?).max_decoding_message_size(MAX_REPLY);
         Ok(link.stub.insert(stub).clone())
     }
 
-    pub async fn create(&self, spec: &Spec, request_id: Option<&str>) -> Result<View, Refusal> {
+    pub async fn create(&self, spec: &Spec, request_id: Option<&str>) -> Result<View, ApiError> {
         let request = v1::CreateCaptureRequest {
             request_id: request_id_or_new(request_id),
             spec: Some(spec.clone().into()),
@@ -89,24 +90,24 @@ impl Client {
         self.call(async |stub| stub.create_capture(request.clone()).await).await?.try_into()
     }
 
-    pub async fn check(&self, spec: &Spec) -> Result<View, Refusal> {
+    pub async fn check(&self, spec: &Spec) -> Result<View, ApiError> {
         let request = v1::CheckCaptureRequest { spec: Some(spec.clone().into()) };
         self.call(async |stub| stub.check_capture(request.clone()).await).await?.try_into()
     }
 
-    pub async fn get(&self, id: &str) -> Result<View, Refusal> {
+    pub async fn get(&self, id: &str) -> Result<View, ApiError> {
         self.call(async |stub| stub.get_capture(v1::GetCaptureRequest { id: id.into() }).await)
             .await?
             .try_into()
     }
 
-    pub async fn stop(&self, id: &str) -> Result<View, Refusal> {
+    pub async fn stop(&self, id: &str) -> Result<View, ApiError> {
         self.call(async |stub| stub.stop_capture(v1::StopCaptureRequest { id: id.into() }).await)
             .await?
             .try_into()
     }
 
-    pub async fn cancel(&self, id: &str) -> Result<View, Refusal> {
+    pub async fn cancel(&self, id: &str) -> Result<View, ApiError> {
         self.call(async |stub| stub.cancel_capture(v1::CancelCaptureRequest { id: id.into() }).await)
             .await?
             .try_into()
@@ -117,7 +118,7 @@ impl Client {
         &self,
         id: &str,
         mut seen: impl FnMut(Option<&View>) -> bool,
-    ) -> Result<View, Refusal> {
+    ) -> Result<View, ApiError> {
         loop {
             let mut updates = self
                 .call(async |stub| stub.watch_capture(v1::WatchCaptureRequest { id: id.into() }).await)

@@ -10,7 +10,7 @@ use sliceprof_coordinator::{Policy, Roots};
 use sliceprof_core::capture::Timing;
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::Limits;
-use sliceprof_core::{Address, Refusal, RefusalKind, safe_host_name};
+use sliceprof_core::{Address, ApiError, ErrorCode, safe_host_name};
 use sliceprof_logdir::Location;
 use sliceprof_proto::{Dialer, v1};
 use tempfile::TempDir;
@@ -28,7 +28,7 @@ const SPOOL_PREFIX: &str = "sliceprof-direct-spool-";
 
 pub struct BuiltIn {
     shutdown: CancellationToken,
-    agent: JoinHandle<Result<(), Refusal>>,
+    agent: JoinHandle<Result<(), ApiError>>,
     _spool: TempDir,
 }
 
@@ -126,11 +126,11 @@ pub fn raise_open_file_limit() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum.or(Some(10_240)), ..limit });
 }
 
-fn check_open_file_limit(addresses: usize) -> Result<(), Refusal> {
+fn check_open_file_limit(addresses: usize) -> Result<(), ApiError> {
     let needed = addresses as u64 + SPARE_FILES.min(32 + 4 * addresses as u64);
     match getrlimit(Resource::Nofile).current.filter(|limit| *limit < needed) {
-        Some(limit) => Err(Refusal::new(
-            RefusalKind::Limit,
+        Some(limit) => Err(ApiError::new(
+            ErrorCode::Limit,
             format!(
                 "{addresses} addresses need {needed} open files, and the limit is {limit}; raise it (ulimit -n), or use agents"
             ),

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use sliceprof_core::{Refusal, RefusalKind, State};
+use sliceprof_core::{ApiError, ErrorCode, State};
 
 use crate::terminal;
 
@@ -18,7 +18,7 @@ pub enum Exit {
 }
 
 impl Exit {
-    /// Prints `error`. A [`Refusal`] of the request itself gives 2; anything else gives 1.
+    /// Prints `error`. A [`ApiError`] of the request itself gives 2; anything else gives 1.
     pub fn after(error: &anyhow::Error) -> Self {
         match error.downcast_ref::<clap::Error>() {
             Some(usage) if usage.use_stderr() => {
@@ -32,8 +32,8 @@ impl Exit {
             None => {}
         }
         terminal::error(&format!("{error:#}"));
-        match error.downcast_ref::<Refusal>() {
-            Some(refusal) if refusal.kind != RefusalKind::Unavailable => Self::Refused,
+        match error.downcast_ref::<ApiError>() {
+            Some(refusal) if refusal.kind != ErrorCode::Unavailable => Self::Refused,
             _ => Self::Failed,
         }
     }

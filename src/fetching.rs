@@ -3,9 +3,9 @@
 use anyhow::{Context, bail};
 use futures::{StreamExt, TryStreamExt, stream};
 use sliceprof_core::capture::View;
-use sliceprof_core::{Manifest, Outcome, Refusal, TargetResult, check_name};
+use sliceprof_core::{ApiError, Manifest, Outcome, TargetResult, check_name};
 use sliceprof_logdir::{Location, Logdir, Session};
-use sliceprof_proto::{refusal_from, v1};
+use sliceprof_proto::{error_from_status, v1};
 use tokio::time::{Duration, timeout};
 
 use crate::client::Client;
@@ -16,9 +16,9 @@ const TRIES: u32 = 3;
 const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Opens a logdir and proves that it can be written, before anything is recorded for it.
-pub async fn writable_logdir(text: &str) -> Result<Logdir, Refusal> {
+pub async fn writable_logdir(text: &str) -> Result<Logdir, ApiError> {
     let refuse = |cause| {
-        Refusal::invalid(format!("this command {cause}; grant write access, or choose another --logdir"))
+        ApiError::invalid(format!("this command {cause}; grant write access, or choose another --logdir"))
     };
     let logdir = Logdir::open(Location::parse(text)?.as_logdir()?).map_err(refuse)?;
     logdir.check_writable().await.map_err(refuse)?;
@@ -57,7 +57,7 @@ pub async fn fetch(client: &Client, mut view: View, logdir: &Logdir) -> anyhow::
     }
 
     let session = &view.manifest.session;
-    let stored = stream::iter(original.captured().filter(|target| target.file.is_some()));
+    let stored = stream::iter(original.captured().filter(|target| target.artifacts.file().is_some()));
     stored
         .map(|target| copy(target, session))
         .buffer_unordered(FILES_AT_ONCE)
@@ -93,12 +93,12 @@ async fn download(
         .call(async |stub| stub.download_trace(request.clone()).await)
         .await
         .map_err(|r| anyhow::anyhow!(r.message))?;
-    let mut upload = logdir.upload(session, &format!("{name}{}", manifest.backend.file_suffix()));
+    let mut upload = logdir.upload(session, &manifest.backend.format().file_name(name));
     loop {
         let part = match timeout(STALL_TIMEOUT, parts.message()).await {
             Ok(Ok(Some(part))) => part,
             Ok(Err(status)) if status.code() == tonic::Code::NotFound => {
-                bail!(NotInSpool(refusal_from(status).message))
+                bail!(NotInSpool(error_from_status(status).message))
             }
             _ => bail!(Interrupted),
         };
@@ -123,7 +123,7 @@ pub async fn copy_session(source: &str, logdir: &Logdir) -> anyhow::Result<(Mani
     check_name("session", &manifest.session)?;
     let (from, progress) = (Logdir::open(Location::parse(root)?)?, Progress::new());
 
-    let copy = async |(file, sha256): (&String, Option<&str>)| {
+    let copy = async |(file, sha256): (&str, Option<&str>)| {
         check_name("file", file)?;
         let (mut chunks, mut upload) =
             (from.read(session, file).await?, logdir.upload(&manifest.session, file));
@@ -134,7 +134,7 @@ pub async fn copy_session(source: &str, logdir: &Logdir) -> anyhow::Result<(Mani
         anyhow::Ok(upload.finish(sha256).await?)
     };
     let files =
-        manifest.captured().filter_map(|target| Some((target.file.as_ref()?, target.sha256.as_deref())));
+        manifest.captured().filter_map(|target| Some((target.artifacts.file()?, target.artifacts.sha256())));
     stream::iter(files).map(copy).buffer_unordered(FILES_AT_ONCE).try_for_each(async |_| Ok(())).await?;
     logdir.revise_manifest(manifest).await?;
     Ok((manifest.clone(), logdir.session_path(&manifest.session)))

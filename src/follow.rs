@@ -1,13 +1,13 @@
 //! Stays with a capture until it ends, showing its progress.
 
 use sliceprof_core::capture::{Phase, View};
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 
 use crate::client::Client;
 use crate::interrupts::Interrupts;
 use crate::terminal::Progress;
 
-pub async fn until(client: &Client, id: &str, phase: Phase, progress: &Progress) -> Result<View, Refusal> {
+pub async fn until(client: &Client, id: &str, phase: Phase, progress: &Progress) -> Result<View, ApiError> {
     let mut was_seen = false;
     let watch = client.watch(id, |view| {
         was_seen |= view.is_some();
@@ -23,8 +23,8 @@ pub async fn until(client: &Client, id: &str, phase: Phase, progress: &Progress)
     };
     match view {
         // No refusal of the request, which would mean that no profiler was touched.
-        Err(refusal) if was_seen && refusal.kind == RefusalKind::NotFound => {
-            Err(Refusal::unavailable(format!(
+        Err(refusal) if was_seen && refusal.kind == ErrorCode::NotFound => {
+            Err(ApiError::unavailable(format!(
                 "the coordinator no longer knows capture {id}, so it has lost its state. Agents keep what they recorded: \
              once they are back, `sliceprof fetch {id} --logdir DIR` recovers it"
             )))
@@ -34,7 +34,11 @@ pub async fn until(client: &Client, id: &str, phase: Phase, progress: &Progress)
 }
 
 /// The first Ctrl-C stops the window and keeps the data, the second cancels, and the third leaves with `None`.
-pub async fn to_the_end(client: &Client, id: &str, interrupts: &Interrupts) -> Result<Option<View>, Refusal> {
+pub async fn to_the_end(
+    client: &Client,
+    id: &str,
+    interrupts: &Interrupts,
+) -> Result<Option<View>, ApiError> {
     let progress = Progress::new();
     let steer = async {
         interrupts.reached(1).await;

@@ -6,7 +6,7 @@ use futures::future::join_all;
 use serde_json::json;
 use sliceprof_agent::backend::monitor;
 use sliceprof_core::spec::{JobRef, Length, Limits};
-use sliceprof_core::{Address, Refusal, Spec};
+use sliceprof_core::{Address, ApiError, Spec};
 
 use crate::exit::Exit;
 use crate::flags::spec::truth;
@@ -45,7 +45,7 @@ impl MonitorFlags {
         self.monitoring_level > 0
     }
 
-    pub async fn checked(&self, target: &TargetFlags) -> Result<Monitor<'_>, Refusal> {
+    pub async fn checked(&self, target: &TargetFlags) -> Result<Monitor<'_>, ApiError> {
         let (level, job) = (self.monitoring_level, JobRef::Named(direct::JOB.into()));
         let spec = Spec { ports: Vec::new(), ..target.spec.spec(job.clone())? };
         // Old scripts pass these whether they trace or monitor.
@@ -62,7 +62,7 @@ impl MonitorFlags {
                     .into())
             }
         };
-        let sample = sample.map_err(Refusal::invalid)?;
+        let sample = sample.map_err(ApiError::invalid)?;
         spec.validate(&Limits::default())?;
         target.backends.check_used(Some(spec.backend))?;
         if target.logdir.is_some() {

@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::link::Uplink;
 
-const LEAST_EXCHANGES: usize = 3;
-const MOST_EXCHANGES: usize = 12;
+const MIN_EXCHANGES: usize = 3;
+const MAX_EXCHANGES: usize = 12;
 const GOOD_ENOUGH_NANOS: i64 = 120_000;
 /// On a slow or crowded path more exchanges delay the capture and add little.
 const BUDGET: Duration = Duration::from_millis(60);
@@ -45,7 +45,7 @@ impl Sampler {
     pub fn wants_more(&self) -> bool {
         let is_good = self.estimate().is_some_and(|offset| offset.uncertainty_nanos <= GOOD_ENOUGH_NANOS);
         let count = self.exchanges.len();
-        count < LEAST_EXCHANGES || (count < MOST_EXCHANGES && !is_good && self.began.elapsed() < BUDGET)
+        count < MIN_EXCHANGES || (count < MAX_EXCHANGES && !is_good && self.began.elapsed() < BUDGET)
     }
 
     /// The median, which the first exchange's set-up does not distort.
@@ -59,7 +59,7 @@ impl Sampler {
 
 /// Places the coordinator's instants on this host, as of one measurement.
 #[derive(Clone)]
-pub struct Timeline {
+pub struct ClockMap {
     /// This host's clock minus the coordinator's.
     pub offset: ClockOffset,
     pub round_trip: Duration,
@@ -67,7 +67,7 @@ pub struct Timeline {
     wall: WallClock,
 }
 
-impl Timeline {
+impl ClockMap {
     fn new(offset: ClockOffset, round_trip: Duration, wall: WallClock) -> Self {
         Self { offset, round_trip, anchor: (offset.to_reference(wall.now().into()), Instant::now()), wall }
     }
@@ -95,7 +95,7 @@ impl Timeline {
         let (earliest, latest) = (self.anchor.0 + before, self.anchor.0 + after);
         let wall = self.offset.to_reference(wall.into());
         let step = wall.0.saturating_sub(wall.clamp(earliest, latest).0);
-        if step.saturating_abs() > nanos(WallClock::LEAST_STEP) { step } else { 0 }
+        if step.saturating_abs() > nanos(WallClock::MIN_STEP) { step } else { 0 }
     }
 }
 
@@ -120,11 +120,11 @@ impl LinkClock {
         self.reply.send_replace((reply, self.now()));
     }
 
-    /// Waits for a link if there is none. The caller's order bounds that: it ends with its capture.
-    pub async fn measure(&self) -> Timeline {
+    /// Waits for a link if there is none. The caller's assignment bounds that: it ends with its capture.
+    pub async fn measure(&self) -> ClockMap {
         let mut serial = self.serial.lock().await;
         loop {
-            let unmeasured = Timeline::new(ClockOffset::default(), Duration::ZERO, self.wall.clone());
+            let unmeasured = ClockMap::new(ClockOffset::default(), Duration::ZERO, self.wall.clone());
             let mut sampler = Sampler::new();
             while sampler.wants_more() {
                 *serial += 1;
@@ -134,7 +134,7 @@ impl LinkClock {
                 }
             }
             if let Some(offset) = sampler.estimate().filter(|_| unmeasured.step() == 0) {
-                return Timeline::new(
+                return ClockMap::new(
                     offset.reversed().or_trust_host(),
                     sampler.round_trip(),
                     unmeasured.wall,

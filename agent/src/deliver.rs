@@ -8,13 +8,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 use parking_lot::Mutex;
-use sliceprof_core::link::Order;
+use sliceprof_core::link::Assignment;
 use sliceprof_core::{Outcome, TargetResult, check_name};
 use sliceprof_logdir::{Hasher, Location, Logdir, Stored};
+use sliceprof_proto::error_from_status;
 use sliceprof_proto::link::link_client::LinkClient;
 use sliceprof_proto::link::relay_part::{Begin, Part};
 use sliceprof_proto::link::{Recover, RelayPart, RelayReply};
-use sliceprof_proto::refusal_from;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
@@ -22,13 +22,13 @@ use tonic::Streaming;
 
 use crate::round::Key;
 use crate::spool::Spooled;
-use crate::{Agent, Fault, Placement};
+use crate::{Agent, Placement, TargetError};
 
 const CHUNK: usize = 512 << 10;
 /// The coordinator buffers each message whole, and thousands of large buffers fragment its heap.
 const RELAY_MESSAGE: usize = 32 << 10;
 /// How long a relay may wait for its turn, or for the store, before it starts over.
-const RELAY_PATIENCE: Duration = Duration::from_secs(600);
+const RELAY_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The logdir used last. A bucket's client is worth keeping for its connections and credentials.
 #[derive(Default)]
@@ -53,18 +53,23 @@ impl Logdirs {
 }
 
 /// One try. The error says who was writing where, for the caller to show while it waits to try again.
-pub async fn once(agent: &Agent, order: &Order, key: &Key, trace: &Spooled) -> Result<TargetResult, String> {
+pub async fn once(
+    agent: &Agent,
+    assignment: &Assignment,
+    key: &Key,
+    trace: &Spooled,
+) -> Result<TargetResult, String> {
     let _turn = agent.deliveries.acquire().await;
     let name = &agent.config.name;
     if agent.config.placement == Placement::BuiltIn {
-        return store(agent, order, key, trace).await;
+        return store(agent, assignment, key, trace).await;
     }
-    if !Location::is_url(&order.logdir) || agent.config.always_relay {
+    if !Location::is_url(&assignment.logdir) || agent.config.always_relay {
         return relay(agent, key, None, Ok(trace))
             .await
             .map_err(|cause| format!("through the coordinator: {cause}"));
     }
-    let direct = match store(agent, order, key, trace).await {
+    let direct = match store(agent, assignment, key, trace).await {
         Ok(result) => return Ok(result),
         Err(cause) => format!("agent {name} {cause}"),
     };
@@ -81,7 +86,7 @@ pub async fn recover(agent: Arc<Agent>, Recover { ticket, capture, round, target
     let key = Key { capture, round, target };
     let trace = match is_safe && agent.spool.holds(&key) {
         true => agent.spool.reopen(&key).await,
-        false => Err(Fault::new(
+        false => Err(TargetError::new(
             Outcome::Lost,
             format!("the spool of agent {} does not hold it", agent.config.name),
         )),
@@ -95,9 +100,14 @@ pub async fn recover(agent: Arc<Agent>, Recover { ticket, capture, round, target
     }
 }
 
-async fn store(agent: &Agent, order: &Order, key: &Key, trace: &Spooled) -> Result<TargetResult, String> {
-    let file = trace.result.file.as_deref().unwrap_or(&key.target);
-    let mut upload = agent.logdirs.open(&order.logdir)?.upload(&order.session, file);
+async fn store(
+    agent: &Agent,
+    assignment: &Assignment,
+    key: &Key,
+    trace: &Spooled,
+) -> Result<TargetResult, String> {
+    let file = trace.result.artifacts.file().unwrap_or(&key.target);
+    let mut upload = agent.logdirs.open(&assignment.logdir)?.upload(&assignment.session, file);
     let mut chunks = pin!(chunks(trace, &key.target)?);
     while let Some(chunk) = chunks.try_next().await? {
         upload.write(chunk).await.map_err(text_of)?;
@@ -111,20 +121,20 @@ async fn relay(
     agent: &Agent,
     key: &Key,
     ticket: Option<u64>,
-    trace: Result<&Spooled, &Fault>,
+    trace: Result<&Spooled, &TargetError>,
 ) -> Result<TargetResult, String> {
     let Key { capture, round, target } = key.clone();
     // Somebody is waiting for a recovered trace, so that one does not queue.
     let turn = match ticket {
         Some(_) => None,
         None => Some(
-            timeout(RELAY_PATIENCE, agent.uplink.turn()).await.ok().flatten().ok_or("it is not reachable")?,
+            timeout(RELAY_TIMEOUT, agent.uplink.turn()).await.ok().flatten().ok_or("it is not reachable")?,
         ),
     };
     let (parts, outbound) = mpsc::channel(1);
     // A send fails when the call has ended, and the reply then says why.
     let send = async |part| {
-        matches!(timeout(RELAY_PATIENCE, parts.send(RelayPart { part: Some(part) })).await, Ok(Ok(())))
+        matches!(timeout(RELAY_TIMEOUT, parts.send(RelayPart { part: Some(part) })).await, Ok(Ok(())))
     };
     send(Part::Begin(Begin {
         agent: agent.config.name.clone(),
@@ -138,13 +148,13 @@ async fn relay(
     .await;
 
     let mut client = LinkClient::new(agent.config.coordinator.connect().await.map_err(text_of)?);
-    let call = timeout(RELAY_PATIENCE, client.relay(ReceiverStream::new(outbound))).await.map_err(text_of)?;
-    let mut replies = call.map_err(|status| refusal_from(status).message)?.into_inner();
+    let call = timeout(RELAY_TIMEOUT, client.relay(ReceiverStream::new(outbound))).await.map_err(text_of)?;
+    let mut replies = call.map_err(|status| error_from_status(status).message)?.into_inner();
     reply(&mut replies).await?;
 
     let upload = async {
         let result = match trace {
-            Err(fault) => fault.clone().into(),
+            Err(error) => error.clone().into(),
             Ok(trace) => {
                 let mut hasher = Hasher::default();
                 let mut chunks = pin!(chunks(trace, &key.target)?);
@@ -175,11 +185,13 @@ async fn relay(
 const ENDED: &str = "the coordinator ended the upload";
 
 async fn reply(replies: &mut Streaming<RelayReply>) -> Result<(), String> {
-    timeout(RELAY_PATIENCE, next_reply(replies)).await.map_err(|_| "the coordinator does not answer")?
+    timeout(RELAY_TIMEOUT, next_reply(replies)).await.map_err(|_| "the coordinator does not answer")?
 }
 
 async fn next_reply(replies: &mut Streaming<RelayReply>) -> Result<(), String> {
-    while replies.message().await.map_err(|status| refusal_from(status).message)?.ok_or(ENDED)?.progress {}
+    while replies.message().await.map_err(|status| error_from_status(status).message)?.ok_or(ENDED)?.progress
+    {
+    }
     Ok(())
 }
 
@@ -204,7 +216,10 @@ pub fn chunks(
 }
 
 fn stored_as(trace: &Spooled, stored: Stored) -> TargetResult {
-    TargetResult { bytes: Some(stored.bytes), sha256: Some(stored.sha256), ..trace.result.clone() }
+    TargetResult {
+        artifacts: trace.result.artifacts.clone().stored(stored.bytes, stored.sha256),
+        ..trace.result.clone()
+    }
 }
 
 fn text_of(error: impl ToString) -> String {

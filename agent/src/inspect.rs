@@ -3,18 +3,18 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use sliceprof_core::link::Evidence;
+use sliceprof_core::link::TraceStats;
 use sliceprof_core::time::{human, nanos};
 use sliceprof_core::{HostInstant, Outcome, TargetResult};
 use sliceprof_logdir::xspace::Facts;
 
 use crate::spool::Spooled;
-use crate::{Agent, Fault};
+use crate::{Agent, TargetError};
 
 /// A profiler that is on time starts about 0.2 ms late, and a few more on a busy host.
 const LATE: Duration = Duration::from_millis(10);
 /// Device events that cover less of the trace than this have probably filled their buffer.
-const LEAST_COVERAGE: f64 = 0.5;
+const MIN_COVERAGE: f64 = 0.5;
 
 pub const EMPTY: &str = "the profiler answered with no events: the process was idle, compiling or waiting for input \
                          throughout the window, or the tracer levels are 0; capture a longer window while it is stepping";
@@ -25,10 +25,10 @@ pub fn judge(
     start: HostInstant,
     window: Duration,
     result: &mut TargetResult,
-) -> Result<(), Fault> {
+) -> Result<(), TargetError> {
     let notes = facts.notes.iter().map(|note| format!("the profiler says: {note}"));
     if facts.events == 0 {
-        return Err(Fault::new(
+        return Err(TargetError::new(
             Outcome::Empty,
             notes.fold(EMPTY.into(), |all: String, note| format!("{all}; {note}")),
         ));
@@ -100,7 +100,7 @@ fn coverage_warning(facts: &Facts, device_lag: i64, window: Duration) -> Option<
             Some(format!("the profiler dropped events, and {share}; use a shorter window"))
         }
         (true, None) => Some("the profiler dropped events; use a shorter window".into()),
-        (false, Some(share)) if covered < Some(LEAST_COVERAGE) => {
+        (false, Some(share)) if covered < Some(MIN_COVERAGE) => {
             Some(format!("{share}: the device's buffer filled, or the job stalled; use a shorter window"))
         }
         (false, _) => None,
@@ -108,9 +108,10 @@ fn coverage_warning(facts: &Facts, device_lag: i64, window: Duration) -> Option<
 }
 
 /// The trace's evidence and its encoded summary. An analysis that fails leaves them bare, and fails nothing else.
-pub async fn read(agent: &Agent, trace: &Spooled) -> (Evidence, Bytes) {
+pub async fn read(agent: &Agent, trace: &Spooled) -> (TraceStats, Bytes) {
     let Some((facts, _)) = &trace.scanned else { return Default::default() };
-    let bare = Evidence { events: facts.events, device_planes: facts.device_planes, ..Evidence::default() };
+    let bare =
+        TraceStats { events: facts.events, device_planes: facts.device_planes, ..TraceStats::default() };
     let _turn = agent.summaries.acquire().await;
     let path = trace.path.clone();
     let summarize = move || {
@@ -119,7 +120,7 @@ pub async fn read(agent: &Agent, trace: &Spooled) -> (Evidence, Bytes) {
     };
     match in_the_background(summarize).await.unwrap_or_else(|| Err("its thread failed".into())) {
         Ok(summary) => {
-            let evidence = Evidence {
+            let evidence = TraceStats {
                 whole_steps: summary.whole_steps().into(),
                 step_period: summary.step_period(),
                 ..bare

@@ -1,24 +1,25 @@
 //! One host's part of a capture: it dials the coordinator, drives the local profilers, spools and delivers.
 //!
-//! The coordinator sends [`Order`](sliceprof_core::link::Order)s. [`duties`] keeps one task for each ordered
-//! target, and that task, a [`duty`], goes from preparing to delivering on its own, link or no link.
+//! The coordinator sends [`Assignment`](sliceprof_core::link::Assignment)s. [`tasks`] keeps one task for each assigned
+//! target, and that task, a [`task`], goes from preparing to delivering on its own, link or no link.
 
 pub mod backend;
-mod board;
 mod clock;
 mod clock_step;
 mod deliver;
-mod duties;
-mod duty;
+mod error;
 pub mod injob;
 mod inspect;
 mod leases;
 mod link;
+mod outbox;
 mod readers;
 #[cfg(feature = "rig")]
 pub mod rig;
 mod round;
 mod spool;
+mod task;
+mod tasks;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -26,10 +27,11 @@ use std::time::{Duration, SystemTime};
 
 use sliceprof_core::link::Declared;
 use sliceprof_core::time::WallClock;
-use sliceprof_core::{Outcome, Refusal, TargetResult, check_name};
+use sliceprof_core::{ApiError, check_name};
 use sliceprof_proto::Dialer;
 use tokio::sync::Semaphore;
 
+use self::error::TargetError;
 pub use self::spool::SpoolLimits;
 
 /// Reading a trace for its summary takes a core, and the cores are the job's.
@@ -65,7 +67,7 @@ pub enum Placement {
 pub struct Agent {
     config: Config,
     spool: spool::Spool,
-    board: board::Board,
+    outbox: outbox::StatusOutbox,
     uplink: Arc<link::Uplink>,
     clock: clock::LinkClock,
     leases: leases::Leases,
@@ -79,16 +81,16 @@ pub struct Agent {
 
 impl Agent {
     /// Takes the state directory. No profiler is touched until a capture asks for it.
-    pub fn open(config: Config) -> Result<Arc<Self>, Refusal> {
+    pub fn open(config: Config) -> Result<Arc<Self>, ApiError> {
         Self::with_clock(config, WallClock::new(SystemTime::now)).map(Arc::new)
     }
 
-    fn with_clock(config: Config, wall: WallClock) -> Result<Self, Refusal> {
+    fn with_clock(config: Config, wall: WallClock) -> Result<Self, ApiError> {
         check_name("agent name", &config.name)?;
         let uplink = Arc::<link::Uplink>::default();
         Ok(Self {
             spool: spool::Spool::open(&config.state_dir, config.spool)?,
-            board: board::Board::default(),
+            outbox: outbox::StatusOutbox::default(),
             clock: clock::LinkClock::new(uplink.clone(), wall),
             uplink,
             leases: leases::Leases::default(),
@@ -104,42 +106,18 @@ impl Agent {
 
     /// Serves until `shutdown`, or until the coordinator turns this agent away for good. Every profiler is
     /// released before it returns; spooled traces stay for the next start.
-    pub async fn run(self: &Arc<Self>, shutdown: impl Future<Output = ()>) -> Result<(), Refusal> {
-        let mut duties = duties::Duties::new(self.clone());
+    pub async fn run(self: &Arc<Self>, shutdown: impl Future<Output = ()>) -> Result<(), ApiError> {
+        let mut tasks = tasks::Tasks::new(self.clone());
         let result = tokio::select! {
-            refusal = link::keep_attached(self, &mut duties) => Err(refusal),
+            refusal = link::keep_attached(self, &mut tasks) => Err(refusal),
             refusal = injob::serve(self) => Err(refusal),
             () = self.spool.expire_forever(&self.clock.wall) => Ok(()),
             () = shutdown => Ok(()),
         };
-        duties.abandon_all().await;
+        tasks.abandon_all().await;
         if tokio::time::timeout(CLEANUP_TIMEOUT, self.backends.cleaned_up()).await.is_err() {
             tracing::warn!("a profiler did not confirm that it stopped, and may still be running");
         }
         result
-    }
-}
-
-/// Why a target gave no trace.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Fault {
-    pub outcome: Outcome,
-    /// The cause, and what to do.
-    pub message: String,
-}
-
-impl Fault {
-    pub fn new(outcome: Outcome, message: impl Into<String>) -> Self {
-        Self { outcome, message: message.into() }
-    }
-
-    pub fn failed(message: impl Into<String>) -> Self {
-        Self::new(Outcome::Failed, message)
-    }
-}
-
-impl From<Fault> for TargetResult {
-    fn from(fault: Fault) -> Self {
-        Self::failure(fault.outcome, fault.message)
     }
 }

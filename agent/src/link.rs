@@ -6,27 +6,27 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sliceprof_core::link::SpoolEntry;
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
+use sliceprof_proto::error_from_status;
 use sliceprof_proto::link::link_client::LinkClient;
 use sliceprof_proto::link::{FromAgent, Hello, SpoolEntries, ToAgent, TurnWanted, from_agent, to_agent};
-use sliceprof_proto::refusal_from;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use crate::Agent;
-use crate::duties::Duties;
 use crate::round::Key;
+use crate::tasks::Tasks;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-const FIRST_RETRY: Duration = Duration::from_millis(100);
-const SLOWEST_RETRY: Duration = Duration::from_secs(2);
+const MIN_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// A name or rank can be held by a dead connection for as long as the coordinator takes to notice.
-const CONFLICT_PATIENCE: Duration = Duration::from_secs(45);
+const CONFLICT_TIMEOUT: Duration = Duration::from_secs(45);
 /// A delivery waits this long for the link before it counts as a failed try.
-const FAILOVER_PATIENCE: Duration = Duration::from_secs(15);
-const LARGEST_ORDERS: usize = 64 << 20;
+const FAILOVER_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_ORDERS: usize = 64 << 20;
 /// As many as fit in a message. Any others are listed once these have gone.
 const MAX_LISTED_ENTRIES: usize = 1024;
 const SPOOL_LIST_PACE: Duration = Duration::from_millis(20);
@@ -53,7 +53,7 @@ impl Uplink {
     /// Waits for a turn to relay. `None` if no link comes soon, or it breaks first.
     pub async fn turn(&self) -> Option<u64> {
         let (waiter, turn) = oneshot::channel();
-        let link = timeout(FAILOVER_PATIENCE, self.attached()).await.ok()??;
+        let link = timeout(FAILOVER_TIMEOUT, self.attached()).await.ok()??;
         self.awaiting_turns.lock().push_back(waiter);
         link.send(FromAgent { message: Some(from_agent::Message::TurnWanted(TurnWanted {})) }).await.ok()?;
         turn.await.ok()
@@ -66,16 +66,16 @@ impl Uplink {
 }
 
 /// Returns only if the coordinator refuses an agent that it has never accepted: that one is set up wrongly.
-pub async fn keep_attached(agent: &Arc<Agent>, duties: &mut Duties) -> Refusal {
+pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
     let (started, process) = (Instant::now(), rand::random());
-    let (mut was_accepted, mut retry, mut last_complaint) = (false, FIRST_RETRY, String::new());
+    let (mut was_accepted, mut retry, mut last_complaint) = (false, MIN_BACKOFF, String::new());
     loop {
         let broken = match attach(agent, process).await {
             Ok((outbound, inbound)) => {
                 tracing::info!(agent = agent.config.name, "attached to the coordinator");
-                (was_accepted, retry, last_complaint) = (true, FIRST_RETRY, String::new());
+                (was_accepted, retry, last_complaint) = (true, MIN_BACKOFF, String::new());
                 agent.uplink.current.send_replace(Some(outbound.clone()));
-                let broken = serve(agent, duties, outbound, inbound).await;
+                let broken = serve(agent, tasks, outbound, inbound).await;
                 agent.uplink.current.send_replace(None);
                 agent.uplink.awaiting_turns.lock().clear();
                 broken
@@ -83,8 +83,8 @@ pub async fn keep_attached(agent: &Arc<Agent>, duties: &mut Duties) -> Refusal {
             Err(refusal) => refusal,
         };
         let may_pass = match broken.kind {
-            RefusalKind::Unavailable => true,
-            RefusalKind::Conflict => started.elapsed() < CONFLICT_PATIENCE,
+            ErrorCode::Unavailable => true,
+            ErrorCode::Conflict => started.elapsed() < CONFLICT_TIMEOUT,
             _ => false,
         };
         if !may_pass && !was_accepted {
@@ -97,14 +97,14 @@ pub async fn keep_attached(agent: &Arc<Agent>, duties: &mut Duties) -> Refusal {
         agent.config.coordinator.move_on();
         // Jitter keeps a slice's worth of agents from returning in one wave.
         sleep(retry.mul_f64(rand::random_range(0.25..1.0))).await;
-        retry = SLOWEST_RETRY.min(retry * 2);
+        retry = MAX_BACKOFF.min(retry * 2);
     }
 }
 
 async fn attach(
     agent: &Agent,
     process: u64,
-) -> Result<(mpsc::Sender<FromAgent>, Streaming<ToAgent>), Refusal> {
+) -> Result<(mpsc::Sender<FromAgent>, Streaming<ToAgent>), ApiError> {
     let hello = Hello {
         name: agent.config.name.clone(),
         instance: agent.spool.instance().into(),
@@ -115,25 +115,26 @@ async fn attach(
     let (outbound, messages) = mpsc::channel(32);
     let _ = outbound.try_send(FromAgent { message: Some(from_agent::Message::Hello(hello)) });
     let mut client =
-        LinkClient::new(agent.config.coordinator.connect().await?).max_decoding_message_size(LARGEST_ORDERS);
+        LinkClient::new(agent.config.coordinator.connect().await?).max_decoding_message_size(MAX_ORDERS);
     let answer = timeout(HELLO_TIMEOUT, client.attach(ReceiverStream::new(messages))).await;
-    let inbound =
-        answer.map_err(|_| Refusal::unavailable("the coordinator does not answer"))?.map_err(refusal_from)?;
+    let inbound = answer
+        .map_err(|_| ApiError::unavailable("the coordinator does not answer"))?
+        .map_err(error_from_status)?;
     Ok((outbound, inbound.into_inner()))
 }
 
 /// Runs one link until it breaks.
 async fn serve(
     agent: &Arc<Agent>,
-    duties: &mut Duties,
+    tasks: &mut Tasks,
     outbound: mpsc::Sender<FromAgent>,
     mut inbound: Streaming<ToAgent>,
-) -> Refusal {
-    let closed = || Refusal::unavailable("the coordinator closed the link");
+) -> ApiError {
+    let closed = || ApiError::unavailable("the coordinator closed the link");
     let send_reports = async {
-        agent.board.resend_all();
+        agent.outbox.resend_all();
         loop {
-            for report in agent.board.unsent().await {
+            for report in agent.outbox.unsent().await {
                 if outbound
                     .send(FromAgent { message: Some(from_agent::Message::Report(report)) })
                     .await
@@ -144,14 +145,14 @@ async fn serve(
             }
         }
     };
-    let ordered = watch::Sender::new(None);
+    let assigned = watch::Sender::new(None);
     let obey = async {
         loop {
             match inbound.message().await {
                 Ok(Some(ToAgent { message })) => match message {
                     Some(to_agent::Message::ClockReply(reply)) => agent.clock.answered(reply),
-                    Some(to_agent::Message::Orders(orders)) => {
-                        drop(ordered.send_replace(Some(duties.reconcile(orders))))
+                    Some(to_agent::Message::Assignments(assignments)) => {
+                        drop(assigned.send_replace(Some(tasks.reconcile(assignments))))
                     }
                     Some(to_agent::Message::Released(released)) => {
                         for SpoolEntry { capture, round, target, .. } in
@@ -160,47 +161,50 @@ async fn serve(
                             agent.spool.discard(&Key { capture, round, target });
                         }
                     }
-                    Some(to_agent::Message::Recover(wanted)) => duties.recover(wanted),
+                    Some(to_agent::Message::Recover(wanted)) => tasks.recover(wanted),
                     Some(to_agent::Message::Turn(turn)) => agent.uplink.granted(turn.number),
                     None => tracing::debug!("ignored a message from a newer coordinator"),
                 },
                 Ok(None) => return closed(),
-                Err(status) => return refusal_from(status),
+                Err(status) => return error_from_status(status),
             }
         }
     };
     tokio::select! {
         broken = send_reports => broken,
         broken = obey => broken,
-        _ = list_spool(agent, ordered.subscribe(), &outbound) => closed(),
+        _ = list_spool(agent, assigned.subscribe(), &outbound) => closed(),
     }
 }
 
-/// Keeps the coordinator told of the spooled traces that none of its orders names.
+/// Keeps the coordinator told of the spooled traces that none of its assignments names.
 async fn list_spool(
     agent: &Agent,
-    mut ordered: watch::Receiver<Option<HashSet<Key>>>,
+    mut assigned: watch::Receiver<Option<HashSet<Key>>>,
     outbound: &mpsc::Sender<FromAgent>,
 ) -> Option<()> {
     let (mut entries, mut told) = (agent.spool.entries(), None);
-    ordered.wait_for(Option::is_some).await.ok()?;
+    assigned.wait_for(Option::is_some).await.ok()?;
     loop {
-        let unordered = {
-            let (entries, ordered) = (entries.borrow_and_update(), ordered.borrow_and_update());
-            let unordered =
-                entries.iter().filter(|(key, _)| ordered.as_ref().is_some_and(|all| !all.contains(key)));
+        let unassigned = {
+            let (entries, assigned) = (entries.borrow_and_update(), assigned.borrow_and_update());
+            let unassigned =
+                entries.iter().filter(|(key, _)| assigned.as_ref().is_some_and(|all| !all.contains(key)));
             let list = |(key, (_, origin)): (&Key, &(_, Option<_>))| {
                 let Key { capture, round, target } = key.clone();
                 SpoolEntry { capture, round, target, origin: origin.clone() }.into()
             };
-            SpoolEntries { entries: unordered.take(MAX_LISTED_ENTRIES).map(list).collect() }
+            SpoolEntries { entries: unassigned.take(MAX_LISTED_ENTRIES).map(list).collect() }
         };
-        if told.replace(unordered.clone()).as_ref() != Some(&unordered) {
-            outbound.send(FromAgent { message: Some(from_agent::Message::Spooled(unordered)) }).await.ok()?;
+        if told.replace(unassigned.clone()).as_ref() != Some(&unassigned) {
+            outbound
+                .send(FromAgent { message: Some(from_agent::Message::Spooled(unassigned)) })
+                .await
+                .ok()?;
         }
         tokio::select! {
             changed = entries.changed() => changed.ok()?,
-            changed = ordered.changed() => changed.ok()?,
+            changed = assigned.changed() => changed.ok()?,
         }
         sleep(SPOOL_LIST_PACE).await;
     }

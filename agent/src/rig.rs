@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use sliceprof_core::link::Order;
+use sliceprof_core::link::Assignment;
 use sliceprof_core::time::WallClock;
-use sliceprof_core::{ClockOffset, HostInstant, Outcome, Refusal};
+use sliceprof_core::{ApiError, ClockOffset, HostInstant, Outcome};
 use sliceprof_logdir::{Logdir, xspace};
 
-use crate::backend::{Prepared, Profiler, Recorded, Take};
-use crate::{Agent, Config, Fault};
+use crate::backend::{Prepared, Profiler, RecordRequest, Recorded};
+use crate::{Agent, Config, TargetError};
 
 /// An outcome and its cause.
 pub type Failure = (Outcome, &'static str);
@@ -24,7 +24,7 @@ pub trait SimulatedProfiler: Send + Sync {
     /// Gives an XSpace. Dropping the future ends the session.
     async fn record(
         &self,
-        order: &Order,
+        assignment: &Assignment,
         start: HostInstant,
         duration: Duration,
         stopped: BoxFuture<'_, ()>,
@@ -36,14 +36,14 @@ pub fn open(
     profiler: Arc<dyn SimulatedProfiler>,
     logdir: Logdir,
     wall: WallClock,
-) -> Result<Arc<Agent>, Refusal> {
+) -> Result<Arc<Agent>, ApiError> {
     let mut agent = Agent::with_clock(config, wall)?;
     (agent.simulated, agent.logdirs.substitute) = (Some(profiler), Some(logdir));
     Ok(Arc::new(agent))
 }
 
-pub(crate) fn prepare(profiler: &Arc<dyn SimulatedProfiler>) -> Result<Prepared, Fault> {
-    profiler.prepare().map_err(fault)?;
+pub(crate) fn prepare(profiler: &Arc<dyn SimulatedProfiler>) -> Result<Prepared, TargetError> {
+    profiler.prepare().map_err(error)?;
     Ok(Prepared {
         profiler: Box::new(profiler.clone()),
         clock: ClockOffset::default(),
@@ -54,10 +54,13 @@ pub(crate) fn prepare(profiler: &Arc<dyn SimulatedProfiler>) -> Result<Prepared,
 
 #[async_trait::async_trait]
 impl Profiler for Arc<dyn SimulatedProfiler> {
-    async fn record(self: Box<Self>, take: Take<'_>) -> Result<(Recorded, Vec<String>), Fault> {
-        let Take { order, start, duration, stopped, spool, .. } = take;
+    async fn record(
+        self: Box<Self>,
+        take: RecordRequest<'_>,
+    ) -> Result<(Recorded, Vec<String>), TargetError> {
+        let RecordRequest { assignment, start, duration, stopped, spool, .. } = take;
         let trace =
-            SimulatedProfiler::record(&**self, order, start, duration, stopped).await.map_err(fault)?;
+            SimulatedProfiler::record(&**self, assignment, start, duration, stopped).await.map_err(error)?;
         let mut draft = spool.draft(trace.len() as u64)?;
         let scanned =
             draft.file.write_all(&trace).and_then(|()| xspace::scan(&trace[..], trace.len() as u64));
@@ -66,6 +69,6 @@ impl Profiler for Arc<dyn SimulatedProfiler> {
     }
 }
 
-fn fault((outcome, cause): Failure) -> Fault {
-    Fault::new(outcome, cause)
+fn error((outcome, cause): Failure) -> TargetError {
+    TargetError::new(outcome, cause)
 }

@@ -1,11 +1,11 @@
-//! An order as the tasks that follow it see it: fixed but for its stage, which they wait on.
+//! An assignment as the tasks that follow it see it: fixed but for its stage, which they wait on.
 
 use sliceprof_core::RefInstant;
-use sliceprof_core::link::{Order, Recording, Stage};
+use sliceprof_core::link::{Assignment, Recording, Stage};
 use tokio::sync::{OnceCell, watch};
 use tokio::time::sleep_until;
 
-use crate::clock::Timeline;
+use crate::clock::ClockMap;
 
 /// One target in one round of one capture.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -18,17 +18,17 @@ pub struct Key {
 /// What one agent's targets share in one round.
 pub struct Round {
     /// As it first came. Its stage moves on in `stage`.
-    pub order: Order,
+    pub assignment: Assignment,
     pub stage: watch::Receiver<Stage>,
-    pub timeline: OnceCell<Timeline>,
+    pub clocks: OnceCell<ClockMap>,
 }
 
 impl Round {
-    pub fn new(order: Order, stage: watch::Receiver<Stage>) -> Self {
-        Self { order, stage, timeline: OnceCell::new() }
+    pub fn new(assignment: Assignment, stage: watch::Receiver<Stage>) -> Self {
+        Self { assignment, stage, clocks: OnceCell::new() }
     }
 
-    /// Waits until `pick` finds something in the stage. If the order ends first, so does the waiting task.
+    /// Waits until `pick` finds something in the stage. If the assignment ends first, so does the waiting task.
     async fn stage<T>(&self, pick: impl Fn(&Stage) -> Option<T>) -> T {
         let mut stages = self.stage.clone();
         let picked = stages.wait_for(|stage| pick(stage).is_some()).await.ok().and_then(|stage| pick(&stage));
@@ -47,14 +47,14 @@ impl Round {
         self.stage(|stage| (*stage == Stage::Cancel).then_some(())).await;
     }
 
-    /// Waits for an instant of the order, which a later order may move, and returns the order as it then is.
+    /// Waits for an instant of the assignment, which a later assignment may move, and returns the assignment as it then is.
     pub async fn reached(&self, when: impl Fn(&Recording) -> RefInstant) -> Recording {
         // Only a target that was prepared here has a window to wait for.
-        let Some(timeline) = self.timeline.get() else { return std::future::pending().await };
+        let Some(clocks) = self.clocks.get() else { return std::future::pending().await };
         let mut recording = self.recording(|_| true).await;
         loop {
             tokio::select! {
-                () = sleep_until(timeline.instant(when(&recording))) => return recording,
+                () = sleep_until(clocks.instant(when(&recording))) => return recording,
                 moved = self.recording(|next| when(next) != when(&recording)) => recording = moved,
             }
         }

@@ -31,7 +31,7 @@ impl Clock {
         let wall = RefInstant::from(self.wall.now());
         let Some(held) = self.held.lock().upgrade() else { return wall };
         let steady = held.0 + held.1.elapsed();
-        if wall.since(steady).max(steady.since(wall)) > WallClock::LEAST_STEP { steady } else { wall }
+        if wall.since(steady).max(steady.since(wall)) > WallClock::MIN_STEP { steady } else { wall }
     }
 
     fn hold(&self) -> Arc<Steady> {

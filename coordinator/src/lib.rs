@@ -33,7 +33,7 @@ use sliceprof_core::spec::Limits;
 
 use self::clock::now;
 pub use self::cluster::{Cluster, Leader, LeaderTask};
-pub use self::engine::{Engine, Submission, Workloads};
+pub use self::engine::{Engine, NewCapture, Workloads};
 pub use self::listen::TlsFiles;
 pub use self::registry::Registry;
 pub use self::roots::Roots;
@@ -83,6 +83,6 @@ pub struct Etcd {
 }
 
 /// Something is set up wrongly, and waiting will not mend it.
-fn misconfigured(message: impl Into<String>) -> sliceprof_core::Refusal {
-    sliceprof_core::Refusal::new(sliceprof_core::RefusalKind::Precondition, message)
+fn misconfigured(message: impl Into<String>) -> sliceprof_core::ApiError {
+    sliceprof_core::ApiError::new(sliceprof_core::ErrorCode::Precondition, message)
 }

@@ -13,7 +13,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_proto::{Accepted, BoundedListener, Standing, connections_that_fit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket};
@@ -36,13 +36,13 @@ pub struct TlsFiles {
 }
 
 impl TlsFiles {
-    pub(crate) fn watch(self) -> Result<Reloading<ServerConfig>, Refusal> {
+    pub(crate) fn watch(self) -> Result<Reloading<ServerConfig>, ApiError> {
         let files: Vec<_> =
             [&self.certificate, &self.key].into_iter().chain(&self.client_ca).cloned().collect();
         Reloading::new(move || Ok((self.load()?, files.clone())))
     }
 
-    fn load(&self) -> Result<ServerConfig, Refusal> {
+    fn load(&self) -> Result<ServerConfig, ApiError> {
         let unusable = |file: &Path, cause: &dyn std::fmt::Display| {
             misconfigured(format!("cannot use {} for TLS: {cause}", file.display()))
         };
@@ -77,7 +77,7 @@ impl TlsFiles {
     }
 }
 
-pub fn bind(address: SocketAddr) -> Result<std::net::TcpListener, Refusal> {
+pub fn bind(address: SocketAddr) -> Result<std::net::TcpListener, ApiError> {
     let bound = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;

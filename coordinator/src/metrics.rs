@@ -73,7 +73,7 @@ impl Metrics {
         self.captures.get_or_create(&[("state", manifest.state.to_string())]).inc();
         for target in &manifest.targets {
             self.targets.get_or_create(&[("outcome", target.outcome.to_string())]).inc();
-            self.bytes.inc_by(target.bytes.unwrap_or(0));
+            self.bytes.inc_by(target.artifacts.bytes().unwrap_or(0));
         }
         if let Some(skew_us) = manifest.start_skew_us {
             self.skew.observe(skew_us as f64 / 1e6);

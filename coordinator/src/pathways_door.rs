@@ -10,15 +10,15 @@ use serde::Deserialize;
 use serde_json::json;
 use sliceprof_core::capture::View;
 use sliceprof_core::spec::{JobRef, Length};
-use sliceprof_core::{Outcome, Refusal, RefusalKind, Spec, State};
+use sliceprof_core::{ApiError, ErrorCode, Outcome, Spec, State};
 use tokio::time::timeout;
 use tonic::service::Routes;
 
 use crate::access::Presented;
-use crate::engine::Submission;
+use crate::engine::NewCapture;
 use crate::service::Service;
 
-const LARGEST_BODY: usize = 16 << 10;
+const MAX_BODY: usize = 16 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug)]
@@ -42,7 +42,7 @@ pub(crate) fn add_routes(mut routes: Routes, service: Service, settings: Setting
     let door =
         axum::routing::post(async move |request: Request| capture(&service, settings.job, request).await);
     let router = routes.axum_router_mut();
-    *router = std::mem::take(router).route("/profiling", door.layer(DefaultBodyLimit::max(LARGEST_BODY)));
+    *router = std::mem::take(router).route("/profiling", door.layer(DefaultBodyLimit::max(MAX_BODY)));
     routes
 }
 
@@ -66,8 +66,8 @@ async fn capture(service: &Service, job: JobRef, request: Request) -> Result<Res
         logdir: Some(asked.repository_path.trim().into()),
         ..Spec::new(job)
     };
-    let submission = Submission { caller: caller.name, request_id: None, trigger: None, spec };
-    let id = service.engine.create(submission).await?;
+    let new = NewCapture { caller: caller.name, request_id: None, trigger: None, spec };
+    let id = service.engine.create(new).await?;
     Ok(verdict(service.engine.ended(&id).await?))
 }
 
@@ -88,16 +88,16 @@ fn verdict(View { manifest, path, .. }: View) -> Response {
     (if is_busy { StatusCode::CONFLICT } else { StatusCode::BAD_GATEWAY }, Json(body)).into_response()
 }
 
-impl From<Refusal> for Problem {
-    fn from(refusal: Refusal) -> Self {
+impl From<ApiError> for Problem {
+    fn from(refusal: ApiError) -> Self {
         let status = match refusal.kind {
-            RefusalKind::Invalid => StatusCode::BAD_REQUEST,
-            RefusalKind::Unauthenticated => StatusCode::UNAUTHORIZED,
-            RefusalKind::Forbidden => StatusCode::FORBIDDEN,
-            RefusalKind::NotFound => StatusCode::NOT_FOUND,
-            RefusalKind::Conflict | RefusalKind::Precondition => StatusCode::CONFLICT,
-            RefusalKind::Limit => StatusCode::TOO_MANY_REQUESTS,
-            RefusalKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            ErrorCode::Invalid => StatusCode::BAD_REQUEST,
+            ErrorCode::Unauthenticated => StatusCode::UNAUTHORIZED,
+            ErrorCode::Forbidden => StatusCode::FORBIDDEN,
+            ErrorCode::NotFound => StatusCode::NOT_FOUND,
+            ErrorCode::Conflict | ErrorCode::Precondition => StatusCode::CONFLICT,
+            ErrorCode::Limit => StatusCode::TOO_MANY_REQUESTS,
+            ErrorCode::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self(status, refusal.message)
     }

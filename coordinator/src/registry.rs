@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sliceprof_core::capture::Expected;
-use sliceprof_core::link::{Declared, Order};
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::capture::ExpectedTarget;
+use sliceprof_core::link::{Assignment, Declared};
+use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::link::ToAgent;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
@@ -19,23 +19,23 @@ const MAX_AGENTS: usize = 100_000;
 const WARM_UP_QUIET: Duration = Duration::from_secs(4);
 const MAX_WARM_UP: Duration = Duration::from_secs(60);
 
-/// An agent's orders, by capture.
-pub type Orders = BTreeMap<String, Order>;
+/// An agent's assignments, by capture.
+pub type Assignments = BTreeMap<String, Assignment>;
 pub type Outbound = mpsc::Sender<Result<ToAgent, tonic::Status>>;
 
 pub struct Registry(Mutex<Inner>);
 
 impl Default for Registry {
     fn default() -> Self {
-        let (desks, jobs, opened) = (HashMap::new(), BTreeMap::new(), Instant::now());
-        Self(Mutex::new(Inner { opened, warm_at: opened + WARM_UP_QUIET, desks, jobs, connected: 0 }))
+        let (agents, jobs, opened) = (HashMap::new(), BTreeMap::new(), Instant::now());
+        Self(Mutex::new(Inner { opened, warm_at: opened + WARM_UP_QUIET, agents, jobs, connected: 0 }))
     }
 }
 
 struct Inner {
     opened: Instant,
     warm_at: Instant,
-    desks: HashMap<String, Desk>,
+    agents: HashMap<String, AgentEntry>,
     /// By job and rank: the agent that declared it last, and what it said.
     jobs: BTreeMap<String, BTreeMap<u32, (String, Declared)>>,
     connected: usize,
@@ -50,14 +50,14 @@ pub struct Process {
     pub id: u64,
 }
 
-struct Desk {
+struct AgentEntry {
     process: Process,
     /// The id of the process whose link this one's replaced. If that returns, this one was no restart but a copy.
     displaced: Option<u64>,
     /// The id of a process that was found to be a copy.
     copy: Option<u64>,
     declared: Vec<Declared>,
-    orders: watch::Sender<Orders>,
+    assignments: watch::Sender<Assignments>,
     link: Option<Link>,
     last_seen: Instant,
 }
@@ -75,15 +75,15 @@ pub struct JobSummary {
     pub connected: u32,
 }
 
-impl Default for Desk {
+impl Default for AgentEntry {
     fn default() -> Self {
-        let orders = watch::Sender::default();
+        let assignments = watch::Sender::default();
         Self {
             process: Process::default(),
             displaced: None,
             copy: None,
             declared: Vec::new(),
-            orders,
+            assignments,
             link: None,
             last_seen: Instant::now(),
         }
@@ -98,11 +98,11 @@ impl Registry {
         process: Process,
         declared: Vec<Declared>,
         link: Link,
-    ) -> Result<watch::Receiver<Orders>, Refusal> {
+    ) -> Result<watch::Receiver<Assignments>, ApiError> {
         let mut inner = self.0.lock();
         inner.check_free(name, &process, &declared)?;
         let (now, is_first) =
-            (Instant::now(), inner.desks.get(name).is_none_or(|desk| desk.process.instance.is_empty()));
+            (Instant::now(), inner.agents.get(name).is_none_or(|entry| entry.process.instance.is_empty()));
         if is_first && now < inner.warm_at {
             inner.warm_at = (now + WARM_UP_QUIET).min(inner.opened + MAX_WARM_UP);
         }
@@ -114,27 +114,27 @@ impl Registry {
                 .or_default()
                 .insert(target.rank, (name.into(), target.clone()));
         }
-        let desk = inner.desks.entry(name.into()).or_default();
-        if desk.link.is_some() && desk.process.id != process.id {
-            if desk.displaced == Some(process.id) {
+        let entry = inner.agents.entry(name.into()).or_default();
+        if entry.link.is_some() && entry.process.id != process.id {
+            if entry.displaced == Some(process.id) {
                 tracing::warn!(agent = name, "{}; the later one is refused", copied_state(name));
-                desk.copy = Some(desk.process.id);
+                entry.copy = Some(entry.process.id);
             }
-            desk.displaced = Some(desk.process.id);
+            entry.displaced = Some(entry.process.id);
         }
-        (desk.process, desk.declared) = (process, declared);
-        let orders = desk.orders.subscribe();
-        match desk.link.replace(link) {
+        (entry.process, entry.declared) = (process, declared);
+        let assignments = entry.assignments.subscribe();
+        match entry.link.replace(link) {
             Some(old) => old.replaced.cancel(),
             None => inner.connected += 1,
         }
-        Ok(orders)
+        Ok(assignments)
     }
 
     pub fn detach(&self, name: &str, link: &Link) {
         let mut inner = self.0.lock();
-        if let Some(desk) = inner.desks.get_mut(name).filter(|_| !link.replaced.is_cancelled()) {
-            (desk.link, desk.last_seen) = (None, Instant::now());
+        if let Some(entry) = inner.agents.get_mut(name).filter(|_| !link.replaced.is_cancelled()) {
+            (entry.link, entry.last_seen) = (None, Instant::now());
             inner.connected -= 1;
         }
     }
@@ -146,7 +146,7 @@ impl Registry {
 
     /// Whether the agent is connected, or was not long ago.
     pub fn knows(&self, agent: &str) -> bool {
-        self.0.lock().desks.contains_key(agent)
+        self.0.lock().agents.contains_key(agent)
     }
 
     pub fn connected(&self) -> usize {
@@ -158,25 +158,25 @@ impl Registry {
     }
 
     pub fn outbound(&self, agent: &str) -> Option<Outbound> {
-        Some(self.0.lock().desks.get(agent)?.link.as_ref()?.outbound.clone())
+        Some(self.0.lock().agents.get(agent)?.link.as_ref()?.outbound.clone())
     }
 
     /// What `agent` declared when it last attached.
     pub fn declared(&self, agent: &str) -> Vec<Declared> {
-        self.0.lock().desks.get(agent).map(|desk| desk.declared.clone()).unwrap_or_default()
+        self.0.lock().agents.get(agent).map(|entry| entry.declared.clone()).unwrap_or_default()
     }
 
-    pub fn order(&self, agent: &str, capture: &str) -> Option<Order> {
-        self.0.lock().desks.get(agent)?.orders.borrow().get(capture).cloned()
+    pub fn assignment(&self, agent: &str, capture: &str) -> Option<Assignment> {
+        self.0.lock().agents.get(agent)?.assignments.borrow().get(capture).cloned()
     }
 
-    /// Sets or withdraws one order. An agent that is away gets it when it returns.
-    pub fn assign(&self, agent: &str, capture: &str, order: Option<Order>) {
-        self.0.lock().desks.entry(agent.into()).or_default().orders.send_if_modified(|orders| {
-            let changed = orders.get(capture) != order.as_ref();
-            match order {
-                Some(order) => orders.insert(capture.into(), order),
-                None => orders.remove(capture),
+    /// Sets or withdraws one assignment. An agent that is away gets it when it returns.
+    pub fn assign(&self, agent: &str, capture: &str, assignment: Option<Assignment>) {
+        self.0.lock().agents.entry(agent.into()).or_default().assignments.send_if_modified(|assignments| {
+            let changed = assignments.get(capture) != assignment.as_ref();
+            match assignment {
+                Some(assignment) => assignments.insert(capture.into(), assignment),
+                None => assignments.remove(capture),
             };
             changed
         });
@@ -192,7 +192,7 @@ impl Registry {
     }
 
     /// One target for each of the job's first `size` ranks, whether or not an agent stands for it.
-    pub fn targets(&self, job: &str, size: u32) -> Vec<Expected> {
+    pub fn targets(&self, job: &str, size: u32) -> Vec<ExpectedTarget> {
         let inner = self.0.lock();
         let mut siblings = HashMap::<&str, usize>::new();
         let ranks = inner.jobs.get(job);
@@ -200,7 +200,7 @@ impl Registry {
             *siblings.entry(agent).or_default() += 1;
         }
         let target = |rank| match ranks.and_then(|ranks| ranks.get(&rank)) {
-            Some((agent, declared)) => Expected {
+            Some((agent, declared)) => ExpectedTarget {
                 name: declared.name.clone().unwrap_or_else(|| match siblings.get(agent.as_str()) {
                     Some(1) => agent.clone(),
                     _ => format!("{agent}-rank{rank}"),
@@ -211,13 +211,13 @@ impl Registry {
                 agent: agent.clone(),
                 missing: None,
             },
-            None => Expected {
+            None => ExpectedTarget {
                 name: format!("rank-{rank}"),
                 rank,
                 missing: Some(format!(
                     "no agent stands for this rank; start one with --target job={job},rank={rank},size={size},addr=HOST:PORT"
                 )),
-                ..Expected::default()
+                ..ExpectedTarget::default()
             },
         };
         (0..size).map(target).collect()
@@ -225,14 +225,16 @@ impl Registry {
 
     pub fn forget_departed(&self) {
         let mut inner = self.0.lock();
-        let is_gone = |desk: &Desk| {
-            desk.link.is_none() && desk.last_seen.elapsed() > REMEMBER && desk.orders.borrow().is_empty()
+        let is_gone = |entry: &AgentEntry| {
+            entry.link.is_none()
+                && entry.last_seen.elapsed() > REMEMBER
+                && entry.assignments.borrow().is_empty()
         };
         let gone: Vec<_> =
-            inner.desks.iter().filter(|(_, desk)| is_gone(desk)).map(|(name, _)| name.clone()).collect();
+            inner.agents.iter().filter(|(_, entry)| is_gone(entry)).map(|(name, _)| name.clone()).collect();
         for name in gone {
             inner.withdraw_declarations(&name);
-            inner.desks.remove(&name);
+            inner.agents.remove(&name);
         }
     }
 }
@@ -246,23 +248,23 @@ fn copied_state(name: &str) -> String {
 
 impl Inner {
     fn is_connected(&self, agent: &str) -> bool {
-        self.desks.get(agent).is_some_and(|desk| desk.link.is_some())
+        self.agents.get(agent).is_some_and(|entry| entry.link.is_some())
     }
 
-    fn check_free(&self, name: &str, process: &Process, declared: &[Declared]) -> Result<(), Refusal> {
-        let conflict = |message| Err(Refusal::new(RefusalKind::Conflict, message));
-        match self.desks.get(name) {
-            Some(desk) if desk.link.is_some() && desk.process.instance != process.instance => {
+    fn check_free(&self, name: &str, process: &Process, declared: &[Declared]) -> Result<(), ApiError> {
+        let conflict = |message| Err(ApiError::new(ErrorCode::Conflict, message));
+        match self.agents.get(name) {
+            Some(entry) if entry.link.is_some() && entry.process.instance != process.instance => {
                 return conflict(format!(
                     "another agent named {name} is connected; give each its own --name"
                 ));
             }
-            Some(desk) if desk.link.is_some() && desk.copy == Some(process.id) => {
+            Some(entry) if entry.link.is_some() && entry.copy == Some(process.id) => {
                 return conflict(copied_state(name));
             }
-            None if self.desks.len() >= MAX_AGENTS => {
-                return Err(Refusal::new(
-                    RefusalKind::Limit,
+            None if self.agents.len() >= MAX_AGENTS => {
+                return Err(ApiError::new(
+                    ErrorCode::Limit,
                     format!("the coordinator has {MAX_AGENTS} agents already"),
                 ));
             }
@@ -282,7 +284,8 @@ impl Inner {
     }
 
     fn withdraw_declarations(&mut self, name: &str) {
-        for Declared { job, rank, .. } in self.desks.get(name).into_iter().flat_map(|desk| &desk.declared) {
+        for Declared { job, rank, .. } in self.agents.get(name).into_iter().flat_map(|entry| &entry.declared)
+        {
             let Some(ranks) = self.jobs.get_mut(job) else { continue };
             if ranks.get(rank).is_some_and(|(holder, _)| holder == name) {
                 ranks.remove(rank);

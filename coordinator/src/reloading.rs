@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 
 /// A value made from files, and made again when one of them changes. A bad change leaves the last good value.
 pub struct Reloading<T> {
@@ -14,7 +14,7 @@ pub struct Reloading<T> {
 }
 
 /// The value, and the files that it was made from.
-pub type Loaded<T> = Result<(T, Vec<PathBuf>), Refusal>;
+pub type Loaded<T> = Result<(T, Vec<PathBuf>), ApiError>;
 type Stamp = (PathBuf, Option<(SystemTime, u64)>);
 
 fn stamp(path: PathBuf) -> Stamp {
@@ -23,7 +23,7 @@ fn stamp(path: PathBuf) -> Stamp {
 }
 
 impl<T> Reloading<T> {
-    pub fn new(load: impl Fn() -> Loaded<T> + Send + Sync + 'static) -> Result<Self, Refusal> {
+    pub fn new(load: impl Fn() -> Loaded<T> + Send + Sync + 'static) -> Result<Self, ApiError> {
         let (value, files) = load()?;
         Ok(Self {
             load: Box::new(load),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::{Accepted, BoundedListener, connections_that_fit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -23,14 +23,14 @@ const RETRY: Duration = Duration::from_secs(1);
 const LEADER_POLL: Duration = Duration::from_millis(300);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub async fn run(server: Arc<Server>, settings: &Etcd) -> Result<(), Refusal> {
+pub async fn run(server: Arc<Server>, settings: &Etcd) -> Result<(), ApiError> {
     let mut last_complaint = String::new();
     while !server.shutdown.is_cancelled() {
         let result = stand_once(&server, settings).await;
         server.metrics.ready.store(false, Ordering::Relaxed);
         server.metrics.leader.set(0);
         match result {
-            Err(refusal) if refusal.kind != RefusalKind::Unavailable => return Err(refusal),
+            Err(refusal) if refusal.kind != ErrorCode::Unavailable => return Err(refusal),
             Err(refusal) if refusal.message != last_complaint => {
                 tracing::warn!("{refusal}; trying again until it works");
                 last_complaint = refusal.message;
@@ -43,9 +43,9 @@ pub async fn run(server: Arc<Server>, settings: &Etcd) -> Result<(), Refusal> {
 }
 
 /// Follows and then leads, for the life of one lease.
-async fn stand_once(server: &Arc<Server>, settings: &Etcd) -> Result<(), Refusal> {
+async fn stand_once(server: &Arc<Server>, settings: &Etcd) -> Result<(), ApiError> {
     let candidate = Candidate::enter(settings).await?;
-    let lapsed = || Err(Refusal::unavailable("this replica's lease in etcd has lapsed"));
+    let lapsed = || Err(ApiError::unavailable("this replica's lease in etcd has lapsed"));
     let result = async {
         let store = tokio::select! {
             won = candidate.campaign() => won?,
@@ -61,7 +61,7 @@ async fn stand_once(server: &Arc<Server>, settings: &Etcd) -> Result<(), Refusal
     result
 }
 
-async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Result<(), Refusal> {
+async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Result<(), ApiError> {
     // Each takes two files.
     let mut listener = BoundedListener::new(server.listener()?, connections_that_fit() / 2);
     let leader = watch::Sender::new(None);

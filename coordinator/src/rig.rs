@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::time::WallClock;
 use sliceprof_logdir::Logdir;
 use tokio::io::DuplexStream;
@@ -24,7 +24,7 @@ pub async fn serve(
     logdir: Logdir,
     wall: WallClock,
     connections: mpsc::Receiver<DuplexStream>,
-) -> Result<(), Refusal> {
+) -> Result<(), ApiError> {
     CLOCK.set(Some(Clock::new(wall)));
     policy.roots.substitute = Some(logdir);
     crate::server::serve_in_process(policy, store, connections).await

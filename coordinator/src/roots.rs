@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{Refusal, RefusalKind, Spec};
+use sliceprof_core::{ApiError, ErrorCode, Spec};
 use sliceprof_logdir::{Location, Logdir};
 
 const NAMESPACE: &str = "{namespace}";
@@ -24,7 +24,7 @@ pub struct Roots {
 
 impl Roots {
     /// Any of them may contain `{namespace}`. A root written `NAMESPACE=ROOT` is for that namespace alone.
-    pub fn new(default: &str, others: &[String]) -> Result<Self, Refusal> {
+    pub fn new(default: &str, others: &[String]) -> Result<Self, ApiError> {
         let split =
             |text: &String| match text.split_once('=').filter(|(namespace, _)| !namespace.contains('/')) {
                 Some((namespace, root)) => (Some(namespace.to_owned()), root.to_owned()),
@@ -38,7 +38,7 @@ impl Roots {
     }
 
     /// The logdir for `spec`, if its job may write there.
-    pub(crate) fn logdir_for(&self, spec: &Spec) -> Result<Location, Refusal> {
+    pub(crate) fn logdir_for(&self, spec: &Spec) -> Result<Location, ApiError> {
         let namespace =
             if let JobRef::Workload(workload) = &spec.job { Some(workload.namespace.as_str()) } else { None };
         let place = namespace.unwrap_or(NO_NAMESPACE);
@@ -62,7 +62,7 @@ impl Roots {
             "logdir {wanted} is not allowed for {}; choose one under {roots}, or have the operator add a --logdir-root",
             spec.job
         );
-        Err(Refusal::new(RefusalKind::Forbidden, message))
+        Err(ApiError::new(ErrorCode::Forbidden, message))
     }
 
     /// Opens a logdir that [`Self::logdir_for`] has allowed. Buckets' clients are reused for their credentials.
@@ -85,7 +85,7 @@ impl Roots {
     }
 }
 
-fn locate(template: &str, namespace: &str) -> Result<Location, Refusal> {
+fn locate(template: &str, namespace: &str) -> Result<Location, ApiError> {
     Location::parse(&template.replace(NAMESPACE, namespace))?.as_logdir()
 }
 

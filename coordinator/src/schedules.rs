@@ -9,12 +9,12 @@ use futures::stream::FuturesUnordered;
 use sliceprof_core::capture::Phase;
 use sliceprof_core::schedule::{Due, Every, Schedule, ScheduleSpec, Turn};
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 use tokio::sync::{Mutex, Notify};
 use tokio::time::{Instant, sleep};
 
 use crate::access::{audit, audit_refusal};
-use crate::engine::{Engine, Submission, check_request_id, new_id};
+use crate::engine::{Engine, NewCapture, check_request_id, new_id};
 use crate::now;
 use crate::store::{self, Change};
 
@@ -23,7 +23,7 @@ const KEYS: &str = "schedules/";
 const MAX_SCHEDULES: usize = 256;
 /// A job whose last report is older than this has stopped reporting.
 const STEP_LIFETIME: Duration = Duration::from_secs(600);
-const LONGEST_SLEEP: Duration = Duration::from_secs(5);
+const MAX_SLEEP: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(1);
 
 pub struct Schedules {
@@ -42,7 +42,7 @@ struct Steps {
 }
 
 impl Schedules {
-    pub async fn open(engine: Arc<Engine>) -> Result<Arc<Self>, Refusal> {
+    pub async fn open(engine: Arc<Engine>) -> Result<Arc<Self>, ApiError> {
         let stored = engine.store.list(KEYS).await?;
         let decode = |(key, bytes): &(String, Vec<u8>)| {
             store::decode(key, bytes).map(|schedule: Schedule| (schedule.id.clone(), schedule))
@@ -58,7 +58,7 @@ impl Schedules {
         request_id: Option<String>,
         spec: ScheduleSpec,
         suspended: bool,
-    ) -> Result<Schedule, Refusal> {
+    ) -> Result<Schedule, ApiError> {
         let repeated = |all: &BTreeMap<String, Schedule>| {
             let earlier = find(all, caller, request_id.as_deref()?)?;
             let conflict = format!(
@@ -68,7 +68,7 @@ impl Schedules {
             Some(if earlier.spec == spec {
                 Ok(earlier)
             } else {
-                Err(Refusal::new(RefusalKind::Conflict, conflict))
+                Err(ApiError::new(ErrorCode::Conflict, conflict))
             })
         };
         if let Some(earlier) = repeated(&*self.all.lock().await) {
@@ -89,12 +89,12 @@ impl Schedules {
             let message = format!(
                 "job {job} reports no steps; report them with the sliceprof Python package, or schedule by time"
             );
-            return Err(Refusal::new(RefusalKind::Precondition, message));
+            return Err(ApiError::new(ErrorCode::Precondition, message));
         } else if all.values().filter(|other| other.spec.capture.tenant(&other.caller) == tenant).count()
             >= MAX_SCHEDULES
         {
-            return Err(Refusal::new(
-                RefusalKind::Limit,
+            return Err(ApiError::new(
+                ErrorCode::Limit,
                 format!("{tenant} has {MAX_SCHEDULES} schedules already; delete one"),
             ));
         }
@@ -110,17 +110,17 @@ impl Schedules {
         find(&*self.all.lock().await, caller, request_id)
     }
 
-    pub async fn get(&self, id: &str) -> Result<Schedule, Refusal> {
+    pub async fn get(&self, id: &str) -> Result<Schedule, ApiError> {
         get(&*self.all.lock().await, id)
     }
 
-    /// In the order of their ids.
+    /// In the assignment of their ids.
     pub async fn list(&self) -> Vec<Schedule> {
         self.all.lock().await.values().cloned().collect()
     }
 
     /// After a suspension the next run is one whole interval away.
-    pub async fn set_suspended(&self, id: &str, suspended: bool) -> Result<Schedule, Refusal> {
+    pub async fn set_suspended(&self, id: &str, suspended: bool) -> Result<Schedule, ApiError> {
         let mut all = self.all.lock().await;
         let mut schedule = Schedule { suspended, ..get(&all, id)? };
         schedule.plan(now(), self.step(&schedule.spec.capture.job));
@@ -128,7 +128,7 @@ impl Schedules {
     }
 
     /// Its captures, running or ended, are left as they are.
-    pub async fn delete(&self, id: &str) -> Result<Schedule, Refusal> {
+    pub async fn delete(&self, id: &str) -> Result<Schedule, ApiError> {
         let mut all = self.all.lock().await;
         let schedule = get(&all, id)?;
         self.remove(&mut all, id).await.map(|()| schedule)
@@ -185,7 +185,7 @@ impl Schedules {
         };
         let is_running =
             |capture: &str| self.engine.record(capture).is_ok_and(|record| record.phase != Phase::Done);
-        let (mut due, mut wait) = (Vec::new(), LONGEST_SLEEP);
+        let (mut due, mut wait) = (Vec::new(), MAX_SLEEP);
         for mut schedule in Vec::from_iter(all.values().filter(|one| !starting.contains(&one.id)).cloned()) {
             let (step, rewound) = steps.get(&schedule.spec.capture.job).copied().unzip();
             schedule.rewind(rewound.unwrap_or(0));
@@ -224,14 +224,14 @@ impl Schedules {
         &self,
         Schedule { id, caller, spec, .. }: Schedule,
         turn: Turn,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ApiError> {
         let (request_id, trigger) = (Some(turn.request_id.clone()), Some(turn.trigger.clone()));
         let capture = match turn.skip.clone() {
             Some(why) => Err(why),
             None => {
-                match self.engine.create(Submission { caller, request_id, trigger, spec: spec.capture }).await
+                match self.engine.create(NewCapture { caller, request_id, trigger, spec: spec.capture }).await
                 {
-                    Err(refusal) if refusal.kind == RefusalKind::Unavailable => return Err(refusal),
+                    Err(refusal) if refusal.kind == ErrorCode::Unavailable => return Err(refusal),
                     created => created.map_err(|refusal| refusal.message),
                 }
             }
@@ -244,13 +244,13 @@ impl Schedules {
         self.save(&mut all, &schedule).await
     }
 
-    async fn remove(&self, all: &mut BTreeMap<String, Schedule>, id: &str) -> Result<(), Refusal> {
+    async fn remove(&self, all: &mut BTreeMap<String, Schedule>, id: &str) -> Result<(), ApiError> {
         self.engine.store.commit(vec![Change::Delete(format!("{KEYS}{id}"))]).await?;
         all.remove(id);
         Ok(())
     }
 
-    async fn save(&self, all: &mut BTreeMap<String, Schedule>, schedule: &Schedule) -> Result<(), Refusal> {
+    async fn save(&self, all: &mut BTreeMap<String, Schedule>, schedule: &Schedule) -> Result<(), ApiError> {
         if all.get(&schedule.id) != Some(schedule) {
             self.engine.store.commit(vec![store::put(format!("{KEYS}{}", schedule.id), schedule)?]).await?;
             all.insert(schedule.id.clone(), schedule.clone());
@@ -270,10 +270,10 @@ fn find(all: &BTreeMap<String, Schedule>, caller: &str, request_id: &str) -> Opt
         .cloned()
 }
 
-fn get(all: &BTreeMap<String, Schedule>, id: &str) -> Result<Schedule, Refusal> {
+fn get(all: &BTreeMap<String, Schedule>, id: &str) -> Result<Schedule, ApiError> {
     let unknown = || {
-        Refusal::new(
-            RefusalKind::NotFound,
+        ApiError::new(
+            ErrorCode::NotFound,
             format!("there is no schedule {id:?}; `sliceprof schedule list` shows them"),
         )
     };

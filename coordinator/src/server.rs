@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::{FutureExt, Stream, StreamExt};
 use rustls::ServerConfig;
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_proto::v1::coordinator_server::CoordinatorServer;
 use tokio::io::DuplexStream;
 use tokio::net::TcpListener;
@@ -32,11 +32,11 @@ use crate::{Config, Policy, State, injob, misconfigured, pathways_door, term};
 /// Captures get this long to end after a signal. Any that do not are resumed by the next coordinator.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// For those who watch a capture to hear of its end.
-const FAREWELL: Duration = Duration::from_millis(200);
+const SHUTDOWN_GRACE: Duration = Duration::from_millis(200);
 const PING_EVERY: Duration = Duration::from_secs(10);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
 const RECEIVE_WINDOW: u32 = 2 << 20;
-const LARGEST_FRAME: u32 = 256 << 10;
+const MAX_FRAME: u32 = 256 << 10;
 
 /// What outlasts any one term as leader.
 pub(crate) struct Server {
@@ -54,9 +54,9 @@ pub(crate) struct Server {
 /// `cluster` is awaited once the health probes answer.
 pub async fn serve(
     config: Config,
-    cluster: Option<impl Future<Output = Result<Cluster, Refusal>>>,
+    cluster: Option<impl Future<Output = Result<Cluster, ApiError>>>,
     shutdown: CancellationToken,
-) -> Result<(), Refusal> {
+) -> Result<(), ApiError> {
     let metrics = Metrics::new();
     let _metrics_server = match config.metrics_listen {
         Some(address) => {
@@ -96,7 +96,7 @@ pub async fn serve(
 pub async fn serve_built_in(
     policy: Policy,
     connections: mpsc::Receiver<DuplexStream>,
-) -> Result<(), Refusal> {
+) -> Result<(), ApiError> {
     serve_in_process(policy, Arc::new(Embedded::in_memory()?), connections).await
 }
 
@@ -104,7 +104,7 @@ pub(crate) async fn serve_in_process(
     policy: Policy,
     store: Arc<dyn Store>,
     connections: mpsc::Receiver<DuplexStream>,
-) -> Result<(), Refusal> {
+) -> Result<(), ApiError> {
     let store = Guarded::new(store);
     let serve = async {
         let engine =
@@ -121,17 +121,17 @@ pub(crate) async fn serve_in_process(
 
 async fn until_a_save_fails(
     store: &Guarded,
-    serve: impl Future<Output = Result<(), Refusal>>,
-) -> Result<(), Refusal> {
+    serve: impl Future<Output = Result<(), ApiError>>,
+) -> Result<(), ApiError> {
     // The caller whose request failed gets to hear why.
-    let failed = store.failed().then(|cause| tokio::time::sleep(FAREWELL).map(|()| Err(cause)));
+    let failed = store.failed().then(|cause| tokio::time::sleep(SHUTDOWN_GRACE).map(|()| Err(cause)));
     tokio::select! {
         served = serve => served,
         failed = failed => failed,
     }
 }
 
-fn access(config: &Config, cluster: Option<&Cluster>) -> Result<Access, Refusal> {
+fn access(config: &Config, cluster: Option<&Cluster>) -> Result<Access, ApiError> {
     let mut access = Access::default();
     if let Some(file) = &config.access_file {
         access.0.push(Arc::new(RulesFile::open(file.clone())?));
@@ -141,7 +141,7 @@ fn access(config: &Config, cluster: Option<&Cluster>) -> Result<Access, Refusal>
     access.0.extend(cluster.filter(|_| needs_credentials).map(|cluster| cluster.authority.clone()));
     let listen = config.listen;
     if needs_credentials && access.0.is_empty() {
-        return Err(Refusal::invalid(format!(
+        return Err(ApiError::invalid(format!(
             "anyone who reaches {listen} could profile jobs and read traces; give --access-file, or accept that with --insecure"
         )));
     } else if is_exposed && config.tls.is_none() {
@@ -152,21 +152,21 @@ fn access(config: &Config, cluster: Option<&Cluster>) -> Result<Access, Refusal>
 
 impl Server {
     /// The listening socket, for the runtime that calls this.
-    pub fn listener(&self) -> Result<TcpListener, Refusal> {
+    pub fn listener(&self) -> Result<TcpListener, ApiError> {
         asynchronous(
             self.socket.try_clone().map_err(|cause| misconfigured(format!("cannot listen: {cause}")))?,
         )
     }
 
     /// Serves as the one coordinator that may write to `store`.
-    pub async fn lead(&self, store: Arc<dyn Store>) -> Result<(), Refusal> {
+    pub async fn lead(&self, store: Arc<dyn Store>) -> Result<(), ApiError> {
         let store = Guarded::new(store);
         let ended = until_a_save_fails(&store, self.serve_term(store.clone())).await;
         self.metrics.cannot_save.fetch_or(store.has_failed(), Ordering::Relaxed);
         ended
     }
 
-    async fn serve_term(&self, store: Arc<dyn Store>) -> Result<(), Refusal> {
+    async fn serve_term(&self, store: Arc<dyn Store>) -> Result<(), ApiError> {
         let workloads = self.cluster.as_ref().map(|cluster| cluster.workloads.clone());
         let engine = Engine::open(
             store,
@@ -206,7 +206,7 @@ impl Server {
             health.set_service_status("", tonic_health::ServingStatus::NotServing).await;
             tracing::info!(in_flight = self.metrics.in_flight.get(), "shutting down");
             let _ = timeout(DRAIN_TIMEOUT, engine.drained()).await;
-            tokio::time::sleep(FAREWELL).await;
+            tokio::time::sleep(SHUTDOWN_GRACE).await;
         };
 
         self.metrics.leader.set(1);
@@ -224,7 +224,7 @@ impl Server {
 }
 
 /// Both versions of the protocol: clients differ in which they speak.
-fn with_reflection(routes: Routes) -> Result<Routes, Refusal> {
+fn with_reflection(routes: Routes) -> Result<Routes, ApiError> {
     let described = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(sliceprof_proto::DESCRIPTORS)
@@ -240,19 +240,19 @@ async fn serve_routes(
     routes: Routes,
     sockets: impl Stream<Item = Socket>,
     accept_http1: bool,
-) -> Result<(), Refusal> {
+) -> Result<(), ApiError> {
     tonic::transport::Server::builder()
         .accept_http1(accept_http1)
         .http2_keepalive_interval(Some(PING_EVERY))
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
         .initial_stream_window_size(RECEIVE_WINDOW)
         .initial_connection_window_size(RECEIVE_WINDOW)
-        .max_frame_size(LARGEST_FRAME)
+        .max_frame_size(MAX_FRAME)
         .serve_with_incoming(routes.prepare(), sockets.map(Ok::<_, Infallible>))
         .await
         .map_err(|cause| misconfigured(format!("the server failed: {cause}")))
 }
 
-fn asynchronous(listener: std::net::TcpListener) -> Result<TcpListener, Refusal> {
+fn asynchronous(listener: std::net::TcpListener) -> Result<TcpListener, ApiError> {
     TcpListener::from_std(listener).map_err(|cause| misconfigured(format!("cannot listen: {cause}")))
 }

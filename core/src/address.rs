@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Refusal;
+use crate::ApiError;
 
 /// `HOST:PORT`, with an IPv6 host in brackets.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -19,24 +19,24 @@ pub struct Address {
 
 impl Address {
     /// Reads a list as people type it: trimmed, blanks dropped, `grpc://` stripped, duplicates merged.
-    pub fn parse_list(text: &str) -> Result<Vec<Self>, Refusal> {
+    pub fn parse_list(text: &str) -> Result<Vec<Self>, ApiError> {
         let items = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty());
         let mut addresses = items.map(str::parse).collect::<Result<Vec<Self>, _>>()?;
         let mut seen = HashSet::new();
         addresses.retain(|address| seen.insert(address.clone()));
         if addresses.is_empty() {
-            return Err(Refusal::invalid("the address list is empty; give HOST:PORT, as in localhost:9012"));
+            return Err(ApiError::invalid("the address list is empty; give HOST:PORT, as in localhost:9012"));
         }
         Ok(addresses)
     }
 }
 
 impl FromStr for Address {
-    type Err = Refusal;
+    type Err = ApiError;
 
-    fn from_str(text: &str) -> Result<Self, Refusal> {
+    fn from_str(text: &str) -> Result<Self, ApiError> {
         let refuse =
-            |why| Refusal::invalid(format!("address {text:?} {why}; write HOST:PORT, as in localhost:9012"));
+            |why| ApiError::invalid(format!("address {text:?} {why}; write HOST:PORT, as in localhost:9012"));
         let bare = text.trim();
         let bare = bare.strip_prefix("grpc://").unwrap_or(bare).trim_end_matches('/');
         let (host, port) = bare.rsplit_once(':').ok_or_else(|| refuse("has no port"))?;
@@ -66,8 +66,8 @@ impl fmt::Display for Address {
 }
 
 impl TryFrom<String> for Address {
-    type Error = Refusal;
-    fn try_from(text: String) -> Result<Self, Refusal> {
+    type Error = ApiError;
+    fn try_from(text: String) -> Result<Self, ApiError> {
         text.parse()
     }
 }

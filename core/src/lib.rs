@@ -4,12 +4,14 @@
 //! so any ordering of them can be replayed; `lab/rig` does that.
 
 mod address;
+pub mod artifact;
 pub mod capture;
 mod clock;
+mod error;
 pub mod link;
 mod manifest;
 mod name;
-mod refusal;
+mod outcome;
 pub mod schedule;
 pub mod spec;
 pub mod steps;
@@ -18,8 +20,9 @@ pub mod trigger;
 
 pub use address::Address;
 pub use clock::{ClockOffset, Exchange};
-pub use manifest::{Manifest, ManifestWindow, Outcome, Reason, State, TargetResult, start_skew};
+pub use error::{ApiError, ErrorCode};
+pub use manifest::{Manifest, ManifestWindow, Reason, State, TargetResult, start_skew};
 pub use name::{check_name, safe_host_name, unique_host_names};
-pub use refusal::{Refusal, RefusalKind};
+pub use outcome::Outcome;
 pub use spec::Spec;
 pub use time::{HostInstant, RefInstant, Window};

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::spec::{Backend, FreezeRisk, Tracer};
 use crate::steps::Runs;
-use crate::{Address, ClockOffset, RefInstant, Refusal, TargetResult, Window, check_name};
+use crate::{Address, ApiError, ClockOffset, Outcome, RefInstant, TargetResult, Window, check_name};
 
 const MAX_JOB_SIZE: u32 = 1 << 18;
 
@@ -28,18 +28,18 @@ pub struct Declared {
 }
 
 impl Declared {
-    pub fn checked(self) -> Result<Self, Refusal> {
+    pub fn checked(self) -> Result<Self, ApiError> {
         check_name("job name", &self.job)?;
         self.name.as_ref().map_or(Ok(()), |name| check_name("target name", name))?;
         if self.size > MAX_JOB_SIZE {
-            return Err(Refusal::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "job {} has a size of {}; the most is {MAX_JOB_SIZE}",
                 self.job, self.size
             )));
         }
         if self.rank >= self.size {
             let Self { job, rank, size, .. } = self;
-            return Err(Refusal::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "rank {rank} is outside job {job} of size {size}; ranks count from 0"
             )));
         }
@@ -48,12 +48,12 @@ impl Declared {
 }
 
 impl FromStr for Declared {
-    type Err = Refusal;
+    type Err = ApiError;
 
     /// Reads `job=J,rank=R,size=N,addr=HOST:PORT`, and optionally `slice=S` and `name=NAME`.
-    fn from_str(text: &str) -> Result<Self, Refusal> {
+    fn from_str(text: &str) -> Result<Self, ApiError> {
         let refuse = |why: String| {
-            Refusal::invalid(format!("target {text:?} {why}; write job=J,rank=R,size=N,addr=HOST:PORT"))
+            ApiError::invalid(format!("target {text:?} {why}; write job=J,rank=R,size=N,addr=HOST:PORT"))
         };
         let mut fields = BTreeMap::new();
         for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
@@ -82,12 +82,12 @@ impl FromStr for Declared {
 
 /// What one agent should be doing for one capture.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Order {
+pub struct Assignment {
     pub capture: String,
     /// Grows with every probe, attempt and fresh preparation. A round records at most once on each target.
     pub round: u32,
     pub stage: Stage,
-    pub targets: Vec<OrderedTarget>,
+    pub targets: Vec<AssignedTarget>,
     pub backend: Backend,
     pub tracer: Tracer,
     pub logdir: String,
@@ -100,7 +100,7 @@ pub struct Order {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct OrderedTarget {
+pub struct AssignedTarget {
     pub name: String,
     /// Where the profiler may listen; the first that answers is the one.
     pub addresses: Vec<Address>,
@@ -110,7 +110,7 @@ pub struct OrderedTarget {
     pub slice: Option<u32>,
 }
 
-/// A trace in an agent's spool that no order names any more.
+/// A trace in an agent's spool that no assignment names any more.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SpoolEntry {
     pub capture: String,
@@ -158,7 +158,7 @@ pub struct Recording {
 
 /// Where one target of one round stands.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Report {
+pub struct StatusReport {
     pub capture: String,
     pub round: u32,
     pub target: String,
@@ -178,18 +178,18 @@ pub enum Status {
     /// The whole trace is on the host's disk. `problem` says why the last delivery failed.
     Spooled {
         bytes: u64,
-        evidence: Evidence,
+        evidence: TraceStats,
         problem: Option<String>,
     },
     Settled {
         result: Box<TargetResult>,
-        evidence: Evidence,
+        evidence: TraceStats,
     },
 }
 
 impl Status {
     pub fn settled(result: TargetResult) -> Self {
-        Self::Settled { result: Box::new(result), evidence: Evidence::default() }
+        Self::Settled { result: Box::new(result), evidence: TraceStats::default() }
     }
 
     /// A target only moves forward, so a report from further back is a stale one.
@@ -207,7 +207,11 @@ impl Status {
         if let Self::Settled { result, .. } = self { Some(result) } else { None }
     }
 
-    pub fn evidence(&self) -> Option<&Evidence> {
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.result().map(|result| result.outcome)
+    }
+
+    pub fn evidence(&self) -> Option<&TraceStats> {
         match self {
             Self::Spooled { evidence, .. } | Self::Settled { evidence, .. } => Some(evidence),
             _ => None,
@@ -229,7 +233,7 @@ pub struct Readiness {
 /// What the coordinator needs to know of a trace that it never reads.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Evidence {
+pub struct TraceStats {
     pub events: u64,
     /// Device planes that hold events.
     pub device_planes: u32,
@@ -239,9 +243,9 @@ pub struct Evidence {
     pub start_delay_ns: i64,
 }
 
-/// What an agent does about an ordered target that none of its tasks is working on.
+/// What an agent does about an assigned target that none of its tasks is working on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pickup {
+pub enum Recovery {
     Prepare,
     /// The spool holds this round's trace: carry on delivering it.
     Resume,
@@ -249,7 +253,7 @@ pub enum Pickup {
     ReportCancelled,
 }
 
-impl Pickup {
+impl Recovery {
     /// Only the process that prepared a round may record it. That is what keeps recording at most once:
     /// an agent that restarts cannot know whether it had armed the profiler, so it never tries again.
     pub fn decide(stage: &Stage, spooled: bool) -> Self {

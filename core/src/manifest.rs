@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Outcome;
+use crate::artifact::Artifacts;
 use crate::spec::Backend;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -127,15 +129,8 @@ pub struct TargetResult {
     /// The cause, and what to do.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub file: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub bytes: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub sha256: Option<String>,
-    /// URLs of files that the profiler itself wrote, outside the session.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub files: Vec<String>,
+    #[serde(flatten)]
+    pub artifacts: Artifacts,
     /// The host's clock minus the coordinator's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub clock_offset_us: Option<i64>,
@@ -170,35 +165,5 @@ impl TargetResult {
 
     pub fn cancelled() -> Self {
         Self::failure(Outcome::Cancelled, "the caller cancelled the capture")
-    }
-}
-
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum Outcome {
-    /// Only while the capture runs.
-    #[default]
-    Pending,
-    /// Only from `doctor`: a capture would record here.
-    Ready,
-    Captured,
-    Empty,
-    Busy,
-    Unreachable,
-    Missing,
-    Late,
-    Lost,
-    TimedOut,
-    Undelivered,
-    Cancelled,
-    Failed,
-}
-
-impl Outcome {
-    pub fn is_good(self) -> bool {
-        matches!(self, Self::Captured | Self::Ready)
     }
 }

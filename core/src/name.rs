@@ -2,28 +2,28 @@
 
 use std::collections::HashSet;
 
-use crate::Refusal;
+use crate::ApiError;
 
 /// XProf accepts 128 characters; this leaves room for a suffix that tells twins apart.
-const LONGEST_HOST_NAME: usize = 116;
+const MAX_HOST_NAME: usize = 116;
 
 fn is_plain(c: char) -> bool {
     c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-')
 }
 
 /// Accepts a name that is safe as a file name, a store key and an XProf host.
-pub fn check_name(what: &str, name: &str) -> Result<(), Refusal> {
+pub fn check_name(what: &str, name: &str) -> Result<(), ApiError> {
     if (1..=128).contains(&name.len()) && name.chars().all(is_plain) && !name.starts_with('.') {
         return Ok(());
     }
-    Err(Refusal::invalid(format!(
+    Err(ApiError::invalid(format!(
         "{what} {name:?} is not usable; give 1 to 128 letters, digits, '.', '_' or '-', not starting with '.'"
     )))
 }
 
 /// The nearest name that XProf accepts as a host.
 pub fn safe_host_name(text: &str) -> String {
-    let kept = text.chars().filter(|c| !matches!(c, '[' | ']')).take(LONGEST_HOST_NAME);
+    let kept = text.chars().filter(|c| !matches!(c, '[' | ']')).take(MAX_HOST_NAME);
     let name: String = kept.map(|c| if is_plain(c) { c } else { '_' }).collect();
     if name.is_empty() || name.starts_with('.') { format!("host{name}") } else { name }
 }

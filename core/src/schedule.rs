@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::spec::Length;
 use crate::time::{human, nanos};
-use crate::{RefInstant, Refusal, Spec};
+use crate::{ApiError, RefInstant, Spec};
 
 const DEFAULT_MIN_GAP: Duration = Duration::from_secs(10);
 const DEFAULT_HISTORY: u32 = 10;
 const MAX_HISTORY: u32 = 100;
-const LONGEST_INTERVAL: Duration = Duration::from_secs(30 * 86_400);
+const MAX_INTERVAL: Duration = Duration::from_secs(30 * 86_400);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,15 +21,15 @@ pub enum Every {
 }
 
 impl Every {
-    pub fn from_fields(time: Option<Duration>, steps: Option<u32>) -> Result<Self, Refusal> {
+    pub fn from_fields(time: Option<Duration>, steps: Option<u32>) -> Result<Self, ApiError> {
         match (time, steps) {
             (Some(time), None) => Ok(Self::Time(time)),
             (None, Some(steps)) => Ok(Self::Steps(steps)),
             (Some(_), Some(_)) => {
-                Err(Refusal::invalid("the schedule has both a time and a step interval; give one"))
+                Err(ApiError::invalid("the schedule has both a time and a step interval; give one"))
             }
             (None, None) => {
-                Err(Refusal::invalid("the schedule has neither a time nor a step interval; give one"))
+                Err(ApiError::invalid("the schedule has neither a time nor a step interval; give one"))
             }
         }
     }
@@ -49,11 +49,11 @@ pub struct ScheduleSpec {
 
 impl ScheduleSpec {
     /// The capture's own spec is checked apart from this, as any other is.
-    pub fn validate(&self) -> Result<(), Refusal> {
+    pub fn validate(&self) -> Result<(), ApiError> {
         let gap = self.min_gap.unwrap_or(DEFAULT_MIN_GAP);
-        Err(Refusal::invalid(match self.every {
-            Every::Time(time) if !(Duration::from_secs(1)..=LONGEST_INTERVAL).contains(&time) => {
-                format!("the interval is {}; give one from 1 s to {}", human(time), human(LONGEST_INTERVAL))
+        Err(ApiError::invalid(match self.every {
+            Every::Time(time) if !(Duration::from_secs(1)..=MAX_INTERVAL).contains(&time) => {
+                format!("the interval is {}; give one from 1 s to {}", human(time), human(MAX_INTERVAL))
             }
             Every::Time(time) if time < gap => format!(
                 "an interval of {} is under the least gap of {} between runs; lengthen it, or lower the schedule's min gap",

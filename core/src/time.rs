@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use jiff::{Span, SpanRelativeTo, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::Refusal;
+use crate::ApiError;
 
 /// Unix nanoseconds on the coordinator's clock, which windows are planned on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub struct WallClock(Arc<dyn Fn() -> SystemTime + Send + Sync>);
 
 impl WallClock {
     /// Wall and monotonic time disagree by more than this only if the wall clock was stepped.
-    pub const LEAST_STEP: Duration = Duration::from_millis(20);
+    pub const MIN_STEP: Duration = Duration::from_millis(20);
 
     pub fn new(read: impl Fn() -> SystemTime + Send + Sync + 'static) -> Self {
         Self(Arc::new(read))
@@ -107,17 +107,17 @@ pub fn millis(duration: Duration) -> u64 {
 }
 
 /// Reads `500ms`, `2s`, `1.5m`, `1h 30m` or `7d`. A bare number is refused: its unit would be a guess.
-pub fn parse_duration(text: &str) -> Result<Duration, Refusal> {
+pub fn parse_duration(text: &str) -> Result<Duration, ApiError> {
     let span = text.trim().parse::<Span>();
     let signed =
         span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours())).map_err(|_| {
-            Refusal::invalid(format!(
+            ApiError::invalid(format!(
                 "{text:?} is not a duration; write a number and a unit, as in 500ms, 2s or 1h"
             ))
         })?;
     signed
         .try_into()
-        .map_err(|_| Refusal::invalid(format!("{text:?} is negative; give a duration such as 2s")))
+        .map_err(|_| ApiError::invalid(format!("{text:?} is negative; give a duration such as 2s")))
 }
 
 /// A duration to about three figures, for messages.

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use sliceprof_core::capture::Expected;
+use sliceprof_core::capture::ExpectedTarget;
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::{HostChoice, JobRef, Length, Limits, MinHosts, Setting};
 use sliceprof_core::time::parse_duration;
-use sliceprof_core::{Address, Refusal, Spec};
+use sliceprof_core::{Address, ApiError, Spec};
 
-fn reads_back<T: FromStr<Err = Refusal> + Display + PartialEq + Debug>(text: &str) {
+fn reads_back<T: FromStr<Err = ApiError> + Display + PartialEq + Debug>(text: &str) {
     match text.parse::<T>() {
         Ok(value) => assert_eq!(value.to_string().parse(), Ok(value)),
         Err(refusal) => assert!(refusal.message.contains([';', ' ']), "{refusal}"),
@@ -32,8 +32,8 @@ fn typed() -> impl Strategy<Value = String> {
     prop::collection::vec(word, 0..8).prop_map(|words| words.concat())
 }
 
-fn ranks(choice: &str, size: u32) -> Result<Vec<u32>, Refusal> {
-    let target = |rank| Expected { rank, slice: Some(rank / 4), ..Expected::default() };
+fn ranks(choice: &str, size: u32) -> Result<Vec<u32>, ApiError> {
+    let target = |rank| ExpectedTarget { rank, slice: Some(rank / 4), ..ExpectedTarget::default() };
     let chosen = choice.parse::<HostChoice>()?.apply((0..size).map(target).collect())?;
     Ok(chosen.iter().map(|target| target.rank).collect())
 }

@@ -6,17 +6,18 @@ pub mod tpu_api;
 use std::time::Duration;
 
 use reqwest::{RequestBuilder, StatusCode};
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const TRIES: u32 = 3;
 const RETRY: Duration = Duration::from_millis(200);
 /// Far above the description of the largest TPU.
-const LARGEST_REPLY: usize = 8 << 20;
+const MAX_REPLY: usize = 8 << 20;
 
-fn client(builder: reqwest::ClientBuilder) -> Result<reqwest::Client, Refusal> {
+fn client(builder: reqwest::ClientBuilder) -> Result<reqwest::Client, ApiError> {
     let built = builder.timeout(TIMEOUT).redirect(reqwest::redirect::Policy::none()).build();
-    built.map_err(|cause| Refusal::unavailable(format!("cannot make an HTTP client: {}", root_cause(&cause))))
+    built
+        .map_err(|cause| ApiError::unavailable(format!("cannot make an HTTP client: {}", root_cause(&cause))))
 }
 
 /// Tries again after faults that may pass. The error is the last one's cause.
@@ -30,7 +31,7 @@ async fn get(request: impl Fn() -> RequestBuilder) -> Result<(StatusCode, String
         }
         while let Some(chunk) = response.chunk().await.map_err(broken)? {
             body.extend(chunk);
-            if body.len() > LARGEST_REPLY {
+            if body.len() > MAX_REPLY {
                 return Err("the reply is far too large".into());
             }
         }

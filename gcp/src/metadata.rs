@@ -1,7 +1,7 @@
 //! What a TPU VM's metadata server says of its slice.
 
 use reqwest::{Client, StatusCode};
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 
 use super::{client, get, variable};
 
@@ -32,30 +32,30 @@ impl Place {
 }
 
 impl Metadata {
-    pub fn new() -> Result<Self, Refusal> {
+    pub fn new() -> Result<Self, ApiError> {
         let host = variable("GCE_METADATA_HOST").or_else(|| variable("GCE_METADATA_IP"));
         let http = client(Client::builder().no_proxy().tls_certs_only([]))?;
         Ok(Self { http, host: host.unwrap_or(USUAL_HOST.into()) })
     }
 
-    pub async fn project(&self) -> Result<String, Refusal> {
+    pub async fn project(&self) -> Result<String, ApiError> {
         self.required("project/project-id").await
     }
 
-    pub async fn zone(&self) -> Result<String, Refusal> {
+    pub async fn zone(&self) -> Result<String, ApiError> {
         Ok(self.required("instance/zone").await?.rsplit('/').next().unwrap_or_default().into())
     }
 
-    pub async fn tpu_name(&self) -> Result<String, Refusal> {
+    pub async fn tpu_name(&self) -> Result<String, ApiError> {
         self.required("instance/attributes/instance-id").await
     }
 
     /// The hosts of this VM's slice, in worker order.
-    pub async fn workers(&self) -> Result<Vec<String>, Refusal> {
+    pub async fn workers(&self) -> Result<Vec<String>, ApiError> {
         parse_endpoints(&self.required("instance/attributes/worker-network-endpoints").await?)
     }
 
-    pub async fn place(&self) -> Result<Place, Refusal> {
+    pub async fn place(&self) -> Result<Place, ApiError> {
         let workers = self.workers().await?.len() as u32;
         let worker = self.required("instance/attributes/agent-worker-number").await?;
         let worker = number("agent-worker-number", &worker)?;
@@ -71,14 +71,14 @@ impl Metadata {
         Ok(Place { worker, workers, slice, slices })
     }
 
-    async fn required(&self, path: &str) -> Result<String, Refusal> {
+    async fn required(&self, path: &str) -> Result<String, ApiError> {
         self.optional(path).await?.ok_or_else(|| unusable(format!("has no {path}, so this is not a TPU VM")))
     }
 
-    async fn optional(&self, path: &str) -> Result<Option<String>, Refusal> {
+    async fn optional(&self, path: &str) -> Result<Option<String>, ApiError> {
         let url = format!("http://{}/computeMetadata/v1/{path}", self.host);
         let failed = |cause| {
-            Refusal::unavailable(format!(
+            ApiError::unavailable(format!(
                 "the metadata server at {} does not answer ({cause}), as it would on Google Cloud",
                 self.host
             ))
@@ -92,7 +92,7 @@ impl Metadata {
 }
 
 /// Items are `NAME:ID:IP` on older runtimes and a bare host name on newer ones.
-fn parse_endpoints(list: &str) -> Result<Vec<String>, Refusal> {
+fn parse_endpoints(list: &str) -> Result<Vec<String>, ApiError> {
     let host = |item: &str| match item.trim().split(':').collect::<Vec<_>>()[..] {
         [host] | [_, _, host] if !host.is_empty() => Ok(host.into()),
         _ => Err(unusable(format!("lists the worker {item:?}, which is neither a host nor NAME:ID:IP"))),
@@ -107,12 +107,12 @@ fn look_up<'a>(tpu_env: &'a str, key: &str) -> Option<&'a str> {
     Some(value.trim().trim_matches(['\'', '"'])).filter(|value| !value.is_empty())
 }
 
-fn number(key: &str, text: &str) -> Result<u32, Refusal> {
+fn number(key: &str, text: &str) -> Result<u32, ApiError> {
     text.trim().parse().map_err(|_| unusable(format!("gives {text:?} as {key}, which is not a whole number")))
 }
 
-fn unusable(what: String) -> Refusal {
-    Refusal::new(RefusalKind::Precondition, format!("this VM's metadata {what}"))
+fn unusable(what: String) -> ApiError {
+    ApiError::new(ErrorCode::Precondition, format!("this VM's metadata {what}"))
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use object_store::RetryConfig;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use reqwest::{Client, StatusCode};
 use serde::Deserialize;
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 
 use super::metadata::Metadata;
 use super::{TIMEOUT, client, get, root_cause, variable};
@@ -40,8 +40,8 @@ struct Endpoint {
 
 impl TpuApi {
     /// The project and the zone default to this VM's.
-    pub async fn open(project: Option<&str>, zone: Option<&str>) -> Result<Self, Refusal> {
-        let ask_for = |flag| move |refusal: Refusal| Refusal::invalid(format!("{refusal}; give {flag}"));
+    pub async fn open(project: Option<&str>, zone: Option<&str>) -> Result<Self, ApiError> {
+        let ask_for = |flag| move |refusal: ApiError| ApiError::invalid(format!("{refusal}; give {flag}"));
         let project = match project {
             Some(project) => project.into(),
             None => Metadata::new()?.project().await.map_err(ask_for("--gcp_project and --tpu_zone"))?,
@@ -58,24 +58,24 @@ impl TpuApi {
     }
 
     /// The workers' internal addresses.
-    pub async fn workers(&self, name: &str) -> Result<Vec<String>, Refusal> {
+    pub async fn workers(&self, name: &str) -> Result<Vec<String>, ApiError> {
         check_path_part("--tpu", name)?;
         let Self { endpoint, project, zone, .. } = self;
         let url = format!("{endpoint}/v2/projects/{project}/locations/{zone}/nodes/{name}");
         let tpu = format!("TPU {name} in zone {zone} of project {project}");
         let failed = |cause| {
-            Refusal::unavailable(format!("cannot look up {tpu}: {cause}; try again, or give --service_addr"))
+            ApiError::unavailable(format!("cannot look up {tpu}: {cause}; try again, or give --service_addr"))
         };
 
         let (status, body) = get(|| self.http.get(&url).bearer_auth(&self.token)).await.map_err(failed)?;
-        let refuse = |kind, message| Err(Refusal::new(kind, message));
+        let refuse = |kind, message| Err(ApiError::new(kind, message));
         let node: Node = match status {
             StatusCode::OK => {
                 serde_json::from_str(&body).map_err(|_| failed("the reply is not a node".into()))?
             }
             StatusCode::NOT_FOUND => {
                 let message = format!("there is no {tpu}; check --tpu, --tpu_zone and --gcp_project");
-                return refuse(RefusalKind::NotFound, message);
+                return refuse(ErrorCode::NotFound, message);
             }
             _ => {
                 let message = format!(
@@ -83,12 +83,12 @@ impl TpuApi {
                      tpu.nodes.get and the cloud-platform scope. On the TPU's own VMs, --tpu-vm needs neither",
                     self.explanation(&body)
                 );
-                return refuse(RefusalKind::Forbidden, message);
+                return refuse(ErrorCode::Forbidden, message);
             }
         };
         if node.state != "READY" {
             let message = format!("{tpu} is {}, not READY; capture when it is running", node.state);
-            return refuse(RefusalKind::Precondition, message);
+            return refuse(ErrorCode::Precondition, message);
         }
         let hosts: Option<Vec<_>> =
             node.network_endpoints.into_iter().map(|worker| worker.ip_address).collect();
@@ -104,7 +104,7 @@ impl TpuApi {
 }
 
 /// From the same chain as for a `gs://` logdir: a key in the environment, gcloud's login, or the VM's account.
-async fn token() -> Result<String, Refusal> {
+async fn token() -> Result<String, ApiError> {
     let retry =
         RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(5), ..RetryConfig::default() };
     let fetch = async {
@@ -118,8 +118,8 @@ async fn token() -> Result<String, Refusal> {
         Ok(Err(error)) => root_cause(&error),
         Err(_) => "no answer".into(),
     };
-    Err(Refusal::new(
-        RefusalKind::Unauthenticated,
+    Err(ApiError::new(
+        ErrorCode::Unauthenticated,
         format!(
             "found no Google credentials to look up --tpu with ({cause}); run `gcloud auth application-default \
              login`, or set GOOGLE_APPLICATION_CREDENTIALS"
@@ -128,10 +128,10 @@ async fn token() -> Result<String, Refusal> {
 }
 
 /// A project may have a domain, as in `example.com:ml`.
-fn check_path_part(flag: &str, text: &str) -> Result<(), Refusal> {
+fn check_path_part(flag: &str, text: &str) -> Result<(), ApiError> {
     let is_plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.:".contains(&b));
     if is_plain && text.len() <= 128 && text.starts_with(|c: char| c.is_ascii_alphanumeric()) {
         return Ok(());
     }
-    Err(Refusal::invalid(format!("{flag} {text:?} is not a name; give the short one, as gcloud lists it")))
+    Err(ApiError::invalid(format!("{flag} {text:?} is not a name; give the short one, as gcloud lists it")))
 }

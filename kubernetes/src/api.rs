@@ -10,7 +10,7 @@ use kube::{Client, Config};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
@@ -59,9 +59,9 @@ impl From<kube::Error> for KubeError {
     }
 }
 
-impl From<KubeError> for Refusal {
+impl From<KubeError> for ApiError {
     fn from(error: KubeError) -> Self {
-        Refusal::unavailable(error.to_string())
+        ApiError::unavailable(error.to_string())
     }
 }
 
@@ -73,7 +73,7 @@ pub fn collection(api_version: &str, plural: &str, namespace: Option<&str>) -> R
 }
 
 impl Api {
-    pub async fn connect() -> Result<Self, Refusal> {
+    pub async fn connect() -> Result<Self, ApiError> {
         let unusable = |cause: &dyn Error| {
             misconfigured(format!(
                 "cannot find a Kubernetes cluster: {cause}; run in a pod, or set KUBECONFIG"

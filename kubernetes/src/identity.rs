@@ -8,7 +8,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::json;
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 
 use super::Settings;
 use super::api::{Api, collection};
@@ -23,7 +23,7 @@ const CALLER_AUDIENCE: &str = "sliceprof";
 /// How long a revoked token, and a revoked right, may still work.
 const IDENTITY_LIFE: Duration = Duration::from_secs(60);
 const RIGHT_LIFE: Duration = Duration::from_secs(5);
-const LONGEST_TOKEN: usize = 16 << 10;
+const MAX_TOKEN: usize = 16 << 10;
 const SERVICE_ACCOUNT: &str = "system:serviceaccount:";
 
 #[derive(Debug, Default, PartialEq, Eq, Hash, Deserialize)]
@@ -99,8 +99,8 @@ impl Reviews {
         &self,
         presented: &Presented,
         audience: Option<&'static str>,
-    ) -> Result<Option<Arc<User>>, Refusal> {
-        let Some(token) = presented.token.as_ref().filter(|token| (1..=LONGEST_TOKEN).contains(&token.len()))
+    ) -> Result<Option<Arc<User>>, ApiError> {
+        let Some(token) = presented.token.as_ref().filter(|token| (1..=MAX_TOKEN).contains(&token.len()))
         else {
             return Ok(None);
         };
@@ -121,7 +121,7 @@ impl Reviews {
 
 #[async_trait::async_trait]
 impl Authority for Reviews {
-    async fn caller(&self, presented: &Presented) -> Result<Option<Principal>, Refusal> {
+    async fn caller(&self, presented: &Presented) -> Result<Option<Principal>, ApiError> {
         for audience in [Some(CALLER_AUDIENCE), None] {
             if let Some(user) = self.user(presented, audience).await? {
                 let name = user.username.clone();
@@ -132,7 +132,7 @@ impl Authority for Reviews {
         Ok(None)
     }
 
-    async fn agent(&self, presented: &Presented, name: &str) -> Result<Option<Principal>, Refusal> {
+    async fn agent(&self, presented: &Presented, name: &str) -> Result<Option<Principal>, ApiError> {
         let Some(user) = self.user(presented, Some(AGENT_AUDIENCE)).await? else { return Ok(None) };
         let cause = match user.agent_name(&self.settings) {
             Ok(own) if own == name => {
@@ -143,8 +143,8 @@ impl Authority for Reviews {
             }
             Err(cause) => cause.into(),
         };
-        Err(Refusal::new(
-            RefusalKind::Forbidden,
+        Err(ApiError::new(
+            ErrorCode::Forbidden,
             format!("{} may not be agent {name}: {cause}", user.username),
         ))
     }
@@ -159,7 +159,7 @@ struct Rbac {
 
 #[async_trait::async_trait]
 impl Rights for Rbac {
-    async fn cover(&self, job: &JobRef) -> Result<bool, Refusal> {
+    async fn cover(&self, job: &JobRef) -> Result<bool, ApiError> {
         let JobRef::Workload(workload) = job else { return Ok(false) };
         let review = async {
             let User { username, uid, groups, extra } = &*self.user;
@@ -193,7 +193,7 @@ struct PodsOnly;
 
 #[async_trait::async_trait]
 impl Rights for PodsOnly {
-    async fn cover(&self, _: &JobRef) -> Result<bool, Refusal> {
+    async fn cover(&self, _: &JobRef) -> Result<bool, ApiError> {
         Ok(false)
     }
 

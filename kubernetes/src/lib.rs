@@ -9,7 +9,7 @@ mod memo;
 
 use std::sync::Arc;
 
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 
 use self::api::Api;
 pub use self::crd::definitions;
@@ -49,7 +49,7 @@ pub(crate) struct Cluster {
 }
 
 /// Waits for the API server.
-pub async fn connect(settings: Settings) -> Result<sliceprof_coordinator::Cluster, Refusal> {
+pub async fn connect(settings: Settings) -> Result<sliceprof_coordinator::Cluster, ApiError> {
     let api = Api::connect().await?;
     let discovery = Arc::new(Discovery::new(api.own_lane(), settings.clone()));
     Ok(sliceprof_coordinator::Cluster {
@@ -66,8 +66,8 @@ impl LeaderTask for Cluster {
     }
 }
 
-fn misconfigured(message: String) -> Refusal {
-    Refusal::new(sliceprof_core::RefusalKind::Precondition, message)
+fn misconfigured(message: String) -> ApiError {
+    ApiError::new(sliceprof_core::ErrorCode::Precondition, message)
 }
 
 /// At most `most` bytes of `text`, on one line: the API server's objects have size limits.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-const MOST_ANSWERS: usize = 32_768;
+const MAX_ANSWERS: usize = 32_768;
 
 pub struct Memo<K, V> {
     life: Duration,
@@ -43,7 +43,7 @@ impl<K: Eq + Hash, V: Clone> Memo<K, V> {
 
     fn cell(&self, key: K) -> Arc<OnceCell<V>> {
         let mut inner = self.inner.lock();
-        if inner.answers.len() >= MOST_ANSWERS {
+        if inner.answers.len() >= MAX_ANSWERS {
             inner.answers.clear();
         } else if inner.swept.elapsed() > self.life {
             inner.answers.retain(|_, (asked, _)| asked.elapsed() < self.life);

@@ -32,7 +32,7 @@ use futures::future::join_all;
 use sliceprof_coordinator::{Policy, Roots};
 use sliceprof_core::capture::{Phase, Timing, View};
 use sliceprof_core::spec::{Length, Limits};
-use sliceprof_core::{Outcome, Refusal, RefusalKind, Spec};
+use sliceprof_core::{ApiError, ErrorCode, Outcome, Spec};
 use sliceprof_proto::v1;
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
@@ -160,11 +160,11 @@ impl Rig {
     }
 
     /// Submits `spec` as the CLI does, and again with the same request id for as long as the coordinator is away.
-    pub async fn submit(&self, spec: Spec) -> Result<String, Refusal> {
+    pub async fn submit(&self, spec: Spec) -> Result<String, ApiError> {
         let request_id = crate::client::request_id_or_new(None);
         loop {
             match self.client.create(&spec, Some(&request_id)).await {
-                Err(refusal) if refusal.kind == RefusalKind::Unavailable => {}
+                Err(refusal) if refusal.kind == ErrorCode::Unavailable => {}
                 answer => return answer.map(|view| view.manifest.id),
             }
         }
@@ -178,11 +178,11 @@ impl Rig {
         id
     }
 
-    pub async fn reached(&self, id: &str, phase: Phase) -> Result<View, Refusal> {
+    pub async fn reached(&self, id: &str, phase: Phase) -> Result<View, ApiError> {
         let reached = self.client.watch(id, |view| view.is_some_and(|view| view.phase >= phase));
         timeout(3 * HOUR, reached)
             .await
-            .unwrap_or_else(|_| Err(Refusal::unavailable(format!("it is never {phase}"))))
+            .unwrap_or_else(|_| Err(ApiError::unavailable(format!("it is never {phase}"))))
     }
 
     pub async fn ended(&self, id: &str) -> View {

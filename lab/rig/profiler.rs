@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use sliceprof_agent::rig::{Failure, SimulatedProfiler};
-use sliceprof_core::link::Order;
+use sliceprof_core::link::Assignment;
 use sliceprof_core::time::nanos;
 use sliceprof_core::{HostInstant, Outcome};
 use sliceprof_logdir::xspace::build;
@@ -98,13 +98,13 @@ impl SimulatedProfiler for Profiler {
 
     async fn record(
         &self,
-        order: &Order,
+        assignment: &Assignment,
         start: HostInstant,
         duration: Duration,
         stopped: BoxFuture<'_, ()>,
     ) -> Result<Vec<u8>, Failure> {
         let _lock = self.lock.try_lock().map_err(|_| (Outcome::Busy, "it is in use"))?;
-        let session = Session { round: order.round, began: None, gave_trace: false };
+        let session = Session { round: assignment.round, began: None, gave_trace: false };
         self.state.lock().sessions.push(session);
 
         tokio::time::sleep(Duration::from_nanos((start.0 - self.clock.now().0).max(0).unsigned_abs())).await;
@@ -128,7 +128,7 @@ impl SimulatedProfiler for Profiler {
             Behaviour::Idle => Ok(times),
             _ => {
                 self.note(|session| session.gave_trace = true);
-                Ok([steps(began, ended, &self.mark(&order.capture, order.round)), times].concat())
+                Ok([steps(began, ended, &self.mark(&assignment.capture, assignment.round)), times].concat())
             }
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sliceprof_coordinator::rig::{Change, Store};
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::capture::Record;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -63,7 +63,7 @@ impl StateStore {
             .collect()
     }
 
-    async fn write(self, term: u64, changes: Vec<Change>) -> Result<(), Refusal> {
+    async fn write(self, term: u64, changes: Vec<Change>) -> Result<(), ApiError> {
         tokio::time::sleep(self.latency).await;
         let health = self.health.not_stalled().await;
         {
@@ -87,8 +87,8 @@ impl StateStore {
     }
 }
 
-fn failure(health: Health) -> Refusal {
-    Refusal::unavailable(format!("the store is {health:?}"))
+fn failure(health: Health) -> ApiError {
+    ApiError::unavailable(format!("the store is {health:?}"))
 }
 
 struct Opened {
@@ -109,18 +109,18 @@ impl Opened {
 
 #[async_trait::async_trait]
 impl Store for Opened {
-    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Refusal> {
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, ApiError> {
         Ok(self.list(key).await?.into_iter().find(|(found, _)| found == key).map(|(_, value)| value))
     }
 
-    async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, Refusal> {
+    async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, ApiError> {
         match self.while_alive(self.store.health.not_stalled()).await {
             Health::Failing => Err(failure(Health::Failing)),
             _ => Ok(self.store.under(prefix)),
         }
     }
 
-    async fn commit(&self, changes: Vec<Change>) -> Result<(), Refusal> {
+    async fn commit(&self, changes: Vec<Change>) -> Result<(), ApiError> {
         // A commit that has been sent goes on without its sender.
         self.while_alive(async { tokio::spawn(self.store.clone().write(self.term, changes)).await.unwrap() })
             .await

@@ -4,7 +4,7 @@ use std::fmt;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 
 pub(crate) const SESSIONS: &str = "plugins/profile";
 
@@ -26,38 +26,38 @@ impl Location {
     }
 
     /// Reads a folder, `s3://BUCKET/PREFIX` or `gs://BUCKET/PREFIX`. The folder need not exist yet.
-    pub fn parse(text: &str) -> Result<Self, Refusal> {
+    pub fn parse(text: &str) -> Result<Self, ApiError> {
         if text.trim().is_empty() || text.len() > 1024 || text.contains(char::is_control) {
-            return Err(Refusal::invalid("a logdir is 1 to 1024 characters, with no control characters"));
+            return Err(ApiError::invalid("a logdir is 1 to 1024 characters, with no control characters"));
         }
         match text.split_once("://") {
             None => Self::disk(text),
             Some(("file", path)) => Self::disk(path),
             Some(("s3", rest)) => Self::bucket("s3", rest),
             Some(("gs", rest)) => Self::bucket("gs", rest),
-            Some((scheme, _)) => Err(Refusal::invalid(format!(
+            Some((scheme, _)) => Err(ApiError::invalid(format!(
                 "a logdir cannot be on {scheme}://; give a folder, gs://… or s3://…"
             ))),
         }
     }
 
-    fn disk(path: &str) -> Result<Self, Refusal> {
+    fn disk(path: &str) -> Result<Self, ApiError> {
         let resolved = resolve(Path::new(path));
         resolved
             .map(Self::Disk)
-            .map_err(|cause| Refusal::invalid(format!("logdir {path} is not usable: {cause}")))
+            .map_err(|cause| ApiError::invalid(format!("logdir {path} is not usable: {cause}")))
     }
 
-    fn bucket(scheme: &'static str, rest: &str) -> Result<Self, Refusal> {
+    fn bucket(scheme: &'static str, rest: &str) -> Result<Self, ApiError> {
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         // The text is not repeated: it may hold `key:secret@`.
         if bucket.is_empty() || !bucket.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b)) {
-            return Err(Refusal::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "the logdir has no valid bucket name; write {scheme}://BUCKET/PREFIX, and put credentials in the environment"
             )));
         }
         let prefix = object_store::path::Path::parse(prefix).map_err(|_| {
-            Refusal::invalid(format!(
+            ApiError::invalid(format!(
                 "logdir {scheme}://{rest} has an empty, '.' or '..' part; write its path plainly"
             ))
         })?;
@@ -80,9 +80,9 @@ impl Location {
     }
 
     /// Refuses a place inside another logdir's `plugins/profile`, where XProf takes every folder for a session.
-    pub fn as_logdir(self) -> Result<Self, Refusal> {
+    pub fn as_logdir(self) -> Result<Self, ApiError> {
         match format!("{self}/").split_once(&format!("/{SESSIONS}/")) {
-            Some((outer, _)) => Err(Refusal::invalid(format!(
+            Some((outer, _)) => Err(ApiError::invalid(format!(
                 "logdir {self} is inside {SESSIONS}, where XProf takes every folder for a session; give {outer}/"
             ))),
             None => Ok(self),

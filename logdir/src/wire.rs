@@ -29,8 +29,8 @@ pub(crate) enum Payload<'a> {
 }
 
 /// The most bytes that a tag and its [`Header`] can take.
-pub(crate) const LONGEST_HEADER: usize = 20;
-pub(crate) const LONGEST_VARINT: u64 = 10;
+pub(crate) const MAX_HEADER: usize = 20;
+pub(crate) const MAX_VARINT: u64 = 10;
 
 #[inline(always)]
 pub(crate) fn varint(bytes: &mut &[u8]) -> Result<u64, Malformed> {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 use tokio::io::DuplexStream;
 use tokio::sync::mpsc;
 use tonic::metadata::AsciiMetadataValue;
@@ -48,12 +48,12 @@ enum Route {
 
 impl Dialer {
     /// `urls` is a comma list. An address with no scheme uses TLS if a CA or a certificate is given.
-    pub fn new(urls: &str, credentials: Credentials) -> Result<Self, Refusal> {
+    pub fn new(urls: &str, credentials: Credentials) -> Result<Self, ApiError> {
         let wants_tls = credentials.ca_file.is_some() || credentials.identity_files.is_some();
         let items = urls.split(',').map(str::trim).filter(|url| !url.is_empty());
         let endpoints: Arc<[_]> = items.map(|url| endpoint(url, wants_tls)).collect::<Result<_, _>>()?;
         if endpoints.is_empty() {
-            return Err(Refusal::invalid("no coordinator is given; write one as in http://127.0.0.1:7450"));
+            return Err(ApiError::invalid("no coordinator is given; write one as in http://127.0.0.1:7450"));
         }
         credentials.token_file.as_deref().map(bearer).transpose()?;
         if wants_tls {
@@ -69,7 +69,7 @@ impl Dialer {
     }
 
     /// Opens a new connection to the address that answered last, or else to the first that answers.
-    pub async fn connect(&self) -> Result<Connection, Refusal> {
+    pub async fn connect(&self) -> Result<Connection, ApiError> {
         let channel = match &self.route {
             Route::Network { endpoints, next } => self.connect_to_any(endpoints, next).await?,
             Route::InProcess(server) => connect_in_process(server.clone()).await?,
@@ -84,7 +84,7 @@ impl Dialer {
         }
     }
 
-    async fn connect_to_any(&self, endpoints: &[Endpoint], next: &AtomicUsize) -> Result<Channel, Refusal> {
+    async fn connect_to_any(&self, endpoints: &[Endpoint], next: &AtomicUsize) -> Result<Channel, ApiError> {
         let first = next.load(Ordering::Relaxed) % endpoints.len();
         let mut failures = Vec::new();
         for (place, endpoint) in endpoints.iter().enumerate().cycle().skip(first).take(endpoints.len()) {
@@ -93,14 +93,14 @@ impl Dialer {
                     next.store(place, Ordering::Relaxed);
                     return Ok(channel);
                 }
-                Err(failure) if failure.kind == RefusalKind::Unavailable => failures.push(failure.message),
+                Err(failure) if failure.kind == ErrorCode::Unavailable => failures.push(failure.message),
                 Err(refusal) => return Err(refusal),
             }
         }
-        Err(Refusal::unavailable(failures.join("; ")))
+        Err(ApiError::unavailable(failures.join("; ")))
     }
 
-    async fn connect_to(&self, mut endpoint: Endpoint) -> Result<Channel, Refusal> {
+    async fn connect_to(&self, mut endpoint: Endpoint) -> Result<Channel, ApiError> {
         let url = endpoint.uri().to_string();
         let failed = |cause: &(dyn Error + 'static)| transport_failure(url.trim_end_matches('/'), cause);
         if endpoint.uri().scheme_str() == Some("https") {
@@ -111,16 +111,16 @@ impl Dialer {
     }
 }
 
-fn endpoint(url: &str, wants_tls: bool) -> Result<Endpoint, Refusal> {
+fn endpoint(url: &str, wants_tls: bool) -> Result<Endpoint, ApiError> {
     let scheme = if wants_tls { "https" } else { "http" };
     let full = match url.split_once("://") {
         _ if url.contains('@') => {
-            return Err(Refusal::invalid("a coordinator's URL takes no credentials; use --token-file"));
+            return Err(ApiError::invalid("a coordinator's URL takes no credentials; use --token-file"));
         }
         None => format!("{scheme}://{url}"),
         Some(("grpc", rest)) => format!("{scheme}://{rest}"),
         Some(("http", _)) if wants_tls => {
-            return Err(Refusal::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "{url} is plain text, but TLS files are given; use https://"
             )));
         }
@@ -135,14 +135,14 @@ fn endpoint(url: &str, wants_tls: bool) -> Result<Endpoint, Refusal> {
             && !has_bad_port
     };
     let endpoint = Endpoint::from_shared(full).ok().filter(is_sound).ok_or_else(|| {
-        Refusal::invalid(format!(
+        ApiError::invalid(format!(
             "{url:?} is not a coordinator's address; write it as in http://127.0.0.1:7450"
         ))
     })?;
     Ok(endpoint.http2_keep_alive_interval(PING_EVERY).keep_alive_timeout(PING_TIMEOUT).buffer_size(32))
 }
 
-async fn connect_in_process(server: mpsc::Sender<DuplexStream>) -> Result<Channel, Refusal> {
+async fn connect_in_process(server: mpsc::Sender<DuplexStream>) -> Result<Channel, ApiError> {
     let connector = tower::service_fn(move |_| {
         let server = server.clone();
         async move {
@@ -155,18 +155,18 @@ async fn connect_in_process(server: mpsc::Sender<DuplexStream>) -> Result<Channe
 }
 
 /// Words a transport error by its root cause. A rejected certificate will not get better by waiting.
-pub(crate) fn transport_failure(whom: &str, error: &(dyn Error + 'static)) -> Refusal {
+pub(crate) fn transport_failure(whom: &str, error: &(dyn Error + 'static)) -> ApiError {
     let root =
         std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string();
     if root.to_ascii_lowercase().contains("certificate") || root.contains("fatal alert") {
         let message = format!("TLS with {whom} failed: {root}; check --tls-ca, --tls-cert and --tls-key");
-        return Refusal::new(RefusalKind::Unauthenticated, message);
+        return ApiError::new(ErrorCode::Unauthenticated, message);
     }
-    Refusal::unavailable(format!("cannot reach {whom}: {root}"))
+    ApiError::unavailable(format!("cannot reach {whom}: {root}"))
 }
 
 impl Credentials {
-    fn tls(&self) -> Result<ClientTlsConfig, Refusal> {
+    fn tls(&self) -> Result<ClientTlsConfig, ApiError> {
         let mut tls = match &self.ca_file {
             Some(ca) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read("CA", ca)?)),
             None => ClientTlsConfig::new().with_native_roots(),
@@ -178,18 +178,18 @@ impl Credentials {
     }
 }
 
-fn read(what: &str, file: &Path) -> Result<String, Refusal> {
+fn read(what: &str, file: &Path) -> Result<String, ApiError> {
     let text = std::fs::read_to_string(file).map_err(|cause| {
-        Refusal::invalid(format!("cannot read the {what} file {}: {cause}", file.display()))
+        ApiError::invalid(format!("cannot read the {what} file {}: {cause}", file.display()))
     })?;
     Ok(text.trim_start_matches('\u{feff}').trim().into())
 }
 
-fn bearer(file: &Path) -> Result<AsciiMetadataValue, Refusal> {
+fn bearer(file: &Path) -> Result<AsciiMetadataValue, ApiError> {
     let token = Some(read("token", file)?).filter(|token| !token.is_empty());
     let mut header: AsciiMetadataValue =
         token.and_then(|token| format!("Bearer {token}").parse().ok()).ok_or_else(|| {
-            Refusal::invalid(format!("{} is no token file; it must hold one line of ASCII", file.display()))
+            ApiError::invalid(format!("{} is no token file; it must hold one line of ASCII", file.display()))
         })?;
     header.set_sensitive(true);
     Ok(header)

@@ -5,7 +5,7 @@ mod convert;
 mod dial;
 
 pub use accept::{Accepted, BoundedListener, Standing, connections_that_fit};
-pub use convert::{refusal_from, status_from};
+pub use convert::{error_from_status, status_from};
 pub use dial::{Connection, Credentials, Dialer};
 
 #[allow(clippy::large_enum_variant, reason = "generated code")]

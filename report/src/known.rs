@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use crate::analysis::align::FEWEST_STEPS;
+use crate::analysis::align::MIN_STEPS;
 use crate::analysis::{Healthy, Verdict};
 use crate::compare::likeness;
 use crate::report::HostReport;
@@ -77,7 +77,7 @@ impl Recording {
     pub fn set_baseline(&mut self, baseline: &Report) -> Result<(), Error> {
         let report = self.report();
         // A job that hangs, or shows no steps, has its answer without one.
-        if report.verdict == Verdict::Stalled || report.compared_steps.len() < FEWEST_STEPS {
+        if report.verdict == Verdict::Stalled || report.compared_steps.len() < MIN_STEPS {
             return Ok(());
         }
         self.notes.extend(likeness::check(baseline, &report).map_err(Error::Baseline)?);

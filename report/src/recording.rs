@@ -125,7 +125,7 @@ pub(crate) fn targets(session: &Session) -> HashMap<&str, &TargetResult> {
 }
 
 pub(crate) fn host_of(target: &TargetResult) -> &str {
-    target.file.as_deref().and_then(|file| file.strip_suffix(".xplane.pb")).unwrap_or(&target.name)
+    target.artifacts.file().and_then(|file| file.strip_suffix(".xplane.pb")).unwrap_or(&target.name)
 }
 
 pub(crate) fn in_rank_order(session: &Session) -> Vec<usize> {
@@ -145,8 +145,10 @@ pub(crate) fn unopened(session: &Session) -> Vec<Unreadable> {
         unread.map(|unread| Unreadable { host: unread.host, error: unread.cause, file: unread.file });
     let named: HashSet<_> = session.unread().iter().map(|unread| unread.host.as_str()).collect();
     let captured = session.manifest().ok().flatten().into_iter().flat_map(|manifest| manifest.captured());
-    let stored =
-        captured.filter(|target| target.file.is_some()).map(host_of).filter(|host| !named.contains(host));
+    let stored = captured
+        .filter(|target| target.artifacts.file().is_some())
+        .map(host_of)
+        .filter(|host| !named.contains(host));
     let gone =
         stored.filter(|host| session.traces().binary_search_by_key(host, |trace| &trace.host).is_err());
     let error = "the manifest lists it, but it is not there; fetch or copy the session again";

@@ -14,8 +14,8 @@ use crate::summary::{Device, Facts, Place, Step, StepSource};
 use crate::words::milliseconds;
 use crate::{Host, Recording, Unreadable};
 
-const MOST_OPS: usize = 50;
-const MOST_COSTS: usize = 100;
+const MAX_OPS: usize = 50;
+const MAX_COSTS: usize = 100;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
@@ -247,7 +247,7 @@ fn top_ops(hosts: &[Host]) -> Vec<TopOp> {
     }
     let mut totals: Vec<_> = totals.into_iter().collect();
     totals.sort_by_key(|(_, (ps, _))| Reverse(*ps));
-    let top = totals.into_iter().take(MOST_OPS).map(|((name, module, _), (ps, occurrences))| TopOp {
+    let top = totals.into_iter().take(MAX_OPS).map(|((name, module, _), (ps, occurrences))| TopOp {
         name: name.clone(),
         module: module.clone(),
         self_time_us: (ps as f64 / 1e3).round() / 1e3,
@@ -272,6 +272,6 @@ fn step_costs(hosts: &[Host]) -> Vec<StepCost> {
     };
     let mut costs: Vec<_> = means.into_iter().map(cost).collect();
     costs.sort_by(|a, b| b.ms_per_step.total_cmp(&a.ms_per_step));
-    costs.truncate(MOST_COSTS);
+    costs.truncate(MAX_COSTS);
     costs
 }

@@ -6,9 +6,9 @@
 use crate::statistics::{mean, median};
 use crate::summary::{Step, is_long};
 
-const LONGEST_CYCLE: usize = 64;
+const MAX_CYCLE: usize = 64;
 /// No shorter delay is a pause.
-pub(crate) const SHORTEST_PAUSE_NS: f64 = 100e6;
+pub(crate) const MIN_PAUSE_NS: f64 = 100e6;
 
 /// The job's steps, taken over all hosts.
 #[derive(Debug, Default)]
@@ -33,7 +33,7 @@ impl Pace {
         else {
             return Self::default();
         };
-        let is_pause = |period| is_long(period, usual) && period - usual >= SHORTEST_PAUSE_NS;
+        let is_pause = |period| is_long(period, usual) && period - usual >= MIN_PAUSE_NS;
         let ordinary: Vec<_> =
             steps().map(|(period, interrupted)| !interrupted && !is_pause(period)).collect();
         let even = periods_ns.iter().zip(&ordinary).map(|(period, is)| if *is { *period } else { usual });
@@ -68,7 +68,7 @@ impl Rhythm {
         let misfit = |rhythm: &Self| {
             rhythm.residuals(periods).map(f64::abs).sum::<f64>() / (periods.len() - rhythm.0.len()) as f64
         };
-        let longest = (periods.len() / 2).min(LONGEST_CYCLE);
+        let longest = (periods.len() / 2).min(MAX_CYCLE);
         let all: Vec<_> = (1..=longest).map(cycle).map(|rhythm| (misfit(&rhythm), rhythm)).collect();
         let (none, best) = (all.first()?.0, all.iter().map(|(misfit, _)| *misfit).fold(f64::MAX, f64::min));
         let explains = periods.len() >= 8 && best < 0.6 * none;

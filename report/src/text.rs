@@ -9,8 +9,8 @@ use crate::report::HostReport;
 use crate::table::Table;
 use crate::words::{cell, clip, count, time};
 
-const MOST_HOSTS: usize = 16;
-const MOST_OPS: usize = 10;
+const MAX_HOSTS: usize = 16;
+const MAX_OPS: usize = 10;
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
@@ -27,7 +27,7 @@ impl fmt::Display for Report {
         }
 
         if self.stragglers.len() > 1 {
-            let rows = self.stragglers.iter().take(MOST_HOSTS).map(|slow| {
+            let rows = self.stragglers.iter().take(MAX_HOSTS).map(|slow| {
                 [
                     slow.host.clone(),
                     cell(Some(slow.lost_ms_per_step)),
@@ -38,7 +38,7 @@ impl fmt::Display for Report {
             out.write_str(&Table::new(["SLOW HOST", "LOST PER STEP", "SLOW STEPS", "CAUSE"], rows).text())?;
         }
         self.write_hosts(out)?;
-        let ops = self.top_ops.iter().take(MOST_OPS).map(|op| {
+        let ops = self.top_ops.iter().take(MAX_OPS).map(|op| {
             [op.name.clone(), time(op.self_time_us * 1e3), op.occurrences.to_string(), op.module.clone()]
         });
         out.write_str(&Table::new(["OP", "SELF TIME", "COUNT", "MODULE"], ops).text())?;
@@ -49,9 +49,9 @@ impl fmt::Display for Report {
             .hosts
             .iter()
             .flat_map(|host| host.warnings.iter().map(|text| format!("{}: {text}", host.host)));
-        let remarks = (self.unreadable.iter().map(ToString::to_string).take(MOST_HOSTS))
-            .chain(absent.take(MOST_HOSTS))
-            .chain(warned.take(MOST_HOSTS))
+        let remarks = (self.unreadable.iter().map(ToString::to_string).take(MAX_HOSTS))
+            .chain(absent.take(MAX_HOSTS))
+            .chain(warned.take(MAX_HOSTS))
             .chain(self.notes.iter().cloned());
         for (index, remark) in remarks.enumerate() {
             writeln!(out, "{}note: {}", if index == 0 { "\n" } else { "" }, clip(&remark, 600))?;
@@ -73,7 +73,7 @@ impl Report {
 
     fn write_hosts(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let mut hosts: Vec<_> = self.hosts.iter().collect();
-        if hosts.len() > MOST_HOSTS {
+        if hosts.len() > MAX_HOSTS {
             let wait =
                 |host: &HostReport| host.collective_wait_ms.or(host.collective_total_ms).unwrap_or(f64::MAX);
             hosts.sort_by(|a, b| wait(a).total_cmp(&wait(b)));
@@ -83,10 +83,10 @@ impl Report {
             .rev()
             .flat_map(|finding| finding.hosts.iter().map(|host| (host, finding.kind)))
             .collect();
-        if hosts.len() > MOST_HOSTS {
+        if hosts.len() > MAX_HOSTS {
             hosts.sort_by_key(|host| !marks.contains_key(&host.host));
         }
-        let shown = hosts.iter().take(MOST_HOSTS);
+        let shown = hosts.iter().take(MAX_HOSTS);
         let table = if self.step_time_ms.is_none() {
             let rows = shown
                 .map(|host| [host.host.clone(), host.events.to_string(), cell(host.collective_total_ms)]);
@@ -108,11 +108,11 @@ impl Report {
             Table::new(["HOST", "STEPS", "STEP TIME", "COMPUTE", "COLLECTIVE WAIT", "OTHER", ""], rows)
         };
         out.write_str(&table.text())?;
-        if hosts.len() > MOST_HOSTS {
+        if hosts.len() > MAX_HOSTS {
             writeln!(
                 out,
                 "and {} that wait longer; --json and --html list them all",
-                hosts.len() - MOST_HOSTS
+                hosts.len() - MAX_HOSTS
             )?;
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sliceprof_agent::{Agent, Config, Placement, SpoolLimits};
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::link::Declared;
 use sliceprof_core::time::parse_duration;
 
@@ -70,7 +70,7 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
 }
 
 impl Args {
-    async fn config(self) -> Result<Config, Refusal> {
+    async fn config(self) -> Result<Config, ApiError> {
         let host_name =
             || sliceprof_core::safe_host_name(&rustix::system::uname().nodename().to_string_lossy());
         let coordinator = self.connection.dialer()?;

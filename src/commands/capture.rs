@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use sliceprof_core::capture::{Phase, View};
 use sliceprof_core::spec::{Backend, Length};
-use sliceprof_core::{Outcome, Refusal};
+use sliceprof_core::{ApiError, Outcome};
 use sliceprof_logdir::Location;
 
 use super::export;
@@ -64,7 +64,7 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let route = args.target.route().await?;
     let result = async {
         if args.export.is_some() && route.spec.backend != Backend::Xla {
-            Err(Refusal::invalid(format!("--export needs the xla backend, not {}", route.spec.backend)))?;
+            Err(ApiError::invalid(format!("--export needs the xla backend, not {}", route.spec.backend)))?;
         }
         let interrupts = Interrupts::catch()?;
         // A direct capture ends with this process, so a terminal that closes must not end that.
@@ -90,7 +90,7 @@ impl Args {
         }
     }
 
-    fn check(&self) -> Result<(), Refusal> {
+    fn check(&self) -> Result<(), ApiError> {
         let logdir = self.target.logdir.as_deref();
         let why_not = if (self.detach || self.request_id.is_some()) && self.target.is_direct() {
             "--detach and --request-id need a coordinator: a direct capture lives only as long as this command"
@@ -103,7 +103,7 @@ impl Args {
         } else {
             return Ok(());
         };
-        Err(Refusal::invalid(why_not))
+        Err(ApiError::invalid(why_not))
     }
 }
 

@@ -8,7 +8,7 @@ use sliceprof_coordinator::{Config, Etcd, Policy, Roots, State, TlsFiles};
 use sliceprof_core::capture::Timing;
 use sliceprof_core::spec::Limits;
 use sliceprof_core::time::parse_duration;
-use sliceprof_core::{Address, Refusal};
+use sliceprof_core::{Address, ApiError};
 use tokio_util::sync::CancellationToken;
 
 use super::service_error;
@@ -144,10 +144,10 @@ fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 /// Bounded, so that no sum of deadlines overflows.
-fn parse_span(text: &str) -> Result<Duration, Refusal> {
+fn parse_span(text: &str) -> Result<Duration, ApiError> {
     Some(parse_duration(text)?)
         .filter(|span| span.as_secs() <= 30 * 86_400)
-        .ok_or_else(|| Refusal::invalid("the most is 30d"))
+        .ok_or_else(|| ApiError::invalid("the most is 30d"))
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
@@ -167,7 +167,7 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
 }
 
 impl Args {
-    fn config(self) -> Result<Config, Refusal> {
+    fn config(self) -> Result<Config, ApiError> {
         let LimitFlags {
             max_window,
             max_targets,

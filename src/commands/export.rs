@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_logdir::Session;
 use sliceprof_report::Error;
 use tempfile::NamedTempFile;
@@ -43,7 +43,7 @@ async fn export(sessions: &[String], hosts: &[String], output: &Path) -> anyhow:
     session.notes().iter().for_each(|note| terminal::note(note));
     let exported = match sliceprof_report::export(session, hosts, draft.file()?).await {
         Err(Error::Write(cause)) => return Err(cause).context(draft.cannot_write()),
-        Err(error @ Error::NoSuchHost { .. }) => return Err(Refusal::invalid(error.to_string()).into()),
+        Err(error @ Error::NoSuchHost { .. }) => return Err(ApiError::invalid(error.to_string()).into()),
         other => other?,
     };
     draft.publish()?;

@@ -14,9 +14,9 @@ pub mod schedule;
 mod series;
 pub mod steer;
 
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 
 /// For a service only bad flags are bad usage; anything else that ends it is a failure.
-fn service_error(refusal: Refusal) -> anyhow::Error {
-    if refusal.kind == RefusalKind::Invalid { refusal.into() } else { anyhow::anyhow!(refusal.message) }
+fn service_error(refusal: ApiError) -> anyhow::Error {
+    if refusal.kind == ErrorCode::Invalid { refusal.into() } else { anyhow::anyhow!(refusal.message) }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::json;
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::schedule::{Every, ScheduleSpec};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::time::{human, millis, parse_duration};
@@ -167,9 +167,9 @@ impl Action {
 }
 
 impl CreateArgs {
-    fn request(&self) -> Result<v1::CreateScheduleRequest, Refusal> {
+    fn request(&self) -> Result<v1::CreateScheduleRequest, ApiError> {
         if self.logdir.as_deref().is_some_and(|logdir| !Location::is_url(logdir)) {
-            return Err(Refusal::invalid(
+            return Err(ApiError::invalid(
                 "a schedule cannot fill a folder on this machine; give a bucket, or leave --logdir out",
             ));
         }

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::time::human;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Stdin};
 use tokio::time::sleep;
@@ -13,7 +13,7 @@ use crate::flags::parse_seconds;
 use crate::interrupts::Interrupts;
 use crate::terminal;
 
-const LONGEST_ANSWER: u64 = 4096;
+const MAX_ANSWER: u64 = 4096;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Series")]
@@ -43,7 +43,7 @@ pub struct Series {
 }
 
 impl SeriesFlags {
-    pub fn checked(&self) -> Result<Series, Refusal> {
+    pub fn checked(&self) -> Result<Series, ApiError> {
         let (count, gap) = match &self.automatic[..] {
             [count, gap] => count
                 .parse()
@@ -51,7 +51,7 @@ impl SeriesFlags {
                 .filter(|count| *count > 0)
                 .zip(parse_seconds(gap).ok())
                 .ok_or_else(|| {
-                    Refusal::invalid(format!(
+                    ApiError::invalid(format!(
                         "--automatic {count} {gap} is not a count from 1 and a gap in seconds, as in 10 60"
                     ))
                 })?,
@@ -105,7 +105,7 @@ async fn confirmed(answers: &mut BufReader<Stdin>) -> bool {
     loop {
         let _ = write!(std::io::stderr(), "Press Enter to capture, or q to quit: ");
         let mut line = Vec::new();
-        if !matches!(answers.take(LONGEST_ANSWER).read_until(b'\n', &mut line).await, Ok(1..)) {
+        if !matches!(answers.take(MAX_ANSWER).read_until(b'\n', &mut line).await, Ok(1..)) {
             terminal::note("");
             return false;
         }

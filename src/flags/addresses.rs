@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use sliceprof_core::spec::Backend;
-use sliceprof_core::{Address, Refusal};
+use sliceprof_core::{Address, ApiError};
 
 use crate::terminal;
 use sliceprof_gcp::metadata::Metadata;
@@ -14,7 +14,7 @@ const RUNTIME_PORT: u16 = 8470;
 const RUNTIME_PROFILER_PORT: u16 = 8466;
 /// What the frameworks' guides have a job open.
 const JOB_PROFILER_PORT: u16 = 9012;
-const MOST_PORTS: usize = 16;
+const MAX_PORTS: usize = 16;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Cloud TPU")]
@@ -41,7 +41,7 @@ pub struct AddressFlags {
 }
 
 impl AddressFlags {
-    pub async fn resolve(&self, ports: &[u16], backend: Backend) -> Result<Vec<Address>, Refusal> {
+    pub async fn resolve(&self, ports: &[u16], backend: Backend) -> Result<Vec<Address>, ApiError> {
         check_ports(ports)?;
         let (mut addresses, ports) = self.all_workers(ports).await?;
         if let Some(list) = given(&self.workers_list) {
@@ -57,17 +57,17 @@ impl AddressFlags {
         let mut seen = HashSet::new();
         addresses.retain(|address| seen.insert(address.clone()));
         if addresses.is_empty() {
-            return Err(Refusal::invalid("the list names no worker; give at least one"));
+            return Err(ApiError::invalid("the list names no worker; give at least one"));
         }
         Ok(addresses)
     }
 
     /// Also gives the ports for a host that is listed without one.
-    async fn all_workers(&self, ports: &[u16]) -> Result<(Vec<Address>, Vec<u16>), Refusal> {
+    async fn all_workers(&self, ports: &[u16]) -> Result<(Vec<Address>, Vec<u16>), ApiError> {
         let tpu = given(&self.tpu);
         if let Some(list) = given(&self.service_addr).or(tpu.filter(|tpu| tpu.starts_with("grpc://"))) {
             if !ports.is_empty() {
-                return Err(Refusal::invalid(
+                return Err(ApiError::invalid(
                     "--ports has no effect on addresses, which have their own; leave it out",
                 ));
             } else if tpu.is_some_and(|tpu| tpu != list) {
@@ -87,14 +87,14 @@ impl AddressFlags {
                 (slices.concat(), RUNTIME_PROFILER_PORT)
             }
             None if self.tpu_vm => {
-                let advise = |refusal: Refusal| Refusal {
+                let advise = |refusal: ApiError| ApiError {
                     message: format!("{refusal}; use --tpu NAME or --service_addr in place of --tpu-vm"),
                     ..refusal
                 };
                 (Metadata::new()?.workers().await.map_err(advise)?, JOB_PROFILER_PORT)
             }
             None => {
-                return Err(Refusal::invalid(
+                return Err(ApiError::invalid(
                     "nothing to capture; give --service_addr HOST:PORT, --tpu NAME, or --coordinator and --job",
                 ));
             }
@@ -104,12 +104,12 @@ impl AddressFlags {
     }
 }
 
-pub fn check_ports(ports: &[u16]) -> Result<(), Refusal> {
+pub fn check_ports(ports: &[u16]) -> Result<(), ApiError> {
     let distinct: HashSet<_> = ports.iter().filter(|port| **port != 0).collect();
-    if distinct.len() == ports.len() && ports.len() <= MOST_PORTS {
+    if distinct.len() == ports.len() && ports.len() <= MAX_PORTS {
         return Ok(());
     }
-    Err(Refusal::invalid(format!("--ports takes at most {MOST_PORTS} different ports, each from 1 to 65535")))
+    Err(ApiError::invalid(format!("--ports takes at most {MAX_PORTS} different ports, each from 1 to 65535")))
 }
 
 /// Scripts pass an unset variable as an empty value.
@@ -122,7 +122,7 @@ fn items(list: &str) -> impl Iterator<Item = &str> {
 }
 
 /// A worker with a port is one address; a bare host is one for each of `ports`.
-fn on_ports<'a>(workers: impl Iterator<Item = &'a str>, ports: &[u16]) -> Result<Vec<Address>, Refusal> {
+fn on_ports<'a>(workers: impl Iterator<Item = &'a str>, ports: &[u16]) -> Result<Vec<Address>, ApiError> {
     let expand = |worker: &str| {
         let worker = worker.trim_start_matches("grpc://");
         match worker.contains(':') && !worker.ends_with(']') {

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use sliceprof_agent::backend::{NsysSettings, PathwaysToken, Settings};
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::spec::Backend;
 use sliceprof_logdir::Location;
 
@@ -30,7 +30,7 @@ pub struct BackendFlags {
 }
 
 impl BackendFlags {
-    pub fn settings(&self) -> Result<Settings, Refusal> {
+    pub fn settings(&self) -> Result<Settings, ApiError> {
         let pathways_token = self.pathways_token_file.clone().map(PathwaysToken::File).unwrap_or_default();
         if self.pathways_token_file.is_some() {
             pathways_token.check()?;
@@ -45,7 +45,7 @@ impl BackendFlags {
     }
 
     /// Refuses flags that would have no effect. `driven_here` is the backend that this very process drives.
-    pub fn check_used(&self, driven_here: Option<Backend>) -> Result<(), Refusal> {
+    pub fn check_used(&self, driven_here: Option<Backend>) -> Result<(), ApiError> {
         let flags = [
             ("--shared-dir", self.shared_dir.is_some(), Backend::Xla),
             ("--pathways-token-file", self.pathways_token_file.is_some(), Backend::Pathways),
@@ -56,9 +56,9 @@ impl BackendFlags {
         match flags.into_iter().find(|(_, is_given, backend)| *is_given && driven_here != Some(*backend)) {
             None => Ok(()),
             Some((flag, _, backend)) if driven_here.is_some() => {
-                Err(Refusal::invalid(format!("{flag} has no effect without --backend {backend}")))
+                Err(ApiError::invalid(format!("{flag} has no effect without --backend {backend}")))
             }
-            Some((flag, ..)) => Err(Refusal::invalid(format!(
+            Some((flag, ..)) => Err(ApiError::invalid(format!(
                 "{flag} has no effect with --job, because the agents drive the profilers; give it to `sliceprof agent`"
             ))),
         }

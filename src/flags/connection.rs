@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_proto::{Credentials, Dialer};
 
 use crate::client::Client;
@@ -29,9 +29,9 @@ pub struct ConnectionFlags {
 }
 
 impl ConnectionFlags {
-    pub fn dialer(&self) -> Result<Dialer, Refusal> {
+    pub fn dialer(&self) -> Result<Dialer, ApiError> {
         let missing = || {
-            Refusal::invalid("no coordinator is given; add --coordinator URL, or set SLICEPROF_COORDINATOR")
+            ApiError::invalid("no coordinator is given; add --coordinator URL, or set SLICEPROF_COORDINATOR")
         };
         let credentials = Credentials {
             token_file: self.token_file.clone(),
@@ -41,7 +41,7 @@ impl ConnectionFlags {
         Dialer::new(self.coordinator.as_ref().ok_or_else(missing)?, credentials)
     }
 
-    pub fn client(&self) -> Result<Client, Refusal> {
+    pub fn client(&self) -> Result<Client, ApiError> {
         let files = [
             ("token-file", &self.token_file),
             ("tls-ca", &self.tls_ca),

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Python package")]
@@ -14,9 +14,9 @@ pub struct InJobFlags {
 }
 
 impl InJobFlags {
-    pub fn settings(&self) -> Result<sliceprof_agent::injob::Settings, Refusal> {
+    pub fn settings(&self) -> Result<sliceprof_agent::injob::Settings, ApiError> {
         if self.listen.is_some_and(|address| address.port() == 0) {
-            return Err(Refusal::invalid("no job could find --listen on port 0; give a port, such as 7451"));
+            return Err(ApiError::invalid("no job could find --listen on port 0; give a port, such as 7451"));
         }
         Ok(sliceprof_agent::injob::Settings { listen: self.listen })
     }

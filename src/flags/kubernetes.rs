@@ -1,6 +1,6 @@
 //! The coordinator's Kubernetes flags.
 
-use sliceprof_core::{Refusal, check_name};
+use sliceprof_core::{ApiError, check_name};
 use sliceprof_kubernetes::Settings;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -26,17 +26,17 @@ pub struct KubernetesFlags {
     kubernetes_host_port: Vec<u16>,
 }
 
-fn parse_account(text: &str) -> Result<(String, String), Refusal> {
+fn parse_account(text: &str) -> Result<(String, String), ApiError> {
     let (namespace, name) = text
         .split_once('/')
-        .ok_or_else(|| Refusal::invalid("give NAMESPACE/NAME, as in sliceprof/sliceprof-agent"))?;
+        .ok_or_else(|| ApiError::invalid("give NAMESPACE/NAME, as in sliceprof/sliceprof-agent"))?;
     check_name("namespace", namespace)?;
     check_name("service account", name)?;
     Ok((namespace.into(), name.into()))
 }
 
 impl KubernetesFlags {
-    pub fn settings(&self) -> Result<Option<Settings>, Refusal> {
+    pub fn settings(&self) -> Result<Option<Settings>, ApiError> {
         let mut namespaces = self.kubernetes_namespace.clone();
         namespaces.iter().try_for_each(|namespace| check_name("namespace", namespace))?;
         namespaces.sort();

@@ -1,7 +1,7 @@
 //! The coordinator's `POST /profiling`.
 
 use sliceprof_coordinator::pathways_door::Settings;
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::spec::JobRef;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -13,7 +13,7 @@ pub struct PathwaysDoorFlags {
 }
 
 impl PathwaysDoorFlags {
-    pub fn settings(&self) -> Result<Option<Settings>, Refusal> {
+    pub fn settings(&self) -> Result<Option<Settings>, ApiError> {
         Ok(self.pathways_door.clone().map(|job| Settings { job }))
     }
 }

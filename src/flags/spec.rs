@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sliceprof_core::spec::{Backend, HostChoice, JobRef, Length, MinHosts, Setting, Tracer};
 use sliceprof_core::time::parse_duration;
-use sliceprof_core::{Refusal, Spec};
+use sliceprof_core::{ApiError, Spec};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Window")]
@@ -84,10 +84,12 @@ impl SpecFlags {
         self.duration.is_some() || self.duration_ms.is_some() || self.steps.is_some() || self.open_ended
     }
 
-    pub fn spec(&self, job: JobRef) -> Result<Spec, Refusal> {
+    pub fn spec(&self, job: JobRef) -> Result<Spec, ApiError> {
         let from_millis = |millis: i64| {
             let negative = |_| {
-                Refusal::invalid(format!("--duration_ms is {millis}; give a positive number of milliseconds"))
+                ApiError::invalid(format!(
+                    "--duration_ms is {millis}; give a positive number of milliseconds"
+                ))
             };
             millis.try_into().map(Duration::from_millis).map_err(negative)
         };

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use sliceprof_agent::backend::Settings;
 use sliceprof_core::spec::{JobRef, Limits};
-use sliceprof_core::{Address, Refusal, Spec};
+use sliceprof_core::{Address, ApiError, Spec};
 use sliceprof_logdir::{Location, Logdir};
 
 use super::addresses::AddressFlags;
@@ -66,7 +66,7 @@ impl TargetFlags {
     }
 
     /// The servers of a direct capture.
-    pub async fn addresses(&self) -> Result<Vec<Address>, Refusal> {
+    pub async fn addresses(&self) -> Result<Vec<Address>, ApiError> {
         self.addresses.resolve(&self.spec.ports, self.spec.backend).await
     }
 
@@ -76,7 +76,7 @@ impl TargetFlags {
         spec.validate(&Limits::default())?;
         let (addresses, backends) = (self.addresses().await?, self.backends.settings()?);
         let logdir =
-            self.logdir.as_ref().ok_or_else(|| Refusal::invalid("no logdir is given; add --logdir DIR"))?;
+            self.logdir.as_ref().ok_or_else(|| ApiError::invalid("no logdir is given; add --logdir DIR"))?;
         spec.backend.check_logdir(logdir)?;
         let logdir = writable_logdir(logdir).await?;
         let backends = Settings { logdir: Some(logdir.location().clone()), ..backends };

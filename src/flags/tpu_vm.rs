@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sliceprof_core::link::Declared;
-use sliceprof_core::{Address, Refusal, RefusalKind};
+use sliceprof_core::{Address, ApiError, ErrorCode};
 
 use sliceprof_gcp::metadata::{Metadata, Place};
 
@@ -25,7 +25,7 @@ pub struct TpuVmFlags {
 
 impl TpuVmFlags {
     /// Waits for a metadata server that is not up yet, as at boot.
-    pub async fn targets(&self) -> Result<Vec<Declared>, Refusal> {
+    pub async fn targets(&self) -> Result<Vec<Declared>, ApiError> {
         if !self.tpu_vm {
             return Ok(Vec::new());
         }
@@ -33,7 +33,7 @@ impl TpuVmFlags {
         let (metadata, mut last_complaint) = (Metadata::new()?, String::new());
         loop {
             match self.declare(&metadata).await {
-                Err(refusal) if refusal.kind != RefusalKind::Unavailable => return Err(refusal),
+                Err(refusal) if refusal.kind != ErrorCode::Unavailable => return Err(refusal),
                 Err(refusal) if refusal.message == last_complaint => {}
                 Err(refusal) => {
                     tracing::warn!("{refusal}; trying again until it works");
@@ -45,7 +45,7 @@ impl TpuVmFlags {
         }
     }
 
-    async fn declare(&self, metadata: &Metadata) -> Result<Vec<Declared>, Refusal> {
+    async fn declare(&self, metadata: &Metadata) -> Result<Vec<Declared>, ApiError> {
         let place = metadata.place().await?;
         let job = match &self.job {
             Some(job) => job.clone(),

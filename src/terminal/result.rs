@@ -14,7 +14,7 @@ use sliceprof_core::{Manifest, Outcome, Reason, State, TargetResult};
 use super::{json, out, plain, quoted, table};
 
 /// Beyond this many hosts the table gives way to counts.
-const LONGEST_TABLE: usize = 32;
+const MAX_TABLE: usize = 32;
 const LISTED_PER_KIND: usize = 5;
 
 #[derive(Clone, Copy)]
@@ -40,7 +40,7 @@ pub fn print_manifest(manifest: &Manifest, path: Option<&str>, audience: Audienc
     }
     match manifest.targets.len() {
         0 => {}
-        1..=LONGEST_TABLE => table(
+        1..=MAX_TABLE => table(
             &["HOST", "OUTCOME", ">SIZE", ">START", ">CLOCK"],
             &Vec::from_iter(manifest.targets.iter().map(row)),
         ),
@@ -63,7 +63,7 @@ fn row(target: &TargetResult) -> Vec<String> {
     vec![
         plain(&target.name),
         outcome(target.outcome).to_string(),
-        target.bytes.map(|bytes| HumanBytes(bytes).to_string()).unwrap_or_default(),
+        target.artifacts.bytes().map(|bytes| HumanBytes(bytes).to_string()).unwrap_or_default(),
         target.start_delay_us.map(signed).unwrap_or_default(),
         clock
             .map(|(offset, uncertainty)| format!("{} ± {}", signed(offset), micros(uncertainty)))
@@ -100,7 +100,7 @@ fn print_troubles(manifest: &Manifest) {
         out("");
     }
     let warning = || style("warning".to_owned()).yellow();
-    let most = if manifest.targets.len() > LONGEST_TABLE { LISTED_PER_KIND } else { usize::MAX };
+    let most = if manifest.targets.len() > MAX_TABLE { LISTED_PER_KIND } else { usize::MAX };
     for (kind, lines) in kinds.iter().rev() {
         let label = kind.map_or_else(warning, outcome);
         for (text, hosts) in lines.iter().take(most) {
@@ -137,7 +137,8 @@ fn headline(manifest: &Manifest) -> String {
         _ => format!("{captured} of {expected} hosts captured"),
     }];
     if let Some(window) = manifest.window.as_ref().filter(|_| captured > 0) {
-        let bytes = manifest.captured().filter_map(|target| target.bytes).fold(0, u64::saturating_add);
+        let bytes =
+            manifest.captured().filter_map(|target| target.artifacts.bytes()).fold(0, u64::saturating_add);
         parts.push(format!(
             "{} window, {}",
             human(Duration::from_millis(window.duration_ms)),

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use sliceprof_core::link::Order;
+use sliceprof_core::link::Assignment;
 use sliceprof_core::spec::{Backend, FreezeRisk};
 use sliceprof_core::{Address, ClockOffset, HostInstant};
 use sliceprof_logdir::Location;
@@ -23,7 +23,7 @@ pub use self::nsys::Settings as NsysSettings;
 pub use self::pathways::Token as PathwaysToken;
 pub use self::xla::monitor;
 use crate::spool::{Draft, Spool};
-use crate::{Config, Fault};
+use crate::{Config, TargetError};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -42,10 +42,11 @@ pub struct Settings {
 #[async_trait::async_trait]
 pub(crate) trait Profiler: Send {
     /// Also gives warnings for the manifest. Dropping the future must leave no profiler running.
-    async fn record(self: Box<Self>, take: Take<'_>) -> Result<(Recorded, Vec<String>), Fault>;
+    async fn record(self: Box<Self>, take: RecordRequest<'_>)
+    -> Result<(Recorded, Vec<String>), TargetError>;
 
     /// What besides a slow export may keep the trace from coming, to follow a message that none came.
-    fn timeout_hint(&self, _: &Order) -> String {
+    fn timeout_hint(&self, _: &Assignment) -> String {
         String::new()
     }
 }
@@ -59,12 +60,12 @@ pub(crate) struct Prepared {
 }
 
 /// One window on one profiler.
-pub(crate) struct Take<'a> {
-    pub order: &'a Order,
+pub(crate) struct RecordRequest<'a> {
+    pub assignment: &'a Assignment,
     pub target: &'a str,
     /// The window's start on the profiler's clock, for one that takes a start time.
     pub start: HostInstant,
-    /// The same instant for our own timers. It lies in the past if the order came late.
+    /// The same instant for our own timers. It lies in the past if the assignment came late.
     pub starts: Instant,
     /// From the start, or from now if that is later, to the window's end.
     pub duration: Duration,
@@ -106,9 +107,9 @@ impl Backends {
     }
 
     /// Checks that the profiler at `address` answers and is free, in bounded time.
-    pub async fn prepare(&self, order: &Order, address: &Address) -> Result<Prepared, Fault> {
-        match order.backend {
-            Backend::Xla => self.xla.prepare(address, &order.tracer).await,
+    pub async fn prepare(&self, assignment: &Assignment, address: &Address) -> Result<Prepared, TargetError> {
+        match assignment.backend {
+            Backend::Xla => self.xla.prepare(address, &assignment.tracer).await,
             Backend::Pathways => self.pathways.prepare(address).await,
             Backend::Nsys => nsys::prepare(&self.nsys, address, &self.cleanup).await,
         }

@@ -7,19 +7,19 @@ use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Client, StatusCode};
 use serde_json::{Value, json};
 use sliceprof_core::time::{human, millis};
-use sliceprof_core::{Address, ClockOffset, Outcome, Refusal};
+use sliceprof_core::{Address, ApiError, ClockOffset, Outcome};
 use sliceprof_logdir::{Location, Logdir};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Prepared, Profiler, Recorded, Take, is_this_host};
-use crate::{Config, Fault, Placement};
+use super::{Prepared, Profiler, RecordRequest, Recorded, is_this_host};
+use crate::{Config, Placement, TargetError};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const LIST_TIMEOUT: Duration = Duration::from_secs(60);
-const LARGEST_REPLY: usize = 64 << 10;
-const LONGEST_DETAIL: usize = 500;
+const MAX_REPLY: usize = 64 << 10;
+const MAX_DETAIL: usize = 500;
 /// A result is kept in the coordinator's state, so its list must stay short.
-const MOST_FILES: usize = 32;
+const MAX_FILES: usize = 32;
 
 /// Where the server's bearer token comes from.
 #[derive(Clone, Debug, Default)]
@@ -34,8 +34,8 @@ pub enum Token {
 impl Token {
     const VARIABLE: &str = "PATHWAYS_PROFILING_AUTH_TOKEN";
 
-    pub fn check(&self) -> Result<(), Refusal> {
-        self.read().map(drop).map_err(Refusal::invalid)
+    pub fn check(&self) -> Result<(), ApiError> {
+        self.read().map(drop).map_err(ApiError::invalid)
     }
 
     fn read(&self) -> Result<Option<String>, String> {
@@ -68,14 +68,14 @@ impl Pathways {
     }
 
     /// A request with no fields records nothing, and the server checks the token before it misses them.
-    pub async fn prepare(&self, address: &Address) -> Result<Prepared, Fault> {
+    pub async fn prepare(&self, address: &Address) -> Result<Prepared, TargetError> {
         // A node's agent dials any tenant's pods, and none of them may learn another's token.
         let is_trusted = self.placement != Placement::Kubernetes || is_this_host(address).await;
-        let token = if is_trusted { self.token.read().map_err(Fault::failed)? } else { None };
+        let token = if is_trusted { self.token.read().map_err(TargetError::failed)? } else { None };
         let server = Server { http: client()?, address: address.clone(), token };
 
         let began = Instant::now();
-        let unreachable = |message| Err(Fault::new(Outcome::Unreachable, message));
+        let unreachable = |message| Err(TargetError::new(Outcome::Unreachable, message));
         match timeout(ANSWER_TIMEOUT, server.post(json!({}))).await {
             Ok(Ok((StatusCode::UNPROCESSABLE_ENTITY, _))) => Ok(Prepared {
                 freeze_risk: Default::default(),
@@ -83,7 +83,7 @@ impl Pathways {
                 clock: ClockOffset::default(),
                 round_trip: began.elapsed(),
             }),
-            Ok(Ok((StatusCode::UNAUTHORIZED, _))) if !is_trusted => Err(Fault::failed(format!(
+            Ok(Ok((StatusCode::UNAUTHORIZED, _))) if !is_trusted => Err(TargetError::failed(format!(
                 "{address} wants a token, which an agent sends only within its own pod; run the agent as a sidecar"
             ))),
             Ok(Ok((StatusCode::UNAUTHORIZED, _))) => Err(server.unauthorized()),
@@ -109,7 +109,7 @@ impl Pathways {
 }
 
 /// The token goes to the address that was named and nowhere else: no proxy, no redirect.
-fn client() -> Result<Client, Fault> {
+fn client() -> Result<Client, TargetError> {
     let builder = Client::builder()
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
@@ -119,7 +119,7 @@ fn client() -> Result<Client, Fault> {
         .pool_max_idle_per_host(0)
         .connect_timeout(ANSWER_TIMEOUT)
         .tcp_keepalive(Duration::from_secs(10));
-    builder.build().map_err(|cause| Fault::failed(format!("cannot make an HTTP client: {cause}")))
+    builder.build().map_err(|cause| TargetError::failed(format!("cannot make an HTTP client: {cause}")))
 }
 
 struct Server {
@@ -131,10 +131,14 @@ struct Server {
 /// Nothing can end a window early. The server ends it on its own timer, whether or not we still listen.
 #[async_trait::async_trait]
 impl Profiler for Server {
-    async fn record(self: Box<Self>, take: Take<'_>) -> Result<(Recorded, Vec<String>), Fault> {
-        let Take { order, target, starts, duration, .. } = take;
+    async fn record(
+        self: Box<Self>,
+        take: RecordRequest<'_>,
+    ) -> Result<(Recorded, Vec<String>), TargetError> {
+        let RecordRequest { assignment, target, starts, duration, .. } = take;
         // The reply names no files, so each window gets a folder of its own to list.
-        let folder = format!("{}/pathways/{}/{target}", order.logdir.trim_end_matches('/'), order.session);
+        let folder =
+            format!("{}/pathways/{}/{target}", assignment.logdir.trim_end_matches('/'), assignment.session);
         sleep_until(starts).await;
         let began = Instant::now();
         let reply = self.post(json!({"duration_ms": millis(duration), "repository_path": folder})).await;
@@ -144,7 +148,7 @@ impl Profiler for Server {
                 self.address,
                 root_cause(&error)
             );
-            Fault::new(Outcome::Lost, message)
+            TargetError::new(Outcome::Lost, message)
         })?;
         if status != StatusCode::OK {
             return Err(self.refused(status, &detail, began.elapsed() < duration));
@@ -164,7 +168,7 @@ impl Server {
             request = request.header(AUTHORIZATION, header);
         }
         let (mut response, mut reply) = (request.send().await?, Vec::new());
-        while reply.len() < LARGEST_REPLY
+        while reply.len() < MAX_REPLY
             && let Some(chunk) = response.chunk().await?
         {
             reply.extend(chunk);
@@ -174,31 +178,31 @@ impl Server {
         if let Some(token) = &self.token {
             detail = detail.replace(token, "[token]");
         }
-        Ok((response.status(), detail.chars().take(LONGEST_DETAIL).collect()))
+        Ok((response.status(), detail.chars().take(MAX_DETAIL).collect()))
     }
 
-    fn refused(&self, status: StatusCode, detail: &str, before_the_end: bool) -> Fault {
+    fn refused(&self, status: StatusCode, detail: &str, before_the_end: bool) -> TargetError {
         let address = &self.address;
         let is_busy =
             ["already being taken", "already been started"].iter().any(|text| detail.contains(text));
         match status {
             StatusCode::UNAUTHORIZED => self.unauthorized(),
-            StatusCode::CONFLICT if is_busy => Fault::new(
+            StatusCode::CONFLICT if is_busy => TargetError::new(
                 Outcome::Busy,
                 format!("another trace is being taken at {address}; capture again when it ends"),
             ),
-            StatusCode::INTERNAL_SERVER_ERROR if before_the_end => Fault::new(
+            StatusCode::INTERNAL_SERVER_ERROR if before_the_end => TargetError::new(
                 Outcome::Busy,
                 format!(
                     "{address} would not start (HTTP 500), which from pathwaysutils up to 0.1.11 usually means that \
                      another trace is being taken; capture again when it ends, or see the job's log"
                 ),
             ),
-            StatusCode::BAD_REQUEST => Fault::failed(format!(
+            StatusCode::BAD_REQUEST => TargetError::failed(format!(
                 "{address} refuses the logdir: {detail}; choose one under the job's \
                  PATHWAYS_PROFILING_ALLOWED_GCS_BUCKETS"
             )),
-            _ => Fault::failed(format!(
+            _ => TargetError::failed(format!(
                 "the profiler at {address} failed (HTTP {}): {detail}; see the job's log, and check that the job \
                  may write to the logdir",
                 status.as_u16()
@@ -206,9 +210,9 @@ impl Server {
         }
     }
 
-    fn unauthorized(&self) -> Fault {
+    fn unauthorized(&self) -> TargetError {
         let cause = if self.token.is_some() { "refuses our token" } else { "wants a token" };
-        Fault::failed(format!(
+        TargetError::failed(format!(
             "{} {cause}; give the job's own in {} or --pathways-token-file, where the agent or the direct capture runs",
             self.address,
             Token::VARIABLE
@@ -216,10 +220,10 @@ impl Server {
     }
 }
 
-async fn written_to(folder: &str) -> Result<(Recorded, Vec<String>), Fault> {
+async fn written_to(folder: &str) -> Result<(Recorded, Vec<String>), TargetError> {
     let list = async {
         let location = Location::parse(folder).map_err(|cause| cause.message)?;
-        let listed = async { Logdir::open(location)?.list(MOST_FILES + 1).await };
+        let listed = async { Logdir::open(location)?.list(MAX_FILES + 1).await };
         listed.await.map_err(|cause| cause.to_string())
     };
     let listed =
@@ -229,15 +233,15 @@ async fn written_to(folder: &str) -> Result<(Recorded, Vec<String>), Fault> {
             let message = format!(
                 "the job reported success but wrote nothing to {folder}; check its log, and that it may write there"
             );
-            return Err(Fault::new(Outcome::Empty, message));
+            return Err(TargetError::new(Outcome::Empty, message));
         }
-        Ok(found) if found.len() > MOST_FILES => {
-            (found, Some(format!("only the first {MOST_FILES} files of {folder} are listed")))
+        Ok(found) if found.len() > MAX_FILES => {
+            (found, Some(format!("only the first {MAX_FILES} files of {folder} are listed")))
         }
         Ok(found) => (found, None),
         Err(cause) => (Vec::new(), Some(format!("the job wrote to {folder}, which is unchecked: {cause}"))),
     };
-    found.truncate(MOST_FILES);
+    found.truncate(MAX_FILES);
     let bytes = found.iter().map(|(_, bytes)| *bytes).fold(0, u64::saturating_add);
     let files = found.into_iter().map(|(url, _)| url).collect();
     Ok((Recorded::Elsewhere { files, bytes }, Vec::from_iter(warning)))

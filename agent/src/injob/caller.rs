@@ -8,7 +8,7 @@ use axum::extract::connect_info::Connected;
 use axum::extract::{ConnectInfo, FromRequestParts};
 use axum::http::request::Parts;
 use axum::serve::IncomingStream;
-use sliceprof_core::{Address, Refusal, RefusalKind};
+use sliceprof_core::{Address, ApiError, ErrorCode};
 use sliceprof_proto::link::Process;
 use sliceprof_proto::{BoundedListener, Standing};
 use tokio::net::lookup_host;
@@ -78,7 +78,7 @@ impl FromRequestParts<Arc<Door>> for Caller {
         let ends = parts.extensions.get::<ConnectInfo<Ends>>();
         let header = parts.headers.get(PORTS_HEADER).and_then(|value| value.to_str().ok());
         let Some((ConnectInfo(ends), header)) = ends.zip(header) else {
-            return Err(Refusal::invalid("this port serves only sliceprof's Python package").into());
+            return Err(ApiError::invalid("this port serves only sliceprof's Python package").into());
         };
         let ports: Vec<u32> =
             header.split(',').filter_map(|port| port.trim().parse().ok()).take(MAX_PORTS).collect();
@@ -103,13 +103,13 @@ impl FromRequestParts<Arc<Door>> for Caller {
              server first, or set SLICEPROF_PORT to the port in the agent's --target",
             config.name, ends.peer
         );
-        Err(Refusal::new(RefusalKind::Forbidden, message).into())
+        Err(ApiError::new(ErrorCode::Forbidden, message).into())
     }
 }
 
 impl Caller {
     /// The address of its profiler, and its rank. Only a pod needs the coordinator for that.
-    pub async fn identify(&self, door: &Door) -> Result<(Address, u32), Refusal> {
+    pub async fn identify(&self, door: &Door) -> Result<(Address, u32), ApiError> {
         if let Some(declared) = self.declared.clone() {
             return Ok(declared);
         }

@@ -12,13 +12,13 @@ use axum::body::Body;
 use axum::extract::{Query, State};
 use futures::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
-use sliceprof_core::link::{Evidence, Report, Status};
+use sliceprof_core::link::{Status, StatusReport, TraceStats};
 use sliceprof_core::spec::Backend;
-use sliceprof_core::{HostInstant, Outcome, RefInstant, Refusal, RefusalKind, TargetResult};
+use sliceprof_core::{ApiError, ErrorCode, HostInstant, Outcome, RefInstant, TargetResult};
 use sliceprof_logdir::{Hasher, Location, Stored, xspace};
 use sliceprof_proto::link::hand_in_part::{Begin, Part};
 use sliceprof_proto::link::{HandInPart, Process, Seat, SessionQuery};
-use sliceprof_proto::{refusal_from, v1};
+use sliceprof_proto::{error_from_status, v1};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
@@ -69,27 +69,27 @@ pub async fn receive(
     let draft = write_draft(&door.agent, handed.bytes, body).await?;
     let trace = scan(&draft, &handed).await?;
     let delivered = timeout(DELIVERY_TIMEOUT, deliver(&door, caller.process, handed, trace)).await;
-    Ok(Json(delivered.map_err(|_| Refusal::unavailable("the trace was not stored in time"))??))
+    Ok(Json(delivered.map_err(|_| ApiError::unavailable("the trace was not stored in time"))??))
 }
 
-async fn write_draft(agent: &Agent, bytes: u64, body: Body) -> Result<Draft, Refusal> {
-    let draft = agent.spool.draft(bytes).map_err(|fault| Refusal::new(RefusalKind::Limit, fault.message))?;
-    let unwritable = |cause| Refusal::unavailable(agent.spool.unwritable(&cause).message);
+async fn write_draft(agent: &Agent, bytes: u64, body: Body) -> Result<Draft, ApiError> {
+    let draft = agent.spool.draft(bytes).map_err(|error| ApiError::new(ErrorCode::Limit, error.message))?;
+    let unwritable = |cause| ApiError::unavailable(agent.spool.unwritable(&cause).message);
     let mut file = tokio::fs::File::from_std(draft.file.reopen().map_err(unwritable)?);
     let (mut body, mut left) = (body.into_data_stream(), bytes);
     while left > 0 {
         let Ok(Some(Ok(chunk))) = timeout(STALL_TIMEOUT, body.next()).await else {
-            return Err(Refusal::invalid(format!("the trace broke off {left} bytes before its end")));
+            return Err(ApiError::invalid(format!("the trace broke off {left} bytes before its end")));
         };
         left = (left.checked_sub(chunk.len() as u64)).ok_or_else(|| {
-            Refusal::invalid(format!("the trace is longer than the {bytes} bytes announced"))
+            ApiError::invalid(format!("the trace is longer than the {bytes} bytes announced"))
         })?;
         file.write_all(&chunk).await.map_err(unwritable)?;
     }
     file.flush().await.map_err(unwritable).map(|()| draft)
 }
 
-async fn scan(draft: &Draft, handed: &Handed) -> Result<Spooled, Refusal> {
+async fn scan(draft: &Draft, handed: &Handed) -> Result<Spooled, ApiError> {
     let (path, bytes, is_xspace) =
         (draft.file.path().to_owned(), handed.bytes, handed.backend != Backend::Nsys);
     let scan = move || {
@@ -99,7 +99,7 @@ async fn scan(draft: &Draft, handed: &Handed) -> Result<Spooled, Refusal> {
         std::io::Result::Ok(Spooled::new(path, bytes, result, scanned))
     };
     let scanned = tokio::task::spawn_blocking(scan).await.unwrap_or_else(|cause| Err(cause.into()));
-    scanned.map_err(|cause| Refusal::invalid(format!("the trace is damaged: {cause}")))
+    scanned.map_err(|cause| ApiError::invalid(format!("the trace is damaged: {cause}")))
 }
 
 async fn deliver(
@@ -107,12 +107,11 @@ async fn deliver(
     process: Process,
     handed: Handed,
     mut trace: Spooled,
-) -> Result<Receipt, Refusal> {
+) -> Result<Receipt, ApiError> {
     let agent = &door.agent;
     let client = door.connect().await?;
-    let timeline = timeout(CLOCK_TIMEOUT, agent.clock.measure()).await;
-    let clock =
-        timeline.map_err(|_| Refusal::unavailable("the agent has no link to the coordinator"))?.offset;
+    let clocks = timeout(CLOCK_TIMEOUT, agent.clock.measure()).await;
+    let clock = clocks.map_err(|_| ApiError::unavailable("the agent has no link to the coordinator"))?.offset;
     let start =
         trace.scanned.as_ref().and_then(|(facts, _)| facts.start).unwrap_or(HostInstant(handed.start_ns));
     let query = SessionQuery {
@@ -134,13 +133,14 @@ async fn deliver(
     let result = &mut trace.result;
     if let Some((facts, _)) = &trace.scanned {
         let origin = clock.to_host(RefInstant(delivery.seat.origin));
-        if let Err(fault) = inspect::judge(facts, origin, Duration::from_nanos(handed.duration_ns), result) {
-            let problem = Some(fault.message.clone());
-            return delivery.tell(fault.into()).await.map(|()| Receipt { path, problem });
+        if let Err(error) = inspect::judge(facts, origin, Duration::from_nanos(handed.duration_ns), result) {
+            let problem = Some(error.message.clone());
+            return delivery.tell(error.into()).await.map(|()| Receipt { path, problem });
         }
     }
-    let file = format!("{}{}", delivery.seat.name, handed.backend.file_suffix());
-    result.file = Some(file.clone());
+    let file = handed.backend.format().file_name(&delivery.seat.name);
+    result.artifacts =
+        sliceprof_core::artifact::Artifacts::of_target(&delivery.seat.name, handed.backend.format());
     result.clock_offset_us = Some(clock.nanos / 1000);
     result.clock_uncertainty_us = Some(clock.uncertainty_nanos.saturating_add(999) / 1000);
 
@@ -169,7 +169,7 @@ async fn deliver(
     }
     loop {
         match delivery.relay(&trace).await {
-            Err(no_turn) if no_turn.kind == RefusalKind::Conflict => {
+            Err(no_turn) if no_turn.kind == ErrorCode::Conflict => {
                 sleep(TURN_RETRY.mul_f64(rand::random())).await
             }
             relayed => return relayed.map(|()| Receipt { path, problem: None }),
@@ -181,17 +181,17 @@ struct Delivery {
     client: Client,
     process: Process,
     seat: Seat,
-    evidence: Evidence,
+    evidence: TraceStats,
 }
 
 impl Delivery {
     /// Reports a result that leaves the coordinator nothing to store.
-    async fn tell(&self, result: TargetResult) -> Result<(), Refusal> {
+    async fn tell(&self, result: TargetResult) -> Result<(), ApiError> {
         let parts = futures::stream::iter([self.begin(false), self.end(result)]);
         answer(self.client.clone().hand_in(parts)).await.map(drop)
     }
 
-    async fn relay(&self, trace: &Spooled) -> Result<(), Refusal> {
+    async fn relay(&self, trace: &Spooled) -> Result<(), ApiError> {
         let (parts, outbound) = mpsc::channel(1);
         // A send fails when the call has ended, and its answer then says why.
         let send = async {
@@ -208,8 +208,8 @@ impl Delivery {
         };
         let mut client = self.client.clone();
         tokio::select! {
-            answer = client.hand_in(ReceiverStream::new(outbound)) => answer.map(drop).map_err(refusal_from),
-            Err(cause) = send => Err(Refusal::unavailable(cause)),
+            answer = client.hand_in(ReceiverStream::new(outbound)) => answer.map(drop).map_err(error_from_status),
+            Err(cause) = send => Err(ApiError::unavailable(cause)),
         }
     }
 
@@ -221,12 +221,16 @@ impl Delivery {
 
     fn end(&self, result: TargetResult) -> HandInPart {
         let status = Status::Settled { result: Box::new(result), evidence: self.evidence.clone() };
-        let report =
-            Report { capture: self.seat.session.clone(), round: 0, target: self.seat.name.clone(), status };
+        let report = StatusReport {
+            capture: self.seat.session.clone(),
+            round: 0,
+            target: self.seat.name.clone(),
+            status,
+        };
         HandInPart { part: Some(Part::End(report.into())) }
     }
 }
 
 fn stored_as(trace: &Spooled, Stored { bytes, sha256 }: Stored) -> TargetResult {
-    TargetResult { bytes: Some(bytes), sha256: Some(sha256), ..trace.result.clone() }
+    TargetResult { artifacts: trace.result.artifacts.clone().stored(bytes, sha256), ..trace.result.clone() }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::State;
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::link::{Process, TracingNote};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -24,17 +24,17 @@ const PATIENCE: Duration = Duration::from_millis(100);
 /// Writing is how we find a pod whose network vanished before it could close the connection.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 /// Past this the profiler's own lock still keeps captures out.
-const LONGEST_LEASE: Duration = Duration::from_secs(3600);
+const MAX_LEASE: Duration = Duration::from_secs(3600);
 
 pub async fn take(State(door): State<Arc<Door>>, caller: Caller) -> Result<Body, Refused> {
     let (address, _) = caller.identify(&door).await?;
     let lease = door.agent.leases.take(&address, Holder::Job, PATIENCE).await;
     let lease = lease.map_err(|holder| {
-        Refusal::new(RefusalKind::Conflict, format!("{holder} is using the profiler at {address}"))
+        ApiError::new(ErrorCode::Conflict, format!("{holder} is using the profiler at {address}"))
     })?;
     let (reply, closed) = open_reply();
     let hold = async move {
-        let _ = timeout(LONGEST_LEASE, closed).await;
+        let _ = timeout(MAX_LEASE, closed).await;
         drop(lease);
     };
     tokio::spawn(async move {

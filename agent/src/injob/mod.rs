@@ -16,9 +16,9 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post, put};
 use axum::{Json, Router};
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::link::job_link_client::JobLinkClient;
-use sliceprof_proto::{BoundedListener, Connection, connections_that_fit, refusal_from};
+use sliceprof_proto::{BoundedListener, Connection, connections_that_fit, error_from_status};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
@@ -28,7 +28,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A process needs up to four.
 const MAX_CONNECTIONS: usize = 1024;
 /// A manifest grows with the job.
-const LARGEST_REPLY: usize = 64 << 20;
+const MAX_REPLY: usize = 64 << 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -36,7 +36,7 @@ pub struct Settings {
 }
 
 /// Returns only if it cannot serve.
-pub(crate) async fn serve(agent: &Arc<Agent>) -> Refusal {
+pub(crate) async fn serve(agent: &Arc<Agent>) -> ApiError {
     let Some(address) = agent.config.injob.listen else { return std::future::pending().await };
     let routes = Router::new()
         .route("/v1/steps", post(steps::report))
@@ -54,8 +54,8 @@ pub(crate) async fn serve(agent: &Arc<Agent>) -> Refusal {
         axum::serve(listener, routes.into_make_service_with_connect_info::<caller::Ends>()).await
     };
     let cause = served.await.map_or_else(|cause| cause.to_string(), |()| "the server ended".into());
-    Refusal::new(
-        RefusalKind::Precondition,
+    ApiError::new(
+        ErrorCode::Precondition,
         format!("cannot listen on {address}: {cause}; choose another --listen"),
     )
 }
@@ -70,27 +70,26 @@ struct Door {
 
 impl Door {
     /// A connection apart from the link, so that nothing a job does can delay a clock exchange.
-    async fn connect(&self) -> Result<Client, Refusal> {
-        Ok(Client::new(self.agent.config.coordinator.connect().await?)
-            .max_decoding_message_size(LARGEST_REPLY))
+    async fn connect(&self) -> Result<Client, ApiError> {
+        Ok(Client::new(self.agent.config.coordinator.connect().await?).max_decoding_message_size(MAX_REPLY))
     }
 }
 
 /// Waits for the coordinator's answer, in bounded time.
 async fn answer<T>(
     call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
-) -> Result<T, Refusal> {
+) -> Result<T, ApiError> {
     let answer = timeout(CALL_TIMEOUT, call)
         .await
-        .map_err(|_| Refusal::unavailable("the coordinator does not answer"))?;
-    answer.map(tonic::Response::into_inner).map_err(refusal_from)
+        .map_err(|_| ApiError::unavailable("the coordinator does not answer"))?;
+    answer.map(tonic::Response::into_inner).map_err(error_from_status)
 }
 
 /// A refusal on its way to the job.
-struct Refused(Refusal);
+struct Refused(ApiError);
 
-impl From<Refusal> for Refused {
-    fn from(refusal: Refusal) -> Self {
+impl From<ApiError> for Refused {
+    fn from(refusal: ApiError) -> Self {
         Self(refusal)
     }
 }
@@ -98,13 +97,13 @@ impl From<Refusal> for Refused {
 impl IntoResponse for Refused {
     fn into_response(self) -> Response {
         let status = match self.0.kind {
-            RefusalKind::Invalid => StatusCode::BAD_REQUEST,
-            RefusalKind::NotFound => StatusCode::NOT_FOUND,
-            RefusalKind::Unauthenticated | RefusalKind::Forbidden => StatusCode::FORBIDDEN,
-            RefusalKind::Conflict => StatusCode::CONFLICT,
-            RefusalKind::Limit => StatusCode::TOO_MANY_REQUESTS,
-            RefusalKind::Precondition => StatusCode::PRECONDITION_FAILED,
-            RefusalKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            ErrorCode::Invalid => StatusCode::BAD_REQUEST,
+            ErrorCode::NotFound => StatusCode::NOT_FOUND,
+            ErrorCode::Unauthenticated | ErrorCode::Forbidden => StatusCode::FORBIDDEN,
+            ErrorCode::Conflict => StatusCode::CONFLICT,
+            ErrorCode::Limit => StatusCode::TOO_MANY_REQUESTS,
+            ErrorCode::Precondition => StatusCode::PRECONDITION_FAILED,
+            ErrorCode::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         };
         (status, Json(serde_json::json!({ "error": self.0.message }))).into_response()
     }

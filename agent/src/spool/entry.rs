@@ -12,7 +12,7 @@ use sliceprof_logdir::sha256_of;
 use sliceprof_logdir::xspace::{self, Facts, Layout};
 
 use super::files::{FORMAT, read_versioned, write_whole};
-use crate::Fault;
+use crate::TargetError;
 
 const READ_BUFFER: usize = 256 << 10;
 
@@ -68,7 +68,7 @@ impl Spooled {
     }
 
     /// The quick check, for a trace that this process has read through.
-    pub fn check(&self) -> Result<(), Fault> {
+    pub fn check(&self) -> Result<(), TargetError> {
         let length = fs::metadata(&self.path).map(|file| file.len());
         length
             .and_then(|length| check_length(length, self.bytes))
@@ -120,7 +120,7 @@ fn damage(what: String) -> io::Error {
 }
 
 /// `lost`, for which the coordinator still looks in the logdir: the trace may have been stored before the damage.
-pub(super) fn unreadable(path: &Path, cause: &io::Error) -> Fault {
+pub(super) fn unreadable(path: &Path, cause: &io::Error) -> TargetError {
     let message = format!("the spooled trace {} is damaged or gone: {cause}; check its disk", path.display());
-    Fault::new(Outcome::Lost, message)
+    TargetError::new(Outcome::Lost, message)
 }

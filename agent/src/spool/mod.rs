@@ -16,7 +16,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sliceprof_core::link::Origin;
 use sliceprof_core::time::WallClock;
-use sliceprof_core::{Refusal, RefusalKind, TargetResult};
+use sliceprof_core::{ApiError, ErrorCode, TargetResult};
 use sliceprof_logdir::xspace::{Facts, Layout};
 use tempfile::NamedTempFile;
 use tokio::sync::watch;
@@ -24,7 +24,7 @@ use tokio::sync::watch;
 pub use self::entry::Spooled;
 use self::entry::{Note, unreadable};
 use self::files::{DRAFT_PREFIX, read_or_make_identity, read_versioned, write_whole};
-use crate::Fault;
+use crate::TargetError;
 use crate::round::Key;
 
 const MIB: u64 = 1 << 20;
@@ -73,7 +73,7 @@ pub struct Draft {
 struct Room(Spool, u64);
 
 impl Spool {
-    pub fn open(state_dir: &Path, limits: SpoolLimits) -> Result<Self, Refusal> {
+    pub fn open(state_dir: &Path, limits: SpoolLimits) -> Result<Self, ApiError> {
         let opened = || {
             let dir = state_dir.join("spool");
             std::os::unix::fs::DirBuilderExt::mode(&mut fs::DirBuilder::new(), 0o700)
@@ -94,8 +94,8 @@ impl Spool {
             })
         };
         opened().map(Arc::new).map(Self).map_err(|cause| {
-            Refusal::new(
-                RefusalKind::Precondition,
+            ApiError::new(
+                ErrorCode::Precondition,
                 format!("cannot use --state-dir {}: {cause}", state_dir.display()),
             )
         })
@@ -106,11 +106,11 @@ impl Spool {
     }
 
     /// Whether `bytes` more fit under the cap and leave the job its share of the disk.
-    pub fn check_room(&self, bytes: u64) -> Result<(), Fault> {
+    pub fn check_room(&self, bytes: u64) -> Result<(), TargetError> {
         self.room_for(bytes, &self.0.usage.lock())
     }
 
-    fn room_for(&self, bytes: u64, usage: &Usage) -> Result<(), Fault> {
+    fn room_for(&self, bytes: u64, usage: &Usage) -> Result<(), TargetError> {
         let Inner { dir, limits, .. } = &*self.0;
         rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).map_err(|cause| self.unwritable(&cause))?;
         let disk = rustix::fs::statvfs(dir).map_err(|cause| self.unwritable(&cause))?;
@@ -125,11 +125,11 @@ impl Spool {
             return Ok(());
         };
         let what = if bytes == 0 { "a trace".into() } else { format!("a trace of {need} MiB") };
-        Err(Fault::failed(format!("the spool {} has no room for {what}: {cause}", dir.display())))
+        Err(TargetError::failed(format!("the spool {} has no room for {what}: {cause}", dir.display())))
     }
 
     /// Reserves room for a trace of `bytes` before any of it is written.
-    pub fn draft(&self, bytes: u64) -> Result<Draft, Fault> {
+    pub fn draft(&self, bytes: u64) -> Result<Draft, TargetError> {
         let mut usage = self.0.usage.lock();
         self.room_for(bytes, &usage)?;
         usage.drafts += bytes;
@@ -147,7 +147,7 @@ impl Spool {
         result: TargetResult,
         scanned: Option<(Facts, Layout)>,
         origin: Option<Origin>,
-    ) -> Result<Spooled, Fault> {
+    ) -> Result<Spooled, TargetError> {
         let kept = || {
             let path = self.path(key);
             let bytes = draft.file.persist(&path)?.metadata()?.len();
@@ -172,7 +172,7 @@ impl Spool {
     }
 
     /// Opens an entry that has lain a while, and verifies it. One that is damaged is deleted.
-    pub async fn reopen(&self, key: &Key) -> Result<Spooled, Fault> {
+    pub async fn reopen(&self, key: &Key) -> Result<Spooled, TargetError> {
         let path = self.path(key);
         let verified = tokio::task::spawn_blocking(|| Spooled::verified(path)).await;
         verified.unwrap_or_else(|cause| Err(cause.into())).map_err(|cause| {
@@ -219,8 +219,8 @@ impl Spool {
         self.0.dir.join(format!("{}.{}.{}.trace", key.capture, key.round, key.target))
     }
 
-    pub fn unwritable(&self, cause: &dyn std::error::Error) -> Fault {
-        Fault::failed(format!(
+    pub fn unwritable(&self, cause: &dyn std::error::Error) -> TargetError {
+        TargetError::failed(format!(
             "cannot write to the spool {}: {cause}; free some space, or move it",
             self.0.dir.display()
         ))

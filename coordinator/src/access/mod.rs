@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use axum::http::{Extensions, HeaderMap};
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::Standing;
 
 pub(crate) use self::rules::RulesFile;
@@ -42,15 +42,15 @@ impl Presented {
 /// One source of identities, such as the access file or Kubernetes. `None` means that it does not know these credentials.
 #[async_trait::async_trait]
 pub trait Authority: Send + Sync {
-    async fn caller(&self, presented: &Presented) -> Result<Option<Principal>, Refusal>;
+    async fn caller(&self, presented: &Presented) -> Result<Option<Principal>, ApiError>;
     /// Refuses credentials that are an agent's, but not those of the agent `name`.
-    async fn agent(&self, presented: &Presented, name: &str) -> Result<Option<Principal>, Refusal>;
+    async fn agent(&self, presented: &Presented, name: &str) -> Result<Option<Principal>, ApiError>;
 }
 
 /// The jobs that a caller may profile and read, or that an agent may declare targets for.
 #[async_trait::async_trait]
 pub trait Rights: Send + Sync {
-    async fn cover(&self, job: &JobRef) -> Result<bool, Refusal>;
+    async fn cover(&self, job: &JobRef) -> Result<bool, ApiError>;
     /// What somebody who was refused `job` should do.
     fn remedy(&self, job: &JobRef) -> String;
 }
@@ -63,18 +63,18 @@ pub struct Principal {
 }
 
 impl Principal {
-    pub async fn covers(&self, job: &JobRef) -> Result<bool, Refusal> {
+    pub async fn covers(&self, job: &JobRef) -> Result<bool, ApiError> {
         match &self.rights {
             Some(rights) => rights.cover(job).await,
             None => Ok(true),
         }
     }
 
-    pub async fn check(&self, job: &JobRef) -> Result<(), Refusal> {
+    pub async fn check(&self, job: &JobRef) -> Result<(), ApiError> {
         match &self.rights {
             Some(rights) if !rights.cover(job).await? => {
                 let message = format!("{} has no rights to job {job}; {}", self.name, rights.remedy(job));
-                Err(denied(Refusal::new(RefusalKind::Forbidden, message)))
+                Err(denied(ApiError::new(ErrorCode::Forbidden, message)))
             }
             _ => Ok(()),
         }
@@ -86,7 +86,7 @@ impl Principal {
 pub(crate) struct Access(pub Vec<Arc<dyn Authority>>);
 
 impl Access {
-    pub async fn caller(&self, presented: &Presented) -> Result<Principal, Refusal> {
+    pub async fn caller(&self, presented: &Presented) -> Result<Principal, ApiError> {
         for authority in &self.0 {
             if let Some(caller) = authority.caller(presented).await.map_err(denied)? {
                 return Ok(presented.proves(caller));
@@ -95,7 +95,7 @@ impl Access {
         self.stranger(presented, "a caller", "anonymous")
     }
 
-    pub async fn agent(&self, presented: &Presented, name: &str) -> Result<Principal, Refusal> {
+    pub async fn agent(&self, presented: &Presented, name: &str) -> Result<Principal, ApiError> {
         for authority in &self.0 {
             if let Some(agent) = authority.agent(presented, name).await.map_err(denied)? {
                 return Ok(presented.proves(agent));
@@ -104,7 +104,7 @@ impl Access {
         self.stranger(presented, "an agent", name)
     }
 
-    fn stranger(&self, presented: &Presented, role: &str, name: &str) -> Result<Principal, Refusal> {
+    fn stranger(&self, presented: &Presented, role: &str, name: &str) -> Result<Principal, ApiError> {
         let message = match (&presented.token, &presented.certificate_names[..]) {
             _ if self.0.is_empty() => {
                 return Ok(presented.proves(Principal { name: name.into(), rights: None }));
@@ -118,19 +118,19 @@ impl Access {
                 format!("the certificate for {name} is not that of {role}; add it to the access file")
             }
         };
-        Err(denied(Refusal::new(RefusalKind::Unauthenticated, message)))
+        Err(denied(ApiError::new(ErrorCode::Unauthenticated, message)))
     }
 }
 
 /// Writes the audit line if `refusal` is for want of a right.
-pub(crate) fn audit_refusal(caller: &str, refusal: Refusal) -> Refusal {
-    if refusal.kind == RefusalKind::Forbidden {
+pub(crate) fn audit_refusal(caller: &str, refusal: ApiError) -> ApiError {
+    if refusal.kind == ErrorCode::Forbidden {
         tracing::warn!(target: "audit", caller, cause = refusal.message, "denied");
     }
     refusal
 }
 
-pub(crate) fn denied(refusal: Refusal) -> Refusal {
+pub(crate) fn denied(refusal: ApiError) -> ApiError {
     tracing::warn!(target: "audit", cause = refusal.message, "denied");
     refusal
 }

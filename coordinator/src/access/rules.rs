@@ -7,14 +7,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::Deserialize;
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 use wildmatch::WildMatch;
 
 use super::{Authority, Presented, Principal, Rights};
 use crate::misconfigured;
 use crate::reloading::Reloading;
 
-const SHORTEST_TOKEN: usize = 16;
+const MIN_TOKEN: usize = 16;
 
 /// Unset once the token's file is gone or unusable. Comparing digests takes no longer for a near miss than a wild one.
 type TokenDigest = Option<Vec<u8>>;
@@ -43,7 +43,7 @@ pub(crate) struct RulesFile(Reloading<Rules>);
 
 impl RulesFile {
     /// At the start every file must be usable. Later, removing one takes away the rights that it gave.
-    pub fn open(file: PathBuf) -> Result<Self, Refusal> {
+    pub fn open(file: PathBuf) -> Result<Self, ApiError> {
         let is_running = Arc::new(AtomicBool::new(false));
         let has_started = is_running.clone();
         let rules = Reloading::new(move || {
@@ -102,8 +102,8 @@ fn read(path: &Path) -> Result<String, String> {
 
 fn read_token(path: &Path, name: &str) -> Result<Vec<u8>, String> {
     match read(path)?.trim() {
-        token if token.len() < SHORTEST_TOKEN => {
-            Err(format!("the token has under {SHORTEST_TOKEN} characters; try `openssl rand -hex 32`"))
+        token if token.len() < MIN_TOKEN => {
+            Err(format!("the token has under {MIN_TOKEN} characters; try `openssl rand -hex 32`"))
         }
         token if token == name => Err("the token is also the rule's name, which is logged; rename it".into()),
         token => Ok(digest_of(token)),
@@ -145,7 +145,7 @@ impl Rule {
 
 #[async_trait::async_trait]
 impl Authority for RulesFile {
-    async fn caller(&self, presented: &Presented) -> Result<Option<Principal>, Refusal> {
+    async fn caller(&self, presented: &Presented) -> Result<Option<Principal>, ApiError> {
         let rules = self.0.get();
         Ok(rules
             .caller
@@ -154,14 +154,14 @@ impl Authority for RulesFile {
             .map(|rule| rule.principal(&rule.name)))
     }
 
-    async fn agent(&self, presented: &Presented, name: &str) -> Result<Option<Principal>, Refusal> {
+    async fn agent(&self, presented: &Presented, name: &str) -> Result<Option<Principal>, ApiError> {
         let rules = self.0.get();
         let is_for_name =
             |rule: &&Rule| WildMatch::new(&rule.name).matches(name) && rule.is_proved_by(presented, name);
         match rules.agent.iter().find(is_for_name) {
             Some(rule) => Ok(Some(rule.principal(name))),
-            None if rules.agent.iter().any(|rule| rule.is_proved_by(presented, "*")) => Err(Refusal::new(
-                RefusalKind::Forbidden,
+            None if rules.agent.iter().any(|rule| rule.is_proved_by(presented, "*")) => Err(ApiError::new(
+                ErrorCode::Forbidden,
                 format!(
                     "these credentials are another agent's, not those of {name}; check --name and the access file"
                 ),
@@ -175,7 +175,7 @@ struct Jobs(Vec<String>);
 
 #[async_trait::async_trait]
 impl Rights for Jobs {
-    async fn cover(&self, job: &JobRef) -> Result<bool, Refusal> {
+    async fn cover(&self, job: &JobRef) -> Result<bool, ApiError> {
         Ok(self.0.iter().any(|pattern| WildMatch::new(pattern).matches(&job.to_string())))
     }
 

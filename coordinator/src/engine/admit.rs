@@ -6,15 +6,15 @@ use rand::seq::IndexedRandom;
 use sliceprof_core::capture::{Capture, Phase, Record, Request, View};
 use sliceprof_core::spec::Length;
 use sliceprof_core::time::human;
-use sliceprof_core::{Reason, Refusal, RefusalKind, Spec};
+use sliceprof_core::{ApiError, ErrorCode, Reason, Spec};
 
 use super::Engine;
 use super::driver::Driver;
 use crate::access::{audit, audit_refusal};
 use crate::now;
-use crate::store::captures::{self, Shelf};
+use crate::store::captures::{self, Chunks};
 
-const LONGEST_REQUEST_ID: usize = 256;
+const MAX_REQUEST_ID: usize = 256;
 /// For each tenant.
 const MAX_WAITING: usize = 256;
 const ID_LENGTH: usize = 12;
@@ -23,7 +23,7 @@ const ID_ALPHABET: &[u8] = b"0123456789abcdefghjkmnpqrstvwxyz";
 
 /// A request from a caller whose right to the job has been checked.
 #[derive(Clone, Debug)]
-pub struct Submission {
+pub struct NewCapture {
     pub caller: String,
     /// The same caller and id give the same capture, so a door may submit again after any doubt or restart.
     pub request_id: Option<String>,
@@ -42,18 +42,18 @@ enum Mode {
 
 impl Engine {
     /// Returns the capture's id once it is durable.
-    pub async fn create(self: &Arc<Self>, submission: Submission) -> Result<String, Refusal> {
-        self.admit(submission, Mode::Refuse).await
+    pub async fn create(self: &Arc<Self>, new: NewCapture) -> Result<String, ApiError> {
+        self.admit(new, Mode::Refuse).await
     }
 
     /// The same for a caller who is not there to try again: at its tenant's limit the capture waits for its turn.
-    pub async fn enqueue(self: &Arc<Self>, submission: Submission) -> Result<String, Refusal> {
-        self.admit(submission, Mode::Queue).await
+    pub async fn enqueue(self: &Arc<Self>, new: NewCapture) -> Result<String, ApiError> {
+        self.admit(new, Mode::Queue).await
     }
 
     /// Prepares every target and records nothing.
-    pub async fn check(self: &Arc<Self>, submission: Submission) -> Result<View, Refusal> {
-        let id = self.admit(Submission { request_id: None, ..submission }, Mode::Check).await?;
+    pub async fn check(self: &Arc<Self>, new: NewCapture) -> Result<View, ApiError> {
+        let id = self.admit(NewCapture { request_id: None, ..new }, Mode::Check).await?;
         let view = self.ended(&id).await?;
         self.forget(&id).await.map(|()| view)
     }
@@ -67,38 +67,37 @@ impl Engine {
     }
 
     /// The checks that depend on nothing but the spec and the operator's policy. Gives the logdir.
-    pub fn validate(&self, spec: &Spec) -> Result<String, Refusal> {
+    pub fn validate(&self, spec: &Spec) -> Result<String, ApiError> {
         spec.validate(&self.policy.limits)?;
         let logdir = self.policy.roots.logdir_for(spec)?.to_string();
         spec.backend.check_logdir(&logdir).map(|()| logdir)
     }
 
-    async fn admit(self: &Arc<Self>, submission: Submission, mode: Mode) -> Result<String, Refusal> {
-        if let Some(id) = self.repeated(&submission)? {
+    async fn admit(self: &Arc<Self>, new: NewCapture, mode: Mode) -> Result<String, ApiError> {
+        if let Some(id) = self.repeated(&new)? {
             return Ok(id);
         }
-        let logdir =
-            self.validate(&submission.spec).map_err(|refusal| audit_refusal(&submission.caller, refusal))?;
-        self.check_job(&submission.spec).await?;
+        let logdir = self.validate(&new.spec).map_err(|refusal| audit_refusal(&new.caller, refusal))?;
+        self.check_job(&new.spec).await?;
         // A task of its own: a caller who hangs up must not leave a capture that is saved but not running.
         let engine = self.clone();
-        let accept = async move { engine.accept(submission, logdir, mode).await };
-        tokio::spawn(accept).await.map_err(|cause| Refusal::unavailable(cause.to_string()))?
+        let accept = async move { engine.accept(new, logdir, mode).await };
+        tokio::spawn(accept).await.map_err(|cause| ApiError::unavailable(cause.to_string()))?
     }
 
     async fn accept(
         self: Arc<Self>,
-        submission: Submission,
+        new: NewCapture,
         logdir: String,
         mode: Mode,
-    ) -> Result<String, Refusal> {
+    ) -> Result<String, ApiError> {
         let _turn = self.admission.lock().await;
-        if let Some(id) = self.repeated(&submission)? {
+        if let Some(id) = self.repeated(&new)? {
             return Ok(id);
         }
-        self.check_load(&submission, mode)?;
+        self.check_load(&new, mode)?;
         let dry_run = mode == Mode::Check;
-        let Submission { caller, request_id, trigger, spec } = submission;
+        let NewCapture { caller, request_id, trigger, spec } = new;
         let created = now();
         let (id, session) = loop {
             let id = new_id();
@@ -110,19 +109,19 @@ impl Engine {
         let request =
             Request { id: id.clone(), session, caller, request_id, trigger, spec, logdir, created, dry_run };
         let capture = Capture::new(request, self.policy.timing);
-        let shelf = captures::save(&*self.store, capture.record(), &[], Shelf::default()).await?;
+        let chunks = captures::save(&*self.store, capture.record(), &[], Chunks::default()).await?;
         let request = &capture.record().request;
         audit(&request.caller, if dry_run { "check" } else { "create" }, &request.spec.job, &id);
-        Driver::start(self.clone(), capture, shelf).await;
+        Driver::start(self.clone(), capture, chunks).await;
         Ok(id)
     }
 
-    fn repeated(&self, submission: &Submission) -> Result<Option<String>, Refusal> {
-        let Some(request_id) = &submission.request_id else { return Ok(None) };
+    fn repeated(&self, new: &NewCapture) -> Result<Option<String>, ApiError> {
+        let Some(request_id) = &new.request_id else { return Ok(None) };
         check_request_id(request_id)?;
-        match self.find(&submission.caller, request_id).map(|record| record.request) {
-            Some(Request { id, spec, .. }) if spec != submission.spec => Err(Refusal::new(
-                RefusalKind::Conflict,
+        match self.find(&new.caller, request_id).map(|record| record.request) {
+            Some(Request { id, spec, .. }) if spec != new.spec => Err(ApiError::new(
+                ErrorCode::Conflict,
                 format!(
                     "request id {request_id:?} belongs to capture {id}, which has another spec; use a new id"
                 ),
@@ -132,12 +131,12 @@ impl Engine {
     }
 
     /// Refuses a job that does not exist, unless the spec waits for it.
-    pub async fn check_job(&self, spec: &Spec) -> Result<(), Refusal> {
+    pub async fn check_job(&self, spec: &Spec) -> Result<(), ApiError> {
         match self.targets(spec).await {
             Err(failure) if failure.reason == Reason::JobNotFound && spec.wait_for_job.is_none() => {
-                Err(Refusal::new(RefusalKind::NotFound, failure.message))
+                Err(ApiError::new(ErrorCode::NotFound, failure.message))
             }
-            Err(failure) if failure.reason == Reason::InvalidSpec => Err(Refusal::invalid(failure.message)),
+            Err(failure) if failure.reason == Reason::InvalidSpec => Err(ApiError::invalid(failure.message)),
             _ => Ok(()),
         }
     }
@@ -155,9 +154,9 @@ impl Engine {
         )
     }
 
-    fn check_load(&self, Submission { caller, spec, .. }: &Submission, mode: Mode) -> Result<(), Refusal> {
+    fn check_load(&self, NewCapture { caller, spec, .. }: &NewCapture, mode: Mode) -> Result<(), ApiError> {
         let (limits, job, tenant) = (&self.policy.limits, &spec.job, spec.tenant(caller));
-        let limit = |message| Err(Refusal::new(RefusalKind::Limit, message));
+        let limit = |message| Err(ApiError::new(ErrorCode::Limit, message));
         let is_waiting = |record: &Record| {
             record.round == 0 && (record.note.is_some() || record.request.spec.wait_for_job.is_some())
         };
@@ -166,7 +165,7 @@ impl Engine {
             || spec.wait_for_job.is_some()
             || waiting.iter().any(|record| record.request.spec.job == *job);
         if self.shutdown.is_cancelled() {
-            return Err(Refusal::unavailable("the coordinator is shutting down; try again"));
+            return Err(ApiError::unavailable("the coordinator is shutting down; try again"));
         } else if mode != Mode::Queue && running.len() >= limits.max_in_flight {
             return limit(self.at_limit(&tenant));
         } else if may_wait && waiting.len() >= MAX_WAITING {
@@ -188,7 +187,7 @@ impl Engine {
             let message = format!(
                 "capture {id} of {job} is already started and open-ended; `sliceprof stop {id}` first"
             );
-            return Err(Refusal::new(RefusalKind::Precondition, message));
+            return Err(ApiError::new(ErrorCode::Precondition, message));
         }
         let age = |record: &Record| now().since(record.request.created);
         match self.records(|record| of_job(record) && age(record) < limits.min_gap).first() {
@@ -210,10 +209,10 @@ pub fn new_id() -> String {
         .collect()
 }
 
-pub fn check_request_id(request_id: &str) -> Result<(), Refusal> {
-    if request_id.len() > LONGEST_REQUEST_ID {
-        return Err(Refusal::invalid(format!(
-            "the request id is over {LONGEST_REQUEST_ID} bytes; use a shorter one"
+pub fn check_request_id(request_id: &str) -> Result<(), ApiError> {
+    if request_id.len() > MAX_REQUEST_ID {
+        return Err(ApiError::invalid(format!(
+            "the request id is over {MAX_REQUEST_ID} bytes; use a shorter one"
         )));
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sliceprof_core::capture::{Expected, Request};
+use sliceprof_core::capture::{ExpectedTarget, Request};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{Address, RefInstant};
 use tokio::time::Instant;
@@ -53,7 +53,11 @@ pub enum Obstacle {
 
 impl Claims {
     /// For a capture that has had its turn. Claims all of `targets` or none, and names a capture that is in the way.
-    pub fn take<'a>(&self, id: &str, targets: impl Iterator<Item = &'a Expected>) -> Result<(), String> {
+    pub fn take<'a>(
+        &self,
+        id: &str,
+        targets: impl Iterator<Item = &'a ExpectedTarget>,
+    ) -> Result<(), String> {
         self.0.lock().take(id, &profilers(targets))
     }
 
@@ -94,7 +98,7 @@ impl Ticket<'_> {
     /// Claims `targets` if it is this capture's turn. `running` has the ids of its tenant's running captures.
     pub fn take(
         &self,
-        targets: &[Expected],
+        targets: &[ExpectedTarget],
         mut running: HashSet<String>,
         limit: usize,
     ) -> Result<(), Obstacle> {
@@ -139,7 +143,7 @@ impl Drop for Ticket<'_> {
     }
 }
 
-fn profilers<'a>(targets: impl Iterator<Item = &'a Expected>) -> HashSet<Profiler> {
+fn profilers<'a>(targets: impl Iterator<Item = &'a ExpectedTarget>) -> HashSet<Profiler> {
     let present = targets.filter(|target| target.missing.is_none());
     present
         .flat_map(|target| target.addresses.iter().map(|address| (target.agent.clone(), address.clone())))
@@ -157,8 +161,11 @@ mod tests {
     }
 
     fn take(ticket: &Ticket, agent: &str, limit: usize) -> Result<(), Obstacle> {
-        let target =
-            Expected { agent: agent.into(), addresses: vec!["h:1".parse().unwrap()], ..Expected::default() };
+        let target = ExpectedTarget {
+            agent: agent.into(),
+            addresses: vec!["h:1".parse().unwrap()],
+            ..ExpectedTarget::default()
+        };
         ticket.take(&[target], HashSet::new(), limit)
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use sliceprof_core::Manifest;
 use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, View};
-use sliceprof_core::link::Report;
+use sliceprof_core::link::StatusReport;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -16,12 +16,12 @@ use super::summaries::Summaries;
 use super::{Engine, Entry};
 use crate::clock::{self, Steady};
 use crate::now;
-use crate::store::captures::{self, Shelf};
+use crate::store::captures::{self, Chunks};
 
 const INBOX: usize = 1024;
 const SAVE_RETRY: Duration = Duration::from_secs(10);
 const MANIFEST_RETRY: Duration = Duration::from_secs(1);
-const LEAST_MANIFEST_TIMEOUT: Duration = Duration::from_secs(30);
+const MIN_MANIFEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// Whatever this does not find, a search after the end will.
 const LATE_TRACES_TIMEOUT: Duration = Duration::from_secs(10);
 /// The driver wakes this often to learn whether its process was paused.
@@ -33,10 +33,10 @@ pub enum Input {
     Event(Event),
     Report {
         agent: String,
-        report: Report,
+        report: StatusReport,
         summary: Bytes,
     },
-    /// The agent came or went. The registry knows which, whatever order these arrive in.
+    /// The agent came or went. The registry knows which, whatever assignment these arrive in.
     Presence(String),
     View(oneshot::Sender<View>),
 }
@@ -45,11 +45,11 @@ pub struct Driver {
     engine: Arc<Engine>,
     id: String,
     capture: Capture,
-    shelf: Shelf,
+    chunks: Chunks,
     record: watch::Sender<Record>,
     inbox: mpsc::Sender<Input>,
-    /// The agents that hold an order from us.
-    ordered: HashSet<String>,
+    /// The agents that hold an assignment from us.
+    assigned: HashSet<String>,
     summaries: Summaries,
     resolving: Option<AbortOnDropHandle<()>>,
     has_claims: bool,
@@ -58,8 +58,8 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Returns once the capture's orders are out.
-    pub async fn start(engine: Arc<Engine>, capture: Capture, shelf: Shelf) {
+    /// Returns once the capture's assignments are out.
+    pub async fn start(engine: Arc<Engine>, capture: Capture, chunks: Chunks) {
         let id = capture.record().request.id.clone();
         let (inbox, inputs) = mpsc::channel(INBOX);
         let (record, watched) = watch::channel(capture.record().clone());
@@ -72,10 +72,10 @@ impl Driver {
             engine,
             id,
             capture,
-            shelf,
+            chunks,
             record,
             inbox,
-            ordered: HashSet::new(),
+            assigned: HashSet::new(),
             summaries: Summaries::default(),
             resolving: None,
             has_claims: true,
@@ -205,13 +205,13 @@ impl Driver {
     }
 
     fn announce(&mut self) {
-        let orders = self.capture.orders();
-        for agent in self.ordered.extract_if(|agent| !orders.contains_key(agent.as_str())) {
+        let assignments = self.capture.assignments();
+        for agent in self.assigned.extract_if(|agent| !assignments.contains_key(agent.as_str())) {
             self.engine.registry.assign(&agent, &self.id, None);
         }
-        for (agent, order) in orders {
-            self.engine.registry.assign(agent, &self.id, Some(order));
-            self.ordered.insert(agent.into());
+        for (agent, assignment) in assignments {
+            self.engine.registry.assign(agent, &self.id, Some(assignment));
+            self.assigned.insert(agent.into());
         }
     }
 
@@ -223,12 +223,12 @@ impl Driver {
                 &*self.engine.store,
                 self.capture.record(),
                 self.capture.targets(),
-                self.shelf,
+                self.chunks,
             )
             .await
             {
-                Ok(shelf) => {
-                    self.shelf = shelf;
+                Ok(chunks) => {
+                    self.chunks = chunks;
                     return began.elapsed();
                 }
                 Err(refusal) => tracing::error!(capture = self.id, "cannot save: {refusal}"),
@@ -262,7 +262,7 @@ async fn write_manifest(engine: &Engine, logdir: &str, manifest: &Manifest) -> R
             sleep(MANIFEST_RETRY).await;
         }
     };
-    timeout(engine.policy.timing.delivery_timeout.max(LEAST_MANIFEST_TIMEOUT), keep_trying)
+    timeout(engine.policy.timing.delivery_timeout.max(MIN_MANIFEST_TIMEOUT), keep_trying)
         .await
         .map_err(|_| problem)
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::capture::{Capture, Phase, Target, View};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
@@ -21,11 +21,11 @@ pub(super) const MAX_UNRECOVERED: usize = 1000;
 pub(super) struct LastEnded(Mutex<(String, Arc<[Target]>)>);
 
 impl Engine {
-    pub async fn ended_targets(&self, id: &str) -> Result<Arc<[Target]>, Refusal> {
+    pub async fn ended_targets(&self, id: &str) -> Result<Arc<[Target]>, ApiError> {
         self.load_ended(&mut *self.last_ended.0.lock().await, id).await
     }
 
-    pub(super) async fn ended_view(&self, id: &str) -> Result<View, Refusal> {
+    pub(super) async fn ended_view(&self, id: &str) -> Result<View, ApiError> {
         let mut last = self.last_ended.0.lock().await;
         let record = self.record(id)?;
         Ok(record.view(&self.load_ended(&mut last, id).await?))
@@ -35,28 +35,28 @@ impl Engine {
         &self,
         last: &mut (String, Arc<[Target]>),
         id: &str,
-    ) -> Result<Arc<[Target]>, Refusal> {
+    ) -> Result<Arc<[Target]>, ApiError> {
         if last.0 != id {
             *last = (id.into(), captures::load_targets(&*self.store, id).await?.into());
         }
         Ok(last.1.clone())
     }
 
-    pub(super) async fn ended_capture(&self, id: &str) -> Result<Capture, Refusal> {
+    pub(super) async fn ended_capture(&self, id: &str) -> Result<Capture, ApiError> {
         Ok(Capture::restore(self.record(id)?, self.ended_targets(id).await?.to_vec(), self.policy.timing))
     }
 
-    pub(super) async fn save_ended(&self, capture: &Capture) -> Result<(), Refusal> {
+    pub(super) async fn save_ended(&self, capture: &Capture) -> Result<(), ApiError> {
         let (mut last, id) = (self.last_ended.0.lock().await, &capture.record().request.id);
-        let shelf = captures::load_shelf(&*self.store, id).await?.unwrap_or_default();
-        captures::save(&*self.store, capture.record(), capture.targets(), shelf).await?;
+        let chunks = captures::load_chunks(&*self.store, id).await?.unwrap_or_default();
+        captures::save(&*self.store, capture.record(), capture.targets(), chunks).await?;
         *last = (id.clone(), capture.targets().into());
         self.remember(capture.record().clone());
         Ok(())
     }
 
     /// Removes an ended capture from the state. Its traces stay in the logdir.
-    pub async fn forget(&self, id: &str) -> Result<(), Refusal> {
+    pub async fn forget(&self, id: &str) -> Result<(), ApiError> {
         let _not_amending = self.last_ended.0.lock().await;
         if self.record(id).is_ok_and(|record| record.phase == Phase::Done) {
             captures::remove(&*self.store, id).await?;

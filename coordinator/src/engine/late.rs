@@ -100,7 +100,7 @@ impl Engine {
         let logdir = &self.policy.roots.open(&request.logdir)?;
         let listed = timeout(LIST_TIMEOUT, logdir.files(&request.session)).await;
         let listed = listed.map_err(|_| "the logdir does not answer")?.map_err(|cause| cause.to_string())?;
-        let (files, suffix) = (HashSet::<_>::from_iter(listed), request.spec.backend.file_suffix());
+        let (files, suffix) = (HashSet::<_>::from_iter(listed), request.spec.backend.format().suffix());
         names.retain(|name| files.contains(&format!("{name}{suffix}")));
         let measure = |target: String| async move {
             let stored = logdir.measure(&request.session, &format!("{target}{suffix}")).await;

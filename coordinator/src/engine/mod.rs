@@ -15,14 +15,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sliceprof_core::capture::{Capture, Event, Expected, Failure, Phase, Record, View};
+use sliceprof_core::capture::{Capture, CaptureError, Event, ExpectedTarget, Phase, Record, View};
 use sliceprof_core::spec::{JobRef, Workload};
-use sliceprof_core::{Refusal, RefusalKind, Spec};
+use sliceprof_core::{ApiError, ErrorCode, Spec};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use self::admit::{Submission, check_request_id, new_id};
+pub use self::admit::{NewCapture, check_request_id, new_id};
 use self::driver::Driver;
 pub use self::driver::Input;
 pub use self::spools::Spooled;
@@ -43,11 +43,15 @@ pub trait Workloads: Send + Sync {
         workload: &Workload,
         spec: &Spec,
         agents: &Registry,
-    ) -> Result<Vec<Expected>, Failure>;
+    ) -> Result<Vec<ExpectedTarget>, CaptureError>;
 
     /// The workload of the pod that calls `agent` from `ip`, and that pod's own targets. `None` unless exactly one
     /// pod that `agent` serves has that address. Answers are cached for a few seconds.
-    async fn pod_targets(&self, agent: &str, ip: IpAddr) -> Result<Option<(JobRef, Vec<Expected>)>, Refusal>;
+    async fn pod_targets(
+        &self,
+        agent: &str,
+        ip: IpAddr,
+    ) -> Result<Option<(JobRef, Vec<ExpectedTarget>)>, ApiError>;
 }
 
 pub struct Engine {
@@ -76,14 +80,14 @@ struct Entry {
 }
 
 impl Engine {
-    /// Restores every capture. Those in flight have their orders out again before any agent can ask for them.
+    /// Restores every capture. Those in flight have their assignments out again before any agent can ask for them.
     pub async fn open(
         store: Arc<dyn Store>,
         policy: Policy,
         workloads: Option<Arc<dyn Workloads>>,
         metrics: Arc<Metrics>,
         shutdown: CancellationToken,
-    ) -> Result<Arc<Self>, Refusal> {
+    ) -> Result<Arc<Self>, ApiError> {
         store::check_format(&*store).await?;
         metrics.in_flight.set(0);
         let engine = Arc::new(Self {
@@ -101,17 +105,17 @@ impl Engine {
             searches: Default::default(),
         });
         let mut in_flight = Vec::new();
-        for (record, shelf) in captures::load_all(&*engine.store).await? {
+        for (record, chunks) in captures::load_all(&*engine.store).await? {
             if record.phase == Phase::Done {
                 engine.remember(record);
             } else {
                 let targets = captures::load_targets(&*engine.store, &record.request.id).await?;
-                in_flight.push((Capture::restore(record, targets, engine.policy.timing), shelf));
+                in_flight.push((Capture::restore(record, targets, engine.policy.timing), chunks));
             }
         }
-        for (capture, shelf) in in_flight {
+        for (capture, chunks) in in_flight {
             tracing::info!(capture = capture.record().request.id, phase = %capture.record().phase, "resuming");
-            Driver::start(engine.clone(), capture, shelf).await;
+            Driver::start(engine.clone(), capture, chunks).await;
         }
         Ok(engine)
     }
@@ -125,19 +129,19 @@ impl Engine {
         self.spools.review(id);
     }
 
-    fn entry(&self, id: &str) -> Result<Entry, Refusal> {
+    fn entry(&self, id: &str) -> Result<Entry, ApiError> {
         self.captures.lock().get(id).cloned().ok_or_else(|| {
             let message = format!("there is no capture {id:?}, or it has passed its retention; `sliceprof list` shows those kept");
-            Refusal::new(RefusalKind::NotFound, message)
+            ApiError::new(ErrorCode::NotFound, message)
         })
     }
 
     /// The capture's record as it changes. The sender is dropped once it has ended.
-    pub fn watch(&self, id: &str) -> Result<watch::Receiver<Record>, Refusal> {
+    pub fn watch(&self, id: &str) -> Result<watch::Receiver<Record>, ApiError> {
         Ok(self.entry(id)?.record)
     }
 
-    pub fn record(&self, id: &str) -> Result<Record, Refusal> {
+    pub fn record(&self, id: &str) -> Result<Record, ApiError> {
         Ok(self.watch(id)?.borrow().clone())
     }
 
@@ -152,7 +156,7 @@ impl Engine {
     }
 
     /// The capture with all its targets.
-    pub async fn view(&self, id: &str) -> Result<View, Refusal> {
+    pub async fn view(&self, id: &str) -> Result<View, ApiError> {
         let (reply, answer) = oneshot::channel();
         let asked = async {
             self.tell(id, Input::View(reply)).await;
@@ -161,36 +165,36 @@ impl Engine {
         match timeout(ANSWER_TIMEOUT, asked).await {
             Ok(Ok(view)) => Ok(view),
             Ok(Err(_ended)) => self.ended_view(id).await,
-            Err(_) => Err(Refusal::unavailable(format!(
+            Err(_) => Err(ApiError::unavailable(format!(
                 "capture {id} is waiting for the state store or the logdir; try again"
             ))),
         }
     }
 
     /// Waits for the capture to end, which its own deadlines bound.
-    pub async fn ended(&self, id: &str) -> Result<View, Refusal> {
+    pub async fn ended(&self, id: &str) -> Result<View, ApiError> {
         let _ = self.watch(id)?.wait_for(|record| record.phase == Phase::Done).await;
         self.view(id).await
     }
 
     /// Ends the window early and keeps the data. A capture that is past its window is left as it is.
-    pub async fn stop(&self, id: &str) -> Result<View, Refusal> {
+    pub async fn stop(&self, id: &str) -> Result<View, ApiError> {
         let Record { request, phase, .. } = self.record(id)?;
         let backend = request.spec.backend;
         if phase == Phase::Recording && !backend.abilities().early_stop {
             let message = format!(
                 "the {backend} backend cannot be stopped early; wait for the window to end, or cancel"
             );
-            return Err(Refusal::new(RefusalKind::Precondition, message));
+            return Err(ApiError::new(ErrorCode::Precondition, message));
         }
         self.steer(id, Event::Stop).await
     }
 
-    pub async fn cancel(&self, id: &str) -> Result<View, Refusal> {
+    pub async fn cancel(&self, id: &str) -> Result<View, ApiError> {
         self.steer(id, Event::Cancel).await
     }
 
-    async fn steer(&self, id: &str, event: Event) -> Result<View, Refusal> {
+    async fn steer(&self, id: &str, event: Event) -> Result<View, ApiError> {
         let _ = timeout(ANSWER_TIMEOUT, self.tell(id, Input::Event(event))).await;
         self.view(id).await
     }

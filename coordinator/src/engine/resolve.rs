@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use sliceprof_core::capture::{Expected, Failure, Request};
+use sliceprof_core::capture::{CaptureError, ExpectedTarget, Request};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::time::human;
-use sliceprof_core::{Reason, Refusal, Spec, unique_host_names};
+use sliceprof_core::{ApiError, Reason, Spec, unique_host_names};
 use tokio::time::{Instant, sleep};
 
 use super::Engine;
@@ -25,7 +25,7 @@ impl Engine {
         &self,
         request: &Request,
         waiting: impl Fn(String),
-    ) -> Result<Vec<Expected>, Failure> {
+    ) -> Result<Vec<ExpectedTarget>, CaptureError> {
         let is_new = !request.dry_run && self.record(&request.id).is_ok_and(|record| record.round == 0);
         let ticket = is_new.then(|| self.claims.enqueue(request));
         let writable = async {
@@ -33,7 +33,7 @@ impl Engine {
         };
         writable.await.map_err(|cause| {
             let message = format!("the coordinator {cause}; grant it write access, or choose another logdir");
-            Failure::new(Reason::LogdirUnwritable, message)
+            CaptureError::new(Reason::LogdirUnwritable, message)
         })?;
 
         let patience = request.spec.wait_for_job.unwrap_or_default();
@@ -58,7 +58,7 @@ impl Engine {
                             "capture {first} still has the profilers after {}; stop it",
                             human(waited)
                         );
-                        return Err(Failure::new(Reason::JobBusy, message));
+                        return Err(CaptureError::new(Reason::JobBusy, message));
                     }
                     Err(Obstacle::Limit) if waited < patience + LIMIT_TIMEOUT => {
                         queue_timeout = queue_timeout.max(waited + QUEUE_TIMEOUT);
@@ -66,7 +66,7 @@ impl Engine {
                     }
                     Err(Obstacle::Limit) => {
                         let limit = self.at_limit(&request.spec.tenant(&request.caller));
-                        return Err(Failure::new(
+                        return Err(CaptureError::new(
                             Reason::JobBusy,
                             format!("after {}, {limit}", human(waited)),
                         ));
@@ -79,15 +79,20 @@ impl Engine {
     }
 
     /// The job's targets, or what of it is absent and may still be waited for.
-    async fn whole_job(&self, spec: &Spec, may_wait: bool) -> Result<Result<Vec<Expected>, String>, Failure> {
+    async fn whole_job(
+        &self,
+        spec: &Spec,
+        may_wait: bool,
+    ) -> Result<Result<Vec<ExpectedTarget>, String>, CaptureError> {
         let targets = match self.targets(spec).await {
             Err(failure) if may_wait && failure.reason != Reason::InvalidSpec => {
                 return Ok(Err(failure.message));
             }
             found => found?,
         };
-        let absence =
-            |target: &Expected| Some(format!("waiting for {}: {}", target.name, target.missing.as_ref()?));
+        let absence = |target: &ExpectedTarget| {
+            Some(format!("waiting for {}: {}", target.name, target.missing.as_ref()?))
+        };
         Ok(targets.iter().find_map(absence).filter(|_| may_wait).map_or(Ok(targets), Err))
     }
 
@@ -96,7 +101,7 @@ impl Engine {
         &self,
         request: &Request,
         ticket: Option<&Ticket>,
-        targets: &[Expected],
+        targets: &[ExpectedTarget],
     ) -> Result<(), Obstacle> {
         let Some(ticket) = ticket else {
             return self.claims.take(&request.id, targets.iter()).map_err(Obstacle::Capture);
@@ -110,7 +115,7 @@ impl Engine {
     }
 
     /// The targets that `spec` chooses, as they are now.
-    pub(super) async fn targets(&self, spec: &Spec) -> Result<Vec<Expected>, Failure> {
+    pub(super) async fn targets(&self, spec: &Spec) -> Result<Vec<ExpectedTarget>, CaptureError> {
         loop {
             let found = self.look_up(spec).await;
             let is_whole =
@@ -122,8 +127,8 @@ impl Engine {
         }
     }
 
-    async fn look_up(&self, spec: &Spec) -> Result<Vec<Expected>, Failure> {
-        let invalid = |refusal: Refusal| Failure::new(Reason::InvalidSpec, refusal.message);
+    async fn look_up(&self, spec: &Spec) -> Result<Vec<ExpectedTarget>, CaptureError> {
+        let invalid = |refusal: ApiError| CaptureError::new(Reason::InvalidSpec, refusal.message);
         let mut targets = match (&spec.job, &self.workloads) {
             (JobRef::Named(job), _) => {
                 let size = self.registry.job(job).ok_or_else(|| unknown_job(job))?.expected;
@@ -135,7 +140,7 @@ impl Engine {
             (job, None) => {
                 let message =
                     format!("{job} is a Kubernetes workload, but the coordinator runs without --kubernetes");
-                return Err(Failure::new(Reason::InvalidSpec, message));
+                return Err(CaptureError::new(Reason::InvalidSpec, message));
             }
         };
         // Before the choice, so that a target has the same name whichever others are chosen.
@@ -149,7 +154,7 @@ impl Engine {
                 "at least {least} hosts must be captured, but only {} are chosen; ask for fewer",
                 targets.len()
             );
-            return Err(Failure::new(Reason::InvalidSpec, message));
+            return Err(CaptureError::new(Reason::InvalidSpec, message));
         }
         for target in targets.iter_mut().filter(|target| !self.registry.is_connected(&target.agent)) {
             target.missing.get_or_insert_with(|| {
@@ -164,8 +169,8 @@ fn poll_interval(spec: &Spec) -> Duration {
     if matches!(spec.job, JobRef::Named(_)) { POLL } else { WORKLOAD_POLL }
 }
 
-fn unknown_job(job: &str) -> Failure {
+fn unknown_job(job: &str) -> CaptureError {
     let message =
         format!("no agent has declared a job named {job}; `sliceprof jobs` lists those that are known");
-    Failure::new(Reason::JobNotFound, message)
+    CaptureError::new(Reason::JobNotFound, message)
 }

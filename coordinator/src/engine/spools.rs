@@ -1,4 +1,4 @@
-//! What the agents' spools hold beyond their orders, and what becomes of it.
+//! What the agents' spools hold beyond their assignments, and what becomes of it.
 //!
 //! An agent deletes a trace only when the coordinator releases it: it is stored and listed, or nobody wants it.
 //! Any other stays for `fetch`. If the coordinator does not know the capture, it rebuilds one from the spools' word.
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use sliceprof_core::capture::{Capture, Phase};
 use sliceprof_core::link::SpoolEntry;
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{Refusal, Spec};
+use sliceprof_core::{ApiError, Spec};
 use sliceprof_proto::link::{SpoolEntries, ToAgent, to_agent};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -107,7 +107,7 @@ impl Engine {
         }
     }
 
-    async fn answer_spools(&self, id: &str) -> Result<(), Refusal> {
+    async fn answer_spools(&self, id: &str) -> Result<(), ApiError> {
         let mut spools = self.spools.inner.lock().entries.get(id).cloned().unwrap_or_default();
         let record = match self.record(id).ok() {
             // It is reviewed again when it ends.
@@ -137,7 +137,7 @@ impl Engine {
     }
 
     /// Makes or adds to the record of a capture that only spools remember, so that `fetch` reaches its traces.
-    async fn rebuild(&self, id: &str, spools: BTreeMap<String, Vec<Spooled>>) -> Result<(), Refusal> {
+    async fn rebuild(&self, id: &str, spools: BTreeMap<String, Vec<Spooled>>) -> Result<(), ApiError> {
         let known = self.record(id).ok();
         let mut offers = Vec::new();
         let mut serving = HashMap::new();

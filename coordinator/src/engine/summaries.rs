@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sliceprof_core::capture::{Capture, Target};
-use sliceprof_core::link::Report;
+use sliceprof_core::link::StatusReport;
 use sliceprof_core::steps::Assessment;
 use sliceprof_report::{Host, Job, Summary};
 use tokio::time::timeout;
@@ -22,7 +22,7 @@ pub struct Summaries {
 }
 
 impl Summaries {
-    pub fn add(&mut self, capture: &Capture, agent: &str, report: &Report, summary: &[u8]) {
+    pub fn add(&mut self, capture: &Capture, agent: &str, report: &StatusReport, summary: &[u8]) {
         self.turn_to(capture.record().round);
         let has_room = self.encoded.len() < 2 * capture.targets().len();
         if report.round == self.round && has_room && (1..=MAX_SUMMARY_BYTES).contains(&summary.len()) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sliceprof_core::capture::Expected;
+use sliceprof_core::capture::ExpectedTarget;
 use sliceprof_core::spec::{Backend, JobRef};
 use sliceprof_core::steps::{self, Runs};
 use sliceprof_core::time::millis;
@@ -14,7 +14,7 @@ use sliceprof_core::{
 use super::members::Member;
 
 /// Traces of the same steps overlap, or nearly. Any further apart come from different runs of the job.
-const LARGEST_GAP: Duration = Duration::from_secs(30);
+const MAX_GAP: Duration = Duration::from_secs(30);
 const MAX_COMMON_STEPS: usize = 100_000;
 const MISSING: &str =
     "its process handed in no trace; see its log, which says if it skipped the window or kept the file";
@@ -45,7 +45,7 @@ pub struct Gathering {
 }
 
 struct Place {
-    expected: Expected,
+    expected: ExpectedTarget,
     window: Option<Window>,
     result: Option<(TargetResult, Runs)>,
 }
@@ -55,11 +55,12 @@ impl Gathering {
         purpose: Purpose,
         first: &Member,
         window: Window,
-        targets: Vec<Expected>,
+        targets: Vec<ExpectedTarget>,
         now: RefInstant,
     ) -> Self {
         let id = format!("{:08x}", rand::random::<u32>());
-        let place = |expected: Expected| (expected.rank, Place { expected, window: None, result: None });
+        let place =
+            |expected: ExpectedTarget| (expected.rank, Place { expected, window: None, result: None });
         Self {
             session: format!(
                 "{}_{}_{id}",
@@ -81,7 +82,7 @@ impl Gathering {
 
     /// A process that asks again for the same trace gets the same place; with another trace it does not.
     pub fn has_place_for(&self, purpose: &Purpose, rank: u32, window: Window) -> bool {
-        let is_near = window.start.since(self.span.1).max(self.span.0.since(window.end())) <= LARGEST_GAP;
+        let is_near = window.start.since(self.span.1).max(self.span.0.since(window.end())) <= MAX_GAP;
         let is_free = |place: &Place| match place.window {
             Some(known) => known.duration == window.duration,
             None => !self.is_closed,
@@ -164,7 +165,7 @@ impl Gathering {
 
 impl Place {
     fn result(&self) -> TargetResult {
-        let Expected { name, rank, slice, addresses, .. } = self.expected.clone();
+        let ExpectedTarget { name, rank, slice, addresses, .. } = self.expected.clone();
         let result = match (&self.result, self.window) {
             (Some((result, _)), _) => result.clone(),
             (None, Some(_)) => TargetResult::failure(
@@ -201,8 +202,9 @@ mod tests {
             logdir: "/logs".into(),
             backend: Backend::Xla,
         };
-        let targets =
-            (0..3).map(|rank| Expected { name: format!("w{rank}"), rank, ..Expected::default() }).collect();
+        let targets = (0..3)
+            .map(|rank| ExpectedTarget { name: format!("w{rank}"), rank, ..ExpectedTarget::default() })
+            .collect();
         let mut gathering =
             Gathering::new(purpose, &member(0), window(100, 900), targets, RefInstant::default());
         gathering.join(&member(0), window(100, 900));

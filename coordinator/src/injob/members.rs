@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use sliceprof_core::capture::Expected;
+use sliceprof_core::capture::ExpectedTarget;
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{Address, Refusal, RefusalKind, Spec, check_name, unique_host_names};
+use sliceprof_core::{Address, ApiError, ErrorCode, Spec, check_name, unique_host_names};
 use sliceprof_proto::link::Process;
 
 use crate::access::{Presented, denied};
@@ -36,17 +36,17 @@ impl Members {
         Self { service, cluster }
     }
 
-    pub async fn identify(&self, presented: &Presented, process: Process) -> Result<Member, Refusal> {
+    pub async fn identify(&self, presented: &Presented, process: Process) -> Result<Member, ApiError> {
         let Process { agent, declared, ip, ports } = process;
         check_name("agent name", &agent)?;
         let principal = self.service.access.agent(presented, &agent).await?;
         if !self.service.engine.registry.is_connected(&agent) {
-            return Err(Refusal::unavailable(format!(
+            return Err(ApiError::unavailable(format!(
                 "agent {agent} is not attached to the coordinator yet; try again"
             )));
         }
         if declared.is_empty() {
-            let ip = ip.parse().map_err(|_| Refusal::invalid(format!("{ip:?} is not an IP address")))?;
+            let ip = ip.parse().map_err(|_| ApiError::invalid(format!("{ip:?} is not an IP address")))?;
             return self.in_pod(&agent, ip, &ports).await;
         }
         let address: Address = declared.parse()?;
@@ -58,7 +58,7 @@ impl Members {
         Ok(Member { job, rank: target.rank, address })
     }
 
-    async fn in_pod(&self, agent: &str, ip: IpAddr, ports: &[u32]) -> Result<Member, Refusal> {
+    async fn in_pod(&self, agent: &str, ip: IpAddr, ports: &[u32]) -> Result<Member, ApiError> {
         let pod = match &self.cluster {
             Some(cluster) => cluster.pod_targets(agent, ip).await?,
             None => None,
@@ -68,7 +68,7 @@ impl Members {
                 "{ip} is no pod of a workload that agent {agent} serves; point SLICEPROF_AGENT at the pod's own agent"
             )));
         };
-        let member = |target: &Expected| {
+        let member = |target: &ExpectedTarget| {
             let address = target.addresses.iter().find(|address| ports.contains(&address.port.into()))?;
             Some(Member { job: job.clone(), rank: target.rank, address: address.clone() })
         };
@@ -83,7 +83,7 @@ impl Members {
     }
 
     /// Every target that `job` should have, named as a capture would name it.
-    pub async fn of_job(&self, job: &JobRef) -> Result<Vec<Expected>, Refusal> {
+    pub async fn of_job(&self, job: &JobRef) -> Result<Vec<ExpectedTarget>, ApiError> {
         let registry = &self.service.engine.registry;
         let mut targets = match (job, &self.cluster) {
             (JobRef::Named(name), _) => {
@@ -91,7 +91,7 @@ impl Members {
             }
             (JobRef::Workload(workload), Some(cluster)) => {
                 let found = cluster.targets(workload, &Spec::new(job.clone()), registry).await;
-                found.map_err(|failure| Refusal::unavailable(failure.message))?
+                found.map_err(|failure| ApiError::unavailable(failure.message))?
             }
             (JobRef::Workload(_), None) => Vec::new(),
         };
@@ -101,6 +101,6 @@ impl Members {
     }
 }
 
-pub fn forbidden(message: String) -> Refusal {
-    denied(Refusal::new(RefusalKind::Forbidden, message))
+pub fn forbidden(message: String) -> ApiError {
+    denied(ApiError::new(ErrorCode::Forbidden, message))
 }

@@ -9,7 +9,7 @@ mod steps;
 
 use std::sync::Arc;
 
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_proto::link::job_link_server::{JobLink, JobLinkServer};
 use sliceprof_proto::link::{
     CaptureJson, CaptureQuery, HandInPart, Identity, JobCapture, Noted, Process, Seat, SessionQuery,
@@ -24,7 +24,7 @@ use crate::access::Presented;
 use crate::engine::Workloads;
 use crate::service::Service;
 
-const LARGEST_MESSAGE: usize = 1 << 20;
+const MAX_MESSAGE: usize = 1 << 20;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -35,7 +35,7 @@ pub(crate) fn add_routes(routes: Routes, service: Service, cluster: Option<Arc<d
         sessions: sessions::Sessions::default(),
         service,
     };
-    routes.add_service(JobLinkServer::new(door).max_decoding_message_size(LARGEST_MESSAGE))
+    routes.add_service(JobLinkServer::new(door).max_decoding_message_size(MAX_MESSAGE))
 }
 
 struct Door {
@@ -59,7 +59,7 @@ impl Door {
     }
 }
 
-fn answer<T>(result: Result<T, Refusal>) -> Answer<T> {
+fn answer<T>(result: Result<T, ApiError>) -> Answer<T> {
     result.map(Response::new).map_err(status_from)
 }
 

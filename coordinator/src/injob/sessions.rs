@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sliceprof_core::link::{Report, Status};
+use sliceprof_core::link::{Status, StatusReport};
 use sliceprof_core::spec::{Backend, JobRef};
-use sliceprof_core::{RefInstant, Refusal, RefusalKind, Spec, Window, check_name};
+use sliceprof_core::{ApiError, ErrorCode, RefInstant, Spec, Window, check_name};
 use sliceprof_logdir::Logdir;
 use sliceprof_proto::link::hand_in_part::Part;
 use sliceprof_proto::link::{HandInPart, Seat, SessionQuery};
@@ -32,8 +32,8 @@ const AFTERLIFE: Duration = Duration::from_secs(60);
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const MANIFEST_TRIES: u32 = 10;
 const MAX_SESSIONS_PER_JOB: usize = 1024;
-const LONGEST_LABEL: usize = 64;
-const LARGEST_FILE: u64 = 32 << 30;
+const MAX_LABEL: usize = 64;
+const MAX_FILE: u64 = 32 << 30;
 
 type Shared = watch::Sender<Gathering>;
 
@@ -41,7 +41,7 @@ type Shared = watch::Sender<Gathering>;
 pub struct Sessions(Arc<Mutex<Vec<Shared>>>);
 
 impl Door {
-    pub(super) async fn join(&self, member: &Member, query: SessionQuery) -> Result<Seat, Refusal> {
+    pub(super) async fn join(&self, member: &Member, query: SessionQuery) -> Result<Seat, ApiError> {
         let engine = &self.service.engine;
         check_name("label", &query.label)?;
         let purpose = Purpose {
@@ -49,7 +49,7 @@ impl Door {
             logdir: logdir_for(engine, &member.job, &query)
                 .map_err(|refusal| audit_refusal(&member.caller(), refusal))?,
             backend: Backend::from(query.backend()),
-            label: query.label.chars().take(LONGEST_LABEL).collect(),
+            label: query.label.chars().take(MAX_LABEL).collect(),
         };
         let window =
             Window { start: RefInstant(query.start), duration: Duration::from_nanos(query.duration_ns) };
@@ -75,12 +75,12 @@ impl Door {
         member: &Member,
         window: Window,
         all: bool,
-    ) -> Result<Shared, Refusal> {
-        let logdir = self.service.engine.policy.roots.open(&purpose.logdir).map_err(Refusal::unavailable)?;
+    ) -> Result<Shared, ApiError> {
+        let logdir = self.service.engine.policy.roots.open(&purpose.logdir).map_err(ApiError::unavailable)?;
         let mut targets = self.members.of_job(&member.job).await?;
         targets.retain(|target| all || target.rank == member.rank);
         if !targets.iter().any(|target| target.rank == member.rank) {
-            return Err(Refusal::unavailable(format!(
+            return Err(ApiError::unavailable(format!(
                 "job {} has no rank {} just now; try again",
                 member.job, member.rank
             )));
@@ -97,7 +97,7 @@ impl Door {
                 "job {} has begun {MAX_SESSIONS_PER_JOB} sessions within minutes; trace less often",
                 member.job
             );
-            return Err(Refusal::new(RefusalKind::Limit, message));
+            return Err(ApiError::new(ErrorCode::Limit, message));
         }
         let mut gathering = Gathering::new(purpose, member, window, targets, now());
         gathering.join(member, window);
@@ -112,12 +112,12 @@ impl Door {
         &self,
         presented: Presented,
         mut parts: Streaming<HandInPart>,
-    ) -> Result<(), Refusal> {
-        let out_of_order = || Refusal::invalid("the trace is too long, or its parts are out of order");
+    ) -> Result<(), ApiError> {
+        let out_of_order = || ApiError::invalid("the trace is too long, or its parts are out of order");
         let Part::Begin(begin) = next(&mut parts).await? else { return Err(out_of_order()) };
         let member = self.members.identify(&presented, begin.process.unwrap_or_default()).await?;
         let closed =
-            || Refusal::unavailable(format!("session {} is closed; try again for a new one", begin.session));
+            || ApiError::unavailable(format!("session {} is closed; try again for a new one", begin.session));
         let shared =
             self.sessions.0.lock().iter().find(|shared| shared.borrow().session == begin.session).cloned();
         let shared = shared.ok_or_else(closed)?;
@@ -137,24 +137,24 @@ impl Door {
         // Those who find no turn come back, so that waiting costs the coordinator no buffers.
         let turn = begin.has_data.then(|| self.service.relays.try_acquire()).transpose();
         let turn =
-            turn.map_err(|_| Refusal::new(RefusalKind::Conflict, "the coordinator is storing other traces"))?;
+            turn.map_err(|_| ApiError::new(ErrorCode::Conflict, "the coordinator is storing other traces"))?;
         if turn.is_some() {
             let logdir =
-                self.service.engine.policy.roots.open(&purpose.logdir).map_err(Refusal::unavailable)?;
-            upload = Some(logdir.upload(&begin.session, &format!("{name}{}", purpose.backend.file_suffix())));
+                self.service.engine.policy.roots.open(&purpose.logdir).map_err(ApiError::unavailable)?;
+            upload = Some(logdir.upload(&begin.session, &purpose.backend.format().file_name(&name)));
         }
         let failed =
-            |cause: sliceprof_logdir::Error| Refusal::unavailable(format!("the coordinator {cause}"));
+            |cause: sliceprof_logdir::Error| ApiError::unavailable(format!("the coordinator {cause}"));
         let mut bytes = 0;
         let report = loop {
             // Touching the session keeps it open for as long as a large trace takes.
             shared.send_modify(|_| {});
             match (next(&mut parts).await?, &mut upload) {
-                (Part::Data(chunk), Some(upload)) if bytes < LARGEST_FILE => {
+                (Part::Data(chunk), Some(upload)) if bytes < MAX_FILE => {
                     bytes += chunk.len() as u64;
                     upload.write(chunk).await.map_err(failed)?;
                 }
-                (Part::End(report), _) => break Report::try_from(report)?,
+                (Part::End(report), _) => break StatusReport::try_from(report)?,
                 _ => return Err(out_of_order()),
             }
         };
@@ -163,7 +163,7 @@ impl Door {
             return Err(closed());
         }
         if let Some(upload) = upload {
-            upload.finish(Some(result.sha256.as_deref().unwrap_or(""))).await.map_err(failed)?;
+            upload.finish(Some(result.artifacts.sha256().unwrap_or(""))).await.map_err(failed)?;
         }
         shared.send_modify(|gathering| gathering.settle(member.rank, *result, evidence.whole_steps));
         Ok(())
@@ -202,7 +202,7 @@ fn join_any(sessions: &[Shared], purpose: &Purpose, member: &Member, window: Win
 }
 
 /// The logdir with its subfolder, under the same rules as a capture's.
-fn logdir_for(engine: &Engine, job: &JobRef, query: &SessionQuery) -> Result<String, Refusal> {
+fn logdir_for(engine: &Engine, job: &JobRef, query: &SessionQuery) -> Result<String, ApiError> {
     let allowed = |logdir| engine.validate(&Spec { logdir, ..Spec::new(job.clone()) });
     let base = allowed(Some(query.logdir.clone()).filter(|logdir| !logdir.is_empty()))?;
     if query.subfolder.is_empty() {
@@ -219,7 +219,7 @@ fn logdir_for(engine: &Engine, job: &JobRef, query: &SessionQuery) -> Result<Str
     })
 }
 
-async fn next(parts: &mut Streaming<HandInPart>) -> Result<Part, Refusal> {
+async fn next(parts: &mut Streaming<HandInPart>) -> Result<Part, ApiError> {
     let part = timeout(STALL_TIMEOUT, parts.message()).await.ok().and_then(|message| message.ok()??.part);
-    part.ok_or_else(|| Refusal::unavailable("the trace stalled or broke off"))
+    part.ok_or_else(|| ApiError::unavailable("the trace stalled or broke off"))
 }

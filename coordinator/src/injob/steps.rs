@@ -11,23 +11,23 @@ use sliceprof_core::capture::{Phase, Record};
 use sliceprof_core::spec::{JobRef, Length};
 use sliceprof_core::time::millis;
 use sliceprof_core::trigger::{BUDGET_PERIOD, Detector, Rule, SLOW_STEPS, Slowdown};
-use sliceprof_core::{RefInstant, Refusal, Spec};
+use sliceprof_core::{ApiError, RefInstant, Spec};
 use sliceprof_proto::link::step_report::{SlowSteps, Step};
 use sliceprof_proto::link::{StepReply, StepReport};
 
 use super::members::Member;
-use crate::engine::{Engine, Submission};
+use crate::engine::{Engine, NewCapture};
 use crate::now;
 use crate::service::Service;
 
 /// The speaker is replaced once it has been silent for this long, and for three of its steps.
 const SILENCE: Duration = Duration::from_secs(3);
 const PAUSE_PER_RANK: Duration = Duration::from_secs(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(120);
+const MAX_PAUSE: Duration = Duration::from_secs(120);
 /// A step that began this soon after profiling may still pay for it, and its report took time to come.
 const AFTERMATH: Duration = Duration::from_secs(1);
 /// How long a process counts as tracing if its agent never says that it has ended.
-const LONGEST_TRACING: Duration = Duration::from_secs(600);
+const MAX_TRACING: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct Steps(Mutex<HashMap<JobRef, Job>>);
@@ -54,7 +54,7 @@ impl Steps {
         service: &Service,
         member: &Member,
         report: StepReport,
-    ) -> Result<StepReply, Refusal> {
+    ) -> Result<StepReply, ApiError> {
         let (engine, mut reply) = (&service.engine, StepReply::default());
         let rule = report.slow_steps.map(rule).transpose()?;
         let spec = |window| Spec { length: Length::Duration(window), ..Spec::new(member.job.clone()) };
@@ -73,9 +73,9 @@ impl Steps {
         let judge = |rule| self.with(&member.job, |job| job.judge(engine, member, &rule, &report.steps));
         if let Some(Slowdown { why, window }) = rule.and_then(judge) {
             let spec = spec(window.min(engine.policy.limits.max_window));
-            let submission =
-                Submission { caller: member.caller(), request_id: None, trigger: Some(why.clone()), spec };
-            let note = match engine.create(submission).await {
+            let new =
+                NewCapture { caller: member.caller(), request_id: None, trigger: Some(why.clone()), spec };
+            let note = match engine.create(new).await {
                 Ok(id) => format!("{why}; taking capture {id}"),
                 Err(refusal) => format!("{why}; cannot capture: {refusal}"),
             };
@@ -86,7 +86,7 @@ impl Steps {
     }
 
     pub fn note_tracing(&self, member: &Member, is_tracing: bool) {
-        let until = now() + if is_tracing { LONGEST_TRACING } else { Duration::ZERO };
+        let until = now() + if is_tracing { MAX_TRACING } else { Duration::ZERO };
         self.with(&member.job, |job| job.tracing_until.insert(member.rank, until));
     }
 
@@ -107,7 +107,7 @@ impl Job {
         if let Some(speaker) =
             self.speaker.filter(|speaker| speaker.rank < rank && now() < speaker.replace_after)
         {
-            let pause = PAUSE_PER_RANK.saturating_mul(rank - speaker.rank).min(LONGEST_PAUSE);
+            let pause = PAUSE_PER_RANK.saturating_mul(rank - speaker.rank).min(MAX_PAUSE);
             return Some(pause.mul_f64(rand::random_range(0.5..1.0)));
         }
         let silence = step_time.unwrap_or_default().saturating_mul(3).max(SILENCE);
@@ -156,7 +156,7 @@ fn time_of(step: &Step) -> Option<Duration> {
     step.time_ns.map(Duration::from_nanos)
 }
 
-fn rule(SlowSteps { factor, sustain, cooldown_ns, budget, window_ns }: SlowSteps) -> Result<Rule, Refusal> {
+fn rule(SlowSteps { factor, sustain, cooldown_ns, budget, window_ns }: SlowSteps) -> Result<Rule, ApiError> {
     let (cooldown, window) = (Duration::from_nanos(cooldown_ns), window_ns.map(Duration::from_nanos));
     Rule { factor, sustain, cooldown, budget, window }.checked()
 }

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use sliceprof_core::capture::{Phase, Record, View};
 use sliceprof_core::schedule::{Schedule, ScheduleSpec};
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{RefInstant, Refusal};
+use sliceprof_core::{ApiError, RefInstant};
 use sliceprof_proto::status_from;
 use sliceprof_proto::v1::coordinator_server::Coordinator;
 use sliceprof_proto::v1::{self, Capture};
@@ -16,7 +16,7 @@ use tonic::{Request, Response, Status};
 use super::paging::page;
 use super::{Replies, Service};
 use crate::access::{Presented, Principal, audit};
-use crate::engine::Submission;
+use crate::engine::NewCapture;
 
 /// Progress within a phase is sent at most this often. A new phase is sent at once.
 const WATCH_PACE: Duration = Duration::from_millis(100);
@@ -33,7 +33,7 @@ impl Coordinator for Service {
     async fn create_capture(&self, request: Request<v1::CreateCaptureRequest>) -> Answer<Capture> {
         self.serve(request, async |caller, v1::CreateCaptureRequest { request_id, spec }| {
             let request_id = Some(request_id).filter(|id| !id.is_empty());
-            let id = self.engine.create(Submission { request_id, ..submission(caller, spec).await? }).await?;
+            let id = self.engine.create(NewCapture { request_id, ..new(caller, spec).await? }).await?;
             self.engine.view(&id).await.map(Capture::from)
         })
         .await
@@ -41,7 +41,7 @@ impl Coordinator for Service {
 
     async fn check_capture(&self, request: Request<v1::CheckCaptureRequest>) -> Answer<Capture> {
         self.serve(request, async |caller, asked: v1::CheckCaptureRequest| {
-            self.engine.check(submission(caller, asked.spec).await?).await.map(Capture::from)
+            self.engine.check(new(caller, asked.spec).await?).await.map(Capture::from)
         })
         .await
     }
@@ -194,7 +194,7 @@ impl Coordinator for Service {
 
 impl Service {
     /// Identifies the caller, and turns a refusal into a status.
-    async fn serve<Asked, Answered, Work: Future<Output = Result<Answered, Refusal>>>(
+    async fn serve<Asked, Answered, Work: Future<Output = Result<Answered, ApiError>>>(
         &self,
         request: Request<Asked>,
         work: impl FnOnce(Principal, Asked) -> Work,
@@ -209,7 +209,7 @@ impl Service {
         caller: &Principal,
         id: &str,
         audited_as: Option<&str>,
-    ) -> Result<Record, Refusal> {
+    ) -> Result<Record, ApiError> {
         let record = self.engine.record(id)?;
         permit(caller, &record.request.spec.job, id, audited_as).await.map(|()| record)
     }
@@ -219,7 +219,7 @@ impl Service {
         caller: &Principal,
         id: &str,
         audited_as: Option<&str>,
-    ) -> Result<Schedule, Refusal> {
+    ) -> Result<Schedule, ApiError> {
         let schedule = self.schedules.get(id).await?;
         permit(caller, &schedule.spec.capture.job, id, audited_as).await.map(|()| schedule)
     }
@@ -238,7 +238,7 @@ impl Service {
         schedule
     }
 
-    fn updates(&self, id: String) -> Result<Replies<Capture>, Refusal> {
+    fn updates(&self, id: String) -> Result<Replies<Capture>, ApiError> {
         let start = (self.engine.watch(&id)?, None);
         let engine = self.engine.clone();
         let next = move |state: Option<Watching>| {
@@ -261,16 +261,21 @@ impl Service {
     }
 }
 
-async fn permit(caller: &Principal, job: &JobRef, id: &str, audited_as: Option<&str>) -> Result<(), Refusal> {
+async fn permit(
+    caller: &Principal,
+    job: &JobRef,
+    id: &str,
+    audited_as: Option<&str>,
+) -> Result<(), ApiError> {
     caller.check(job).await?;
     audited_as.inspect(|action| audit(&caller.name, action, job, id));
     Ok(())
 }
 
-async fn submission(caller: Principal, spec: Option<v1::CaptureSpec>) -> Result<Submission, Refusal> {
+async fn new(caller: Principal, spec: Option<v1::CaptureSpec>) -> Result<NewCapture, ApiError> {
     let spec = sliceprof_core::Spec::try_from(spec.unwrap_or_default())?;
     caller.check(&spec.job).await?;
-    Ok(Submission { caller: caller.name, request_id: None, trigger: None, spec })
+    Ok(NewCapture { caller: caller.name, request_id: None, trigger: None, spec })
 }
 
 /// Without the parts that grow with the job or the window.
@@ -280,11 +285,13 @@ fn brief(record: &Record) -> Capture {
     view.into()
 }
 
-fn parse_token(token: &str) -> Result<Option<(RefInstant, &str)>, Refusal> {
+fn parse_token(token: &str) -> Result<Option<(RefInstant, &str)>, ApiError> {
     let parsed =
         token.split_once('.').and_then(|(created, id)| Some((RefInstant(created.parse().ok()?), id)));
     if parsed.is_none() && !token.is_empty() {
-        return Err(Refusal::invalid("the page token is not one of ours; pass next_page_token on unchanged"));
+        return Err(ApiError::invalid(
+            "the page token is not one of ours; pass next_page_token on unchanged",
+        ));
     }
     Ok(parsed)
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use sliceprof_core::capture::{Phase, Record, Target};
-use sliceprof_core::{Outcome, Refusal, RefusalKind, TargetResult};
+use sliceprof_core::{ApiError, ErrorCode, Outcome, TargetResult};
 use sliceprof_proto::link::relay_part::Part;
 use sliceprof_proto::link::{Recover, to_agent};
 use sliceprof_proto::v1::{self, DownloadTraceResponse};
@@ -61,9 +61,9 @@ impl Service {
         &self,
         record: &Record,
         name: &str,
-    ) -> Result<Replies<DownloadTraceResponse>, Refusal> {
+    ) -> Result<Replies<DownloadTraceResponse>, ApiError> {
         let slot = self.downloads.slots.clone().try_acquire_owned().map_err(|_| {
-            Refusal::unavailable(format!(
+            ApiError::unavailable(format!(
                 "the coordinator is sending {MAX_DOWNLOADS} traces already; try again"
             ))
         })?;
@@ -85,28 +85,28 @@ impl Service {
         &self,
         record: &Record,
         name: &str,
-    ) -> Result<Replies<DownloadTraceResponse>, Refusal> {
+    ) -> Result<Replies<DownloadTraceResponse>, ApiError> {
         let request = &record.request;
         let id = &request.id;
         if record.phase != Phase::Done {
-            return Err(Refusal::new(
-                RefusalKind::Precondition,
+            return Err(ApiError::new(
+                ErrorCode::Precondition,
                 format!("capture {id} has not ended; `sliceprof wait {id}` first"),
             ));
         }
         let targets = self.engine.ended_targets(id).await?;
         let target = targets.iter().find(|target| target.expected.name == name);
         let target = target.ok_or_else(|| {
-            Refusal::new(RefusalKind::NotFound, format!("capture {id} has no target {name:?}"))
+            ApiError::new(ErrorCode::NotFound, format!("capture {id} has no target {name:?}"))
         })?;
         let result = target.result();
         match result.outcome {
-            Outcome::Captured if result.file.is_some() => {
+            Outcome::Captured if result.artifacts.file().is_some() => {
                 // The name is made here: what an agent reported must not choose which file is read.
-                let file = format!("{name}{}", request.spec.backend.file_suffix());
-                let logdir = self.engine.policy.roots.open(&request.logdir).map_err(Refusal::unavailable)?;
+                let file = request.spec.backend.format().file_name(name);
+                let logdir = self.engine.policy.roots.open(&request.logdir).map_err(ApiError::unavailable)?;
                 let gone =
-                    |cause: sliceprof_logdir::Error| Refusal::new(RefusalKind::NotFound, cause.to_string());
+                    |cause: sliceprof_logdir::Error| ApiError::new(ErrorCode::NotFound, cause.to_string());
                 let chunks = logdir.read(&request.session, &file).await.map_err(gone)?;
                 let chunks = chunks
                     .map_err(|cause| Status::unavailable(cause.to_string()))
@@ -117,8 +117,8 @@ impl Service {
             outcome if outcome.may_be_spooled() && !target.expected.agent.is_empty() => {
                 self.recover(record, target).await
             }
-            outcome => Err(Refusal::new(
-                RefusalKind::NotFound,
+            outcome => Err(ApiError::new(
+                ErrorCode::NotFound,
                 format!("{name} is {outcome}, and has no file in the session"),
             )),
         }
@@ -128,13 +128,13 @@ impl Service {
         &self,
         record: &Record,
         target: &Target,
-    ) -> Result<Replies<DownloadTraceResponse>, Refusal> {
+    ) -> Result<Replies<DownloadTraceResponse>, ApiError> {
         let agent = &target.expected.agent;
         let away = || {
             // Unavailable has the caller wait, which is right while agents are still finding this coordinator.
             let is_early = self.engine.registry.is_warming_up();
-            let kind = if is_early { RefusalKind::Unavailable } else { RefusalKind::NotFound };
-            Refusal::new(kind, format!("agent {agent} is not connected; fetch again when it is back"))
+            let kind = if is_early { ErrorCode::Unavailable } else { ErrorCode::NotFound };
+            ApiError::new(kind, format!("agent {agent} is not connected; fetch again when it is back"))
         };
         let outbound = self.engine.registry.outbound(agent).ok_or_else(away)?;
         let (ticket, parts) = self.downloads.issue(agent);

@@ -1,4 +1,4 @@
-//! An agent's long-lived call: orders go down, reports come up, and its clock is read against ours.
+//! An agent's long-lived call: assignments go down, reports come up, and its clock is read against ours.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use sliceprof_core::link::{Declared, SpoolEntry};
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{Refusal, check_name};
+use sliceprof_core::{ApiError, check_name};
 use sliceprof_proto::link::link_server::Link;
 use sliceprof_proto::link::{self, FromAgent, Hello, RelayPart, RelayReply, ToAgent, from_agent, to_agent};
 use sliceprof_proto::status_from;
@@ -21,7 +21,7 @@ use super::{Replies, Service};
 use crate::access::{Presented, Principal};
 use crate::engine::{Input, Spooled};
 use crate::now;
-use crate::registry::{self, Orders, Outbound, Process};
+use crate::registry::{self, Assignments, Outbound, Process};
 
 const MAX_TURNS_WANTED: usize = 256;
 const MAX_SPOOL_ENTRIES: usize = 2048;
@@ -48,7 +48,7 @@ impl Link for Service {
 
         let (outbound, replies) = mpsc::channel(4);
         let link = registry::Link { outbound, replaced: CancellationToken::new() };
-        let orders = self
+        let assignments = self
             .engine
             .registry
             .attach(
@@ -59,7 +59,7 @@ impl Link for Service {
             )
             .map_err(status_from)?;
         tracing::debug!(agent = hello.name, version = hello.version, "attached");
-        tokio::spawn(self.clone().converse(hello.name, principal, link, orders, inbound));
+        tokio::spawn(self.clone().converse(hello.name, principal, link, assignments, inbound));
         Ok(Response::new(ReceiverStream::new(replies).boxed()))
     }
 
@@ -75,7 +75,7 @@ impl Link for Service {
 
 impl Service {
     /// The agent's name is in its first message, but credentials that are no agent's are refused before that is read.
-    async fn refuse_strangers(&self, presented: &Presented) -> Result<(), Refusal> {
+    async fn refuse_strangers(&self, presented: &Presented) -> Result<(), ApiError> {
         for authority in &self.access.0 {
             if !matches!(authority.agent(presented, "").await, Ok(None))
                 || !presented.certificate_names.is_empty()
@@ -86,7 +86,11 @@ impl Service {
         self.access.agent(presented, "").await.map(drop)
     }
 
-    async fn vet(&self, presented: &Presented, hello: &Hello) -> Result<(Principal, Vec<Declared>), Refusal> {
+    async fn vet(
+        &self,
+        presented: &Presented,
+        hello: &Hello,
+    ) -> Result<(Principal, Vec<Declared>), ApiError> {
         check_name("agent name", &hello.name)?;
         let agent = self.access.agent(presented, &hello.name).await?;
         let declared: Vec<Declared> =
@@ -95,7 +99,7 @@ impl Service {
         if let Some(Declared { job, rank, .. }) =
             declared.iter().find(|target| !ranks.insert((&target.job, target.rank)))
         {
-            return Err(Refusal::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "rank {rank} of job {job} is declared twice; give each target its own"
             )));
         }
@@ -110,23 +114,23 @@ impl Service {
         agent: String,
         principal: Principal,
         link: registry::Link,
-        orders: watch::Receiver<Orders>,
+        assignments: watch::Receiver<Assignments>,
         inbound: Streaming<FromAgent>,
     ) {
-        self.announce_presence(&agent, &orders).await;
+        self.announce_presence(&agent, &assignments).await;
         tokio::select! {
-            _ = send_orders(orders.clone(), &link.outbound) => {}
+            _ = send_assignments(assignments.clone(), &link.outbound) => {}
             _ = self.listen(&agent, &principal, inbound, &link.outbound) => {}
             () = link.replaced.cancelled() => {}
         }
         self.engine.registry.detach(&agent, &link);
         tracing::debug!(agent, "detached");
-        self.announce_presence(&agent, &orders).await;
+        self.announce_presence(&agent, &assignments).await;
     }
 
-    async fn announce_presence(&self, agent: &str, orders: &watch::Receiver<Orders>) {
+    async fn announce_presence(&self, agent: &str, assignments: &watch::Receiver<Assignments>) {
         self.engine.metrics.agents.set(self.engine.registry.connected() as i64);
-        let captures: Vec<_> = orders.borrow().keys().cloned().collect();
+        let captures: Vec<_> = assignments.borrow().keys().cloned().collect();
         for capture in captures {
             self.engine.tell(&capture, Input::Presence(agent.into())).await;
         }
@@ -185,11 +189,15 @@ async fn vet_spool(agent: &Principal, spooled: link::SpoolEntries) -> Vec<Spoole
     vetted
 }
 
-async fn send_orders(mut orders: watch::Receiver<Orders>, outbound: &Outbound) -> Option<()> {
+async fn send_assignments(mut assignments: watch::Receiver<Assignments>, outbound: &Outbound) -> Option<()> {
     loop {
-        let wire = orders.borrow_and_update().values().cloned().map(Into::into).collect();
-        send(outbound, to_agent::Message::Orders(link::Orders { orders: wire, releases: true })).await?;
-        orders.changed().await.ok()?;
+        let wire = assignments.borrow_and_update().values().cloned().map(Into::into).collect();
+        send(
+            outbound,
+            to_agent::Message::Assignments(link::Assignments { assignments: wire, releases: true }),
+        )
+        .await?;
+        assignments.changed().await.ok()?;
     }
 }
 

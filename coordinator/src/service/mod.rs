@@ -20,11 +20,11 @@ use crate::engine::Engine;
 use crate::schedules::Schedules;
 
 /// No sound request comes near this.
-const LARGEST_REQUEST: usize = 256 << 10;
+const MAX_REQUEST: usize = 256 << 10;
 /// Decoding can make a message 45 times larger.
-const LARGEST_AGENT_MESSAGE: usize = 1 << 20;
+const MAX_AGENT_MESSAGE: usize = 1 << 20;
 /// In direct mode one agent declares every host.
-const LARGEST_BUILT_IN_MESSAGE: usize = 32 << 20;
+const MAX_BUILT_IN_MESSAGE: usize = 32 << 20;
 /// Each holds a few megabytes on their way to the store.
 const RELAYS_AT_ONCE: usize = 8;
 
@@ -55,15 +55,15 @@ impl Service {
     }
 
     pub fn routes(&self) -> Routes {
-        self.routes_for(LARGEST_AGENT_MESSAGE)
+        self.routes_for(MAX_AGENT_MESSAGE)
     }
 
     pub fn routes_in_process(&self) -> Routes {
-        self.routes_for(LARGEST_BUILT_IN_MESSAGE)
+        self.routes_for(MAX_BUILT_IN_MESSAGE)
     }
 
     fn routes_for(&self, largest_agent_message: usize) -> Routes {
-        Routes::new(CoordinatorServer::new(self.clone()).max_decoding_message_size(LARGEST_REQUEST))
+        Routes::new(CoordinatorServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST))
             .add_service(LinkServer::new(self.clone()).max_decoding_message_size(largest_agent_message))
     }
 }

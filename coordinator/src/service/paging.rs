@@ -1,12 +1,12 @@
 //! Pages of a list, by a key that stays valid while items come and go.
 
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::spec::JobRef;
 
 use crate::access::Principal;
 
 const DEFAULT_SIZE: usize = 50;
-const LARGEST_SIZE: usize = 500;
+const MAX_SIZE: usize = 500;
 
 /// The first page of those `items` that `caller` may see, and the token for the next.
 pub async fn page<T>(
@@ -15,14 +15,12 @@ pub async fn page<T>(
     size: i32,
     job: impl Fn(&T) -> JobRef,
     token: impl Fn(&T) -> String,
-) -> Result<(Vec<T>, String), Refusal> {
+) -> Result<(Vec<T>, String), ApiError> {
     let size = match usize::try_from(size) {
         Ok(0) => DEFAULT_SIZE,
-        Ok(size) => size.min(LARGEST_SIZE),
+        Ok(size) => size.min(MAX_SIZE),
         Err(_) => {
-            return Err(Refusal::invalid(format!(
-                "the page size is {size}; give one from 1 to {LARGEST_SIZE}"
-            )));
+            return Err(ApiError::invalid(format!("the page size is {size}; give one from 1 to {MAX_SIZE}")));
         }
     };
     let mut page = Vec::new();

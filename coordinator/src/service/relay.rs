@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use parking_lot::Mutex;
-use sliceprof_core::link::{Order, Stage};
-use sliceprof_core::{Refusal, RefusalKind, check_name};
+use sliceprof_core::link::{Assignment, Stage};
+use sliceprof_core::{ApiError, ErrorCode, check_name};
 use sliceprof_proto::link::relay_part::{Begin, Part};
 use sliceprof_proto::link::{RelayPart, RelayReply, Turn, to_agent};
 use sliceprof_proto::status_from;
@@ -26,7 +26,7 @@ const TURN_LIFETIME: Duration = Duration::from_secs(5);
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 /// Above any trace or report, and below most disks.
-const LARGEST_FILE: u64 = 32 << 30;
+const MAX_FILE: u64 = 32 << 30;
 
 type Replier = mpsc::Sender<Result<RelayReply, Status>>;
 
@@ -63,9 +63,9 @@ impl Service {
         &self,
         presented: Presented,
         mut parts: Streaming<RelayPart>,
-    ) -> Result<Replies<RelayReply>, Refusal> {
+    ) -> Result<Replies<RelayReply>, ApiError> {
         let Ok(Ok(Part::Begin(begin))) = timeout(OPENING_TIMEOUT, next(&mut parts)).await else {
-            return Err(Refusal::invalid("the relay did not open with a beginning"));
+            return Err(ApiError::invalid("the relay did not open with a beginning"));
         };
         check_name("agent name", &begin.agent)?;
         self.access.agent(&presented, &begin.agent).await?;
@@ -95,48 +95,48 @@ impl Service {
         begin: &Begin,
         mut parts: Streaming<RelayPart>,
         replier: &Replier,
-    ) -> Result<(), Refusal> {
-        self.order_for(begin)?;
+    ) -> Result<(), ApiError> {
+        self.assignment_for(begin)?;
         // The agent sends nothing until we are ready, so that those who wait cost no buffers.
         let _writer = tokio::select! {
             permit = self.relays.acquire() => permit,
             () = replier.closed() => return Ok(()),
         };
-        let order = self.order_for(begin)?;
+        let assignment = self.assignment_for(begin)?;
         let failed =
-            |cause: sliceprof_logdir::Error| Refusal::unavailable(format!("the coordinator {cause}"));
-        let logdir = self.engine.policy.roots.open(&order.logdir).map_err(Refusal::unavailable)?;
+            |cause: sliceprof_logdir::Error| ApiError::unavailable(format!("the coordinator {cause}"));
+        let logdir = self.engine.policy.roots.open(&assignment.logdir).map_err(ApiError::unavailable)?;
         let mut upload =
-            logdir.upload(&order.session, &format!("{}{}", begin.target, order.backend.file_suffix()));
+            logdir.upload(&assignment.session, &assignment.backend.format().file_name(&begin.target));
         let _ = replier.send(Ok(RelayReply::default())).await;
 
         let mut bytes = 0;
         loop {
             match next(&mut parts).await? {
-                Part::Data(chunk) if bytes < LARGEST_FILE => {
+                Part::Data(chunk) if bytes < MAX_FILE => {
                     bytes += chunk.len() as u64;
                     upload.write(chunk).await.map_err(failed)?;
                 }
                 Part::End(result) => {
-                    self.order_for(begin)?;
+                    self.assignment_for(begin)?;
                     return upload.finish(Some(result.sha256())).await.map(drop).map_err(failed);
                 }
-                _ => return Err(Refusal::invalid("the relay is too long, or out of order")),
+                _ => return Err(ApiError::invalid("the relay is too long, or out of order")),
             }
         }
     }
 
-    /// An agent stores only what its present order has it deliver.
-    fn order_for(&self, begin: &Begin) -> Result<Order, Refusal> {
-        let is_due = |order: &Order| {
-            order.round == begin.round
-                && matches!(order.stage, Stage::Record(recording) if !recording.hold)
-                && order.targets.iter().any(|target| target.name == begin.target)
+    /// An agent stores only what its present assignment has it deliver.
+    fn assignment_for(&self, begin: &Begin) -> Result<Assignment, ApiError> {
+        let is_due = |assignment: &Assignment| {
+            assignment.round == begin.round
+                && matches!(assignment.stage, Stage::Record(recording) if !recording.hold)
+                && assignment.targets.iter().any(|target| target.name == begin.target)
         };
-        self.engine.registry.order(&begin.agent, &begin.capture).filter(is_due).ok_or_else(|| {
+        self.engine.registry.assignment(&begin.agent, &begin.capture).filter(is_due).ok_or_else(|| {
             let Begin { agent, capture, target, .. } = begin;
-            Refusal::new(
-                RefusalKind::Forbidden,
+            ApiError::new(
+                ErrorCode::Forbidden,
                 format!("capture {capture} expects no trace of {target} from agent {agent}"),
             )
         })
@@ -149,8 +149,8 @@ impl Service {
         begin: &Begin,
         mut parts: Streaming<RelayPart>,
         replier: &Replier,
-    ) -> Result<(), Refusal> {
-        let gone = || Refusal::new(RefusalKind::NotFound, "nobody is waiting for this trace");
+    ) -> Result<(), ApiError> {
+        let gone = || ApiError::new(ErrorCode::NotFound, "nobody is waiting for this trace");
         let caller = self.downloads.redeem(ticket, &begin.agent).ok_or_else(gone)?;
         let _ = replier.send(Ok(RelayReply::default())).await;
         loop {
@@ -172,7 +172,7 @@ async fn show_progress<Never>(replier: &Replier) -> Never {
     }
 }
 
-async fn next(parts: &mut Streaming<RelayPart>) -> Result<Part, Refusal> {
+async fn next(parts: &mut Streaming<RelayPart>) -> Result<Part, ApiError> {
     let part = timeout(STALL_TIMEOUT, parts.message()).await.ok().and_then(|message| message.ok()??.part);
-    part.ok_or_else(|| Refusal::unavailable("the relay stalled or broke off"))
+    part.ok_or_else(|| ApiError::unavailable("the relay stalled or broke off"))
 }

@@ -4,7 +4,7 @@
 //! fills the other slot in bounded chunks, and its last write switches over.
 
 use serde::{Deserialize, Serialize};
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::capture::{Record, Target};
 
 use super::{Change, Store, decode, encode, put};
@@ -14,15 +14,17 @@ const CHUNK_BYTES: usize = 512 << 10;
 
 /// Where a capture's targets are.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Shelf {
+pub struct Chunks {
     slot: u8,
-    chunks: usize,
+    #[serde(rename = "chunks")]
+    count: usize,
 }
 
 #[derive(Serialize, Deserialize)]
 struct Head<R> {
     record: R,
-    shelf: Shelf,
+    #[serde(rename = "shelf")]
+    chunks: Chunks,
 }
 
 fn slot_prefix(id: &str, slot: u8) -> String {
@@ -34,48 +36,48 @@ pub async fn save(
     store: &dyn Store,
     record: &Record,
     targets: &[Target],
-    current: Shelf,
-) -> Result<Shelf, Refusal> {
+    current: Chunks,
+) -> Result<Chunks, ApiError> {
     let id = &record.request.id;
     let encoded = encode(&targets)?;
-    let shelf = Shelf { slot: current.slot ^ 1, chunks: encoded.len().div_ceil(CHUNK_BYTES) };
+    let chunks = Chunks { slot: current.slot ^ 1, count: encoded.len().div_ceil(CHUNK_BYTES) };
     let mut pending = Vec::new();
-    for (place, chunk) in encoded.chunks(CHUNK_BYTES).enumerate() {
+    for (index, chunk) in encoded.chunks(CHUNK_BYTES).enumerate() {
         if !pending.is_empty() {
             store.commit(std::mem::take(&mut pending)).await?;
         }
-        pending.push(Change::Put(format!("{}{place}", slot_prefix(id, shelf.slot)), chunk.into()));
+        pending.push(Change::Put(format!("{}{index}", slot_prefix(id, chunks.slot)), chunk.into()));
     }
-    pending.push(put(format!("{HEADS}{id}"), &Head { record, shelf })?);
+    pending.push(put(format!("{HEADS}{id}"), &Head { record, chunks })?);
     pending.push(Change::DeletePrefix(slot_prefix(id, current.slot)));
-    store.commit(pending).await.map(|()| shelf)
+    store.commit(pending).await.map(|()| chunks)
 }
 
-pub async fn load_all(store: &dyn Store) -> Result<Vec<(Record, Shelf)>, Refusal> {
+pub async fn load_all(store: &dyn Store) -> Result<Vec<(Record, Chunks)>, ApiError> {
     let heads = store.list(HEADS).await?;
     heads
         .iter()
-        .map(|(key, bytes)| decode(key, bytes).map(|Head { record, shelf }| (record, shelf)))
+        .map(|(key, bytes)| decode(key, bytes).map(|Head { record, chunks }| (record, chunks)))
         .collect()
 }
 
-pub async fn load_shelf(store: &dyn Store, id: &str) -> Result<Option<Shelf>, Refusal> {
+pub async fn load_chunks(store: &dyn Store, id: &str) -> Result<Option<Chunks>, ApiError> {
     let key = format!("{HEADS}{id}");
     let head = store.get(&key).await?.map(|head| decode::<Head<serde::de::IgnoredAny>>(&key, &head));
-    Ok(head.transpose()?.map(|head| head.shelf))
+    Ok(head.transpose()?.map(|head| head.chunks))
 }
 
-pub async fn load_targets(store: &dyn Store, id: &str) -> Result<Vec<Target>, Refusal> {
-    let Some(shelf) = load_shelf(store, id).await? else { return Ok(Vec::new()) };
-    let prefix = slot_prefix(id, shelf.slot);
+pub async fn load_targets(store: &dyn Store, id: &str) -> Result<Vec<Target>, ApiError> {
+    let Some(chunks) = load_chunks(store, id).await? else { return Ok(Vec::new()) };
+    let prefix = slot_prefix(id, chunks.slot);
     let mut encoded = Vec::new();
-    for place in 0..shelf.chunks {
-        encoded.extend(store.get(&format!("{prefix}{place}")).await?.unwrap_or_default());
+    for index in 0..chunks.count {
+        encoded.extend(store.get(&format!("{prefix}{index}")).await?.unwrap_or_default());
     }
     decode(&prefix, &encoded)
 }
 
-pub async fn remove(store: &dyn Store, id: &str) -> Result<(), Refusal> {
+pub async fn remove(store: &dyn Store, id: &str) -> Result<(), ApiError> {
     store
         .commit(vec![Change::Delete(format!("{HEADS}{id}")), Change::DeletePrefix(format!("targets/{id}/"))])
         .await

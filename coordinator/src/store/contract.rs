@@ -1,10 +1,10 @@
 //! One suite for both stores. etcd's half runs where `SLICEPROF_TEST_ETCD` names one, which scripts/test sees to.
 
-use sliceprof_core::capture::{Capture, Expected, Request, Target, Timing};
+use sliceprof_core::capture::{Capture, ExpectedTarget, Request, Target, Timing};
 use sliceprof_core::link::Status;
-use sliceprof_core::{RefInstant, RefusalKind, Spec};
+use sliceprof_core::{ErrorCode, RefInstant, Spec};
 
-use super::captures::{self, Shelf};
+use super::captures::{self, Chunks};
 use super::{Change, Embedded, Store, check_format};
 
 fn put(key: &str, value: &[u8]) -> Change {
@@ -39,7 +39,7 @@ async fn keys_are_put_listed_in_order_and_deleted(store: &dyn Store) {
 async fn a_commit_over_the_limits_changes_nothing(store: &dyn Store) {
     let too_many = (0..129).map(|n| put(&format!("b/{n}"), b"")).collect();
     for changes in [too_many, vec![put("b/small", b""), put("b/large", &vec![0; 3 << 19])]] {
-        assert_eq!(store.commit(changes).await.unwrap_err().kind, RefusalKind::Limit);
+        assert_eq!(store.commit(changes).await.unwrap_err().kind, ErrorCode::Limit);
     }
     assert_eq!(keys(store, "b/").await, [""; 0]);
     store.commit(vec![put("b/largest", &vec![0; super::MAX_COMMIT_BYTES - 9])]).await.unwrap();
@@ -49,17 +49,17 @@ async fn no_value_grows_with_the_number_of_targets(store: &dyn Store) {
     let request = Request::new("big".into(), Spec::new("train".parse().unwrap()), RefInstant(0));
     let record = Capture::new(request, Timing::default()).record().clone();
     let target = |rank| Target {
-        expected: Expected { rank, ..Expected::default() },
+        expected: ExpectedTarget { rank, ..ExpectedTarget::default() },
         readiness: None,
         status: Status::Preparing,
     };
     let targets: Vec<_> = (0..23_040).map(target).collect();
 
-    let shelf = captures::save(store, &record, &targets, Shelf::default()).await.unwrap();
+    let chunks = captures::save(store, &record, &targets, Chunks::default()).await.unwrap();
     assert_eq!(captures::load_targets(store, "big").await.unwrap(), targets);
     assert!(keys(store, "targets/").await.len() > 3);
 
-    captures::save(store, &record, &targets[..1], shelf).await.unwrap();
+    captures::save(store, &record, &targets[..1], chunks).await.unwrap();
     assert_eq!(captures::load_targets(store, "big").await.unwrap(), targets[..1]);
     assert_eq!(captures::load_all(store).await.unwrap()[0].0, record);
     assert_eq!(keys(store, "targets/").await.len(), 1);

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition};
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 
 use super::{Change, Store, check_limits};
 use crate::misconfigured;
@@ -18,7 +18,7 @@ const CACHE_BYTES: usize = 4 << 20;
 pub struct Embedded(Arc<Database>);
 
 impl Embedded {
-    pub async fn open(state_dir: &Path) -> Result<Self, Refusal> {
+    pub async fn open(state_dir: &Path) -> Result<Self, ApiError> {
         let file = state_dir.join("state.redb");
         let (dir, path) = (state_dir.to_owned(), file.clone());
         let open = move || -> Result<Database, DatabaseError> {
@@ -45,7 +45,7 @@ impl Embedded {
     }
 
     /// State that ends with the process, for direct mode.
-    pub fn in_memory() -> Result<Self, Refusal> {
+    pub fn in_memory() -> Result<Self, ApiError> {
         let database = Database::builder()
             .set_cache_size(CACHE_BYTES)
             .create_with_backend(redb::backends::InMemoryBackend::new());
@@ -55,7 +55,7 @@ impl Embedded {
     async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Database) -> Result<T, redb::Error> + Send + 'static,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, ApiError> {
         let database = self.0.clone();
         tokio::task::spawn_blocking(move || work(&database)).await.map_err(failed)?.map_err(failed)
     }
@@ -95,8 +95,8 @@ impl Drop for HeaderGuard<'_> {
     }
 }
 
-fn failed(cause: impl std::fmt::Display) -> Refusal {
-    Refusal::unavailable(format!("the coordinator's state file failed: {cause}; check its disk"))
+fn failed(cause: impl std::fmt::Display) -> ApiError {
+    ApiError::unavailable(format!("the coordinator's state file failed: {cause}; check its disk"))
 }
 
 /// The keys that start with `prefix`.
@@ -115,17 +115,17 @@ fn read(database: &Database, keys: std::ops::Range<String>) -> Result<Vec<(Strin
 
 #[async_trait::async_trait]
 impl Store for Embedded {
-    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Refusal> {
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, ApiError> {
         let just_it = key.into()..format!("{key}\0");
         Ok(self.blocking(|database| read(database, just_it)).await?.pop().map(|(_, value)| value))
     }
 
-    async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, Refusal> {
+    async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, ApiError> {
         let keys = under(prefix);
         self.blocking(|database| read(database, keys)).await
     }
 
-    async fn commit(&self, changes: Vec<Change>) -> Result<(), Refusal> {
+    async fn commit(&self, changes: Vec<Change>) -> Result<(), ApiError> {
         check_limits(&changes)?;
         self.blocking(|database| {
             let transaction = database.begin_write()?;

@@ -10,7 +10,7 @@ use etcd_client::{
     Certificate, Client, Compare, CompareOp, ConnectOptions, DeleteOptions, GetOptions, Identity, LeaderKey,
     TlsOptions, Txn, TxnOp,
 };
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -20,7 +20,7 @@ use crate::{Etcd, misconfigured};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const PAGE: i64 = 100;
-const LARGEST_PAGE: usize = 256 << 20;
+const MAX_PAGE: usize = 256 << 20;
 
 /// One replica's lease. Dropping it lets the lease run out; [`Self::resign`] ends it at once.
 pub struct Candidate {
@@ -33,7 +33,7 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    pub async fn enter(settings: &Etcd) -> Result<Self, Refusal> {
+    pub async fn enter(settings: &Etcd) -> Result<Self, ApiError> {
         let mut client = call(Client::connect(&settings.endpoints, Some(options(settings)?))).await?;
         let asked = Instant::now();
         let granted =
@@ -51,7 +51,7 @@ impl Candidate {
     }
 
     /// Waits for as long as another replica leads.
-    pub async fn campaign(&self) -> Result<Fenced, Refusal> {
+    pub async fn campaign(&self) -> Result<Fenced, ApiError> {
         let mut client = self.client.clone();
         let won = client
             .campaign(self.election(), self.settings.advertise.as_str(), self.lease)
@@ -60,7 +60,7 @@ impl Candidate {
         let fence = won
             .leader()
             .cloned()
-            .ok_or_else(|| Refusal::unavailable("etcd named no winner of the election"))?;
+            .ok_or_else(|| ApiError::unavailable("etcd named no winner of the election"))?;
         Ok(Fenced {
             client,
             prefix: format!("{}/state/", self.settings.prefix),
@@ -124,13 +124,13 @@ impl Fenced {
 
 #[async_trait::async_trait]
 impl Store for Fenced {
-    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Refusal> {
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, ApiError> {
         let found = call(self.client.kv_client().get(self.key(key), None)).await?;
         Ok(found.kvs().first().map(|entry| entry.value().into()))
     }
 
-    async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, Refusal> {
-        let mut client = self.client.kv_client().max_decoding_message_size(LARGEST_PAGE);
+    async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, ApiError> {
+        let mut client = self.client.kv_client().max_decoding_message_size(MAX_PAGE);
         let (mut from, end) = (self.key(prefix), format!("{}{}", self.key(prefix), char::MAX));
         let mut entries = Vec::new();
         loop {
@@ -149,7 +149,7 @@ impl Store for Fenced {
         }
     }
 
-    async fn commit(&self, changes: Vec<Change>) -> Result<(), Refusal> {
+    async fn commit(&self, changes: Vec<Change>) -> Result<(), ApiError> {
         check_limits(&changes)?;
         let operation = |change| match change {
             Change::Put(key, value) => TxnOp::put(self.key(&key), value, None),
@@ -165,11 +165,11 @@ impl Store for Fenced {
             return Ok(());
         }
         self.deposed.cancel();
-        Err(Refusal::unavailable("this coordinator no longer leads"))
+        Err(ApiError::unavailable("this coordinator no longer leads"))
     }
 }
 
-fn options(settings: &Etcd) -> Result<ConnectOptions, Refusal> {
+fn options(settings: &Etcd) -> Result<ConnectOptions, ApiError> {
     let read = |file: &Path| {
         std::fs::read_to_string(file)
             .map_err(|cause| misconfigured(format!("cannot read {}: {cause}", file.display())))
@@ -196,14 +196,14 @@ fn options(settings: &Etcd) -> Result<ConnectOptions, Refusal> {
     Ok(options)
 }
 
-async fn call<T>(request: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T, Refusal> {
+async fn call<T>(request: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T, ApiError> {
     timeout(CALL_TIMEOUT, request)
         .await
-        .map_err(|_| Refusal::unavailable("etcd does not answer"))?
+        .map_err(|_| ApiError::unavailable("etcd does not answer"))?
         .map_err(failed)
 }
 
-fn failed(error: etcd_client::Error) -> Refusal {
+fn failed(error: etcd_client::Error) -> ApiError {
     let text = match &error {
         etcd_client::Error::GRpcStatus(status) => {
             let root =
@@ -220,5 +220,5 @@ fn failed(error: etcd_client::Error) -> Refusal {
     if is_refusal.iter().any(|sign| text.to_ascii_lowercase().contains(sign)) {
         return misconfigured(format!("etcd refused us: {text}; check the --etcd-* credentials"));
     }
-    Refusal::unavailable(format!("etcd failed: {text}"))
+    ApiError::unavailable(format!("etcd failed: {text}"))
 }

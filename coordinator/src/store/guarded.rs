@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
@@ -16,7 +16,7 @@ const COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Guarded {
     store: Arc<dyn Store>,
-    failure: SetOnce<Refusal>,
+    failure: SetOnce<ApiError>,
 }
 
 impl Guarded {
@@ -24,7 +24,7 @@ impl Guarded {
         Arc::new(Self { store, failure: SetOnce::new() })
     }
 
-    pub async fn failed(&self) -> Refusal {
+    pub async fn failed(&self) -> ApiError {
         self.failure.wait().await.clone()
     }
 
@@ -35,23 +35,23 @@ impl Guarded {
 
 #[async_trait::async_trait]
 impl Store for Guarded {
-    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Refusal> {
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, ApiError> {
         self.store.get(key).await
     }
 
-    async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, Refusal> {
+    async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, ApiError> {
         self.store.list(prefix).await
     }
 
-    async fn commit(&self, changes: Vec<Change>) -> Result<(), Refusal> {
+    async fn commit(&self, changes: Vec<Change>) -> Result<(), ApiError> {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
         let silent =
-            |_| Err(Refusal::unavailable("the coordinator's state store does not answer; check its disk"));
+            |_| Err(ApiError::unavailable("the coordinator's state store does not answer; check its disk"));
         let result = timeout(COMMIT_TIMEOUT, self.store.commit(changes)).await.unwrap_or_else(silent);
         // One that is over the limits is refused before it is sent.
-        if let Some(failure) = result.as_ref().err().filter(|failure| failure.kind != RefusalKind::Limit) {
+        if let Some(failure) = result.as_ref().err().filter(|failure| failure.kind != ErrorCode::Limit) {
             let _ = self.failure.set(failure.clone());
         }
         result

@@ -10,7 +10,7 @@ mod guarded;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 
 pub use self::embedded::Embedded;
 pub use self::guarded::Guarded;
@@ -31,14 +31,14 @@ pub enum Change {
 
 #[async_trait::async_trait]
 pub trait Store: Send + Sync {
-    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Refusal>;
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, ApiError>;
     /// In key order.
-    async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, Refusal>;
+    async fn list(&self, prefix: &str) -> Result<Vec<(String, Vec<u8>)>, ApiError>;
     /// All of them durably, or none. No two may touch the same key. After an error it is not known which.
-    async fn commit(&self, changes: Vec<Change>) -> Result<(), Refusal>;
+    async fn commit(&self, changes: Vec<Change>) -> Result<(), ApiError>;
 }
 
-fn check_limits(changes: &[Change]) -> Result<(), Refusal> {
+fn check_limits(changes: &[Change]) -> Result<(), ApiError> {
     let size = |change: &Change| match change {
         Change::Put(key, value) => key.len() + value.len(),
         Change::Delete(key) | Change::DeletePrefix(key) => key.len(),
@@ -51,11 +51,11 @@ fn check_limits(changes: &[Change]) -> Result<(), Refusal> {
         "{} changes of {bytes} bytes pass the state store's limit of {MAX_CHANGES} and 1.5 MiB",
         changes.len()
     );
-    Err(Refusal::new(RefusalKind::Limit, message))
+    Err(ApiError::new(ErrorCode::Limit, message))
 }
 
 /// Refuses a store that a newer release has marked. Marks any other with our format, which proves that it can save.
-pub async fn check_format(store: &dyn Store) -> Result<(), Refusal> {
+pub async fn check_format(store: &dyn Store) -> Result<(), ApiError> {
     let marked = store.get(FORMAT_KEY).await?.map(|marked| decode(FORMAT_KEY, &marked)).transpose()?;
     match marked.unwrap_or(FORMAT) {
         FORMAT => store.commit(vec![put(FORMAT_KEY.into(), &FORMAT)?]).await,
@@ -65,15 +65,15 @@ pub async fn check_format(store: &dyn Store) -> Result<(), Refusal> {
     }
 }
 
-pub fn encode(value: &impl Serialize) -> Result<Vec<u8>, Refusal> {
+pub fn encode(value: &impl Serialize) -> Result<Vec<u8>, ApiError> {
     serde_json::to_vec(value).map_err(|cause| misconfigured(format!("cannot encode state: {cause}")))
 }
 
-pub fn put(key: String, value: &impl Serialize) -> Result<Change, Refusal> {
+pub fn put(key: String, value: &impl Serialize) -> Result<Change, ApiError> {
     Ok(Change::Put(key, encode(value)?))
 }
 
-pub fn decode<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T, Refusal> {
+pub fn decode<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T, ApiError> {
     serde_json::from_slice(bytes).map_err(|cause| {
         misconfigured(format!(
             "the state is damaged at {key}: {cause}; restore it, or start with empty state"

@@ -25,7 +25,7 @@ impl Capture {
         };
         let phase_end = match self.record.phase {
             Phase::Recording => recording.window.end(),
-            _ if self.roster.tally().recording() > 0 => self.export_limit(&recording),
+            _ if self.targets.tally().recording() > 0 => self.export_limit(&recording),
             _ => recording.delivery_deadline,
         };
         let given_up = self.first_to_be_lost(&recording).map(|(at, _)| at);
@@ -35,7 +35,7 @@ impl Capture {
 
     /// By then every agent that is alive has had its chance to report.
     fn all_heard(&self) -> RefInstant {
-        self.listening_since + RECONNECT + RECONNECT_PER_TARGET * self.roster.tally().expected
+        self.listening_since + RECONNECT + RECONNECT_PER_TARGET * self.targets.tally().expected
     }
 
     fn phase_deadline(&self) -> Option<RefInstant> {
@@ -60,24 +60,24 @@ impl Capture {
     }
 
     fn first_to_be_lost(&self, recording: &Recording) -> Option<(RefInstant, &str)> {
-        let (since, agent) = self.roster.longest_away()?;
+        let (since, agent) = self.targets.longest_away()?;
         let counted_from = recording.window.end().max(*since).max(self.listening_since);
         Some(((counted_from + self.timing.agent_grace).max(self.all_heard()), agent))
     }
 
     pub(super) fn expire(&mut self, now: RefInstant) -> Vec<Action> {
-        let unsettled = self.roster.tally().unsettled();
+        let unsettled = self.targets.tally().unsettled();
         let overdue = self.phase_deadline().is_some_and(|deadline| now >= deadline);
         if now >= self.all_heard() {
             self.unheard.clear();
         }
         match (self.record.phase, self.recording()) {
             (Phase::Preparing, _) if overdue => self.give_up_preparing(),
-            (Phase::Cancelling, _) if overdue => self.roster.settle_all(|_| Some(TargetResult::cancelled())),
+            (Phase::Cancelling, _) if overdue => self.targets.settle_all(|_| Some(TargetResult::cancelled())),
             (_, Some(recording)) => self.expire_recording(now, &recording),
             _ => {}
         }
-        if self.roster.tally().unsettled() < unsettled {
+        if self.targets.tally().unsettled() < unsettled {
             SAVE_AND_ANNOUNCE.into()
         } else if self.save_at.is_some_and(|at| now >= at) {
             vec![Action::Save]
@@ -87,8 +87,8 @@ impl Capture {
     }
 
     fn give_up_preparing(&mut self) {
-        let agents = self.roster.clone();
-        self.roster.settle_all(|target| {
+        let agents = self.targets.clone();
+        self.targets.settle_all(|target| {
             let agent = &target.expected.agent;
             (target.status == Status::Preparing).then(|| match agents.is_away(agent) {
                 true => {
@@ -114,22 +114,22 @@ impl Capture {
             let agent = agent.to_owned();
             let message =
                 format!("agent {agent} went away after the window was set; once it is back, {recover}");
-            self.roster.settle_agent(&agent, |target| {
+            self.targets.settle_agent(&agent, |target| {
                 unspooled(target).then(|| TargetResult::failure(Outcome::Lost, &message))
             });
-            self.roster.stop_waiting_for(&agent);
+            self.targets.stop_waiting_for(&agent);
         }
-        if now >= self.export_limit(recording) && self.roster.tally().recording() > 0 {
+        if now >= self.export_limit(recording) && self.targets.tally().recording() > 0 {
             let waited = human(recording.export_deadline.since(recording.window.end()));
             let message = format!(
                 "no trace came within {waited} of the window's end; raise --export-timeout. If one comes later, {recover}"
             );
-            self.roster.settle_all(|target| {
+            self.targets.settle_all(|target| {
                 unspooled(target).then(|| TargetResult::failure(Outcome::TimedOut, &message))
             });
         }
         if now >= recording.delivery_deadline {
-            self.roster.settle_all(|target| {
+            self.targets.settle_all(|target| {
                 let cause = match &target.status {
                     Status::Spooled { problem: Some(problem), .. } => problem,
                     _ => "its agent did not finish storing it",
@@ -142,7 +142,7 @@ impl Capture {
 
     /// Starts the delivery timeout once the last export has ended, so that a slow export does not use it up.
     pub(super) fn fix_delivery_deadline(&mut self, now: RefInstant) {
-        if self.recording().is_some() && self.roster.tally().recording() == 0 {
+        if self.recording().is_some() && self.targets.tally().recording() == 0 {
             self.record.deadline.get_or_insert(now + self.timing.delivery_timeout);
         }
     }

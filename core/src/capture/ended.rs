@@ -1,7 +1,8 @@
 //! What can still happen to a capture that has ended: traces turn up in the logdir, or in spools.
 
-use super::roster::Roster;
-use super::{Capture, Expected, Failure, Phase, Record, Request, Target, Timing};
+use super::targets::TargetSet;
+use super::{Capture, CaptureError, ExpectedTarget, Phase, Record, Request, Target, Timing};
+use crate::artifact::Artifacts;
 use crate::link::{Origin, Status};
 use crate::spec::{JobRef, Length};
 use crate::steps::{self, Runs};
@@ -15,18 +16,10 @@ pub struct LateTrace {
     pub sha256: String,
 }
 
-impl Outcome {
-    /// The trace may be whole in its agent's spool, where `fetch` looks for it.
-    pub fn may_be_spooled(self) -> bool {
-        matches!(self, Self::Undelivered | Self::Lost | Self::TimedOut)
-    }
-}
-
 impl Target {
     /// It was given up on, and its agent may have stored the trace without our hearing of it.
     pub fn may_be_stored(&self) -> bool {
-        let outcome = self.status.result().map(|result| result.outcome);
-        outcome.is_some_and(|outcome| outcome.may_be_spooled() || outcome == Outcome::Cancelled)
+        self.status.outcome().is_some_and(Outcome::may_be_stored)
     }
 }
 
@@ -52,23 +45,21 @@ impl Record {
 impl Capture {
     pub(super) fn list_late_traces(&mut self, traces: Vec<LateTrace>) {
         for LateTrace { target, bytes, sha256 } in traces {
-            let Some(place) = self.roster.place_of(&target) else { continue };
-            let known = &self.targets()[place];
+            let Some(index) = self.targets.index_of(&target) else { continue };
+            let known = &self.targets()[index];
             if !known.may_be_stored() {
                 continue;
             }
             let result = TargetResult {
                 outcome: Outcome::Captured,
-                file: Some(format!("{target}{}", self.record.request.spec.backend.file_suffix())),
-                bytes: Some(bytes),
-                sha256: Some(sha256),
+                artifacts: Artifacts::of_target(&target, self.record.request.spec.backend.format()).stored(bytes, sha256),
                 warnings: vec![
                     "its agent stored it but could not report it, so its start and its warnings are not known".into(),
                 ],
                 ..TargetResult::default()
             };
             let evidence = known.status.evidence().cloned().unwrap_or_default();
-            self.roster.set(place, Status::Settled { result: Box::new(result), evidence });
+            self.targets.set(index, Status::Settled { result: Box::new(result), evidence });
         }
     }
 
@@ -84,7 +75,7 @@ impl Capture {
         }
         let cancelled = |target: &Target| target.result().outcome == Outcome::Cancelled;
         let is_cancelled = verdict.state == State::Cancelled || self.targets().iter().any(cancelled);
-        self.give_verdict(verdict.finished, is_cancelled.then(Failure::cancelled), common_steps);
+        self.set_conclusion(verdict.finished, is_cancelled.then(CaptureError::cancelled), common_steps);
     }
 
     /// The steps that every trace holds by its agent's own count, for when the summaries are not all there.
@@ -120,7 +111,11 @@ impl Capture {
             ..Record::new(request)
         };
         let unknown = |index| Target {
-            expected: Expected { name: format!("unknown-{index}"), rank: index, ..Expected::default() },
+            expected: ExpectedTarget {
+                name: format!("unknown-{index}"),
+                rank: index,
+                ..ExpectedTarget::default()
+            },
             readiness: None,
             status: Status::settled(TargetResult::failure(Outcome::Lost, "no agent has offered its trace")),
         };
@@ -129,7 +124,7 @@ impl Capture {
             record.request.id
         );
         let mut capture = Self::restore(record, (0..origin.size).map(unknown).collect(), Timing::default());
-        capture.give_verdict(now, Some(Failure::new(Reason::NothingCaptured, message)), Runs::new());
+        capture.set_conclusion(now, Some(CaptureError::new(Reason::NothingCaptured, message)), Runs::new());
         capture
     }
 
@@ -147,12 +142,12 @@ impl Capture {
                 targets.get_mut(origin.index as usize).filter(|target| target.expected.agent.is_empty());
             let Some(target) = vacant.filter(|_| names.insert(name.into())) else { continue };
             let (name, agent, Origin { rank, slice, .. }) = (name.into(), agent.into(), origin.clone());
-            target.expected = Expected { name, rank, slice, agent, ..Expected::default() };
+            target.expected = ExpectedTarget { name, rank, slice, agent, ..ExpectedTarget::default() };
             target.status =
                 Status::settled(TargetResult::failure(Outcome::Undelivered, "it is in its agent's spool"));
             is_changed = true;
         }
-        self.roster = Roster::new(targets);
+        self.targets = TargetSet::new(targets);
         is_changed
     }
 }

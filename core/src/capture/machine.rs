@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use super::{Action, Capture, Event, Failure, Phase};
-use crate::link::{Report, Status};
+use super::{Action, Capture, CaptureError, Event, Phase};
+use crate::link::{Status, StatusReport};
 use crate::steps::Assessment;
 use crate::{Outcome, Reason, RefInstant, State, TargetResult};
 
 /// Reports are saved together. Each save writes every target, so a larger job saves less often.
 const SAVE_DELAY: Duration = Duration::from_secs(1);
 const SAVE_DELAY_PER_TARGET: Duration = Duration::from_millis(2);
-/// How long agents get to confirm a cancel. One that does not will find its order gone.
+/// How long agents get to confirm a cancel. One that does not will find its assignment gone.
 const CANCEL_WAIT: Duration = Duration::from_secs(3);
 
 pub(super) const SAVE_AND_ANNOUNCE: [Action; 2] = [Action::Save, Action::Announce];
@@ -18,13 +18,13 @@ pub(super) const SAVE_AND_ANNOUNCE: [Action; 2] = [Action::Save, Action::Announc
 impl Capture {
     /// Sets a new capture going, or carries on with one that was restored after a restart or failover.
     pub fn resume(&mut self, now: RefInstant) -> Vec<Action> {
-        self.roster.everyone_left(now);
+        self.targets.everyone_left(now);
         if self.record.phase > Phase::Preparing {
             self.listening_since = now;
         }
         if matches!(self.record.phase, Phase::Recording | Phase::Delivering) {
             self.unheard =
-                (0..self.targets().len()).filter(|place| self.targets()[*place].has_trace()).collect();
+                (0..self.targets().len()).filter(|index| self.targets()[*index].has_trace()).collect();
         }
         let actions = match self.record.phase {
             Phase::Pending => vec![Action::Resolve],
@@ -53,11 +53,11 @@ impl Capture {
                 vec![]
             }
             Event::AgentUp(agent) => {
-                self.roster.stop_waiting_for(&agent);
+                self.targets.stop_waiting_for(&agent);
                 vec![]
             }
             Event::AgentDown(agent) => {
-                self.roster.agent_left(&agent, now);
+                self.targets.agent_left(&agent, now);
                 vec![]
             }
             Event::Interrupted => {
@@ -92,7 +92,7 @@ impl Capture {
         mut assessment: Option<Assessment>,
     ) -> Vec<Action> {
         loop {
-            let tally = self.roster.tally();
+            let tally = self.targets.tally();
             self.record.tally = tally;
             actions.extend(match self.record.phase {
                 Phase::Preparing if tally.preparing == 0 => self.commit(now),
@@ -105,7 +105,7 @@ impl Capture {
                     }
                     Some(assessment) if tally.unsettled() > 0 => self.judge_steps(&assessment),
                     Some(assessment) if phase == Phase::Cancelling => {
-                        self.conclude(now, Some(Failure::cancelled()), assessment)
+                        self.conclude(now, Some(CaptureError::cancelled()), assessment)
                     }
                     Some(assessment) => self.judge_attempt(now, assessment),
                 },
@@ -122,7 +122,7 @@ impl Capture {
 
     /// Every target has settled, or the traces are all in the spools and held there.
     fn awaits_assessment(&self) -> bool {
-        let tally = self.roster.tally();
+        let tally = self.targets.tally();
         match self.record.phase {
             Phase::Recording | Phase::Delivering if !self.unheard.is_empty() => false,
             Phase::Recording | Phase::Delivering if self.record.hold => tally.recording() == 0,
@@ -131,15 +131,15 @@ impl Capture {
         }
     }
 
-    fn reported(&mut self, now: RefInstant, agent: &str, report: Report) {
-        let Some(place) =
-            self.roster.find(agent, &report.target).filter(|_| report.round == self.record.round)
+    fn reported(&mut self, now: RefInstant, agent: &str, report: StatusReport) {
+        let Some(index) =
+            self.targets.find(agent, &report.target).filter(|_| report.round == self.record.round)
         else {
             return;
         };
-        let known = &self.roster.targets()[place].status;
+        let known = &self.targets.targets()[index].status;
         if report.status.progress() >= known.progress() {
-            self.unheard.remove(&place);
+            self.unheard.remove(&index);
         }
         let outcome = |status: &Status| status.result().map(|result| result.outcome);
         let is_news = match outcome(known) {
@@ -153,12 +153,12 @@ impl Capture {
         let is_further = report.status.progress() > known.progress() || report.status.result().is_some();
         if is_further && report.status.evidence().is_some() && self.record.phase > Phase::Preparing {
             self.save_at
-                .get_or_insert(now + SAVE_DELAY + SAVE_DELAY_PER_TARGET * self.roster.tally().expected);
+                .get_or_insert(now + SAVE_DELAY + SAVE_DELAY_PER_TARGET * self.targets.tally().expected);
         }
         if let Status::Spooled { problem: Some(problem), .. } = &report.status {
             self.record.note = Some(format!("{} is waiting to be stored: {problem}", report.target));
         }
-        self.roster.set(place, report.status);
+        self.targets.set(index, report.status);
     }
 
     /// Moves the window's end to the first instant that every agent can still make.
@@ -177,13 +177,13 @@ impl Capture {
         self.record.phase = Phase::Cancelling;
         self.record.deadline = Some(now + CANCEL_WAIT);
         // Those set aside for a probe.
-        for place in 0..self.roster.targets().len() {
-            if self.roster.targets()[place]
+        for index in 0..self.targets.targets().len() {
+            if self.targets.targets()[index]
                 .status
                 .result()
                 .is_some_and(|result| result.outcome == Outcome::Ready)
             {
-                self.roster.set(place, Status::settled(TargetResult::cancelled()));
+                self.targets.set(index, Status::settled(TargetResult::cancelled()));
             }
         }
         SAVE_AND_ANNOUNCE.into()
@@ -194,7 +194,7 @@ impl Capture {
             verdict.state = State::Failed;
             let message =
                 format!("the traces are stored but their manifest is not yet: {cause}; `fetch` copies both");
-            verdict.failure = Some(Failure::new(Reason::LogdirUnwritable, message));
+            verdict.failure = Some(CaptureError::new(Reason::LogdirUnwritable, message));
         }
         self.record.phase = Phase::Done;
         vec![Action::Save]

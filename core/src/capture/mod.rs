@@ -3,29 +3,31 @@
 //! [`Capture::step`] takes what happened and returns what to do, in order. The caller owns all IO, and sends
 //! [`Event::Tick`] at [`Capture::next_deadline`].
 
+mod assignments;
 mod deadlines;
 mod ended;
 mod machine;
-mod orders;
 mod record;
-mod roster;
 mod rounds;
+mod targets;
 mod verdict;
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 pub use self::ended::LateTrace;
-pub use self::record::{Expected, Failure, Phase, Plan, Record, Request, Tally, Target, Verdict, View};
-use self::roster::Roster;
+pub use self::record::{
+    CaptureError, Conclusion, ExpectedTarget, Phase, Plan, Record, Request, Tally, Target, View,
+};
+use self::targets::TargetSet;
 use crate::RefInstant;
-use crate::link::Report;
+use crate::link::StatusReport;
 use crate::steps::Assessment;
 
 #[derive(Clone, Debug)]
 pub struct Capture {
     record: Record,
-    roster: Roster,
+    targets: TargetSet,
     timing: Timing,
     /// How long the last save took; a window must start later than the next one ends.
     save_time: Duration,
@@ -33,7 +35,7 @@ pub struct Capture {
     save_at: Option<RefInstant>,
     /// Since when the coordinator has been able to hear its agents. Deadlines allow for the time before.
     listening_since: RefInstant,
-    /// The places of targets whose summaries went with the last coordinator, and have not come again.
+    /// The indexes of targets whose summaries went with the last coordinator, and have not come again.
     unheard: HashSet<usize>,
 }
 
@@ -56,13 +58,13 @@ impl Default for Timing {
 #[derive(Clone, Debug)]
 pub enum Event {
     /// The targets are known and free, and the logdir can be written.
-    Resolved(Vec<Expected>),
+    Resolved(Vec<ExpectedTarget>),
     /// Resolving goes on; the text says what it waits for.
     Waiting(String),
-    Unresolvable(Failure),
+    Unresolvable(CaptureError),
     Reported {
         agent: String,
-        report: Report,
+        report: StatusReport,
     },
     AgentUp(String),
     AgentDown(String),
@@ -85,7 +87,7 @@ pub enum Action {
     Resolve,
     /// Make record and targets durable before any later action.
     Save,
-    /// Make [`Capture::orders`] the agents' desired state.
+    /// Make [`Capture::assignments`] the agents' desired state.
     Announce,
     /// Look in the logdir for targets that [may be stored](Target::may_be_stored), read the summaries of those that
     /// [have a trace](Target::has_trace), and answer with [`Event::Found`] and [`Event::Assessed`] before other news.
@@ -103,7 +105,7 @@ impl Capture {
     pub fn restore(record: Record, targets: Vec<Target>, timing: Timing) -> Self {
         Self {
             record,
-            roster: Roster::new(targets),
+            targets: TargetSet::new(targets),
             timing,
             save_time: Duration::ZERO,
             save_at: None,
@@ -117,6 +119,6 @@ impl Capture {
     }
 
     pub fn targets(&self) -> &[Target] {
-        self.roster.targets()
+        self.targets.targets()
     }
 }

@@ -60,7 +60,7 @@ pub struct Record {
     /// What the capture is waiting for, where that is not plain from the phase.
     pub note: Option<String>,
     pub tally: Tally,
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<Conclusion>,
     pub finding: Option<String>,
     /// The coordinator had lost the capture, and knows only what the agents' spools say of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -118,7 +118,7 @@ pub enum Plan {
 
 /// A target that the job should have.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Expected {
+pub struct ExpectedTarget {
     pub name: String,
     pub rank: u32,
     pub slice: Option<u32>,
@@ -132,7 +132,7 @@ pub struct Expected {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Target {
-    pub expected: Expected,
+    pub expected: ExpectedTarget,
     pub readiness: Option<Readiness>,
     pub status: Status,
 }
@@ -152,12 +152,12 @@ pub struct Tally {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Failure {
+pub struct CaptureError {
     pub reason: Reason,
     pub message: String,
 }
 
-impl Failure {
+impl CaptureError {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
         Self { reason, message: message.into() }
     }
@@ -168,9 +168,9 @@ impl Failure {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct Conclusion {
     pub state: State,
-    pub failure: Option<Failure>,
+    pub failure: Option<CaptureError>,
     pub finished: RefInstant,
     pub start_skew_us: Option<i64>,
     pub start_skew_uncertainty_us: Option<i64>,

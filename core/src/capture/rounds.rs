@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use super::machine::SAVE_AND_ANNOUNCE;
-use super::roster::Roster;
-use super::{Action, Capture, Expected, Failure, Phase, Plan, Target};
-use crate::link::{Evidence, Status};
+use super::targets::TargetSet;
+use super::{Action, Capture, CaptureError, ExpectedTarget, Phase, Plan, Target};
+use crate::link::{Status, TraceStats};
 use crate::spec::Length;
 use crate::steps::Assessment;
 use crate::time::human;
 use crate::{Outcome, Reason, RefInstant, TargetResult, Window, steps};
 
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(15);
-const LEAST_LEAD: Duration = Duration::from_millis(30);
-const MOST_LEAD: Duration = Duration::from_secs(10);
+const MIN_LEAD: Duration = Duration::from_millis(30);
+const MAX_LEAD: Duration = Duration::from_secs(10);
 const LEAD_PER_TARGET: Duration = Duration::from_micros(200);
 
 const FIRST_PROBE: Duration = Duration::from_millis(500);
@@ -38,21 +38,21 @@ impl Plan {
 
 impl Capture {
     /// Resolves the job again first: by now an address may have passed to somebody else's process.
-    /// The last round's orders stand until the next one's replace them, which tells agents to drop its traces.
+    /// The last round's assignments stand until the next one's replace them, which tells agents to drop its traces.
     pub(super) fn another_round(&mut self) -> Vec<Action> {
         (self.record.phase, self.record.window, self.record.deadline) = (Phase::Pending, None, None);
         vec![Action::Save, Action::Resolve]
     }
 
-    pub(super) fn begin_round(&mut self, now: RefInstant, targets: Vec<Expected>) -> Vec<Action> {
-        let target = |expected: Expected| {
+    pub(super) fn begin_round(&mut self, now: RefInstant, targets: Vec<ExpectedTarget>) -> Vec<Action> {
+        let target = |expected: ExpectedTarget| {
             let missing = expected
                 .missing
                 .clone()
                 .map(|why| Status::settled(TargetResult::failure(Outcome::Missing, why)));
             Target { expected, readiness: None, status: missing.unwrap_or_default() }
         };
-        self.roster = Roster::new(targets.into_iter().map(target).collect());
+        self.targets = TargetSet::new(targets.into_iter().map(target).collect());
         self.record.note.take_if(|_| self.record.round == 0);
         self.record.round += 1;
         self.record.phase = Phase::Preparing;
@@ -64,18 +64,18 @@ impl Capture {
     pub(super) fn lead(&self) -> Duration {
         let round_trips =
             self.targets().iter().filter_map(|target| Some(target.readiness.as_ref()?.round_trip));
-        let slowest = round_trips.max().unwrap_or_default().min(MOST_LEAD);
+        let slowest = round_trips.max().unwrap_or_default().min(MAX_LEAD);
         let lead =
-            LEAST_LEAD + slowest * 2 + self.save_time * 3 + LEAD_PER_TARGET * self.roster.tally().expected;
-        lead.min(MOST_LEAD)
+            MIN_LEAD + slowest * 2 + self.save_time * 3 + LEAD_PER_TARGET * self.targets.tally().expected;
+        lead.min(MAX_LEAD)
     }
 
     pub(super) fn commit(&mut self, now: RefInstant) -> Vec<Action> {
-        let tally = self.roster.tally();
+        let tally = self.targets.tally();
         let ready = || TargetResult { outcome: Outcome::Ready, ..TargetResult::default() };
         if self.record.request.dry_run {
             let warnings = |target: &Target| Vec::from_iter(target.freeze_risk().warning());
-            self.roster.settle_all(|target| Some(TargetResult { warnings: warnings(target), ..ready() }));
+            self.targets.settle_all(|target| Some(TargetResult { warnings: warnings(target), ..ready() }));
             return self.conclude(now, None, Assessment::default());
         }
         if tally.ready == 0 {
@@ -91,7 +91,8 @@ impl Capture {
                     self.targets().iter().filter(|target| matches!(target.status, Status::Ready(_)));
                 let next = all.nth((self.record.probes % tally.ready) as usize);
                 let probed = next.map(|target| target.expected.name.clone());
-                self.roster.settle_all(|target| (Some(&target.expected.name) != probed.as_ref()).then(ready));
+                self.targets
+                    .settle_all(|target| (Some(&target.expected.name) != probed.as_ref()).then(ready));
                 self.record.probes += 1;
                 self.record.phase = Phase::Probing;
                 self.record.window = Some(Window { start, duration });
@@ -122,7 +123,7 @@ impl Capture {
             let (period, limit) = (human(period), human(self.timing.max_window));
             let message =
                 format!("{count} steps of {period} pass the longest window of {limit}; ask for fewer");
-            return self.give_up(now, Failure::new(Reason::InvalidSpec, message));
+            return self.give_up(now, CaptureError::new(Reason::InvalidSpec, message));
         }
 
         // Only a window of two steps is sure to hold a whole one.
@@ -142,7 +143,7 @@ impl Capture {
         probe: Duration,
         longest: Duration,
         expects_long_steps: bool,
-    ) -> Result<(Duration, String), Failure> {
+    ) -> Result<(Duration, String), CaptureError> {
         let is_last = probe >= longest || self.record.probes >= MAX_PROBES;
         let longer = (probe * PROBE_GROWTH).min(longest);
         if let Some(evidence) = self.spooled().next() {
@@ -154,7 +155,7 @@ impl Capture {
                     "{seen}: no XLA program ran again and again, and no StepTraceAnnotation marks steps. The job \
                      may be hung or compiling. If its steps are longer, give --max-step-time; or give a duration"
                 );
-                return Err(Failure::new(Reason::NoStepMarkers, message));
+                return Err(CaptureError::new(Reason::NoStepMarkers, message));
             }
             return Ok((longer, format!("{seen}; trying a longer one")));
         }
@@ -164,13 +165,16 @@ impl Capture {
             Some((target, target.status.result().filter(|result| !result.outcome.is_good())?))
         });
         let Some((target, result)) = probed else {
-            return Err(Failure::new(Reason::NothingCaptured, "the probe for the step time gave no trace"));
+            return Err(CaptureError::new(
+                Reason::NothingCaptured,
+                "the probe for the step time gave no trace",
+            ));
         };
         let host = &target.expected.name;
         if result.outcome == Outcome::Empty {
             // With no host tracer and no device, any probe would be as empty. A second one rules out a short pause.
             if let Some(why) = target.freeze_risk().why_empty().filter(|_| is_last || probe > FIRST_PROBE) {
-                return Err(Failure::new(
+                return Err(CaptureError::new(
                     Reason::NothingCaptured,
                     format!("no step can be seen on {host}: {why}"),
                 ));
@@ -182,7 +186,7 @@ impl Capture {
                     "{seen}, so the job is hung, idle or compiling; for steps as long as that, give \
                      --max-step-time. Its outcome was empty: {cause}"
                 );
-                return Err(Failure::new(Reason::NothingCaptured, message));
+                return Err(CaptureError::new(Reason::NothingCaptured, message));
             }
             return Ok((longer, format!("{seen}; trying a longer one")));
         }
@@ -190,7 +194,7 @@ impl Capture {
         let seen = format!("the probe for the step time ended {} on {host}: {cause}", result.outcome);
         let grown = (probe.as_millis() / FIRST_PROBE.as_millis()).max(1).ilog(PROBE_GROWTH.into());
         if self.record.probes.saturating_sub(grown) >= MAX_FAILED_PROBES {
-            return Err(Failure::new(Reason::NothingCaptured, seen));
+            return Err(CaptureError::new(Reason::NothingCaptured, seen));
         }
         Ok((probe, format!("{seen}. Probing again")))
     }
@@ -251,25 +255,26 @@ impl Capture {
         !self.record.stopped && self.record.attempts < self.record.request.spec.max_attempts()
     }
 
-    pub(super) fn give_up(&mut self, now: RefInstant, failure: Failure) -> Vec<Action> {
+    pub(super) fn give_up(&mut self, now: RefInstant, failure: CaptureError) -> Vec<Action> {
         let not_recorded = Status::settled(TargetResult::failure(Outcome::Failed, failure.message.clone()));
-        for place in 0..self.targets().len() {
-            let outcome = self.targets()[place].status.result().map(|result| result.outcome);
+        for index in 0..self.targets().len() {
+            let outcome = self.targets()[index].status.result().map(|result| result.outcome);
             // After the probes, a spooled trace is a whole window's, which another round was to replace.
-            if outcome.is_none() && self.record.attempts > 0 && self.targets()[place].has_trace() {
+            if outcome.is_none() && self.record.attempts > 0 && self.targets()[index].has_trace() {
                 let id = &self.record.request.id;
                 let message =
                     format!("{}. `sliceprof fetch {id}` recovers an earlier window", failure.message);
-                self.roster.set(place, Status::settled(TargetResult::failure(Outcome::Undelivered, message)));
+                self.targets
+                    .set(index, Status::settled(TargetResult::failure(Outcome::Undelivered, message)));
             } else if outcome.is_none_or(Outcome::is_good) {
-                self.roster.set(place, not_recorded.clone());
+                self.targets.set(index, not_recorded.clone());
             }
         }
         self.record.window = None;
         self.conclude(now, Some(failure), Assessment::default())
     }
 
-    fn spooled(&self) -> impl Iterator<Item = &Evidence> {
+    fn spooled(&self) -> impl Iterator<Item = &TraceStats> {
         self.targets().iter().filter_map(|target| match &target.status {
             Status::Spooled { evidence, .. } => Some(evidence),
             _ => None,

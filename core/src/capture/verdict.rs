@@ -1,7 +1,7 @@
 //! From the targets' outcomes to the capture's, and to the manifest that says both.
 
-use super::{Action, Capture, Failure, Phase, Record, Target, Verdict, View};
-use crate::link::{Evidence, Status};
+use super::{Action, Capture, CaptureError, Conclusion, Phase, Record, Target, View};
+use crate::link::{Status, TraceStats};
 use crate::manifest::start_skew;
 use crate::spec::{FreezeRisk, Length};
 use crate::steps::{Assessment, Runs};
@@ -14,13 +14,13 @@ impl Capture {
     pub(super) fn conclude(
         &mut self,
         now: RefInstant,
-        failure: Option<Failure>,
+        failure: Option<CaptureError>,
         assessment: Assessment,
     ) -> Vec<Action> {
         self.warn_of_missing_device_planes();
         let Assessment { finding, common_steps, .. } = assessment;
         self.record.finding = Some(finding).filter(|finding| !finding.is_empty());
-        self.give_verdict(now, failure, common_steps);
+        self.set_conclusion(now, failure, common_steps);
         self.record.deadline = None;
         self.record.note = None;
         // Without a trace there is no session folder to put a manifest in.
@@ -32,8 +32,13 @@ impl Capture {
         vec![Action::Save, Action::Announce, Action::Publish]
     }
 
-    pub(super) fn give_verdict(&mut self, now: RefInstant, failure: Option<Failure>, common_steps: Runs) {
-        self.record.tally = self.roster.tally();
+    pub(super) fn set_conclusion(
+        &mut self,
+        now: RefInstant,
+        failure: Option<CaptureError>,
+        common_steps: Runs,
+    ) {
+        self.record.tally = self.targets.tally();
         let failure = failure.or_else(|| self.shortfall(steps::count(&common_steps)));
         let state = match failure.as_ref().map(|failure| failure.reason) {
             None => State::Succeeded,
@@ -44,7 +49,7 @@ impl Capture {
         let (start_skew_us, start_skew_uncertainty_us) =
             start_skew(self.captured().map(|(result, _)| result)).unzip();
         let warnings = self.warnings(steps::count(&common_steps));
-        self.record.verdict = Some(Verdict {
+        self.record.verdict = Some(Conclusion {
             state,
             failure,
             finished: now,
@@ -55,26 +60,26 @@ impl Capture {
         });
     }
 
-    fn captured(&self) -> impl Iterator<Item = (TargetResult, &Evidence)> {
+    fn captured(&self) -> impl Iterator<Item = (TargetResult, &TraceStats)> {
         let all =
             self.targets().iter().filter_map(|target| Some((target.result(), target.status.evidence()?)));
         all.filter(|(result, _)| result.outcome == Outcome::Captured)
     }
 
-    fn shortfall(&self, common_steps: u64) -> Option<Failure> {
+    fn shortfall(&self, common_steps: u64) -> Option<CaptureError> {
         let request = &self.record.request;
-        let tally = self.roster.tally();
+        let tally = self.targets.tally();
         let (good, expected) = (tally.captured as usize, tally.expected as usize);
         let count =
             format!("{good} of {expected} targets {}", if request.dry_run { "ready" } else { "captured" });
         match (request.spec.min_hosts.map(|least| least.of(expected)), request.spec.length) {
-            _ if good == 0 => Some(Failure::new(Reason::NothingCaptured, count)),
+            _ if good == 0 => Some(CaptureError::new(Reason::NothingCaptured, count)),
             (Some(least), _) if good < least => {
-                Some(Failure::new(Reason::TooFewHosts, format!("{count}, and at least {least} must be")))
+                Some(CaptureError::new(Reason::TooFewHosts, format!("{count}, and at least {least} must be")))
             }
-            (None, _) if good < expected => Some(Failure::new(Reason::Partial, count)),
+            (None, _) if good < expected => Some(CaptureError::new(Reason::Partial, count)),
             (_, Length::Steps { count, .. }) if common_steps < count.into() && !request.dry_run => {
-                Some(Failure::new(
+                Some(CaptureError::new(
                     Reason::TooFewSteps,
                     format!(
                         "the traces share {common_steps} whole steps, not {count}: the step time varied, \
@@ -107,8 +112,8 @@ impl Capture {
         if self.captured().all(|(_, evidence)| evidence.device_planes == 0) {
             return;
         }
-        for place in 0..self.targets().len() {
-            if let Status::Settled { mut result, evidence } = self.targets()[place].status.clone()
+        for index in 0..self.targets().len() {
+            if let Status::Settled { mut result, evidence } = self.targets()[index].status.clone()
                 && result.outcome == Outcome::Captured
                 && evidence.events > 0
                 && evidence.device_planes == 0
@@ -117,7 +122,7 @@ impl Capture {
                     "no device events, though other hosts have them; check that this process drives its accelerators"
                         .into(),
                 );
-                self.roster.set(place, Status::Settled { result, evidence });
+                self.targets.set(index, Status::Settled { result, evidence });
             }
         }
     }

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Length, Spec, Tracer};
-use crate::Refusal;
+use crate::ApiError;
+use crate::artifact::Format;
 
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString,
@@ -43,18 +44,18 @@ impl Backend {
         }
     }
 
-    /// What follows a target's name in its file's name.
-    pub fn file_suffix(self) -> &'static str {
+    /// What its profilers record. It names a target's file before the agent has said anything of it.
+    pub fn format(self) -> Format {
         match self {
-            Self::Xla | Self::Pathways => ".xplane.pb",
-            Self::Nsys => ".nsys-rep",
+            Self::Xla | Self::Pathways => Format::XSpace,
+            Self::Nsys => Format::NsysReport,
         }
     }
 
     /// Pathways writes its own files, and only to Cloud Storage.
-    pub fn check_logdir(self, logdir: &str) -> Result<(), Refusal> {
+    pub fn check_logdir(self, logdir: &str) -> Result<(), ApiError> {
         if self == Self::Pathways && !logdir.starts_with("gs://") {
-            return Err(Refusal::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "the pathways backend writes only to Cloud Storage, not to {logdir}; give a gs:// logdir"
             )));
         }
@@ -74,7 +75,7 @@ impl Backend {
         }
     }
 
-    pub(super) fn check(self, spec: &Spec) -> Result<(), Refusal> {
+    pub(super) fn check(self, spec: &Spec) -> Result<(), ApiError> {
         let can = self.abilities();
         let cannot = match spec.length {
             Length::Steps { .. } if !can.steps => "count steps; give a duration",
@@ -84,6 +85,6 @@ impl Backend {
             }
             _ => return Ok(()),
         };
-        Err(Refusal::invalid(format!("the {self} backend cannot {cannot}")))
+        Err(ApiError::invalid(format!("the {self} backend cannot {cannot}")))
     }
 }

@@ -5,8 +5,8 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use crate::Refusal;
-use crate::capture::Expected;
+use crate::ApiError;
+use crate::capture::ExpectedTarget;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum HostChoice {
@@ -22,7 +22,7 @@ pub enum HostChoice {
 
 impl HostChoice {
     /// Chooses among `targets`, which are sorted by rank.
-    pub fn apply(&self, mut targets: Vec<Expected>) -> Result<Vec<Expected>, Refusal> {
+    pub fn apply(&self, mut targets: Vec<ExpectedTarget>) -> Result<Vec<ExpectedTarget>, ApiError> {
         match self {
             Self::All => {}
             Self::First => targets.truncate(1),
@@ -38,7 +38,7 @@ impl HostChoice {
             Self::Ranks(ranges) => {
                 let last = targets.last().map_or(0, |target| target.rank);
                 if let Some(beyond) = ranges.iter().map(|range| *range.end()).find(|rank| *rank > last) {
-                    return Err(Refusal::invalid(format!(
+                    return Err(ApiError::invalid(format!(
                         "the job has no rank {beyond}; choose from 0 to {last}"
                     )));
                 }
@@ -52,9 +52,9 @@ impl HostChoice {
 }
 
 impl FromStr for HostChoice {
-    type Err = Refusal;
+    type Err = ApiError;
 
-    fn from_str(text: &str) -> Result<Self, Refusal> {
+    fn from_str(text: &str) -> Result<Self, ApiError> {
         let plain = text.trim().to_ascii_lowercase().replace('_', "-");
         let choice = match (plain.as_str(), plain.strip_prefix("sample:")) {
             ("all", _) => Some(Self::All),
@@ -64,7 +64,7 @@ impl FromStr for HostChoice {
             (list, None) => parse_ranks(list).map(Self::Ranks),
         };
         choice.ok_or_else(|| {
-            Refusal::invalid(format!(
+            ApiError::invalid(format!(
                 "{text:?} is not a choice of hosts; use all, first, first-per-slice, sample:N, or ranks such as 0,4-7"
             ))
         })
@@ -124,9 +124,9 @@ impl MinHosts {
 }
 
 impl FromStr for MinHosts {
-    type Err = Refusal;
+    type Err = ApiError;
 
-    fn from_str(text: &str) -> Result<Self, Refusal> {
+    fn from_str(text: &str) -> Result<Self, ApiError> {
         let parsed = match text.trim().strip_suffix('%') {
             Some(percent) => {
                 percent.trim().parse().ok().filter(|p| *p > 0.0 && *p <= 100.0).map(Self::Percent)
@@ -134,7 +134,7 @@ impl FromStr for MinHosts {
             None => text.trim().parse().ok().filter(|count| *count > 0).map(Self::Count),
         };
         parsed.ok_or_else(|| {
-            Refusal::invalid(format!(
+            ApiError::invalid(format!(
                 "{text:?} is not a least number of hosts; give a count from 1, or a share up to 100%"
             ))
         })

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Refusal, check_name};
+use crate::{ApiError, check_name};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum JobRef {
@@ -35,29 +35,29 @@ pub enum WorkloadKind {
 }
 
 impl FromStr for JobRef {
-    type Err = Refusal;
+    type Err = ApiError;
 
-    fn from_str(text: &str) -> Result<Self, Refusal> {
+    fn from_str(text: &str) -> Result<Self, ApiError> {
         match text.trim().splitn(3, '/').collect::<Vec<_>>()[..] {
-            [""] => Err(Refusal::invalid("no job is named; give NAME or NAMESPACE/KIND/NAME")),
+            [""] => Err(ApiError::invalid("no job is named; give NAME or NAMESPACE/KIND/NAME")),
             [name] => check_name("job name", name).map(|()| Self::Named(name.into())),
             [namespace, kind, name] => parse_workload(namespace, kind, name).map(Self::Workload),
-            _ => Err(Refusal::invalid(format!("job {text:?} is neither NAME nor NAMESPACE/KIND/NAME"))),
+            _ => Err(ApiError::invalid(format!("job {text:?} is neither NAME nor NAMESPACE/KIND/NAME"))),
         }
     }
 }
 
-fn parse_workload(namespace: &str, kind: &str, name: &str) -> Result<Workload, Refusal> {
+fn parse_workload(namespace: &str, kind: &str, name: &str) -> Result<Workload, ApiError> {
     check_name("namespace", namespace)?;
     let kind = kind.parse().map_err(|_| {
-        Refusal::invalid(format!(
+        ApiError::invalid(format!(
             "{kind:?} is not a kind of workload; use jobset, job, statefulset, leaderworkerset, raycluster or selector"
         ))
     })?;
     if kind != WorkloadKind::Selector {
         check_name("workload name", name)?;
     } else if name.trim().is_empty() || name.len() > 2048 || !name.chars().all(is_selector_char) {
-        return Err(Refusal::invalid(format!(
+        return Err(ApiError::invalid(format!(
             "{name:?} is not a label selector; write one such as app=train"
         )));
     }

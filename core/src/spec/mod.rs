@@ -16,7 +16,7 @@ pub use self::hosts::{HostChoice, MinHosts};
 pub use self::job::{JobRef, Workload, WorkloadKind};
 pub use self::tracer::{Setting, Tracer};
 use crate::time::human;
-use crate::{Refusal, RefusalKind};
+use crate::{ApiError, ErrorCode};
 
 pub const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 /// The safety net of an open-ended capture that names none.
@@ -67,15 +67,15 @@ impl Length {
         steps: Option<u32>,
         max_step_time: Option<Duration>,
         open_ended: bool,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ApiError> {
         match (steps, duration, open_ended) {
-            (Some(_), Some(_), _) => Err(Refusal::invalid("both a duration and steps are given; give one")),
+            (Some(_), Some(_), _) => Err(ApiError::invalid("both a duration and steps are given; give one")),
             (Some(_), _, true) => {
-                Err(Refusal::invalid("an open-ended capture takes no steps; give one of the two"))
+                Err(ApiError::invalid("an open-ended capture takes no steps; give one of the two"))
             }
             (Some(count), None, false) => Ok(Self::Steps { count, max_step_time }),
             _ if max_step_time.is_some() => {
-                Err(Refusal::invalid("a longest step time needs steps; give both"))
+                Err(ApiError::invalid("a longest step time needs steps; give both"))
             }
             (None, _, true) => Ok(Self::OpenEnded(duration.unwrap_or(DEFAULT_MAX_DURATION))),
             (None, _, false) => Ok(Self::Duration(duration.unwrap_or(DEFAULT_DURATION))),
@@ -106,7 +106,7 @@ impl Default for Limits {
 }
 
 impl Limits {
-    pub fn check_targets(&self, job: &JobRef, count: usize) -> Result<(), Refusal> {
+    pub fn check_targets(&self, job: &JobRef, count: usize) -> Result<(), ApiError> {
         if count <= self.max_targets {
             return Ok(());
         }
@@ -114,7 +114,7 @@ impl Limits {
             "{job} has {count} targets, over the limit of {}; choose fewer with --hosts, or raise --max-targets",
             self.max_targets
         );
-        Err(Refusal::new(RefusalKind::Limit, message))
+        Err(ApiError::new(ErrorCode::Limit, message))
     }
 }
 
@@ -152,7 +152,7 @@ impl Spec {
         self.export_timeout.unwrap_or(Duration::from_secs(300).saturating_add(window.saturating_mul(10)))
     }
 
-    pub fn validate(&self, limits: &Limits) -> Result<(), Refusal> {
+    pub fn validate(&self, limits: &Limits) -> Result<(), ApiError> {
         match self.length {
             Length::Duration(window) | Length::OpenEnded(window) => {
                 check_span("duration", window, limits.max_window)?
@@ -167,10 +167,10 @@ impl Spec {
         self.export_timeout.map_or(Ok(()), |timeout| check_span("export timeout", timeout, MAX_WAIT))?;
         self.wait_for_job.map_or(Ok(()), |wait| check_span("wait for the job", wait, MAX_WAIT))?;
         if self.ports.len() > MAX_PORTS || self.ports.contains(&0) {
-            return Err(Refusal::invalid(format!("give at most {MAX_PORTS} ports, each from 1 to 65535")));
+            return Err(ApiError::invalid(format!("give at most {MAX_PORTS} ports, each from 1 to 65535")));
         }
         if !self.ports.is_empty() && !matches!(self.job, JobRef::Workload(_)) {
-            return Err(Refusal::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "ports apply only to Kubernetes workloads, and {} has its addresses already; leave them out",
                 self.job
             )));
@@ -180,18 +180,18 @@ impl Spec {
     }
 }
 
-fn check_span(what: &str, span: Duration, most: Duration) -> Result<(), Refusal> {
+fn check_span(what: &str, span: Duration, most: Duration) -> Result<(), ApiError> {
     if (Duration::from_millis(1)..=most).contains(&span) {
         return Ok(());
     }
-    Err(Refusal::invalid(format!("the {what} is {}; give one from 1 ms to {}", human(span), human(most))))
+    Err(ApiError::invalid(format!("the {what} is {}; give one from 1 ms to {}", human(span), human(most))))
 }
 
-fn check_count(what: &str, count: u32, most: u32) -> Result<(), Refusal> {
+fn check_count(what: &str, count: u32, most: u32) -> Result<(), ApiError> {
     if (1..=most).contains(&count) {
         return Ok(());
     }
-    Err(Refusal::invalid(format!("{what} is {count}; give a number from 1 to {most}")))
+    Err(ApiError::invalid(format!("{what} is {count}; give a number from 1 to {most}")))
 }
 
 /// Stores a type as the text that users type for it.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Refusal;
+use crate::ApiError;
 
 const MAX_SETTINGS: usize = 64;
 const MAX_SETTING_BYTES: usize = 2048;
@@ -70,14 +70,14 @@ impl Tracer {
         self.dataset_ops.unwrap_or(true)
     }
 
-    pub(super) fn validate(&self) -> Result<(), Refusal> {
+    pub(super) fn validate(&self) -> Result<(), ApiError> {
         let levels = [
             ("host", self.host_level(), 3),
             ("device", self.device_level(), 3),
             ("Python", self.python_level(), 1),
         ];
         if let Some((tracer, level, most)) = levels.iter().find(|(_, level, most)| level > most) {
-            return Err(Refusal::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "the {tracer} tracer level is {level}; give one from 0 to {most}"
             )));
         }
@@ -86,7 +86,7 @@ impl Tracer {
             !key.is_empty() && key.len() + text <= MAX_SETTING_BYTES
         };
         if self.advanced.len() > MAX_SETTINGS || !self.advanced.iter().all(fits) {
-            return Err(Refusal::invalid(format!(
+            return Err(ApiError::invalid(format!(
                 "the advanced configuration takes at most {MAX_SETTINGS} settings, \
                  each with a key and under {MAX_SETTING_BYTES} bytes"
             )));
@@ -97,9 +97,9 @@ impl Tracer {
 
 impl Setting {
     /// Reads `KEY=VALUE`. `true`, `false` and whole numbers get their type; double quotes force text.
-    pub fn parse_pair(text: &str) -> Result<(String, Self), Refusal> {
+    pub fn parse_pair(text: &str) -> Result<(String, Self), ApiError> {
         let (key, value) = text.split_once('=').ok_or_else(|| {
-            Refusal::invalid(format!("{text:?} is not KEY=VALUE, as in tpu_trace_mode=TRACE_COMPUTE"))
+            ApiError::invalid(format!("{text:?} is not KEY=VALUE, as in tpu_trace_mode=TRACE_COMPUTE"))
         })?;
         let value = value.trim();
         let quoted = value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rhythm::Rhythm;
 
 use crate::time::human;
-use crate::{RefInstant, Refusal};
+use crate::{ApiError, RefInstant};
 
 /// How the `trigger` of every capture that this module asks for begins.
 pub const SLOW_STEPS: &str = "slow steps";
@@ -19,7 +19,7 @@ pub const BUDGET_PERIOD: Duration = Duration::from_secs(24 * 3600);
 
 const MEDIAN_OF: usize = 100;
 /// A median of fewer steps could be that of compilation and warm-up.
-const LEAST_HISTORY: usize = 10;
+const MIN_HISTORY: usize = 10;
 /// A step this many times the median shows that the median times a dispatch, not a step.
 const DISPATCH_RATIO: u32 = 50;
 /// JAX queues 32 programs before a dispatch blocks, so this many first steps may all be dispatches.
@@ -31,8 +31,8 @@ const MIN_DELAY: Duration = Duration::from_millis(1);
 const MAX_SUSTAIN: u32 = 1000;
 const MAX_BUDGET: u32 = 1000;
 const STEPS_IN_WINDOW: u32 = 5;
-const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
-const LONGEST_WINDOW: Duration = Duration::from_secs(300);
+const MIN_WINDOW: Duration = Duration::from_secs(1);
+const MAX_WINDOW: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rule {
@@ -47,7 +47,7 @@ pub struct Rule {
 }
 
 impl Rule {
-    pub fn checked(self) -> Result<Self, Refusal> {
+    pub fn checked(self) -> Result<Self, ApiError> {
         let Self { factor, sustain, budget, .. } = self;
         let problem = if !(factor.is_finite() && factor > 1.0) {
             format!("factor is {factor}; give one above 1")
@@ -58,7 +58,7 @@ impl Rule {
         } else {
             return Ok(self);
         };
-        Err(Refusal::invalid(format!("the slow-step {problem}")))
+        Err(ApiError::invalid(format!("the slow-step {problem}")))
     }
 
     fn is_slow(&self, time: Duration, usual: Duration) -> bool {
@@ -99,7 +99,7 @@ struct Restart {
     usual_steps: usize,
 }
 
-/// Evidence that the job is slow now.
+/// TraceStats that the job is slow now.
 struct Slow {
     why: String,
     step_time: Duration,
@@ -142,7 +142,7 @@ impl Detector {
         }
         (self.has_captured_this_slowdown, self.calm_steps, self.steps_since_capture) = (true, 0, Some(0));
         self.captures.push(now);
-        let few_steps = step_time.saturating_mul(STEPS_IN_WINDOW).clamp(SHORTEST_WINDOW, LONGEST_WINDOW);
+        let few_steps = step_time.saturating_mul(STEPS_IN_WINDOW).clamp(MIN_WINDOW, MAX_WINDOW);
         Some(Slowdown { why: format!("{SLOW_STEPS}: {why}"), window: rule.window.unwrap_or(few_steps) })
     }
 
@@ -169,7 +169,7 @@ impl Detector {
         }
         self.restart.take_if(|restart| {
             *(if is_slow { &mut restart.slow_steps } else { &mut restart.usual_steps }) += 1;
-            step > restart.from || restart.usual_steps >= LEAST_HISTORY || restart.slow_steps > MEDIAN_OF
+            step > restart.from || restart.usual_steps >= MIN_HISTORY || restart.slow_steps > MEDIAN_OF
         });
         is_slow && self.restart.is_some()
     }
@@ -230,6 +230,6 @@ impl Detector {
     fn median(&self) -> Option<Duration> {
         let mut times = Vec::from(self.history.clone());
         let middle = times.len() / 2;
-        (times.len() >= LEAST_HISTORY).then(|| *times.select_nth_unstable(middle).1)
+        (times.len() >= MIN_HISTORY).then(|| *times.select_nth_unstable(middle).1)
     }
 }

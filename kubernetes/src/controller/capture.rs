@@ -7,14 +7,14 @@ use jiff::Timestamp;
 use kube::api::DynamicObject;
 use kube::runtime::events::EventType;
 use sliceprof_core::capture::Phase;
-use sliceprof_core::{Outcome, Reason, Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode, Outcome, Reason};
 use tokio::time::{sleep, timeout};
 
 use super::{Census, Object, STATUS_PACE, reason_for};
 use crate::crd::ProfileCaptureSpec;
 use crate::crd::status::CaptureStatus;
 use sliceprof_coordinator::Leader;
-use sliceprof_coordinator::Submission;
+use sliceprof_coordinator::NewCapture;
 
 /// A kubelet needs a moment to report what ended a process.
 const KUBELET_LAG: Duration = Duration::from_secs(2);
@@ -24,7 +24,7 @@ pub fn is_at_rest(object: &DynamicObject) -> bool {
         && object.data["spec"]["ttlSecondsAfterFinished"].is_null()
 }
 
-pub async fn tend(service: &Leader, object: &mut Object) -> Result<(), Refusal> {
+pub async fn tend(service: &Leader, object: &mut Object) -> Result<(), ApiError> {
     let (spec, mut status) = (object.spec::<ProfileCaptureSpec>(), object.status::<CaptureStatus>()?);
     if status.completion_time.is_none() {
         status = match capture_id(service, object, &spec, &status).await {
@@ -56,14 +56,14 @@ pub async fn tend(service: &Leader, object: &mut Object) -> Result<(), Refusal> 
 }
 
 enum NotRun {
-    Yet(Refusal),
+    Yet(ApiError),
     Ever { reason: String, message: String },
 }
 
-impl From<Refusal> for NotRun {
-    fn from(refusal: Refusal) -> Self {
+impl From<ApiError> for NotRun {
+    fn from(refusal: ApiError) -> Self {
         match refusal.kind {
-            RefusalKind::Unavailable | RefusalKind::Limit => Self::Yet(refusal),
+            ErrorCode::Unavailable | ErrorCode::Limit => Self::Yet(refusal),
             _ => Self::Ever { reason: reason_for(&refusal), message: refusal.message },
         }
     }
@@ -73,7 +73,7 @@ impl From<Refusal> for NotRun {
 async fn capture_id(
     service: &Leader,
     object: &Object,
-    spec: &Result<ProfileCaptureSpec, Refusal>,
+    spec: &Result<ProfileCaptureSpec, ApiError>,
     status: &CaptureStatus,
 ) -> Result<String, NotRun> {
     if let Some(record) = service.engine.find(&object.caller(), &object.uid()) {
@@ -85,14 +85,14 @@ async fn capture_id(
         );
         return Err(NotRun::Ever { reason: "StateLost".into(), message });
     }
-    let ProfileCaptureSpec { request, stop, .. } = spec.as_ref().map_err(Refusal::clone)?;
+    let ProfileCaptureSpec { request, stop, .. } = spec.as_ref().map_err(ApiError::clone)?;
     if *stop == Some(true) {
         let message = "it was stopped before it started; create it without spec.stop".into();
         return Err(NotRun::Ever { reason: Reason::Cancelled.to_string(), message });
     }
     let spec = request.to_spec(object.namespace())?;
     let submission =
-        Submission { caller: object.caller(), request_id: Some(object.uid()), trigger: None, spec };
+        NewCapture { caller: object.caller(), request_id: Some(object.uid()), trigger: None, spec };
     Ok(service.engine.enqueue(submission).await?)
 }
 
@@ -102,10 +102,10 @@ async fn follow(
     object: &mut Object,
     id: &str,
     stop: bool,
-) -> Result<CaptureStatus, Refusal> {
+) -> Result<CaptureStatus, ApiError> {
     if stop {
         match service.engine.stop(id).await {
-            Err(refusal) if refusal.kind == RefusalKind::Precondition => {
+            Err(refusal) if refusal.kind == ErrorCode::Precondition => {
                 object.announce(EventType::Warning, "CannotStop", &refusal.message).await;
             }
             stopped => drop(stopped?),

@@ -18,7 +18,7 @@ use kube::ResourceExt;
 use kube::api::{ApiResource, DynamicObject};
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event, watcher};
-use sliceprof_core::{Reason, Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode, Reason};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -36,7 +36,7 @@ const STATUS_PACE: Duration = Duration::from_secs(2);
 struct Controller {
     resource: ApiResource,
     /// Does all that is left to do for an object. It may be dropped at any point, and run again.
-    tend: for<'a> fn(&'a Leader, &'a mut Object) -> BoxFuture<'a, Result<(), Refusal>>,
+    tend: for<'a> fn(&'a Leader, &'a mut Object) -> BoxFuture<'a, Result<(), ApiError>>,
     /// Whether there is nothing to tend, which spares a restart one request for each old object.
     is_at_rest: fn(&DynamicObject) -> bool,
     sweep: for<'a> fn(&'a Leader, &'a Census) -> BoxFuture<'a, ()>,
@@ -159,7 +159,7 @@ impl Controller {
                 match tended.await {
                     Ok(()) => return,
                     Err(refusal)
-                        if refusal.kind == RefusalKind::Conflict || refusal.message == last_complaint => {}
+                        if refusal.kind == ErrorCode::Conflict || refusal.message == last_complaint => {}
                     Err(refusal) => {
                         tracing::warn!(object = object.caller(), "{refusal}; trying again until it works");
                         last_complaint = refusal.message;
@@ -172,14 +172,14 @@ impl Controller {
 }
 
 /// The status reason for a request that the engine turns down.
-fn reason_for(refusal: &Refusal) -> String {
+fn reason_for(refusal: &ApiError) -> String {
     match refusal.kind {
-        RefusalKind::NotFound => Reason::JobNotFound.to_string(),
-        RefusalKind::Forbidden => Reason::LogdirForbidden.to_string(),
-        RefusalKind::Precondition => Reason::JobBusy.to_string(),
-        RefusalKind::Limit => "LimitReached".into(),
-        RefusalKind::Unavailable => "Unavailable".into(),
-        RefusalKind::Invalid | RefusalKind::Conflict | RefusalKind::Unauthenticated => {
+        ErrorCode::NotFound => Reason::JobNotFound.to_string(),
+        ErrorCode::Forbidden => Reason::LogdirForbidden.to_string(),
+        ErrorCode::Precondition => Reason::JobBusy.to_string(),
+        ErrorCode::Limit => "LimitReached".into(),
+        ErrorCode::Unavailable => "Unavailable".into(),
+        ErrorCode::Invalid | ErrorCode::Conflict | ErrorCode::Unauthenticated => {
             Reason::InvalidSpec.to_string()
         }
     }

@@ -10,14 +10,14 @@ use kube::{Resource, ResourceExt};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 use tokio::time::timeout;
 
 use crate::api::collection;
 use crate::{Cluster, clip};
 
 const EVENT_TIMEOUT: Duration = Duration::from_secs(5);
-const LONGEST_NOTE: usize = 1024;
+const MAX_NOTE: usize = 1024;
 
 pub struct Object {
     pub cluster: Arc<Cluster>,
@@ -44,9 +44,9 @@ impl Object {
         format!("{}/{}/{}", self.resource.plural, self.namespace(), self.latest.name_any())
     }
 
-    pub fn spec<T: DeserializeOwned>(&self) -> Result<T, Refusal> {
+    pub fn spec<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
         T::deserialize(&self.latest.data["spec"]).map_err(|cause| {
-            Refusal::invalid(format!(
+            ApiError::invalid(format!(
                 "the spec is not usable: {cause}; see `kubectl explain {}.spec`",
                 self.resource.plural
             ))
@@ -54,11 +54,11 @@ impl Object {
     }
 
     /// Never a default in place of one that cannot be read: that would pass for an object that has not run yet.
-    pub fn status<T: DeserializeOwned + Default>(&self) -> Result<T, Refusal> {
+    pub fn status<T: DeserializeOwned + Default>(&self) -> Result<T, ApiError> {
         let status = Option::<T>::deserialize(&self.latest.data["status"]);
         status
             .map(Option::unwrap_or_default)
-            .map_err(|cause| Refusal::invalid(format!("its status is not ours: {cause}")))
+            .map_err(|cause| ApiError::invalid(format!("its status is not ours: {cause}")))
     }
 
     fn collection(&self) -> Request {
@@ -66,16 +66,16 @@ impl Object {
     }
 
     /// Reads it afresh, since a watch may be behind.
-    pub async fn refresh(&mut self) -> Result<(), Refusal> {
+    pub async fn refresh(&mut self) -> Result<(), ApiError> {
         let found: Option<DynamicObject> =
             self.cluster.api.get(&self.collection(), &self.latest.name_any()).await?;
         let same = found.filter(|found| found.metadata.uid == self.latest.metadata.uid);
-        self.latest = same.ok_or_else(|| Refusal::new(RefusalKind::Conflict, "the object is gone"))?;
+        self.latest = same.ok_or_else(|| ApiError::new(ErrorCode::Conflict, "the object is gone"))?;
         Ok(())
     }
 
     /// Conditional on the resource version, so that it never lands on a later object of the same name.
-    pub async fn set_status(&mut self, status: &(impl Serialize + Sync)) -> Result<(), Refusal> {
+    pub async fn set_status(&mut self, status: &(impl Serialize + Sync)) -> Result<(), ApiError> {
         let status = without_nulls(json!(status));
         while self.latest.data["status"] != status {
             let mut wanted = json!(self.latest);
@@ -94,7 +94,7 @@ impl Object {
         Ok(())
     }
 
-    pub async fn delete(&self) -> Result<(), Refusal> {
+    pub async fn delete(&self) -> Result<(), ApiError> {
         let only_this = Preconditions { uid: Some(self.uid()), resource_version: None };
         let request = self
             .collection()
@@ -107,7 +107,7 @@ impl Object {
 
     /// Publishes an Event. One that is lost is not worth a retry: the status says the same.
     pub async fn announce(&self, type_: EventType, reason: &str, note: &str) {
-        let note = Some(clip(note, LONGEST_NOTE));
+        let note = Some(clip(note, MAX_NOTE));
         let event = Event { type_, reason: reason.into(), note, action: "Capture".into(), secondary: None };
         let recorder = Recorder::new(self.cluster.api.client.clone(), "sliceprof".into());
         if let Ok(Err(cause)) =

@@ -4,12 +4,12 @@ use kube::api::DynamicObject;
 use kube::runtime::events::EventType;
 use sliceprof_core::capture::Phase;
 use sliceprof_core::schedule::{self, Due, Schedule};
-use sliceprof_core::{Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode};
 use tokio::time::sleep;
 
 use super::{Census, Object, STATUS_PACE, reason_for};
 use crate::clip;
-use crate::crd::status::{LONGEST_LINE, LONGEST_MESSAGE, ending, is_too_large, phase_name, whole_second};
+use crate::crd::status::{MAX_LINE, MAX_MESSAGE, ending, is_too_large, phase_name, whole_second};
 use crate::crd::{ProfileScheduleSpec, Run, ScheduleStatus};
 use sliceprof_coordinator::Engine;
 use sliceprof_coordinator::Leader;
@@ -19,7 +19,7 @@ pub fn is_at_rest(object: &DynamicObject) -> bool {
     !object.data["status"]["conditions"].is_null()
 }
 
-pub async fn tend(service: &Leader, object: &mut Object) -> Result<(), Refusal> {
+pub async fn tend(service: &Leader, object: &mut Object) -> Result<(), ApiError> {
     let before: ScheduleStatus = object.status()?;
     if !before.conditions.is_empty() {
         return Ok(());
@@ -33,10 +33,10 @@ pub async fn tend(service: &Leader, object: &mut Object) -> Result<(), Refusal> 
         }
         // One that has run before has a job that will be back.
         Err(refusal)
-            if matches!(refusal.kind, RefusalKind::Unavailable | RefusalKind::Limit)
+            if matches!(refusal.kind, ErrorCode::Unavailable | ErrorCode::Limit)
                 || before.schedule_id.is_some() =>
         {
-            let (reason, message) = (Some(reason(&refusal)), Some(clip(&refusal.message, LONGEST_LINE)));
+            let (reason, message) = (Some(reason(&refusal)), Some(clip(&refusal.message, MAX_LINE)));
             object
                 .set_status(&ScheduleStatus { phase: Some("Pending".into()), reason, message, ..before })
                 .await?;
@@ -63,7 +63,7 @@ async fn schedule(
     service: &Leader,
     object: &Object,
     status: &ScheduleStatus,
-) -> Result<Option<Schedule>, Refusal> {
+) -> Result<Option<Schedule>, ApiError> {
     let wanted: ProfileScheduleSpec = object.spec()?;
     let (spec, suspended) = (wanted.to_spec(object.namespace())?, wanted.suspend.unwrap_or_default());
     let (schedules, caller) = (&service.schedules, object.caller());
@@ -74,8 +74,8 @@ async fn schedule(
     }
 }
 
-fn reason(refusal: &Refusal) -> String {
-    if refusal.kind == RefusalKind::Precondition { "NoStepReports".into() } else { reason_for(refusal) }
+fn reason(refusal: &ApiError) -> String {
+    if refusal.kind == ErrorCode::Precondition { "NoStepReports".into() } else { reason_for(refusal) }
 }
 
 async fn fail(
@@ -83,11 +83,11 @@ async fn fail(
     before: ScheduleStatus,
     reason: &str,
     message: &str,
-) -> Result<(), Refusal> {
+) -> Result<(), ApiError> {
     let status = ScheduleStatus {
         phase: Some("Failed".into()),
         reason: Some(reason.into()),
-        message: Some(clip(message, LONGEST_LINE)),
+        message: Some(clip(message, MAX_LINE)),
         conditions: ending(false, reason, message),
         next_time: None,
         next_step: None,
@@ -130,7 +130,7 @@ fn status(schedule: &Schedule, engine: &Engine) -> ScheduleStatus {
 }
 
 fn run(run: &schedule::Run, engine: &Engine) -> Run {
-    let line = |text: &str| clip(text, LONGEST_LINE);
+    let line = |text: &str| clip(text, MAX_LINE);
     let when = Run { time: Some(whole_second(run.at.timestamp())), step: run.step, ..Run::default() };
     let id = match &run.capture {
         Ok(id) => id,
@@ -141,7 +141,7 @@ fn run(run: &schedule::Run, engine: &Engine) -> Run {
     Run {
         phase: Some(phase_name(&view)),
         message: view.manifest.message.as_deref().map(line),
-        finding: view.manifest.finding.as_deref().map(|text| clip(text, LONGEST_MESSAGE)),
+        finding: view.manifest.finding.as_deref().map(|text| clip(text, MAX_MESSAGE)),
         path: view.path,
         ..started
     }

@@ -8,7 +8,7 @@ use kube::core::Selector;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use sliceprof_core::spec::{Backend, JobRef, Length, Setting, Tracer, WorkloadKind};
-use sliceprof_core::{Refusal, Spec};
+use sliceprof_core::{ApiError, Spec};
 
 use super::schema::{Span, duration, require, require_span};
 
@@ -146,7 +146,7 @@ pub fn rules(schema: &mut Schema) {
 
 impl CaptureRequest {
     /// The namespace is that of the object, so no request can reach another's pods.
-    pub fn to_spec(&self, namespace: &str) -> Result<Spec, Refusal> {
+    pub fn to_spec(&self, namespace: &str) -> Result<Spec, ApiError> {
         let TracerOptions {
             host_level,
             device_level,
@@ -190,9 +190,9 @@ impl CaptureRequest {
 }
 
 impl Target {
-    fn job(&self, namespace: &str) -> Result<JobRef, Refusal> {
+    fn job(&self, namespace: &str) -> Result<JobRef, ApiError> {
         let selector = self.selector.clone().map(Selector::try_from).transpose().map_err(|cause| {
-            Refusal::invalid(format!(
+            ApiError::invalid(format!(
                 "the selector is not usable: {cause}; see `kubectl explain` for its form"
             ))
         })?;
@@ -207,7 +207,7 @@ impl Target {
         let mut given = kinds.into_iter().filter_map(|(kind, name)| Some((kind, &name.as_ref()?.0)));
         match (given.next(), given.next()) {
             (Some((kind, name)), None) => format!("{namespace}/{kind}/{name}").parse(),
-            _ => Err(Refusal::invalid("the target must have exactly one field, as in {jobSet: llama}")),
+            _ => Err(ApiError::invalid("the target must have exactly one field, as in {jobSet: llama}")),
         }
     }
 }

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::CustomResource;
 use schemars::{JsonSchema, Schema};
 use serde::{Deserialize, Serialize};
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::schedule::{Every, ScheduleSpec};
 
 use super::request::{self, CaptureRequest};
@@ -66,7 +66,7 @@ fn rules(schema: &mut Schema) {
 }
 
 impl ProfileScheduleSpec {
-    pub fn to_spec(&self, namespace: &str) -> Result<ScheduleSpec, Refusal> {
+    pub fn to_spec(&self, namespace: &str) -> Result<ScheduleSpec, ApiError> {
         Ok(ScheduleSpec {
             capture: self.capture.to_spec(namespace)?,
             every: Every::from_fields(duration(&self.every)?, self.every_steps)?,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::time::parse_duration;
 
 /// The fields of a spec that may change after it is created.
@@ -19,7 +19,7 @@ const EDITABLE: [&str; 3] = ["stop", "suspend", "ttlSecondsAfterFinished"];
 ))]
 pub struct Span(String);
 
-pub fn duration(span: &Option<Span>) -> Result<Option<Duration>, Refusal> {
+pub fn duration(span: &Option<Span>) -> Result<Option<Duration>, ApiError> {
     span.as_ref().map(|Span(text)| parse_duration(text)).transpose()
 }
 

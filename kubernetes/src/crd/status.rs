@@ -13,11 +13,11 @@ use super::schema::conditions;
 use crate::clip;
 
 /// In bytes of JSON, with room under 16 KiB for the API server's own way of escaping.
-const LARGEST_STATUS: usize = 14 << 10;
-pub const LONGEST_MESSAGE: usize = 900;
-pub const LONGEST_LINE: usize = 400;
-const MOST_FAILURES: usize = 16;
-const MOST_WARNINGS: usize = 4;
+const MAX_STATUS: usize = 14 << 10;
+pub const MAX_MESSAGE: usize = 900;
+pub const MAX_LINE: usize = 400;
+const MAX_FAILURES: usize = 16;
+const MAX_WARNINGS: usize = 4;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -95,7 +95,7 @@ pub fn ending(is_complete: bool, reason: &str, message: &str) -> Vec<Condition> 
         type_: kind.into(),
         status: if holds { "True" } else { "False" }.into(),
         reason: reason.into(),
-        message: if holds { clip(message, LONGEST_MESSAGE) } else { String::new() },
+        message: if holds { clip(message, MAX_MESSAGE) } else { String::new() },
         last_transition_time: this_second(),
         // It is final, whatever is edited later; and `kubectl wait` ignores a condition of an older generation.
         observed_generation: None,
@@ -106,7 +106,7 @@ pub fn ending(is_complete: bool, reason: &str, message: &str) -> Vec<Condition> 
 /// Whether `status` must shed some of its list.
 pub fn is_too_large(status: &impl Serialize) -> bool {
     let escaped = |byte: &u8| if b"<>&".contains(byte) { r"\u0000".len() } else { 1 };
-    serde_json::to_vec(status).is_ok_and(|json| json.iter().map(escaped).sum::<usize>() > LARGEST_STATUS)
+    serde_json::to_vec(status).is_ok_and(|json| json.iter().map(escaped).sum::<usize>() > MAX_STATUS)
 }
 
 pub fn phase_name(view: &View) -> String {
@@ -122,7 +122,7 @@ impl CaptureStatus {
         Self {
             phase: Some("Pending".into()),
             reason: Some(reason.into()),
-            message: Some(clip(message, LONGEST_MESSAGE)),
+            message: Some(clip(message, MAX_MESSAGE)),
             ..Self::default()
         }
     }
@@ -132,7 +132,7 @@ impl CaptureStatus {
         Self {
             phase: Some(if reason == Reason::Cancelled.to_string() { reason } else { "Failed" }.into()),
             reason: Some(reason.into()),
-            message: Some(clip(message, LONGEST_MESSAGE)),
+            message: Some(clip(message, MAX_MESSAGE)),
             conditions: ending(false, reason, message),
             completion_time: Some(this_second()),
             ..self
@@ -146,9 +146,9 @@ impl CaptureStatus {
         Self {
             phase: Some(phase_name(view)),
             reason: is_waiting.then(|| "Waiting".into()),
-            message: manifest.message.as_deref().map(|text| clip(text, LONGEST_MESSAGE)),
+            message: manifest.message.as_deref().map(|text| clip(text, MAX_MESSAGE)),
             capture_id: Some(manifest.id.clone()),
-            finding: manifest.finding.as_deref().map(|text| clip(text, LONGEST_MESSAGE)),
+            finding: manifest.finding.as_deref().map(|text| clip(text, MAX_MESSAGE)),
             path: view.path.clone(),
             expected: counted(tally.expected),
             captured: counted(tally.captured),
@@ -178,7 +178,7 @@ impl CaptureStatus {
             .targets
             .iter()
             .flat_map(|target| target.warnings.iter().map(|warning| format!("{}: {warning}", target.name)));
-        let warnings = manifest.warnings.iter().cloned().chain(of_targets).take(MOST_WARNINGS);
+        let warnings = manifest.warnings.iter().cloned().chain(of_targets).take(MAX_WARNINGS);
         let mut status = Self {
             conditions: ending(
                 manifest.state == State::Succeeded,
@@ -186,12 +186,12 @@ impl CaptureStatus {
                 &message,
             ),
             reason,
-            message: Some(clip(&message, LONGEST_MESSAGE)),
+            message: Some(clip(&message, MAX_MESSAGE)),
             common_step_count: Some(manifest.common_steps.len() as u64).filter(|count| *count > 0),
             completion_time: Some(this_second()),
             outcomes,
             failures,
-            warnings: warnings.map(|warning| clip(&warning, LONGEST_LINE)).collect(),
+            warnings: warnings.map(|warning| clip(&warning, MAX_LINE)).collect(),
             ..Self::running(view)
         };
         while is_too_large(&status) && (status.failures.pop().is_some() || status.warnings.pop().is_some()) {}
@@ -220,10 +220,10 @@ fn failures(
             name: target.name.clone(),
             rank: target.rank,
             outcome: target.outcome.to_string(),
-            message: clip(&parts.join(": "), LONGEST_LINE),
+            message: clip(&parts.join(": "), MAX_LINE),
         }
     };
-    (outcomes, failed.into_iter().take(MOST_FAILURES).map(describe).collect())
+    (outcomes, failed.into_iter().take(MAX_FAILURES).map(describe).collect())
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use super::ports;
 use super::seating::{Layout, Place, Seat};
 
 /// Far above any slice. A workload's size is its owner's word, and we allocate by it.
-const MOST_PODS: usize = 32_768;
+const MAX_PODS: usize = 32_768;
 const PATHWAYS_HEAD: &str = "pathways-head";
 /// Kubeflow Trainer's roles that end before training starts.
 const INITIALIZERS: [&str; 2] = ["dataset-initializer", "model-initializer"];
@@ -206,9 +206,9 @@ fn layout(
     seats: impl Iterator<Item = Seat>,
     place: impl Fn(&Pod) -> Option<Place> + Send + Sync + 'static,
 ) -> Result<Layout, String> {
-    let seats: Vec<_> = seats.take(MOST_PODS + 1).collect();
-    if seats.len() > MOST_PODS {
-        return Err(format!("has over {MOST_PODS} pods; choose some with a selector"));
+    let seats: Vec<_> = seats.take(MAX_PODS + 1).collect();
+    if seats.len() > MAX_PODS {
+        return Err(format!("has over {MAX_PODS} pods; choose some with a selector"));
     }
     Ok(Layout { selector, seats, place: Box::new(place) })
 }

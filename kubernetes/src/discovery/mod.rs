@@ -17,9 +17,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::api::ListParams;
 use parking_lot::Mutex;
-use sliceprof_core::capture::{Expected, Failure};
+use sliceprof_core::capture::{CaptureError, ExpectedTarget};
 use sliceprof_core::spec::{Backend, JobRef, Workload};
-use sliceprof_core::{Reason, Refusal, Spec, unique_host_names};
+use sliceprof_core::{ApiError, Reason, Spec, unique_host_names};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -37,7 +37,7 @@ const SURVEY_TIMEOUT: Duration = Duration::from_secs(60);
 const SURVEYS_AT_ONCE: usize = 4;
 /// The rest between two lists while a capture waits for its job: about 9 s for the largest slice.
 const REST_PER_POD: Duration = Duration::from_millis(4);
-const LONGEST_REST: Duration = Duration::from_secs(15);
+const MAX_REST: Duration = Duration::from_secs(15);
 /// Short, because a pod's address passes to the next pod.
 const CALLER_LIFE: Duration = Duration::from_secs(10);
 /// A pod keeps its rank for life.
@@ -46,9 +46,9 @@ const ROLL_LIFE: Duration = Duration::from_secs(60);
 const DOUBT_AFTER: Duration = Duration::from_secs(1);
 
 /// A pod's workload, and its own targets there.
-type Membership = (JobRef, Vec<Expected>);
+type Membership = (JobRef, Vec<ExpectedTarget>);
 /// A workload's targets, by their pod's uid.
-type Roll = HashMap<String, Vec<Expected>>;
+type Roll = HashMap<String, Vec<ExpectedTarget>>;
 
 pub struct Discovery {
     api: Api,
@@ -66,7 +66,7 @@ impl Workloads for Discovery {
         workload: &Workload,
         spec: &Spec,
         agents: &Registry,
-    ) -> Result<Vec<Expected>, Failure> {
+    ) -> Result<Vec<ExpectedTarget>, CaptureError> {
         let waits = spec.wait_for_job.is_some();
         let rest = self.resting_until.lock().get(workload).copied();
         if let Some(until) = rest.filter(|_| waits) {
@@ -83,7 +83,7 @@ impl Workloads for Discovery {
             all.append(&mut targets);
         }
         if waits && all.iter().any(|target| target.missing.is_some()) {
-            let rest = REST_PER_POD.saturating_mul(hosts.len() as u32).min(LONGEST_REST);
+            let rest = REST_PER_POD.saturating_mul(hosts.len() as u32).min(MAX_REST);
             let (mut resting, now) = (self.resting_until.lock(), Instant::now());
             resting.retain(|_, until| *until > now);
             resting.insert(workload.clone(), now + rest);
@@ -91,7 +91,7 @@ impl Workloads for Discovery {
         Ok(all)
     }
 
-    async fn pod_targets(&self, agent: &str, ip: IpAddr) -> Result<Option<Membership>, Refusal> {
+    async fn pod_targets(&self, agent: &str, ip: IpAddr) -> Result<Option<Membership>, ApiError> {
         self.membership(agent, ip).await
     }
 }
@@ -124,13 +124,13 @@ impl Discovery {
     }
 
     /// Every host that the workload should have now, in rank order.
-    async fn survey(&self, workload: &Workload, backend: Backend) -> Result<Vec<Host>, Failure> {
+    async fn survey(&self, workload: &Workload, backend: Backend) -> Result<Vec<Host>, CaptureError> {
         let namespace = &workload.namespace;
         if !self.settings.serves(namespace) {
             let message = format!(
                 "the coordinator does not serve namespace {namespace}; have the operator add it with --kubernetes-namespace"
             );
-            return Err(Failure::new(Reason::InvalidSpec, message));
+            return Err(CaptureError::new(Reason::InvalidSpec, message));
         }
         let survey = async {
             let _turn = self.surveys.acquire().await;
@@ -141,7 +141,7 @@ impl Discovery {
             .map_err(|cause| failure(KubeError::Silent(cause.to_string())))?
     }
 
-    async fn hosts(&self, workload: &Workload, backend: Backend) -> Result<Vec<Host>, Failure> {
+    async fn hosts(&self, workload: &Workload, backend: Backend) -> Result<Vec<Host>, CaptureError> {
         let Workload { namespace, name, .. } = workload;
         let pods = async |selector: &str| {
             let which = ListParams::default().labels(selector);
@@ -153,7 +153,7 @@ impl Discovery {
                 "no live pod in namespace {namespace} matches {name}; see `kubectl get pods -n {namespace} --show-labels`"
             );
             return if hosts.is_empty() {
-                Err(Failure::new(Reason::JobNotFound, message))
+                Err(CaptureError::new(Reason::JobNotFound, message))
             } else {
                 Ok(hosts)
             };
@@ -161,15 +161,18 @@ impl Discovery {
         let (what, plural) = (format!("{} {name} in namespace {namespace}", kind.name), kind.plural);
         let object = self.api.get(&collection(kind.api_version, plural, Some(namespace)), name).await;
         let object = object.map_err(failure)?.ok_or_else(|| {
-            Failure::new(
+            CaptureError::new(
                 Reason::JobNotFound,
                 format!("there is no {what}; see `kubectl get {plural} -n {namespace}`"),
             )
         })?;
         let layout = (kind.layout)(&object, backend)
-            .map_err(|cause| Failure::new(Reason::InvalidSpec, format!("{what} {cause}")))?;
+            .map_err(|cause| CaptureError::new(Reason::InvalidSpec, format!("{what} {cause}")))?;
         if layout.seats.is_empty() {
-            return Err(Failure::new(Reason::JobNotReady, format!("{what} has no workers; scale it up")));
+            return Err(CaptureError::new(
+                Reason::JobNotReady,
+                format!("{what} has no workers; scale it up"),
+            ));
         }
         let found = pods(&layout.selector).await?;
         Ok(layout.seat(found))
@@ -188,7 +191,7 @@ impl Discovery {
         upsets.flatten().collect()
     }
 
-    async fn membership(&self, agent: &str, ip: IpAddr) -> Result<Option<Membership>, Refusal> {
+    async fn membership(&self, agent: &str, ip: IpAddr) -> Result<Option<Membership>, ApiError> {
         let ip = ip.to_canonical();
         let look_up = async {
             let Some(pod) = self.caller(agent, ip).await? else { return Ok(None) };
@@ -204,7 +207,7 @@ impl Discovery {
     }
 
     /// The one pod that `agent` serves at `ip` and could profile.
-    async fn caller(&self, agent: &str, ip: IpAddr) -> Result<Option<Pod>, Refusal> {
+    async fn caller(&self, agent: &str, ip: IpAddr) -> Result<Option<Pod>, ApiError> {
         let mut pods: Vec<Pod> = Vec::new();
         if let Some((namespace, name)) = agent.split_once('_') {
             if self.settings.serves(namespace) {
@@ -230,10 +233,10 @@ impl Discovery {
     }
 
     /// One list serves all the pods of a job, which start together.
-    async fn roll(&self, workload: &Workload) -> Result<Arc<Roll>, Refusal> {
+    async fn roll(&self, workload: &Workload) -> Result<Arc<Roll>, ApiError> {
         let hosts = match self.survey(workload, Backend::default()).await {
             Err(failure) if failure.reason == Reason::JobNotReady => {
-                return Err(Refusal::unavailable(failure.message));
+                return Err(ApiError::unavailable(failure.message));
             }
             found => found.unwrap_or_default(),
         };
@@ -249,6 +252,9 @@ impl Discovery {
     }
 }
 
-fn failure(error: KubeError) -> Failure {
-    Failure::new(if error.is(400) { Reason::InvalidSpec } else { Reason::JobNotReady }, error.to_string())
+fn failure(error: KubeError) -> CaptureError {
+    CaptureError::new(
+        if error.is(400) { Reason::InvalidSpec } else { Reason::JobNotReady },
+        error.to_string(),
+    )
 }

@@ -16,7 +16,7 @@ use crate::clip;
 
 /// A pod with a container of this name has its own agent.
 pub const SIDECAR: &str = "sliceprof-agent";
-const LONGEST_DETAIL: usize = 200;
+const MAX_DETAIL: usize = 200;
 
 /// No node's name has an underscore, so no sidecar has the name of a node's agent.
 pub fn sidecar_name(namespace: &str, pod: &str) -> String {
@@ -247,7 +247,7 @@ impl Pod {
                 .chain([&self.status.reason])
                 .chain(causes.map(|cause| &cause.reason));
         let detail = details.into_iter().find(|detail| !detail.is_empty());
-        let detail = detail.map(|detail| format!(" ({})", clip(detail, LONGEST_DETAIL))).unwrap_or_default();
+        let detail = detail.map(|detail| format!(" ({})", clip(detail, MAX_DETAIL))).unwrap_or_default();
         Some(format!("pod {} {state}{detail}", self.metadata.name))
     }
 

@@ -5,7 +5,7 @@ use super::pod::Pod;
 /// Those of PyTorch/XLA's examples, of JAX's guide, and of TensorFlow's TPU workers.
 const CONVENTIONAL: [u16; 3] = [9012, 9999, 8466];
 const PORT_NAME: &str = "profiler";
-const MOST_PROCESSES: usize = 16;
+const MAX_PROCESSES: usize = 16;
 
 /// The ports at which one process may listen.
 pub type Candidates = Vec<u16>;
@@ -32,8 +32,8 @@ pub fn processes(pod: &Pod, requested: &[u16]) -> Result<Vec<Candidates>, String
     ports.dedup();
     match ports.len() {
         0 => Ok(vec![CONVENTIONAL.into()]),
-        1..=MOST_PROCESSES => Ok(ports.into_iter().map(|port| vec![port]).collect()),
-        count => Err(format!("pod {name} has {count} profiler ports; give it at most {MOST_PROCESSES}")),
+        1..=MAX_PROCESSES => Ok(ports.into_iter().map(|port| vec![port]).collect()),
+        count => Err(format!("pod {name} has {count} profiler ports; give it at most {MAX_PROCESSES}")),
     }
 }
 

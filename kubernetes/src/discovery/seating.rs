@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use sliceprof_core::Address;
-use sliceprof_core::capture::Expected;
+use sliceprof_core::capture::ExpectedTarget;
 
 use super::pod::Pod;
 use super::ports::{self, Candidates};
@@ -109,7 +109,7 @@ pub struct Rules<'a> {
 }
 
 /// Each host's targets, ranked in order.
-pub fn targets(hosts: &[Host], rules: &Rules) -> Vec<Vec<Expected>> {
+pub fn targets(hosts: &[Host], rules: &Rules) -> Vec<Vec<ExpectedTarget>> {
     let processes = |host: &Host| ports::processes(host.pod.as_ref()?, rules.requested_ports).ok();
     // An absent pod is taken to be like its peers, so that the ranks after it stay the same.
     let usual = hosts
@@ -121,7 +121,7 @@ pub fn targets(hosts: &[Host], rules: &Rules) -> Vec<Vec<Expected>> {
         let processes = processes(host).or_else(|| usual.clone()).unwrap_or_default();
         let target = |(candidates, rank): (&Candidates, u32)| {
             let reached = host.addresses(candidates, rules);
-            Expected {
+            ExpectedTarget {
                 name: match candidates[..] {
                     [port] if processes.len() > 1 => format!("{}-{port}", host.name),
                     _ => host.name.clone(),

@@ -133,7 +133,7 @@ async fn fetch_reaches_the_traces_of_a_capture_whose_state_was_wiped() {
     rig.hosts[2].link.health.set(Health::Up);
     pass(MINUTE).await;
 
-    assert_eq!(refusal.kind, sliceprof_core::RefusalKind::Unavailable);
+    assert_eq!(refusal.kind, sliceprof_core::ErrorCode::Unavailable);
     assert!(refusal.message.contains(&format!("sliceprof fetch {id}")), "{refusal}");
     assert_eq!(without_one.outcomes(), [Captured, Captured, Lost]);
     assert_eq!(without_one.view.manifest.state, State::Partial);

@@ -169,11 +169,11 @@ async fn traces_are_whole_and_of_one_window(
     for target in manifest.captured() {
         let name = &target.name;
         let trace =
-            files.remove(target.file.as_ref().unwrap()).ok_or(format!("promise 4: {name} has no file"))?;
+            files.remove(target.artifacts.file().unwrap()).ok_or(format!("promise 4: {name} has no file"))?;
         let has_events =
             xspace::scan(&trace[..], trace.len() as u64).is_ok_and(|(facts, _)| facts.events > 0);
         require!(
-            has_events && target.sha256 == sha256_of(&trace[..]).ok(),
+            has_events && target.artifacts.sha256() == sha256_of(&trace[..]).ok().as_deref(),
             "promise 4: the file of {name} is bad"
         );
         let host = rig.hosts.iter().find(|host| host.name == *name).unwrap();
@@ -188,7 +188,7 @@ async fn the_session_is_what_its_manifest_says(rig: &Rig, record: &Record) -> Ke
     let (id, session) = (&record.request.id, &record.request.session);
     let (stored, shown) = (rig.bucket.manifest(session).await, rig.ended(id).await.manifest);
     let listed =
-        |manifest: &Manifest| manifest.captured().map(|target| target.sha256.clone()).collect::<Vec<_>>();
+        |manifest: &Manifest| manifest.captured().map(|target| target.artifacts.clone()).collect::<Vec<_>>();
     let expected = Some(listed(&shown)).filter(|traces| !traces.is_empty());
     require!(
         stored.as_ref().map(listed) == expected,

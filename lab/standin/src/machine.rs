@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use sliceprof_core::capture::{Action, Capture, Event, Expected, Request, Timing};
-use sliceprof_core::link::{Evidence, Readiness, Report, Status};
+use sliceprof_core::capture::{Action, Capture, Event, ExpectedTarget, Request, Timing};
+use sliceprof_core::link::{Readiness, Status, StatusReport, TraceStats};
 use sliceprof_core::{ClockOffset, Outcome, RefInstant, Spec, State, TargetResult};
 
 pub fn run(targets: u32) -> anyhow::Result<()> {
@@ -20,7 +20,7 @@ pub fn run(targets: u32) -> anyhow::Result<()> {
     let statuses = [
         Status::Ready(readiness),
         Status::Armed { bytes: 0 },
-        Status::Spooled { bytes: 1, evidence: Evidence::default(), problem: None },
+        Status::Spooled { bytes: 1, evidence: TraceStats::default(), problem: None },
         Status::settled(TargetResult { outcome: Outcome::Captured, ..TargetResult::default() }),
     ];
 
@@ -32,15 +32,15 @@ pub fn run(targets: u32) -> anyhow::Result<()> {
             actions = capture.step(now, Event::Assessed(Default::default()));
         }
         if actions.contains(&Action::Announce) {
-            std::hint::black_box(capture.orders());
+            std::hint::black_box(capture.assignments());
         }
         std::hint::black_box((capture.next_deadline(), capture.needs_profilers()));
     };
-    let expected = |(name, rank): (&String, u32)| Expected {
+    let expected = |(name, rank): (&String, u32)| ExpectedTarget {
         name: name.clone(),
         rank,
         agent: name.clone(),
-        ..Expected::default()
+        ..ExpectedTarget::default()
     };
     step(Event::Resolved(names.iter().zip(0..).map(expected).collect()));
     for status in statuses {
@@ -48,7 +48,7 @@ pub fn run(targets: u32) -> anyhow::Result<()> {
             step(Event::AgentDown(name.clone()));
             step(Event::AgentUp(name.clone()));
             let report =
-                Report { capture: "id".into(), round: 1, target: name.clone(), status: status.clone() };
+                StatusReport { capture: "id".into(), round: 1, target: name.clone(), status: status.clone() };
             step(Event::Reported { agent: name.clone(), report });
         }
     }

@@ -16,7 +16,7 @@ pub struct Args {
     state_dir: PathBuf,
     #[arg(long)]
     job: String,
-    /// A comma list, in rank order
+    /// A comma list, in rank assignment
     #[arg(long)]
     addresses: String,
 }

@@ -85,7 +85,7 @@ impl Trace<'_> {
             Part::Integer(value) => list.push(value),
             Part::Blob(Blob(Range { mut start, end })) => {
                 while start < end && list.len() <= limit {
-                    let length = (end - start).min(wire::LONGEST_VARINT) as usize;
+                    let length = (end - start).min(wire::MAX_VARINT) as usize;
                     let mut bytes = self.source.bytes(start, length)?;
                     list.push(wire::varint(&mut bytes).map_err(|error| error.at(start))?.cast_signed());
                     start += (length - bytes.len()) as u64;

@@ -12,8 +12,8 @@ pub(super) const TIMESTAMP: u64 = 3;
 pub(super) const EVENTS: u64 = 4;
 
 /// Host names, warnings and a plane's own stats are few and short; more than this is not kept.
-const MOST_NOTES: usize = 64;
-const LONGEST_PLANE_STAT: u64 = 4096;
+const MAX_NOTES: usize = 64;
+const MAX_PLANE_STAT: u64 = 4096;
 
 #[derive(Debug, Default)]
 pub struct Layout {
@@ -55,10 +55,10 @@ pub(super) fn read(source: &mut Source) -> Result<Layout, Error> {
     while let Some(field) = source.field(source.size())? {
         match (field.number, field.extent()) {
             (1, Some(extent)) => layout.planes.push(plane(source, extent)?),
-            (2 | 3, Some(text)) if layout.warnings.len() < MOST_NOTES => {
+            (2 | 3, Some(text)) if layout.warnings.len() < MAX_NOTES => {
                 layout.warnings.push(source.text(text)?);
             }
-            (4, Some(text)) if layout.hostnames.len() < MOST_NOTES => {
+            (4, Some(text)) if layout.hostnames.len() < MAX_NOTES => {
                 layout.hostnames.push(source.text(text)?);
             }
             _ => {}
@@ -78,9 +78,7 @@ fn plane(source: &mut Source, extent: Range<u64>) -> Result<Plane, Error> {
             (EVENT_METADATA | STAT_METADATA, Some(entry)) => {
                 plane.metadata = if plane.metadata.is_empty() { at } else { plane.metadata.start }..entry.end;
             }
-            (6, Some(stat))
-                if plane.stats.len() < MOST_NOTES && stat.end - stat.start <= LONGEST_PLANE_STAT =>
-            {
+            (6, Some(stat)) if plane.stats.len() < MAX_NOTES && stat.end - stat.start <= MAX_PLANE_STAT => {
                 plane.stats.push(source.message(stat)?.to_vec());
             }
             _ => {}

@@ -4,12 +4,12 @@ use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 
 use super::Error;
-use crate::wire::{self, Header, LONGEST_HEADER, Malformed};
+use crate::wire::{self, Header, MAX_HEADER, Malformed};
 
 const READ_AHEAD: usize = 128 << 10;
 
 /// Of a longer event or name only the fields within this limit are read. Only blobs get so long.
-pub(super) const LONGEST_RECORD: usize = 1 << 20;
+pub(super) const MAX_RECORD: usize = 1 << 20;
 
 pub(super) trait File: Read + Seek {}
 impl<T: Read + Seek> File for T {}
@@ -73,7 +73,7 @@ impl<'a> Source<'a> {
         if at >= end {
             return Ok(None);
         }
-        let length = (end - at).min(LONGEST_HEADER as u64) as usize;
+        let length = (end - at).min(MAX_HEADER as u64) as usize;
         let mut bytes = self.bytes(at, length)?;
         let (number, header) = wire::header(&mut bytes).map_err(|malformed| malformed.at(at))?;
         let mut next = at + (length - bytes.len()) as u64;
@@ -90,8 +90,8 @@ impl<'a> Source<'a> {
     #[inline]
     pub fn message(&mut self, extent: Range<u64>) -> Result<&[u8], Error> {
         match usize::try_from(extent.end - extent.start) {
-            Ok(length @ ..=LONGEST_RECORD) => self.bytes(extent.start, length),
-            _ => self.bytes(extent.start, LONGEST_RECORD).map(wire::whole_fields),
+            Ok(length @ ..=MAX_RECORD) => self.bytes(extent.start, length),
+            _ => self.bytes(extent.start, MAX_RECORD).map(wire::whole_fields),
         }
     }
 

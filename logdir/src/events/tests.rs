@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::source::LONGEST_RECORD;
+use super::source::MAX_RECORD;
 use super::*;
 
 fn varint(mut value: u64) -> Vec<u8> {
@@ -118,7 +118,7 @@ fn names_are_found_on_either_side_of_the_lines() {
 
 #[test]
 fn an_event_with_a_huge_stat_keeps_its_times() {
-    let bytes = file(0, &[(1, 10, 20, 2 * LONGEST_RECORD), (2, 30, 40, 5)], false);
+    let bytes = file(0, &[(1, 10, 20, 2 * MAX_RECORD), (2, 30, 40, 5)], false);
     assert_eq!(read_all(&bytes).unwrap(), [(1, 10, 20, 0), (2, 30, 40, 5)]);
 }
 

@@ -12,7 +12,7 @@ use crate::wire::{Payload, field};
 
 const TASK_ENVIRONMENT: &str = "Task Environment";
 /// A leaf larger than this, which in practice is an HLO module, is passed over without a look inside.
-const LARGEST_LEAF: u64 = 1 << 20;
+const MAX_LEAF: u64 = 1 << 20;
 /// Lines are threads and streams. The bound keeps the layout small whatever a server sends.
 const MAX_LINES: usize = 200_000;
 const MAX_NOTES: usize = 4;
@@ -184,7 +184,7 @@ impl<R: BufRead> Scanner<R> {
     }
 
     fn leaf<T>(&mut self, length: u64, read: impl FnOnce(&[u8]) -> Option<T>) -> io::Result<Option<T>> {
-        if length > LARGEST_LEAF {
+        if length > MAX_LEAF {
             return self.stream.skip(length).map(|()| None);
         }
         self.leaf.clear();

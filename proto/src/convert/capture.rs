@@ -1,7 +1,5 @@
 use sliceprof_core::capture::{Phase, Tally, View};
-use sliceprof_core::{
-    Manifest, ManifestWindow, Outcome, RefInstant, Refusal, Spec, State, TargetResult, check_name,
-};
+use sliceprof_core::{ApiError, Manifest, ManifestWindow, RefInstant, Spec, State, check_name};
 
 use super::{given, instant, same_variants, timestamp};
 use crate::v1;
@@ -13,47 +11,19 @@ same_variants!(
     [Pending, Preparing, Probing, Recording, Delivering, Cancelling, Finalizing, Done]
 );
 same_variants!(State, v1::State, Failed, [Running, Succeeded, Partial, Failed, Cancelled]);
-same_variants!(
-    Outcome,
-    v1::Outcome,
-    Failed,
-    [
-        Pending,
-        Ready,
-        Captured,
-        Empty,
-        Busy,
-        Unreachable,
-        Missing,
-        Late,
-        Lost,
-        TimedOut,
-        Undelivered,
-        Cancelled,
-        Failed
-    ]
-);
 
-/// Converts both ways between two structs with the same fields. Those after the `;` are enums.
-macro_rules! same_fields {
-    ($core:ty, $wire:ty, [$($field:ident),+ $(; $choice:ident: $wire_choice:ty)?]) => {
-        impl From<$core> for $wire {
-            fn from(from: $core) -> Self {
-                Self { $($choice: <$wire_choice>::from(from.$choice).into(),)? $($field: from.$field),+ }
-            }
-        }
-        impl From<$wire> for $core {
-            fn from(from: $wire) -> Self {
-                Self { $($choice: from.$choice().into(),)? $($field: from.$field),+ }
-            }
-        }
-    };
+impl From<Tally> for v1::Progress {
+    fn from(Tally { expected, preparing, ready, armed, spooled, captured, failed, bytes }: Tally) -> Self {
+        Self { expected, preparing, ready, armed, spooled, captured, failed, bytes }
+    }
 }
-same_fields!(Tally, v1::Progress, [expected, preparing, ready, armed, spooled, captured, failed, bytes]);
-same_fields!(TargetResult, v1::Target, [
-    name, address, rank, slice, message, file, bytes, sha256, files, clock_offset_us, clock_uncertainty_us,
-    start_delay_us, shift_ns, original_hostname, export_ms, warnings; outcome: v1::Outcome
-]);
+
+impl From<v1::Progress> for Tally {
+    fn from(wire: v1::Progress) -> Self {
+        let v1::Progress { expected, preparing, ready, armed, spooled, captured, failed, bytes } = wire;
+        Self { expected, preparing, ready, armed, spooled, captured, failed, bytes }
+    }
+}
 
 impl From<View> for v1::Capture {
     fn from(view: View) -> Self {
@@ -89,9 +59,9 @@ impl From<View> for v1::Capture {
 }
 
 impl TryFrom<v1::Capture> for View {
-    type Error = Refusal;
+    type Error = ApiError;
 
-    fn try_from(wire: v1::Capture) -> Result<Self, Refusal> {
+    fn try_from(wire: v1::Capture) -> Result<Self, ApiError> {
         let (phase, state) = (wire.phase().into(), wire.state().into());
         let spec = Spec::try_from(wire.spec.unwrap_or_default())?;
         // A client makes a folder of this name.

@@ -1,13 +1,13 @@
 use std::time::Duration;
 
 use sliceprof_core::link::{
-    Declared, Evidence, Order, OrderedTarget, Readiness, Recording, Report, Stage, Status,
+    AssignedTarget, Assignment, Declared, Readiness, Recording, Stage, Status, StatusReport, TraceStats,
 };
 use sliceprof_core::spec::FreezeRisk;
 use sliceprof_core::time::nanos;
-use sliceprof_core::{ClockOffset, Outcome, RefInstant, Refusal, TargetResult, Window, check_name};
+use sliceprof_core::{ApiError, ClockOffset, Outcome, RefInstant, TargetResult, Window, check_name};
 
-use crate::link::{self, order, report};
+use crate::link::{self, assignment, status_report};
 use crate::v1;
 
 /// Bounds on what one target may add to the coordinator's state.
@@ -47,22 +47,22 @@ impl From<Declared> for link::Declared {
 }
 
 impl TryFrom<link::Declared> for Declared {
-    type Error = Refusal;
+    type Error = ApiError;
 
     fn try_from(
         link::Declared { job, rank, size, slice, address, name }: link::Declared,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ApiError> {
         Self { job, rank, size, slice, address: address.parse()?, name }.checked()
     }
 }
 
-impl From<Order> for link::Order {
-    fn from(order: Order) -> Self {
-        let stage = match order.stage {
+impl From<Assignment> for link::Assignment {
+    fn from(assignment: Assignment) -> Self {
+        let stage = match assignment.stage {
             Stage::Prepare { spread } => {
-                order::Stage::Prepare(order::Prepare { spread_ns: wire_nanos(spread) })
+                assignment::Stage::Prepare(assignment::Prepare { spread_ns: wire_nanos(spread) })
             }
-            Stage::Record(recording) => order::Stage::Record(order::Record {
+            Stage::Record(recording) => assignment::Stage::Record(assignment::Record {
                 start: recording.window.start.0,
                 duration_ns: wire_nanos(recording.window.duration),
                 export_deadline: recording.export_deadline.0,
@@ -70,9 +70,9 @@ impl From<Order> for link::Order {
                 hold: recording.hold,
                 probe: recording.probe,
             }),
-            Stage::Cancel => order::Stage::Cancel(order::Cancel {}),
+            Stage::Cancel => assignment::Stage::Cancel(assignment::Cancel {}),
         };
-        let target = |OrderedTarget { name, addresses, index, rank, slice }| order::Target {
+        let target = |AssignedTarget { name, addresses, index, rank, slice }| assignment::Target {
             name,
             index,
             rank,
@@ -80,33 +80,33 @@ impl From<Order> for link::Order {
             addresses: addresses.into_iter().map(String::from).collect(),
         };
         Self {
-            capture: order.capture,
-            round: order.round,
+            capture: assignment.capture,
+            round: assignment.round,
             stage: Some(stage),
-            targets: order.targets.into_iter().map(target).collect(),
-            backend: v1::Backend::from(order.backend).into(),
-            tracer: Some(order.tracer.into()),
-            job: order.job,
-            size: order.size,
-            logdir: order.logdir,
-            session: order.session,
-            dry_run: order.dry_run,
+            targets: assignment.targets.into_iter().map(target).collect(),
+            backend: v1::Backend::from(assignment.backend).into(),
+            tracer: Some(assignment.tracer.into()),
+            job: assignment.job,
+            size: assignment.size,
+            logdir: assignment.logdir,
+            session: assignment.session,
+            dry_run: assignment.dry_run,
         }
     }
 }
 
-impl TryFrom<link::Order> for Order {
-    type Error = Refusal;
+impl TryFrom<link::Assignment> for Assignment {
+    type Error = ApiError;
 
-    fn try_from(wire: link::Order) -> Result<Self, Refusal> {
+    fn try_from(wire: link::Assignment) -> Result<Self, ApiError> {
         let stage = match wire
             .stage
-            .ok_or_else(|| Refusal::invalid("the order's stage is unknown; upgrade the agent"))?
+            .ok_or_else(|| ApiError::invalid("the assignment's stage is unknown; upgrade the agent"))?
         {
-            order::Stage::Prepare(prepare) => {
+            assignment::Stage::Prepare(prepare) => {
                 Stage::Prepare { spread: Duration::from_nanos(prepare.spread_ns) }
             }
-            order::Stage::Record(record) => Stage::Record(Recording {
+            assignment::Stage::Record(record) => Stage::Record(Recording {
                 window: Window {
                     start: RefInstant(record.start),
                     duration: Duration::from_nanos(record.duration_ns),
@@ -116,14 +116,14 @@ impl TryFrom<link::Order> for Order {
                 hold: record.hold,
                 probe: record.probe,
             }),
-            order::Stage::Cancel(_) => Stage::Cancel,
+            assignment::Stage::Cancel(_) => Stage::Cancel,
         };
         // These three become file names on the agent's host.
         check_name("capture", &wire.capture)?;
         check_name("session", &wire.session)?;
-        let target = |order::Target { name, addresses, index, rank, slice }| {
+        let target = |assignment::Target { name, addresses, index, rank, slice }| {
             check_name("target", &name)?;
-            Ok(OrderedTarget {
+            Ok(AssignedTarget {
                 name,
                 index,
                 rank,
@@ -135,7 +135,7 @@ impl TryFrom<link::Order> for Order {
             capture: wire.capture,
             round: wire.round,
             stage,
-            targets: wire.targets.into_iter().map(target).collect::<Result<_, Refusal>>()?,
+            targets: wire.targets.into_iter().map(target).collect::<Result<_, ApiError>>()?,
             backend: super::spec::backend(wire.backend)?,
             tracer: wire.tracer.unwrap_or_default().try_into()?,
             job: wire.job,
@@ -147,42 +147,42 @@ impl TryFrom<link::Order> for Order {
     }
 }
 
-impl From<Report> for link::Report {
-    fn from(Report { capture, round, target, status }: Report) -> Self {
-        let evidence = status.evidence().map(|evidence| link::Evidence {
+impl From<StatusReport> for link::StatusReport {
+    fn from(StatusReport { capture, round, target, status }: StatusReport) -> Self {
+        let evidence = status.evidence().map(|evidence| link::TraceStats {
             events: evidence.events,
             device_planes: evidence.device_planes,
             whole_steps: (evidence.whole_steps.iter())
-                .map(|run| link::evidence::Run { first: *run.start(), last: *run.end() })
+                .map(|run| link::trace_stats::Run { first: *run.start(), last: *run.end() })
                 .collect(),
             step_period_ns: evidence.step_period.map(wire_nanos),
             start_delay_ns: evidence.start_delay_ns,
         });
         let status = match status {
             Status::Preparing => None,
-            Status::Ready(ready) => Some(report::Status::Ready(report::Ready {
+            Status::Ready(ready) => Some(status_report::Status::Ready(status_report::Ready {
                 address: ready.address.into(),
                 clock_offset_ns: ready.clock.nanos,
                 clock_uncertainty_ns: ready.clock.uncertainty_nanos,
                 round_trip_ns: wire_nanos(ready.round_trip),
                 freeze_risk: link::FreezeRisk::from(ready.freeze_risk).into(),
             })),
-            Status::Armed { bytes } => Some(report::Status::Armed(report::Armed { bytes })),
+            Status::Armed { bytes } => Some(status_report::Status::Armed(status_report::Armed { bytes })),
             Status::Spooled { bytes, problem, .. } => {
-                Some(report::Status::Spooled(report::Spooled { bytes, problem }))
+                Some(status_report::Status::Spooled(status_report::Spooled { bytes, problem }))
             }
-            Status::Settled { result, .. } => Some(report::Status::Settled((*result).into())),
+            Status::Settled { result, .. } => Some(status_report::Status::Settled((*result).into())),
         };
         Self { capture, round, target, status, evidence, summary: bytes::Bytes::new() }
     }
 }
 
-impl TryFrom<link::Report> for Report {
-    type Error = Refusal;
+impl TryFrom<link::StatusReport> for StatusReport {
+    type Error = ApiError;
 
-    fn try_from(wire: link::Report) -> Result<Self, Refusal> {
+    fn try_from(wire: link::StatusReport) -> Result<Self, ApiError> {
         let evidence = wire.evidence.unwrap_or_default();
-        let evidence = Evidence {
+        let evidence = TraceStats {
             events: evidence.events,
             device_planes: evidence.device_planes,
             whole_steps: evidence
@@ -196,7 +196,7 @@ impl TryFrom<link::Report> for Report {
         };
         let status = match wire.status {
             None => Status::Preparing,
-            Some(report::Status::Ready(ready)) => Status::Ready(Readiness {
+            Some(status_report::Status::Ready(ready)) => Status::Ready(Readiness {
                 freeze_risk: ready.freeze_risk().into(),
                 address: ready.address.parse()?,
                 clock: ClockOffset {
@@ -205,30 +205,37 @@ impl TryFrom<link::Report> for Report {
                 },
                 round_trip: Duration::from_nanos(ready.round_trip_ns),
             }),
-            Some(report::Status::Armed(armed)) => Status::Armed { bytes: armed.bytes },
-            Some(report::Status::Spooled(report::Spooled { bytes, problem })) => {
+            Some(status_report::Status::Armed(armed)) => Status::Armed { bytes: armed.bytes },
+            Some(status_report::Status::Spooled(status_report::Spooled { bytes, problem })) => {
                 Status::Spooled { bytes, evidence, problem: problem.map(clipped) }
             }
-            Some(report::Status::Settled(result)) => {
-                Status::Settled { result: Box::new(bounded(result.into())), evidence }
+            Some(status_report::Status::Settled(result)) => {
+                Status::Settled { result: Box::new(bounded(result)), evidence }
             }
         };
         Ok(Self { capture: wire.capture, round: wire.round, target: wire.target, status })
     }
 }
 
-fn bounded(result: TargetResult) -> TargetResult {
-    let is_final = !matches!(result.outcome, Outcome::Pending | Outcome::Ready);
+fn bounded(mut wire: v1::Target) -> TargetResult {
+    wire.files.truncate(MAX_FILES);
+    wire.artifacts.truncate(MAX_FILES);
+    wire.warnings.truncate(MAX_WARNINGS);
+    let artifacts = wire.artifacts.iter_mut().flat_map(|artifact| {
+        let path = artifact
+            .path
+            .as_mut()
+            .map(|(v1::artifact::Path::File(text) | v1::artifact::Path::Url(text))| text);
+        path.into_iter().chain(&mut artifact.sha256)
+    });
+    let texts = [&mut wire.message, &mut wire.file, &mut wire.sha256, &mut wire.original_hostname];
+    for text in texts.into_iter().flatten().chain(&mut wire.files).chain(&mut wire.warnings).chain(artifacts)
+    {
+        *text = clipped(std::mem::take(text));
+    }
+    let result = TargetResult { name: String::new(), address: String::new(), ..wire.into() };
     TargetResult {
-        name: String::new(),
-        address: String::new(),
-        outcome: if is_final { result.outcome } else { Outcome::Failed },
-        message: result.message.map(clipped),
-        file: result.file.map(clipped),
-        sha256: result.sha256.map(clipped),
-        original_hostname: result.original_hostname.map(clipped),
-        files: result.files.into_iter().take(MAX_FILES).map(clipped).collect(),
-        warnings: result.warnings.into_iter().take(MAX_WARNINGS).map(clipped).collect(),
+        outcome: if result.outcome.is_final() { result.outcome } else { Outcome::Failed },
         ..result
     }
 }

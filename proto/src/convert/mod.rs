@@ -5,45 +5,46 @@ mod link;
 mod schedule;
 mod spec;
 mod spool;
+mod target;
 
 use std::time::Duration;
 
-use sliceprof_core::{RefInstant, Refusal, RefusalKind};
+use sliceprof_core::{ApiError, ErrorCode, RefInstant};
 use tonic::{Code, Status};
 
 const SECOND: i64 = 1_000_000_000;
-const CODES: [(RefusalKind, Code); 8] = [
-    (RefusalKind::Invalid, Code::InvalidArgument),
-    (RefusalKind::NotFound, Code::NotFound),
-    (RefusalKind::Unauthenticated, Code::Unauthenticated),
-    (RefusalKind::Forbidden, Code::PermissionDenied),
-    (RefusalKind::Conflict, Code::AlreadyExists),
-    (RefusalKind::Limit, Code::ResourceExhausted),
-    (RefusalKind::Precondition, Code::FailedPrecondition),
-    (RefusalKind::Unavailable, Code::Unavailable),
+const CODES: [(ErrorCode, Code); 8] = [
+    (ErrorCode::Invalid, Code::InvalidArgument),
+    (ErrorCode::NotFound, Code::NotFound),
+    (ErrorCode::Unauthenticated, Code::Unauthenticated),
+    (ErrorCode::Forbidden, Code::PermissionDenied),
+    (ErrorCode::Conflict, Code::AlreadyExists),
+    (ErrorCode::Limit, Code::ResourceExhausted),
+    (ErrorCode::Precondition, Code::FailedPrecondition),
+    (ErrorCode::Unavailable, Code::Unavailable),
 ];
 
-pub fn status_from(refusal: Refusal) -> Status {
+pub fn status_from(refusal: ApiError) -> Status {
     let code = CODES.iter().find(|(kind, _)| *kind == refusal.kind).map_or(Code::Unknown, |(_, code)| *code);
     // The message travels in a header, and may quote a caller's text of any length.
     Status::new(code, refusal.message.chars().take(1500).collect::<String>())
 }
 
 /// Any status that no refusal maps to comes from the transport, and so is worth another try.
-pub fn refusal_from(status: Status) -> Refusal {
+pub fn error_from_status(status: Status) -> ApiError {
     let kind = match (CODES.iter().find(|(_, code)| *code == status.code()), status.code()) {
         (Some((kind, _)), _) => *kind,
-        (None, Code::OutOfRange) => RefusalKind::Limit,
+        (None, Code::OutOfRange) => ErrorCode::Limit,
         (None, Code::Unimplemented) => {
             let message =
                 "the server lacks this call; check that it is a sliceprof coordinator, and upgrade it";
-            return Refusal::new(RefusalKind::Precondition, message);
+            return ApiError::new(ErrorCode::Precondition, message);
         }
-        (None, _) => RefusalKind::Unavailable,
+        (None, _) => ErrorCode::Unavailable,
     };
     match std::error::Error::source(&status) {
         Some(cause) => crate::dial::transport_failure("the coordinator", cause),
-        None => Refusal::new(kind, status.message()),
+        None => ApiError::new(kind, status.message()),
     }
 }
 
@@ -69,8 +70,8 @@ fn given(text: String) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
 }
 
-fn duration(field: &str, wire: Option<prost_types::Duration>) -> Result<Option<Duration>, Refusal> {
-    let negative = |_| Refusal::invalid(format!("{field} is negative; give a duration such as 2s"));
+fn duration(field: &str, wire: Option<prost_types::Duration>) -> Result<Option<Duration>, ApiError> {
+    let negative = |_| ApiError::invalid(format!("{field} is negative; give a duration such as 2s"));
     wire.map(Duration::try_from).transpose().map_err(negative)
 }
 

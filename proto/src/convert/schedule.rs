@@ -1,13 +1,13 @@
-use sliceprof_core::Refusal;
+use sliceprof_core::ApiError;
 use sliceprof_core::schedule::{Due, Every, Run, Schedule, ScheduleSpec};
 
 use super::{duration, timestamp, wire_duration};
 use crate::v1::{self, schedule};
 
 impl TryFrom<v1::ScheduleSpec> for ScheduleSpec {
-    type Error = Refusal;
+    type Error = ApiError;
 
-    fn try_from(wire: v1::ScheduleSpec) -> Result<Self, Refusal> {
+    fn try_from(wire: v1::ScheduleSpec) -> Result<Self, ApiError> {
         Ok(Self {
             capture: wire.capture.unwrap_or_default().try_into()?,
             every: Every::from_fields(duration("every", wire.every)?, wire.every_steps)?,

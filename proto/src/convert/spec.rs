@@ -1,5 +1,5 @@
 use sliceprof_core::spec::{Backend, Length, Setting, Tracer};
-use sliceprof_core::{Refusal, Spec};
+use sliceprof_core::{ApiError, Spec};
 
 use super::{duration, given, same_variants, wire_duration};
 use crate::v1;
@@ -7,18 +7,19 @@ use crate::v1::setting::Value;
 
 same_variants!(Backend, v1::Backend, Xla, [Xla, Pathways, Nsys]);
 
-pub(super) fn backend(number: i32) -> Result<Backend, Refusal> {
+pub(super) fn backend(number: i32) -> Result<Backend, ApiError> {
     let known = v1::Backend::try_from(number).map(Backend::from);
-    known
-        .map_err(|_| Refusal::invalid(format!("backend {number} is not known to this sliceprof; upgrade it")))
+    known.map_err(|_| {
+        ApiError::invalid(format!("backend {number} is not known to this sliceprof; upgrade it"))
+    })
 }
 
 impl TryFrom<v1::CaptureSpec> for Spec {
-    type Error = Refusal;
+    type Error = ApiError;
 
-    fn try_from(wire: v1::CaptureSpec) -> Result<Self, Refusal> {
+    fn try_from(wire: v1::CaptureSpec) -> Result<Self, ApiError> {
         let port =
-            |port: u32| port.try_into().map_err(|_| Refusal::invalid(format!("port {port} is over 65535")));
+            |port: u32| port.try_into().map_err(|_| ApiError::invalid(format!("port {port} is over 65535")));
         Ok(Self {
             job: wire.job.parse()?,
             length: Length::from_fields(
@@ -66,9 +67,9 @@ impl From<Spec> for v1::CaptureSpec {
 }
 
 impl TryFrom<v1::TracerOptions> for Tracer {
-    type Error = Refusal;
+    type Error = ApiError;
 
-    fn try_from(wire: v1::TracerOptions) -> Result<Self, Refusal> {
+    fn try_from(wire: v1::TracerOptions) -> Result<Self, ApiError> {
         let v1::TracerOptions {
             host_level,
             device_level,
@@ -82,7 +83,7 @@ impl TryFrom<v1::TracerOptions> for Tracer {
             Some(Value::StringValue(text)) => Ok((key, Setting::Text(text))),
             Some(Value::BoolValue(flag)) => Ok((key, Setting::Bool(flag))),
             Some(Value::IntValue(number)) => Ok((key, Setting::Int(number))),
-            None => Err(Refusal::invalid(format!(
+            None => Err(ApiError::invalid(format!(
                 "setting {key:?} has no value; give a string, a bool or an int"
             ))),
         };

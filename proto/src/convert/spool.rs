@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use sliceprof_core::link::{Origin, SpoolEntry};
-use sliceprof_core::{RefInstant, Refusal, Window, check_name};
+use sliceprof_core::{ApiError, RefInstant, Window, check_name};
 
 use super::link::wire_nanos;
 use crate::link::spool_entries;
@@ -25,11 +25,11 @@ impl From<SpoolEntry> for spool_entries::Entry {
 }
 
 impl TryFrom<spool_entries::Entry> for SpoolEntry {
-    type Error = Refusal;
+    type Error = ApiError;
 
     fn try_from(
         spool_entries::Entry { capture, round, target, origin }: spool_entries::Entry,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ApiError> {
         check_name("capture", &capture)?;
         check_name("target", &target)?;
         let origin = origin.and_then(|origin| {

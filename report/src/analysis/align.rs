@@ -9,7 +9,7 @@ use crate::statistics::median;
 use crate::summary::{Facts, Step};
 
 /// No verdict rests on fewer steps.
-pub(crate) const FEWEST_STEPS: usize = 3;
+pub(crate) const MIN_STEPS: usize = 3;
 
 /// The steps that a set of hosts all hold whole, in order of time.
 #[derive(Default)]
@@ -52,7 +52,7 @@ pub(crate) fn align(hosts: &[Host]) -> Grid<'_> {
     let size = |grid: &Grid| grid.rows.len() * grid.numbers.len();
     // Where the two keys disagree, the right one is that by which steps end together.
     let merit =
-        |grid: &Grid| (grid.rows.len(), grid.numbers.len() >= FEWEST_STEPS, Reverse(grid.misfit_ns(hosts)));
+        |grid: &Grid| (grid.rows.len(), grid.numbers.len() >= MIN_STEPS, Reverse(grid.misfit_ns(hosts)));
     let by_key = if merit(&by_run) > merit(&by_number) { by_run } else { by_number };
     // Numbers that do not meet show different stretches of the job, whatever the clocks say.
     if size(&by_key) * 2 >= usable.len() * facts(leader).steps.len() && by_key.rows.len() == usable.len()
@@ -69,7 +69,7 @@ pub(crate) fn align(hosts: &[Host]) -> Grid<'_> {
 fn shared<'a>(hosts: &[usize], keyed: Keys<'_, 'a>) -> Grid<'a> {
     let mut hosts = hosts.to_vec();
     let mut keys = held_by(&hosts, keyed, hosts.len());
-    if keys.len() < FEWEST_STEPS {
+    if keys.len() < MIN_STEPS {
         // A few hosts that recorded some other stretch of the job must not cost the rest their answer.
         let usual = held_by(&hosts, keyed, hosts.len() / 2 + 1);
         let mut most = hosts.clone();
@@ -77,7 +77,7 @@ fn shared<'a>(hosts: &[usize], keyed: Keys<'_, 'a>) -> Grid<'a> {
             2 * keyed(*host).keys().filter(|key| usual.binary_search(key).is_ok()).count() > usual.len()
         });
         let shared = held_by(&most, keyed, most.len());
-        if shared.len() >= FEWEST_STEPS {
+        if shared.len() >= MIN_STEPS {
             (hosts, keys) = (most, shared);
         }
     }

@@ -9,7 +9,7 @@ use crate::statistics::{mean, median};
 use crate::summary::{Cost, Place, names, shorten};
 
 /// So many hosts say what is usual as well as thousands do.
-const MOST_SAMPLED: usize = 63;
+const MAX_SAMPLED: usize = 63;
 pub(crate) const UNANNOTATED: &str = "unannotated host time";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,7 +53,7 @@ pub(super) struct Usual<'a> {
 }
 
 pub(super) fn sample(rows: &[usize]) -> Vec<usize> {
-    rows.iter().copied().step_by(rows.len().div_ceil(MOST_SAMPLED).max(1)).collect()
+    rows.iter().copied().step_by(rows.len().div_ceil(MAX_SAMPLED).max(1)).collect()
 }
 
 impl<'a> Usual<'a> {

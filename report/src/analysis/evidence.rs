@@ -1,6 +1,6 @@
 //! What it takes to call a job healthy.
 
-use super::align::{FEWEST_STEPS, Grid};
+use super::align::{Grid, MIN_STEPS};
 use super::detect::{Found, SENSITIVITY};
 use super::table::Table;
 use super::{Host, Job};
@@ -9,7 +9,7 @@ use crate::statistics::median;
 use crate::summary::{Device, Facts, Step};
 use crate::words::{count, percent, some_of, time};
 
-const LEAST_ACCOUNTED: f64 = 0.9;
+const MIN_ACCOUNTED: f64 = 0.9;
 /// Collectives that take this much of a step, with nobody late, may be hiding a slow link.
 const LONG_TRANSFERS: f64 = 0.4;
 /// How long a profiler may take to stop. A trace's own times include that.
@@ -35,9 +35,7 @@ pub(super) fn doubt(
     missing_hosts(hosts, job, grid).or_else(|| {
         let Some(table) = table else {
             let shared = count(grid.numbers.len().min(pace.uninterrupted_ns().count()), "whole step");
-            return Some(format!(
-                "the hosts share {shared}, and it takes {FEWEST_STEPS}; capture for longer"
-            ));
+            return Some(format!("the hosts share {shared}, and it takes {MIN_STEPS}; capture for longer"));
         };
         unaccounted(hosts, job, table).or_else(|| unexplained(table, found))
     })
@@ -110,7 +108,7 @@ fn unaccounted(hosts: &[Host], job: &Job, table: &Table) -> Option<String> {
     } else {
         "the job paused or stopped at its edge; capture again, for longer"
     };
-    (accounted < LEAST_ACCOUNTED)
+    (accounted < MIN_ACCOUNTED)
         .then(|| format!("whole steps fill only {} of the window, as {why}", percent(accounted)))
 }
 

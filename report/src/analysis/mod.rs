@@ -25,7 +25,7 @@ use crate::rhythm::Pace;
 use crate::summary::{Summary, runs_of};
 use crate::words::{clip, count, percent, time};
 
-const LONGEST_LINE: usize = 299;
+const MAX_LINE: usize = 299;
 
 /// One host of a job. With several processes on a machine, one of those.
 #[derive(Debug, Clone)]
@@ -111,7 +111,7 @@ impl<'a> Analysis<'a> {
         let doubt = evidence::doubt(hosts, job, &grid, &pace, table.as_ref(), &found);
 
         let verdict = Verdict::of(&found.findings, doubt.is_none());
-        let line = clip(&line(&found.findings, doubt.as_deref(), &grid, &pace), LONGEST_LINE);
+        let line = clip(&line(&found.findings, doubt.as_deref(), &grid, &pace), MAX_LINE);
         let mut notes = found.notes;
         if let Some(doubt) = doubt.filter(|_| verdict == Verdict::Bottleneck) {
             notes.push(format!("Cannot tell whether a host is slow as well: {doubt}."));
@@ -141,7 +141,7 @@ fn line(findings: &[Finding], doubt: Option<&str>, grid: &Grid, pace: &Pace) -> 
         ([first, others @ ..], _) => {
             let next = others.iter().find(|other| !other.hosts.is_empty()).unwrap_or(&others[0]);
             let also = format!(" Also: {} ({}).", next.title, percent(next.share));
-            clip(&first.summary, LONGEST_LINE.saturating_sub(also.chars().count())) + &also
+            clip(&first.summary, MAX_LINE.saturating_sub(also.chars().count())) + &also
         }
     }
 }

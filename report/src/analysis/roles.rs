@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use super::align::Grid;
 use crate::Host;
-use crate::summary::{Cost, Facts, MOST_DEVICE_COSTS, Place, names};
+use crate::summary::{Cost, Facts, MAX_DEVICE_COSTS, Place, names};
 
 /// Hosts beyond so many roles join the last, which keeps the search linear.
-const MOST_ROLES: usize = 64;
+const MAX_ROLES: usize = 64;
 
 /// A number for each row, counted from 0 in order of appearance. `stated` has one for each host, or none.
 pub(super) fn infer(hosts: &[Host], grid: &Grid, stated: &[usize], step_ns: f64) -> Vec<usize> {
@@ -26,7 +26,7 @@ pub(super) fn infer(hosts: &[Host], grid: &Grid, stated: &[usize], step_ns: f64)
         let work = Work::of(facts, staged);
         let known = first_of_each.iter().position(|other| other.is_like(&work, step_ns));
         known.unwrap_or_else(|| {
-            if first_of_each.len() < MOST_ROLES {
+            if first_of_each.len() < MAX_ROLES {
                 first_of_each.push(work);
             }
             first_of_each.len() - 1
@@ -63,7 +63,7 @@ impl<'a> Work<'a> {
     fn of(facts: &'a Facts, staged: bool) -> Self {
         let role = facts.role();
         let costs: Vec<&Cost> = facts.costs.iter().filter(|cost| cost.place() == Place::Device).collect();
-        let last = costs.last().filter(|_| costs.len() >= MOST_DEVICE_COSTS);
+        let last = costs.last().filter(|_| costs.len() >= MAX_DEVICE_COSTS);
         let ops = costs.iter().filter(|cost| !names::is_control_flow(&cost.name));
         Self {
             programs: &role.programs,

@@ -4,9 +4,9 @@
 //! outside collectives. A host's *excess* on a step is that part, less what its peers needed.
 
 use super::Healthy;
-use super::align::{FEWEST_STEPS, Grid};
+use super::align::{Grid, MIN_STEPS};
 use crate::Host;
-use crate::rhythm::{Pace, SHORTEST_PAUSE_NS};
+use crate::rhythm::{MIN_PAUSE_NS, Pace};
 use crate::statistics::median;
 use crate::summary::{Facts, Step, is_long, names};
 
@@ -44,7 +44,7 @@ impl<'a> Table<'a> {
         baseline: &[Healthy],
     ) -> Option<Self> {
         let columns: Vec<_> = (0..grid.numbers.len()).filter(|column| !pace.interrupted[*column]).collect();
-        let step_ns = pace.step_ns.filter(|ns| *ns > 0.0 && columns.len() >= FEWEST_STEPS)?;
+        let step_ns = pace.step_ns.filter(|ns| *ns > 0.0 && columns.len() >= MIN_STEPS)?;
         let weights = weights(&hosts[grid.rows.first()?.host].summary.facts, &pace.periods_ns);
         let mut table = Self {
             hosts,
@@ -174,7 +174,7 @@ impl<'a> Table<'a> {
                 let start = starts.find(|start| start.begin_ns == self.cell(row, step).begin_ns())?;
                 Some((row, start.delay_ns as f64)).filter(|(_, ns)| *ns > 0.3 * longer_ns)
             };
-            if longer_ns >= SHORTEST_PAUSE_NS
+            if longer_ns >= MIN_PAUSE_NS
                 && let [(row, delay_ns)] = self.rows().filter_map(delay).take(2).collect::<Vec<_>>()[..]
                 && delay_ns >= 0.7 * longer_ns
                 && self.excess_ns.iter().all(|excess| excess[step] < longer_ns / 4.0)

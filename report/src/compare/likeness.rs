@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::estimate::periods;
 use crate::Report;
 use crate::analysis::Verdict;
-use crate::analysis::align::FEWEST_STEPS;
+use crate::analysis::align::MIN_STEPS;
 use crate::report::{HostReport, TopOp};
 use crate::statistics::{mean, median};
 use crate::summary::names::is_evaluation;
@@ -41,10 +41,10 @@ fn has_steps(report: &Report) -> Result<(), String> {
     let steps = periods.len().min(usize::try_from(most).unwrap_or(usize::MAX));
     if report.verdict == Verdict::Stalled {
         Err(format!("in {}, the job stopped. {}", report.session, clip(&report.finding, 300)))
-    } else if steps < FEWEST_STEPS || median(periods).is_none_or(|period| period <= 0.0) {
+    } else if steps < MIN_STEPS || median(periods).is_none_or(|period| period <= 0.0) {
         let steps = count(steps, "whole step");
         Err(format!(
-            "{} holds {steps}, and it takes {FEWEST_STEPS}; capture for longer, while the job is stepping",
+            "{} holds {steps}, and it takes {MIN_STEPS}; capture for longer, while the job is stepping",
             report.session
         ))
     } else {

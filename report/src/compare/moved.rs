@@ -14,7 +14,7 @@ use crate::words::{clip, milliseconds, time};
 
 /// An op or a host is listed when it moved by this share of a step.
 const WORTH_LISTING: f64 = 0.01;
-const MOST_LISTED: usize = 10;
+const MAX_LISTED: usize = 10;
 
 #[derive(Debug, Serialize)]
 pub(super) struct MovedOp {
@@ -51,7 +51,7 @@ pub(super) fn between(base: &Report, new: &Report, step_ms: f64, added_ms: Optio
     ops.sort_by(|a, b| b.change().abs().total_cmp(&a.change().abs()));
     ops.sort_by_key(|op| (op.place == Place::Collective, added_ms.is_some() && op.change() < 0.0));
     let cause = added_ms.and_then(|added_ms| cause(&pairs, &mut ops, added_ms));
-    ops.truncate(MOST_LISTED);
+    ops.truncate(MAX_LISTED);
 
     let host = |(twin, host): &Pair| {
         let [base_ms, new_ms] = [twin.busy_ms()?, host.busy_ms()?].map(|ms| milliseconds(ms * 1e6));
@@ -60,7 +60,7 @@ pub(super) fn between(base: &Report, new: &Report, step_ms: f64, added_ms: Optio
     let change = |host: &MovedHost| (host.new_ms - host.base_ms).abs();
     let mut hosts: Vec<_> = pairs.iter().filter_map(host).filter(|host| change(host) >= least).collect();
     hosts.sort_by(|a, b| change(b).total_cmp(&change(a)));
-    hosts.truncate(MOST_LISTED);
+    hosts.truncate(MAX_LISTED);
     Moved { cause, ops, hosts }
 }
 

@@ -3,7 +3,7 @@
 
 use super::packets::Writer;
 
-const MOST_LANES: usize = 256;
+const MAX_LANES: usize = 256;
 const DEEPEST_NESTING: usize = 1024;
 
 pub(super) struct Lanes<'a> {
@@ -34,7 +34,7 @@ impl<'a> Lanes<'a> {
                 && lane.open.last().is_none_or(|outer| end <= *outer)
         };
         let index = self.lanes.iter_mut().position(fits).unwrap_or_else(|| {
-            if self.lanes.len() == MOST_LANES {
+            if self.lanes.len() == MAX_LANES {
                 self.close(writer);
             }
             self.lanes.push(Lane { track: writer.track(self.process, self.name), now: 0, open: Vec::new() });

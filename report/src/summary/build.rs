@@ -14,11 +14,11 @@ use super::steps::Loop;
 use super::survey::{Program, Survey};
 use super::totals::Totals;
 use super::track::{Running, Track};
-use super::{Device, Facts, LARGEST_ENCODING, MOST_RUNS, RoleHints, Step, Summary};
+use super::{Device, Facts, MAX_ENCODING, MAX_RUNS, RoleHints, Step, Summary};
 
-const MOST_STEPS: usize = 512;
-const MOST_OPS: usize = 64;
-const MOST_PROGRAMS: usize = 8;
+const MAX_STEPS: usize = 512;
+const MAX_OPS: usize = 64;
+const MAX_PROGRAMS: usize = 8;
 
 /// Reads one XSpace file. Memory grows with the number of distinct names in it, not of events.
 pub fn summarize(trace: impl Read + Seek) -> Result<Summary, Error> {
@@ -56,7 +56,7 @@ pub fn summarize_loop(trace: impl Read + Seek, step_name: Option<&str>) -> Resul
     let has_run_ids = main.pace.has_run_ids;
     let key = |step: &Step| if has_run_ids { step.run_id } else { step.number };
     let mut kept = main.steps.clone();
-    main.pace.long_steps = sample(&mut kept, MOST_STEPS, key);
+    main.pace.long_steps = sample(&mut kept, MAX_STEPS, key);
 
     let totals = measure(&mut trace, &layout, &mut scanner, &survey, &main, &kept)?;
     if let Some(recorded) = totals.recorded_part() {
@@ -73,16 +73,16 @@ pub fn summarize_loop(trace: impl Read + Seek, step_name: Option<&str>) -> Resul
     let mut numbers: Vec<_> = main.steps.iter().map(|step| step.number).collect();
     numbers.sort_unstable();
     numbers.dedup();
-    facts.runs = runs_of(&numbers).take(MOST_RUNS).flatten().collect();
+    facts.runs = runs_of(&numbers).take(MAX_RUNS).flatten().collect();
     facts.step_count = main.steps.len() as u64;
     facts.period_ns = main.period_ns();
     facts.pace = Some(main.pace);
     facts.events = scanner.events;
     facts.ops = scanner.activities.into_iter().filter(|op| op.occurrences > 0).collect();
     facts.ops.sort_by_key(|op| Reverse(op.self_ps));
-    facts.ops.truncate(MOST_OPS);
+    facts.ops.truncate(MAX_OPS);
     facts.ops.shrink_to_fit();
-    while facts.encoded_len() >= LARGEST_ENCODING {
+    while facts.encoded_len() >= MAX_ENCODING {
         let kept = facts.steps.len() * 3 / 4;
         sample(&mut facts.steps, kept, key);
         facts.ops.truncate(facts.ops.len() * 3 / 4);
@@ -152,7 +152,7 @@ fn role(survey: &Survey, main: &Loop) -> RoleHints {
     let runs_it = |programs: &[Program]| programs.iter().any(|program| program.name == main.name);
     let accelerators = survey.devices.iter().filter(|device| runs_it(&device.programs)).count();
     RoleHints {
-        programs: programs.iter().take(MOST_PROGRAMS).map(|program| program.name.clone()).collect(),
+        programs: programs.iter().take(MAX_PROGRAMS).map(|program| program.name.clone()).collect(),
         local_devices: accelerators.max(survey.cpu_devices.len()) as u32,
         ..RoleHints::default()
     }

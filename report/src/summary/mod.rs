@@ -27,14 +27,14 @@ pub(crate) use facts::*;
 pub(crate) use names::shorten;
 use prost::Message;
 pub(crate) use sample::{is_long, runs_of};
-pub(crate) use totals::{MOST_DEVICE_COSTS, MOST_TRANSFERS};
+pub(crate) use totals::{MAX_DEVICE_COSTS, MAX_TRANSFERS};
 
 use crate::statistics::{mean, median};
 
 /// The first byte of an encoded summary. Adding a field does not change it.
 const FORMAT: u8 = 1;
-const LARGEST_ENCODING: usize = 32 << 10;
-const MOST_RUNS: usize = 256;
+const MAX_ENCODING: usize = 32 << 10;
+const MAX_RUNS: usize = 256;
 
 /// The steps of one host, where their time went, and its costliest ops.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -48,7 +48,7 @@ impl Summary {
         if facts.pace.is_none() {
             facts.upgrade();
         }
-        let runs = facts.runs.chunks_exact(2).take(MOST_RUNS);
+        let runs = facts.runs.chunks_exact(2).take(MAX_RUNS);
         Self { whole_steps: runs.map(|run| run[0]..=run[1]).collect(), facts }
     }
 
@@ -69,9 +69,7 @@ impl Summary {
 
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         match bytes {
-            [FORMAT, facts @ ..] if bytes.len() <= LARGEST_ENCODING => {
-                Facts::decode(facts).ok().map(Self::new)
-            }
+            [FORMAT, facts @ ..] if bytes.len() <= MAX_ENCODING => Facts::decode(facts).ok().map(Self::new),
             _ => None,
         }
     }

@@ -1,6 +1,6 @@
 //! What the name of an event says about it.
 
-const LONGEST_NAME: usize = 128;
+const MAX_NAME: usize = 128;
 
 /// As HLO spells them, and as JAX names the ops after its own primitives.
 const COLLECTIVES: [&str; 16] = [
@@ -24,7 +24,7 @@ const COLLECTIVES: [&str; 16] = [
 
 /// Cuts a name to a length that can be stored and shown, and makes it safe to print.
 pub(crate) fn shorten(name: &str) -> String {
-    let kept = &name[..name.floor_char_boundary(LONGEST_NAME)];
+    let kept = &name[..name.floor_char_boundary(MAX_NAME)];
     kept.replace(char::is_control, " ")
 }
 

@@ -11,7 +11,7 @@ use super::{Device, Op};
 /// Ops nest a few deep. A deeper stack is damage, and must not grow with the trace.
 const DEEPEST_NESTING: usize = 256;
 /// Of stats that are remembered for each kind of event.
-pub(super) const LONGEST_PREFIX: usize = 256;
+pub(super) const MAX_PREFIX: usize = 256;
 
 /// The accelerator that a plane shows. A SparseCore only repeats what its TensorCore offloaded.
 pub(crate) fn accelerator(plane: &Plane) -> Option<Device> {
@@ -214,7 +214,7 @@ impl Scanner {
         let ([name, module, program], prefix) = event.stats.pick_prefix(op_stats);
         let name = text(name?, stats)?;
         last_stats.clear();
-        last_stats.extend(prefix.filter(|prefix| prefix.len() <= LONGEST_PREFIX).unwrap_or_default());
+        last_stats.extend(prefix.filter(|prefix| prefix.len() <= MAX_PREFIX).unwrap_or_default());
         // An op that runs inside others comes last in a list of them.
         let name = name.rfind(':').map_or(name, |colon| &name[colon + 1..]);
         let program = program.and_then(Value::integer).unwrap_or(0).cast_unsigned();

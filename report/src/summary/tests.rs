@@ -72,7 +72,7 @@ fn a_long_trace_has_a_small_summary_of_steps_that_its_peers_keep_too() {
     let numbers = |summary: &Summary| summary.facts.steps.iter().map(|step| step.number).collect::<Vec<_>>();
     let (ours, theirs) = (numbers(&one), numbers(&other));
 
-    assert!(one.to_bytes().len() <= LARGEST_ENCODING);
+    assert!(one.to_bytes().len() <= MAX_ENCODING);
     assert_eq!((one.whole_steps(), one.facts.events), (&[0..=3999][..], 12_000));
     assert!(ours.iter().filter(|number| theirs.contains(number)).count() > 450);
     assert!((200..313).contains(&ours.iter().filter(|number| *number % 2 == 0).count()));

@@ -8,11 +8,11 @@ use super::hlo::Collectives;
 use super::track::Track;
 use super::{Cost, Facts, Op, Place, Step, Transfer, names};
 
-pub(crate) const MOST_DEVICE_COSTS: usize = 40;
-pub(crate) const MOST_TRANSFERS: usize = 32;
+pub(crate) const MAX_DEVICE_COSTS: usize = 40;
+pub(crate) const MAX_TRANSFERS: usize = 32;
 /// How many names are kept, in the order of [`Place`].
-const MOST_COSTS: [(Place, usize); 4] = [
-    (Place::Device, MOST_DEVICE_COSTS),
+const MAX_COSTS: [(Place, usize); 4] = [
+    (Place::Device, MAX_DEVICE_COSTS),
     (Place::Collective, 8),
     (Place::StepThread, 20),
     (Place::OtherThread, 12),
@@ -87,7 +87,7 @@ impl Totals {
         let mut by_name = BTreeMap::<_, [u64; 3]>::new();
         for (tally, activity) in track.costs.iter().zip(activities) {
             let is_marker = markers.contains(&names::step_name(&activity.name));
-            for (place, _) in MOST_COSTS {
+            for (place, _) in MAX_COSTS {
                 let ns = tally.ns[place as usize];
                 if ns[0] >= steps && !is_marker {
                     let total = by_name.entry((place, activity.name.as_str())).or_default();
@@ -138,7 +138,7 @@ impl Totals {
         // What leaves the devices idle is kept before what only takes long.
         let mut costs: Vec<_> = self.costs.into_iter().collect();
         costs.sort_by_key(|(_, [all, idle, _])| Reverse(idle.saturating_mul(8).saturating_add(*all)));
-        let mut room = MOST_COSTS.map(|(_, most)| most);
+        let mut room = MAX_COSTS.map(|(_, most)| most);
         for ((place, name), [ns_per_step, idle_ns_per_step, longest_idle_ns]) in costs {
             if let Some(left) = room[place as usize].checked_sub(1) {
                 room[place as usize] = left;
@@ -171,7 +171,7 @@ impl Totals {
         };
         let mut transfers: Vec<_> = quickest.into_iter().map(transfer).collect();
         transfers.sort_by_key(|transfer| Reverse(transfer.ns_per_step));
-        transfers.truncate(MOST_TRANSFERS);
+        transfers.truncate(MAX_TRANSFERS);
         transfers
     }
 

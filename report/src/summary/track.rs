@@ -7,9 +7,9 @@ use super::{Device, Marker, Place, Step};
 use crate::statistics::quantile;
 
 /// So many calls of a collective tell how short it can be.
-const MOST_DURATIONS: usize = 128;
+const MAX_DURATIONS: usize = 128;
 /// Shorter host events are too many to look up, and too small to be a cause.
-const SHORTEST_CAUSE_NS: u64 = 10_000;
+const MIN_CAUSE_NS: u64 = 10_000;
 
 pub(super) struct Track<'a> {
     windows: Windows,
@@ -132,7 +132,7 @@ impl<'a> Track<'a> {
             }
             let idle_ns = match (role, self.running) {
                 (Role::Callback, _) | (Role::Host, None) => to - from,
-                (Role::Host, Some(running)) if to - from >= SHORTEST_CAUSE_NS => {
+                (Role::Host, Some(running)) if to - from >= MIN_CAUSE_NS => {
                     let [from, to] = [from, to].map(|ns| step.begin_ns().saturating_add_unsigned(ns));
                     running.idle_ns(from, to)
                 }
@@ -143,7 +143,7 @@ impl<'a> Track<'a> {
             tally.longest_idle_ns = tally.longest_idle_ns.max(idle_ns);
             if role == Role::Collective && end_ns <= step.end_ns {
                 tally.calls += 1;
-                if tally.durations_ns.len() < MOST_DURATIONS {
+                if tally.durations_ns.len() < MAX_DURATIONS {
                     tally.durations_ns.push(end_ns.abs_diff(start_ns));
                 }
             }

@@ -11,7 +11,7 @@ use tokio::process::Command;
 use tokio::time::timeout;
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(5);
-const LONGEST_COMPLAINT: usize = 300;
+const MAX_COMPLAINT: usize = 300;
 
 #[derive(Clone)]
 pub struct Cli(pub PathBuf);
@@ -81,7 +81,7 @@ impl Cli {
         let said =
             String::from_utf8_lossy(if output.stderr.is_empty() { &output.stdout } else { &output.stderr });
         let said = said.split_whitespace().collect::<Vec<_>>().join(" ");
-        let said: String = said.chars().take(LONGEST_COMPLAINT).collect();
+        let said: String = said.chars().take(MAX_COMPLAINT).collect();
         Err(format!("`nsys {verb}` failed ({}): {said}", output.status))
     }
 

@@ -19,19 +19,19 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use self::cli::{Cli, Listed};
 use self::report::Progress;
-use super::{Prepared, Profiler, Recorded, Take, is_this_host};
-use crate::Fault;
+use super::{Prepared, Profiler, RecordRequest, Recorded, is_this_host};
+use crate::TargetError;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// `nsys start` takes about 0.2 s. Hosts that take much longer than that no longer share a window.
 const SLOW_START: Duration = Duration::from_secs(1);
 const STOP_TRIES: u32 = 3;
-const STOP_PATIENCE: Duration = Duration::from_secs(4);
+const STOP_TIMEOUT: Duration = Duration::from_secs(4);
 /// A report that has not grown for this long, while nsys no longer claims to write it, will not be finished.
 const REPORT_STALL: Duration = Duration::from_secs(3);
 const REPORT_POLL: Duration = Duration::from_millis(250);
 /// How long to wait for a report that nobody wants, so as to remove it.
-const DISCARD_PATIENCE: Duration = Duration::from_secs(15);
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Set by the operator. A caller has no say in any of it.
 #[derive(Clone, Debug)]
@@ -52,17 +52,17 @@ pub async fn prepare(
     settings: &Settings,
     address: &Address,
     cleanup: &TaskTracker,
-) -> Result<Prepared, Fault> {
+) -> Result<Prepared, TargetError> {
     if !is_this_host(address).await {
         let message = format!(
             "nsys reaches only sessions on its own host, and {address} is elsewhere; run an agent there \
              (on Kubernetes, as a sidecar)"
         );
-        return Err(Fault::new(Outcome::Unreachable, message));
+        return Err(TargetError::new(Outcome::Unreachable, message));
     }
     let (cli, name) =
         (Cli(settings.program.clone()), settings.session.replace("{port}", &address.port.to_string()));
-    let sessions = cli.sessions().await.map_err(Fault::failed)?;
+    let sessions = cli.sessions().await.map_err(TargetError::failed)?;
     let found =
         sessions.iter().find(|session| session.name == name).ok_or_else(|| missing(&name, &sessions))?;
     if !found.is_idle() {
@@ -70,7 +70,7 @@ pub async fn prepare(
     }
     // nsys itself writes the report, and TMPDIR is the one place that it is sure to share with us.
     let scratch = TempDir::with_prefix("sliceprof-nsys-").map_err(|cause| {
-        Fault::failed(format!("cannot make a folder for the report: {cause}; check TMPDIR"))
+        TargetError::failed(format!("cannot make a folder for the report: {cause}; check TMPDIR"))
     })?;
     let (id, start_args) = (found.id.clone(), settings.start_args.clone());
     let session = Session { cli, id, name, start_args, scratch, cleanup: cleanup.clone() };
@@ -95,8 +95,11 @@ struct Session {
 
 #[async_trait::async_trait]
 impl Profiler for Session {
-    async fn record(self: Box<Self>, take: Take<'_>) -> Result<(Recorded, Vec<String>), Fault> {
-        let Take { starts, duration, stopped, spool, received, .. } = take;
+    async fn record(
+        self: Box<Self>,
+        take: RecordRequest<'_>,
+    ) -> Result<(Recorded, Vec<String>), TargetError> {
+        let RecordRequest { starts, duration, stopped, spool, received, .. } = take;
         sleep_until(starts).await;
         let abandoned = CancellationToken::new();
         let cut_short = abandoned.child_token();
@@ -109,17 +112,20 @@ impl Profiler for Session {
             let _stops = self.collect(duration, early_end, &mut warnings).await?;
             let given_up = async {
                 abandoned.cancelled().await;
-                sleep(DISCARD_PATIENCE).await;
+                sleep(DISCARD_TIMEOUT).await;
             };
             let bytes = tokio::select! {
                 bytes = self.whole_report() => Some(bytes?).filter(|_| !abandoned.is_cancelled()),
                 () = given_up => None,
             };
-            let bytes =
-                bytes.ok_or_else(|| Fault::new(Outcome::Cancelled, "the report is no longer wanted"))?;
+            let bytes = bytes
+                .ok_or_else(|| TargetError::new(Outcome::Cancelled, "the report is no longer wanted"))?;
             received.store(bytes, Ordering::Relaxed);
             let copy = tokio::task::spawn_blocking(move || report::copy_to(&spool, &self.report(), bytes));
-            Ok((Recorded::Opaque(copy.await.map_err(|cause| Fault::failed(cause.to_string()))??), warnings))
+            Ok((
+                Recorded::Opaque(copy.await.map_err(|cause| TargetError::failed(cause.to_string()))??),
+                warnings,
+            ))
         });
         let recorded = tokio::select! {
             recorded = &mut recording => recorded,
@@ -128,7 +134,7 @@ impl Profiler for Session {
                 recording.await
             }
         };
-        recorded.unwrap_or_else(|cause| Err(Fault::failed(cause.to_string())))
+        recorded.unwrap_or_else(|cause| Err(TargetError::failed(cause.to_string())))
     }
 }
 
@@ -149,10 +155,11 @@ impl Session {
         duration: Duration,
         cut_short: CancellationToken,
         warnings: &mut Vec<String>,
-    ) -> Result<Stops, Fault> {
+    ) -> Result<Stops, TargetError> {
         let (began, base) = (Instant::now(), self.report().with_extension(""));
         let watchdog = self.cli.stop_if_we_die(&self.id, self.scratch.path());
-        let watchdog = watchdog.map_err(|cause| Fault::failed(format!("cannot run /bin/sh: {cause}")))?;
+        let watchdog =
+            watchdog.map_err(|cause| TargetError::failed(format!("cannot run /bin/sh: {cause}")))?;
         let collected = async {
             match timeout(START_TIMEOUT, self.cli.start(&self.id, &base, &self.start_args)).await {
                 Ok(Ok(())) => {}
@@ -160,7 +167,7 @@ impl Session {
                 Ok(Err(cause)) => match self.listed().await {
                     Ok(Some(session)) if !session.is_idle() => return Err(busy(&session)),
                     _ => {
-                        return Err(Fault::failed(format!(
+                        return Err(TargetError::failed(format!(
                             "{cause}; check --nsys-start-arg and the job's log"
                         )));
                     }
@@ -169,7 +176,7 @@ impl Session {
                     self.stop(warnings).await?;
                     let message =
                         format!("`nsys start` hung for {}; see the job's log", human(START_TIMEOUT));
-                    return Err(Fault::new(Outcome::TimedOut, message));
+                    return Err(TargetError::new(Outcome::TimedOut, message));
                 }
             }
             if began.elapsed() > SLOW_START {
@@ -187,12 +194,12 @@ impl Session {
     }
 
     /// Returns once nothing is being collected. The report may still be on its way.
-    async fn stop(&self, warnings: &mut Vec<String>) -> Result<Stops, Fault> {
+    async fn stop(&self, warnings: &mut Vec<String>) -> Result<Stops, TargetError> {
         let (mut stops, mut cause) = (Stops::new(), String::new());
         for tries in 0..STOP_TRIES {
-            let next_try = Instant::now() + STOP_PATIENCE;
+            let next_try = Instant::now() + STOP_TIMEOUT;
             let mut stop = AbortOnDropHandle::new(tokio::spawn(self.cli.clone().stop(self.id.clone())));
-            let answer = timeout(STOP_PATIENCE, &mut stop).await;
+            let answer = timeout(STOP_TIMEOUT, &mut stop).await;
             stops.push(stop);
             let has_stopped = match (&answer, self.listed().await) {
                 (Ok(Ok(Ok(()))), _) => true,
@@ -216,11 +223,11 @@ impl Session {
              run `nsys stop --session={name}` on its host"
         );
         tracing::warn!("{message}");
-        Err(Fault::new(Outcome::TimedOut, message))
+        Err(TargetError::new(Outcome::TimedOut, message))
     }
 
     /// Waits for as long as nsys makes progress. The caller holds the deadline.
-    async fn whole_report(&self) -> Result<u64, Fault> {
+    async fn whole_report(&self) -> Result<u64, TargetError> {
         let (path, mut seen, mut last_progress) = (self.report(), Progress::Absent, Instant::now());
         loop {
             let now = report::progress(&path);
@@ -240,23 +247,23 @@ impl Session {
     }
 }
 
-fn unfinished(progress: Progress, session_ended: bool, scratch: &Path) -> Fault {
+fn unfinished(progress: Progress, session_ended: bool, scratch: &Path) -> TargetError {
     let folder = scratch.parent().unwrap_or(scratch).display();
     match progress {
-        _ if session_ended => Fault::new(
+        _ if session_ended => TargetError::new(
             Outcome::Lost,
             "the nsys session ended without a whole report; the process exited, restarted or was preempted",
         ),
-        Progress::Absent => Fault::failed(format!(
+        Progress::Absent => TargetError::failed(format!(
             "nsys wrote no report; check that the job runs as the agent's user and may write to {folder}"
         )),
-        Progress::Partial(bytes) | Progress::Whole(bytes) => Fault::failed(format!(
+        Progress::Partial(bytes) | Progress::Whole(bytes) => TargetError::failed(format!(
             "nsys left an unfinished report of {bytes} bytes; check for room in {folder}, or use a shorter window"
         )),
     }
 }
 
-fn missing(name: &str, sessions: &[Listed]) -> Fault {
+fn missing(name: &str, sessions: &[Listed]) -> TargetError {
     let others: Vec<_> = sessions.iter().take(8).map(|session| session.name.as_str()).collect();
     let others =
         if others.is_empty() { String::new() } else { format!(" (there is: {})", others.join(", ")) };
@@ -265,14 +272,14 @@ fn missing(name: &str, sessions: &[Listed]) -> Fault {
          PROGRAM`, as the same user and with the same TMPDIR ({})",
         std::env::temp_dir().display()
     );
-    Fault::new(Outcome::Unreachable, message)
+    TargetError::new(Outcome::Unreachable, message)
 }
 
-fn busy(session: &Listed) -> Fault {
+fn busy(session: &Listed) -> TargetError {
     let Listed { name, state, .. } = session;
     let message = format!(
         "nsys session {name} is in use (state {state}); capture again when it is done, or end it with \
          `nsys stop --session={name}`"
     );
-    Fault::new(Outcome::Busy, message)
+    TargetError::new(Outcome::Busy, message)
 }

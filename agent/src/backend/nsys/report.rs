@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::Fault;
+use crate::TargetError;
 use crate::spool::{Draft, Spool};
 
 const HEADER: &[u8] = b"NVIDIA Tegra Profiler Report";
@@ -33,11 +33,11 @@ pub fn progress(path: &Path) -> Progress {
 }
 
 /// Blocks. The report lies in the job's `TMPDIR`, which need not be on the spool's disk.
-pub fn copy_to(spool: &Spool, path: &Path, bytes: u64) -> Result<Draft, Fault> {
+pub fn copy_to(spool: &Spool, path: &Path, bytes: u64) -> Result<Draft, TargetError> {
     let mut draft = spool.draft(bytes)?;
     let copied = File::open(path).and_then(|mut file| io::copy(&mut file, draft.file.as_file_mut()));
     match copied.map_err(|cause| spool.unwritable(&cause))? == bytes {
         true => Ok(draft),
-        false => Err(Fault::failed("the report changed after nsys had finished it; capture again")),
+        false => Err(TargetError::failed("the report changed after nsys had finished it; capture again")),
     }
 }

@@ -29,7 +29,7 @@ use super::faults::silent;
 use super::handover::Handover;
 use super::rpc::{Client, RpcError};
 use super::{ANSWER_TIMEOUT, probe, request};
-use crate::Fault;
+use crate::TargetError;
 
 /// A string with a length that never ends. A well-formed `GetSnapshot` would take somebody's continuous recording.
 const MALFORMED: &[u8] = b"\x0a\xff";
@@ -60,7 +60,7 @@ impl Immune {
 }
 
 /// `handover` is that of a server that cannot reply with its trace.
-pub async fn assess(client: &Client, handover: Option<&Handover>) -> Result<FreezeRisk, Fault> {
+pub async fn assess(client: &Client, handover: Option<&Handover>) -> Result<FreezeRisk, TargetError> {
     if !matches!(refusal(client, "GetSnapshot", MALFORMED).await?, Some((Code::Unimplemented, _))) {
         return Ok(FreezeRisk::None);
     }
@@ -78,7 +78,11 @@ pub async fn assess(client: &Client, handover: Option<&Handover>) -> Result<Free
 }
 
 /// The status with which the server turns down `message`, if it does.
-async fn refusal(client: &Client, method: &str, message: &[u8]) -> Result<Option<(Code, String)>, Fault> {
+async fn refusal(
+    client: &Client,
+    method: &str,
+    message: &[u8],
+) -> Result<Option<(Code, String)>, TargetError> {
     match timeout(ANSWER_TIMEOUT, client.call(method, message)).await {
         Ok(Err(RpcError::Status { code, message })) => Ok(Some((code, message))),
         Ok(_) => Ok(None),
@@ -87,7 +91,7 @@ async fn refusal(client: &Client, method: &str, message: &[u8]) -> Result<Option
 }
 
 /// To a server that does not know the option, this is one more zero-length session.
-async fn knows_option(client: &Client, number: u64) -> Result<bool, Fault> {
+async fn knows_option(client: &Client, number: u64) -> Result<bool, TargetError> {
     let mut message = request(probe::options(), None).encode_to_vec();
     message.extend(wire::delimited(REQUEST_OPTIONS, &wire::delimited(number, MALFORMED)));
     // gRPC gives no text when it cannot parse a request, and the profiler gives one with every error of its own.

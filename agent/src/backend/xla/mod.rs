@@ -28,7 +28,7 @@ use self::window::Server;
 use super::{Prepared, Settings};
 use crate::clock::Sampler;
 use crate::readers::Readers;
-use crate::{Config, Fault, Placement};
+use crate::{Config, Placement, TargetError};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const BUSY_RETRY: Duration = Duration::from_millis(50);
@@ -65,7 +65,7 @@ impl Xla {
         }
     }
 
-    pub async fn prepare(&self, address: &Address, tracer: &Tracer) -> Result<Prepared, Fault> {
+    pub async fn prepare(&self, address: &Address, tracer: &Tracer) -> Result<Prepared, TargetError> {
         let connected = timeout(ANSWER_TIMEOUT, Client::connect(address, self.receive_window)).await;
         let client =
             connected.map_err(|_| silent(address))?.map_err(|cause| not_listening(address, &cause))?;
@@ -107,7 +107,10 @@ impl Xla {
     }
 
     /// Proves, before the window, that a file which the server writes will reach us.
-    async fn find_handover(&self, client: &Client) -> Result<(Option<Exchange>, Option<Handover>), Fault> {
+    async fn find_handover(
+        &self,
+        client: &Client,
+    ) -> Result<(Option<Exchange>, Option<Handover>), TargetError> {
         let mut causes = Vec::new();
         for place in self.temporary.iter().filter(|_| client.is_local()).chain(&self.shared) {
             let cause = match place.reserve(session_id(), &self.cleanup).await {

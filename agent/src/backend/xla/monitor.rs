@@ -12,7 +12,7 @@ use super::ANSWER_TIMEOUT;
 use super::faults::{busy, not_listening, silent};
 use super::rpc::{Client, RpcError};
 
-const REPLY_PATIENCE: Duration = Duration::from_secs(30);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 const RECEIVE_WINDOW: u32 = 64 << 10;
 const GRPC_PREFIX: usize = 5;
 
@@ -28,7 +28,7 @@ pub async fn monitor(
         .map_err(|_| silent(address).message)?
         .map_err(|cause| not_listening(address, &cause).message)?;
     let request = MonitorRequest { duration_ms: millis(duration), monitoring_level: level, timestamp };
-    let patience = duration.saturating_add(REPLY_PATIENCE);
+    let patience = duration.saturating_add(REPLY_TIMEOUT);
     match timeout(patience, client.call("Monitor", &request.encode_to_vec())).await {
         Ok(Ok(reply)) => MonitorResponse::decode(reply.get(GRPC_PREFIX..).unwrap_or_default())
             .map(|response| response.data)

@@ -14,11 +14,11 @@ use super::faults::{busy, silent};
 use super::handover::Handover;
 use super::rpc::{Client, RpcError};
 use super::{ANSWER_TIMEOUT, BUSY_RETRY, NOWHERE, reply, request};
-use crate::Fault;
+use crate::TargetError;
 use crate::clock::host_now;
 
 /// A session that we have just cancelled, or another client's clock probe, lets go within this.
-const BUSY_PATIENCE: Duration = Duration::from_millis(250);
+const BUSY_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub enum Probed {
     /// Some servers do not tell their time.
@@ -31,8 +31,8 @@ pub fn options() -> ProfileOptions {
     ProfileOptions { version: 1, device_type: DeviceType::Cpu.into(), ..ProfileOptions::default() }
 }
 
-pub async fn probe(client: &Client, handover: Option<&Handover>) -> Result<Probed, Fault> {
-    let (address, give_up) = (client.address(), Instant::now() + BUSY_PATIENCE);
+pub async fn probe(client: &Client, handover: Option<&Handover>) -> Result<Probed, TargetError> {
+    let (address, give_up) = (client.address(), Instant::now() + BUSY_TIMEOUT);
     loop {
         let request = request(options(), handover).encode_to_vec();
         let sent = host_now().0;
@@ -65,7 +65,7 @@ pub async fn probe(client: &Client, handover: Option<&Handover>) -> Result<Probe
                 return Ok(Probed::NotHandedOver(format!("it cannot write there: {message}")));
             }
             (Ok(Err(RpcError::Status { code, message })), _) if code != tonic::Code::Unimplemented => {
-                return Err(Fault::failed(format!(
+                return Err(TargetError::failed(format!(
                     "the profiler at {address} refused a session: {message}; see the job's log"
                 )));
             }
@@ -74,7 +74,7 @@ pub async fn probe(client: &Client, handover: Option<&Handover>) -> Result<Probe
                     "{address} answers, but not as a profiler server ({error}); check the port, or for a Pathways \
                      job use --backend pathways"
                 );
-                return Err(Fault::new(Outcome::Unreachable, message));
+                return Err(TargetError::new(Outcome::Unreachable, message));
             }
         };
         let exchange =

@@ -17,7 +17,7 @@ use super::handover::Handover;
 use super::rpc::{Body, RpcError};
 use crate::backend::Recorded;
 use crate::spool::Spool;
-use crate::{Fault, inspect};
+use crate::{TargetError, inspect};
 
 const EMPTY_TRACE: u64 = 7;
 const XSPACE: u64 = 8;
@@ -39,7 +39,7 @@ pub async fn receive(
     spool: Spool,
     received: Arc<AtomicU64>,
     address: &Address,
-) -> Result<Recorded, Fault> {
+) -> Result<Recorded, TargetError> {
     let abandoned = CancellationToken::new();
     let _on_drop = abandoned.clone().drop_guard();
     let mut source =
@@ -49,19 +49,21 @@ pub async fn receive(
         let mut spool_fault = None;
         let content = read(&mut source, |body, length| into_spool(body, length, &spool, &mut spool_fault));
         match (content, spool_fault, source.error) {
-            (_, Some(fault), _) => Err(fault),
+            (_, Some(error), _) => Err(error),
             (_, _, Some(error)) => Err(broken(&address, &error)),
             (Ok(Content::XSpace(recorded)), ..) => Ok(recorded),
-            (Ok(Content::Empty), ..) => Err(Fault::new(Outcome::Empty, inspect::EMPTY)),
+            (Ok(Content::Empty), ..) => Err(TargetError::new(Outcome::Empty, inspect::EMPTY)),
             (Ok(Content::TooLarge(bytes)), ..) => Err(too_large(&format!("it has {bytes} bytes"))),
-            (Ok(Content::Nothing), ..) => Err(Fault::failed(
+            (Ok(Content::Nothing), ..) => Err(TargetError::failed(
                 "the reply holds no trace, as when one passes protobuf's limit of 2 GiB; use a shorter window or \
                  lower tracer levels",
             )),
             (Err(damage), ..) => Err(corrupt(&damage)),
         }
     };
-    tokio::task::spawn_blocking(receive).await.unwrap_or_else(|cause| Err(Fault::failed(cause.to_string())))
+    tokio::task::spawn_blocking(receive)
+        .await
+        .unwrap_or_else(|cause| Err(TargetError::failed(cause.to_string())))
 }
 
 /// The same for a server that writes a file. Its reply says only that it is done.
@@ -71,7 +73,7 @@ pub async fn pick_up(
     spool: Spool,
     received: Arc<AtomicU64>,
     address: &Address,
-) -> Result<Recorded, Fault> {
+) -> Result<Recorded, TargetError> {
     while body.next().await.map_err(|error| broken(address, &error))?.is_some() {}
     let copy = move |file, length| {
         if length > MAX_BYTES - EDIT_ROOM {
@@ -83,7 +85,7 @@ pub async fn pick_up(
             .map_err(|damage| spool_fault.unwrap_or_else(|| corrupt(&damage)))
     };
     handover.read(copy).await.map_err(|cause| {
-        Fault::failed(format!(
+        TargetError::failed(format!(
             "{address} wrote its trace, but we cannot read it: {cause}; check --shared-dir"
         ))
     })?
@@ -94,9 +96,9 @@ fn into_spool(
     xspace: impl Read,
     length: u64,
     spool: &Spool,
-    spool_fault: &mut Option<Fault>,
+    spool_fault: &mut Option<TargetError>,
 ) -> io::Result<Recorded> {
-    let mut refuse = |fault: Fault| io::Error::other(spool_fault.insert(fault).message.clone());
+    let mut refuse = |error: TargetError| io::Error::other(spool_fault.insert(error).message.clone());
     let mut draft = spool.draft(length).map_err(&mut refuse)?;
     // Writing takes about as long as checking, so it has a thread of its own.
     let (copies, to_write) = mpsc::sync_channel::<Vec<u8>>(WRITES_QUEUED);
@@ -112,14 +114,14 @@ fn into_spool(
     Ok(Recorded::XSpace(draft, facts, layout))
 }
 
-fn corrupt(damage: &io::Error) -> Fault {
-    Fault::failed(format!(
+fn corrupt(damage: &io::Error) -> TargetError {
+    TargetError::failed(format!(
         "the trace is corrupt: {damage}. Traces near protobuf's limit of 2 GiB come back broken; try a shorter window"
     ))
 }
 
-pub fn too_large(evidence: &str) -> Fault {
-    Fault::failed(format!(
+pub fn too_large(evidence: &str) -> TargetError {
+    TargetError::failed(format!(
         "the trace passes protobuf's limit of 2 GiB ({evidence}); use a shorter window or lower tracer levels"
     ))
 }

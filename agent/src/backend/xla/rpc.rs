@@ -11,8 +11,8 @@ use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
-const LARGEST_FRAME: u32 = 256 << 10;
-const LARGEST_SMALL_REPLY: usize = 1 << 20;
+const MAX_FRAME: u32 = 256 << 10;
+const MAX_SMALL_REPLY: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum RpcError {
@@ -54,7 +54,7 @@ impl Client {
         let (calls, connection) = h2::client::Builder::new()
             .initial_window_size(receive_window)
             .initial_connection_window_size(receive_window)
-            .max_frame_size(LARGEST_FRAME.min(receive_window / 2))
+            .max_frame_size(MAX_FRAME.min(receive_window / 2))
             .handshake(socket)
             .await
             .map_err(io::Error::other)?;
@@ -119,7 +119,7 @@ impl Client {
         let mut whole = Vec::new();
         while let Some(chunk) = body.next().await? {
             whole.extend_from_slice(&chunk);
-            if whole.len() > LARGEST_SMALL_REPLY {
+            if whole.len() > MAX_SMALL_REPLY {
                 return Err(RpcError::Transport("the reply is far too large".into()));
             }
         }

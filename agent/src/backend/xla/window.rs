@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use prost::Message;
 use sliceprof_core::Outcome;
-use sliceprof_core::link::Order;
+use sliceprof_core::link::Assignment;
 use sliceprof_core::spec::{FreezeRisk, Setting, Tracer};
 use sliceprof_core::time::{human, millis};
 use sliceprof_proto::xla::profile_options::{self, setting};
@@ -16,8 +16,8 @@ use super::faults::{FREEZE_HINT, GIL_HINT, broken};
 use super::handover::Handover;
 use super::rpc::{Body, Client, RpcError};
 use super::{ANSWER_TIMEOUT, BUSY_RETRY, reply, request};
-use crate::Fault;
-use crate::backend::{Profiler, Recorded, Take};
+use crate::TargetError;
+use crate::backend::{Profiler, RecordRequest, Recorded};
 use crate::readers::Readers;
 
 /// An export may take minutes, but its server goes on answering pings. One that stops is frozen or gone.
@@ -39,9 +39,12 @@ pub struct Server {
 
 #[async_trait::async_trait]
 impl Profiler for Server {
-    async fn record(self: Box<Self>, take: Take<'_>) -> Result<(Recorded, Vec<String>), Fault> {
-        let Take { order, start, starts, duration, stopped, spool, received, .. } = take;
-        let (tracer, mut warnings) = self.adapt(&order.tracer);
+    async fn record(
+        self: Box<Self>,
+        take: RecordRequest<'_>,
+    ) -> Result<(Recorded, Vec<String>), TargetError> {
+        let RecordRequest { assignment, start, starts, duration, stopped, spool, received, .. } = take;
+        let (tracer, mut warnings) = self.adapt(&assignment.tracer);
         let options = ProfileOptions {
             start_timestamp_ns: start.0.max(0).unsigned_abs(),
             duration_ms: millis(duration),
@@ -75,27 +78,27 @@ impl Profiler for Server {
         };
         let recorded = tokio::select! {
             recorded = record => recorded,
-            fault = watch => Err(fault),
+            error = watch => Err(error),
         };
         let is_empty = match &recorded {
             Ok((Recorded::XSpace(_, facts, _), _)) => facts.events == 0,
-            other => other.as_ref().is_err_and(|fault| fault.outcome == Outcome::Empty),
+            other => other.as_ref().is_err_and(|error| error.outcome == Outcome::Empty),
         };
         let why_empty = recorded.as_ref().ok().and_then(|(_, start_failure)| start_failure.clone());
         if let Some(why) = why_empty.or(self.freeze_risk.why_empty()).filter(|_| is_empty) {
-            return Err(Fault::new(Outcome::Empty, why));
+            return Err(TargetError::new(Outcome::Empty, why));
         }
         let (recorded, start_failure) = recorded?;
         warnings.extend(start_failure);
         Ok((recorded, warnings))
     }
 
-    fn timeout_hint(&self, order: &Order) -> String {
-        if !self.adapt(&order.tracer).0.needs_gil() {
+    fn timeout_hint(&self, assignment: &Assignment) -> String {
+        if !self.adapt(&assignment.tracer).0.needs_gil() {
             return String::new();
         }
         // The caller's word that the job is immune may have been wrong.
-        let may_be_frozen = self.freeze_risk == FreezeRisk::Possible || order.tracer.freeze_immune;
+        let may_be_frozen = self.freeze_risk == FreezeRisk::Possible || assignment.tracer.freeze_immune;
         let hints = may_be_frozen.then_some(FREEZE_HINT).into_iter().chain([GIL_HINT]);
         hints.map(|hint| format!(". Or: {hint}")).collect()
     }
@@ -129,7 +132,7 @@ impl Server {
         mut request: ProfileRequest,
         starts: Instant,
         ends: Instant,
-    ) -> Result<(Body, Option<String>), Fault> {
+    ) -> Result<(Body, Option<String>), TargetError> {
         let mut start_failure = None;
         loop {
             let error = match self.client.start("Profile", &request.encode_to_vec()).await {
@@ -164,7 +167,7 @@ impl Server {
     }
 
     /// Completes if the server stops answering. Pings use new connections: gRPC hangs up on one that pings often.
-    async fn silence(&self) -> Fault {
+    async fn silence(&self) -> TargetError {
         let address = self.client.address();
         let mut last_answer = Instant::now();
         while last_answer.elapsed() < SILENCE_LIMIT {
@@ -177,7 +180,7 @@ impl Server {
         let message = format!(
             "{address} gave no trace and has not answered for {silence}; its process is frozen or its host is cut off"
         );
-        Fault::new(Outcome::TimedOut, message)
+        TargetError::new(Outcome::TimedOut, message)
     }
 }
 

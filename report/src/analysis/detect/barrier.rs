@@ -1,6 +1,6 @@
 //! Finds a slow host that the others wait for at a barrier which leaves no event.
 
-use super::LEAST_SHARE;
+use super::MIN_SHARE;
 use super::late::LateHost;
 use crate::analysis::cause::{Cause, Side, Usual, likeliest};
 use crate::analysis::table::Table;
@@ -16,7 +16,7 @@ pub(super) fn detect(table: &Table, members: &[Vec<usize>], usual: &[Usual]) -> 
     if !in_step || self_paced * 2 >= table.rows().len() {
         return Vec::new();
     }
-    let least = LEAST_SHARE * table.step_ns;
+    let least = MIN_SHARE * table.step_ns;
     let mut late = Vec::new();
     for (rows, usual) in members.iter().zip(usual).filter(|(rows, _)| rows.len() > 1) {
         let low = |part: fn(&Step) -> u64| {

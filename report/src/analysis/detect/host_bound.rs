@@ -1,7 +1,7 @@
 //! `host_bound`: on every host the devices are idle for much of the step.
 
 use super::late::Late;
-use super::{Found, LEAST_SHARE};
+use super::{Found, MIN_SHARE};
 use crate::analysis::cause::{Side, UNANNOTATED, Usual, sample};
 use crate::analysis::table::Table;
 use crate::analysis::{Finding, Kind};
@@ -21,7 +21,7 @@ pub(super) fn detect(table: &Table, late: &Late, found: &mut Found) {
     let idle: Vec<_> =
         table.steps().map(|step| (idle_ns(table, late, step) - hidden - LAUNCH_NS).max(0.0)).collect();
     let lost_ns = table.per_step(|step| idle[step]);
-    if table.share(lost_ns) < LEAST_SHARE {
+    if table.share(lost_ns) < MIN_SHARE {
         return;
     }
     // As long as one host takes longer still, quicker peers would gain nothing.

@@ -3,14 +3,14 @@
 use super::{SENSITIVITY, barrier};
 use crate::analysis::cause::{Cause, Usual};
 use crate::analysis::table::{FLOOR, Table};
-use crate::rhythm::SHORTEST_PAUSE_NS;
+use crate::rhythm::MIN_PAUSE_NS;
 use crate::statistics::{binomial_tail, median, median_error, quantile, spread};
 
 /// The chance that each test has of naming some host of a healthy job.
 const FALSE_ALARMS: f64 = 0.001;
 /// In place of [`FLOOR`], where steps vary.
 const NOISY_FLOOR: f64 = 0.07;
-const FEWEST_SLOW_STEPS: usize = 3;
+const MIN_SLOW_STEPS: usize = 3;
 /// A pause of this length is worth a finding in however long a window.
 const LONG_PAUSE_NS: f64 = 500e6;
 
@@ -133,7 +133,7 @@ fn intermittent(table: &Table, steady: &[Suspect]) -> Vec<Suspect> {
             let mut theirs: usize = counts.iter().map(|(count, _)| count).sum();
             let mut named = 0;
             for (rank, &(count, _)) in counts.iter().enumerate().take(counts.len() / 2) {
-                if count < FEWEST_SLOW_STEPS {
+                if count < MIN_SLOW_STEPS {
                     break;
                 }
                 theirs -= count;
@@ -174,7 +174,7 @@ fn masked(table: &Table, slow: &[Suspect]) -> Vec<f64> {
 fn long_pauses(table: &Table, slow: &[Suspect]) -> Vec<Suspect> {
     let masked = masked(table, slow);
     let longer = |step: usize| table.periods_ns.get(step).map_or(0.0, |period| period - table.step_ns);
-    let least = SHORTEST_PAUSE_NS.max(table.step_ns / 2.0);
+    let least = MIN_PAUSE_NS.max(table.step_ns / 2.0);
     let (mut pauses, mut total) = (vec![Vec::new(); table.rows().len()], 0.0);
     for step in table.steps() {
         let excess = |row: usize| table.excess_ns[row][step] - masked[step];
@@ -192,7 +192,7 @@ fn long_pauses(table: &Table, slow: &[Suspect]) -> Vec<Suspect> {
         let (lengths, lost_ns) = (steps.iter().map(|step| length(*step)), table.per_step(length));
         let matters =
             table.share(lost_ns) >= 0.05 || lengths.clone().any(|ns| ns >= LONG_PAUSE_NS.max(table.step_ns));
-        (matters && lengths.sum::<f64>() >= (0.7 * total).max(1.5 * SHORTEST_PAUSE_NS))
+        (matters && lengths.sum::<f64>() >= (0.7 * total).max(1.5 * MIN_PAUSE_NS))
             .then_some((row, lost_ns, steps))
     };
     pauses.into_iter().enumerate().filter(|(_, steps)| !steps.is_empty()).filter_map(suspect).collect()

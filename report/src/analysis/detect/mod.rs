@@ -18,7 +18,7 @@ use crate::words::milliseconds;
 /// A job is called healthy only if a loss of this share would have been found.
 pub(super) const SENSITIVITY: f64 = 0.10;
 /// The least share for a finding that names nobody. Every job loses a little in these ways.
-const LEAST_SHARE: f64 = 0.08;
+const MIN_SHARE: f64 = 0.08;
 
 #[derive(Default)]
 pub(super) struct Found {

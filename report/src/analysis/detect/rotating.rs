@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::late::Late;
-use super::{LEAST_SHARE, SENSITIVITY};
+use super::{MIN_SHARE, SENSITIVITY};
 use crate::analysis::cause::{Side, Suspect, UNANNOTATED, likeliest, sample};
 use crate::analysis::table::Table;
 use crate::analysis::{Finding, Kind};
@@ -25,7 +25,7 @@ pub(super) fn detect(table: &Table, late: &Late, is_uneven: bool, is_noisy: &mut
     let mut by_row = HashMap::<usize, f64>::new();
     turns.iter().for_each(|turn| *by_row.entry(turn.row).or_default() += turn.lost_ns);
     let total: f64 = turns.iter().map(|turn| turn.lost_ns).sum();
-    if by_row.values().any(|own| *own > 0.75 * total) || table.share(lost_ns) < LEAST_SHARE {
+    if by_row.values().any(|own| *own > 0.75 * total) || table.share(lost_ns) < MIN_SHARE {
         // It is mostly one host, but too seldom to name it.
         *is_noisy |= table.share(lost_ns) >= SENSITIVITY;
         return None;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use super::SENSITIVITY;
 use crate::analysis::table::{FLOOR, Table};
 use crate::analysis::{Finding, Job, Kind};
-use crate::summary::{MOST_TRANSFERS, Place};
+use crate::summary::{MAX_TRANSFERS, Place};
 use crate::words::{clip, percent, time};
 
 /// Healthy groups have been seen to differ by a factor of 1.9.
@@ -88,7 +88,7 @@ fn slow_groups<'a>(table: &Table<'a>) -> Vec<SlowGroup<'a>> {
     }
     // A host that does not list an op spends no more in it than in the last that it does.
     let unlisted =
-        |row: usize| table.facts(row).transfers.get(MOST_TRANSFERS - 1).map(|last| last.ns_per_step as f64);
+        |row: usize| table.facts(row).transfers.get(MAX_TRANSFERS - 1).map(|last| last.ns_per_step as f64);
     let unlisted = table.rows().filter_map(unlisted).reduce(f64::max);
     let mut slow = Vec::new();
     for (op, groups) in ops {

@@ -6,7 +6,7 @@ use crate::summary::names;
 use crate::summary::survey::{Marks, Program, Survey, holding};
 
 /// A marker that holds more markers than this is an epoch, whatever it is called.
-const MOST_MICROSTEPS: usize = 64;
+const MAX_MICROSTEPS: usize = 64;
 
 /// The device that sets the pace, and its main program.
 pub(super) fn main_program<'s>(survey: &'s Survey, name: Option<&str>) -> Option<(usize, &'s Program)> {
@@ -117,7 +117,7 @@ pub(super) fn marker<'s>(
     prefer(&mut candidates, |(name, _)| !names::is_epoch(name));
     prefer(&mut candidates, |(_, marks)| launched_in(marks, launches) > 0);
     prefer(&mut candidates, |(name, _)| !names::is_evaluation(name));
-    let is_epoch = |marks: &Marks| all().any(|(_, inner)| held(marks, inner) > MOST_MICROSTEPS);
+    let is_epoch = |marks: &Marks| all().any(|(_, inner)| held(marks, inner) > MAX_MICROSTEPS);
     prefer(&mut candidates, |(_, marks)| !is_epoch(marks));
     let outers = candidates.clone();
     prefer(&mut candidates, |(name, marks)| {

@@ -17,7 +17,7 @@ use super::survey::{Program, Survey};
 use super::{Marker, Pace, Step, StepSource, names};
 use crate::statistics::{mean, median};
 
-const MOST_OTHER_LOOPS: usize = 8;
+const MAX_OTHER_LOOPS: usize = 8;
 /// A marker is recorded only whole. So a short trace may show the runs within a step and nothing of the step.
 /// These are how long it must be without a marker, and with a loop whose name sounds like a part or an aside.
 const UNMARKED_TRACE_NS: u64 = 1_500_000_000;
@@ -63,7 +63,7 @@ impl<'s> Loop<'s> {
         pace.other_loops.splice(..0, survey.markers.keys().filter(|name| Some(*name) != own).cloned());
         let mut seen = std::collections::HashSet::new();
         pace.other_loops.retain(|name| seen.insert(name.clone()));
-        pace.other_loops.truncate(MOST_OTHER_LOOPS);
+        pace.other_loops.truncate(MAX_OTHER_LOOPS);
         pace.recorded_ns = recorded_ns;
         (pace.active_from_ns, pace.active_until_ns) = survey.activity.0.unwrap_or_default();
         found

@@ -3,12 +3,12 @@
 use super::groups::{self, Group};
 use super::launches::{self, Launches};
 use super::{Loop, host_need, loops};
-use crate::rhythm::SHORTEST_PAUSE_NS;
+use crate::rhythm::MIN_PAUSE_NS;
 use crate::statistics::median;
 use crate::summary::survey::{Extent, Mark, Marks, Program, Run, Survey, holding};
 use crate::summary::{LateStart, Marker, Pace, Step, StepSource, names};
 
-const MOST_LATE_STARTS: usize = 32;
+const MAX_LATE_STARTS: usize = 32;
 
 pub(super) fn steps<'s>(
     survey: &'s Survey,
@@ -185,11 +185,11 @@ fn late_starts(groups: &[Group], runs: &[Run]) -> Vec<LateStart> {
     let late = |pair: &[Group]| {
         let begin_ns = runs[pair[0].runs.end - 1].end_ns;
         let delay_ns = u64::try_from(pair[1].mark?.start_ns.saturating_sub(begin_ns)).ok()?;
-        (delay_ns as f64 >= SHORTEST_PAUSE_NS).then_some(LateStart { begin_ns, delay_ns })
+        (delay_ns as f64 >= MIN_PAUSE_NS).then_some(LateStart { begin_ns, delay_ns })
     };
     let mut starts: Vec<_> = groups.windows(2).filter_map(late).collect();
     starts.sort_by_key(|start| std::cmp::Reverse(start.delay_ns));
-    starts.truncate(MOST_LATE_STARTS);
+    starts.truncate(MAX_LATE_STARTS);
     starts
 }
 

@@ -4,11 +4,11 @@
 
 use std::collections::HashMap;
 
-use super::{MOST_KEPT, Program, Run};
+use super::{MAX_KEPT, Program, Run};
 
 /// How many start times, and how many stretches of activity, are kept for one device.
-const MOST_STARTS: usize = 16 * MOST_KEPT;
-const MOST_STRETCHES: usize = 4 * MOST_KEPT;
+const MAX_STARTS: usize = 16 * MAX_KEPT;
+const MAX_STRETCHES: usize = 4 * MAX_KEPT;
 
 pub(super) struct Cycles {
     ops: Vec<Occurrences>,
@@ -76,10 +76,10 @@ impl Cycles {
             }
             _ => self.stretches.push((program, start_ns, end_ns)),
         }
-        if self.starts > MOST_STARTS {
+        if self.starts > MAX_STARTS {
             self.forget_starts();
         }
-        if self.stretches.len() > MOST_STRETCHES {
+        if self.stretches.len() > MAX_STRETCHES {
             self.coarsen();
         }
     }
@@ -91,7 +91,7 @@ impl Cycles {
         self.starts = 0;
         for op in ops {
             match self.starts + op.count as usize {
-                starts if starts <= MOST_STARTS / 2 => self.starts = starts,
+                starts if starts <= MAX_STARTS / 2 => self.starts = starts,
                 _ => op.starts = None,
             }
         }
@@ -99,11 +99,11 @@ impl Cycles {
 
     fn coarsen(&mut self) {
         self.join_stretches();
-        while self.stretches.len() > MOST_STRETCHES / 2 && self.ignored_gap_ns < i64::MAX {
+        while self.stretches.len() > MAX_STRETCHES / 2 && self.ignored_gap_ns < i64::MAX {
             self.ignored_gap_ns = self.ignored_gap_ns.saturating_mul(2);
             self.join_stretches();
         }
-        self.stretches.truncate(MOST_STRETCHES / 2);
+        self.stretches.truncate(MAX_STRETCHES / 2);
     }
 
     fn join_stretches(&mut self) {
@@ -156,9 +156,9 @@ fn runs(ops: &[Occurrences], stretches: &[(u64, i64, i64)]) -> Option<Vec<Run>> 
     let run = |start_ns, end_ns, is_cut| Run { start_ns, end_ns, compute_ns, is_cut, ..Run::default() };
     let (first, last) = (*starts.first()?, *starts.last()?);
     let mut runs = Vec::from_iter(end_before(first).map(|end_ns| run(from, end_ns, true)));
-    let inner = starts.windows(2).filter(|pair| pair[0] < pair[1]).take(MOST_KEPT);
+    let inner = starts.windows(2).filter(|pair| pair[0] < pair[1]).take(MAX_KEPT);
     runs.extend(inner.map(|pair| run(pair[0], end_before(pair[1]).unwrap_or(pair[1]), false)));
-    if runs.len() < MOST_KEPT {
+    if runs.len() < MAX_KEPT {
         runs.push(run(last, until, once.iter().any(|op| op.last_ns < last)));
     }
     Some(runs)

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use sliceprof_logdir::events::{Error, Line, Plane, Trace, Value};
 
 use super::cycles::Cycles;
-use super::{DeviceRuns, MOST_KEPT, Mark, Program, Run, Survey};
+use super::{DeviceRuns, MAX_KEPT, Mark, Program, Run, Survey};
 use crate::summary::scan::text;
 use crate::summary::{Device, names};
 
@@ -35,7 +35,7 @@ fn steps_line(trace: &mut Trace, plane: &Plane, line: &Line) -> Result<DeviceRun
     let numbers = trace.event_metadata(plane, |kind| kind.name.rsplit(' ').next()?.parse::<i64>().ok())?;
     let mut runs = DeviceRuns::default();
     let mut events = trace.events(line);
-    while runs.steps.len() < MOST_KEPT
+    while runs.steps.len() < MAX_KEPT
         && let Some(event) = events.read()?
     {
         let [stated, group] = event.stats.pick(ids);
@@ -60,7 +60,7 @@ fn modules(
         let (start_ns, end_ns) = (event.start_ns, event.end_ns);
         survey.ops.add(start_ns, end_ns);
         kept += 1;
-        if kept > MOST_KEPT {
+        if kept > MAX_KEPT {
             survey.overflow(start_ns);
             continue;
         }

@@ -14,7 +14,7 @@ use super::Device;
 use super::scan::{accelerator, is_host};
 
 /// Of each sort of event no more are kept: it is a step every 10 ms for over two minutes.
-pub(super) const MOST_KEPT: usize = 1 << 14;
+pub(super) const MAX_KEPT: usize = 1 << 14;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Mark {

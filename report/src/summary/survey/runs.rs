@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::MOST_KEPT;
+use super::MAX_KEPT;
 use crate::statistics::median;
 use crate::summary::names;
 
@@ -77,7 +77,7 @@ pub(super) struct RunsById {
 impl RunsById {
     #[inline]
     pub fn add(&mut self, program: u64, id: i64, start_ns: i64, end_ns: i64, computes: bool) {
-        if self.runs.len() >= MOST_KEPT {
+        if self.runs.len() >= MAX_KEPT {
             self.forget_latest();
         }
         if self.horizon_ns.is_some_and(|horizon| start_ns >= horizon) {
@@ -102,7 +102,7 @@ impl RunsById {
     /// Threads are read one after another, so the runs that are still to come may be the earliest.
     fn forget_latest(&mut self) {
         self.runs.sort_unstable_by_key(|(_, run)| run.start_ns);
-        self.horizon_ns = self.runs.drain(MOST_KEPT * 3 / 4..).next().map(|(_, run)| run.start_ns);
+        self.horizon_ns = self.runs.drain(MAX_KEPT * 3 / 4..).next().map(|(_, run)| run.start_ns);
         self.index.clear();
         self.index.extend(
             (0..).zip(&self.runs).filter_map(|(place, (program, run))| Some(((*program, run.id?), place))),

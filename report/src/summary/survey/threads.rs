@@ -8,8 +8,8 @@ use sliceprof_logdir::events::{Error, Event, IdMap, Plane, Trace, Value};
 use super::cycles::Cycles;
 use super::devices::identity;
 use super::runs::RunsById;
-use super::{DeviceRuns, MOST_KEPT, Mark, Marks, Survey};
-use crate::summary::scan::{LONGEST_PREFIX, text};
+use super::{DeviceRuns, MAX_KEPT, Mark, Marks, Survey};
+use crate::summary::scan::{MAX_PREFIX, text};
 use crate::summary::{Device, names};
 
 /// The `_pt` of the event that enqueues a TPU run.
@@ -133,7 +133,7 @@ impl Reader<'_> {
         let (start_ns, end_ns) = (event.start_ns, event.end_ns);
         let survey = &mut *self.survey;
         let keep = |all: &mut BTreeMap<String, Marks>, kept: &mut usize, number| {
-            if *kept >= MOST_KEPT {
+            if *kept >= MAX_KEPT {
                 return false;
             }
             let marks = match all.get_mut(&kind.name) {
@@ -165,8 +165,8 @@ impl Reader<'_> {
                 return;
             }
             Sort::Drained => return survey.drained_ns = Some(end_ns),
-            Sort::Fetch if survey.fetches.len() < MOST_KEPT => return survey.fetches.push(end_ns),
-            Sort::Put if survey.puts.len() < MOST_KEPT => return survey.puts.push((end_ns, line_id)),
+            Sort::Fetch if survey.fetches.len() < MAX_KEPT => return survey.fetches.push(end_ns),
+            Sort::Put if survey.puts.len() < MAX_KEPT => return survey.puts.push((end_ns, line_id)),
             _ => return,
         };
         survey.activity.add(start_ns, end_ns);
@@ -186,7 +186,7 @@ impl Reader<'_> {
             let [module, ordinal] = event.stats.pick(ids.module);
             let name = || names::shorten(module.and_then(|name| text(name, &ids.names)).unwrap_or(""));
             self.modules.entry(program).or_insert_with(name);
-            if self.survey.cpu_devices.len() < MOST_KEPT {
+            if self.survey.cpu_devices.len() < MAX_KEPT {
                 self.survey.cpu_devices.extend(ordinal.and_then(Value::integer));
             }
         }
@@ -222,7 +222,7 @@ impl Kind {
         }
         let ([program], prefix) = event.stats.pick_prefix([program_id]);
         let [program, run] = [program, event.stats.pick([run_id])[0]].map(|value| value?.integer());
-        let prefix = prefix.filter(|prefix| run.is_some() && prefix.len() <= LONGEST_PREFIX);
+        let prefix = prefix.filter(|prefix| run.is_some() && prefix.len() <= MAX_PREFIX);
         *known = prefix.map(Vec::from).zip(program);
         [program, run]
     }

@@ -8,28 +8,28 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use sliceprof_core::link::{OrderedTarget, Pickup, Readiness, Stage, Status};
+use sliceprof_core::link::{AssignedTarget, Readiness, Recovery, Stage, Status};
 use sliceprof_core::{Address, Outcome, TargetResult};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::backend::Prepared;
-use crate::clock::Timeline;
+use crate::clock::ClockMap;
 use crate::leases::{Holder, Lease};
 use crate::round::{Key, Round};
 use crate::spool::Spooled;
-use crate::{Agent, Fault, Placement};
+use crate::{Agent, Placement, TargetError};
 
 /// The profiler is locked from the moment it has our request, so that goes out as late as is safe.
 const ARM_AHEAD: Duration = Duration::from_millis(100);
 const ARM_AHEAD_PER_TARGET: Duration = Duration::from_micros(300);
-const LEASE_PATIENCE: Duration = Duration::from_millis(300);
+const LEASE_TIMEOUT: Duration = Duration::from_millis(300);
 
-pub struct Duty {
+pub struct TargetTask {
     agent: Arc<Agent>,
     round: Arc<Round>,
     key: Key,
-    target: OrderedTarget,
+    target: AssignedTarget,
     withdrawn: CancellationToken,
     pub delivered: AtomicBool,
 }
@@ -41,8 +41,8 @@ enum Taken {
     Settled(TargetResult),
 }
 
-impl Duty {
-    pub fn new(agent: Arc<Agent>, round: Arc<Round>, key: Key, target: OrderedTarget) -> Self {
+impl TargetTask {
+    pub fn new(agent: Arc<Agent>, round: Arc<Round>, key: Key, target: AssignedTarget) -> Self {
         Self {
             agent,
             round,
@@ -53,18 +53,18 @@ impl Duty {
         }
     }
 
-    /// The order has gone. A window that has begun is ended and spooled, for `fetch`; nothing more is stored.
+    /// The assignment has gone. A window that has begun is ended and spooled, for `fetch`; nothing more is stored.
     pub fn withdraw(&self) {
         self.withdrawn.cancel();
     }
 
     pub async fn run(self: Arc<Self>, first_stage: Stage) {
         let take = async {
-            match Pickup::decide(&first_stage, self.agent.spool.holds(&self.key)) {
-                Pickup::Prepare => self.prepare_and_record(first_stage).await,
-                Pickup::Resume => self.agent.spool.reopen(&self.key).await.map(Taken::Spooled),
-                Pickup::ReportCancelled => Ok(Taken::Settled(TargetResult::cancelled())),
-                Pickup::ReportLost => Err(Fault::new(
+            match Recovery::decide(&first_stage, self.agent.spool.holds(&self.key)) {
+                Recovery::Prepare => self.prepare_and_record(first_stage).await,
+                Recovery::Resume => self.agent.spool.reopen(&self.key).await.map(Taken::Spooled),
+                Recovery::ReportCancelled => Ok(Taken::Settled(TargetResult::cancelled())),
+                Recovery::ReportLost => Err(TargetError::new(
                     Outcome::Lost,
                     "the agent restarted before it had the whole trace, and a window is never recorded twice; capture again",
                 )),
@@ -76,14 +76,14 @@ impl Duty {
         };
         let (status, summary) = match taken {
             Ok(Taken::Spooled(trace)) => {
-                match self.withdrawn.run_until_cancelled(self.see_through(&trace)).await {
+                match self.withdrawn.run_until_cancelled(self.finish(&trace)).await {
                     Some(settled) => settled,
                     None if self.delivered.load(Ordering::Relaxed) => return,
                     None => return trace.flush().await,
                 }
             }
             Ok(Taken::Settled(result)) => (Status::settled(result), Bytes::new()),
-            Err(fault) => (Status::settled(fault.into()), Bytes::new()),
+            Err(error) => (Status::settled(error.into()), Bytes::new()),
         };
         if let Some(result) = status.result().filter(|_| !self.withdrawn.is_cancelled()) {
             let Key { capture, target, .. } = &self.key;
@@ -102,36 +102,36 @@ impl Duty {
         self.post_with(status, Bytes::new());
     }
 
-    /// If the order has gone and come again, another duty speaks for the target.
+    /// If the assignment has gone and come again, another task speaks for the target.
     fn post_with(&self, status: Status, summary: Bytes) {
         if !self.withdrawn.is_cancelled() {
-            self.agent.board.post(&self.key, status, summary);
+            self.agent.outbox.post(&self.key, status, summary);
         }
     }
 
-    async fn prepare_and_record(&self, stage: Stage) -> Result<Taken, Fault> {
+    async fn prepare_and_record(&self, stage: Stage) -> Result<Taken, TargetError> {
         let ready = async {
-            let (timeline, lease, prepared) = self.get_ready(stage).await?;
+            let (clocks, lease, prepared) = self.get_ready(stage).await?;
             let ahead = ARM_AHEAD
                 + prepared.round_trip * 2
-                + ARM_AHEAD_PER_TARGET * self.round.order.targets.len() as u32;
+                + ARM_AHEAD_PER_TARGET * self.round.assignment.targets.len() as u32;
             Ok((
-                timeline,
+                clocks,
                 lease,
                 prepared,
                 self.round.reached(|recording| recording.window.start - ahead).await,
             ))
         };
         match self.withdrawn.run_until_cancelled(ready).await.transpose()? {
-            Some((timeline, _lease, prepared, recording)) => self.record(prepared, timeline, recording).await,
+            Some((clocks, _lease, prepared, recording)) => self.record(prepared, clocks, recording).await,
             None => Ok(Taken::Settled(TargetResult::cancelled())),
         }
     }
 
-    async fn get_ready(&self, stage: Stage) -> Result<(&Timeline, Option<Lease>, Prepared), Fault> {
+    async fn get_ready(&self, stage: Stage) -> Result<(&ClockMap, Option<Lease>, Prepared), TargetError> {
         let spread = if let Stage::Prepare { spread } = stage { spread } else { Duration::ZERO };
         let turn = || sleep(spread.mul_f64(rand::random()));
-        let timeline = (self.round.timeline)
+        let clocks = (self.round.clocks)
             .get_or_init(|| async {
                 if self.agent.config.placement == Placement::BuiltIn {
                     return self.agent.clock.measure().await.in_process();
@@ -146,29 +146,31 @@ impl Duty {
         self.agent.spool.check_room(0)?;
         let (address, lease, prepared) = self.find_profiler().await?;
         // A check may wait long for a slow host, and must not keep captures from the others meanwhile.
-        let lease = Some(lease).filter(|_| !self.round.order.dry_run);
-        let clock = timeline.offset.then(prepared.clock);
+        let lease = Some(lease).filter(|_| !self.round.assignment.dry_run);
+        let clock = clocks.offset.then(prepared.clock);
         self.post(Status::Ready(Readiness {
             address,
             clock,
-            round_trip: timeline.round_trip + prepared.round_trip,
+            round_trip: clocks.round_trip + prepared.round_trip,
             freeze_risk: prepared.freeze_risk,
         }));
-        Ok((timeline, lease, prepared))
+        Ok((clocks, lease, prepared))
     }
 
     /// Tries each address in turn. If none will do, a profiler that is busy says more than one that is absent.
-    async fn find_profiler(&self) -> Result<(Address, Lease, Prepared), Fault> {
-        let mut faults = Vec::new();
+    async fn find_profiler(&self) -> Result<(Address, Lease, Prepared), TargetError> {
+        let mut errors = Vec::new();
         for address in &self.target.addresses {
             match self.prepare(address).await {
                 Ok((lease, prepared)) => return Ok((address.clone(), lease, prepared)),
-                Err(fault) if fault.outcome == Outcome::Unreachable => faults.push(fault),
-                Err(fault) => return Err(fault),
+                Err(error) if error.outcome == Outcome::Unreachable => errors.push(error),
+                Err(error) => return Err(error),
             }
         }
-        let mut first =
-            faults.into_iter().next().unwrap_or_else(|| Fault::failed("the order names no address"));
+        let mut first = errors
+            .into_iter()
+            .next()
+            .unwrap_or_else(|| TargetError::failed("the assignment names no address"));
         if let [_, others @ ..] = &self.target.addresses[..]
             && !others.is_empty()
         {
@@ -178,22 +180,22 @@ impl Duty {
         Err(first)
     }
 
-    async fn prepare(&self, address: &Address) -> Result<(Lease, Prepared), Fault> {
+    async fn prepare(&self, address: &Address) -> Result<(Lease, Prepared), TargetError> {
         let config = &self.agent.config;
         if config.placement == Placement::Host
             && !config.targets.iter().any(|target| target.address == *address)
         {
-            return Err(Fault::failed(format!(
+            return Err(TargetError::failed(format!(
                 "agent {} has no target at {address}; add it with --target",
                 config.name
             )));
         }
-        let holder = match self.round.order.dry_run {
+        let holder = match self.round.assignment.dry_run {
             true => Holder::Check,
             false => Holder::Capture(self.key.capture.clone()),
         };
-        let lease = self.agent.leases.take(address, holder, LEASE_PATIENCE).await.map_err(|holder| {
-            Fault::new(
+        let lease = self.agent.leases.take(address, holder, LEASE_TIMEOUT).await.map_err(|holder| {
+            TargetError::new(
                 Outcome::Busy,
                 format!("{holder} is using the profiler at {address}; capture again when it ends"),
             )
@@ -202,6 +204,6 @@ impl Duty {
         if let Some(profiler) = &self.agent.simulated {
             return Ok((lease, crate::rig::prepare(profiler)?));
         }
-        Ok((lease, self.agent.backends.prepare(&self.round.order, address).await?))
+        Ok((lease, self.agent.backends.prepare(&self.round.assignment, address).await?))
     }
 }

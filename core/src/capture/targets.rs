@@ -7,7 +7,7 @@ use crate::link::Status;
 use crate::{RefInstant, TargetResult};
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Roster {
+pub(super) struct TargetSet {
     targets: Vec<Target>,
     by_name: HashMap<String, usize>,
     by_agent: HashMap<String, Vec<usize>>,
@@ -16,17 +16,17 @@ pub(super) struct Roster {
     longest_away: BTreeSet<(RefInstant, String)>,
 }
 
-impl Roster {
+impl TargetSet {
     pub fn new(targets: Vec<Target>) -> Self {
-        let mut roster = Self::default();
-        for (place, target) in targets.iter().enumerate() {
-            roster.by_name.insert(target.expected.name.clone(), place);
-            roster.by_agent.entry(target.expected.agent.clone()).or_default().push(place);
-            roster.tally.expected += 1;
-            roster.tally.add(&target.status);
+        let mut set = Self::default();
+        for (index, target) in targets.iter().enumerate() {
+            set.by_name.insert(target.expected.name.clone(), index);
+            set.by_agent.entry(target.expected.agent.clone()).or_default().push(index);
+            set.tally.expected += 1;
+            set.tally.add(&target.status);
         }
-        roster.targets = targets;
-        roster
+        set.targets = targets;
+        set
     }
 
     pub fn targets(&self) -> &[Target] {
@@ -37,17 +37,17 @@ impl Roster {
         self.tally
     }
 
-    /// The place of `agent`'s target `name`. An agent speaks for its own targets only.
+    /// The index of `agent`'s target `name`. An agent speaks for its own targets only.
     pub fn find(&self, agent: &str, name: &str) -> Option<usize> {
-        self.place_of(name).filter(|&place| self.targets[place].expected.agent == agent)
+        self.index_of(name).filter(|&index| self.targets[index].expected.agent == agent)
     }
 
-    pub fn place_of(&self, name: &str) -> Option<usize> {
+    pub fn index_of(&self, name: &str) -> Option<usize> {
         self.by_name.get(name).copied()
     }
 
-    pub fn set(&mut self, place: usize, status: Status) {
-        let target = &mut self.targets[place];
+    pub fn set(&mut self, index: usize, status: Status) {
+        let target = &mut self.targets[index];
         self.tally.remove(&target.status);
         self.tally.add(&status);
         if let Status::Ready(readiness) = &status {
@@ -67,17 +67,17 @@ impl Roster {
 
     fn settle(
         &mut self,
-        places: impl IntoIterator<Item = usize>,
+        indexes: impl IntoIterator<Item = usize>,
         judge: impl Fn(&Target) -> Option<TargetResult>,
     ) {
-        for place in places {
-            let target = &self.targets[place];
+        for index in indexes {
+            let target = &self.targets[index];
             if target.status.result().is_none()
                 && let Some(result) = judge(target)
             {
                 // Its trace may yet be found in the logdir.
                 let evidence = target.status.evidence().cloned().unwrap_or_default();
-                self.set(place, Status::Settled { result: Box::new(result), evidence });
+                self.set(index, Status::Settled { result: Box::new(result), evidence });
             }
         }
     }
@@ -131,7 +131,7 @@ impl Tally {
             Status::Armed { bytes } => (&mut self.armed, *bytes),
             Status::Spooled { bytes, .. } => (&mut self.spooled, *bytes),
             Status::Settled { result, .. } if result.outcome.is_good() => {
-                (&mut self.captured, result.bytes.unwrap_or(0))
+                (&mut self.captured, result.artifacts.bytes().unwrap_or(0))
             }
             Status::Settled { .. } => (&mut self.failed, 0),
         }

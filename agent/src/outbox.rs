@@ -1,28 +1,28 @@
-//! The latest report on each target, kept until its order ends so that any new link can be told everything.
+//! The latest report on each target, kept until its assignment ends so that any new link can be told everything.
 
 use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use sliceprof_core::link::{Report, Status};
+use sliceprof_core::link::{Status, StatusReport};
 use sliceprof_proto::link;
 use tokio::sync::Notify;
 
 use crate::round::Key;
 
 #[derive(Default)]
-pub struct Board {
+pub struct StatusOutbox {
     reports: Mutex<Reports>,
     changed: Notify,
 }
 
 #[derive(Default)]
 struct Reports {
-    latest: HashMap<Key, link::Report>,
+    latest: HashMap<Key, link::StatusReport>,
     unsent: HashSet<Key>,
 }
 
-impl Board {
+impl StatusOutbox {
     /// Makes room for `key`. Reports for any other are dropped, so a task that is being ended leaves none behind.
     pub fn open(&self, key: &Key) {
         self.reports.lock().latest.insert(key.clone(), wire(key, Status::Preparing));
@@ -37,7 +37,7 @@ impl Board {
     pub fn post(&self, key: &Key, status: Status, summary: Bytes) {
         let mut reports = self.reports.lock();
         if let Some(latest) = reports.latest.get_mut(key) {
-            *latest = link::Report { summary, ..wire(key, status) };
+            *latest = link::StatusReport { summary, ..wire(key, status) };
             reports.unsent.insert(key.clone());
             self.changed.notify_one();
         }
@@ -50,14 +50,14 @@ impl Board {
     }
 
     /// Waits for news.
-    pub async fn unsent(&self) -> Vec<link::Report> {
+    pub async fn unsent(&self) -> Vec<link::StatusReport> {
         self.changed.notified().await;
         let Reports { latest, unsent } = &mut *self.reports.lock();
         unsent.drain().filter_map(|key| latest.get(&key).cloned()).collect()
     }
 }
 
-fn wire(key: &Key, status: Status) -> link::Report {
+fn wire(key: &Key, status: Status) -> link::StatusReport {
     let Key { capture, round, target } = key.clone();
-    Report { capture, round, target, status }.into()
+    StatusReport { capture, round, target, status }.into()
 }

@@ -1,13 +1,13 @@
 /// Why a request was turned down. The message names the thing, the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub struct Refusal {
-    pub kind: RefusalKind,
+pub struct ApiError {
+    pub kind: ErrorCode,
     pub message: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RefusalKind {
+pub enum ErrorCode {
     Invalid,
     NotFound,
     Unauthenticated,
@@ -22,16 +22,16 @@ pub enum RefusalKind {
     Unavailable,
 }
 
-impl Refusal {
-    pub fn new(kind: RefusalKind, message: impl Into<String>) -> Self {
+impl ApiError {
+    pub fn new(kind: ErrorCode, message: impl Into<String>) -> Self {
         Self { kind, message: message.into() }
     }
 
     pub fn unavailable(message: impl Into<String>) -> Self {
-        Self::new(RefusalKind::Unavailable, message)
+        Self::new(ErrorCode::Unavailable, message)
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
-        Self::new(RefusalKind::Invalid, message)
+        Self::new(ErrorCode::Invalid, message)
     }
 }

@@ -1,4 +1,4 @@
-//! The middle of a duty: from the order to record to a trace in the spool.
+//! The middle of a task: from the assignment to record to a trace in the spool.
 
 use std::future::pending;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -6,41 +6,42 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::FutureExt;
+use sliceprof_core::artifact::{ArtifactFields, Artifacts};
 use sliceprof_core::link::{Origin, Recording, Stage, Status};
 use sliceprof_core::time::{human, millis};
 use sliceprof_core::{HostInstant, Outcome, TargetResult, Window};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Duty, Taken};
-use crate::backend::{Prepared, Recorded, Take};
-use crate::clock::Timeline;
-use crate::{Fault, Placement, clock_step, inspect};
+use super::{Taken, TargetTask};
+use crate::backend::{Prepared, RecordRequest, Recorded};
+use crate::clock::ClockMap;
+use crate::{Placement, TargetError, clock_step, inspect};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
 
-impl Duty {
+impl TargetTask {
     pub(super) async fn record(
         &self,
         prepared: Prepared,
-        timeline: &Timeline,
+        clocks: &ClockMap,
         recording: Recording,
-    ) -> Result<Taken, Fault> {
-        let (window, order) = (recording.window, &self.round.order);
-        let (starts, ends) = (timeline.instant(window.start), timeline.instant(window.end()));
+    ) -> Result<Taken, TargetError> {
+        let (window, assignment) = (recording.window, &self.round.assignment);
+        let (starts, ends) = (clocks.instant(window.start), clocks.instant(window.end()));
         let duration = window.duration.min(ends.saturating_duration_since(Instant::now()));
         if duration < Duration::from_millis(1) {
             let message = format!(
-                "the order came {} after the window closed; check the host's load and its link, or use a longer window",
+                "the assignment came {} after the window closed; check the host's load and its link, or use a longer window",
                 human(ends.elapsed())
             );
-            return Err(Fault::new(Outcome::Late, message));
+            return Err(TargetError::new(Outcome::Late, message));
         }
-        let start = HostInstant(timeline.wall_time(window.start).0.saturating_add(prepared.clock.nanos));
+        let start = HostInstant(clocks.wall_time(window.start).0.saturating_add(prepared.clock.nanos));
         let shares_clock = self.agent.config.placement != Placement::BuiltIn && prepared.clock.nanos == 0;
-        let (step_before, step_after) = (timeline.step(), OnceLock::new());
+        let (step_before, step_after) = (clocks.step(), OnceLock::new());
         let (received, was_cut) = (Arc::new(AtomicU64::new(0)), AtomicBool::new(false));
-        let take = Take {
-            order,
+        let take = RecordRequest {
+            assignment,
             target: &self.key.target,
             start,
             starts,
@@ -49,19 +50,19 @@ impl Duty {
             spool: &self.agent.spool,
             received: received.clone(),
         };
-        // With its order gone, a window is still seen through if it has begun and can be ended now.
+        // With its assignment gone, a window is still seen through if it has begun and can be ended now.
         let abandoned = async {
             self.withdrawn.cancelled().await;
-            if Instant::now() >= if order.backend.abilities().early_stop { starts } else { ends } {
+            if Instant::now() >= if assignment.backend.abilities().early_stop { starts } else { ends } {
                 pending().await
             }
         };
         let watch_clock = async {
             sleep_until(ends).await;
-            step_after.get_or_init(|| timeline.step());
+            step_after.get_or_init(|| clocks.step());
             pending().await
         };
-        let hint = prepared.profiler.timeout_hint(order);
+        let hint = prepared.profiler.timeout_hint(assignment);
         let (recorded, mut warnings) = tokio::select! {
             biased;
             () = abandoned => return Ok(Taken::Settled(TargetResult::cancelled())),
@@ -71,7 +72,7 @@ impl Duty {
             late = self.round.reached(|recording| recording.export_deadline) => {
                 let waited = human(late.export_deadline.since(late.window.end()));
                 let message = format!("no trace came within {waited} of the window's end; use a shorter window, or raise --export-timeout{hint}");
-                return Err(Fault::new(Outcome::TimedOut, message));
+                return Err(TargetError::new(Outcome::TimedOut, message));
             }
         };
 
@@ -80,17 +81,19 @@ impl Duty {
         if was_cut.into_inner() {
             warnings.push("the window ended early on this host: the coordinator no longer knew of it".into());
         }
-        let export_ms = Some(millis(timeline.instant(window.end()).elapsed()));
+        let export_ms = Some(millis(clocks.instant(window.end()).elapsed()));
         let mut result =
             TargetResult { outcome: Outcome::Captured, export_ms, warnings, ..TargetResult::default() };
         let (draft, scanned) = match recorded {
             Recorded::Elsewhere { files, bytes } => {
-                return Ok(Taken::Settled(TargetResult { files, bytes: Some(bytes), ..result }));
+                let artifacts =
+                    ArtifactFields { files, bytes: Some(bytes), ..ArtifactFields::default() }.into();
+                return Ok(Taken::Settled(TargetResult { artifacts, ..result }));
             }
             Recorded::Opaque(draft) => (draft, None),
             Recorded::XSpace(draft, facts, layout) => {
                 let step =
-                    if shares_clock { step_after.get_or_init(|| timeline.step()) - step_before } else { 0 };
+                    if shares_clock { step_after.get_or_init(|| clocks.step()) - step_before } else { 0 };
                 let seen =
                     clock_step::Observed { start, window: window.duration, elapsed: starts.elapsed(), step };
                 result.warnings.extend(clock_step::warning(&facts, &seen));
@@ -98,12 +101,12 @@ impl Duty {
                 (draft, Some((facts, layout)))
             }
         };
-        result.file = Some(format!("{}{}", self.key.target, order.backend.file_suffix()));
+        result.artifacts = Artifacts::of_target(&self.key.target, assignment.backend.format());
         let origin = (!recording.probe).then(|| self.origin(window));
         self.agent.spool.keep(&self.key, draft, result, scanned, origin).map(Taken::Spooled)
     }
 
-    /// Completes if the window is to end before `ends`: the caller has stopped it, or its order has gone.
+    /// Completes if the window is to end before `ends`: the caller has stopped it, or its assignment has gone.
     async fn stopped(&self, window: Window, ends: Instant, was_cut: &AtomicBool) {
         let is_early = tokio::select! {
             latest = self.round.reached(|recording| recording.window.end()) => latest.window.end() < window.end(),
@@ -118,13 +121,13 @@ impl Duty {
     }
 
     fn origin(&self, window: Window) -> Origin {
-        let (order, target) = (&self.round.order, &self.target);
+        let (assignment, target) = (&self.round.assignment, &self.target);
         Origin {
-            job: order.job.clone(),
-            session: order.session.clone(),
-            backend: order.backend,
+            job: assignment.job.clone(),
+            session: assignment.session.clone(),
+            backend: assignment.backend,
             window,
-            size: order.size,
+            size: assignment.size,
             index: target.index,
             rank: target.rank,
             slice: target.slice,

@@ -1,4 +1,4 @@
-//! The end of a duty: from the spool to the logdir.
+//! The end of a task: from the spool to the logdir.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -6,25 +6,25 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::FutureExt;
 use sliceprof_core::TargetResult;
-use sliceprof_core::link::{Evidence, Status};
+use sliceprof_core::link::{Status, TraceStats};
 use tokio::time::{sleep, timeout};
 
-use super::Duty;
+use super::TargetTask;
 use crate::spool::Spooled;
 use crate::{deliver, inspect};
 
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const SLOWEST_RETRY: Duration = Duration::from_secs(10);
+const MIN_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
 /// A delivery that is about to land is let finish on a cancel, so that the manifest lists its file.
 const CANCEL_GRACE: Duration = Duration::from_secs(1);
 
-impl Duty {
+impl TargetTask {
     /// Takes a spooled trace to its outcome. Its summary is made meanwhile, unless the coordinator waits for it.
-    pub(super) async fn see_through(&self, trace: &Spooled) -> (Status, Bytes) {
+    pub(super) async fn finish(&self, trace: &Spooled) -> (Status, Bytes) {
         let reading = inspect::read(&self.agent, trace).boxed().shared();
         let spooled = |problem| {
             let (evidence, summary) = reading.peek().cloned().unwrap_or_default();
-            let evidence = Evidence { start_delay_ns: trace.result.start_delay_ns(), ..evidence };
+            let evidence = TraceStats { start_delay_ns: trace.result.start_delay_ns(), ..evidence };
             let status = Status::Spooled { bytes: trace.bytes, evidence, problem };
             self.post_with(status, summary);
         };
@@ -48,15 +48,15 @@ impl Duty {
         (Status::Settled { result: Box::new(result), evidence }, summary)
     }
 
-    /// Tries for as long as the order stands. The deadline is the coordinator's to keep: it may have been away itself.
+    /// Tries for as long as the assignment stands. The deadline is the coordinator's to keep: it may have been away itself.
     async fn deliver(&self, trace: &Spooled, report_problem: impl Fn(Option<String>)) -> TargetResult {
-        let mut retry = FIRST_RETRY;
+        let mut retry = MIN_BACKOFF;
         loop {
             if let Err(damage) = trace.check() {
                 self.agent.spool.discard(&self.key);
                 return damage.into();
             }
-            match deliver::once(&self.agent, &self.round.order, &self.key, trace).await {
+            match deliver::once(&self.agent, &self.round.assignment, &self.key, trace).await {
                 Ok(result) => {
                     self.delivered.store(true, Ordering::Relaxed);
                     return result;
@@ -73,7 +73,7 @@ impl Duty {
             }
             let _ =
                 timeout(retry.mul_f64(rand::random_range(0.5..1.0)), self.agent.uplink.reattached()).await;
-            retry = SLOWEST_RETRY.min(retry * 2);
+            retry = MAX_BACKOFF.min(retry * 2);
         }
     }
 }

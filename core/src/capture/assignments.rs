@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use super::{Capture, Phase, Plan, Target};
 use crate::Outcome;
-use crate::link::{Order, OrderedTarget, Stage};
+use crate::link::{AssignedTarget, Assignment, Stage};
 
 /// Clock exchanges that queue behind each other measure the queue, so a large job takes turns.
 const SPREAD_PER_TARGET: Duration = Duration::from_micros(250);
 
 impl Capture {
-    /// Each agent's order, by the agent's name. An agent that has none should be doing nothing for this capture.
-    pub fn orders(&self) -> BTreeMap<&str, Order> {
+    /// Each agent's assignment, by the agent's name. An agent that has none should be doing nothing for this capture.
+    pub fn assignments(&self) -> BTreeMap<&str, Assignment> {
         let stage = match (self.record.phase, self.recording()) {
             (_, Some(recording)) => Stage::Record(recording),
             (Phase::Preparing, _) => Stage::Prepare { spread: self.prepare_spread() },
@@ -20,7 +20,7 @@ impl Capture {
             _ => return BTreeMap::new(),
         };
         let request = &self.record.request;
-        let blank = Order {
+        let blank = Assignment {
             capture: request.id.clone(),
             round: self.record.round,
             stage,
@@ -35,16 +35,16 @@ impl Capture {
             session: request.session.clone(),
             dry_run: request.dry_run,
             job: request.spec.job.to_string(),
-            size: self.roster.tally().expected,
+            size: self.targets.tally().expected,
         };
         // Captured targets stay, so that their agents repeat their summaries to a new coordinator.
-        let is_ordered = |(_, target): &(u32, &Target)| {
+        let is_assigned = |(_, target): &(u32, &Target)| {
             target.status.result().is_none_or(|result| result.outcome == Outcome::Captured)
         };
-        let mut orders = BTreeMap::new();
-        for (index, Target { expected, .. }) in (0..).zip(self.targets()).filter(is_ordered) {
-            let order = orders.entry(expected.agent.as_str()).or_insert_with(|| blank.clone());
-            order.targets.push(OrderedTarget {
+        let mut assignments = BTreeMap::new();
+        for (index, Target { expected, .. }) in (0..).zip(self.targets()).filter(is_assigned) {
+            let assignment = assignments.entry(expected.agent.as_str()).or_insert_with(|| blank.clone());
+            assignment.targets.push(AssignedTarget {
                 name: expected.name.clone(),
                 addresses: expected.addresses.clone(),
                 index,
@@ -52,17 +52,17 @@ impl Capture {
                 slice: expected.slice,
             });
         }
-        orders
+        assignments
     }
 
     /// Whether the capture holds its targets' profilers or may still need them.
     pub fn needs_profilers(&self) -> bool {
-        let tally = self.roster.tally();
+        let tally = self.targets.tally();
         self.record.phase < Phase::Finalizing
             && (self.record.hold || tally.recording() > 0 || tally.captured + tally.spooled == 0)
     }
 
     pub(super) fn prepare_spread(&self) -> Duration {
-        SPREAD_PER_TARGET * self.roster.tally().expected
+        SPREAD_PER_TARGET * self.targets.tally().expected
     }
 }
