@@ -11,14 +11,14 @@ from harness import Outcome, free_port, wait_for
 from harness.injob import script
 
 import sliceprof as client
-from sliceprof import _delivery, _hook, _profiler, _recorders
+from sliceprof import _delivery, _jax, _periodic, _profiler, _recorders
 
 
 @pytest.fixture(autouse=True)
 def no_agent(monkeypatch):
     monkeypatch.delenv("SLICEPROF_AGENT", raising=False)
-    monkeypatch.setattr(_recorders, "is_on_pathways", lambda: False)
-    monkeypatch.setattr(_profiler, "_rank", lambda: 0)
+    monkeypatch.setattr(_jax, "is_on_pathways", lambda: False)
+    monkeypatch.setattr(_profiler, "_rank", lambda _: 0)
 
 
 def test_importing_it_loads_nothing_beyond_the_standard_library_and_starts_no_thread(lab):
@@ -105,8 +105,8 @@ def test_the_reporter_divides_among_unreported_steps_and_times_no_step_that_was_
 def test_the_hook_first_fires_after_one_interval_and_keeps_its_gap(monkeypatch, settings, steps, expected):
     """Each step takes a second."""
     hook, fired, clock = client.PeriodicHook(**settings), [], iter(range(100))
-    monkeypatch.setattr(_hook, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
-    monkeypatch.setattr(hook, "_take", fired.append)
+    monkeypatch.setattr(_periodic, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(hook, "_capture", fired.append)
     for step in steps:
         hook.step(step)
         wait_for(lambda: not (hook._last and hook._last[0].is_alive()), "the request", every=0.001)
@@ -174,10 +174,10 @@ def test_a_claim_of_format_1_is_honoured_and_a_newer_one_is_left_alone(tmp_path)
 
 def test_a_trace_that_cannot_be_delivered_is_kept_and_named(monkeypatch, caplog, tmp_path):
     monkeypatch.setenv("SLICEPROF_AGENT", f"127.0.0.1:{free_port()}")
-    monkeypatch.setattr(_delivery, "AGENT_PATIENCE_SECS", 0)
+    monkeypatch.setattr(_delivery, "RETRY_SECS", 0)
     stranded = recording(tmp_path, 0, 1000, None)
     _delivery._deliver(stranded)
-    assert stranded.pickup().exists() and f"it is kept as {stranded.pickup()}" in caplog.text
+    assert stranded.get_file().exists() and f"it is kept as {stranded.get_file()}" in caplog.text
 
 
 def test_on_pathways_options_duration_and_host_count_reach_the_backend(lab):

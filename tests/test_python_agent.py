@@ -42,6 +42,14 @@ def served(lab, monkeypatch):
     return coordinator
 
 
+@pytest.fixture
+def cudart(lab):
+    """The environment in which a job finds the fake."""
+    build = [need("cc"), "-shared", "-fPIC", "-xc", "-", "-o", lab.folder / "libcudart.so"]
+    subprocess.run(build, input=FAKE_CUDART.encode(), check=True)
+    return {"LD_LIBRARY_PATH": str(lab.folder)}
+
+
 def upload(file, **query):
     query = {"label": "t", "backend": "xla", "all_processes": "true", "start_ns": 0, "duration_ns": 1} | query
     with contextlib.closing(_agent.Agent()) as agent, file.open("rb") as content:
@@ -113,17 +121,13 @@ def test_a_trace_is_stored_once_however_often_it_is_sent_and_a_bad_one_never(ser
     with pytest.raises(client.Error, match=r'subfolder "\.\." is not usable'):
         upload(trace, subfolder="../out")
     assert "no events" in upload(eventless, label="empty")["problem"]
-    assert upload(trace) == hand_in(trace)
+    assert upload(trace) == upload(trace)
 
     (session,) = manifests(served.logdir)
     assert [folder for folder in session["path"].parent.iterdir() if folder.is_dir()] == [session["path"]]
 
 
-def test_nsys_mode_marks_the_range_and_delivers_the_whole_report_while_the_job_goes_on(served, lab):
-    library = lab.folder / "libcudart.so"
-    subprocess.run(
-        [need("cc"), "-shared", "-fPIC", "-xc", "-", "-o", library], input=FAKE_CUDART.encode(), check=True
-    )
+def test_nsys_mode_marks_the_range_and_delivers_the_whole_report_while_the_job_goes_on(served, lab, cudart):
     (lab.folder / "processes/old.nsys-rep").write_text("an earlier run's[END]")
     code = """
         import time
@@ -134,7 +138,7 @@ def test_nsys_mode_marks_the_range_and_delivers_the_whole_report_while_the_job_g
         time.sleep(1)
         open("go-on", "w")
         """
-    job = Outcome(script(lab, code, served.job_env | {"LD_LIBRARY_PATH": str(lab.folder)}))
+    job = Outcome(script(lab, code, served.job_env | cudart))
 
     assert job.stdout.splitlines() == ["100", "range starts", "101", "102", "range ends", "103", "104"], job
     (session,) = manifests(served.logdir)
@@ -201,3 +205,27 @@ def test_a_step_schedule_runs_though_the_numbers_restart_with_each_epoch(served)
     with contextlib.closing(reporter):
         schedule = wait_for(lambda: after_a_step(*create), "the steps to be heard")["id"]
         wait_for(lambda: after_a_step("schedule", "show", schedule, "--json")["started"], "a run", 30)
+
+
+def test_a_trace_with_no_events_stays_out_of_the_folder_that_is_the_fallback(served, lab):
+    code = """
+        profiler = sliceprof.Profiler("xplane", {!r}, tracer=sliceprof.Tracer(host_level=0))
+        with profiler:
+            pass
+        profiler.close()
+        """
+    job = Outcome(script(lab, code.format(str(served.logdir)), served.job_env))
+
+    assert "no events" in job.stderr and "it is kept as" in job.stderr, job
+    assert not list(served.logdir.rglob("*.xplane.pb"))
+
+
+def test_nsys_mode_starts_no_backend_in_a_job_that_merely_imports_jax(lab, cudart):
+    """As PyTorch jobs do through other packages. JAX's backend would take most of each GPU's memory."""
+    code = """
+        import jax, os
+        with sliceprof.Profiler("nsys", "logs"):
+            print(jax._src.xla_bridge.backends_are_initialized())
+            os._exit(0)
+        """
+    assert Outcome(script(lab, code, cudart)).stdout.splitlines() == ["range starts", "False"]

@@ -6,9 +6,9 @@ framework, starts no thread and touches no profiler.
 
 from sliceprof._agent import Error
 from sliceprof._capture import Capture, capture, start_trace, stop_trace, trace
-from sliceprof._hook import PeriodicHook
 from sliceprof._immunity import start_server
 from sliceprof._options import SlowSteps, Tracer
+from sliceprof._periodic import PeriodicHook
 from sliceprof._profiler import Profiler
 from sliceprof._reporter import StepReporter
 

@@ -1,4 +1,4 @@
-"""The way to this process's agent."""
+"""An HTTP client for this process's agent."""
 
 import contextlib
 import http.client
@@ -8,6 +8,7 @@ import os
 import socket
 import time
 import urllib.parse
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -16,8 +17,8 @@ log = logging.getLogger("sliceprof")
 
 AGENT_VARIABLE = "SLICEPROF_AGENT"
 PORT_VARIABLE = "SLICEPROF_PORT"
-# Longer than the agent waits for the coordinator, so that its own account of the fault arrives.
-CALL_SECS = 40.0
+# Longer than the agent waits for the coordinator, so that the agent's own error arrives.
+CALL_TIMEOUT_SECS = 40.0
 TCP_LISTEN = "0A"
 
 T = TypeVar("T")
@@ -42,29 +43,30 @@ def is_configured() -> bool:
 class Agent:
     """One connection, opened when it is first needed. Use it from one thread at a time."""
 
-    def __init__(self, timeout_secs: float = CALL_SECS) -> None:
+    def __init__(self, timeout_secs: float = CALL_TIMEOUT_SECS) -> None:
         self._address = os.environ.get(AGENT_VARIABLE, "").strip()
         # Unlike urllib, this never goes through a proxy named in the environment.
         self._connection = http.client.HTTPConnection(
             *_host_and_port(self._address), timeout=timeout_secs, blocksize=1 << 20
         )
         self._ports = ""
+        _agents.add(self)
 
     def call(self, method: str, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        with self._faults():
+        with self._errors():
             return json.load(self.send(method, path, json.dumps(body).encode() if body else None))
 
     def upload(self, path: str, query: Mapping[str, Any], file: BinaryIO) -> Any:
         size = os.fstat(file.fileno()).st_size
         path += "?" + urllib.parse.urlencode({**query, "bytes": size})
-        with self._faults():
+        with self._errors():
             return json.load(self.send("PUT", path, file, {"Content-Length": str(size)}))
 
     def send(
         self, method: str, path: str, body: bytes | BinaryIO | None = None, headers: Mapping[str, str] = {}
     ) -> http.client.HTTPResponse:
-        """Returns the reply unread, unless it is a refusal."""
-        with self._faults():
+        """Returns the reply unread, unless it is an error."""
+        with self._errors():
             if self._connection.sock is None:
                 self._ports = os.environ.get(PORT_VARIABLE) or ",".join(map(str, _listening_ports()))
                 self._connection.connect()
@@ -74,27 +76,18 @@ class Agent:
                 self._connection.request(method, path, body, headers)
             reply = self._connection.getresponse()
             if reply.status != http.HTTPStatus.OK:
-                raise self._refusal(reply)
+                raise self._error_in(reply)
             return reply
 
     def close(self) -> None:
-        self._connection.close()
-
-    def hang_up(self) -> None:
-        """Ends the connection even if a forked child has a copy of it."""
+        """Ends the connection even if a child that C code forked has a copy of it."""
         if self._connection.sock is not None:
             with contextlib.suppress(OSError):
                 self._connection.sock.shutdown(socket.SHUT_RDWR)
-        self.close()
-
-    def disown(self) -> None:
-        """For a forked child: lets go of its copy of the connection, without taking the locks of a close."""
-        if self._connection.sock is not None:
-            with contextlib.suppress(OSError):
-                os.close(self._connection.sock.detach())
+        self._connection.close()
 
     @contextlib.contextmanager
-    def _faults(self) -> Iterator[None]:
+    def _errors(self) -> Iterator[None]:
         try:
             yield
         except Error:
@@ -106,7 +99,7 @@ class Agent:
                 f"no answer from the agent at {self._address} ({cause}); check that it runs with --listen"
             ) from cause
 
-    def _refusal(self, reply: http.client.HTTPResponse) -> Error:
+    def _error_in(self, reply: http.client.HTTPResponse) -> Error:
         text = reply.read(8192).decode(errors="replace")
         try:
             message = str(json.loads(text)["error"])
@@ -118,16 +111,30 @@ class Agent:
         return {409: BusyError, 503: UnavailableError}.get(reply.status, Error)(message)
 
 
+_agents: "weakref.WeakSet[Agent]" = weakref.WeakSet()
+
+
+def _close_inherited_sockets() -> None:
+    """A forked data loader must not keep its parent's lease alive. Closing as usual could wait on a lock."""
+    for agent in list(_agents):
+        if agent._connection.sock is not None:
+            with contextlib.suppress(OSError):
+                os.close(agent._connection.sock.detach())
+
+
+os.register_at_fork(after_in_child=_close_inherited_sockets)
+
+
 def ask(
-    method: str, path: str, body: Mapping[str, Any] | None = None, timeout_secs: float = CALL_SECS
+    method: str, path: str, body: Mapping[str, Any] | None = None, timeout_secs: float = CALL_TIMEOUT_SECS
 ) -> Any:
     with contextlib.closing(Agent(timeout_secs)) as agent:
         return agent.call(method, path, body)
 
 
-def persist(attempt: Callable[[], T], patience_secs: float) -> T:
+def retry(attempt: Callable[[], T], timeout_secs: float) -> T:
     """Repeats `attempt` while the agent or the coordinator is down."""
-    deadline, pause = time.monotonic() + patience_secs, 0.1
+    deadline, pause = time.monotonic() + timeout_secs, 0.1
     while True:
         try:
             return attempt()

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sliceprof import _immunity
-from sliceprof._agent import CALL_SECS, BusyError, Error, UnavailableError, ask, log, persist
-from sliceprof._options import Tracer, check_count, check_secs, nanos
+from sliceprof._agent import CALL_TIMEOUT_SECS, BusyError, Error, UnavailableError, ask, log, retry
+from sliceprof._options import Tracer, check_count, check_one_of, check_secs, nanos
 
 # Long enough to ride out a dropped connection, short enough that a dead agent does not stall the job.
 RETRY_SECS = 3.0
-START_SECS = 30.0
-IMMUNITY_SECS = 1.0
+START_TIMEOUT_SECS = 30.0
+IMMUNITY_TIMEOUT_SECS = 1.0
 BEFORE_THE_WINDOW = ("pending", "preparing", "probing")
 
 
@@ -33,41 +33,39 @@ class Capture:
         A capture that failed is returned too: read its `state`. A job that waits here does not step,
         so call this after the window or from another thread.
         """
-        manifest = self._follow("", lambda phase: phase == "done", timeout_secs)
+        manifest = self._poll("", lambda phase: phase == "done", timeout_secs)
         del manifest["phase"]
         return manifest
 
-    def _follow(self, query: str, has_come: Callable[[str], bool], timeout_secs: float) -> dict[str, Any]:
-        deadline, fault = time.monotonic() + timeout_secs, None
+    def _poll(self, query: str, is_reached: Callable[[str], bool], timeout_secs: float) -> dict[str, Any]:
+        deadline, error = time.monotonic() + timeout_secs, None
         while (left := deadline - time.monotonic()) > 0:
             try:
                 manifest: dict[str, Any] = ask(
-                    "GET", f"/v1/captures/{self.id}{query}", None, min(left, CALL_SECS)
+                    "GET", f"/v1/captures/{self.id}{query}", None, min(left, CALL_TIMEOUT_SECS)
                 )
             except UnavailableError as cause:
-                fault = cause
+                error = cause
                 time.sleep(max(0, min(0.5, deadline - time.monotonic())))
                 continue
-            if has_come(manifest["phase"]):
+            if is_reached(manifest["phase"]):
                 return manifest
         raise TimeoutError(
             f"waited {timeout_secs} s for capture {self.id}; `sliceprof show {self.id}` says where it stands"
-        ) from fault
+        ) from error
 
     def _stop(self) -> None:
-        persist(lambda: ask("POST", f"/v1/captures/{self.id}/stop"), RETRY_SECS)
+        retry(lambda: ask("POST", f"/v1/captures/{self.id}/stop"), RETRY_SECS)
 
 
-def describe(
+def build_request(
     duration_secs: float | None,
     steps: int | None,
     logdir: str | None,
     hosts: str | None,
     tracer: Tracer | None,
 ) -> dict[str, Any]:
-    """A request as the agent reads it."""
-    if duration_secs is not None and steps is not None:
-        raise ValueError("both duration_secs and steps are given; give one")
+    check_one_of(duration_secs=duration_secs, steps=steps)
     if duration_secs is not None:
         check_secs("the duration", duration_secs)
     if steps is not None:
@@ -82,9 +80,9 @@ def describe(
 
 
 def submit(request: dict[str, Any]) -> Any:
-    _immunity.ensure(IMMUNITY_SECS)
+    _immunity.ensure(IMMUNITY_TIMEOUT_SECS)
     request = {**request, "request_id": uuid.uuid4().hex}
-    return persist(lambda: ask("POST", "/v1/captures", request), RETRY_SECS)
+    return retry(lambda: ask("POST", "/v1/captures", request), RETRY_SECS)
 
 
 def capture(
@@ -100,9 +98,7 @@ def capture(
     Call it from one process. `logdir` must lie under one of the coordinator's roots, and is its own by
     default. `hosts` chooses among the job's hosts, as in `"first"`, `"sample:8"` or `"0,4-7"`.
     """
-    if duration_secs is None and steps is None:
-        raise ValueError("neither duration_secs nor steps is given; give one")
-    return Capture(submit(describe(duration_secs, steps, logdir, hosts, tracer))["id"])
+    return Capture(submit(build_request(duration_secs, steps, logdir, hosts, tracer))["id"])
 
 
 _lock = threading.Lock()
@@ -122,7 +118,7 @@ def start_trace(
     If anybody else is capturing the job, even another of its processes, this logs a warning and returns
     None, and so does `stop_trace`. A capture that fails before its window is logged too, and returned.
     """
-    request = describe(max_duration_secs, None, logdir, hosts, tracer) | {"open_ended": True}
+    request = build_request(max_duration_secs, None, logdir, hosts, tracer) | {"open_ended": True}
     with _lock:
         if _started:
             raise Error("a trace is already started; call stop_trace() first")
@@ -133,20 +129,20 @@ def start_trace(
 def _open_window(request: dict[str, Any]) -> Capture | None:
     try:
         started = Capture(submit(request)["id"])
-    except BusyError as clash:
-        log.warning("not tracing: %s", clash)
+    except BusyError as error:
+        log.warning("not tracing: %s", error)
         return None
     try:
-        manifest = started._follow(
-            "?recording=true", lambda phase: phase not in BEFORE_THE_WINDOW, START_SECS
+        manifest = started._poll(
+            "?recording=true", lambda phase: phase not in BEFORE_THE_WINDOW, START_TIMEOUT_SECS
         )
-    except BaseException as fault:
+    except BaseException as error:
         # Left alone it would begin later, with nobody to stop it.
         with contextlib.suppress(Error):
             started._stop()
-        if not isinstance(fault, TimeoutError):
+        if not isinstance(error, TimeoutError):
             raise
-        log.warning("not tracing: %s", fault)
+        log.warning("not tracing: %s", error)
         return None
     if manifest["state"] in ("failed", "cancelled"):
         causes = [manifest.get("message"), *(target.get("message") for target in manifest["targets"][:1])]
@@ -164,8 +160,8 @@ def stop_trace() -> Capture | None:
     if started is not None:
         try:
             started._stop()
-        except Error as fault:
-            log.warning("capture %s will run to its maximum duration: %s", started.id, fault)
+        except Error as error:
+            log.warning("capture %s will run to its maximum duration: %s", started.id, error)
     return started
 
 

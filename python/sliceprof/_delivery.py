@@ -1,4 +1,4 @@
-"""Takes a finished recording to its session, through the agent or in a shared folder."""
+"""Uploads a finished recording to the agent, or with no agent copies it into a shared folder."""
 
 import collections
 import contextlib
@@ -11,25 +11,26 @@ import socket
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from sliceprof import _agent
 from sliceprof._agent import Agent, Error, log
-from sliceprof._recorders import Pickup
+from sliceprof._recorders import GetFile
 
-AGENT_PATIENCE_SECS = 60.0
+RETRY_SECS = 60.0
 # The agent answers when the trace is stored, and gives up a little sooner than this.
-UPLOAD_SECS = 900.0
+UPLOAD_TIMEOUT_SECS = 900.0
 # Traces of the same steps overlap, or nearly. Any further apart come from different runs of the job.
-LARGEST_GAP_NS = 30 * 10**9
+MAX_GAP_NS = 30 * 10**9
 BACKDATE_SECS = 3600
 CLAIM_FORMAT = "1"
-CLAIM_WAIT_SECS = 5.0
+CLAIM_TIMEOUT_SECS = 5.0
 SUFFIXES = {"xla": ".xplane.pb", "nsys": ".nsys-rep"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Recording:
-    pickup: Pickup
+    get_file: GetFile
     backend: str
     label: str
     """The same in every process that traced these steps."""
@@ -41,7 +42,7 @@ class Recording:
     duration_ns: int
 
 
-class Courier:
+class DeliveryQueue:
     """Delivers recordings in order. Its thread lives only while there are any."""
 
     def __init__(self) -> None:
@@ -52,7 +53,7 @@ class Courier:
     def backlog(self) -> int:
         return len(self._waiting)
 
-    def send(self, recording: Recording) -> None:
+    def put(self, recording: Recording) -> None:
         with self._changed:
             self._waiting.append(recording)
             if len(self._waiting) > 1:
@@ -80,30 +81,35 @@ class Courier:
 def _deliver(recording: Recording) -> None:
     file = None
     try:
-        file = recording.pickup()
+        file = recording.get_file()
         log.info("the trace of %s is in %s", recording.label, _store(recording, file))
         # A report belongs to nsys, and a scratch trace to us.
         if recording.backend == "xla":
             file.unlink()
-    except Exception as fault:
+    except Exception as error:
         kept = f"; it is kept as {file}" if file else ""
-        log.warning("the trace of %s was not delivered: %s%s", recording.label, fault, kept)
+        log.warning("the trace of %s was not delivered: %s%s", recording.label, error, kept)
 
 
 def _store(recording: Recording, file: Path) -> str:
+    """Gives the session's path, and the capture's id if it has one."""
     folder = recording.logdir if recording.logdir and "://" not in recording.logdir else None
-    if folder is None:
-        return _agent.persist(lambda: _hand_in(recording, file), AGENT_PATIENCE_SECS)
-    if _agent.is_configured():
-        try:
-            # With a folder to fall back on, a dead agent is not worth a long wait.
-            return _agent.persist(lambda: _hand_in(recording, file), AGENT_PATIENCE_SECS / 20)
-        except Error as fault:
-            log.warning("writing the trace to %s on this host, because %s", folder, fault)
-    return str(_copy_to_folder(recording, file, Path(folder, recording.subfolder, "plugins", "profile")))
+    try:
+        # With a folder to fall back on, a dead agent is not worth a long wait.
+        reply = _agent.retry(lambda: _upload(recording, file), RETRY_SECS / 20 if folder else RETRY_SECS)
+    except Error as error:
+        if folder is None:
+            raise
+        if _agent.is_configured():
+            log.warning("writing the trace to %s on this host, because %s", folder, error)
+        return str(_copy_to_folder(recording, file, Path(folder, recording.subfolder, "plugins", "profile")))
+    # A trace that the agent finds unfit would break its whole session in XProf, so there is no fallback.
+    if reply["problem"]:
+        raise Error(reply["problem"])
+    return f"{reply['path']} (capture {reply['id']})" if reply.get("id") else str(reply["path"])
 
 
-def _hand_in(recording: Recording, file: Path) -> str:
+def _upload(recording: Recording, file: Path) -> Any:
     query = {
         "label": recording.label,
         "backend": recording.backend,
@@ -113,11 +119,8 @@ def _hand_in(recording: Recording, file: Path) -> str:
         "start_ns": recording.start_ns,
         "duration_ns": recording.duration_ns,
     }
-    with contextlib.closing(Agent(UPLOAD_SECS)) as agent, file.open("rb") as content:
-        receipt = agent.upload("/v1/traces", query, content)
-    if receipt["problem"]:
-        raise Error(receipt["problem"])
-    return str(receipt["path"])
+    with contextlib.closing(Agent(UPLOAD_TIMEOUT_SECS)) as agent, file.open("rb") as content:
+        return agent.upload("/v1/traces", query, content)
 
 
 def _copy_to_folder(recording: Recording, file: Path, sessions: Path) -> Path:
@@ -151,7 +154,7 @@ def _backdate(entry: Path) -> None:
 
 
 def _find_session(recording: Recording, sessions: Path, name: str) -> Path:
-    """Processes agree through claim files, numbered for each label. Who creates one names the session."""
+    """The first process to create a claim file names the session, and the others read the name there."""
     start, end = recording.start_ns, recording.start_ns + recording.duration_ns
     stamp = time.strftime("%Y_%m_%d_%H_%M_%S", time.gmtime(start // 10**9))
     own = f"{stamp}_{recording.label}_{os.urandom(4).hex()}"
@@ -164,7 +167,7 @@ def _find_session(recording: Recording, sessions: Path, name: str) -> Path:
             break
         except FileExistsError:
             match _read_claim(claim):
-                case (session, first, last) if max(start - last, first - end) <= LARGEST_GAP_NS:
+                case (session, first, last) if max(start - last, first - end) <= MAX_GAP_NS:
                     if not (sessions / session / name).exists():
                         return sessions / session
     return sessions / own
@@ -172,8 +175,8 @@ def _find_session(recording: Recording, sessions: Path, name: str) -> Path:
 
 def _read_claim(claim: Path) -> tuple[str, int, int] | None:
     """None for one that is damaged, or of a newer format."""
-    deadline = time.monotonic() + CLAIM_WAIT_SECS
-    # Its maker may have created it and not yet written it.
+    deadline = time.monotonic() + CLAIM_TIMEOUT_SECS
+    # Another process may have created it and not yet written it.
     while not (text := claim.read_text(errors="replace")).endswith("\n") and time.monotonic() < deadline:
         time.sleep(0.02)
     found = re.fullmatch(rf"{CLAIM_FORMAT} (\w+) (\d+) (\d+)\n", text, re.ASCII)

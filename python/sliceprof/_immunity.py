@@ -15,7 +15,7 @@ from sliceprof._agent import Agent, Error, log
 from sliceprof._options import Tracer, check_count
 
 FREEZING_FROM, FREEZING_UNTIL = (0, 5), (0, 9)
-FIRST_RETRY_SECS, SLOWEST_RETRY_SECS = 0.25, 5.0
+FIRST_RETRY_SECS, MAX_RETRY_SECS = 0.25, 5.0
 
 _lock = threading.Lock()
 _is_immune = False
@@ -63,13 +63,13 @@ def _immunize() -> bool:
             if FREEZING_FROM <= _jax.version() < FREEZING_UNTIL:
                 _jax.profiler().ProfilerSession(_jax.options(Tracer(host_level=1, hlo_protos=False))).stop()
             _is_immune = True
-        except Exception as fault:
-            log.warning("this process is not immune to the freeze of JAX 0.5 to 0.8: %s", fault)
+        except Exception as error:
+            log.warning("this process is not immune to the freeze of JAX 0.5 to 0.8: %s", error)
         return _is_immune
 
 
 def _declare(agent: Agent) -> None:
-    """It holds while the connection is open, so it never passes to the next process on this port."""
+    """The declaration holds while the connection is open, so a later process never inherits it."""
     pause = FIRST_RETRY_SECS
     while True:
         try:
@@ -78,19 +78,18 @@ def _declare(agent: Agent) -> None:
             pause = FIRST_RETRY_SECS
             while reply.read(1):
                 pass
-        except Exception as fault:
-            log.debug("the agent does not know that this process is immune: %s", fault)
+        except Exception as error:
+            log.debug("the agent does not know that this process is immune: %s", error)
         _has_tried.set()
         agent.close()
         time.sleep(pause)
-        pause = min(pause * 2, SLOWEST_RETRY_SECS)
+        pause = min(pause * 2, MAX_RETRY_SECS)
 
 
-def _disown() -> None:
+def _renew_lock() -> None:
+    """Another thread may have held it when the process forked."""
     global _lock
     _lock = threading.Lock()
-    if _connection is not None:
-        _connection.disown()
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_renew_lock)

@@ -12,7 +12,7 @@ from sliceprof._options import Tracer
 
 # With this advanced setting JAX writes chunks in another format, and no whole trace.
 CONTINUOUS = "enable_continuous_profiling"
-DEVICE_WAIT_SECS = 300.0
+DEVICE_TIMEOUT_SECS = 300.0
 DEVICE_POLL_SECS = 0.001
 
 
@@ -32,6 +32,21 @@ def profiler() -> Any:
 
 def profile_state() -> Any:
     return getattr(sys.modules.get("jax._src.profiler"), "_profile_state", None)
+
+
+def is_tracing() -> bool:
+    """Whether JAX is tracing this process, for us or for the job's own `jax.profiler.start_trace`."""
+    return getattr(profile_state(), "profile_session", None) is not None
+
+
+def is_on_pathways() -> bool:
+    return "proxy" in (module().config.jax_platforms or "")
+
+
+def is_in_use() -> bool:
+    """Many jobs merely import JAX. Asking it about devices starts its backend, which takes their memory."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bool(bridge and (bridge.backends_are_initialized() or bridge.distributed.global_state.client))
 
 
 def options(tracer: Tracer) -> Any:
@@ -64,13 +79,9 @@ def start_trace(folder: str, tracer: Tracer) -> None:
 
 def wait_for_devices() -> None:
     """Waits for the work dispatched so far. Any error in that work is left for the job to meet."""
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    deadline = time.monotonic() + DEVICE_WAIT_SECS
+    deadline = time.monotonic() + DEVICE_TIMEOUT_SECS
     with contextlib.suppress(Exception):
-        # Asking for its arrays would start the backend of a job that merely imports JAX.
-        if bridge is None or not bridge.backends_are_initialized():
-            return
-        pending = [array for array in module().live_arrays() if _is_pending(array)]
+        pending = [array for array in module().live_arrays() if _is_pending(array)] if is_in_use() else []
         # Unlike blocking, polling has a deadline, and does not mind another thread donating the array.
         while pending and time.monotonic() < deadline:
             if _is_pending(pending[-1]):

@@ -1,15 +1,9 @@
-"""The agent's word that none of its captures will touch this process's profiler."""
+"""A lease on this process's profiler, during which the agent's captures leave it alone."""
 
-import os
-import weakref
+from sliceprof._agent import Agent, BusyError, Error, is_configured, log
 
-from sliceprof import _agent
-from sliceprof._agent import Agent, BusyError, Error, log
-
-# The job is waiting.
-WAIT_SECS = 1.0
-
-_held: "weakref.WeakSet[Lease]" = weakref.WeakSet()
+# Short, because the job is waiting.
+TIMEOUT_SECS = 1.0
 
 
 class Lease:
@@ -20,34 +14,15 @@ class Lease:
 
     def __init__(self) -> None:
         self._agent: Agent | None = None
-        if not _agent.is_configured():
-            return
         try:
-            self._agent = Agent(WAIT_SECS)
-            self._reply = self._agent.send("POST", "/v1/lease")
+            if is_configured():
+                self._agent = Agent(TIMEOUT_SECS)
+                self._agent.send("POST", "/v1/lease")
         except BusyError:
             raise
-        except Error as fault:
-            log.warning("tracing without a lease: %s", fault)
-        else:
-            _held.add(self)
+        except Error as error:
+            log.warning("tracing without a lease: %s", error)
 
     def release(self) -> None:
-        if self._agent and self in _held:
-            self._agent.hang_up()
-            self._let_go()
-
-    def _let_go(self) -> None:
         if self._agent:
             self._agent.close()
-        self._reply.close()
-        _held.discard(self)
-
-
-def _disown_all() -> None:
-    """A forked data loader that outlived its parent must not keep the lease alive."""
-    for lease in list(_held):
-        lease._let_go()
-
-
-os.register_at_fork(after_in_child=_disown_all)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-LONGEST_SECS = 365 * 86_400
+MAX_SECS = 365 * 86_400
 
 
 def check_count(name: str, value: int, least: int = 1, most: int = 2**31) -> None:
@@ -13,8 +13,17 @@ def check_count(name: str, value: int, least: int = 1, most: int = 2**31) -> Non
 
 
 def check_secs(name: str, value: float, least: float = 0.001) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= LONGEST_SECS:
-        raise ValueError(f"{name} is {value!r}; give a number of seconds from {least} to {LONGEST_SECS}")
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= MAX_SECS:
+        raise ValueError(f"{name} is {value!r}; give a number of seconds from {least} to {MAX_SECS}")
+
+
+def check_one_of(**pair: object) -> None:
+    first, second = pair
+    if (pair[first] is None) == (pair[second] is None):
+        which = (
+            f"neither {first} nor {second} is" if pair[first] is None else f"both {first} and {second} are"
+        )
+        raise ValueError(f"{which} given; give one")
 
 
 def nanos(seconds: float | None) -> int | None:

@@ -10,20 +10,20 @@ from typing import Literal
 
 from sliceprof import _agent, _immunity, _jax, _recorders
 from sliceprof._agent import log
-from sliceprof._delivery import Courier, Recording
+from sliceprof._delivery import DeliveryQueue, Recording
 from sliceprof._lease import Lease
 from sliceprof._options import Tracer, check_count, check_secs
 
-EXIT_WAIT_SECS = 120.0
+EXIT_TIMEOUT_SECS = 120.0
 # Each takes room in the scratch folder.
-MOST_UNDELIVERED = 4
+MAX_UNDELIVERED = 4
 SUBFOLDER = re.compile(r"(?:[\w-][\w.-]{0,127}(?:/|\Z))*", re.ASCII)
 # A tree of no arrays.
 NOTHING = ()
 
 
 @dataclasses.dataclass(frozen=True)
-class Active:
+class ActiveTrace:
     lease: Lease
     label: str
     subfolder: str
@@ -33,7 +33,7 @@ class Active:
 class Profiler:
     """Traces this process between `activate` and `deactivate`, or over the steps that `step` counts out.
 
-    Only a wrong argument raises. Any other fault, such as a clash with a remote capture, costs one trace
+    Only a wrong argument raises. Any other error, such as a clash with a remote capture, costs one trace
     and logs a warning. Use it from one thread.
 
     Args:
@@ -73,7 +73,7 @@ class Profiler:
         if period is not None:
             check_count("period", period, least=steps)
         self._skip, self._steps, self._period = skip_first_steps, steps, period
-        self._all_processes, self._subfolder = all_processes, _checked(subfolder)
+        self._all_processes, self._subfolder = all_processes, _check_subfolder(subfolder)
         self._backend = "nsys" if mode == "nsys" else "xla"
         self._logdir = os.fspath(logdir) if logdir else None
         if self._logdir and "://" not in self._logdir:
@@ -83,30 +83,27 @@ class Profiler:
         self._steps_seen = 0
         self._window: int | None = None
         self._activations = 0
-        self._active: Active | None = None
-        self._courier = Courier()
+        self._active: ActiveTrace | None = None
+        self._queue = DeliveryQueue()
         self._pid = os.getpid()
         self._recorder: _recorders.Recorder | None = None
-        if mode == "xplane" and _recorders.is_on_pathways():
+        if mode == "xplane" and _jax.is_on_pathways():
             self._recorder = _for_pathways(self._logdir, tracer, max_duration_secs, max_hosts)
-        elif mode in ("xplane", "nsys"):
-            if max_duration_secs is not None or max_hosts is not None:
-                raise ValueError(
-                    "max_duration_secs and max_hosts are for xplane mode on Pathways; leave them out"
-                )
-            if mode == "nsys" and tracer is not None:
+            return
+        if mode in ("xplane", "nsys") and (max_duration_secs is not None or max_hosts is not None):
+            raise ValueError("max_duration_secs and max_hosts are for xplane mode on Pathways; omit them")
+        if mode == "xplane":
+            self._recorder = _recorders.Xplane(tracer or Tracer())
+            _immunity.ensure()
+        elif mode == "nsys":
+            if tracer is not None:
                 raise ValueError("nsys mode takes no tracer; give its options to `nsys profile`")
-            is_nsys = mode == "nsys"
-            self._recorder = (
-                _recorders.Nsys.load(nsys_reports) if is_nsys else _recorders.Xplane(tracer or Tracer())
+            self._recorder = _recorders.Nsys.load(nsys_reports)
+        if self._recorder and not _agent.is_configured() and (not self._logdir or "://" in self._logdir):
+            raise ValueError(
+                f"logdir is {self._logdir!r}, and with no agent it must be a folder; "
+                f"give one that all processes share, or set {_agent.AGENT_VARIABLE}"
             )
-            if self._recorder and not _agent.is_configured() and (not self._logdir or "://" in self._logdir):
-                raise ValueError(
-                    f"logdir is {self._logdir!r}, and with no agent it must be a folder; "
-                    f"give one that all processes share, or set {_agent.AGENT_VARIABLE}"
-                )
-            if not is_nsys:
-                _immunity.ensure()
 
     def __enter__(self) -> "Profiler":
         self.activate()
@@ -139,7 +136,7 @@ class Profiler:
 
     def activate(self, wait_for: object = None, *, subfolder: str | None = None) -> None:
         """Starts tracing once `wait_for`, as in `step`, is ready. `subfolder` is for this trace only."""
-        folder = self._subfolder if subfolder is None else _checked(subfolder)
+        folder = self._subfolder if subfolder is None else _check_subfolder(subfolder)
         self._activations += 1
         self._activate(f"trace{self._activations}", folder, wait_for)
 
@@ -151,66 +148,64 @@ class Profiler:
         active, self._active = self._active, None
         duration_ns = max(0, time.time_ns() - active.start_ns)
         try:
-            pickup = self._recorder.stop()
-        except Exception as fault:
-            is_clash = "ALREADY_EXISTS" in str(fault) or "Another profil" in str(fault)
+            get_file = self._recorder.stop()
+        except Exception as error:
+            is_clash = "ALREADY_EXISTS" in str(error) or "Another profil" in str(error)
             cause = (
                 " to a remote capture, or to continuous profiling that a client left on" if is_clash else ""
             )
-            log.warning("the trace of %s is lost%s: %s", active.label, cause, fault)
+            log.warning("the trace of %s is lost%s: %s", active.label, cause, error)
             return
         finally:
             active.lease.release()
-        if pickup:
+        if get_file:
             recording = Recording(
-                pickup=pickup,
+                get_file=get_file,
                 backend=self._backend,
                 label=active.label,
-                rank=_rank(),
+                rank=_rank(self._backend),
                 all_processes=self._all_processes,
                 logdir=self._logdir,
                 subfolder=active.subfolder,
                 start_ns=active.start_ns,
                 duration_ns=duration_ns,
             )
-            self._courier.send(recording)
+            self._queue.put(recording)
 
-    def close(self, timeout_secs: float = EXIT_WAIT_SECS) -> None:
+    def close(self, timeout_secs: float = EXIT_TIMEOUT_SECS) -> None:
         """Deactivates, and waits for the traces to be delivered. It runs by itself when the process exits."""
         if os.getpid() != self._pid:
             return
         self.deactivate(NOTHING)
-        if self._courier.wait(timeout_secs):
+        if self._queue.wait(timeout_secs):
             atexit.unregister(self.close)
         else:
             log.warning(
                 "after %s s, %s traces are not delivered; look in $TMPDIR, or where nsys writes",
                 timeout_secs,
-                self._courier.backlog,
+                self._queue.backlog,
             )
 
     def _activate(self, label: str, subfolder: str, wait_for: object) -> None:
-        if self._recorder is None or not (self._all_processes or _rank() == 0):
+        if self._recorder is None or not (self._all_processes or _rank(self._backend) == 0):
             return
         if self._active:
-            log.warning(
-                "not tracing %s: %s is still active; call deactivate() first", label, self._active.label
-            )
+            log.warning("not tracing %s: %s is still active; call deactivate()", label, self._active.label)
             return
-        if self._courier.backlog >= MOST_UNDELIVERED:
-            log.warning("not tracing %s: %s traces are waiting to be delivered", label, self._courier.backlog)
+        if self._queue.backlog >= MAX_UNDELIVERED:
+            log.warning("not tracing %s: %s traces are waiting to be delivered", label, self._queue.backlog)
             return
         _wait(wait_for)
         lease = None
         try:
             lease = Lease()
             self._recorder.start(subfolder)
-        except Exception as fault:
-            log.warning("not tracing %s: %s", label, fault)
+        except Exception as error:
+            log.warning("not tracing %s: %s", label, error)
             if lease:
                 lease.release()
             return
-        self._active = Active(lease, label, subfolder, time.time_ns())
+        self._active = ActiveTrace(lease, label, subfolder, time.time_ns())
         # Handlers run last first, and this one needs JAX, whose own are registered by now.
         atexit.unregister(self.close)
         atexit.register(self.close)
@@ -228,7 +223,7 @@ def _for_pathways(
     return _recorders.Pathways(logdir, tracer or Tracer(), max_duration_secs, max_hosts or 1)
 
 
-def _checked(subfolder: str) -> str:
+def _check_subfolder(subfolder: str) -> str:
     if not SUBFOLDER.fullmatch(subfolder):
         raise ValueError(
             f"subfolder is {subfolder!r}; give a relative path of letters, digits, '.', '_' and '-', "
@@ -237,10 +232,10 @@ def _checked(subfolder: str) -> str:
     return subfolder.rstrip("/")
 
 
-def _rank() -> int:
+def _rank(backend: str) -> int:
     """JAX's process index, or else the rank that torchrun and its like set."""
-    if (jax := sys.modules.get("jax")) and jax.process_count() > 1:
-        return int(jax.process_index())
+    if (backend == "xla" or _jax.is_in_use()) and _jax.module().process_count() > 1:
+        return int(_jax.module().process_index())
     rank = os.environ.get("RANK", "")
     return int(rank) if rank.isdecimal() else 0
 

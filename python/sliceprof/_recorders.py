@@ -17,12 +17,12 @@ from sliceprof._agent import Error, log
 from sliceprof._options import Tracer
 
 CUDART_NAMES = ("libcudart.so", "libcudart.so.13", "libcudart.so.12", "libcudart.so.11.0")
-REPORT_WAIT_SECS = 600.0
+REPORT_TIMEOUT_SECS = 600.0
 REPORT_POLL_SECS = 0.25
 REPORT_TRAILER = b"[END]"
 
 # Gives a finished recording's file, and may wait for it. It is called off the job's thread.
-Pickup = Callable[[], Path]
+GetFile = Callable[[], Path]
 # When an nsys report was last written, and its path: nsys may write over an earlier one.
 Report = tuple[int, str]
 
@@ -30,17 +30,8 @@ Report = tuple[int, str]
 class Recorder(Protocol):
     def start(self, subfolder: str) -> None: ...
 
-    def stop(self) -> Pickup | None:
+    def stop(self) -> GetFile | None:
         """None if the profiler stores its files itself."""
-
-
-def is_tracing() -> bool:
-    """Whether JAX is tracing this process, for us or for the job's own `jax.profiler.start_trace`."""
-    return getattr(_jax.profile_state(), "profile_session", None) is not None
-
-
-def is_on_pathways() -> bool:
-    return "proxy" in (_jax.module().config.jax_platforms or "")
 
 
 def _stop_and_recover(stop_trace: Callable[[], object]) -> None:
@@ -71,7 +62,7 @@ class Xplane:
         with _jax.module().profiler.TraceAnnotation("sliceprof.Profiler"):
             pass
 
-    def stop(self) -> Pickup:
+    def stop(self) -> GetFile:
         try:
             _stop_and_recover(_jax.module().profiler.stop_trace)
             written = next(self._scratch.rglob("*.xplane.pb"), None)
@@ -115,10 +106,8 @@ class Nsys:
     @classmethod
     def load(cls, reports: str) -> "Nsys | None":
         for name in CUDART_NAMES:
-            try:
+            with contextlib.suppress(OSError):
                 return cls(ctypes.CDLL(name), reports)
-            except OSError:
-                continue
         log.warning("not profiling: nsys mode needs libcudart.so; install CUDA, or add it to LD_LIBRARY_PATH")
         return None
 
@@ -127,7 +116,7 @@ class Nsys:
         if status := self._cudart.cudaProfilerStart():
             raise Error(f"cudaProfilerStart failed with CUDA error {status}")
 
-    def stop(self) -> Pickup:
+    def stop(self) -> GetFile:
         if status := self._cudart.cudaProfilerStop():
             raise Error(f"cudaProfilerStop failed with CUDA error {status}")
         earlier = self._earlier
@@ -141,7 +130,7 @@ class Nsys:
         return found
 
     def _wait_for_report(self, earlier: set[Report]) -> Path:
-        deadline = time.monotonic() + REPORT_WAIT_SECS
+        deadline = time.monotonic() + REPORT_TIMEOUT_SECS
         while time.monotonic() < deadline:
             for report in sorted(self._reports() - earlier - self._claimed):
                 if _is_whole(*report):

@@ -7,15 +7,14 @@ import threading
 import time
 from typing import SupportsIndex
 
-from sliceprof import _immunity
+from sliceprof import _immunity, _jax
 from sliceprof._agent import Agent, Error, log
 from sliceprof._options import SlowSteps
-from sliceprof._recorders import is_tracing
 
 # The loop never wakes the thread: that would cost it a system call.
 POLL_SECS = 0.025
 RETRY_SECS = 1.0
-BACKLOG = 1024
+MAX_BACKLOG = 1024
 
 
 class StepReporter:
@@ -23,16 +22,16 @@ class StepReporter:
 
     def __init__(self, slow_steps: SlowSteps | None = None) -> None:
         self._rule = slow_steps._json() if slow_steps else None
-        self._begun: collections.deque[tuple[SupportsIndex, int]] = collections.deque(maxlen=BACKLOG)
+        self._begun: collections.deque[tuple[SupportsIndex, int]] = collections.deque(maxlen=MAX_BACKLOG)
         self._closed = threading.Event()
         self._previous: tuple[int, int] | None = None
         self._traced_at = 0
-        self._has_complained = False
+        self._has_warned = False
         _immunity.ensure()
         try:
             agent = Agent()
-        except Error as fault:
-            log.warning("steps are not reported: %s", fault)
+        except Error as error:
+            log.warning("steps are not reported: %s", error)
         else:
             threading.Thread(target=self._run, args=[agent], name="sliceprof-steps", daemon=True).start()
 
@@ -49,22 +48,23 @@ class StepReporter:
             while not self._closed.wait(POLL_SECS):
                 try:
                     pause_secs = self._report(agent)
-                except Exception as fault:
-                    self._complain(fault)
-                    pause_secs = RETRY_SECS
+                except Exception as error:
+                    if not self._has_warned:
+                        log.warning("steps are not reported, and will be again when this passes: %s", error)
+                    self._has_warned, pause_secs = True, RETRY_SECS
                 if pause_secs:
                     agent.close()
                     self._closed.wait(pause_secs)
                     self._forget_backlog()
 
     def _report(self, agent: Agent) -> float:
-        if is_tracing():
+        if _jax.is_tracing():
             self._traced_at = time.monotonic_ns()
         steps = [self._timed(*self._begun.popleft()) for _ in range(len(self._begun))]
         if not steps:
             return 0
         reply = agent.call("POST", "/v1/steps", {"steps": steps, "slow_steps": self._rule})
-        self._has_complained = False
+        self._has_warned = False
         for note in reply["notes"]:
             log.warning("%s", note)
         return float(reply["pause_ms"]) / 1000
@@ -82,8 +82,3 @@ class StepReporter:
         for _ in range(len(self._begun) - 1):
             self._begun.popleft()
         self._previous = None
-
-    def _complain(self, fault: Exception) -> None:
-        if not self._has_complained:
-            log.warning("steps are not reported, and will be again when this passes: %s", fault)
-        self._has_complained = True

@@ -2,17 +2,17 @@
 
 import importlib
 import itertools
-import threading
 import time
+from threading import Thread
 from typing import Any
 
 from sliceprof import _immunity
 from sliceprof._agent import log
-from sliceprof._capture import Capture, describe, submit
-from sliceprof._options import Tracer, check_count, check_secs
+from sliceprof._capture import Capture, build_request, submit
+from sliceprof._options import Tracer, check_count, check_one_of, check_secs
 
 # Past every default deadline of a capture.
-LONGEST_CAPTURE_SECS = 2 * 3600
+MAX_CAPTURE_SECS = 2 * 3600
 
 
 class PeriodicHook:
@@ -36,47 +36,40 @@ class PeriodicHook:
         min_gap_secs: float = 10,
     ) -> None:
         check_secs("min_gap_secs", min_gap_secs, least=0)
-        self._interval: float
-        if save_steps is not None and save_secs is not None:
-            raise ValueError("both save_steps and save_secs are given; give one")
-        elif save_steps is not None:
+        check_one_of(save_steps=save_steps, save_secs=save_secs)
+        if save_steps is not None:
             check_count("save_steps", save_steps)
-            self._interval = save_steps
-        elif save_secs is not None:
+        if save_secs is not None:
             check_secs("save_secs", save_secs)
             if save_secs < min_gap_secs:
-                raise ValueError(
-                    f"save_secs is under min_gap_secs, {min_gap_secs}; raise one or lower the other"
-                )
-            self._interval = save_secs
-        else:
-            raise ValueError("neither save_steps nor save_secs is given; give one")
+                raise ValueError(f"save_secs is under min_gap_secs, {min_gap_secs}; change one of them")
+        self._interval = save_steps or save_secs or 0
         if duration_secs is None and steps is None:
             duration_secs = 2
-        self._request = describe(duration_secs, steps, logdir, hosts, tracer) | {"only_from_rank_0": True}
+        self._request = build_request(duration_secs, steps, logdir, hosts, tracer)
         self._is_by_steps = save_steps is not None
         # By seconds the interval keeps the gap already, and a step's jitter must not break it.
         self._min_gap_secs = min_gap_secs if self._is_by_steps else 0
         self._due: float | None = None
-        self._place, self._has_gone_back = 0.0, False
-        self._last: tuple[threading.Thread, float] | None = None
+        self._position, self._has_gone_back = 0.0, False
+        self._last: tuple[Thread, float] | None = None
         _immunity.ensure()
 
     def step(self, number: int) -> None:
         """Call as step `number` begins. It waits for neither the agent nor the capture."""
         now = time.monotonic()
-        place = int(number) if self._is_by_steps else now
-        if self._due is not None and place < self._place:
+        position = int(number) if self._is_by_steps else now
+        if self._due is not None and position < self._position:
             # Numbers that keep going back restart with each epoch, and must still add up to the interval.
-            self._due -= self._place - place + 1 if self._has_gone_back else 0
+            self._due -= self._position - position + 1 if self._has_gone_back else 0
             self._has_gone_back = True
         # A job that goes back to a checkpoint counts from there.
-        if self._due is None or place + self._interval < self._due:
-            self._due = place + self._interval
-        self._place = place
-        if place < self._due:
+        if self._due is None or position + self._interval < self._due:
+            self._due = position + self._interval
+        self._position = position
+        if position < self._due:
             return
-        self._due = place + self._interval - (place - self._due) % self._interval
+        self._due = position + self._interval - (position - self._due) % self._interval
         if self._last and self._last[0].is_alive():
             log.warning("skipped the capture at step %s: the one before is still going", number)
         elif self._last and now - self._last[1] < self._min_gap_secs:
@@ -84,9 +77,7 @@ class PeriodicHook:
                 "skipped the capture at step %s: under %s s since the last", number, self._min_gap_secs
             )
         else:
-            thread = threading.Thread(
-                target=self._take, args=[int(number)], name="sliceprof-hook", daemon=True
-            )
+            thread = Thread(target=self._capture, args=[int(number)], name="sliceprof-periodic", daemon=True)
             self._last = (thread, now)
             thread.start()
 
@@ -107,14 +98,15 @@ class PeriodicHook:
 
         return Adapter()
 
-    def _take(self, step: int) -> None:
+    def _capture(self, step: int) -> None:
+        trigger = f"the job's periodic hook at step {step}"
         try:
-            accepted = submit(self._request | {"trigger": f"the job's periodic hook at step {step}"})
+            accepted = submit(self._request | {"trigger": trigger, "only_from_rank_0": True})
             if accepted is None:
                 return
-            manifest = Capture(accepted["id"]).wait(LONGEST_CAPTURE_SECS)
-        except Exception as fault:
-            log.warning("no capture at step %s: %s", step, fault)
+            manifest = Capture(accepted["id"]).wait(MAX_CAPTURE_SECS)
+        except Exception as error:
+            log.warning("no capture at step %s: %s", step, error)
             return
         if manifest["state"] == "succeeded":
             log.info("the capture at step %s is in %s", step, manifest["path"])
