@@ -4,10 +4,11 @@
 
 use std::io::{BufReader, Cursor, Read};
 
-use sliceprof_logdir::xspace::scan;
+use sliceprof_core::artifact::Format;
+use sliceprof_trace::xspace::scan;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let _ = sliceprof_report::summarize(Cursor::new(bytes));
+    let _ = sliceprof_trace::summarize(Format::XSpace, Cursor::new(bytes), None);
     if let Ok((facts, layout)) = scan(BufReader::with_capacity(61, bytes), bytes.len() as u64) {
         let mut edited = Vec::new();
         layout.edit(bytes, 1 << 30, "host").read_to_end(&mut edited).unwrap();

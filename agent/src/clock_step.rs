@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sliceprof_core::HostInstant;
 use sliceprof_core::time::{human, nanos};
-use sliceprof_logdir::xspace::Facts;
+use sliceprof_trace::xspace::Facts;
 
 /// Far more than the error of a measured clock offset.
 const MARGIN: Duration = Duration::from_millis(500);

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use sliceprof_core::artifact::Format;
 use sliceprof_core::link::TraceStats;
 use sliceprof_core::time::{human, nanos};
 use sliceprof_core::{HostInstant, Outcome, TargetResult};
-use sliceprof_logdir::xspace::Facts;
+use sliceprof_trace::xspace::Facts;
 
 use crate::spool::Spooled;
 use crate::{Agent, TargetError};
@@ -116,15 +117,12 @@ pub async fn read(agent: &Agent, trace: &Spooled) -> (TraceStats, Bytes) {
     let path = trace.path.clone();
     let summarize = move || {
         let file = std::fs::File::open(path).map_err(|cause| cause.to_string())?;
-        sliceprof_report::summarize(file).map_err(|cause| cause.to_string())
+        sliceprof_trace::summarize(Format::XSpace, file, None).map_err(|cause| cause.to_string())
     };
     match in_the_background(summarize).await.unwrap_or_else(|| Err("its thread failed".into())) {
         Ok(summary) => {
-            let evidence = TraceStats {
-                whole_steps: summary.whole_steps().into(),
-                step_period: summary.step_period(),
-                ..bare
-            };
+            let evidence =
+                TraceStats { whole_steps: summary.whole_steps(), step_period: summary.step_period(), ..bare };
             (evidence, summary.to_bytes().into())
         }
         Err(cause) => {

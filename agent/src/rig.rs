@@ -8,7 +8,8 @@ use futures::future::BoxFuture;
 use sliceprof_core::link::Assignment;
 use sliceprof_core::time::WallClock;
 use sliceprof_core::{ApiError, ClockOffset, HostInstant, Outcome};
-use sliceprof_logdir::{Logdir, xspace};
+use sliceprof_logdir::Logdir;
+use sliceprof_trace::xspace;
 
 use crate::backend::{Prepared, Profiler, RecordRequest, Recorded};
 use crate::{Agent, Config, TargetError};

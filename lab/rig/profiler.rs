@@ -8,7 +8,7 @@ use sliceprof_agent::rig::{Failure, SimulatedProfiler};
 use sliceprof_core::link::Assignment;
 use sliceprof_core::time::nanos;
 use sliceprof_core::{HostInstant, Outcome};
-use sliceprof_logdir::xspace::build;
+use sliceprof_trace::xspace::build;
 
 use super::time::{Clock, elapsed};
 

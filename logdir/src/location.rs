@@ -1,8 +1,7 @@
 //! Where a logdir is, in a form that can be compared.
 
-use std::fmt;
-use std::io;
 use std::path::{Component, Path, PathBuf};
+use std::{fmt, io};
 
 use sliceprof_core::ApiError;
 

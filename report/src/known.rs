@@ -103,12 +103,14 @@ impl Recording {
     }
 
     pub(crate) fn check_loop(&self, name: &str) -> Result<(), Error> {
-        let facts = || self.hosts.iter().map(|host| &host.summary.facts);
-        if facts().any(|facts| facts.source.is_some()) {
+        let summary = || self.hosts.iter().map(|host| &host.summary);
+        if summary().any(|summary| summary.source.is_some()) {
             return Ok(());
         }
-        let known: BTreeSet<_> =
-            facts().flat_map(|facts| &facts.pace().other_loops).map(|known| clip(known, 64)).collect();
+        let known: BTreeSet<_> = summary()
+            .flat_map(|summary| &summary.loop_stats().other_loops)
+            .map(|known| clip(known, 64))
+            .collect();
         let others = match known.into_iter().take(12).collect::<Vec<_>>().join(", ") {
             known if known.is_empty() => "It has no step marker and no repeating program".into(),
             known => format!("Its markers and programs are: {known}"),

@@ -1,6 +1,6 @@
 //! From traces to an answer: what kind of problem a job has, on which hosts, and what it costs.
 //!
-//! Each trace is read once into a small [`Summary`], on the host that recorded it or from a session.
+//! Each trace is read once into a small [`sliceprof_trace::Summary`], on the host that recorded it or from a session.
 //! The finding, a [`Report`] and a [`Comparison`] are all made from summaries alone.
 
 mod analysis;
@@ -12,8 +12,6 @@ mod perfetto;
 mod recording;
 mod report;
 mod rhythm;
-mod statistics;
-mod summary;
 mod table;
 mod text;
 mod words;
@@ -24,4 +22,3 @@ pub use known::Peers;
 pub use perfetto::{Exported, export};
 pub use recording::{Error, Recording, Unreadable};
 pub use report::Report;
-pub use summary::{Summary, summarize};

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use sliceprof_trace::summary::{StepSource, Summary};
+
 use crate::analysis::Analysis;
-use crate::summary::{Facts, StepSource};
 use crate::words::{clip, count, some_of};
 use crate::{Recording, Report};
 
@@ -31,34 +32,33 @@ pub(crate) fn of(recording: &Recording, analysis: &Analysis, report: &Report) ->
 }
 
 fn on_hosts(recording: &Recording, analysis: &Analysis) -> Vec<String> {
-    let note = |applies: &dyn Fn(usize, &Facts) -> bool, what: &str| {
-        let hosts =
-            recording.hosts.iter().enumerate().filter(|(index, host)| applies(*index, &host.summary.facts));
+    let note = |applies: &dyn Fn(usize, &Summary) -> bool, what: &str| {
+        let hosts = recording.hosts.iter().enumerate().filter(|(index, host)| applies(*index, &host.summary));
         let names: Vec<_> = hosts.map(|(_, host)| host.name.as_str()).collect();
         (!names.is_empty()).then(|| format!("{}: {what}.", some_of(&names)))
     };
     let compared: HashSet<_> = analysis.grid.rows.iter().map(|row| row.host).collect();
     let has_no_manifest = matches!(recording.session.manifest(), Ok(None));
     let notes = [
-        note(&|_, facts| facts.steps.is_empty(), "no whole step in the trace"),
+        note(&|_, summary| summary.steps.is_empty(), "no whole step in the trace"),
         note(
-            &|host, facts| !facts.steps.is_empty() && !compared.contains(&host),
+            &|host, summary| !summary.steps.is_empty() && !compared.contains(&host),
             "not compared, for want of the collectives or the steps that the other hosts recorded",
         ),
         note(
-            &|_, facts| facts.pace().partly_traced,
+            &|_, summary| summary.loop_stats().partly_traced,
             "device events stop before the job's steps do, or begin after them; the other steps are not compared",
         ),
         note(
-            &|_, facts| facts.step_count > facts.steps.len() as u64,
+            &|_, summary| summary.is_sampled(),
             "per-step figures rest on a sample of the steps; op totals count every event",
         ),
         note(
-            &|_, facts| facts.hostname.is_none(),
+            &|_, summary| summary.hostname.is_none(),
             "no host name in the trace, so the file's name stands for it",
         ),
         note(
-            &|_, facts| facts.start_time_ns.is_none() && has_no_manifest,
+            &|_, summary| summary.start_time_ns.is_none() && has_no_manifest,
             "no start time in the trace, so it is taken to begin with the earliest host",
         ),
     ];
@@ -67,12 +67,12 @@ fn on_hosts(recording: &Recording, analysis: &Analysis) -> Vec<String> {
 
 fn on_steps(recording: &Recording, analysis: &Analysis, report: &Report) -> Vec<String> {
     let stepping =
-        || recording.hosts.iter().map(|host| &host.summary.facts).filter(|facts| facts.source.is_some());
+        || recording.hosts.iter().map(|host| &host.summary).filter(|summary| summary.source.is_some());
     let Some(first) = stepping().next() else { return Vec::new() };
-    let program = clip(&first.pace().program, 64);
+    let program = clip(&first.loop_stats().program, 64);
     let mut notes = Vec::new();
     match (first.source(), report.runs_per_step.unwrap_or(1)) {
-        (StepSource::HostMarkers, _) if stepping().any(|facts| facts.pace().averaged) => notes.push(
+        (StepSource::HostMarkers, _) if stepping().any(|summary| summary.loop_stats().averaged) => notes.push(
             "The traces show no program runs, and the markers run ahead. Each step is given the mean period of the \
              markers between two waits."
                 .into(),
@@ -81,9 +81,9 @@ fn on_steps(recording: &Recording, analysis: &Analysis, report: &Report) -> Vec<
         (StepSource::ProgramRuns, runs @ 2..) => notes.push(format!("A step is {runs} runs of {program}.")),
         _ => {}
     }
-    if !stepping().any(|facts| facts.pace().has_numbers) {
+    if !stepping().any(|summary| summary.loop_stats().has_numbers) {
         notes.push("No marker numbers the steps, so they are counted from the start of the trace.".into());
-    } else if !stepping().any(|facts| facts.numbered) && report.compared_steps.is_sorted() {
+    } else if !stepping().any(|summary| summary.numbered) && report.compared_steps.is_sorted() {
         notes.push(
             "The loop ran ahead of its devices throughout, so step numbers may be a little high.".into(),
         );
@@ -92,7 +92,7 @@ fn on_steps(recording: &Recording, analysis: &Analysis, report: &Report) -> Vec<
         notes.push("Steps were matched across hosts by when they ended.".into());
     }
     let others: BTreeSet<_> =
-        stepping().flat_map(|facts| &facts.pace().other_loops).map(String::as_str).collect();
+        stepping().flat_map(|summary| &summary.loop_stats().other_loops).map(String::as_str).collect();
     let others: Vec<_> =
         others.into_iter().filter(|name| Some(*name) != report.step_name.as_deref()).collect();
     if !others.is_empty() {

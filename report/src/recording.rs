@@ -8,10 +8,11 @@ use std::{fmt, io};
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use sliceprof_core::TargetResult;
-use sliceprof_logdir::{Session, Trace, TraceReader, events};
+use sliceprof_core::artifact::Format;
+use sliceprof_logdir::{Session, TraceFile, TraceReader};
+use sliceprof_trace::summarize;
 
 use crate::analysis::{Analysis, Known};
-use crate::summary::summarize_loop;
 use crate::words::{clip, natural_order};
 use crate::{Host, Job};
 
@@ -49,7 +50,7 @@ pub struct Unreadable {
 }
 
 impl Unreadable {
-    pub(crate) fn new(trace: &Trace, error: String) -> Self {
+    pub(crate) fn new(trace: &TraceFile, error: String) -> Self {
         Self { host: trace.host.clone(), error, file: trace.file() }
     }
 }
@@ -79,15 +80,15 @@ impl Recording {
     /// `step_name` chooses among several loops, by the name of a step marker or of a program.
     pub async fn read(session: Session, step_name: Option<&str>) -> Result<Self, Error> {
         let (session, name) = (Arc::new(session), step_name.map(String::from));
-        let summarize = move |_, file| summarize_loop(file, name.as_deref());
+        let summarize = move |_, format, file| summarize(format, file, name.as_deref());
         let read = read_each(&session, in_rank_order(&session), summarize).await;
         let (summaries, mut unreadable) = set_aside(&session, read)?;
         unreadable.extend(unopened(&session));
 
         let clocks = summaries.iter().map(|(file, summary)| Clock {
             file: *file,
-            start_time_ns: summary.facts.start_time_ns,
-            first_line_ns: summary.facts.first_line_ns,
+            start_time_ns: summary.start_time_ns,
+            first_line_ns: summary.first_line_ns,
         });
         let shifts_ns = shifts(&session, &clocks.collect::<Vec<_>>());
         let targets = targets(&session);
@@ -164,15 +165,20 @@ pub(crate) fn unopened(session: &Session) -> Vec<Unreadable> {
 pub(crate) async fn read_each<T: Send + 'static>(
     session: &Arc<Session>,
     files: Vec<usize>,
-    read: impl Fn(usize, Box<dyn TraceReader>) -> Result<T, events::Error> + Clone + Send + 'static,
+    read: impl Fn(usize, Format, Box<dyn TraceReader>) -> Result<T, sliceprof_trace::Error>
+    + Clone
+    + Send
+    + 'static,
 ) -> Vec<(usize, Result<T, String>)> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let at_once = if session.path().contains("://") { cores.max(BUCKET_READERS) } else { cores };
     let start = |(place, file): (usize, usize)| {
         let (session, read) = (session.clone(), read.clone());
         async move {
-            let task =
-                tokio::task::spawn_blocking(move || read(file, session.reader(&session.traces()[file])?));
+            let task = tokio::task::spawn_blocking(move || {
+                let trace = &session.traces()[file];
+                read(file, trace.format, trace.open()?)
+            });
             let result = task.await.unwrap_or_else(|failure| Err(io::Error::other(failure).into()));
             (place, (file, result.map_err(|error| error.to_string())))
         }

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use sliceprof_core::{Outcome, TargetResult};
+use sliceprof_trace::statistics::{mean, median, quantile};
+use sliceprof_trace::summary::{CostCategory, Device, Step, StepSource, Summary};
 
 use crate::analysis::{Analysis, Finding, Straggler, Verdict};
 use crate::recording::{host_of, targets};
 use crate::rhythm::Pace;
-use crate::statistics::{mean, median, quantile};
-use crate::summary::{Device, Facts, Place, Step, StepSource};
 use crate::words::milliseconds;
 use crate::{Host, Recording, Unreadable};
 
@@ -91,7 +91,8 @@ pub(crate) struct TopOp {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct StepCost {
     pub name: String,
-    pub place: Place,
+    #[serde(rename = "place")]
+    pub category: CostCategory,
     pub ms_per_step: f64,
     /// The part of it in which the devices were idle.
     #[serde(default)]
@@ -127,7 +128,7 @@ impl Recording {
     }
 
     pub(crate) fn report_of(&self, analysis: &Analysis) -> Report {
-        let facts = || self.hosts.iter().map(|host| &host.summary.facts);
+        let summary = || self.hosts.iter().map(|host| &host.summary);
         let pace = &analysis.pace;
         let period = |share| quantile(pace.uninterrupted_ns(), share).map(milliseconds);
         let manifest = self.session.manifest().ok().flatten();
@@ -145,26 +146,25 @@ impl Recording {
             let typical = match steps.filter(|steps| !steps.is_empty()) {
                 Some(steps) => typical_step(steps, pace),
                 None => {
-                    let own = &host.summary.facts.steps;
+                    let own = &host.summary.steps;
                     typical_step(&own.iter().collect::<Vec<_>>(), &Pace::of(own))
                 }
             };
             HostReport::new(host, role, typical, targets.get(host.name.as_str()).copied())
         };
         // A job may mark its steps on one host only.
-        let stepping = facts().filter(|facts| facts.source.is_some());
-        let named =
-            stepping.min_by_key(|facts| facts.marker.as_ref().is_none_or(|marker| marker.name.is_empty()));
+        let stepping = summary().filter(|summary| summary.source.is_some());
+        let named = stepping.min_by_key(|summary| summary.marker_name().is_none());
         let mut report = Report {
             format: Report::FORMAT,
             session: self.session.path().into(),
             finding: analysis.line.clone(),
             verdict: analysis.verdict,
             findings: Some(analysis.findings.clone()),
-            device: facts().map(Facts::device).max().unwrap_or(Device::Cpu),
-            step_source: named.map(Facts::source),
-            step_name: named.and_then(Facts::loop_name).map(String::from),
-            runs_per_step: named.map(|facts| facts.pace().runs_per_step).filter(|runs| *runs > 0),
+            device: summary().map(Summary::device).max().unwrap_or(Device::Cpu),
+            step_source: named.map(Summary::source),
+            step_name: named.and_then(Summary::loop_name).map(String::from),
+            runs_per_step: named.map(|summary| summary.loop_stats().runs_per_step).filter(|runs| *runs > 0),
             step_time_ms: pace.step_ns.map(milliseconds),
             step_time_p10_ms: period(0.1),
             step_time_p90_ms: period(0.9),
@@ -210,21 +210,21 @@ impl HostReport {
         typical: Option<[f64; 4]>,
         target: Option<&TargetResult>,
     ) -> Self {
-        let facts = &host.summary.facts;
+        let summary = &host.summary;
         let part = |index: usize| typical.map(|parts| milliseconds(parts[index]));
-        let warnings = target.iter().flat_map(|target| &target.warnings).chain(&facts.warnings);
+        let warnings = target.iter().flat_map(|target| &target.warnings).chain(&summary.warnings);
         Self {
             host: host.name.clone(),
             rank: host.rank,
             slice: host.slice,
             role,
-            steps: facts.step_count,
+            steps: summary.step_count,
             step_time_ms: part(0),
             compute_ms: part(1),
             collective_wait_ms: part(2),
             other_ms: part(3),
-            collective_total_ms: facts.collective_ns.map(|ns| milliseconds(ns as f64)),
-            events: facts.events,
+            collective_total_ms: summary.collective_ns.map(|ns| milliseconds(ns as f64)),
+            events: summary.events,
             clock_offset_us: target.and_then(|target| target.clock_offset_us),
             clock_uncertainty_us: target.and_then(|target| target.clock_uncertainty_us),
             start_delay_us: target.and_then(|target| target.start_delay_us),
@@ -240,7 +240,7 @@ impl HostReport {
 
 fn top_ops(hosts: &[Host]) -> Vec<TopOp> {
     let mut totals = BTreeMap::<_, (u128, u64)>::new();
-    for op in hosts.iter().flat_map(|host| &host.summary.facts.ops) {
+    for op in hosts.iter().flat_map(|host| &host.summary.ops) {
         let (ps, occurrences) = totals.entry((&op.name, &op.module, op.program)).or_default();
         *ps += u128::from(op.self_ps);
         *occurrences += op.occurrences;
@@ -257,16 +257,16 @@ fn top_ops(hosts: &[Host]) -> Vec<TopOp> {
 }
 
 fn step_costs(hosts: &[Host]) -> Vec<StepCost> {
-    let stepping = hosts.iter().filter(|host| !host.summary.facts.steps.is_empty()).count();
+    let stepping = hosts.iter().filter(|host| !host.summary.steps.is_empty()).count();
     let mut means = BTreeMap::<_, [f64; 2]>::new();
-    for cost in hosts.iter().flat_map(|host| &host.summary.facts.costs) {
-        let [all, idle] = means.entry((cost.place(), &cost.name)).or_default();
+    for cost in hosts.iter().flat_map(|host| &host.summary.costs) {
+        let [all, idle] = means.entry((cost.category(), &cost.name)).or_default();
         *all += cost.ns_per_step as f64 / stepping.max(1) as f64;
         *idle += cost.idle_ns_per_step as f64 / stepping.max(1) as f64;
     }
-    let cost = |((place, name), [ns, idle_ns]): ((Place, &String), [f64; 2])| StepCost {
+    let cost = |((category, name), [ns, idle_ns]): ((CostCategory, &String), [f64; 2])| StepCost {
         name: name.clone(),
-        place,
+        category,
         ms_per_step: milliseconds(ns),
         idle_ms_per_step: Some(milliseconds(idle_ns)),
     };

@@ -3,12 +3,10 @@
 //! A loop that logs every tenth step, or that cycles through batch shapes, has a rhythm. That is part of
 //! its pace, and no noise.
 
-use crate::statistics::{mean, median};
-use crate::summary::{Step, is_long};
+use sliceprof_trace::statistics::{mean, median};
+use sliceprof_trace::summary::{MIN_PAUSE_NS, Step, is_long};
 
 const MAX_CYCLE: usize = 64;
-/// No shorter delay is a pause.
-pub(crate) const MIN_PAUSE_NS: f64 = 100e6;
 
 /// The job's steps, taken over all hosts.
 #[derive(Debug, Default)]

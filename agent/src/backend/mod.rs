@@ -15,7 +15,7 @@ use sliceprof_core::link::Assignment;
 use sliceprof_core::spec::{Backend, FreezeRisk};
 use sliceprof_core::{Address, ClockOffset, HostInstant};
 use sliceprof_logdir::Location;
-use sliceprof_logdir::xspace::{Facts, Layout};
+use sliceprof_trace::xspace::{Facts, Layout};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 

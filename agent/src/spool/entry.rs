@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sliceprof_core::link::Origin;
 use sliceprof_core::{Outcome, TargetResult};
 use sliceprof_logdir::sha256_of;
-use sliceprof_logdir::xspace::{self, Facts, Layout};
+use sliceprof_trace::xspace::{self, Facts, Layout};
 
 use super::files::{FORMAT, read_versioned, write_whole};
 use crate::TargetError;

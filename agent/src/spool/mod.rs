@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use sliceprof_core::link::Origin;
 use sliceprof_core::time::WallClock;
 use sliceprof_core::{ApiError, ErrorCode, TargetResult};
-use sliceprof_logdir::xspace::{Facts, Layout};
+use sliceprof_trace::xspace::{Facts, Layout};
 use tempfile::NamedTempFile;
 use tokio::sync::watch;
 

@@ -7,7 +7,8 @@ use bytes::Bytes;
 use sliceprof_core::capture::{Capture, Target};
 use sliceprof_core::link::StatusReport;
 use sliceprof_core::steps::Assessment;
-use sliceprof_report::{Host, Job, Summary};
+use sliceprof_report::{Host, Job};
+use sliceprof_trace::Summary;
 use tokio::time::timeout;
 
 const ASSESSMENT_TIMEOUT: Duration = Duration::from_secs(30);

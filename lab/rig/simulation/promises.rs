@@ -2,7 +2,8 @@
 
 use sliceprof_core::capture::{Phase, Record, View};
 use sliceprof_core::{Manifest, Outcome, Spec, State};
-use sliceprof_logdir::{sha256_of, xspace};
+use sliceprof_logdir::sha256_of;
+use sliceprof_trace::xspace;
 use tokio::time::timeout;
 
 use super::faults::Excuses;

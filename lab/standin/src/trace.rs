@@ -1,7 +1,8 @@
 //! The trace that a stand-in returns: a few steps, and as much filler as was asked for.
 
 use bytes::Bytes;
-use sliceprof_logdir::xspace::{build, wire};
+use sliceprof_trace::wire;
+use sliceprof_trace::xspace::build;
 
 /// A field number that no XSpace has yet.
 const FUTURE_FIELD: u64 = 99;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use super::first_few;
 use super::folder::{Folder, split_name, stamp};
-use super::path::{Kind, StorePath};
+use super::path::{EntryKind, StorePath};
 use crate::Error;
 
 /// The search under a parent of logdirs lists at most this many folders.
@@ -15,7 +15,7 @@ const MAX_BUCKET_LISTINGS: usize = 300;
 pub(super) async fn folder(path: StorePath, notes: &mut Vec<String>) -> Result<Folder, Error> {
     if !path.is_bucket() || split_name(&path.name()).is_some() {
         let entry = path.entry().await?;
-        if !matches!(entry.kind, Kind::Folder { .. }) {
+        if !matches!(entry.kind, EntryKind::Folder { .. }) {
             let file = Folder::new(path, vec![entry]);
             return if file.is_session() { Ok(file) } else { Err(Error::NotATrace(file.path.to_string())) };
         }
@@ -68,7 +68,7 @@ async fn search(root: &StorePath) -> (Vec<StorePath>, bool) {
         let Some(folder) = queue.pop_front() else { break };
         // A folder that may not be listed, such as lost+found, hides no logdir that could be read.
         for entry in folder.list().await.unwrap_or_default() {
-            let Kind::Folder { is_link } = entry.kind else { continue };
+            let EntryKind::Folder { is_link } = entry.kind else { continue };
             match entry.path.name().as_str() {
                 "profile" if folder.name() == "plugins" => found.push(entry.path),
                 "plugins" if folder.name() != "plugins" => queue.push_front(entry.path),

@@ -5,9 +5,10 @@ use std::io;
 use std::time::SystemTime;
 
 use sliceprof_core::Manifest;
+use sliceprof_core::artifact::Format;
 
-use super::path::{Entry, Kind, StorePath};
-use super::{Trace, Unread, first_few};
+use super::path::{Entry, EntryKind, StorePath};
+use super::{TraceFile, Unread, first_few};
 use crate::Error;
 use crate::logdir::MANIFEST;
 
@@ -19,7 +20,7 @@ const MAX_SUBFOLDERS: usize = 16;
 pub(super) struct Folder {
     /// That of the file, where a single one was named.
     pub path: StorePath,
-    pub traces: Vec<Trace>,
+    pub traces: Vec<TraceFile>,
     pub unread: Vec<Unread>,
     pub notes: Vec<String>,
     pub subfolders: Vec<StorePath>,
@@ -28,10 +29,17 @@ pub(super) struct Folder {
     manifest: Option<Entry>,
 }
 
+/// The format of a trace that nothing but its name describes, if it is one that can be read.
+fn guess_format(name: &str) -> Option<Format> {
+    Some(Format::from_file_name(name.strip_suffix(".gz").unwrap_or(name)))
+        .filter(|format| sliceprof_trace::can_read(*format))
+}
+
 /// The host and the rest of the name, for a file that a profiler wrote for one host.
 pub(super) fn split_name(name: &str) -> Option<(&str, &str)> {
     let json = [".trace.json.gz", ".trace.json"].iter().find_map(|suffix| name.strip_suffix(suffix));
-    Some(name.split_at(name.rfind(".xplane.").or(json.map(str::len))?))
+    let known = guess_format(name).and_then(|format| name.rfind(format.suffix()));
+    Some(name.split_at(known.or(name.rfind(".xplane.")).or(json.map(str::len))?))
 }
 
 impl Folder {
@@ -51,23 +59,24 @@ impl Folder {
                     if Some(revision) > newest {
                         (manifest, newest) = (Some(entry), Some(revision));
                     }
-                } else if let Kind::Folder { .. } = entry.kind {
+                } else if let EntryKind::Folder { .. } = entry.kind {
                     subfolders.push(entry.path);
                 }
                 continue;
             };
-            if let Kind::File { modified, .. } = entry.kind {
+            if let EntryKind::File { modified, .. } = entry.kind {
                 written = written.max(Some(modified));
             }
             let cause = match (entry.kind, suffix) {
-                (Kind::File { bytes, .. }, ".xplane.pb" | ".xplane.pb.gz")
-                    if hosts.insert(host.to_owned()) =>
+                (EntryKind::File { bytes, .. }, _)
+                    if let Some(format) = guess_format(&file)
+                        && hosts.insert(host.to_owned()) =>
                 {
-                    traces.push(Trace { host: host.into(), bytes, path: entry.path });
+                    traces.push(TraceFile { host: host.into(), format, bytes, path: entry.path });
                     continue;
                 }
-                (Kind::Other(cause), _) => cause,
-                (Kind::Folder { .. }, _) => "it is a folder, not a file".into(),
+                (EntryKind::Other(cause), _) => cause,
+                (EntryKind::Folder { .. }, _) => "it is a folder, not a file".into(),
                 (_, ".xplane.riegeli") => {
                     "sliceprof cannot read Riegeli files; capture without enable_continuous_profiling".into()
                 }
@@ -116,12 +125,12 @@ impl Folder {
         let Some(Entry { path, kind }) = &self.manifest else { return Ok(None) };
         let refuse = |cause: String| Err(path.failed(&io::Error::other(cause)));
         match kind {
-            Kind::File { bytes: ..=MAX_MANIFEST_BYTES, .. } => {}
-            Kind::File { bytes, .. } => {
+            EntryKind::File { bytes: ..=MAX_MANIFEST_BYTES, .. } => {}
+            EntryKind::File { bytes, .. } => {
                 return refuse(format!("at {} MiB it is too large to be one", bytes >> 20));
             }
-            Kind::Folder { .. } => return refuse("it is a folder".into()),
-            Kind::Other(cause) => return refuse(cause.clone()),
+            EntryKind::Folder { .. } => return refuse("it is a folder".into()),
+            EntryKind::Other(cause) => return refuse(cause.clone()),
         }
         let manifest: Manifest =
             serde_json::from_slice(&path.read().await?).map_err(|cause| path.failed(&cause))?;

@@ -9,8 +9,8 @@ use jiff::SignedDuration;
 use sliceprof_core::Manifest;
 
 use super::folder::{Folder, stamp};
-use super::{Trace, Unread, first_few, reader};
-use crate::{Error, events};
+use super::{TraceFile, Unread, first_few};
+use crate::Error;
 
 const MAX_STAMP_GAP: SignedDuration = SignedDuration::from_secs(120);
 /// How many traces of a folder are tried for its times.
@@ -197,11 +197,8 @@ async fn window(folder: &Folder) -> Option<Window> {
     tokio::task::spawn_blocking(move || traces.iter().find_map(trace_window)).await.ok()?
 }
 
-fn trace_window(trace: &Trace) -> Option<Window> {
-    let mut trace = events::Trace::open(reader::open(trace).ok()?).ok()?;
-    let plane = trace.layout().ok()?.planes.into_iter().find(|plane| plane.name == "Task Environment")?;
-    let names = trace.stat_names(&plane).ok()?;
-    let time = |name| plane.stats().find(|stat| Some(stat.id) == names.id_of(name))?.value.integer();
-    let (start, stop) = (time("profile_start_time")?, time("profile_stop_time")?);
+fn trace_window(trace: &TraceFile) -> Option<Window> {
+    let times = sliceprof_trace::open(trace.format, trace.open().ok()?).ok()?.1.times;
+    let (start, stop) = times.start_ns.zip(times.stop_ns)?;
     (start <= stop).then_some(Window { start, stop })
 }

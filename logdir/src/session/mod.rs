@@ -12,6 +12,7 @@ use folder::Folder;
 use path::StorePath;
 pub use reader::TraceReader;
 use sliceprof_core::Manifest;
+use sliceprof_core::artifact::Format;
 
 use crate::Error;
 
@@ -19,16 +20,17 @@ use crate::Error;
 #[derive(Debug)]
 pub struct Session {
     path: String,
-    traces: Vec<Trace>,
+    traces: Vec<TraceFile>,
     unread: Vec<Unread>,
     notes: Vec<String>,
     manifest: Result<Option<Manifest>, Error>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Trace {
-    /// The file's name without `.xplane.pb`.
+pub struct TraceFile {
+    /// The file's name without its suffix.
     pub host: String,
+    pub format: Format,
     pub bytes: u64,
     path: StorePath,
 }
@@ -89,7 +91,7 @@ impl Session {
     }
 
     /// Sorted by host; never empty.
-    pub fn traces(&self) -> &[Trace] {
+    pub fn traces(&self) -> &[TraceFile] {
         &self.traces
     }
 
@@ -106,14 +108,14 @@ impl Session {
     pub fn manifest(&self) -> Result<Option<&Manifest>, &Error> {
         self.manifest.as_ref().map(Option::as_ref)
     }
-
-    /// An unbuffered, blocking reader. Call this, and use it, on a blocking thread of a tokio runtime.
-    pub fn reader(&self, trace: &Trace) -> io::Result<Box<dyn TraceReader>> {
-        reader::open(trace)
-    }
 }
 
-impl Trace {
+impl TraceFile {
+    /// An unbuffered, blocking reader. Call this, and use it, on a blocking thread of a tokio runtime.
+    pub fn open(&self) -> io::Result<Box<dyn TraceReader>> {
+        reader::open(&self.path, self.bytes)
+    }
+
     pub fn file(&self) -> String {
         self.path.name()
     }

@@ -22,11 +22,11 @@ pub(super) enum StorePath {
 #[derive(Debug)]
 pub(super) struct Entry {
     pub path: StorePath,
-    pub kind: Kind,
+    pub kind: EntryKind,
 }
 
 #[derive(Debug)]
-pub(super) enum Kind {
+pub(super) enum EntryKind {
     File {
         bytes: u64,
         modified: SystemTime,
@@ -111,7 +111,8 @@ impl StorePath {
             Self::Bucket { store, key, .. } => {
                 let listed =
                     store.list_with_delimiter(Some(key)).await.map_err(|cause| self.failed(&cause))?;
-                let folder = |key| Entry { path: self.with_key(key), kind: Kind::Folder { is_link: false } };
+                let folder =
+                    |key| Entry { path: self.with_key(key), kind: EntryKind::Folder { is_link: false } };
                 let files = listed.objects.into_iter().map(|object| self.object(object));
                 files.chain(listed.common_prefixes.into_iter().map(folder)).collect()
             }
@@ -122,7 +123,7 @@ impl StorePath {
 
     pub async fn subfolders(&self) -> Result<Vec<Self>, Error> {
         let folders =
-            self.list().await?.into_iter().filter(|entry| matches!(entry.kind, Kind::Folder { .. }));
+            self.list().await?.into_iter().filter(|entry| matches!(entry.kind, EntryKind::Folder { .. }));
         Ok(folders.map(|entry| entry.path).collect())
     }
 
@@ -142,7 +143,7 @@ impl StorePath {
     }
 
     fn object(&self, object: ObjectMeta) -> Entry {
-        let kind = Kind::File { bytes: object.size, modified: object.last_modified.into() };
+        let kind = EntryKind::File { bytes: object.size, modified: object.last_modified.into() };
         Entry { path: self.with_key(object.location), kind }
     }
 
@@ -166,21 +167,24 @@ fn list_disk(folder: &std::path::Path) -> io::Result<Vec<Entry>> {
         let is_link = entry.file_type().is_ok_and(|kind| kind.is_symlink());
         let kind = match fs::metadata(entry.path()) {
             Ok(metadata) => kind(&metadata, is_link),
-            Err(cause) if is_link => Kind::Other(format!("it is a link that leads nowhere: {cause}")),
-            Err(cause) => Kind::Other(cause.to_string()),
+            Err(cause) if is_link => EntryKind::Other(format!("it is a link that leads nowhere: {cause}")),
+            Err(cause) => EntryKind::Other(cause.to_string()),
         };
         Entry { path: StorePath::Disk(entry.path()), kind }
     };
     entries.map(|entry| entry.map(describe)).collect()
 }
 
-fn kind(metadata: &fs::Metadata, is_link: bool) -> Kind {
+fn kind(metadata: &fs::Metadata, is_link: bool) -> EntryKind {
     if metadata.is_file() {
-        Kind::File { bytes: metadata.len(), modified: metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH) }
+        EntryKind::File {
+            bytes: metadata.len(),
+            modified: metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH),
+        }
     } else if metadata.is_dir() {
-        Kind::Folder { is_link }
+        EntryKind::Folder { is_link }
     } else {
-        Kind::Other("it is a pipe, a socket or a device; copy its content to a regular file".into())
+        EntryKind::Other("it is a pipe, a socket or a device; copy its content to a regular file".into())
     }
 }
 

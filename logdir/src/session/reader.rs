@@ -8,11 +8,10 @@ use bytes::Bytes;
 use flate2::read::MultiGzDecoder;
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
+use sliceprof_trace::xspace::MAX_BYTES;
 
-use super::Trace;
 use super::path::StorePath;
 use crate::Error;
-use crate::xspace::MAX_BYTES;
 
 const BUCKET_READ: u64 = 4 << 20;
 /// No protobuf message starts so.
@@ -21,14 +20,14 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 pub trait TraceReader: Read + Seek + Send {}
 impl<T: Read + Seek + Send> TraceReader for T {}
 
-pub(super) fn open(trace: &Trace) -> io::Result<Box<dyn TraceReader>> {
-    let mut file: Box<dyn TraceReader> = match &trace.path {
+pub(super) fn open(path: &StorePath, bytes: u64) -> io::Result<Box<dyn TraceReader>> {
+    let mut file: Box<dyn TraceReader> = match path {
         StorePath::Disk(path) => Box::new(File::open(path)?),
         StorePath::Bucket { store, key, .. } => Box::new(BucketReader {
             runtime: tokio::runtime::Handle::try_current().map_err(io::Error::other)?,
             store: store.clone(),
             key: key.clone(),
-            bytes: trace.bytes,
+            bytes,
             position: 0,
             held: (0, Bytes::new()),
         }),

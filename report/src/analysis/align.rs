@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use sliceprof_trace::statistics::median;
+use sliceprof_trace::summary::{Step, Summary};
+
 use crate::Host;
 use crate::rhythm::Pace;
-use crate::statistics::median;
-use crate::summary::{Facts, Step};
 
 /// No verdict rests on fewer steps.
 pub(crate) const MIN_STEPS: usize = 3;
@@ -31,32 +32,33 @@ pub(crate) struct Row<'a> {
 type Keys<'k, 'a> = &'k dyn Fn(usize) -> BTreeMap<i64, &'a Step>;
 
 pub(crate) fn align(hosts: &[Host]) -> Grid<'_> {
-    let facts = |host: usize| &hosts[host].summary.facts;
+    let summary = |host: usize| &hosts[host].summary;
     // Without its collectives a host would seem never to wait, and so to be the slow one.
-    let stepping = (0..hosts.len()).filter(|host| !facts(*host).steps.is_empty());
-    let joins = stepping.clone().filter(|host| facts(*host).collective_ns.is_some());
+    let stepping = (0..hosts.len()).filter(|host| !summary(*host).steps.is_empty());
+    let joins = stepping.clone().filter(|host| summary(*host).collective_ns.is_some());
     let usable: Vec<_> = if joins.clone().next().is_some() { joins.collect() } else { stepping.collect() };
-    let Some(leader) = usable.iter().copied().max_by_key(|host| facts(*host).steps.len()) else {
+    let Some(leader) = usable.iter().copied().max_by_key(|host| summary(*host).steps.len()) else {
         return Grid::default();
     };
 
-    let by = |applies: fn(&Facts) -> bool, key: &dyn Fn(&Step) -> i64| {
-        let keyed = |host: usize| facts(host).steps.iter().map(|step| (key(step), step)).collect();
-        usable.iter().all(|host| applies(facts(*host))).then(|| shared(&usable, &keyed))
+    let by = |applies: fn(&Summary) -> bool, key: &dyn Fn(&Step) -> i64| {
+        let keyed = |host: usize| summary(host).steps.iter().map(|step| (key(step), step)).collect();
+        usable.iter().all(|host| applies(summary(*host))).then(|| shared(&usable, &keyed))
     };
     // Hosts that run ahead may disagree on which of a step's runs is its last.
-    let (runs, first) = (i64::from(facts(leader).pace().runs_per_step.max(1)), facts(leader).steps[0].run_id);
+    let (runs, first) =
+        (i64::from(summary(leader).loop_stats().runs_per_step.max(1)), summary(leader).steps[0].run_id);
     let run = |step: &Step| step.run_id.wrapping_sub(first).wrapping_add(runs / 2).div_euclid(runs);
-    let by_run = by(|facts| facts.pace().has_run_ids, &run).unwrap_or_default();
-    let by_number = by(|facts| facts.numbered, &|step| step.number).unwrap_or_default();
+    let by_run = by(|summary| summary.loop_stats().has_run_ids, &run).unwrap_or_default();
+    let by_number = by(|summary| summary.numbered, &|step| step.number).unwrap_or_default();
     let size = |grid: &Grid| grid.rows.len() * grid.numbers.len();
     // Where the two keys disagree, the right one is that by which steps end together.
     let merit =
         |grid: &Grid| (grid.rows.len(), grid.numbers.len() >= MIN_STEPS, Reverse(grid.misfit_ns(hosts)));
     let by_key = if merit(&by_run) > merit(&by_number) { by_run } else { by_number };
     // Numbers that do not meet show different stretches of the job, whatever the clocks say.
-    if size(&by_key) * 2 >= usable.len() * facts(leader).steps.len() && by_key.rows.len() == usable.len()
-        || usable.iter().all(|host| facts(*host).numbered)
+    if size(&by_key) * 2 >= usable.len() * summary(leader).steps.len() && by_key.rows.len() == usable.len()
+        || usable.iter().all(|host| summary(*host).numbered)
     {
         return by_key.with_numbers(hosts);
     }
@@ -104,7 +106,7 @@ fn held_by(hosts: &[usize], keyed: Keys, least: usize) -> Vec<i64> {
 /// with wrong clocks, they end a steady offset apart.
 fn match_ends<'a>(leader: &Host, host: &'a Host) -> BTreeMap<i64, &'a Step> {
     let end = |host: &Host, step: &Step| step.end_ns.saturating_add(host.shift_ns);
-    let (leads, steps) = (&leader.summary.facts.steps, &host.summary.facts.steps);
+    let (leads, steps) = (&leader.summary.steps, &host.summary.steps);
     let nearest = |lead: &Step, offset_ns: i64| {
         let at = end(leader, lead).saturating_add(offset_ns);
         let after = steps.partition_point(|step| end(host, step) < at);
@@ -130,8 +132,8 @@ impl Grid<'_> {
     /// Takes the numbers from the host that knows them best. An estimate is never too low.
     fn with_numbers(mut self, hosts: &[Host]) -> Self {
         let doubt = |row: &&Row| {
-            let facts = &hosts[row.host].summary.facts;
-            (!facts.pace().has_numbers, !facts.numbered, row.steps.first().map(|step| step.number))
+            let summary = &hosts[row.host].summary;
+            (!summary.loop_stats().has_numbers, !summary.numbered, row.steps.first().map(|step| step.number))
         };
         if let Some(best) = self.rows.iter().min_by_key(doubt) {
             self.numbers = best.steps.iter().map(|step| step.number).collect();
@@ -142,7 +144,7 @@ impl Grid<'_> {
     /// Where the hosts share no steps, the pace of the one with most.
     pub fn pace(&self, hosts: &[Host]) -> Pace {
         if self.numbers.is_empty() {
-            let steps = hosts.iter().map(|host| &host.summary.facts.steps).max_by_key(|steps| steps.len());
+            let steps = hosts.iter().map(|host| &host.summary.steps).max_by_key(|steps| steps.len());
             return steps.map(|steps| Pace::of(steps)).unwrap_or_default();
         }
         let column = |column: usize| {

@@ -3,10 +3,12 @@
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
+use sliceprof_trace::names;
+use sliceprof_trace::names::shorten;
+use sliceprof_trace::statistics::{mean, median};
+use sliceprof_trace::summary::{Cost, CostCategory};
 
 use super::table::Table;
-use crate::statistics::{mean, median};
-use crate::summary::{Cost, Place, names, shorten};
 
 /// So many hosts say what is usual as well as thousands do.
 const MAX_SAMPLED: usize = 63;
@@ -28,7 +30,7 @@ pub(super) struct Cause {
 #[derive(Clone)]
 pub(super) struct Suspect {
     pub name: String,
-    pub place: Place,
+    pub category: CostCategory,
     pub own_ns: f64,
     pub usual_ns: f64,
     pub explains_ns: f64,
@@ -49,7 +51,7 @@ pub(super) struct Usual<'a> {
     /// By step. Empty without hosts.
     compute_ns: Vec<f64>,
     /// All of it, and the part with the devices idle.
-    costs: HashMap<(Place, &'a str), [f64; 2]>,
+    costs: HashMap<(CostCategory, &'a str), [f64; 2]>,
 }
 
 pub(super) fn sample(rows: &[usize]) -> Vec<usize> {
@@ -61,9 +63,9 @@ impl<'a> Usual<'a> {
         let rows = sample(rows);
         let mut costs: HashMap<_, Vec<[f64; 2]>> = HashMap::new();
         for (index, row) in rows.iter().enumerate() {
-            for cost in &table.facts(*row).costs {
+            for cost in &table.summary(*row).costs {
                 let all = costs
-                    .entry((cost.place(), cost.name.as_str()))
+                    .entry((cost.category(), cost.name.as_str()))
                     .or_insert_with(|| vec![[0.0; 2]; rows.len()]);
                 all[index] = [cost.ns_per_step as f64, cost.idle_ns_per_step as f64];
             }
@@ -87,7 +89,7 @@ impl<'a> Usual<'a> {
         };
         let side =
             if mean(steps.iter().filter_map(computing)) > Some(0.5) { Side::Device } else { Side::Host };
-        let suspects = table.facts(row).costs.iter().map(|cost| self.suspect(cost, side));
+        let suspects = table.summary(row).costs.iter().map(|cost| self.suspect(cost, side));
         let mut event = likeliest(suspects, side, lost_ns);
         // An event's time is a mean, which a few long steps can lift above the typical step.
         if let Some(event) = event.as_mut().filter(|_| steps.len() == table.steps().len()) {
@@ -99,21 +101,21 @@ impl<'a> Usual<'a> {
     /// A host event costs the job time only while the devices are idle.
     pub fn suspect(&self, cost: &Cost, side: Side) -> Suspect {
         let [usual_ns, usual_idle_ns] =
-            self.costs.get(&(cost.place(), cost.name.as_str())).copied().unwrap_or_default();
+            self.costs.get(&(cost.category(), cost.name.as_str())).copied().unwrap_or_default();
         let own_ns = cost.ns_per_step as f64;
         let explains_ns = match side {
             Side::Device => own_ns - usual_ns,
             Side::Host if names::is_wait(&cost.name) && cost.idle_ns_per_step < cost.ns_per_step / 2 => 0.0,
             Side::Host => (own_ns - usual_ns).min(cost.idle_ns_per_step as f64 - usual_idle_ns),
         };
-        Suspect { name: cost.name.clone(), place: cost.place(), own_ns, usual_ns, explains_ns }
+        Suspect { name: cost.name.clone(), category: cost.category(), own_ns, usual_ns, explains_ns }
     }
 
     /// The host event in which the devices of a typical host are idle.
     pub fn idle_in(&self, lost_ns: f64) -> Option<Suspect> {
-        let suspect = |((place, name), [own_ns, idle_ns]): (&(Place, &str), &[f64; 2])| Suspect {
+        let suspect = |((category, name), [own_ns, idle_ns]): (&(CostCategory, &str), &[f64; 2])| Suspect {
             name: (*name).into(),
-            place: *place,
+            category: *category,
             own_ns: *own_ns,
             usual_ns: 0.0,
             explains_ns: *idle_ns,
@@ -130,14 +132,15 @@ pub(super) fn likeliest(
     lost_ns: f64,
 ) -> Option<Suspect> {
     // A slow chip slows every op a little, and the one that loses most is still worth naming.
-    let (places, enough): (&[_], _) = match side {
-        Side::Device => (&[Place::Device], 0.02),
+    let (categories, enough): (&[_], _) = match side {
+        Side::Device => (&[CostCategory::Device], 0.02),
         // An op is idle time only where it waits for a host callback.
-        Side::Host => (&[Place::StepThread, Place::Device, Place::OtherThread], 0.3),
+        Side::Host => (&[CostCategory::StepThread, CostCategory::Device, CostCategory::OtherThread], 0.3),
     };
     let suspects: Vec<_> = suspects.filter(|suspect| suspect.explains_ns >= enough * lost_ns).collect();
-    let place = places.iter().find(|place| suspects.iter().any(|suspect| suspect.place == **place))?;
-    let there = || suspects.iter().filter(|suspect| suspect.place == *place);
+    let category =
+        categories.iter().find(|category| suspects.iter().any(|suspect| suspect.category == **category))?;
+    let there = || suspects.iter().filter(|suspect| suspect.category == *category);
     let most = there().map(|suspect| suspect.explains_ns).fold(0.0, f64::max);
     let rank = |suspect: &Suspect| {
         let size = if side == Side::Device { -suspect.explains_ns } else { suspect.own_ns };

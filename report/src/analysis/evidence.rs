@@ -1,12 +1,13 @@
 //! What it takes to call a job healthy.
 
+use sliceprof_trace::statistics::median;
+use sliceprof_trace::summary::{Device, Step, Summary};
+
 use super::align::{Grid, MIN_STEPS};
 use super::detect::{Found, SENSITIVITY};
 use super::table::Table;
 use super::{Host, Job};
 use crate::rhythm::Pace;
-use crate::statistics::median;
-use crate::summary::{Device, Facts, Step};
 use crate::words::{count, percent, some_of, time};
 
 const MIN_ACCOUNTED: f64 = 0.9;
@@ -42,12 +43,12 @@ pub(super) fn doubt(
 }
 
 fn missing_hosts(hosts: &[Host], job: &Job, grid: &Grid) -> Option<String> {
-    let facts = || hosts.iter().map(|host| &host.summary.facts);
+    let summary = || hosts.iter().map(|host| &host.summary);
     let compared: std::collections::HashSet<_> = grid.rows.iter().map(|row| row.host).collect();
     let left_out = hosts.iter().enumerate().filter(|(index, _)| !compared.contains(index));
     let left_out: Vec<_> = left_out.map(|(_, host)| host.name.as_str()).collect();
-    let seen: u64 = facts().map(|facts| u64::from(facts.role().local_devices)).sum();
-    let all = facts().map(|facts| u64::from(facts.role().job_devices)).max().unwrap_or(0);
+    let seen: u64 = summary().map(|summary| u64::from(summary.role().local_devices)).sum();
+    let all = summary().map(|summary| u64::from(summary.role().job_devices)).max().unwrap_or(0);
     if !job.unread.is_empty() {
         let unread = some_of(&job.unread.iter().map(String::as_str).collect::<Vec<_>>());
         Some(format!("no trace of {unread} was read, and the others may be waiting there"))
@@ -55,7 +56,7 @@ fn missing_hosts(hosts: &[Host], job: &Job, grid: &Grid) -> Option<String> {
         Some("there is only one".into())
     } else if !left_out.is_empty() {
         Some(format!("{} lacks the steps or the collectives that the others recorded", some_of(&left_out)))
-    } else if facts().all(|facts| facts.collective_ns.is_none()) {
+    } else if summary().all(|summary| summary.collective_ns.is_none()) {
         Some("the traces show no collectives, in which one would wait for another".into())
     } else {
         (seen < all).then(|| format!("the traces show {seen} of the job's {all} devices; capture every host"))
@@ -68,12 +69,12 @@ pub(super) fn window(hosts: &[Host], job: &Job) -> Option<(i64, i64)> {
         return Some((0, i64::try_from(window.as_nanos()).ok()?));
     }
     let of = |host: &Host| {
-        let (facts, pace) = (&host.summary.facts, host.summary.facts.pace());
+        let (summary, pace) = (&host.summary, host.summary.loop_stats());
         let stopping =
-            STOPPING_NS.iter().find(|(device, _)| *device == facts.device()).map_or(0, |(_, ns)| *ns);
+            STOPPING_NS.iter().find(|(device, _)| *device == summary.device()).map_or(0, |(_, ns)| *ns);
         let (from, until) = match pace.recorded_ns {
             0 => (pace.active_from_ns, pace.active_until_ns),
-            ns => (zero_ns(facts), zero_ns(facts).saturating_add_unsigned(ns.saturating_sub(stopping))),
+            ns => (zero_ns(summary), zero_ns(summary).saturating_add_unsigned(ns.saturating_sub(stopping))),
         };
         [from, until.max(pace.active_until_ns)].map(|ns| ns.saturating_add(host.shift_ns))
     };
@@ -82,8 +83,8 @@ pub(super) fn window(hosts: &[Host], job: &Job) -> Option<(i64, i64)> {
 }
 
 /// Where a trace begins in its own times, which are either Unix times or count from its start.
-fn zero_ns(facts: &Facts) -> i64 {
-    facts.start_time_ns.filter(|start| facts.first_line_ns > start / 2).unwrap_or(0)
+fn zero_ns(summary: &Summary) -> i64 {
+    summary.start_time_ns.filter(|start| summary.first_line_ns > start / 2).unwrap_or(0)
 }
 
 fn unaccounted(hosts: &[Host], job: &Job, table: &Table) -> Option<String> {
@@ -91,19 +92,19 @@ fn unaccounted(hosts: &[Host], job: &Job, table: &Table) -> Option<String> {
     let on_common_clock = |host: &Host, ns: i64| ns.saturating_add(host.shift_ns) as f64;
     let first = hosts
         .iter()
-        .map(|host| on_common_clock(host, host.summary.facts.pace().from_ns))
+        .map(|host| on_common_clock(host, host.summary.loop_stats().from_ns))
         .fold(f64::MIN, f64::max);
     let last = hosts
         .iter()
-        .map(|host| on_common_clock(host, host.summary.facts.pace().until_ns))
+        .map(|host| on_common_clock(host, host.summary.loop_stats().until_ns))
         .fold(f64::MAX, f64::min);
     // Each edge cuts a step, and a cut run can spoil the next.
     let edge = 2.0 * table.step_ns;
     let missed = (first - edge - from as f64).max(0.0) + (until as f64 - last - edge).max(0.0);
     let accounted = (1.0 - missed / until.abs_diff(from).max(1) as f64).max(0.0);
-    let why = if hosts.iter().any(|host| host.summary.facts.pace().is_truncated) {
+    let why = if hosts.iter().any(|host| host.summary.loop_stats().is_truncated) {
         "it holds more runs than are read; capture a shorter window"
-    } else if hosts.iter().any(|host| host.summary.facts.pace().partly_traced) {
+    } else if hosts.iter().any(|host| host.summary.loop_stats().partly_traced) {
         "a device's events begin late or stop early; capture a shorter window"
     } else {
         "the job paused or stopped at its edge; capture again, for longer"

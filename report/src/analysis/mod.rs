@@ -8,7 +8,11 @@ mod cause;
 mod detect;
 mod evidence;
 mod finding;
+#[cfg(test)]
+mod robustness;
 mod roles;
+#[cfg(test)]
+mod simulation;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -19,10 +23,10 @@ use align::Grid;
 pub(crate) use cause::{Side, UNANNOTATED};
 pub(crate) use finding::{Finding, Kind, Straggler, Verdict};
 use sliceprof_core::steps::{self, Assessment, Runs};
+use sliceprof_trace::summary::{Summary, runs_of};
 use table::Table;
 
 use crate::rhythm::Pace;
-use crate::summary::{Summary, runs_of};
 use crate::words::{clip, count, percent, time};
 
 const MAX_LINE: usize = 299;
@@ -74,10 +78,10 @@ pub fn assess(hosts: &[Host], job: &Job) -> Assessment {
 }
 
 fn common_steps(hosts: &[Host], grid: &Grid) -> Runs {
-    let facts = || hosts.iter().map(|host| &host.summary.facts);
-    if facts().any(|facts| facts.step_count > facts.steps.len() as u64) {
+    let summary = || hosts.iter().map(|host| &host.summary);
+    if summary().any(|summary| summary.is_sampled()) {
         // The grid holds a sample only.
-        return steps::common(&Vec::from_iter(hosts.iter().map(|host| host.summary.whole_steps().to_vec())));
+        return steps::common(&Vec::from_iter(hosts.iter().map(|host| host.summary.whole_steps())));
     }
     let is_whole = grid.rows.len() == hosts.len();
     runs_of(&grid.numbers).filter(|_| is_whole).map(|[first, last]| first..=last).collect()

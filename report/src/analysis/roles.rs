@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
+use sliceprof_trace::names;
+use sliceprof_trace::summary::{Cost, CostCategory, MAX_DEVICE_COSTS, Summary};
+
 use super::align::Grid;
 use crate::Host;
-use crate::summary::{Cost, Facts, MAX_DEVICE_COSTS, Place, names};
 
 /// Hosts beyond so many roles join the last, which keeps the search linear.
 const MAX_ROLES: usize = 64;
@@ -19,11 +21,11 @@ pub(super) fn infer(hosts: &[Host], grid: &Grid, stated: &[usize], step_ns: f64)
         };
         return grid.rows.iter().map(|row| row.host).map(number).collect();
     }
-    let facts: Vec<_> = grid.rows.iter().map(|row| &hosts[row.host].summary.facts).collect();
-    let staged = is_pipeline(&facts);
+    let summary: Vec<_> = grid.rows.iter().map(|row| &hosts[row.host].summary).collect();
+    let staged = is_pipeline(&summary);
     let mut first_of_each: Vec<Work> = Vec::new();
-    let role = |facts| {
-        let work = Work::of(facts, staged);
+    let role = |summary| {
+        let work = Work::of(summary, staged);
         let known = first_of_each.iter().position(|other| other.is_like(&work, step_ns));
         known.unwrap_or_else(|| {
             if first_of_each.len() < MAX_ROLES {
@@ -32,17 +34,19 @@ pub(super) fn infer(hosts: &[Host], grid: &Grid, stated: &[usize], step_ns: f64)
             first_of_each.len() - 1
         })
     };
-    facts.into_iter().map(role).collect()
+    summary.into_iter().map(role).collect()
 }
 
 /// XLA also permutes to reshard. In a pipeline the stages are of one size, and wait for each other in the permutes.
-fn is_pipeline(hosts: &[&Facts]) -> bool {
-    let collectives =
-        hosts.iter().flat_map(|facts| &facts.costs).filter(|cost| cost.place() == Place::Collective);
+fn is_pipeline(hosts: &[&Summary]) -> bool {
+    let collectives = hosts
+        .iter()
+        .flat_map(|summary| &summary.costs)
+        .filter(|cost| cost.category() == CostCategory::Collective);
     let waiting: f64 = collectives.map(|cost| cost.ns_per_step as f64).sum();
-    let permuting: f64 = hosts.iter().map(|facts| facts.role().permute_ns_per_step as f64).sum();
+    let permuting: f64 = hosts.iter().map(|summary| summary.role().permute_ns_per_step as f64).sum();
     let mut sizes = HashMap::<_, usize>::new();
-    hosts.iter().for_each(|facts| *sizes.entry(facts.role().stage).or_default() += 1);
+    hosts.iter().for_each(|summary| *sizes.entry(summary.role().stage).or_default() += 1);
     // A host that is alone in its stage has no peer, so that takes more evidence.
     let least = if sizes.len() == hosts.len() { 0.5 } else { 0.15 };
     !sizes.contains_key(&None)
@@ -60,9 +64,10 @@ struct Work<'a> {
 }
 
 impl<'a> Work<'a> {
-    fn of(facts: &'a Facts, staged: bool) -> Self {
-        let role = facts.role();
-        let costs: Vec<&Cost> = facts.costs.iter().filter(|cost| cost.place() == Place::Device).collect();
+    fn of(summary: &'a Summary, staged: bool) -> Self {
+        let role = summary.role();
+        let costs: Vec<&Cost> =
+            summary.costs.iter().filter(|cost| cost.category() == CostCategory::Device).collect();
         let last = costs.last().filter(|_| costs.len() >= MAX_DEVICE_COSTS);
         let ops = costs.iter().filter(|cost| !names::is_control_flow(&cost.name));
         Self {

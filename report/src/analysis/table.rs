@@ -3,12 +3,14 @@
 //! In a synchronous job every host's step takes equally long. What differs is the part of it spent
 //! outside collectives. A host's *excess* on a step is that part, less what its peers needed.
 
+use sliceprof_trace::names;
+use sliceprof_trace::statistics::median;
+use sliceprof_trace::summary::{MIN_PAUSE_NS, Step, Summary, is_long};
+
 use super::Healthy;
 use super::align::{Grid, MIN_STEPS};
 use crate::Host;
-use crate::rhythm::{MIN_PAUSE_NS, Pace};
-use crate::statistics::median;
-use crate::summary::{Facts, Step, is_long, names};
+use crate::rhythm::Pace;
 
 /// A smaller share of a step is not worth naming a host for, however sure it is.
 pub(super) const FLOOR: f64 = 0.04;
@@ -45,7 +47,7 @@ impl<'a> Table<'a> {
     ) -> Option<Self> {
         let columns: Vec<_> = (0..grid.numbers.len()).filter(|column| !pace.interrupted[*column]).collect();
         let step_ns = pace.step_ns.filter(|ns| *ns > 0.0 && columns.len() >= MIN_STEPS)?;
-        let weights = weights(&hosts[grid.rows.first()?.host].summary.facts, &pace.periods_ns);
+        let weights = weights(&hosts[grid.rows.first()?.host].summary, &pace.periods_ns);
         let mut table = Self {
             hosts,
             grid,
@@ -81,8 +83,8 @@ impl<'a> Table<'a> {
         &self.hosts[self.grid.rows[row].host]
     }
 
-    pub fn facts(&self, row: usize) -> &'a Facts {
-        &self.host(row).summary.facts
+    pub fn summary(&self, row: usize) -> &'a Summary {
+        &self.host(row).summary
     }
 
     pub fn number(&self, step: usize) -> i64 {
@@ -162,15 +164,14 @@ impl<'a> Table<'a> {
     /// At a barrier that leaves no event, a pause makes every host look idle. But the others are in their next
     /// step's marker by then, and the one that pauses is not.
     fn see_behind_barriers(&mut self) {
-        let is_marked =
-            |row: usize| self.facts(row).marker.as_ref().is_some_and(|marker| !marker.name.is_empty());
+        let is_marked = |row: usize| self.summary(row).marker_name().is_some();
         if self.rows().len() < 3 || !self.rows().all(is_marked) {
             return;
         }
         for step in self.steps() {
             let longer_ns = self.periods_ns[step] - self.step_ns;
             let delay = |row: usize| {
-                let mut starts = self.facts(row).pace().late_starts.iter();
+                let mut starts = self.summary(row).loop_stats().late_starts.iter();
                 let start = starts.find(|start| start.begin_ns == self.cell(row, step).begin_ns())?;
                 Some((row, start.delay_ns as f64)).filter(|(_, ns)| *ns > 0.3 * longer_ns)
             };
@@ -187,12 +188,16 @@ impl<'a> Table<'a> {
     /// With one host mended, a step can get no shorter than the other hosts' own loops allow.
     fn cap(&mut self) {
         let need = |row: &usize| {
-            let facts = self.facts(*row);
+            let summary = self.summary(*row);
             // A loop that waits at a barrier needs that time only if it would wait for its input instead.
-            let barriers =
-                facts.costs.iter().filter(|cost| names::is_barrier(&cost.name) && !facts.pace().self_paced);
-            facts.pace().host_need_ns.saturating_sub(barriers.map(|cost| cost.ns_per_step).max().unwrap_or(0))
-                as f64
+            let barriers = summary
+                .costs
+                .iter()
+                .filter(|cost| names::is_barrier(&cost.name) && !summary.loop_stats().self_paced);
+            summary
+                .loop_stats()
+                .host_need_ns
+                .saturating_sub(barriers.map(|cost| cost.ns_per_step).max().unwrap_or(0)) as f64
         };
         let mut needs: Vec<_> = self.peers.iter().flatten().map(need).collect();
         needs.sort_by(f64::total_cmp);
@@ -210,16 +215,16 @@ impl<'a> Table<'a> {
 }
 
 /// A sample holds more than its share of the long steps.
-fn weights(facts: &Facts, periods_ns: &[f64]) -> Vec<f64> {
-    if facts.step_count <= facts.steps.len() as u64 {
+fn weights(summary: &Summary, periods_ns: &[f64]) -> Vec<f64> {
+    if !summary.is_sampled() {
         return vec![1.0; periods_ns.len()];
     }
     let usual = median(periods_ns.iter().copied()).unwrap_or(0.0);
     let kept = periods_ns.iter().filter(|period| is_long(**period, usual)).count();
-    let all = facts.pace().long_steps;
+    let all = summary.loop_stats().long_steps;
     let weight = |period: &f64| match is_long(*period, usual) {
         true => all as f64 / kept as f64,
-        false => facts.step_count.saturating_sub(all) as f64 / (periods_ns.len() - kept) as f64,
+        false => summary.step_count.saturating_sub(all) as f64 / (periods_ns.len() - kept) as f64,
     };
     periods_ns.iter().map(weight).map(|weight| weight.max(1.0)).collect()
 }

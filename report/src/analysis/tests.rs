@@ -1,8 +1,8 @@
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
+use sliceprof_trace::summary::{self, Cost, CostCategory, Marker, Step, StepSource, Summary};
 
 use super::*;
-use crate::summary::{self, Cost, Facts, Marker, Place, Step, StepSource};
 
 fn analysis(hosts: &[Host]) -> Analysis<'_> {
     Analysis::of(hosts, &Job::default(), &Known::default())
@@ -39,11 +39,11 @@ fn job(hosts: usize, steps: usize, mut late: impl FnMut(usize, usize) -> f64) ->
             }
         };
         let loading = ns(2.0) + late.iter().map(|late| late[host]).sum::<u64>() / steps as u64;
-        let facts = Facts {
+        let summary = Summary {
             steps: periods.iter().enumerate().map(step).collect(),
             costs: vec![Cost {
                 name: "load_batch".into(),
-                place: Place::StepThread.into(),
+                category: CostCategory::StepThread.into(),
                 ns_per_step: loading,
                 idle_ns_per_step: loading,
                 longest_idle_ns: loading,
@@ -52,20 +52,20 @@ fn job(hosts: usize, steps: usize, mut late: impl FnMut(usize, usize) -> f64) ->
             collective_ns: Some(1),
             source: Some(StepSource::ProgramRuns.into()),
             marker: Some(Marker { name: "train".into(), line_id: 0 }),
-            pace: Some(summary::Pace {
+            loop_stats: Some(summary::LoopStats {
                 has_numbers: true,
                 until_ns: end_ns,
                 active_until_ns: end_ns,
                 ..Default::default()
             }),
-            ..Facts::default()
+            ..Summary::default()
         };
         Host {
             name: format!("w{host}"),
             rank: None,
             shift_ns: 0,
             slice: Some((host * 2 / hosts) as u32),
-            summary: Summary::new(facts),
+            summary,
         }
     };
     (0..hosts).map(host).collect()
@@ -142,9 +142,9 @@ fn a_pause_behind_an_unannotated_barrier_is_that_of_the_one_host_whose_marker_is
     let late = |hosts: &[usize]| {
         let mut job = job(4, 20, |_, step| only(step == 7, 500.0));
         for host in hosts {
-            let facts = &mut job[*host].summary.facts;
-            let start = summary::LateStart { begin_ns: facts.steps[7].begin_ns(), delay_ns: 500_000_000 };
-            facts.pace.as_mut().unwrap().late_starts.push(start);
+            let summary = &mut job[*host].summary;
+            let start = summary::LateStart { begin_ns: summary.steps[7].begin_ns(), delay_ns: 500_000_000 };
+            summary.loop_stats.as_mut().unwrap().late_starts.push(start);
         }
         kinds(&job)
     };
@@ -177,7 +177,7 @@ fn a_job_may_have_several_findings_whose_shares_do_not_overlap() {
 #[test]
 fn the_loss_is_no_more_than_the_other_hosts_loops_allow() {
     let mut job = job(4, 10, |host, _| only(host == 2, 50.0));
-    job.iter_mut().for_each(|host| host.summary.facts.pace.as_mut().unwrap().host_need_ns = 132_000_000);
+    job.iter_mut().for_each(|host| host.summary.loop_stats.as_mut().unwrap().host_need_ns = 132_000_000);
     assert_eq!(slow(&job), [("w2".into(), 20.0)]);
 }
 
@@ -227,9 +227,9 @@ fn too_few_steps_or_too_much_noise_is_not_called_healthy() {
 #[test]
 fn a_host_whose_collectives_went_unrecorded_is_not_blamed() {
     let mut job = job(4, 10, |host, _| only(host == 3, 3.0));
-    let facts = &mut job[0].summary.facts;
-    facts.collective_ns = None;
-    facts.steps.iter_mut().for_each(|step| step.wait_ns = 0);
+    let summary = &mut job[0].summary;
+    summary.collective_ns = None;
+    summary.steps.iter_mut().for_each(|step| step.wait_ns = 0);
     assert!(finding(&job).starts_with("Cannot tell whether a host is slow: w0 lacks"), "{}", finding(&job));
 }
 
@@ -237,10 +237,10 @@ fn a_host_whose_collectives_went_unrecorded_is_not_blamed() {
 fn steps_without_shared_numbers_are_matched_by_time() {
     let mut job = job(4, 20, |host, step| only(host == 1, 20.0) + (step % 3 * 30) as f64);
     for (missed, host) in job.iter_mut().enumerate() {
-        let facts = &mut host.summary.facts;
-        facts.numbered = false;
-        facts.steps.drain(..missed);
-        facts.steps.iter_mut().zip(0..).for_each(|(step, number)| step.number = number);
+        let summary = &mut host.summary;
+        summary.numbered = false;
+        summary.steps.drain(..missed);
+        summary.steps.iter_mut().zip(0..).for_each(|(step, number)| step.number = number);
     }
     assert_eq!(slow(&job), [("w1".into(), 20.0)]);
     assert_eq!(analysis(&job).grid.numbers.len(), 17);

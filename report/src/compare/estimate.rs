@@ -1,10 +1,10 @@
 //! How much the step time changed, and how much chance alone could change it.
 
 use serde::Serialize;
+use sliceprof_trace::statistics::{mean, median, median_error, spread};
 
 use crate::Report;
 use crate::rhythm::Rhythm;
-use crate::statistics::{mean, median, median_error, spread};
 use crate::words::milliseconds;
 
 #[derive(Debug, Serialize)]

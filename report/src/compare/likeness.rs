@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use sliceprof_trace::names::is_evaluation;
+use sliceprof_trace::statistics::{mean, median};
+
 use super::estimate::periods;
 use crate::Report;
 use crate::analysis::Verdict;
 use crate::analysis::align::MIN_STEPS;
 use crate::report::{HostReport, TopOp};
-use crate::statistics::{mean, median};
-use crate::summary::names::is_evaluation;
 use crate::words::{cell, clip, count};
 
 /// Gives what the reader should know, or why the two cannot be compared.

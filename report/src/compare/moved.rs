@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use sliceprof_trace::names;
+use sliceprof_trace::statistics::mean;
+use sliceprof_trace::summary::CostCategory;
 
 use super::likeness;
 use crate::Report;
 use crate::analysis::UNANNOTATED;
 use crate::report::HostReport;
-use crate::statistics::mean;
-use crate::summary::{Place, names};
 use crate::words::{clip, milliseconds, time};
 
 /// An op or a host is listed when it moved by this share of a step.
@@ -19,7 +20,8 @@ const MAX_LISTED: usize = 10;
 #[derive(Debug, Serialize)]
 pub(super) struct MovedOp {
     pub name: String,
-    pub place: Place,
+    #[serde(rename = "place")]
+    pub category: CostCategory,
     pub base_ms: f64,
     pub new_ms: f64,
 }
@@ -49,7 +51,7 @@ pub(super) fn between(base: &Report, new: &Report, step_ms: f64, added_ms: Optio
     let mut ops = ops(base, new);
     ops.retain(|op| op.change().abs() >= least);
     ops.sort_by(|a, b| b.change().abs().total_cmp(&a.change().abs()));
-    ops.sort_by_key(|op| (op.place == Place::Collective, added_ms.is_some() && op.change() < 0.0));
+    ops.sort_by_key(|op| (op.category == CostCategory::Collective, added_ms.is_some() && op.change() < 0.0));
     let cause = added_ms.and_then(|added_ms| cause(&pairs, &mut ops, added_ms));
     ops.truncate(MAX_LISTED);
 
@@ -70,7 +72,7 @@ impl MovedOp {
     }
 
     fn is_on_host(&self) -> bool {
-        matches!(self.place, Place::StepThread | Place::OtherThread)
+        matches!(self.category, CostCategory::StepThread | CostCategory::OtherThread)
     }
 }
 
@@ -79,15 +81,15 @@ fn ops(base: &Report, new: &Report) -> Vec<MovedOp> {
     let mut costs = BTreeMap::<_, [(f64, Option<f64>); 2]>::new();
     for (side, report) in [base, new].into_iter().enumerate() {
         for cost in &report.step_costs {
-            let sides = costs.entry((cost.place, &cost.name)).or_insert([(0.0, Some(0.0)); 2]);
+            let sides = costs.entry((cost.category, &cost.name)).or_insert([(0.0, Some(0.0)); 2]);
             sides[side] = (cost.ms_per_step, cost.idle_ms_per_step);
         }
     }
-    let moved = |((place, name), [(base_ms, base_idle), (new_ms, new_idle)]): (
+    let moved = |((category, name), [(base_ms, base_idle), (new_ms, new_idle)]): (
         (_, &String),
         [(f64, Option<f64>); 2],
     )| {
-        let op = MovedOp { name: name.clone(), place, base_ms, new_ms };
+        let op = MovedOp { name: name.clone(), category, base_ms, new_ms };
         let idles = base_idle.zip(new_idle).map(|(before, after)| (after - before) / op.change() >= 0.1);
         (!op.is_on_host() || idles.unwrap_or(!names::is_wait(name))).then_some(op)
     };
@@ -121,23 +123,31 @@ fn cause(pairs: &[Pair], ops: &mut Vec<MovedOp>, added_ms: f64) -> Option<String
         |name: Option<String>| name.map(|name| format!(", most of all in {name}")).unwrap_or_default();
     if compute.max(wait).max(other) < added_ms / 4.0 {
         // A typical step is as it was.
-        Some(format!("a few steps take much longer{}", most_in(lead(&|op| op.place != Place::Collective))))
+        Some(format!(
+            "a few steps take much longer{}",
+            most_in(lead(&|op| op.category != CostCategory::Collective))
+        ))
     } else if wait > compute.max(other) {
-        let op = most_in(lead(&|op| op.place == Place::Collective));
+        let op = most_in(lead(&|op| op.category == CostCategory::Collective));
         Some(format!("collectives take {} more a step with no host late{op}", time(wait * 1e6)))
     } else if compute > other {
-        let op = most_in(lead(&|op| op.place == Place::Device && !names::is_control_flow(&op.name)));
+        let op =
+            most_in(lead(&|op| op.category == CostCategory::Device && !names::is_control_flow(&op.name)));
         Some(format!("the devices compute for {} more a step {whose}{op}", time(compute * 1e6)))
     } else {
         let average = |idle: &dyn Fn(&Pair) -> Option<f64>| {
             milliseconds(1e6 * mean(pairs.iter().filter_map(idle)).unwrap_or(0.0))
         };
         let (base_ms, new_ms) = (average(&|pair| pair.0.other_ms), average(&|pair| pair.1.other_ms));
-        let explains = |op: &MovedOp, place| op.place == place && op.change() >= 0.3 * (new_ms - base_ms);
-        let event = lead(&|op| explains(op, Place::StepThread))
-            .or_else(|| lead(&|op| explains(op, Place::OtherThread)));
+        let explains =
+            |op: &MovedOp, category| op.category == category && op.change() >= 0.3 * (new_ms - base_ms);
+        let event = lead(&|op| explains(op, CostCategory::StepThread))
+            .or_else(|| lead(&|op| explains(op, CostCategory::OtherThread)));
         let event = event.unwrap_or_else(|| {
-            ops.insert(0, MovedOp { name: UNANNOTATED.into(), place: Place::StepThread, base_ms, new_ms });
+            ops.insert(
+                0,
+                MovedOp { name: UNANNOTATED.into(), category: CostCategory::StepThread, base_ms, new_ms },
+            );
             format!("{UNANNOTATED}, which is most often the wait for input")
         });
         Some(format!("the devices are idle for {} more a step {whose}, in {event}", time(other * 1e6)))

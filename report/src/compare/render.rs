@@ -2,8 +2,9 @@
 
 use std::fmt;
 
+use sliceprof_trace::summary::CostCategory;
+
 use super::{Change, Comparison, Verdict};
-use crate::summary::Place;
 use crate::table::{Table, code};
 use crate::words::{clip, time};
 
@@ -81,12 +82,12 @@ impl Comparison {
             ]
         };
         let ops = self.ops.iter().map(|op| {
-            let place = match op.place {
-                Place::Device => "",
-                Place::Collective => " (collective)",
-                Place::StepThread | Place::OtherThread => " (host)",
+            let category = match op.category {
+                CostCategory::Device => "",
+                CostCategory::Collective => " (collective)",
+                CostCategory::StepThread | CostCategory::OtherThread => " (host)",
             };
-            moved(clip(&op.name, 56) + place, op.base_ms, op.new_ms)
+            moved(clip(&op.name, 56) + category, op.base_ms, op.new_ms)
         });
         let hosts = self.hosts.iter().map(|host| {
             let was = if host.host == host.base_host {

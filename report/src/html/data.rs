@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use serde::Serialize;
+use sliceprof_trace::statistics::median;
+use sliceprof_trace::summary::Step;
 
 use super::lane::Bar;
 use super::plan::{Plan, column_of};
 use super::timeline::{Drawn, DrawnLane, Timelines};
 use crate::Recording;
 use crate::analysis::{Analysis, Kind};
-use crate::statistics::median;
-use crate::summary::Step;
 
 /// A bar's start is given in so many parts of its step.
 const POSITIONS: i64 = 10_000;

@@ -6,9 +6,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::summary::names::is_control_flow;
-use crate::summary::scan::{Role, Span};
-use crate::summary::{Op, Step};
+use sliceprof_trace::names::is_control_flow;
+use sliceprof_trace::summary::spans::{Span, SpanKind};
+use sliceprof_trace::summary::{Op, Step};
 
 const MAX_ROWS: usize = 3;
 /// For each part of the step that a long event fills at least.
@@ -86,12 +86,12 @@ impl Lane {
     }
 
     /// `span` overlaps the step.
-    pub fn add(&mut self, Span { activity, role, start_ns, end_ns }: Span) {
-        let class = match role {
-            Role::Compute => Class::Compute,
-            Role::Collective | Role::Barrier => Class::Wait,
-            Role::Host | Role::Callback => Class::Host,
-            Role::Program => Class::Run,
+    pub fn add(&mut self, Span { activity, kind, start_ns, end_ns }: Span) {
+        let class = match kind {
+            SpanKind::Compute => Class::Compute,
+            SpanKind::Collective | SpanKind::Barrier => Class::Wait,
+            SpanKind::Host | SpanKind::Callback => Class::Host,
+            SpanKind::Program => Class::Run,
         };
         let from_ns = start_ns.max(self.step.begin_ns());
         let inside_ns = end_ns.min(self.step.end_ns).abs_diff(from_ns);

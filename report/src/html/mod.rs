@@ -13,12 +13,12 @@ use std::io::{self, BufWriter, Write};
 
 use askama::Template;
 use plan::Plan;
+use sliceprof_trace::statistics::mean;
+use sliceprof_trace::summary::CostCategory;
 use table::{HostTable, Part};
 
 use crate::analysis::{Analysis, Finding, Kind, Verdict};
 use crate::report::TopOp;
-use crate::statistics::mean;
-use crate::summary::Place;
 use crate::words::{cell, count, percent, time};
 use crate::{Recording, Report};
 
@@ -59,7 +59,7 @@ impl Recording {
         let top_ops = &report.top_ops[..report.top_ops.len().min(MAX_OPS)];
         let timelines = timeline::read(self, analysis, &plan, top_ops).await;
         let op = |op: &TopOp| {
-            let costs = report.step_costs.iter().filter(|cost| cost.place == Place::Collective);
+            let costs = report.step_costs.iter().filter(|cost| cost.category == CostCategory::Collective);
             let mut collectives = timelines.collectives.iter().chain(costs.map(|cost| &cost.name));
             let class = if collectives.any(|name| *name == op.name) { "wait" } else { "compute" };
             Part::new(class, op.self_time_us / 1e3, top_ops[0].self_time_us / 1e3)

@@ -2,9 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
+use sliceprof_trace::statistics::median;
+
 use crate::Recording;
 use crate::analysis::{Analysis, Finding, Kind};
-use crate::statistics::median;
 
 /// Hosts times steps, at about 30 bytes each.
 const MAX_CELLS: usize = 120_000;

@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
+use sliceprof_trace::statistics::mean;
+
 use super::title;
 use crate::Report;
 use crate::analysis::{Analysis, Kind};
 use crate::report::HostReport;
-use crate::statistics::mean;
 use crate::words::{cell, time};
 
 pub(super) struct HostTable<'a> {

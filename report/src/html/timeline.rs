@@ -4,8 +4,11 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+use sliceprof_core::artifact::Format;
 use sliceprof_logdir::TraceReader;
-use sliceprof_logdir::events::Error;
+use sliceprof_trace::summary::spans::{Span, SpanKind, SpanReader, accelerator, is_host};
+use sliceprof_trace::summary::{Device, Step};
+use sliceprof_trace::{Error, open};
 
 use super::lane::{Bar, Lane};
 use super::plan::Plan;
@@ -13,8 +16,6 @@ use crate::Recording;
 use crate::analysis::Analysis;
 use crate::recording::read_each;
 use crate::report::TopOp;
-use crate::summary::scan::{Role, Scanner, Span, accelerator, is_host};
-use crate::summary::{Device, Step, open};
 
 /// At most this many parts of a step are told apart: about five pixels each.
 const MAX_PARTS: usize = 200;
@@ -70,7 +71,7 @@ pub(super) async fn read(
             steps: order.columns.iter().map(|column| (*column, *row.steps[*column])).collect(),
             bars: order.bars,
             needed: order.needed,
-            loop_thread: recording.hosts[row.host].summary.facts.marker.as_ref().map(|marker| marker.line_id),
+            loop_thread: recording.hosts[row.host].summary.marker.as_ref().map(|marker| marker.line_id),
         };
         requests.insert(recording.files[row.host], request);
         rows.insert(recording.files[row.host], order.row);
@@ -86,8 +87,9 @@ pub(super) async fn read(
     };
     let files = requests.keys().copied().collect();
     let shared = Arc::new((requests, wanted));
-    let drawn =
-        read_each(&recording.session, files, move |file, trace| draw(trace, &shared.0[&file], &shared.1));
+    let drawn = read_each(&recording.session, files, move |file, format, trace| {
+        draw(format, trace, &shared.0[&file], &shared.1)
+    });
 
     let mut timelines = Timelines::default();
     for (file, mut drawn) in drawn.await {
@@ -117,9 +119,14 @@ impl<'a> Lanes<'a> {
     }
 }
 
-fn draw(file: Box<dyn TraceReader>, request: &Request, wanted: &Wanted) -> Result<Drawn, Error> {
-    let (mut trace, layout) = open(file)?;
-    let mut scanner = Scanner::new(&mut trace, &layout)?;
+fn draw(
+    format: Format,
+    file: Box<dyn TraceReader>,
+    request: &Request,
+    wanted: &Wanted,
+) -> Result<Drawn, Error> {
+    let (mut trace, contents) = open(format, file)?;
+    let mut reader = SpanReader::new(&mut trace, &contents)?;
     let bars_a_step = request.bars / request.needed.max(1);
     let parts = bars_a_step.clamp(1, MAX_PARTS);
     let mut in_time: Vec<_> = (0..request.steps.len()).collect();
@@ -129,25 +136,27 @@ fn draw(file: Box<dyn TraceReader>, request: &Request, wanted: &Wanted) -> Resul
     let [mut thread, mut others] = [(); 2].map(|()| Lanes::new(&steps, parts));
     let mut devices: Vec<Option<(Arc<str>, Lane)>> = steps.iter().map(|_| None).collect();
     let mut collectives = BTreeSet::new();
-    for plane in layout.planes.iter().filter(|plane| is_host(plane) || accelerator(plane).is_some()) {
+    for plane in contents.planes.iter().filter(|plane| is_host(plane) || accelerator(plane).is_some()) {
         let mut device = Lanes::new(&steps, parts);
         // Names are known only after a plane's first scan, and only then can other threads be sifted.
         let mut elsewhere = BTreeSet::new();
-        scanner.plane(&mut trace, plane, &mut |line, span| {
-            if span.role == Role::Collective {
+        reader.plane(&mut trace, plane, &mut |line, span| {
+            if span.kind == SpanKind::Collective {
                 collectives.insert(span.activity);
             }
-            match span.role {
-                Role::Host | Role::Barrier if request.loop_thread == Some(line.id) => thread.add(span),
-                Role::Barrier => others.add(span),
-                Role::Host => drop(elsewhere.insert(span.activity)),
+            match span.kind {
+                SpanKind::Host | SpanKind::Barrier if request.loop_thread == Some(line.id) => {
+                    thread.add(span)
+                }
+                SpanKind::Barrier => others.add(span),
+                SpanKind::Host => drop(elsewhere.insert(span.activity)),
                 _ => device.add(span),
             }
         })?;
-        elsewhere.retain(|activity| wanted.causes.contains(&scanner.activities[*activity].name));
+        elsewhere.retain(|activity| wanted.causes.contains(&reader.activities[*activity].name));
         if !elsewhere.is_empty() {
-            scanner.plane(&mut trace, plane, &mut |line, span| {
-                if span.role == Role::Host
+            reader.plane(&mut trace, plane, &mut |line, span| {
+                if span.kind == SpanKind::Host
                     && request.loop_thread != Some(line.id)
                     && elsewhere.contains(&span.activity)
                 {
@@ -159,7 +168,7 @@ fn draw(file: Box<dyn TraceReader>, request: &Request, wanted: &Wanted) -> Resul
         // The report's figures are those of the device that waits least, of those that join collectives.
         let rank = |lane: &Lane| (lane.wait_ns > 0, Reverse(lane.wait_ns), lane.busy_ns);
         let title: Arc<str> =
-            if scanner.device == Device::Cpu { "XLA on the CPU" } else { &plane.name }.into();
+            if reader.device == Device::Cpu { "XLA on the CPU" } else { &plane.name }.into();
         for (kept, lane) in devices.iter_mut().zip(device.lanes) {
             if kept.as_ref().is_none_or(|(_, kept)| rank(&lane) > rank(kept)) {
                 *kept = Some((title.clone(), lane));
@@ -172,7 +181,7 @@ fn draw(file: Box<dyn TraceReader>, request: &Request, wanted: &Wanted) -> Resul
         let threads = titles.iter().cloned().zip([thread, others]).map(|lane| (lane, false, 4));
         let lanes =
             threads.chain(device.map(|lane| (lane, true, 2))).map(|((title, lane), is_device, share)| {
-                DrawnLane { title, is_device, bars: lane.into_bars(&scanner.activities, bars_a_step / share) }
+                DrawnLane { title, is_device, bars: lane.into_bars(&reader.activities, bars_a_step / share) }
             });
         lanes.filter(|lane| !lane.bars.is_empty()).collect::<Vec<_>>()
     });
@@ -186,13 +195,13 @@ fn draw(file: Box<dyn TraceReader>, request: &Request, wanted: &Wanted) -> Resul
         room = left;
         for bar in lanes.iter_mut().flat_map(|lane| &mut lane.bars) {
             bar.activity = *indexes.entry(bar.activity).or_insert_with(|| {
-                names.push(scanner.activities[bar.activity].name.clone());
+                names.push(reader.activities[bar.activity].name.clone());
                 names.len() - 1
             });
         }
         kept.push((request.steps[index].0, lanes));
     }
-    let collectives = collectives.into_iter().map(|activity| &scanner.activities[activity].name);
+    let collectives = collectives.into_iter().map(|activity| &reader.activities[activity].name);
     let collectives = collectives.filter(|name| wanted.top_ops.contains(name)).cloned().collect();
     Ok(Drawn { names, steps: kept, collectives })
 }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use lanes::Lanes;
 use packets::Writer;
 use sliceprof_logdir::Session;
-use sliceprof_logdir::events::{self, Plane, Trace};
+use sliceprof_trace::events::{Plane, Trace};
+use sliceprof_trace::open;
 
 use crate::recording::{Clock, in_rank_order, read_each, set_aside, shifts, unopened};
-use crate::summary::{first_line, open, start_time};
 use crate::{Error, Unreadable};
 
 #[derive(Debug, Default)]
@@ -36,13 +36,9 @@ pub async fn export(
         return Err(Error::NoSuchHost { session: session.path().into(), host: host.clone() });
     }
     let is_chosen = |host: &String| hosts.is_empty() || hosts.contains(host);
-    let read_clock = |file, reader| {
-        let (mut trace, layout) = open(reader)?;
-        Ok(Clock {
-            file,
-            start_time_ns: start_time(&mut trace, &layout)?,
-            first_line_ns: first_line(&layout),
-        })
+    let read_clock = |file, format, reader| {
+        let times = open(format, reader)?.1.times;
+        Ok(Clock { file, start_time_ns: times.start_ns, first_line_ns: times.first_line_ns })
     };
     let clocks = read_each(&session, in_rank_order(&session), read_clock).await;
     let (clocks, mut unreadable) = set_aside(&session, clocks)?;
@@ -72,8 +68,8 @@ fn write_all(
     for &(file, shift_ns) in files {
         let file = &session.traces()[file];
         let mut copy = || {
-            let (mut trace, layout) = open(session.reader(file)?)?;
-            let mut planes = layout.planes.iter().filter(|plane| !plane.lines.is_empty());
+            let (mut trace, contents) = open(file.format, file.open()?)?;
+            let mut planes = contents.planes.iter().filter(|plane| !plane.lines.is_empty());
             planes.try_for_each(|plane| write_plane(&mut trace, plane, &file.host, shift_ns, &mut writer))
         };
         match copy() {
@@ -94,7 +90,7 @@ fn write_plane(
     host: &str,
     shift_ns: i64,
     writer: &mut Writer,
-) -> Result<(), events::Error> {
+) -> Result<(), sliceprof_trace::Error> {
     let process = writer.process(&format!("{host} {}", plane.name));
     let stat_names = trace.stat_names(plane)?;
     let stats = writer.intern_stats(stat_names);
@@ -119,7 +115,7 @@ fn write_plane(
                     );
                 });
             }
-            Ok::<_, events::Error>(())
+            Ok::<_, sliceprof_trace::Error>(())
         };
         let copied = copy();
         lanes.close(writer);

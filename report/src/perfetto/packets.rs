@@ -2,8 +2,8 @@
 
 use std::io::{self, BufWriter, Write};
 
-use sliceprof_logdir::events::{EventMetadata, IdMap, Stats, Value};
-use sliceprof_logdir::xspace::wire::put_varint;
+use sliceprof_trace::events::{EventMetadata, IdMap, Stats, Value};
+use sliceprof_trace::wire::put_varint;
 
 mod packet {
     pub const TIMESTAMP: u64 = 8;

@@ -20,8 +20,8 @@ use parking_lot::Mutex;
 use prost::Message;
 use sliceprof_core::Address;
 use sliceprof_core::spec::FreezeRisk;
-use sliceprof_logdir::xspace::wire::{self, Stream, Value};
 use sliceprof_proto::xla::ProfileOptions;
+use sliceprof_trace::wire::{self, Header, Stream};
 use tokio::time::timeout;
 use tonic::Code;
 
@@ -124,12 +124,12 @@ fn programs_in(xspace: impl BufRead, length: u64) -> io::Result<Programs> {
     let (mut stream, mut found) = (Stream::new(xspace), Programs::None);
     while let Some(field) = stream.field(length)? {
         let plane_end = match field {
-            (1, Value::Delimited(plane)) => stream.position() + plane,
-            (_, Value::Delimited(other)) => stream.skip(other).map(|()| 0)?,
+            (1, Header::Delimited(plane)) => stream.position() + plane,
+            (_, Header::Delimited(other)) => stream.skip(other).map(|()| 0)?,
             _ => continue,
         };
         while let Some((number, value)) = stream.field(plane_end)? {
-            let Value::Delimited(length) = value else { continue };
+            let Header::Delimited(length) = value else { continue };
             let mut head = Vec::<u8>::new();
             stream.pass(length, |piece| head.extend(piece.iter().take(ENTRY_HEAD - head.len())))?;
             let has = |prefix: &&[u8]| head.windows(prefix.len()).any(|bytes| bytes == *prefix);
@@ -145,7 +145,7 @@ fn programs_in(xspace: impl BufRead, length: u64) -> io::Result<Programs> {
 
 #[cfg(test)]
 mod tests {
-    use sliceprof_logdir::xspace::build;
+    use sliceprof_trace::xspace::build;
 
     use super::*;
 

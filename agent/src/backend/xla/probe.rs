@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use prost::Message;
 use sliceprof_core::{Exchange, Outcome};
-use sliceprof_logdir::xspace;
 use sliceprof_proto::xla::ProfileOptions;
 use sliceprof_proto::xla::profile_options::DeviceType;
+use sliceprof_trace::xspace;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::faults::{busy, silent};

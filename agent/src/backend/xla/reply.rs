@@ -7,8 +7,8 @@ use std::thread;
 
 use bytes::{Buf, Bytes};
 use sliceprof_core::{Address, HostInstant, Outcome};
-use sliceprof_logdir::xspace::wire::{Stream, Value};
-use sliceprof_logdir::xspace::{self, MAX_BYTES};
+use sliceprof_trace::wire::{self, Header, Stream};
+use sliceprof_trace::xspace::{self, MAX_BYTES};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
@@ -143,7 +143,7 @@ fn read<R: BufRead, T>(
     let [is_compressed, length @ ..] = prefix;
     let end = u64::from(u32::from_be_bytes(length));
     if is_compressed != 0 {
-        return Err(xspace::wire::malformed("it is compressed, which we did not ask for"));
+        return Err(wire::malformed("it is compressed, which we did not ask for"));
     } else if end > MAX_BYTES - EDIT_ROOM {
         return Ok(Content::TooLarge(end));
     }
@@ -151,13 +151,13 @@ fn read<R: BufRead, T>(
     let mut message = Stream::new(&mut source);
     while let Some(field) = message.field(end)? {
         match field {
-            (EMPTY_TRACE, Value::Varint(1)) if matches!(content, Content::Nothing) => {
+            (EMPTY_TRACE, Header::Varint(1)) if matches!(content, Content::Nothing) => {
                 content = Content::Empty
             }
-            (XSPACE, Value::Delimited(length)) => {
+            (XSPACE, Header::Delimited(length)) => {
                 content = Content::XSpace(take(message.body(length), length)?)
             }
-            (_, Value::Delimited(length)) => message.skip(length)?,
+            (_, Header::Delimited(length)) => message.skip(length)?,
             _ => {}
         }
     }
@@ -165,7 +165,7 @@ fn read<R: BufRead, T>(
     if source.fill_buf()?.is_empty() {
         Ok(content)
     } else {
-        Err(xspace::wire::malformed("it is longer than it says"))
+        Err(wire::malformed("it is longer than it says"))
     }
 }
 

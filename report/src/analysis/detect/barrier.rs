@@ -1,18 +1,20 @@
 //! Finds a slow host that the others wait for at a barrier which leaves no event.
 
+use sliceprof_trace::names;
+use sliceprof_trace::statistics::{mean, median, quantile};
+use sliceprof_trace::summary::{CostCategory, Step};
+
 use super::MIN_SHARE;
 use super::late::LateHost;
 use crate::analysis::cause::{Cause, Side, Usual, likeliest};
 use crate::analysis::table::Table;
-use crate::statistics::{mean, median, quantile};
-use crate::summary::{Place, Step, names};
 
 /// Every host then only looks idle. The late one still
 /// spends more time than its peers in its own ops, in an event that the job named, or on its batch.
 pub(super) fn detect(table: &Table, members: &[Vec<usize>], usual: &[Usual]) -> Vec<LateHost> {
     let in_step =
         table.rows().all(|row| (table.typical(row, |step| step.period_ns) / table.step_ns - 1.0).abs() < 0.1);
-    let self_paced = table.rows().filter(|row| table.facts(*row).pace().self_paced).count();
+    let self_paced = table.rows().filter(|row| table.summary(*row).loop_stats().self_paced).count();
     if !in_step || self_paced * 2 >= table.rows().len() {
         return Vec::new();
     }
@@ -24,17 +26,18 @@ pub(super) fn detect(table: &Table, members: &[Vec<usize>], usual: &[Usual]) -> 
         };
         let (compute, rest) =
             (low(|step| step.compute_ns), median(rows.iter().map(|row| table.typical(*row, Step::rest_ns))));
-        let lead = |row: usize| table.facts(row).pace().batch_lead_ns.map(|ns| ns as f64);
+        let lead = |row: usize| table.summary(row).loop_stats().batch_lead_ns.map(|ns| ns as f64);
         let usual_lead =
             rows.iter().map(|row| lead(*row)).collect::<Option<Vec<_>>>().and_then(|all| quantile(all, 0.6));
         let odd_one = |&row: &usize| {
-            let costs = &table.facts(row).costs;
+            let costs = &table.summary(row).costs;
             let computing = table.typical(row, |step| step.compute_ns) - compute;
             let (side, lost_ns) = if computing >= least {
                 (Side::Device, computing)
             } else {
-                let own =
-                    costs.iter().filter(|cost| cost.place() == Place::StepThread && is_own_work(&cost.name));
+                let own = costs
+                    .iter()
+                    .filter(|cost| cost.category() == CostCategory::StepThread && is_own_work(&cost.name));
                 // One long event is a pause, and no steady cost.
                 let steady =
                     own.filter(|cost| cost.longest_idle_ns < 3 * cost.idle_ns_per_step.min(u64::MAX / 3));

@@ -1,8 +1,9 @@
 //! `hang`: steps have stopped.
 
+use sliceprof_trace::summary::StepSource;
+
 use crate::analysis::{Finding, Host, Job, Kind, evidence};
 use crate::rhythm::Pace;
-use crate::summary::StepSource;
 use crate::words::{milliseconds, some_of, time};
 
 /// A silence is a hang once it passes one of these, in steps and in nanoseconds. A shorter one may be a pause.
@@ -11,13 +12,13 @@ const SILENCES: [(f64, f64); 2] = [(5.0, 2.4e9), (20.0, 1.2e9)];
 pub(super) fn detect(hosts: &[Host], job: &Job, pace: &Pace) -> Option<Finding> {
     let step_ns = pace.step_ns?;
     let (_, closed_ns) = evidence::window(hosts, job)?;
-    let last_sign = |host: &Host| host.summary.facts.pace().active_until_ns.saturating_add(host.shift_ns);
+    let last_sign = |host: &Host| host.summary.loop_stats().active_until_ns.saturating_add(host.shift_ns);
     let silence_ns = closed_ns.saturating_sub(hosts.iter().map(last_sign).max()?) as f64;
     let longest_ns = pace.periods_ns.iter().copied().fold(0.0, f64::max);
     // A full device buffer also ends the ops, but not the host's launches and markers.
     let sees_both = |host: &Host| {
-        let facts = &host.summary.facts;
-        facts.marker.is_some() && facts.source() != StepSource::HostMarkers
+        let summary = &host.summary;
+        summary.marker.is_some() && summary.source() != StepSource::HostMarkers
     };
     let is_silent = SILENCES.iter().any(|(steps, ns)| silence_ns >= ns.max(steps * step_ns));
     if !is_silent || silence_ns < 1.5 * longest_ns || !hosts.iter().any(sees_both) {
@@ -26,7 +27,7 @@ pub(super) fn detect(hosts: &[Host], job: &Job, pace: &Pace) -> Option<Finding> 
 
     let first = first_to_stop(hosts);
     let who = some_of(&first.iter().map(|index| hosts[*index].name.as_str()).collect::<Vec<_>>());
-    let on_device = first.first().is_some_and(|index| hosts[*index].summary.facts.pace().unfinished_runs > 0);
+    let on_device = first.first().is_some_and(|index| hosts[*index].summary.loop_stats().unfinished_runs > 0);
     let (cause, whom) = match (first.is_empty(), on_device) {
         (false, false) => {
             ("no step was launched", format!("{who} stopped first, and launched no further step."))
@@ -38,9 +39,9 @@ pub(super) fn detect(hosts: &[Host], job: &Job, pace: &Pace) -> Option<Finding> 
         }
         (true, _) => ("unknown", "The traces cannot tell who stopped first.".into()),
     };
-    let last_steps =
-        hosts.iter().filter_map(|host| Some((host.summary.facts.steps.last()?, &host.summary.facts)));
-    let step = last_steps.filter(|(_, facts)| facts.pace().has_numbers).map(|(step, _)| step.number).min();
+    let last_steps = hosts.iter().filter_map(|host| Some((host.summary.steps.last()?, &host.summary)));
+    let step =
+        last_steps.filter(|(_, summary)| summary.loop_stats().has_numbers).map(|(step, _)| step.number).min();
     let after = step.map(|number| format!(" after step {number}")).unwrap_or_default();
     Some(Finding {
         cause: cause.into(),
@@ -60,10 +61,10 @@ pub(super) fn detect(hosts: &[Host], job: &Job, pace: &Pace) -> Option<Finding> 
 /// The others go on until they need the one that stopped, so it is the one that got least far.
 fn first_to_stop(hosts: &[Host]) -> Vec<usize> {
     let progress = |host: &Host| {
-        let pace = host.summary.facts.pace();
+        let pace = host.summary.loop_stats();
         (pace.unfinished_runs > 0, pace.unfinished_ops)
     };
-    let stepping = || hosts.iter().enumerate().filter(|(_, host)| host.summary.facts.source.is_some());
+    let stepping = || hosts.iter().enumerate().filter(|(_, host)| host.summary.source.is_some());
     let least = stepping().map(|(_, host)| progress(host)).min();
     let first: Vec<_> =
         stepping().filter(|(_, host)| Some(progress(host)) == least).map(|(index, _)| index).collect();

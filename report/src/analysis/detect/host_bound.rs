@@ -1,11 +1,12 @@
 //! `host_bound`: on every host the devices are idle for much of the step.
 
+use sliceprof_trace::statistics::median;
+
 use super::late::Late;
 use super::{Found, MIN_SHARE};
 use crate::analysis::cause::{Side, UNANNOTATED, Usual, sample};
 use crate::analysis::table::Table;
 use crate::analysis::{Finding, Kind};
-use crate::statistics::median;
 use crate::words::{clip, percent, time};
 
 /// Launching a program leaves the devices idle for about this long in any loop.
@@ -36,8 +37,8 @@ pub(super) fn detect(table: &Table, late: &Late, found: &mut Found) {
     let is_steady = median(idle.iter().copied()) >= Some(lost_ns / 2.0);
     let steps: Vec<_> = table.steps().filter(|step| idle[*step] >= lost_ns / 2.0).collect();
     let event = Usual::of(table, &table.rows().collect::<Vec<_>>()).idle_in(lost_ns);
-    let is_starved =
-        table.rows().filter(|row| table.facts(*row).pace().self_paced).count() * 2 > table.rows().len();
+    let is_starved = table.rows().filter(|row| table.summary(*row).loop_stats().self_paced).count() * 2
+        > table.rows().len();
     let (cause, advice) = match event {
         _ if !is_steady => (
             event.map(|event| event.name),

@@ -1,10 +1,11 @@
 //! Finds the hosts that the others wait for: on most steps, on some, or once.
 
+use sliceprof_trace::statistics::{binomial_tail, median, median_error, quantile, spread};
+use sliceprof_trace::summary::MIN_PAUSE_NS;
+
 use super::{SENSITIVITY, barrier};
 use crate::analysis::cause::{Cause, Usual};
 use crate::analysis::table::{FLOOR, Table};
-use crate::rhythm::MIN_PAUSE_NS;
-use crate::statistics::{binomial_tail, median, median_error, quantile, spread};
 
 /// The chance that each test has of naming some host of a healthy job.
 const FALSE_ALARMS: f64 = 0.001;

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
+use sliceprof_trace::statistics::median;
+
 use super::late::Late;
 use super::{MIN_SHARE, SENSITIVITY};
 use crate::analysis::cause::{Side, Suspect, UNANNOTATED, likeliest, sample};
 use crate::analysis::table::Table;
 use crate::analysis::{Finding, Kind};
-use crate::statistics::median;
 use crate::words::{clip, milliseconds, percent, time};
 
 /// The host that a step waited for, beyond those that a finding names already.
@@ -97,13 +98,13 @@ fn turns(table: &Table, late: &Late) -> Vec<Turn> {
 fn event(table: &Table, rows: &[usize], length_ns: f64) -> Option<Suspect> {
     let rows = sample(rows);
     let mut spikes = HashMap::<_, Vec<f64>>::new();
-    for cost in rows.iter().flat_map(|row| &table.facts(*row).costs) {
+    for cost in rows.iter().flat_map(|row| &table.summary(*row).costs) {
         let spike = cost.longest_idle_ns.saturating_sub(cost.idle_ns_per_step) as f64;
-        spikes.entry((cost.place(), &cost.name)).or_default().push(spike);
+        spikes.entry((cost.category(), &cost.name)).or_default().push(spike);
     }
-    let suspect = |((place, name), spikes): ((_, &String), Vec<f64>)| {
+    let suspect = |((category, name), spikes): ((_, &String), Vec<f64>)| {
         let spike = median(spikes.iter().copied()).filter(|_| spikes.len() * 2 >= rows.len())?;
-        Some(Suspect { name: name.clone(), place, own_ns: spike, usual_ns: 0.0, explains_ns: spike })
+        Some(Suspect { name: name.clone(), category, own_ns: spike, usual_ns: 0.0, explains_ns: spike })
     };
     likeliest(spikes.into_iter().filter_map(suspect), Side::Host, 1.5 * length_ns)
 }

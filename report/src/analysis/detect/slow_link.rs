@@ -4,10 +4,11 @@
 
 use std::collections::BTreeMap;
 
+use sliceprof_trace::summary::{CostCategory, MAX_TRANSFERS};
+
 use super::SENSITIVITY;
 use crate::analysis::table::{FLOOR, Table};
 use crate::analysis::{Finding, Job, Kind};
-use crate::summary::{MAX_TRANSFERS, Place};
 use crate::words::{clip, percent, time};
 
 /// Healthy groups have been seen to differ by a factor of 1.9.
@@ -23,10 +24,10 @@ struct SlowGroup<'a> {
 
 pub(super) fn detect(table: &Table, job: &Job) -> Option<Finding> {
     // With a member unread, the last to arrive may be that one.
-    let devices: u64 = table.rows().map(|row| u64::from(table.facts(row).role().local_devices)).sum();
+    let devices: u64 = table.rows().map(|row| u64::from(table.summary(row).role().local_devices)).sum();
     if !job.unread.is_empty()
         || table.rows().len() < table.hosts.len()
-        || devices < table.facts(0).role().job_devices.into()
+        || devices < table.summary(0).role().job_devices.into()
     {
         return None;
     }
@@ -79,7 +80,7 @@ fn between_groups(table: &Table) -> Option<Finding> {
 fn slow_groups<'a>(table: &Table<'a>) -> Vec<SlowGroup<'a>> {
     let mut ops = BTreeMap::<&str, BTreeMap<u64, (f64, Vec<usize>)>>::new();
     for row in table.rows() {
-        for transfer in &table.facts(row).transfers {
+        for transfer in &table.summary(row).transfers {
             let (shortest, rows) =
                 ops.entry(&transfer.op).or_default().entry(transfer.group).or_insert((f64::MAX, Vec::new()));
             *shortest = shortest.min(transfer.ns_per_step as f64);
@@ -88,7 +89,7 @@ fn slow_groups<'a>(table: &Table<'a>) -> Vec<SlowGroup<'a>> {
     }
     // A host that does not list an op spends no more in it than in the last that it does.
     let unlisted =
-        |row: usize| table.facts(row).transfers.get(MAX_TRANSFERS - 1).map(|last| last.ns_per_step as f64);
+        |row: usize| table.summary(row).transfers.get(MAX_TRANSFERS - 1).map(|last| last.ns_per_step as f64);
     let unlisted = table.rows().filter_map(unlisted).reduce(f64::max);
     let mut slow = Vec::new();
     for (op, groups) in ops {
@@ -113,12 +114,12 @@ fn against_baseline(table: &Table) -> Option<Finding> {
     let usual_ns = table.baseline.iter().map(|healthy| healthy.wait_ns).reduce(f64::min)?;
     let least =
         |step: usize| table.rows().map(|row| table.cell(row, step).wait_ns as f64).fold(f64::MAX, f64::min);
-    let own_ns = crate::statistics::median(table.steps().map(least))?;
+    let own_ns = sliceprof_trace::statistics::median(table.steps().map(least))?;
     let lost_ns = own_ns - usual_ns;
     if own_ns < 2.0 * usual_ns || table.share(lost_ns) < SENSITIVITY || table.members().len() > 1 {
         return None;
     }
-    let op = table.facts(0).costs.iter().find(|cost| cost.place() == Place::Collective)?;
+    let op = table.summary(0).costs.iter().find(|cost| cost.category() == CostCategory::Collective)?;
     let finding = table.finding(Kind::SlowLink, &[], lost_ns, table.middling(table.steps()));
     Some(Finding {
         cause: op.name.clone(),

@@ -1,10 +1,11 @@
 //! `uneven_stages`: hosts with different roles have different loads.
 
+use sliceprof_trace::statistics::{mean, median};
+
 use super::late::Late;
 use crate::analysis::cause::{Side, Usual, likeliest};
 use crate::analysis::table::{FLOOR, Table};
 use crate::analysis::{Finding, Kind};
-use crate::statistics::{mean, median};
 use crate::words::{percent, time};
 
 pub(super) fn detect(table: &Table, late: &Late, notes: &mut Vec<String>) -> Option<Finding> {
@@ -39,7 +40,7 @@ pub(super) fn detect(table: &Table, late: &Late, notes: &mut Vec<String>) -> Opt
     }
 
     let (who, usual) = (table.names(&heavy), Usual::of(table, &light));
-    let suspects = table.facts(heavy[0]).costs.iter().map(|cost| usual.suspect(cost, Side::Device));
+    let suspects = table.summary(heavy[0]).costs.iter().map(|cost| usual.suspect(cost, Side::Device));
     if is_alone {
         notes.push(format!(
             "No other host has the role of {who}, so a slow host there would look like a heavy stage. To tell them \

@@ -1,0 +1,168 @@
+//! Reads the events of an XSpace file, in memory that does not grow with their number.
+//!
+//! A plane stores its names after its events, so a reader first maps the file ([`Contents`]),
+//! then fetches the names it wants and walks the lines it wants. The rest is never decoded.
+
+mod contents;
+mod ids;
+mod records;
+mod source;
+#[cfg(test)]
+mod tests;
+
+pub use contents::{Contents, Line, Plane, Times};
+pub use ids::IdMap;
+pub use records::{Event, EventMetadata, Stat, Stats, Value};
+pub(crate) use source::{Extent, Field, File, Source};
+
+use crate::error::{Error, Malformed};
+
+/// An open trace.
+pub struct Trace<'a> {
+    pub(crate) source: Source<'a>,
+}
+
+impl<'a> Trace<'a> {
+    pub(crate) fn open(file: Box<dyn File + 'a>) -> Result<(Self, Contents), Error> {
+        let mut trace = Self { source: Source::new(file)? };
+        let mut contents = contents::read(&mut trace.source)?;
+        // Protobuf takes an empty file, and some text, for a message with no fields.
+        if contents.planes.is_empty() {
+            return Err(Malformed::NoPlanes.at(0));
+        }
+        if let Some(plane) = contents.planes.iter().find(|plane| plane.name == "Task Environment") {
+            let names = trace.stat_names(plane)?;
+            let time = |name| plane.stats().find(|stat| Some(stat.id) == names.id_of(name))?.value.integer();
+            contents.times.start_ns = time("profile_start_time");
+            contents.times.stop_ns = time("profile_stop_time");
+        }
+        Ok((trace, contents))
+    }
+
+    /// The names of a plane's stats, which are also the strings that [`Value::Ref`] points to.
+    pub fn stat_names(&mut self, plane: &Plane) -> Result<IdMap<String>, Error> {
+        let mut names = IdMap::default();
+        self.entries(plane, contents::STAT_METADATA, &mut |id, record| {
+            names.insert(id, records::stat_name(record)?);
+            Ok(())
+        })?;
+        Ok(names)
+    }
+
+    /// Describes each kind of event in a plane. The caller keeps only what it needs of them, since
+    /// on a TPU each holds the whole text of an HLO instruction.
+    pub fn event_metadata<T>(
+        &mut self,
+        plane: &Plane,
+        mut keep: impl FnMut(&EventMetadata) -> T,
+    ) -> Result<IdMap<T>, Error> {
+        let mut kept = IdMap::default();
+        self.entries(plane, contents::EVENT_METADATA, &mut |id, record| {
+            kept.insert(id, keep(&EventMetadata::decode(record)?));
+            Ok(())
+        })?;
+        Ok(kept)
+    }
+
+    /// The events of one line, in the order they were stored.
+    pub fn events(&mut self, line: &Line) -> Events<'_, 'a> {
+        Events {
+            source: &mut self.source,
+            unread: line.extent.clone(),
+            origin_ns: line.timestamp_ns,
+            seen: 0,
+        }
+    }
+
+    /// Where the bytes stat `stat` of the first kind of event whose name is wanted lies. It may be too long to load.
+    pub(crate) fn metadata_bytes(
+        &mut self,
+        plane: &Plane,
+        stat: i64,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<Option<Extent>, Error> {
+        let (source, mut entries) = (&mut self.source, plane.metadata.clone());
+        while let Some(mut entry) = source.next_nested(&mut entries, contents::EVENT_METADATA)? {
+            let Some(mut metadata) = source.next_nested(&mut entry, 2)? else { continue };
+            let Some(name) = source.next_nested(&mut metadata.clone(), 2)? else { continue };
+            if !wanted(&source.text(name)?) {
+                continue;
+            }
+            while let Some(fields) = source.next_nested(&mut metadata, 5)? {
+                if let (id, Some(bytes)) = keyed(source, fields, 6)?
+                    && id == stat
+                {
+                    return Ok(Some(bytes));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn entries(&mut self, plane: &Plane, map: u64, visit: &mut EntryVisitor) -> Result<(), Error> {
+        let mut entries = plane.metadata.clone();
+        while let Some(entry) = self.source.next_nested(&mut entries, map)? {
+            let (key, value) = keyed(&mut self.source, entry.clone(), 2)?;
+            let value = value.unwrap_or(entry.end..entry.end);
+            let at = value.start;
+            visit(key, self.source.message(value)?).map_err(|malformed| malformed.at(at))?;
+        }
+        Ok(())
+    }
+}
+
+/// A map entry or a stat: the id in field 1, and the bytes in field `number`.
+fn keyed(source: &mut Source, mut fields: Extent, number: u64) -> Result<(i64, Option<Extent>), Error> {
+    let (mut id, mut value) = (0, None);
+    while let Some(field) = source.next_field(&mut fields)? {
+        match field {
+            (1, Field::Integer(key)) => id = key,
+            (found, Field::Bytes(bytes)) if found == number => value = Some(bytes),
+            _ => {}
+        }
+    }
+    Ok((id, value))
+}
+
+type EntryVisitor<'a> = dyn FnMut(i64, &[u8]) -> Result<(), Malformed> + 'a;
+
+/// A cursor over one line. Each event borrows the read buffer, so this is not an `Iterator`.
+pub struct Events<'t, 'a> {
+    source: &'t mut Source<'a>,
+    unread: Extent,
+    origin_ns: i64,
+    seen: u64,
+}
+
+impl Events<'_, '_> {
+    /// The next event, or `None` at the end of the line.
+    pub fn read(&mut self) -> Result<Option<Event<'_>>, Error> {
+        self.read_where(&|_| true)
+    }
+
+    /// The next event whose metadata id is wanted. The others are stepped over undecoded.
+    pub fn read_where(&mut self, wanted: &dyn Fn(i64) -> bool) -> Result<Option<Event<'_>>, Error> {
+        while let Some(field) = self.source.next_field(&mut self.unread)? {
+            match field {
+                (contents::EVENTS, Field::Bytes(extent)) => {
+                    self.seen += 1;
+                    let at = extent.start;
+                    let id = records::metadata_id(self.source.message(extent.clone())?);
+                    if wanted(id.map_err(|malformed| malformed.at(at))?) {
+                        let event = Event::decode(self.source.message(extent)?, self.origin_ns);
+                        return event.map(Some).map_err(|malformed| malformed.at(at));
+                    }
+                }
+                (contents::TIMESTAMP, Field::Integer(timestamp)) if timestamp == self.origin_ns => {}
+                (contents::TIMESTAMP, _) => return Err(Malformed::TwoTimestamps.at(self.unread.start)),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// How many events the cursor has passed, wanted or not.
+    pub fn seen(&self) -> u64 {
+        self.seen
+    }
+}

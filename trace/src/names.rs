@@ -1,0 +1,196 @@
+//! What the name of an event says about it.
+
+const MAX_NAME: usize = 128;
+
+/// As HLO spells them, and as JAX names the ops after its own primitives.
+const COLLECTIVES: [&str; 16] = [
+    "all-gather",
+    "all-reduce",
+    "all-to-all",
+    "collective-broadcast",
+    "collective-permute",
+    "ragged-all-to-all",
+    "reduce-scatter",
+    "all_gather",
+    "all_to_all",
+    "pbroadcast",
+    "pmax",
+    "pmin",
+    "ppermute",
+    "psum",
+    "ragged_all_to_all",
+    "reduce_scatter",
+];
+
+/// Cuts a name to a length that can be stored and shown, and makes it safe to print.
+pub fn shorten(name: &str) -> String {
+    let kept = &name[..name.floor_char_boundary(MAX_NAME)];
+    kept.replace(char::is_control, " ")
+}
+
+/// `train 12` and `train 13` mark steps of the same loop.
+pub(crate) fn step_name(marker: &str) -> &str {
+    marker.trim_end_matches(|c: char| c.is_ascii_digit() || c == ' ')
+}
+
+/// A TPU names an op by its whole instruction: `%fusion.2 = f32[8] fusion(…)`.
+pub(crate) fn instruction(text: &str) -> &str {
+    text.split(" = ").next().unwrap_or(text).trim_start_matches('%')
+}
+
+/// Splits `jit_step(1234)` into the module's name and its program id.
+pub(crate) fn module(run: &str) -> Option<(&str, u64)> {
+    let (name, program) = run.strip_suffix(')')?.rsplit_once('(')?;
+    Some((name, program.parse().ok()?))
+}
+
+/// For the name or the category of an HLO op. A fusion is named after its parts, and computes.
+pub(crate) fn is_collective_op(name: &str) -> bool {
+    is_send_or_receive(name)
+        || name.starts_with("async-collective-")
+        || COLLECTIVES.iter().any(|known| name.starts_with(known)) && !name.contains("_fusion")
+}
+
+fn is_send_or_receive(op: &str) -> bool {
+    matches!(op.split('.').next(), Some("send" | "send-done" | "recv" | "recv-done"))
+}
+
+/// Whether a TPU op waits for its own host: for a callback, or for fed data. A transfer between slices also
+/// goes through the host, under the same category, and only the instruction's attributes tell the two apart.
+pub(crate) fn waits_for_host(instruction: &str, category: &str, is_multislice: bool) -> bool {
+    if instruction.contains("megascale") {
+        return false;
+    }
+    let names_a_handler = instruction.contains("_xla_host_transfer_handler_name");
+    let through_host = category.starts_with("host send")
+        || category.starts_with("host recv")
+        || instruction.contains("is_host_transfer=true");
+    matches!(category, "infeed" | "outfeed") || through_host && (names_a_handler || !is_multislice)
+}
+
+/// For a collective op or kernel.
+pub(crate) fn is_point_to_point(name: &str) -> bool {
+    let name = name.to_lowercase();
+    name.contains("send") || name.contains("recv")
+}
+
+pub(crate) fn is_permute(op: &str) -> bool {
+    op.starts_with("collective-permute") || op.starts_with("ppermute")
+}
+
+/// An op that only holds others.
+pub fn is_control_flow(op: &str) -> bool {
+    matches!(op.split('.').next(), Some("while" | "conditional" | "cond" | "call"))
+}
+
+pub(crate) fn is_collective_kernel(name: &str) -> bool {
+    ["nccl", "rccl", "msccl"].iter().any(|library| name.trim_start_matches("void ").starts_with(library))
+}
+
+/// For an event that is not an op. The match is exact, because compiler passes have names such as
+/// `all-reduce-reassociate`.
+pub(crate) fn is_collective_event(name: &str) -> bool {
+    let stem = name.split('.').next().unwrap_or(name).trim_end_matches("_invariant");
+    COLLECTIVES.contains(&stem)
+        || name == "barrier-cores"
+        || name.ends_with(":CollectiveReduce")
+        || name.ends_with(":CollectiveReduceV2")
+}
+
+/// A host event in which a thread waits for the other hosts. Compiler passes have names such as
+/// `cse_barrier_expander`.
+pub fn is_barrier(event: &str) -> bool {
+    let name = letters(event);
+    name.contains("barrier") && !["expander", "optimization", "pass"].iter().any(|word| name.contains(word))
+        || ["syncglobaldevices", "syncglobalprocesses", "blockingkeyvalueget"]
+            .iter()
+            .any(|w| name.contains(w))
+}
+
+/// A host event in which Python reads a result.
+pub(crate) fn is_fetch(event: &str) -> bool {
+    event.starts_with("np.asarray(jax.Array") || event.ends_with("Buffer::Await")
+}
+
+/// A host event that is the effect of a slow step, and never its cause.
+pub fn is_wait(event: &str) -> bool {
+    let name = letters(event);
+    is_fetch(event)
+        || is_barrier(event)
+        || ["blockuntilready", "toliteral", "deviceget", "arraypy"].iter().any(|word| name.contains(word))
+}
+
+/// A host event that hands a batch to the devices.
+pub(crate) fn is_device_put(event: &str) -> bool {
+    event.contains("DevicePut") || event.contains("device_put")
+}
+
+/// The function that a dispatch event launches, in the form of [`function`].
+pub(crate) fn launched(event: &str) -> Option<String> {
+    let name = event.strip_prefix("PjitFunction(").or_else(|| event.strip_prefix("JaxPmapFunction("))?;
+    Some(letters(name.strip_prefix("jit(").unwrap_or(name)))
+}
+
+/// The Python function that a program was made from. XLA replaces all but letters and digits in its name.
+pub(crate) fn function(module: &str) -> String {
+    letters(
+        ["jit_", "pjit_", "pmap_"].iter().find_map(|prefix| module.strip_prefix(prefix)).unwrap_or(module),
+    )
+}
+
+/// Whether unrelated programs may share this function's name.
+pub(crate) fn is_anonymous(function: &str) -> bool {
+    matches!(function, "" | "lambda" | "f" | "fn" | "fun" | "func" | "wrapped" | "wrapper")
+        || function.starts_with("unnamed")
+}
+
+/// Whether a program is one of JAX's own that only brings the hosts together.
+pub(crate) fn is_sync(function: &str) -> bool {
+    matches!(function, "psum" | "identityfn" | "broadcastonetoall")
+}
+
+/// For a marker or a program.
+pub fn is_evaluation(name: &str) -> bool {
+    has_word(name, &["eval", "valid", "test"]) && !has_word(name, &["train"])
+}
+
+/// For a marker or a program that covers a part of a step.
+pub(crate) fn is_microstep(name: &str) -> bool {
+    has_word(name, &["micro", "accum"])
+}
+
+pub(crate) fn is_epoch(marker: &str) -> bool {
+    has_word(marker, &["epoch"])
+}
+
+/// For a program that applies accumulated gradients.
+pub(crate) fn is_optimizer(module: &str) -> bool {
+    has_word(module, &["apply", "update", "optim"]) && !has_word(module, &["metric", "ema", "target"])
+}
+
+pub fn has_word(name: &str, beginnings: &[&str]) -> bool {
+    let name = name.to_lowercase();
+    name.split(|c: char| !c.is_alphabetic())
+        .any(|word| beginnings.iter().any(|known| word.starts_with(known)))
+}
+
+fn letters(name: &str) -> String {
+    name.chars().filter(char::is_ascii_alphanumeric).map(|c| c.to_ascii_lowercase()).collect()
+}
+
+/// FNV-1a, which every release computes alike.
+pub(crate) fn hash(bytes: &[u8]) -> u64 {
+    bytes
+        .iter()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3))
+}
+
+/// On a CPU an op may hand its work to a pool and return. This event lasts until the program ends.
+pub(crate) fn is_program_run(name: &str) -> bool {
+    name.starts_with("ThunkExecutor::Execute")
+}
+
+/// The runtime's own bookkeeping, and its waits for work that is shown elsewhere.
+pub(crate) fn is_noise(name: &str) -> bool {
+    name.starts_with("end: ") || name.starts_with("ThreadpoolListener::") || name.ends_with("::Await")
+}

@@ -1,0 +1,287 @@
+//! The fields of a summary. Agents of other releases send them, so a tag never changes its meaning.
+
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+/// The steps of one host, where their time went, and its costliest ops.
+#[derive(Clone, PartialEq, Message)]
+pub struct Summary {
+    #[prost(enumeration = "Device", tag = "1")]
+    pub device: i32,
+    #[prost(enumeration = "StepSource", optional, tag = "2")]
+    pub source: Option<i32>,
+    /// Whether step numbers rise and are known to be the job's own, so that hosts can be matched by them.
+    #[prost(bool, tag = "3")]
+    pub numbered: bool,
+    /// In order of time. A sample, when there are fewer than `step_count`.
+    #[prost(message, repeated, tag = "4")]
+    pub steps: Vec<Step>,
+    #[prost(uint64, tag = "5")]
+    pub step_count: u64,
+    /// The first and last number of each run of whole steps.
+    #[prost(sint64, repeated, tag = "6")]
+    pub runs: Vec<i64>,
+    /// The step time to size a window by. Zero where the trace shows too little of the job's loop.
+    #[prost(uint64, tag = "7")]
+    pub period_ns: u64,
+    /// Largest first.
+    #[prost(message, repeated, tag = "8")]
+    pub ops: Vec<Op>,
+    /// Largest first.
+    #[prost(message, repeated, tag = "9")]
+    pub costs: Vec<Cost>,
+    #[prost(uint64, tag = "10")]
+    pub events: u64,
+    /// Time in collectives over the whole trace; unset when it shows none.
+    #[prost(uint64, optional, tag = "11")]
+    pub collective_ns: Option<u64>,
+    /// When the last op ended.
+    #[prost(sint64, tag = "12")]
+    pub ops_until_ns: i64,
+    /// Unix time on the host's own clock.
+    #[prost(sint64, optional, tag = "13")]
+    pub start_time_ns: Option<i64>,
+    #[prost(string, optional, tag = "14")]
+    pub hostname: Option<String>,
+    #[prost(string, repeated, tag = "15")]
+    pub warnings: Vec<String>,
+    #[prost(message, optional, tag = "16")]
+    pub marker: Option<Marker>,
+    /// The earliest timestamp of a line.
+    #[prost(sint64, tag = "17")]
+    pub first_line_ns: i64,
+    /// Unset in a summary whose steps are markers as they stand, whatever the devices did.
+    #[prost(message, optional, tag = "18")]
+    pub loop_stats: Option<LoopStats>,
+    /// The main program's collectives that take longest even when nobody is late.
+    #[prost(message, repeated, tag = "19")]
+    pub transfers: Vec<Transfer>,
+    #[prost(message, optional, tag = "20")]
+    pub role: Option<RoleHints>,
+}
+
+/// How the job's loop ran, beyond its steps.
+#[derive(Clone, PartialEq, Message)]
+pub struct LoopStats {
+    /// The main program, where steps are its runs.
+    #[prost(string, tag = "1")]
+    pub program: String,
+    #[prost(uint32, tag = "2")]
+    pub runs_per_step: u32,
+    /// The markers and programs of other loops.
+    #[prost(string, repeated, tag = "3")]
+    pub other_loops: Vec<String>,
+    /// Whether [`Step::run_id`] is set, and so the same on every host.
+    #[prost(bool, tag = "4")]
+    pub has_run_ids: bool,
+    /// Whether step numbers come from markers. Unless [`Summary::numbered`], they may be a little high.
+    #[prost(bool, tag = "5")]
+    pub has_numbers: bool,
+    /// Whether steps are markers that ran ahead, each given the mean period of its cycle.
+    #[prost(bool, tag = "6")]
+    pub averaged: bool,
+    /// The least time that the host's own loop needs for a step, however fast the devices are.
+    #[prost(uint64, tag = "7")]
+    pub host_need_ns: u64,
+    /// Whether the loop launches at a pace of its own, such as its input's, and not when results arrive.
+    #[prost(bool, tag = "8")]
+    pub self_paced: bool,
+    /// From the beginning of the first whole step to the end of the last, and what other loops add.
+    #[prost(sint64, tag = "9")]
+    pub from_ns: i64,
+    #[prost(sint64, tag = "10")]
+    pub until_ns: i64,
+    /// The first and the last sign of any loop: a marker, a launch or an op.
+    #[prost(sint64, tag = "11")]
+    pub active_from_ns: i64,
+    #[prost(sint64, tag = "12")]
+    pub active_until_ns: i64,
+    /// How long the profiler ran, with the time that it took to stop. Zero if the trace does not say.
+    #[prost(uint64, tag = "13")]
+    pub recorded_ns: u64,
+    /// Runs that were launched or begun, and did not end in the trace.
+    #[prost(uint32, tag = "14")]
+    pub unfinished_runs: u32,
+    /// The ops that the first of those got through.
+    #[prost(uint32, tag = "15")]
+    pub unfinished_ops: u32,
+    /// How many of all steps are long, of which a sample keeps more than their share.
+    #[prost(uint64, tag = "16")]
+    pub long_steps: u64,
+    /// Whether device events begin late or stop early, so that steps of the host's loop are left out.
+    #[prost(bool, tag = "17")]
+    pub partly_traced: bool,
+    /// How long before a launch its batch is handed to the devices.
+    #[prost(uint64, optional, tag = "18")]
+    pub batch_lead_ns: Option<u64>,
+    /// The steps whose markers began long after the step before had ended, longest first.
+    #[prost(message, repeated, tag = "19")]
+    pub late_starts: Vec<LateStart>,
+    /// Whether the trace holds more runs or markers than were read.
+    #[prost(bool, tag = "20")]
+    pub is_truncated: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct LateStart {
+    /// When the step began.
+    #[prost(sint64, tag = "1")]
+    pub begin_ns: i64,
+    #[prost(uint64, tag = "2")]
+    pub delay_ns: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Step {
+    #[prost(sint64, tag = "1")]
+    pub number: i64,
+    #[prost(sint64, tag = "2")]
+    pub end_ns: i64,
+    /// The length of the step's marker where the marker is the step, else the period.
+    #[prost(uint64, tag = "3")]
+    pub length_ns: u64,
+    /// From the end of the step before to the end of this one. Wait and compute lie within it.
+    #[prost(uint64, tag = "4")]
+    pub period_ns: u64,
+    #[prost(uint64, tag = "5")]
+    pub wait_ns: u64,
+    #[prost(uint64, tag = "6")]
+    pub compute_ns: u64,
+    #[prost(sint64, tag = "7")]
+    pub run_id: i64,
+    /// The part of the period that another loop took, such as an evaluation.
+    #[prost(uint64, tag = "8")]
+    pub other_loop_ns: u64,
+}
+
+impl Step {
+    pub fn between(number: i64, begin_ns: i64, end_ns: i64) -> Self {
+        let period_ns = end_ns.abs_diff(begin_ns.min(end_ns));
+        Self { number, end_ns, length_ns: period_ns, period_ns, ..Self::default() }
+    }
+
+    pub fn begin_ns(&self) -> i64 {
+        self.end_ns.saturating_sub_unsigned(self.period_ns)
+    }
+
+    /// The time that the host needed for itself, which is what its peers wait for.
+    pub fn busy_ns(&self) -> u64 {
+        self.period_ns.saturating_sub(self.wait_ns)
+    }
+
+    /// The time in which the devices wait for their own host.
+    pub fn rest_ns(&self) -> u64 {
+        self.busy_ns().saturating_sub(self.compute_ns)
+    }
+
+    pub fn holds_another_loop(&self) -> bool {
+        self.other_loop_ns > self.period_ns / 5
+    }
+}
+
+/// The thread that drives the loop, and the annotation that marks its steps, if any.
+#[derive(Clone, PartialEq, Message)]
+pub struct Marker {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(sint64, tag = "2")]
+    pub line_id: i64,
+}
+
+/// An HLO op over the whole trace and all devices, as XProf counts it.
+#[derive(Clone, PartialEq, Message)]
+pub struct Op {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "2")]
+    pub module: String,
+    #[prost(uint64, tag = "3")]
+    pub program: u64,
+    #[prost(uint64, tag = "4")]
+    pub self_ps: u64,
+    #[prost(uint64, tag = "5")]
+    pub occurrences: u64,
+}
+
+/// The time that a step spends in events of one name, their children included.
+#[derive(Clone, PartialEq, Message)]
+pub struct Cost {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(enumeration = "CostCategory", tag = "2")]
+    pub category: i32,
+    #[prost(uint64, tag = "3")]
+    pub ns_per_step: u64,
+    /// The part of it in which the devices had nothing to do. Only that part can slow the job.
+    #[prost(uint64, tag = "4")]
+    pub idle_ns_per_step: u64,
+    /// The most idle time in one event of the name, by which a pause is told from a steady cost.
+    #[prost(uint64, tag = "5")]
+    pub longest_idle_ns: u64,
+}
+
+/// One collective, in one replica group of this host.
+#[derive(Clone, PartialEq, Message)]
+pub struct Transfer {
+    #[prost(string, tag = "1")]
+    pub op: String,
+    /// The same on every member of the group.
+    #[prost(fixed64, tag = "2")]
+    pub group: u64,
+    /// What a step would spend in it if every call were as short as the quick ones.
+    #[prost(uint64, tag = "3")]
+    pub ns_per_step: u64,
+}
+
+/// What tells hosts with different work apart.
+#[derive(Clone, PartialEq, Message)]
+pub struct RoleHints {
+    /// The programs that run again and again, main first.
+    #[prost(string, repeated, tag = "1")]
+    pub programs: Vec<String>,
+    /// A hash of the names of its sends and receives. The ends of a pipeline lack some.
+    #[prost(fixed64, tag = "2")]
+    pub point_to_point: u64,
+    /// Its place along the main program's collective-permutes.
+    #[prost(uint32, optional, tag = "3")]
+    pub stage: Option<u32>,
+    #[prost(uint64, tag = "4")]
+    pub permute_ns_per_step: u64,
+    /// The devices that run the main program on this host, and in the whole job. Zero if unknown.
+    #[prost(uint32, tag = "5")]
+    pub local_devices: u32,
+    #[prost(uint32, tag = "6")]
+    pub job_devices: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Device {
+    Cpu = 0,
+    Gpu = 1,
+    Tpu = 2,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StepSource {
+    /// `StepTraceAnnotation` and its like.
+    HostMarkers = 0,
+    /// A device's `Steps` line.
+    DeviceSteps = 1,
+    /// The runs of the main program.
+    ProgramRuns = 2,
+}
+
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Enumeration, Serialize, Deserialize,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum CostCategory {
+    /// An op or a kernel that is not a collective.
+    Device = 0,
+    Collective = 1,
+    /// The thread that drives the loop.
+    StepThread = 2,
+    OtherThread = 3,
+}

@@ -1,0 +1,111 @@
+//! What one trace comes down to: a few kilobytes that travel in its place.
+//!
+//! A trace is read twice. The `prepass` finds program runs, launches and markers, from which `steps` makes
+//! the steps. `spans` then tells what kind of time each event is, and `track` adds it up by step.
+
+mod build;
+mod cover;
+mod hlo;
+mod message;
+mod prepass;
+mod sample;
+pub mod spans;
+mod steps;
+#[cfg(test)]
+mod tests;
+mod totals;
+mod track;
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+pub(crate) use build::build;
+pub use message::*;
+use prost::Message;
+pub use sample::{MIN_PAUSE_NS, is_long, runs_of};
+use sliceprof_core::steps::Runs;
+pub use totals::{MAX_DEVICE_COSTS, MAX_TRANSFERS};
+
+use crate::statistics::{mean, median};
+
+/// The first byte of an encoded summary. Adding a field does not change it.
+const FORMAT: u8 = 1;
+const MAX_ENCODING: usize = 32 << 10;
+const MAX_RUNS: usize = 256;
+
+impl Summary {
+    /// Sorted runs of the numbers of the steps that the trace holds whole. Without markers they count from 0.
+    pub fn whole_steps(&self) -> Runs {
+        self.runs.chunks_exact(2).take(MAX_RUNS).map(|run| run[0]..=run[1]).collect()
+    }
+
+    /// The step time to size a window by, if the trace shows enough of the job's main loop.
+    pub fn step_period(&self) -> Option<Duration> {
+        (self.period_ns > 0).then(|| Duration::from_nanos(self.period_ns))
+    }
+
+    /// At most 32 KiB.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        [vec![FORMAT], self.encode_to_vec()].concat()
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let encoded = bytes.strip_prefix(&[FORMAT]).filter(|_| bytes.len() <= MAX_ENCODING)?;
+        let mut summary = Self::decode(encoded).ok()?;
+        if summary.loop_stats.is_none() {
+            summary.upgrade();
+        }
+        Some(summary)
+    }
+
+    pub fn loop_stats(&self) -> &LoopStats {
+        static NONE: LazyLock<LoopStats> = LazyLock::new(LoopStats::default);
+        self.loop_stats.as_ref().unwrap_or(&NONE)
+    }
+
+    pub fn role(&self) -> &RoleHints {
+        static NONE: LazyLock<RoleHints> = LazyLock::new(RoleHints::default);
+        self.role.as_ref().unwrap_or(&NONE)
+    }
+
+    /// The name of the loop's step marker, if it has one.
+    pub fn marker_name(&self) -> Option<&str> {
+        self.marker.as_ref().map(|marker| marker.name.as_str()).filter(|name| !name.is_empty())
+    }
+
+    /// The name of the loop's marker, or else of its main program.
+    pub fn loop_name(&self) -> Option<&str> {
+        self.marker_name().or(Some(self.loop_stats().program.as_str()).filter(|name| !name.is_empty()))
+    }
+
+    /// Whether `steps` holds only some of the steps.
+    pub fn is_sampled(&self) -> bool {
+        self.step_count > self.steps.len() as u64
+    }
+
+    /// An agent of the first release takes markers for steps. That is true only where they fill the time,
+    /// evenly, and so hold the wait for the device.
+    fn upgrade(&mut self) {
+        if self.collective_ns.is_some() {
+            let until = self.ops_until_ns;
+            self.steps.retain(|step| step.begin_ns() < until);
+        }
+        let length = median(self.steps.iter().map(|step| step.length_ns as f64));
+        let period = mean(self.steps.iter().map(|step| step.period_ns as f64));
+        if self.source() != StepSource::ProgramRuns && length.zip(period).is_some_and(|(l, p)| l < p / 2.0) {
+            (self.steps, self.runs, self.step_count, self.period_ns) = (Vec::new(), Vec::new(), 0, 0);
+            self.warnings.push("an older agent timed only the dispatch; run `sliceprof report`".into());
+        }
+        self.costs.iter_mut().for_each(|cost| cost.idle_ns_per_step = cost.ns_per_step);
+        let from_ns = self.steps.first().map_or(0, Step::begin_ns);
+        let until_ns = self.steps.last().map_or(0, |step| step.end_ns);
+        self.loop_stats = Some(LoopStats {
+            has_numbers: self.numbered,
+            from_ns,
+            until_ns,
+            active_from_ns: from_ns,
+            active_until_ns: until_ns.max(self.ops_until_ns),
+            ..LoopStats::default()
+        });
+    }
+}

@@ -1,0 +1,328 @@
+//! Tells, for each event of a CPU, GPU or TPU plane, what kind of time it stands for.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+
+use super::{Device, Op};
+use crate::Error;
+use crate::events::{Contents, Event, EventMetadata, IdMap, Line, Plane, Trace, Value};
+use crate::names::{self, shorten};
+
+/// Ops nest a few deep. A deeper stack is damage, and must not grow with the trace.
+const DEEPEST_NESTING: usize = 256;
+/// Of stats that are remembered for each kind of event.
+pub(super) const MAX_PREFIX: usize = 256;
+
+/// The accelerator that a plane shows. A SparseCore only repeats what its TensorCore offloaded.
+pub fn accelerator(plane: &Plane) -> Option<Device> {
+    match &plane.name {
+        name if plane.lines.is_empty() || name.contains("SparseCore") => None,
+        name if name.starts_with("/device:TPU:") => Some(Device::Tpu),
+        name if name.starts_with("/device:GPU:") => Some(Device::Gpu),
+        _ => None,
+    }
+}
+
+pub fn is_host(plane: &Plane) -> bool {
+    plane.name.starts_with("/host:") && !plane.lines.is_empty()
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SpanKind {
+    Compute,
+    Collective,
+    /// A program is running on the CPU, in whichever op.
+    Program,
+    /// An op in which the device waits for its own host.
+    Callback,
+    /// A host thread waits for the other hosts.
+    Barrier,
+    Host,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Span {
+    /// An index into [`SpanReader::activities`].
+    pub activity: usize,
+    pub kind: SpanKind,
+    pub start_ns: i64,
+    pub end_ns: i64,
+}
+
+#[derive(Clone, Copy)]
+enum Reading {
+    Threads,
+    Kernels,
+    TpuOps,
+    /// Of the other lines of a TPU, only waits count.
+    TpuWaits,
+    /// A view that was derived from other lines.
+    Nothing,
+}
+
+/// What is known of all the events with one metadata id.
+struct EventType {
+    name: String,
+    program: u64,
+    collective: bool,
+    callback: bool,
+    barrier: bool,
+    noise: bool,
+    program_run: bool,
+    /// Cleared once an event of this kind has had stats and named no op in them.
+    may_be_op: Cell<bool>,
+    plain: Cell<Option<usize>>,
+    /// The op that the last event of this kind ran, and whether it is a collective.
+    last_op: Cell<Option<(usize, bool)>>,
+    /// The stats that named it.
+    last_stats: RefCell<Vec<u8>>,
+}
+
+pub struct SpanReader {
+    pub device: Device,
+    /// Everything that has a name. Only HLO ops have occurrences.
+    pub activities: Vec<Op>,
+    pub events: u64,
+    index: HashMap<(Option<u64>, String), usize>,
+    is_multislice: bool,
+}
+
+impl SpanReader {
+    pub fn new(trace: &mut Trace, contents: &Contents) -> Result<Self, Error> {
+        let device = contents.planes.iter().find_map(accelerator).unwrap_or(Device::Cpu);
+        let mut is_multislice = false;
+        for plane in
+            contents.planes.iter().filter(|plane| device == Device::Tpu && accelerator(plane).is_none())
+        {
+            if !plane.lines.is_empty() {
+                trace.event_metadata(plane, |event_type| {
+                    is_multislice |= event_type.name.starts_with("MegaScale:")
+                })?;
+            }
+        }
+        Ok(Self { device, activities: Vec::new(), events: 0, index: HashMap::new(), is_multislice })
+    }
+
+    /// Gives `visit` the spans of a plane, line after line, and adds its ops to their totals.
+    pub fn plane(
+        &mut self,
+        trace: &mut Trace,
+        plane: &Plane,
+        visit: &mut impl FnMut(&Line, Span),
+    ) -> Result<(), Error> {
+        if plane.lines.is_empty() {
+            return Ok(());
+        }
+        let device = accelerator(plane);
+        let stats = trace.stat_names(plane)?;
+        let op_stats = ["hlo_op", "hlo_module", "program_id"].map(|name| stats.id_of(name));
+        let device_clock = ["device_offset_ps", "device_duration_ps"].map(|name| stats.id_of(name));
+        let shared = ["hlo_category", "program_id"].map(|name| stats.id_of(name));
+        let event_types = trace.event_metadata(plane, |metadata| match device {
+            Some(Device::Tpu) => EventType::on_tpu(metadata, shared, &stats, self.is_multislice),
+            _ => EventType::elsewhere(metadata, device),
+        })?;
+        let unnamed = EventType::named("(unnamed)".into());
+
+        for line in &plane.lines {
+            let reading = match (device, line.name.as_str()) {
+                (Some(Device::Tpu), "XLA Ops") => Reading::TpuOps,
+                (Some(Device::Tpu), "Async XLA Ops" | "Steps" | "XLA Modules") => Reading::Nothing,
+                (Some(Device::Tpu), _) => Reading::TpuWaits,
+                (Some(_), name) if name.starts_with("Stream") => Reading::Kernels,
+                (None, _) if is_host(plane) => Reading::Threads,
+                _ => Reading::Nothing,
+            };
+            let wanted = |id| match reading {
+                Reading::Nothing => false,
+                Reading::TpuWaits => {
+                    event_types.get(id).is_some_and(|event_type| names::is_collective_event(&event_type.name))
+                }
+                _ => event_types.get(id).is_none_or(|event_type| !event_type.noise),
+            };
+            let mut open = Vec::new();
+            let mut events = trace.events(line);
+            while let Some(event) = events.read_where(&wanted)? {
+                let event_type = event_types.get(event.metadata_id).unwrap_or(&unnamed);
+                let op = match reading {
+                    Reading::TpuOps => Some(self.tpu_op(event_type)),
+                    Reading::Kernels => self.stated_op(event_type, &event, op_stats, &stats),
+                    Reading::Threads if self.device == Device::Cpu && event_type.may_be_op.get() => {
+                        let op = self.stated_op(event_type, &event, op_stats, &stats);
+                        event_type.may_be_op.set(op.is_some() || event.stats.is_empty());
+                        op
+                    }
+                    _ => None,
+                };
+                let (activity, collective) =
+                    op.unwrap_or_else(|| (self.plain(event_type), event_type.collective));
+                if op.is_some() && matches!(reading, Reading::Kernels) {
+                    let op = &mut self.activities[activity];
+                    op.self_ps = op.self_ps.saturating_add(event.duration_ps.unsigned_abs());
+                    op.occurrences += 1;
+                } else if op.is_some() {
+                    self.count_nested(activity, &event, device_clock, &mut open);
+                }
+                let kind = match reading {
+                    _ if event_type.callback => SpanKind::Callback,
+                    // Beside an accelerator, the host waits in a collective only while the device is idle.
+                    Reading::Threads if collective && self.device != Device::Cpu => SpanKind::Barrier,
+                    _ if collective => SpanKind::Collective,
+                    Reading::Threads if op.is_none() && event_type.barrier => SpanKind::Barrier,
+                    Reading::Threads if event_type.program_run && self.device == Device::Cpu => {
+                        SpanKind::Program
+                    }
+                    Reading::Threads if op.is_none() => SpanKind::Host,
+                    _ => SpanKind::Compute,
+                };
+                visit(line, Span { activity, kind, start_ns: event.start_ns, end_ns: event.end_ns });
+            }
+            self.events += events.seen();
+        }
+        if device == Some(Device::Tpu) {
+            self.name_modules(&event_types);
+        }
+        Ok(())
+    }
+
+    fn intern(&mut self, program: Option<u64>, name: String) -> usize {
+        *self.index.entry((program, name)).or_insert_with_key(|(_, name)| {
+            self.activities.push(Op { name: name.clone(), program: program.unwrap_or(0), ..Op::default() });
+            self.activities.len() - 1
+        })
+    }
+
+    fn plain(&mut self, event_type: &EventType) -> usize {
+        let activity = event_type.plain.get().unwrap_or_else(|| self.intern(None, event_type.name.clone()));
+        event_type.plain.set(Some(activity));
+        activity
+    }
+
+    fn tpu_op(&mut self, event_type: &EventType) -> (usize, bool) {
+        let known = event_type.last_op.get();
+        let op = known.unwrap_or_else(|| {
+            (self.intern(Some(event_type.program), event_type.name.clone()), event_type.collective)
+        });
+        event_type.last_op.set(Some(op));
+        op
+    }
+
+    /// On a CPU or a GPU each event names its op in its stats, and names repeat between programs.
+    fn stated_op(
+        &mut self,
+        event_type: &EventType,
+        event: &Event,
+        op_stats: [Option<i64>; 3],
+        stats: &IdMap<String>,
+    ) -> Option<(usize, bool)> {
+        let mut last_stats = event_type.last_stats.borrow_mut();
+        if !last_stats.is_empty() && event.stats.after(&last_stats).is_some() {
+            return event_type.last_op.get();
+        }
+        let ([name, module, program], prefix) = event.stats.pick_prefix(op_stats);
+        let name = text(name?, stats)?;
+        last_stats.clear();
+        last_stats.extend(prefix.filter(|prefix| prefix.len() <= MAX_PREFIX).unwrap_or_default());
+        // An op that runs inside others comes last in a list of them.
+        let name = name.rfind(':').map_or(name, |colon| &name[colon + 1..]);
+        let program = program.and_then(Value::integer).unwrap_or(0).cast_unsigned();
+        if let Some(last) = event_type.last_op.get()
+            && self.activities[last.0].program == program
+            && self.activities[last.0].name == name
+        {
+            return Some(last);
+        }
+        let activity = self.intern(Some(program), shorten(name));
+        if self.activities[activity].module.is_empty() {
+            self.activities[activity].module =
+                shorten(module.and_then(|name| text(name, stats)).unwrap_or(""));
+        }
+        event_type.last_op.set(Some((activity, event_type.collective || names::is_collective_op(name))));
+        event_type.last_op.get()
+    }
+
+    /// Adds an op's time to its own total and takes it from that of the op it runs in. A TPU's
+    /// events are stretched to fit the host's clock, so the device's own figures are preferred.
+    fn count_nested(
+        &mut self,
+        activity: usize,
+        event: &Event,
+        device_clock: [Option<i64>; 2],
+        open: &mut Vec<(usize, i64, i64)>,
+    ) {
+        let [offset, duration] = event.stats.pick(device_clock).map(|value| value?.integer());
+        let duration = duration.unwrap_or(event.duration_ps).max(0);
+        let (start, end) =
+            offset.map_or((event.start_ns, event.end_ns), |at| (at, at.saturating_add(duration)));
+        while open.last().is_some_and(|&(_, from, to)| start < from || end > to) {
+            open.pop();
+        }
+        if let Some(&(parent, ..)) = open.last() {
+            let parent = &mut self.activities[parent];
+            parent.self_ps = parent.self_ps.saturating_sub(duration.unsigned_abs());
+        }
+        if open.len() < DEEPEST_NESTING {
+            open.push((activity, start, end));
+        }
+        let op = &mut self.activities[activity];
+        op.self_ps = op.self_ps.saturating_add(duration.unsigned_abs());
+        op.occurrences += 1;
+    }
+
+    fn name_modules(&mut self, event_types: &IdMap<EventType>) {
+        let modules = event_types.iter().filter_map(|(_, event_type)| names::module(&event_type.name));
+        let modules: HashMap<_, _> = modules.map(|(name, program)| (program, name)).collect();
+        for op in self.activities.iter_mut().filter(|op| op.module.is_empty()) {
+            op.module = modules.get(&op.program).copied().unwrap_or("").into();
+        }
+    }
+}
+
+impl EventType {
+    fn named(name: String) -> Self {
+        Self {
+            program: 0,
+            collective: names::is_collective_event(&name),
+            callback: false,
+            barrier: false,
+            noise: names::is_noise(&name),
+            program_run: names::is_program_run(&name),
+            may_be_op: Cell::new(true),
+            plain: Cell::new(None),
+            last_op: Cell::new(None),
+            last_stats: RefCell::default(),
+            name,
+        }
+    }
+
+    fn elsewhere(metadata: &EventMetadata, device: Option<Device>) -> Self {
+        let mut event_type = Self::named(shorten(&metadata.name));
+        event_type.collective |= device.is_some() && names::is_collective_kernel(&event_type.name);
+        event_type.barrier = device.is_none() && names::is_barrier(&event_type.name);
+        event_type
+    }
+
+    fn on_tpu(
+        metadata: &EventMetadata,
+        shared: [Option<i64>; 2],
+        stats: &IdMap<String>,
+        is_multislice: bool,
+    ) -> Self {
+        let [category, program] = metadata.stats.pick(shared);
+        let mut event_type = Self::named(shorten(names::instruction(&metadata.name)));
+        event_type.program = program.and_then(Value::integer).unwrap_or(0).cast_unsigned();
+        let category = category.and_then(|category| text(category, stats)).unwrap_or("");
+        event_type.callback = names::waits_for_host(&metadata.name, category, is_multislice);
+        event_type.collective |= names::is_collective_op(&event_type.name)
+            || names::is_collective_op(category.trim_start_matches("host "));
+        event_type
+    }
+}
+
+pub(super) fn text<'a>(value: Value<'a>, stats: &'a IdMap<String>) -> Option<&'a str> {
+    match value {
+        Value::Text(text) => str::from_utf8(text).ok(),
+        Value::Ref(id) => stats.get(id).map(String::as_str),
+        _ => None,
+    }
+}

@@ -1,0 +1,187 @@
+//! Takes the tracks of one host together. The host is as slow as its slowest device.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use super::hlo::Collectives;
+use super::track::Track;
+use super::{Cost, CostCategory, Op, Step, Summary, Transfer};
+use crate::names;
+
+pub const MAX_DEVICE_COSTS: usize = 40;
+pub const MAX_TRANSFERS: usize = 32;
+/// How many names are kept, in the order of [`CostCategory`].
+const MAX_COSTS: [(CostCategory, usize); 4] = [
+    (CostCategory::Device, MAX_DEVICE_COSTS),
+    (CostCategory::Collective, 8),
+    (CostCategory::StepThread, 20),
+    (CostCategory::OtherThread, 12),
+];
+
+pub(super) struct Totals {
+    /// Each step as its slowest device has it, and whether that device joins collectives.
+    steps: Vec<(Step, Option<bool>)>,
+    /// The steps that every device recorded.
+    recorded: Range<usize>,
+    /// The three figures of a [`Cost`].
+    costs: BTreeMap<(CostCategory, String), [u64; 3]>,
+    /// The main program's collectives on each device: its id, the op, and the time of transfer per step.
+    transfers: Vec<(i64, String, u64)>,
+    main_program: Option<u64>,
+    collective_ns: Option<u64>,
+    ops_until_ns: Option<i64>,
+}
+
+impl Totals {
+    pub fn new(steps: &[Step], main_program: Option<u64>) -> Self {
+        Self {
+            steps: steps.iter().map(|step| (*step, None)).collect(),
+            recorded: 0..steps.len(),
+            costs: BTreeMap::new(),
+            transfers: Vec::new(),
+            main_program,
+            collective_ns: None,
+            ops_until_ns: None,
+        }
+    }
+
+    /// Adds a track that has ops. `id` is the device's in the whole job.
+    pub fn add_device(&mut self, track: &Track, id: Option<i64>, activities: &[Op]) {
+        // A device that joins no collective never waits, and says nothing of who is waited for.
+        let rank = |step: &Step, joins: Option<bool>| (joins, step.busy_ns(), step.compute_ns);
+        for (step, kept) in track.steps().zip(&mut self.steps) {
+            if rank(&step, Some(track.has_collectives)) > rank(&kept.0, kept.1) {
+                *kept = (step, Some(track.has_collectives));
+            }
+        }
+        // A stream whose events begin late or stop early would only seem to have had nothing to do.
+        for sort in 0..2 {
+            let has = |step: &[bool; 2]| step[sort];
+            if let Some((first, last)) =
+                track.recorded.iter().position(has).zip(track.recorded.iter().rposition(has))
+                && last - first >= 2
+                && track.recorded[first..=last].iter().all(has)
+            {
+                self.recorded = self.recorded.start.max(first)..self.recorded.end.min(last + 1);
+            }
+        }
+        let steps = self.counted_steps();
+        for (tally, op) in track.costs.iter().zip(activities) {
+            if let Some(id) = id.filter(|_| tally.calls > 0 && Some(op.program) == self.main_program) {
+                self.transfers.push((id, op.name.clone(), tally.transfer_ns() / steps));
+            }
+        }
+        self.ops_until_ns = self.ops_until_ns.max(track.ops_until_ns);
+    }
+
+    /// A wait at a barrier counts only as far as the devices were idle.
+    pub fn add_barriers(&mut self, host: &Track) {
+        for (index, (step, _)) in self.steps.iter_mut().enumerate() {
+            step.wait_ns += host.barrier_ns(index).min(step.rest_ns());
+        }
+    }
+
+    pub fn add_costs(&mut self, track: &Track, activities: &[Op], markers: &[&str]) {
+        self.collective_ns = self.collective_ns.max(track.has_collectives.then(|| track.collective_ns()));
+        let steps = self.counted_steps();
+        let mut by_name = BTreeMap::<_, [u64; 3]>::new();
+        for (tally, activity) in track.costs.iter().zip(activities) {
+            let is_marker = markers.contains(&names::step_name(&activity.name));
+            for (category, _) in MAX_COSTS {
+                let ns = tally.ns[category as usize];
+                if ns[0] >= steps && !is_marker {
+                    let total = by_name.entry((category, activity.name.as_str())).or_default();
+                    let [all, idle] = [0, 1].map(|part| total[part].saturating_add(ns[part] / steps));
+                    *total = [all, idle, total[2].max(tally.longest_idle_ns.min(ns[1]))];
+                }
+            }
+        }
+        for ((category, name), cost) in by_name {
+            let kept = self.costs.entry((category, name.into())).or_default();
+            *kept = cost.max(*kept);
+        }
+    }
+
+    fn counted_steps(&self) -> u64 {
+        self.steps.iter().filter(|(step, _)| !step.holds_another_loop()).count().max(1) as u64
+    }
+
+    pub fn has_transfers(&self) -> bool {
+        !self.transfers.is_empty()
+    }
+
+    /// The time of the steps that every device recorded, if that is not all of them.
+    pub fn recorded_part(&self) -> Option<Range<i64>> {
+        let steps = self.steps.get(self.recorded.clone()).unwrap_or_default();
+        let span = steps.first().zip(steps.last()).map(|(first, last)| first.0.begin_ns()..last.0.end_ns);
+        (steps.len() < self.steps.len()).then(|| span.unwrap_or_default())
+    }
+
+    pub fn write(self, hlo: &Collectives, summary: &mut Summary) {
+        let steps = self.steps.get(self.recorded.clone()).unwrap_or_default();
+        summary.steps = steps.iter().map(|(step, _)| *step).collect();
+        summary.collective_ns = self.collective_ns;
+        summary.ops_until_ns = self.ops_until_ns.unwrap_or(0);
+        summary.transfers = self.transfers(hlo);
+
+        let collectives =
+            || self.costs.iter().filter(|((category, _), _)| *category == CostCategory::Collective);
+        let point_to_point =
+            collectives().map(|((_, name), _)| name).filter(|name| names::is_point_to_point(name));
+        let permutes = collectives().filter(|((_, name), _)| names::is_permute(name));
+        let role = summary.role.get_or_insert_default();
+        role.point_to_point =
+            point_to_point.fold(0, |hash, name| hash.rotate_left(5) ^ names::hash(name.as_bytes()));
+        role.permute_ns_per_step = permutes.fold(0, |sum: u64, (_, [ns, ..])| sum.saturating_add(*ns));
+        role.stage = self.stage(hlo);
+        role.job_devices = hlo.devices() as u32;
+
+        // What leaves the devices idle is kept before what only takes long.
+        let mut costs: Vec<_> = self.costs.into_iter().collect();
+        costs.sort_by_key(|(_, [all, idle, _])| Reverse(idle.saturating_mul(8).saturating_add(*all)));
+        let mut room = MAX_COSTS.map(|(_, most)| most);
+        for ((category, name), [ns_per_step, idle_ns_per_step, longest_idle_ns]) in costs {
+            if let Some(left) = room[category as usize].checked_sub(1) {
+                room[category as usize] = left;
+                summary.costs.push(Cost {
+                    name,
+                    category: category.into(),
+                    ns_per_step,
+                    idle_ns_per_step,
+                    longest_idle_ns,
+                });
+            }
+        }
+        summary.costs.sort_by_key(|cost| Reverse(cost.ns_per_step));
+    }
+
+    fn transfers(&self, hlo: &Collectives) -> Vec<Transfer> {
+        let mut quickest = BTreeMap::new();
+        for (device, op, ns) in &self.transfers {
+            // A group of the whole job has no other to be compared with.
+            if let Some(group) = hlo.group(op, *device).filter(|group| (group.size as usize) < hlo.devices())
+            {
+                let kept = quickest.entry((op, group.key)).or_insert(*ns);
+                *kept = *ns.min(kept);
+            }
+        }
+        let transfer = |((op, group), ns_per_step): ((&String, u64), u64)| Transfer {
+            op: op.clone(),
+            group,
+            ns_per_step,
+        };
+        let mut transfers: Vec<_> = quickest.into_iter().map(transfer).collect();
+        transfers.sort_by_key(|transfer| Reverse(transfer.ns_per_step));
+        transfers.truncate(MAX_TRANSFERS);
+        transfers
+    }
+
+    /// A host has a stage only if all its devices have the same. Every host takes the same permute for it.
+    fn stage(&self, hlo: &Collectives) -> Option<u32> {
+        let permute = self.transfers.iter().map(|(_, op, _)| op).filter(|op| names::is_permute(op)).min()?;
+        let stages: BTreeSet<_> =
+            self.transfers.iter().map(|(device, ..)| hlo.stage(permute, *device)).collect();
+        stages.first().copied().flatten().filter(|_| stages.len() == 1)
+    }
+}

@@ -1,0 +1,213 @@
+//! Adds the spans of one device, or of the host's threads, up by step and by name.
+
+use super::cover::{Cover, Watermark, Windows};
+use super::prepass::Program;
+use super::spans::{Span, SpanKind};
+use super::{CostCategory, Device, Marker, Step};
+use crate::statistics::quantile;
+
+/// So many calls of a collective tell how short it can be.
+const MAX_DURATIONS: usize = 128;
+/// Shorter host events are too many to look up, and too small to be a cause.
+const MIN_CAUSE_NS: u64 = 10_000;
+
+pub(super) struct Track<'a> {
+    windows: Windows,
+    collectives: Cover,
+    /// Every op, of whichever sort. An op may hold collectives in its body.
+    ops: Cover,
+    /// On a GPU, the kernels that compute, which run beside collectives. Elsewhere, the waits for the host.
+    apart: Cover,
+    barriers: Cover,
+    overlaps: bool,
+    /// Whether `ops` holds whole runs, and so their ops already.
+    has_runs: bool,
+    marker: Option<&'a Marker>,
+    running: Option<&'a Running>,
+    /// By activity.
+    pub costs: Vec<Tally>,
+    /// For each step, whether it has a collective, and whether it has another op.
+    pub recorded: Vec<[bool; 2]>,
+    pub has_collectives: bool,
+    pub ops_until_ns: Option<i64>,
+}
+
+/// The time of one activity in the steps that hold no other loop.
+#[derive(Clone)]
+pub(super) struct Tally {
+    watermark: Watermark,
+    /// By [`CostCategory`]: all of it, and the part with the devices idle.
+    pub ns: [[u64; 2]; 4],
+    pub longest_idle_ns: u64,
+    /// Of a collective.
+    pub calls: u64,
+    durations_ns: Vec<u64>,
+}
+
+impl Tally {
+    /// What its calls would take in all, if no member of the group were ever late.
+    pub fn transfer_ns(&self) -> u64 {
+        let quick = quantile(self.durations_ns.iter().map(|ns| *ns as f64), 0.25).unwrap_or(0.0);
+        (quick * self.calls as f64) as u64
+    }
+}
+
+impl<'a> Track<'a> {
+    pub fn new(
+        steps: &[Step],
+        device: Device,
+        marker: Option<&'a Marker>,
+        running: Option<&'a Running>,
+    ) -> Self {
+        let [collectives, ops, apart, barriers] = std::array::from_fn(|_| Cover::new(steps.len()));
+        Self {
+            windows: Windows::new(steps.to_vec()),
+            collectives,
+            ops,
+            apart,
+            barriers,
+            overlaps: device == Device::Gpu,
+            has_runs: false,
+            marker,
+            running,
+            costs: Vec::new(),
+            recorded: vec![[false; 2]; steps.len()],
+            has_collectives: false,
+            ops_until_ns: None,
+        }
+    }
+
+    /// Counts the gaps between a run's ops as the device's time. They are not the host's doing.
+    pub fn add_runs(&mut self, running: &Running) {
+        self.has_runs = !running.stretches.is_empty();
+        for &(start_ns, end_ns, _) in &running.stretches {
+            self.ops.add(&mut self.windows, start_ns, end_ns);
+        }
+    }
+
+    #[inline]
+    pub fn add(&mut self, line_id: i64, Span { activity, kind, start_ns, end_ns }: Span) {
+        let cover = match kind {
+            SpanKind::Collective => Some(&mut self.collectives),
+            SpanKind::Barrier => Some(&mut self.barriers),
+            SpanKind::Callback => Some(&mut self.apart),
+            SpanKind::Compute if self.overlaps => Some(&mut self.apart),
+            _ => None,
+        };
+        if let Some(cover) = cover {
+            cover.add(&mut self.windows, start_ns, end_ns);
+        }
+        self.has_collectives |= matches!(kind, SpanKind::Collective | SpanKind::Barrier);
+        if !matches!(kind, SpanKind::Host | SpanKind::Barrier) {
+            self.ops_until_ns = self.ops_until_ns.max(Some(end_ns));
+            if !self.has_runs {
+                self.ops.add(&mut self.windows, start_ns, end_ns);
+            }
+        }
+        let category = match kind {
+            SpanKind::Program => return,
+            SpanKind::Compute | SpanKind::Callback => CostCategory::Device,
+            SpanKind::Collective | SpanKind::Barrier => CostCategory::Collective,
+            SpanKind::Host if self.marker.is_some_and(|marker| marker.line_id == line_id) => {
+                CostCategory::StepThread
+            }
+            SpanKind::Host => CostCategory::OtherThread,
+        };
+        if self.costs.len() <= activity {
+            let none = Tally {
+                watermark: Watermark::NONE,
+                ns: [[0; 2]; 4],
+                longest_idle_ns: 0,
+                calls: 0,
+                durations_ns: Vec::new(),
+            };
+            self.costs.resize(activity + 1, none);
+        }
+        let tally = &mut self.costs[activity];
+        let Some(fresh_ns) = tally.watermark.advance(start_ns, end_ns) else { return };
+        self.windows.split(fresh_ns, end_ns, |index, step, from, to| {
+            if matches!(kind, SpanKind::Collective | SpanKind::Compute) {
+                self.recorded[index][usize::from(kind == SpanKind::Compute)] = true;
+            }
+            if step.holds_another_loop() {
+                return;
+            }
+            let idle_ns = match (kind, self.running) {
+                (SpanKind::Callback, _) | (SpanKind::Host, None) => to - from,
+                (SpanKind::Host, Some(running)) if to - from >= MIN_CAUSE_NS => {
+                    let [from, to] = [from, to].map(|ns| step.begin_ns().saturating_add_unsigned(ns));
+                    running.idle_ns(from, to)
+                }
+                _ => 0,
+            };
+            let [all, idle] = &mut tally.ns[category as usize];
+            (*all, *idle) = (all.saturating_add(to - from), idle.saturating_add(idle_ns));
+            tally.longest_idle_ns = tally.longest_idle_ns.max(idle_ns);
+            if kind == SpanKind::Collective && end_ns <= step.end_ns {
+                tally.calls += 1;
+                if tally.durations_ns.len() < MAX_DURATIONS {
+                    tally.durations_ns.push(end_ns.abs_diff(start_ns));
+                }
+            }
+        });
+    }
+
+    /// The steps, with compute and wait that fit in their periods.
+    pub fn steps(&self) -> impl Iterator<Item = Step> {
+        self.windows.steps.iter().enumerate().map(|(index, step)| {
+            let ops = self.ops.of(index).max(self.collectives.of(index)).min(step.period_ns);
+            let (collectives, apart) = (self.collectives.of(index).min(ops), self.apart.of(index).min(ops));
+            let (wait_ns, compute_ns) = if self.overlaps {
+                // Only the part of a collective that no computing hides is a wait.
+                (collectives.min(ops - apart), apart)
+            } else {
+                (collectives, (ops - collectives).saturating_sub(apart))
+            };
+            Step { wait_ns, compute_ns, ..*step }
+        })
+    }
+
+    pub fn barrier_ns(&self, step: usize) -> u64 {
+        self.barriers.of(step)
+    }
+
+    /// Over the whole trace.
+    pub fn collective_ns(&self) -> u64 {
+        self.collectives.total_ns.max(self.barriers.total_ns)
+    }
+}
+
+/// When a device was running some program.
+pub(super) struct Running {
+    /// Start, end, and the running time before the start.
+    stretches: Vec<(i64, i64, u64)>,
+}
+
+impl Running {
+    pub fn of(programs: &[Program]) -> Self {
+        let runs = programs.iter().flat_map(|program| &program.runs);
+        let mut stretches: Vec<_> =
+            runs.map(|run| (run.start_ns, run.end_ns.max(run.start_ns), 0_u64)).collect();
+        stretches.sort_unstable();
+        stretches.dedup_by(|next, kept| {
+            let overlaps = next.0 <= kept.1;
+            if overlaps {
+                kept.1 = kept.1.max(next.1);
+            } else {
+                next.2 = kept.2.saturating_add(kept.1.abs_diff(kept.0));
+            }
+            overlaps
+        });
+        Self { stretches }
+    }
+
+    fn idle_ns(&self, from_ns: i64, to_ns: i64) -> u64 {
+        let until = |at_ns: i64| {
+            let begun = &self.stretches[..self.stretches.partition_point(|stretch| stretch.0 < at_ns)];
+            begun
+                .last()
+                .map_or(0, |(start, end, before)| before.saturating_add(at_ns.min(*end).abs_diff(*start)))
+        };
+        to_ns.abs_diff(from_ns).saturating_sub(until(to_ns).saturating_sub(until(from_ns)))
+    }
+}

@@ -1,0 +1,227 @@
+//! One pass over an XSpace: is it whole, what does it hold, and where would an edit go?
+
+use std::io::{self, BufRead};
+
+use sliceprof_core::HostInstant;
+
+use super::edit::{Layout, Line, Plane, Span};
+use super::leaf::{self, Metadata};
+use crate::error::Malformed;
+use crate::wire::Header::{Delimited, Varint};
+use crate::wire::decode::{Payload, field};
+use crate::wire::{Header, Stream};
+
+const TASK_ENVIRONMENT: &str = "Task Environment";
+/// A leaf larger than this, which in practice is an HLO module, is passed over without a look inside.
+const MAX_LEAF: u64 = 1 << 20;
+/// Lines are threads and streams. The bound keeps the layout small whatever a server sends.
+const MAX_LINES: usize = 200_000;
+const MAX_NOTES: usize = 4;
+const MAX_PLANE_STATS: usize = 1024;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Facts {
+    pub events: u64,
+    /// When the profiler really started and stopped. Some traces do not say.
+    pub start: Option<HostInstant>,
+    pub stop: Option<HostInstant>,
+    pub hostname: Option<String>,
+    /// Device planes that hold events.
+    pub device_planes: u32,
+    /// Where the first device event begins and the last one ends, in nanoseconds from the trace's start.
+    pub device_span_ns: Option<(i64, i64)>,
+    pub dropped_events: bool,
+    /// The profiler's own errors and warnings.
+    pub notes: Vec<String>,
+}
+
+/// Reads exactly `length` bytes. Damage is an error of kind `InvalidData`.
+pub fn scan(source: impl BufRead, length: u64) -> io::Result<(Facts, Layout)> {
+    let mut scanner =
+        Scanner { stream: Stream::new(source), leaf: Vec::new(), facts: Facts::default(), parts: 0 };
+    let layout = scanner.space(length)?;
+    Ok((scanner.facts, layout))
+}
+
+struct Scanner<R> {
+    stream: Stream<R>,
+    leaf: Vec<u8>,
+    facts: Facts,
+    /// Planes, lines and host names seen.
+    parts: usize,
+}
+
+impl<R: BufRead> Scanner<R> {
+    fn space(&mut self, end: u64) -> io::Result<Layout> {
+        let mut layout = Layout { length: end, ..Layout::default() };
+        while let Some((span, number, value)) = self.field(end)? {
+            match (number, value) {
+                (1, Delimited(length)) => layout.planes.push(self.plane(span, length)?),
+                (2 | 3, Delimited(length)) => {
+                    let note = self.text(length)?;
+                    self.facts.dropped_events |= note.to_ascii_lowercase().contains("dropped");
+                    if self.facts.notes.len() < MAX_NOTES {
+                        self.facts.notes.push(note);
+                    }
+                }
+                (4, Delimited(length)) => {
+                    self.count_part()?;
+                    let name = self.text(length)?;
+                    self.facts.hostname.get_or_insert(name);
+                    layout.hostnames.push(span.start..span.end + length);
+                }
+                (_, Delimited(length)) => self.stream.skip(length)?,
+                _ => {}
+            }
+        }
+        Ok(layout)
+    }
+
+    fn plane(&mut self, header: Span, length: u64) -> io::Result<Plane> {
+        self.count_part()?;
+        let end = header.end + length;
+        let events_before = self.facts.events;
+        let mut plane = Plane { header, length, lines: Vec::new() };
+        let (mut name, mut events) = (String::new(), None);
+        let (mut stats, mut known_stats) = (Vec::new(), Vec::new());
+        while let Some((span, number, value)) = self.field(end)? {
+            let Delimited(length) = value else { continue };
+            match number {
+                2 => name = self.text(length)?,
+                3 => {
+                    let (line, of_line) = self.line(span, length)?;
+                    plane.lines.push(line);
+                    events = union(events, of_line);
+                }
+                4 => {
+                    let dropped = |entry: &[u8]| {
+                        Some(leaf::metadata_entry(Metadata::Event, entry)?.1.ends_with("Buffers Dropped"))
+                    };
+                    self.facts.dropped_events |= self.leaf(length, dropped)? == Some(true);
+                }
+                5 => {
+                    let known = |entry: &[u8]| {
+                        leaf::metadata_entry(Metadata::Stat, entry)
+                            .map(|(id, name)| Some((id, PlaneStat::named(name)?)))
+                    };
+                    known_stats.extend(
+                        self.leaf(length, known)?.flatten().filter(|_| known_stats.len() < MAX_PLANE_STATS),
+                    );
+                }
+                6 => stats.extend(self.leaf(length, leaf::stat)?.filter(|_| stats.len() < MAX_PLANE_STATS)),
+                _ => self.stream.skip(length)?,
+            }
+        }
+
+        for (id, known) in known_stats {
+            let value = stats.iter().find(|(stat, _)| *stat == id).and_then(|(_, value)| *value);
+            let instant = value.and_then(|nanos| nanos.try_into().ok()).map(HostInstant);
+            match known {
+                PlaneStat::Start if name == TASK_ENVIRONMENT => self.facts.start = instant,
+                PlaneStat::Stop if name == TASK_ENVIRONMENT => self.facts.stop = instant,
+                PlaneStat::Dropped => self.facts.dropped_events |= value.is_some_and(|count| count > 0),
+                _ => {}
+            }
+        }
+        if name.starts_with("/device:") && self.facts.events > events_before {
+            self.facts.device_planes += 1;
+            self.facts.device_span_ns = union(self.facts.device_span_ns, events);
+        }
+        if name == TASK_ENVIRONMENT {
+            plane.lines.clear();
+        }
+        Ok(plane)
+    }
+
+    /// Also gives the span of the line's events, in nanoseconds.
+    fn line(&mut self, header: Span, length: u64) -> io::Result<(Line, Option<(i64, i64)>)> {
+        self.count_part()?;
+        let end = header.end + length;
+        let mut line = Line { timestamp_field: header.end..header.end, header, length, timestamp: 0 };
+        let mut events = None;
+        loop {
+            events = union(events, self.buffered_events(end)?);
+            let Some((span, number, value)) = self.field(end)? else { break };
+            match (number, value) {
+                (3, Varint(timestamp)) => (line.timestamp_field, line.timestamp) = (span, timestamp as i64),
+                (4, Delimited(length)) => {
+                    events = union(events, self.leaf(length, leaf::event_span)?);
+                    self.facts.events += 1;
+                }
+                (2 | 11, Delimited(length)) => _ = self.text(length)?,
+                (_, Delimited(length)) => self.stream.skip(length)?,
+                _ => {}
+            }
+        }
+        let nanos = |picos: u64| line.timestamp.saturating_add(picos as i64 / 1000);
+        let events = events.map(|(first, last)| (nanos(first), nanos(last)));
+        Ok((line, events))
+    }
+
+    /// The fast path: checks in place the events that lie whole in the buffer. Anything else is left to the caller.
+    fn buffered_events(&mut self, end: u64) -> io::Result<Option<(u64, u64)>> {
+        let left = end.saturating_sub(self.stream.position());
+        if left == 0 {
+            return Ok(None);
+        }
+        let held = self.stream.peek(left)?;
+        let (mut rest, mut count, mut first, mut last) = (held, 0, u64::MAX, 0);
+        loop {
+            let mut after = rest;
+            let Ok((4, Payload::Bytes(event))) = field(&mut after) else { break };
+            let Some((begins, ends)) = leaf::event_span(event) else { break };
+            (rest, count, first, last) = (after, count + 1, first.min(begins), last.max(ends));
+        }
+        let checked = held.len() - rest.len();
+        self.stream.consume(checked);
+        self.facts.events += count;
+        Ok((count > 0).then_some((first, last)))
+    }
+
+    /// The next field, with the span of its tag and its number or length.
+    fn field(&mut self, end: u64) -> io::Result<Option<(Span, u64, Header)>> {
+        let start = self.stream.position();
+        Ok(self.stream.field(end)?.map(|(number, value)| (start..self.stream.position(), number, value)))
+    }
+
+    fn leaf<T>(&mut self, length: u64, read: impl FnOnce(&[u8]) -> Option<T>) -> io::Result<Option<T>> {
+        if length > MAX_LEAF {
+            return self.stream.skip(length).map(|()| None);
+        }
+        self.leaf.clear();
+        self.stream.pass(length, |piece| self.leaf.extend_from_slice(piece))?;
+        read(&self.leaf).map(Some).ok_or_else(|| self.stream.malformed(Malformed::Record))
+    }
+
+    fn text(&mut self, length: u64) -> io::Result<String> {
+        let start = |bytes: &[u8]| Some(leaf::text(bytes)?.chars().take(300).collect());
+        Ok(self.leaf(length, start)?.unwrap_or_default())
+    }
+
+    fn count_part(&mut self) -> io::Result<()> {
+        self.parts += 1;
+        if self.parts > MAX_LINES { Err(self.stream.malformed(Malformed::TooManyLines)) } else { Ok(()) }
+    }
+}
+
+fn union<T: Ord + Copy>(one: Option<(T, T)>, other: Option<(T, T)>) -> Option<(T, T)> {
+    one.zip(other).map(|(one, other)| (one.0.min(other.0), one.1.max(other.1))).or(one).or(other)
+}
+
+/// The plane stats that we read.
+enum PlaneStat {
+    Start,
+    Stop,
+    Dropped,
+}
+
+impl PlaneStat {
+    fn named(name: &str) -> Option<Self> {
+        match name {
+            "profile_start_time" => Some(Self::Start),
+            "profile_stop_time" => Some(Self::Stop),
+            "dropped_traces" | "dropped_events" => Some(Self::Dropped),
+            _ => None,
+        }
+    }
+}
