@@ -3,7 +3,7 @@ use sliceprof_core::{Outcome, TargetResult};
 /// Why a target gave no trace.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub(crate) struct TargetError {
+pub struct TargetError {
     pub outcome: Outcome,
     /// The cause, and what to do.
     pub message: String,

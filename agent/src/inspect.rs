@@ -9,6 +9,7 @@ use sliceprof_core::time::{human, nanos};
 use sliceprof_core::{HostInstant, Outcome, TargetResult};
 use sliceprof_trace::xspace::Facts;
 
+use crate::backend::NO_EVENTS;
 use crate::spool::Spooled;
 use crate::{Agent, TargetError};
 
@@ -16,9 +17,6 @@ use crate::{Agent, TargetError};
 const LATE: Duration = Duration::from_millis(10);
 /// Device events that cover less of the trace than this have probably filled their buffer.
 const MIN_COVERAGE: f64 = 0.5;
-
-pub const EMPTY: &str = "the profiler answered with no events: the process was idle, compiling or waiting for input \
-                         throughout the window, or the tracer levels are 0; capture a longer window while it is stepping";
 
 /// Fills in the start, the shift and the warnings. `start` is the window's, on the profiler's clock.
 pub fn judge(
@@ -31,7 +29,7 @@ pub fn judge(
     if facts.events == 0 {
         return Err(TargetError::new(
             Outcome::Empty,
-            notes.fold(EMPTY.into(), |all: String, note| format!("{all}; {note}")),
+            notes.fold(NO_EVENTS.into(), |all: String, note| format!("{all}; {note}")),
         ));
     }
     let delay = facts.start.map(|actual| actual.0.saturating_sub(start.0));

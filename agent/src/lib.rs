@@ -13,10 +13,10 @@ mod inspect;
 mod leases;
 mod link;
 mod outbox;
-mod readers;
 #[cfg(feature = "rig")]
 pub mod rig;
 mod round;
+mod sampler;
 mod spool;
 mod task;
 mod tasks;
@@ -31,7 +31,7 @@ use sliceprof_core::{ApiError, check_name};
 use sliceprof_proto::Dialer;
 use tokio::sync::Semaphore;
 
-use self::error::TargetError;
+pub use self::error::TargetError;
 pub use self::spool::SpoolLimits;
 
 /// Reading a trace for its summary takes a core, and the cores are the job's.
@@ -87,6 +87,11 @@ impl Agent {
 
     fn with_clock(config: Config, wall: WallClock) -> Result<Self, ApiError> {
         check_name("agent name", &config.name)?;
+        let locality = match config.placement {
+            Placement::Host => backend::Locality::Declared,
+            Placement::Kubernetes => backend::Locality::NodePods,
+            Placement::BuiltIn => backend::Locality::Remote,
+        };
         let uplink = Arc::<link::Uplink>::default();
         Ok(Self {
             spool: spool::Spool::open(&config.state_dir, config.spool)?,
@@ -94,7 +99,11 @@ impl Agent {
             clock: clock::LinkClock::new(uplink.clone(), wall),
             uplink,
             leases: leases::Leases::default(),
-            backends: backend::Backends::new(&config),
+            backends: backend::Backends::new(backend::Settings {
+                locality,
+                target_count: config.targets.len(),
+                ..config.backends.clone()
+            }),
             logdirs: deliver::Logdirs::default(),
             summaries: Semaphore::new(SUMMARIES_AT_ONCE),
             deliveries: Semaphore::new(DELIVERIES_AT_ONCE),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
+use sliceprof_core::artifact::Format;
 use sliceprof_core::link::Assignment;
 use sliceprof_core::time::WallClock;
 use sliceprof_core::{ApiError, ClockOffset, HostInstant, Outcome};
@@ -66,7 +67,7 @@ impl Profiler for Arc<dyn SimulatedProfiler> {
         let scanned =
             draft.file.write_all(&trace).and_then(|()| xspace::scan(&trace[..], trace.len() as u64));
         let (facts, layout) = scanned.map_err(|cause| spool.unwritable(&cause))?;
-        Ok((Recorded::XSpace(draft, facts, layout), Vec::new()))
+        Ok((Recorded::Spooled { draft, format: Format::XSpace, scanned: Some((facts, layout)) }, Vec::new()))
     }
 }
 

@@ -41,7 +41,7 @@ impl BackendFlags {
             session: self.nsys_session.clone().unwrap_or(usual.session),
             start_args: self.nsys_start_arg.clone(),
         };
-        Ok(Settings { shared_dir: self.shared_dir.clone(), logdir: None, pathways_token, nsys })
+        Ok(Settings { shared_dir: self.shared_dir.clone(), pathways_token, nsys, ..Settings::default() })
     }
 
     /// Refuses flags that would have no effect. `driven_here` is the backend that this very process drives.

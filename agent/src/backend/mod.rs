@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
+use sliceprof_core::artifact::{Artifact, Format};
 use sliceprof_core::link::Assignment;
 use sliceprof_core::spec::{Backend, FreezeRisk};
 use sliceprof_core::{Address, ClockOffset, HostInstant};
@@ -22,20 +23,37 @@ use tokio_util::task::TaskTracker;
 pub use self::nsys::Settings as NsysSettings;
 pub use self::pathways::Token as PathwaysToken;
 pub use self::xla::monitor;
+use crate::error::TargetError;
 use crate::spool::{Draft, Spool};
-use crate::{Config, TargetError};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const NO_EVENTS: &str = "the profiler answered with no events: the process was idle, compiling or waiting for input \
+                         throughout the window, or the tracer levels are 0; capture a longer window while it is stepping";
 
 /// What the backends need to know of this host.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
+    pub locality: Locality,
+    /// How many profilers may be recorded at once, if that is known.
+    pub target_count: usize,
     /// Where an XLA server that cannot return its trace writes it. Unset means `TMPDIR`, for one on this host.
     pub shared_dir: Option<Location>,
     /// In direct mode, where such a server writes if nothing else will do.
     pub logdir: Option<Location>,
     pub pathways_token: PathwaysToken,
     pub nsys: NsysSettings,
+}
+
+/// Where the profilers are, seen from this process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Locality {
+    /// At addresses that the operator declared, usually this host's.
+    #[default]
+    Declared,
+    /// In pods on this Kubernetes node. They share its clock, and may be any tenant's.
+    NodePods,
+    /// On other hosts, as in a direct capture.
+    Remote,
 }
 
 /// One profiler, found free and ready to record one window.
@@ -77,14 +95,10 @@ pub(crate) struct RecordRequest<'a> {
 }
 
 pub(crate) enum Recorded {
-    XSpace(Draft, Facts, Layout),
-    /// A whole file in a format that we do not read.
-    Opaque(Draft),
-    /// The profiler stored its files itself, at these URLs.
-    Elsewhere {
-        files: Vec<String>,
-        bytes: u64,
-    },
+    /// A whole file for the agent to deliver. An XSpace was scanned as it arrived.
+    Spooled { draft: Draft, format: Format, scanned: Option<(Facts, Layout)> },
+    /// Files that the profiler stored itself.
+    Stored(Vec<Artifact>),
 }
 
 pub(crate) struct Backends {
@@ -96,12 +110,12 @@ pub(crate) struct Backends {
 }
 
 impl Backends {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(settings: Settings) -> Self {
         let cleanup = TaskTracker::new();
         Self {
-            xla: xla::Xla::new(config, cleanup.clone()),
-            pathways: pathways::Pathways::new(config),
-            nsys: config.backends.nsys.clone(),
+            xla: xla::Xla::new(&settings, cleanup.clone()),
+            pathways: pathways::Pathways::new(&settings),
+            nsys: settings.nsys,
             cleanup,
         }
     }

@@ -6,13 +6,14 @@ use std::time::Duration;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Client, StatusCode};
 use serde_json::{Value, json};
+use sliceprof_core::artifact::{Artifact, ArtifactPath, Format};
 use sliceprof_core::time::{human, millis};
 use sliceprof_core::{Address, ApiError, ClockOffset, Outcome};
 use sliceprof_logdir::{Location, Logdir};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Prepared, Profiler, RecordRequest, Recorded, is_this_host};
-use crate::{Config, Placement, TargetError};
+use super::{Locality, Prepared, Profiler, RecordRequest, Recorded, Settings, is_this_host};
+use crate::error::TargetError;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const LIST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -59,18 +60,18 @@ impl Token {
 
 pub struct Pathways {
     token: Token,
-    placement: Placement,
+    locality: Locality,
 }
 
 impl Pathways {
-    pub fn new(config: &Config) -> Self {
-        Self { token: config.backends.pathways_token.clone(), placement: config.placement }
+    pub fn new(settings: &Settings) -> Self {
+        Self { token: settings.pathways_token.clone(), locality: settings.locality }
     }
 
     /// A request with no fields records nothing, and the server checks the token before it misses them.
     pub async fn prepare(&self, address: &Address) -> Result<Prepared, TargetError> {
         // A node's agent dials any tenant's pods, and none of them may learn another's token.
-        let is_trusted = self.placement != Placement::Kubernetes || is_this_host(address).await;
+        let is_trusted = self.locality != Locality::NodePods || is_this_host(address).await;
         let token = if is_trusted { self.token.read().map_err(TargetError::failed)? } else { None };
         let server = Server { http: client()?, address: address.clone(), token };
 
@@ -228,7 +229,7 @@ async fn written_to(folder: &str) -> Result<(Recorded, Vec<String>), TargetError
     };
     let listed =
         timeout(LIST_TIMEOUT, list).await.unwrap_or_else(|_| Err("the bucket does not answer".into()));
-    let (mut found, warning) = match listed {
+    let (found, warning) = match listed {
         Ok(found) if found.iter().all(|(_, bytes)| *bytes == 0) => {
             let message = format!(
                 "the job reported success but wrote nothing to {folder}; check its log, and that it may write there"
@@ -241,10 +242,11 @@ async fn written_to(folder: &str) -> Result<(Recorded, Vec<String>), TargetError
         Ok(found) => (found, None),
         Err(cause) => (Vec::new(), Some(format!("the job wrote to {folder}, which is unchecked: {cause}"))),
     };
-    found.truncate(MAX_FILES);
-    let bytes = found.iter().map(|(_, bytes)| *bytes).fold(0, u64::saturating_add);
-    let files = found.into_iter().map(|(url, _)| url).collect();
-    Ok((Recorded::Elsewhere { files, bytes }, Vec::from_iter(warning)))
+    let artifact = |(url, bytes): (String, u64)| {
+        let format = Format::from_file_name(&url);
+        Artifact { format, path: ArtifactPath::Url(url), bytes: Some(bytes), sha256: None }
+    };
+    Ok((Recorded::Stored(found.into_iter().take(MAX_FILES).map(artifact).collect()), Vec::from_iter(warning)))
 }
 
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {

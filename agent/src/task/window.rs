@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::FutureExt;
-use sliceprof_core::artifact::{ArtifactFields, Artifacts};
+use sliceprof_core::artifact::Artifacts;
 use sliceprof_core::link::{Origin, Recording, Stage, Status};
 use sliceprof_core::time::{human, millis};
 use sliceprof_core::{HostInstant, Outcome, TargetResult, Window};
@@ -84,24 +84,20 @@ impl TargetTask {
         let export_ms = Some(millis(clocks.instant(window.end()).elapsed()));
         let mut result =
             TargetResult { outcome: Outcome::Captured, export_ms, warnings, ..TargetResult::default() };
-        let (draft, scanned) = match recorded {
-            Recorded::Elsewhere { files, bytes } => {
-                let artifacts =
-                    ArtifactFields { files, bytes: Some(bytes), ..ArtifactFields::default() }.into();
-                return Ok(Taken::Settled(TargetResult { artifacts, ..result }));
-            }
-            Recorded::Opaque(draft) => (draft, None),
-            Recorded::XSpace(draft, facts, layout) => {
-                let step =
-                    if shares_clock { step_after.get_or_init(|| clocks.step()) - step_before } else { 0 };
-                let seen =
-                    clock_step::Observed { start, window: window.duration, elapsed: starts.elapsed(), step };
-                result.warnings.extend(clock_step::warning(&facts, &seen));
-                inspect::judge(&facts, start, window.duration, &mut result)?;
-                (draft, Some((facts, layout)))
+        let (draft, format, scanned) = match recorded {
+            Recorded::Spooled { draft, format, scanned } => (draft, format, scanned),
+            Recorded::Stored(list) => {
+                return Ok(Taken::Settled(TargetResult { artifacts: Artifacts::from_iter(list), ..result }));
             }
         };
-        result.artifacts = Artifacts::of_target(&self.key.target, assignment.backend.format());
+        if let Some((facts, _)) = &scanned {
+            let step = if shares_clock { step_after.get_or_init(|| clocks.step()) - step_before } else { 0 };
+            let seen =
+                clock_step::Observed { start, window: window.duration, elapsed: starts.elapsed(), step };
+            result.warnings.extend(clock_step::warning(facts, &seen));
+            inspect::judge(facts, start, window.duration, &mut result)?;
+        }
+        result.artifacts = Artifacts::of_target(&self.key.target, format);
         let origin = (!recording.probe).then(|| self.origin(window));
         self.agent.spool.keep(&self.key, draft, result, scanned, origin).map(Taken::Spooled)
     }

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use sliceprof_core::artifact::Format;
 use sliceprof_core::time::human;
 use sliceprof_core::{Address, ClockOffset, Outcome};
 use tempfile::TempDir;
@@ -20,7 +21,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use self::cli::{Cli, Listed};
 use self::report::Progress;
 use super::{Prepared, Profiler, RecordRequest, Recorded, is_this_host};
-use crate::TargetError;
+use crate::error::TargetError;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// `nsys start` takes about 0.2 s. Hosts that take much longer than that no longer share a window.
@@ -123,7 +124,11 @@ impl Profiler for Session {
             received.store(bytes, Ordering::Relaxed);
             let copy = tokio::task::spawn_blocking(move || report::copy_to(&spool, &self.report(), bytes));
             Ok((
-                Recorded::Opaque(copy.await.map_err(|cause| TargetError::failed(cause.to_string()))??),
+                Recorded::Spooled {
+                    draft: copy.await.map_err(|cause| TargetError::failed(cause.to_string()))??,
+                    format: Format::NsysReport,
+                    scanned: None,
+                },
                 warnings,
             ))
         });

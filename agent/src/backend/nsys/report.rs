@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::TargetError;
+use crate::error::TargetError;
 use crate::spool::{Draft, Spool};
 
 const HEADER: &[u8] = b"NVIDIA Tegra Profiler Report";

@@ -7,7 +7,7 @@ use sliceprof_core::{Address, Outcome};
 
 use super::rpc::RpcError;
 use super::{ANSWER_TIMEOUT, reply};
-use crate::TargetError;
+use crate::error::TargetError;
 
 pub const FREEZE_HINT: &str = "if this is JAX 0.5 to 0.8 and the job no longer steps, the host tracer has frozen it; \
                                restart it, and upgrade to JAX 0.9 or start its server with sliceprof.start_server";
@@ -57,7 +57,7 @@ pub fn busy(address: &Address) -> TargetError {
 pub fn broken(address: &Address, error: &RpcError) -> TargetError {
     match error {
         _ if error.is_busy() => busy(address),
-        _ if error.is_empty_trace() => TargetError::new(Outcome::Empty, crate::inspect::EMPTY),
+        _ if error.is_empty_trace() => TargetError::new(Outcome::Empty, crate::backend::NO_EVENTS),
         RpcError::Status { code, message }
             if *code == tonic::Code::ResourceExhausted
                 || message.to_ascii_lowercase().contains("serializ") =>

@@ -29,7 +29,7 @@ use super::faults::silent;
 use super::handover::Handover;
 use super::rpc::{Client, RpcError};
 use super::{ANSWER_TIMEOUT, probe, request};
-use crate::TargetError;
+use crate::error::TargetError;
 
 /// A string with a length that never ends. A well-formed `GetSnapshot` would take somebody's continuous recording.
 const MALFORMED: &[u8] = b"\x0a\xff";

@@ -5,6 +5,7 @@ mod freeze;
 mod handover;
 mod monitor;
 mod probe;
+mod readers;
 mod reply;
 mod rpc;
 mod window;
@@ -23,12 +24,12 @@ use self::faults::{no_handover, not_listening, silent};
 use self::handover::{Handover, Place};
 pub use self::monitor::monitor;
 use self::probe::{Probed, probe};
+use self::readers::Readers;
 use self::rpc::Client;
 use self::window::Server;
-use super::{Prepared, Settings};
-use crate::clock::Sampler;
-use crate::readers::Readers;
-use crate::{Config, Placement, TargetError};
+use super::{Locality, Prepared, Settings};
+use crate::error::TargetError;
+use crate::sampler::Sampler;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const BUSY_RETRY: Duration = Duration::from_millis(50);
@@ -39,7 +40,7 @@ const BUFFER_BUDGET: usize = 32 << 20;
 const NOWHERE: &str = "/dev/null";
 
 pub struct Xla {
-    placement: Placement,
+    locality: Locality,
     receive_window: u32,
     readers: Arc<Readers>,
     /// Only for a server on this host.
@@ -50,12 +51,12 @@ pub struct Xla {
 }
 
 impl Xla {
-    pub fn new(config: &Config, cleanup: TaskTracker) -> Self {
-        let Settings { shared_dir, logdir, .. } = &config.backends;
+    pub fn new(settings: &Settings, cleanup: TaskTracker) -> Self {
+        let Settings { shared_dir, logdir, .. } = settings;
         let temporary = std::path::absolute(std::env::temp_dir()).ok().filter(|_| shared_dir.is_none());
-        let share = (BUFFER_BUDGET / config.targets.len().max(1)).clamp(64 << 10, 4 << 20);
+        let share = (BUFFER_BUDGET / settings.target_count.max(1)).clamp(64 << 10, 4 << 20);
         Self {
-            placement: config.placement,
+            locality: settings.locality,
             receive_window: share as u32,
             readers: Arc::default(),
             temporary: temporary.map(Location::Disk).map(Place::new),
@@ -69,10 +70,10 @@ impl Xla {
         let connected = timeout(ANSWER_TIMEOUT, Client::connect(address, self.receive_window)).await;
         let client =
             connected.map_err(|_| silent(address))?.map_err(|cause| not_listening(address, &cause))?;
-        let may_share_clock = match self.placement {
-            Placement::Host => client.is_local(),
-            Placement::Kubernetes => true,
-            Placement::BuiltIn => false,
+        let may_share_clock = match self.locality {
+            Locality::Declared => client.is_local(),
+            Locality::NodePods => true,
+            Locality::Remote => false,
         };
 
         let (mut latest, handover) = match probe(&client, None).await? {

@@ -1,10 +1,10 @@
 //! A zero-length session with every tracer off. It shows that the profiler is free, and carries its clock.
 
 use std::io::BufReader;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use prost::Message;
-use sliceprof_core::{Exchange, Outcome};
+use sliceprof_core::{Exchange, HostInstant, Outcome};
 use sliceprof_proto::xla::ProfileOptions;
 use sliceprof_proto::xla::profile_options::DeviceType;
 use sliceprof_trace::xspace;
@@ -14,8 +14,7 @@ use super::faults::{busy, silent};
 use super::handover::Handover;
 use super::rpc::{Client, RpcError};
 use super::{ANSWER_TIMEOUT, BUSY_RETRY, NOWHERE, reply, request};
-use crate::TargetError;
-use crate::clock::host_now;
+use crate::error::TargetError;
 
 /// A session that we have just cancelled, or another client's clock probe, lets go within this.
 const BUSY_TIMEOUT: Duration = Duration::from_millis(250);
@@ -35,9 +34,9 @@ pub async fn probe(client: &Client, handover: Option<&Handover>) -> Result<Probe
     let (address, give_up) = (client.address(), Instant::now() + BUSY_TIMEOUT);
     loop {
         let request = request(options(), handover).encode_to_vec();
-        let sent = host_now().0;
+        let sent = HostInstant::from(SystemTime::now()).0;
         let answer = timeout(ANSWER_TIMEOUT, client.call("Profile", &request)).await;
-        let received = host_now().0;
+        let received = HostInstant::from(SystemTime::now()).0;
         let (start, stop) = match (answer, handover) {
             (Err(_), None) => return Err(silent(address)),
             (Err(_), Some(_)) => return Ok(Probed::NotHandedOver("it hangs when it writes there".into())),

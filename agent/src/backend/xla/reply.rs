@@ -6,6 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use bytes::{Buf, Bytes};
+use sliceprof_core::artifact::Format;
 use sliceprof_core::{Address, HostInstant, Outcome};
 use sliceprof_trace::wire::{self, Header, Stream};
 use sliceprof_trace::xspace::{self, MAX_BYTES};
@@ -15,9 +16,9 @@ use tokio_util::sync::CancellationToken;
 use super::faults::broken;
 use super::handover::Handover;
 use super::rpc::{Body, RpcError};
-use crate::backend::Recorded;
+use crate::backend::{NO_EVENTS, Recorded};
+use crate::error::TargetError;
 use crate::spool::Spool;
-use crate::{TargetError, inspect};
 
 const EMPTY_TRACE: u64 = 7;
 const XSPACE: u64 = 8;
@@ -52,7 +53,7 @@ pub async fn receive(
             (_, Some(error), _) => Err(error),
             (_, _, Some(error)) => Err(broken(&address, &error)),
             (Ok(Content::XSpace(recorded)), ..) => Ok(recorded),
-            (Ok(Content::Empty), ..) => Err(TargetError::new(Outcome::Empty, inspect::EMPTY)),
+            (Ok(Content::Empty), ..) => Err(TargetError::new(Outcome::Empty, NO_EVENTS)),
             (Ok(Content::TooLarge(bytes)), ..) => Err(too_large(&format!("it has {bytes} bytes"))),
             (Ok(Content::Nothing), ..) => Err(TargetError::failed(
                 "the reply holds no trace, as when one passes protobuf's limit of 2 GiB; use a shorter window or \
@@ -111,7 +112,7 @@ fn into_spool(
     });
     written.map_err(|cause| refuse(spool.unwritable(&cause)))?;
     let (facts, layout) = scanned?;
-    Ok(Recorded::XSpace(draft, facts, layout))
+    Ok(Recorded::Spooled { draft, format: Format::XSpace, scanned: Some((facts, layout)) })
 }
 
 fn corrupt(damage: &io::Error) -> TargetError {

@@ -14,11 +14,11 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::faults::{FREEZE_HINT, GIL_HINT, broken};
 use super::handover::Handover;
+use super::readers::Readers;
 use super::rpc::{Body, Client, RpcError};
 use super::{ANSWER_TIMEOUT, BUSY_RETRY, reply, request};
-use crate::TargetError;
 use crate::backend::{Profiler, RecordRequest, Recorded};
-use crate::readers::Readers;
+use crate::error::TargetError;
 
 /// An export may take minutes, but its server goes on answering pings. One that stops is frozen or gone.
 const PING_EVERY: Duration = Duration::from_secs(5);
@@ -81,7 +81,7 @@ impl Profiler for Server {
             error = watch => Err(error),
         };
         let is_empty = match &recorded {
-            Ok((Recorded::XSpace(_, facts, _), _)) => facts.events == 0,
+            Ok((Recorded::Spooled { scanned: Some((facts, _)), .. }, _)) => facts.events == 0,
             other => other.as_ref().is_err_and(|error| error.outcome == Outcome::Empty),
         };
         let why_empty = recorded.as_ref().ok().and_then(|(_, start_failure)| start_failure.clone());
