@@ -36,6 +36,18 @@ fn compilation_checkpoints_and_drift_trigger_nothing() {
 }
 
 #[test]
+fn a_dispatch_that_jitters_by_under_a_millisecond_is_no_slowdown() {
+    let is_triggered = |slow_us| {
+        let mut detector = Detector::default();
+        (0..60).any(|step| {
+            let time = Duration::from_micros(if step < 50 { 25 } else { slow_us });
+            detector.observe(&RULE, RefInstant::default(), step, time).is_some()
+        })
+    };
+    assert_eq!([191, 1024, 1025].map(is_triggered), [false, false, true]);
+}
+
+#[test]
 fn a_long_sustain_is_not_defeated_by_its_own_slow_steps() {
     assert_eq!(triggers(Rule { sustain: 200, ..RULE }, &[(10, 100), (300, 300)]), [209]);
 }
