@@ -188,10 +188,14 @@ def test_steps_gives_the_same_whole_steps_on_every_host_of_an_unchanged_job(lab)
 
     common = result.json["common_steps"]
     assert (result.status, common) == (0, list(range(common[0], common[-1] + 1))), result
+    assert 5 <= len(common) <= 8
+    reduced = []
     for file in result.session.glob("*.xplane.pb"):
-        steps = {int(dict(event.stats)["step_num"]) for event in events(file) if event.name == "train"}
-        assert steps >= set(common)
-        assert 5 <= len(common) <= len(steps) <= 8
+        found = [(event.name, dict(event.stats)) for event in events(file)]
+        reduced.append({stats["run_id"] for name, stats in found if name.startswith("psum")})
+        # A step is a run on the devices. The loop is asynchronous, so an edge can cut a whole step's marker.
+        assert {int(stats["step_num"]) for name, stats in found if name == "train"} >= set(common[1:-1])
+    assert len(set.intersection(*reduced)) >= len(common)
     assert list(result.session.parent.iterdir()) == [result.session]
 
 

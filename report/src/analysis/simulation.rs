@@ -43,6 +43,8 @@ struct Shape {
     is_marked: bool,
     /// In microseconds, as all times here: what host 1's device needs more in a run.
     slow: u64,
+    /// What a host does in its marker before it launches.
+    input: u64,
     window: (u64, u64),
 }
 
@@ -107,7 +109,7 @@ impl Shape {
         for step in 0..STEPS {
             let begins: Vec<_> = hosts.iter().map(|host| host.loop_at).collect();
             for host in &mut hosts {
-                host.loop_at += 500;
+                host.loop_at += self.input;
                 for small in 0..self.small_programs {
                     let start = self.launch(host, EVENTS[2]);
                     self.op(host, "cosine.1", start + 10, (step * self.small_programs + small) as u64);
@@ -183,9 +185,53 @@ fn shapes() -> impl Strategy<Value = Shape> {
             let runs_per_step = if is_marked { runs } else { 1 };
             let step = ((50_000 + slow) * runs_per_step as u64) as f64;
             let window = ((opens * step) as u64, ((opens + lasts) * step) as u64);
-            Shape { device, lag, waits_every, runs_per_step, small_programs, is_marked, slow, window }
+            Shape {
+                device,
+                lag,
+                waits_every,
+                runs_per_step,
+                small_programs,
+                is_marked,
+                slow,
+                input: 500,
+                window,
+            }
         },
     )
+}
+
+/// The first whole step of a loop that waits for the step before, in a window that opens at `opens`.
+fn first_whole_step(device: Device, input: u64, opens: u64) -> i64 {
+    let window = (opens, opens + 600_000);
+    let shape = Shape {
+        device,
+        lag: 1,
+        waits_every: 1,
+        runs_per_step: 1,
+        small_programs: 0,
+        is_marked: true,
+        slow: 0,
+        input,
+        window,
+    };
+    let summary = summarize(Format::XSpace, Cursor::new(&shape.simulate().0[0]), None).unwrap();
+    summary.steps[0].number - 1000
+}
+
+#[test]
+fn a_step_is_cut_if_the_window_opens_while_its_devices_wait_for_its_input() {
+    // Marker 14 lasts from 1,122 to 1,202 ms, and run 13 ends within it, at 1,172 ms.
+    for device in [Device::Cpu, Device::Gpu, Device::Tpu] {
+        for opens in (1_125_000..1_200_000).step_by(5_000) {
+            assert_eq!(first_whole_step(device, 80_000, opens), 15, "{device:?} {opens}");
+        }
+    }
+}
+
+#[test]
+fn a_step_that_was_launched_before_it_began_is_whole_without_its_marker() {
+    // Run 13 lasts from 651 to 701 ms, and marker 14 ends a millisecond after that run begins.
+    assert_eq!(first_whole_step(Device::Cpu, 500, 670_000), 14);
 }
 
 proptest! {

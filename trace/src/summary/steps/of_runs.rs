@@ -43,6 +43,9 @@ pub(super) fn steps<'s>(
         groups.pop();
     }
     let mut steps = between(&groups, &runs, size, prepass.drained_ns);
+    if let Some(cut) = launched.as_ref().and_then(|launches| end_of_cut_step(&groups, &runs, launches)) {
+        steps.retain(|step| step.end_ns > cut);
+    }
     let period = median(steps.iter().map(|step| step.period_ns as f64)).unwrap_or(0.0) as i64;
 
     // A buffer that filled on one device cuts the last steps on all.
@@ -179,6 +182,15 @@ fn between(groups: &[Group], runs: &[Run], size: usize, drained_ns: Option<i64>)
         steps.insert(0, step(0, begin_ns));
     }
     steps
+}
+
+/// A profiler records no event that began before the window. So if the window opens within a marker, and the
+/// devices then wait for that marker's launch, the trace lacks what the host did in that step.
+fn end_of_cut_step(groups: &[Group], runs: &[Run], launches: &Launches) -> Option<i64> {
+    let unmarked = &groups[..groups.iter().position(|group| group.mark.is_some())?];
+    let [before, cut] = unmarked.last_chunk()?.each_ref().map(|group| group.runs.end - 1);
+    let was_waited_for = launches.of_runs[cut]? > runs[before].end_ns;
+    (was_waited_for && launches.of_runs[before].is_none()).then_some(runs[cut].end_ns)
 }
 
 fn late_starts(groups: &[Group], runs: &[Run]) -> Vec<LateStart> {
