@@ -69,7 +69,7 @@ impl BuiltIn {
             always_relay: false,
             spool: SpoolLimits { max_bytes: u64::MAX, ..SpoolLimits::default() },
             backends,
-            injob: Default::default(),
+            listen: None,
         })?;
         let shutdown = CancellationToken::new();
         let stopped = shutdown.clone().cancelled_owned();

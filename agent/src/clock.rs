@@ -10,8 +10,8 @@ use sliceprof_proto::link::{ClockQuery, ClockReply, FromAgent};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::link::Uplink;
 use crate::sampler::Sampler;
+use crate::uplink::Uplink;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -28,12 +28,6 @@ pub struct ClockMap {
 impl ClockMap {
     fn new(offset: ClockOffset, round_trip: Duration, wall: WallClock) -> Self {
         Self { offset, round_trip, anchor: (offset.to_reference(wall.now().into()), Instant::now()), wall }
-    }
-
-    /// For an agent in the coordinator's process. Their clocks differ only by a step that the coordinator is sitting out.
-    pub fn in_process(self) -> Self {
-        let offset = if self.offset.nanos == 0 { ClockOffset::default() } else { self.offset };
-        Self { offset, round_trip: Duration::ZERO, ..self }
     }
 
     /// On the monotonic clock, so that no timer is moved by a step of the wall clock.
@@ -60,14 +54,15 @@ impl ClockMap {
 pub struct LinkClock {
     uplink: Arc<Uplink>,
     pub wall: WallClock,
+    is_in_process: bool,
     reply: watch::Sender<(ClockReply, i64)>,
     /// The last serial used. Holding it is the turn to measure.
     serial: Mutex<u64>,
 }
 
 impl LinkClock {
-    pub fn new(uplink: Arc<Uplink>, wall: WallClock) -> Self {
-        Self { uplink, wall, reply: watch::Sender::default(), serial: Mutex::default() }
+    pub fn new(uplink: Arc<Uplink>, wall: WallClock, is_in_process: bool) -> Self {
+        Self { uplink, wall, is_in_process, reply: watch::Sender::default(), serial: Mutex::default() }
     }
 
     fn now(&self) -> i64 {
@@ -92,11 +87,13 @@ impl LinkClock {
                 }
             }
             if let Some(offset) = sampler.estimate().filter(|_| unmeasured.step() == 0) {
-                return ClockMap::new(
-                    offset.reversed().or_trust_host(),
-                    sampler.round_trip(),
-                    unmeasured.wall,
-                );
+                let offset = offset.reversed().or_trust_host();
+                // In one process the two differ only by a step that the coordinator is sitting out.
+                return match self.is_in_process {
+                    true if offset.nanos == 0 => unmeasured,
+                    true => ClockMap::new(offset, Duration::ZERO, unmeasured.wall),
+                    false => ClockMap::new(offset, sampler.round_trip(), unmeasured.wall),
+                };
             }
         }
     }

@@ -7,22 +7,24 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
-use parking_lot::Mutex;
 use sliceprof_core::link::Assignment;
-use sliceprof_core::{Outcome, TargetResult, check_name};
-use sliceprof_logdir::{Hasher, Location, Logdir, Stored};
+use sliceprof_core::{ApiError, Outcome, TargetResult, check_name};
+use sliceprof_logdir::{Hasher, Location, Stored};
 use sliceprof_proto::error_from_status;
 use sliceprof_proto::link::link_client::LinkClient;
 use sliceprof_proto::link::relay_part::{Begin, Part};
 use sliceprof_proto::link::{Recover, RelayPart, RelayReply};
 use tokio::sync::mpsc;
+use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
-use crate::round::Key;
+use crate::agent::Agent;
+use crate::config::Route;
+use crate::error::TargetError;
+use crate::spool::Key;
 use crate::spool::Spooled;
-use crate::{Agent, Placement, TargetError};
 
 const CHUNK: usize = 512 << 10;
 /// The coordinator buffers each message whole, and thousands of large buffers fragment its heap.
@@ -30,57 +32,54 @@ const RELAY_MESSAGE: usize = 32 << 10;
 /// How long a relay may wait for its turn, or for the store, before it starts over.
 const RELAY_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// The logdir used last. A bucket's client is worth keeping for its connections and credentials.
-#[derive(Default)]
-pub struct Logdirs {
-    last: Mutex<Option<(String, Logdir)>>,
-    /// Opened in place of any logdir, for tests.
-    pub substitute: Option<Logdir>,
+/// Why one try failed. The text says who was writing where, for the caller to see while the agent tries again.
+#[derive(Debug, thiserror::Error)]
+pub enum DeliveryError {
+    #[error("cannot read the spool: {0}")]
+    Spool(#[from] io::Error),
+    #[error(transparent)]
+    Damaged(#[from] TargetError),
+    #[error(transparent)]
+    Logdir(#[from] sliceprof_logdir::Error),
+    #[error(transparent)]
+    Coordinator(#[from] ApiError),
+    #[error("through the coordinator: {0}")]
+    Relay(Box<Self>),
+    #[error("agent {agent} {direct}; and the coordinator: {relayed}")]
+    Both { agent: String, direct: Box<Self>, relayed: Box<Self> },
 }
 
-impl Logdirs {
-    pub fn open(&self, text: &str) -> Result<Logdir, String> {
-        if let Some(substitute) = &self.substitute {
-            return Ok(substitute.clone());
-        }
-        let mut last = self.last.lock();
-        if let Some((_, logdir)) = last.as_ref().filter(|(known, _)| known == text) {
-            return Ok(logdir.clone());
-        }
-        let logdir = Logdir::open(Location::parse(text).map_err(text_of)?).map_err(text_of)?;
-        Ok(last.insert((text.into(), logdir)).1.clone())
-    }
-}
-
-/// One try. The error says who was writing where, for the caller to show while it waits to try again.
 pub async fn once(
     agent: &Agent,
     assignment: &Assignment,
     key: &Key,
     trace: &Spooled,
-) -> Result<TargetResult, String> {
+) -> Result<TargetResult, DeliveryError> {
     let _turn = agent.deliveries.acquire().await;
-    let name = &agent.config.name;
-    if agent.config.placement == Placement::BuiltIn {
-        return store(agent, assignment, key, trace).await;
-    }
-    if !Location::is_url(&assignment.logdir) || agent.config.always_relay {
-        return relay(agent, key, None, Ok(trace))
-            .await
-            .map_err(|cause| format!("through the coordinator: {cause}"));
-    }
-    let direct = match store(agent, assignment, key, trace).await {
-        Ok(result) => return Ok(result),
-        Err(cause) => format!("agent {name} {cause}"),
+    let (direct, relayed) = (store(agent, assignment, key, trace), relay(agent, key, None, Ok(trace)));
+    let direct = match agent.behavior.route {
+        Route::Direct => return direct.await,
+        Route::Either if Location::is_url(&assignment.logdir) => match direct.await {
+            Ok(result) => return Ok(result),
+            Err(cause) => cause,
+        },
+        Route::Either | Route::Relay => {
+            return relayed.await.map_err(|cause| DeliveryError::Relay(cause.into()));
+        }
     };
-    let mut result = relay(agent, key, None, Ok(trace))
-        .await
-        .map_err(|cause| format!("{direct}; and the coordinator: {cause}"))?;
-    result.warnings.push(format!("sent through the coordinator, which is slower, because {direct}"));
-    Ok(result)
+    let agent = agent.config.name.clone();
+    match relayed.await {
+        Ok(mut result) => {
+            result.warnings.push(format!(
+                "sent through the coordinator, which is slower, because agent {agent} {direct}"
+            ));
+            Ok(result)
+        }
+        Err(relayed) => Err(DeliveryError::Both { agent, direct: direct.into(), relayed: relayed.into() }),
+    }
 }
 
-/// Hands a trace of an ended capture to a caller who is fetching it.
+/// Sends a trace of an ended capture to a caller who is fetching it.
 pub async fn recover(agent: Arc<Agent>, Recover { ticket, capture, round, target }: Recover) {
     let is_safe = check_name("capture", &capture).and(check_name("target", &target)).is_ok();
     let key = Key { capture, round, target };
@@ -92,11 +91,7 @@ pub async fn recover(agent: Arc<Agent>, Recover { ticket, capture, round, target
         )),
     };
     if let Err(cause) = relay(&agent, &key, Some(ticket), trace.as_ref()).await {
-        tracing::warn!(
-            capture = key.capture,
-            name = key.target,
-            "could not hand over a spooled trace: {cause}"
-        );
+        tracing::warn!(capture = key.capture, name = key.target, "could not send a spooled trace: {cause}");
     }
 }
 
@@ -105,15 +100,15 @@ async fn store(
     assignment: &Assignment,
     key: &Key,
     trace: &Spooled,
-) -> Result<TargetResult, String> {
+) -> Result<TargetResult, DeliveryError> {
     let file = trace.result.artifacts.file().unwrap_or(&key.target);
     let mut upload = agent.logdirs.open(&assignment.logdir)?.upload(&assignment.session, file);
     let mut chunks = pin!(chunks(trace, &key.target)?);
     while let Some(chunk) = chunks.try_next().await? {
-        upload.write(chunk).await.map_err(text_of)?;
+        upload.write(chunk).await?;
     }
-    trace.check().map_err(|damage| damage.message)?;
-    Ok(stored_as(trace, upload.finish(None).await.map_err(text_of)?))
+    trace.check()?;
+    Ok(stored_as(trace, upload.finish(None).await?))
 }
 
 /// Uses a connection of its own, so that a large trace never delays a clock exchange.
@@ -122,13 +117,17 @@ async fn relay(
     key: &Key,
     ticket: Option<u64>,
     trace: Result<&Spooled, &TargetError>,
-) -> Result<TargetResult, String> {
+) -> Result<TargetResult, DeliveryError> {
     let Key { capture, round, target } = key.clone();
     // Somebody is waiting for a recovered trace, so that one does not queue.
     let turn = match ticket {
         Some(_) => None,
         None => Some(
-            timeout(RELAY_TIMEOUT, agent.uplink.turn()).await.ok().flatten().ok_or("it is not reachable")?,
+            timeout(RELAY_TIMEOUT, agent.uplink.turn())
+                .await
+                .ok()
+                .flatten()
+                .ok_or_else(|| ApiError::unavailable("it is not reachable"))?,
         ),
     };
     let (parts, outbound) = mpsc::channel(1);
@@ -147,9 +146,10 @@ async fn relay(
     }))
     .await;
 
-    let mut client = LinkClient::new(agent.config.coordinator.connect().await.map_err(text_of)?);
-    let call = timeout(RELAY_TIMEOUT, client.relay(ReceiverStream::new(outbound))).await.map_err(text_of)?;
-    let mut replies = call.map_err(|status| error_from_status(status).message)?.into_inner();
+    let mut client = LinkClient::new(agent.config.coordinator.connect().await?);
+    let call =
+        timeout(RELAY_TIMEOUT, client.relay(ReceiverStream::new(outbound))).await.map_err(no_answer)?;
+    let mut replies = call.map_err(error_from_status)?.into_inner();
     reply(&mut replies).await?;
 
     let upload = async {
@@ -159,15 +159,15 @@ async fn relay(
                 let mut hasher = Hasher::default();
                 let mut chunks = pin!(chunks(trace, &key.target)?);
                 while let Some(mut chunk) = chunks.try_next().await? {
-                    hasher.update(chunk.clone()).await.map_err(text_of)?;
+                    hasher.update(chunk.clone()).await?;
                     while !chunk.is_empty() {
                         if !send(Part::Data(chunk.split_to(RELAY_MESSAGE.min(chunk.len())))).await {
-                            return Err(String::from("the upload stalled"));
+                            return Err(DeliveryError::from(ApiError::unavailable("the upload stalled")));
                         }
                     }
                 }
-                trace.check().map_err(|damage| damage.message)?;
-                stored_as(trace, hasher.finish().await.map_err(text_of)?)
+                trace.check()?;
+                stored_as(trace, hasher.finish().await?)
             }
         };
         send(Part::End(result.clone().into())).await;
@@ -176,29 +176,31 @@ async fn relay(
     let mut upload = pin!(upload);
     let result = tokio::select! {
         biased;
-        early = next_reply(&mut replies) => return Err(early.err().unwrap_or_else(|| ENDED.into())),
+        early = next_reply(&mut replies) => return Err(early.err().unwrap_or_else(ended).into()),
         result = &mut upload => result?,
     };
-    reply(&mut replies).await.map(|()| result)
+    reply(&mut replies).await?;
+    Ok(result)
 }
 
-const ENDED: &str = "the coordinator ended the upload";
-
-async fn reply(replies: &mut Streaming<RelayReply>) -> Result<(), String> {
-    timeout(RELAY_TIMEOUT, next_reply(replies)).await.map_err(|_| "the coordinator does not answer")?
+fn ended() -> ApiError {
+    ApiError::unavailable("the coordinator ended the upload")
 }
 
-async fn next_reply(replies: &mut Streaming<RelayReply>) -> Result<(), String> {
-    while replies.message().await.map_err(|status| error_from_status(status).message)?.ok_or(ENDED)?.progress
-    {
-    }
+fn no_answer(_: Elapsed) -> ApiError {
+    ApiError::unavailable("the coordinator does not answer")
+}
+
+async fn reply(replies: &mut Streaming<RelayReply>) -> Result<(), ApiError> {
+    timeout(RELAY_TIMEOUT, next_reply(replies)).await.map_err(no_answer)?
+}
+
+async fn next_reply(replies: &mut Streaming<RelayReply>) -> Result<(), ApiError> {
+    while replies.message().await.map_err(error_from_status)?.ok_or_else(ended)?.progress {}
     Ok(())
 }
 
-pub fn chunks(
-    trace: &Spooled,
-    host: &str,
-) -> Result<impl Stream<Item = Result<Bytes, String>> + use<>, String> {
+fn chunks(trace: &Spooled, host: &str) -> io::Result<impl Stream<Item = io::Result<Bytes>> + use<>> {
     let size = CHUNK.min(trace.bytes.try_into().unwrap_or(CHUNK) + 4096);
     let read_one = move |mut source: Box<dyn Read + Send>| {
         let mut chunk = vec![0; size];
@@ -209,10 +211,10 @@ pub fn chunks(
         chunk.truncate(filled);
         io::Result::Ok((filled > 0).then(|| (Bytes::from(chunk), source)))
     };
-    let unreadable = |cause| format!("cannot read the spool: {cause}");
-    let source = trace.open(host).map_err(unreadable)?;
+
+    let source = trace.open(host)?;
     let read = move |source| async move { tokio::task::spawn_blocking(move || read_one(source)).await? };
-    Ok(futures::stream::try_unfold(source, read).map_err(unreadable))
+    Ok(futures::stream::try_unfold(source, read))
 }
 
 fn stored_as(trace: &Spooled, stored: Stored) -> TargetResult {
@@ -220,8 +222,4 @@ fn stored_as(trace: &Spooled, stored: Stored) -> TargetResult {
         artifacts: trace.result.artifacts.clone().stored(stored.bytes, stored.sha256),
         ..trace.result.clone()
     }
-}
-
-fn text_of(error: impl ToString) -> String {
-    error.to_string()
 }

@@ -1,37 +1,41 @@
 //! What a trace says about itself: is it worth keeping, when did it start, and what should the user know?
 
+use std::fs::File;
+use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sliceprof_core::artifact::Format;
 use sliceprof_core::link::TraceStats;
 use sliceprof_core::time::{human, nanos};
 use sliceprof_core::{HostInstant, Outcome, TargetResult};
 use sliceprof_trace::xspace::Facts;
 
+use crate::agent::Agent;
 use crate::backend::NO_EVENTS;
+use crate::error::TargetError;
 use crate::spool::Spooled;
-use crate::{Agent, TargetError};
 
 /// A profiler that is on time starts about 0.2 ms late, and a few more on a busy host.
 const LATE: Duration = Duration::from_millis(10);
 /// Device events that cover less of the trace than this have probably filled their buffer.
 const MIN_COVERAGE: f64 = 0.5;
 
-/// Fills in the start, the shift and the warnings. `start` is the window's, on the profiler's clock.
-pub fn judge(
-    facts: &Facts,
-    start: HostInstant,
-    window: Duration,
-    result: &mut TargetResult,
-) -> Result<(), TargetError> {
-    let notes = facts.notes.iter().map(|note| format!("the profiler says: {note}"));
-    if facts.events == 0 {
-        return Err(TargetError::new(
-            Outcome::Empty,
-            notes.fold(NO_EVENTS.into(), |all: String, note| format!("{all}; {note}")),
-        ));
+pub fn check_events(facts: &Facts) -> Result<(), TargetError> {
+    if facts.events > 0 {
+        return Ok(());
     }
+    Err(TargetError::new(
+        Outcome::Empty,
+        notes(facts).fold(NO_EVENTS.into(), |all: String, note| format!("{all}; {note}")),
+    ))
+}
+
+fn notes(facts: &Facts) -> impl Iterator<Item = String> {
+    facts.notes.iter().map(|note| format!("the profiler says: {note}"))
+}
+
+/// Fills in the start, the shift and the warnings. `start` is the window's, on the profiler's clock.
+pub fn align(facts: &Facts, start: HostInstant, window: Duration, result: &mut TargetResult) {
     let delay = facts.start.map(|actual| actual.0.saturating_sub(start.0));
     let device_lag = device_lag(facts, start, window);
     // The devices' events are what a trace is taken for, so their start is the one that counts towards the skew.
@@ -42,8 +46,7 @@ pub fn judge(
     result.warnings.extend(start_warning(delay));
     result.warnings.extend(device_start_warning(facts, device_lag, window));
     result.warnings.extend(coverage_warning(facts, device_lag, window));
-    result.warnings.extend(notes);
-    Ok(())
+    result.warnings.extend(notes(facts));
 }
 
 fn start_warning(delay_nanos: Option<i64>) -> Option<String> {
@@ -108,16 +111,20 @@ fn coverage_warning(facts: &Facts, device_lag: i64, window: Duration) -> Option<
 
 /// The trace's evidence and its encoded summary. An analysis that fails leaves them bare, and fails nothing else.
 pub async fn read(agent: &Agent, trace: &Spooled) -> (TraceStats, Bytes) {
-    let Some((facts, _)) = &trace.scanned else { return Default::default() };
-    let bare =
-        TraceStats { events: facts.events, device_planes: facts.device_planes, ..TraceStats::default() };
+    let counted = |(facts, _): &(Facts, _)| TraceStats {
+        events: facts.events,
+        device_planes: facts.device_planes,
+        ..TraceStats::default()
+    };
+    let (bare, format) = (trace.scanned.as_ref().map(counted).unwrap_or_default(), trace.format());
+    if !sliceprof_trace::can_read(format) {
+        return (bare, Bytes::new());
+    }
     let _turn = agent.summaries.acquire().await;
     let path = trace.path.clone();
-    let summarize = move || {
-        let file = std::fs::File::open(path).map_err(|cause| cause.to_string())?;
-        sliceprof_trace::summarize(Format::XSpace, file, None).map_err(|cause| cause.to_string())
-    };
-    match in_the_background(summarize).await.unwrap_or_else(|| Err("its thread failed".into())) {
+    let summarize =
+        move || sliceprof_trace::summarize(format, File::open(path)?, None).map_err(io::Error::other);
+    match in_the_background(summarize).await.unwrap_or_else(|| Err(io::Error::other("its thread failed"))) {
         Ok(summary) => {
             let evidence =
                 TraceStats { whole_steps: summary.whole_steps(), step_period: summary.step_period(), ..bare };

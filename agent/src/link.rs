@@ -1,83 +1,54 @@
 //! The agent's one long-lived call to the coordinator, and getting it back when it breaks.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use backon::{BackoffBuilder, ExponentialBuilder};
 use sliceprof_core::link::SpoolEntry;
 use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::error_from_status;
 use sliceprof_proto::link::link_client::LinkClient;
-use sliceprof_proto::link::{FromAgent, Hello, SpoolEntries, ToAgent, TurnWanted, from_agent, to_agent};
-use tokio::sync::{mpsc, oneshot, watch};
+use sliceprof_proto::link::{FromAgent, Hello, SpoolEntries, ToAgent, from_agent, to_agent};
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
-use crate::Agent;
-use crate::round::Key;
+use crate::agent::Agent;
+use crate::spool::Key;
 use crate::tasks::Tasks;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-const MIN_BACKOFF: Duration = Duration::from_millis(100);
-const MAX_BACKOFF: Duration = Duration::from_secs(2);
+const MIN_BACKOFF: Duration = Duration::from_millis(25);
+/// Jitter may double it.
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 /// A name or rank can be held by a dead connection for as long as the coordinator takes to notice.
 const CONFLICT_TIMEOUT: Duration = Duration::from_secs(45);
-/// A delivery waits this long for the link before it counts as a failed try.
-const FAILOVER_TIMEOUT: Duration = Duration::from_secs(15);
-const MAX_ORDERS: usize = 64 << 20;
+const MAX_ASSIGNMENT_BYTES: usize = 64 << 20;
 /// As many as fit in a message. Any others are listed once these have gone.
 const MAX_LISTED_ENTRIES: usize = 1024;
 const SPOOL_LIST_PACE: Duration = Duration::from_millis(20);
 
-/// The way to the coordinator, while there is one.
-#[derive(Default)]
-pub struct Uplink {
-    current: watch::Sender<Option<mpsc::Sender<FromAgent>>>,
-    awaiting_turns: Mutex<VecDeque<oneshot::Sender<u64>>>,
-}
-
-impl Uplink {
-    /// Waits for a link.
-    pub async fn attached(&self) -> Option<mpsc::Sender<FromAgent>> {
-        self.current.subscribe().wait_for(Option::is_some).await.ok()?.clone()
-    }
-
-    /// Waits for a link that is not there now.
-    pub async fn reattached(&self) {
-        let mut links = self.current.subscribe();
-        while links.changed().await.is_ok() && links.borrow().is_none() {}
-    }
-
-    /// Waits for a turn to relay. `None` if no link comes soon, or it breaks first.
-    pub async fn turn(&self) -> Option<u64> {
-        let (waiter, turn) = oneshot::channel();
-        let link = timeout(FAILOVER_TIMEOUT, self.attached()).await.ok()??;
-        self.awaiting_turns.lock().push_back(waiter);
-        link.send(FromAgent { message: Some(from_agent::Message::TurnWanted(TurnWanted {})) }).await.ok()?;
-        turn.await.ok()
-    }
-
-    fn granted(&self, number: u64) {
-        let mut waiters = self.awaiting_turns.lock();
-        while waiters.pop_front().is_some_and(|waiter| waiter.send(number).is_err()) {}
-    }
-}
-
 /// Returns only if the coordinator refuses an agent that it has never accepted: that one is set up wrongly.
 pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
     let (started, process) = (Instant::now(), rand::random());
-    let (mut was_accepted, mut retry, mut last_complaint) = (false, MIN_BACKOFF, String::new());
+    // Jitter keeps a slice's worth of agents from returning in one wave.
+    let backoff = ExponentialBuilder::new()
+        .with_min_delay(MIN_BACKOFF)
+        .with_max_delay(MAX_BACKOFF)
+        .with_jitter()
+        .without_max_times();
+    let (mut was_accepted, mut pauses, mut last_complaint) = (false, backoff.build(), String::new());
     loop {
         let broken = match attach(agent, process).await {
             Ok((outbound, inbound)) => {
                 tracing::info!(agent = agent.config.name, "attached to the coordinator");
-                (was_accepted, retry, last_complaint) = (true, MIN_BACKOFF, String::new());
-                agent.uplink.current.send_replace(Some(outbound.clone()));
+                (was_accepted, pauses, last_complaint) = (true, backoff.build(), String::new());
+                agent.uplink.set(Some(outbound.clone()));
                 let broken = serve(agent, tasks, outbound, inbound).await;
-                agent.uplink.current.send_replace(None);
-                agent.uplink.awaiting_turns.lock().clear();
+                agent.uplink.set(None);
+
                 broken
             }
             Err(refusal) => refusal,
@@ -95,9 +66,7 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
             last_complaint = broken.message;
         }
         agent.config.coordinator.move_on();
-        // Jitter keeps a slice's worth of agents from returning in one wave.
-        sleep(retry.mul_f64(rand::random_range(0.25..1.0))).await;
-        retry = MAX_BACKOFF.min(retry * 2);
+        sleep(pauses.next().unwrap_or(MAX_BACKOFF)).await;
     }
 }
 
@@ -114,8 +83,8 @@ async fn attach(
     };
     let (outbound, messages) = mpsc::channel(32);
     let _ = outbound.try_send(FromAgent { message: Some(from_agent::Message::Hello(hello)) });
-    let mut client =
-        LinkClient::new(agent.config.coordinator.connect().await?).max_decoding_message_size(MAX_ORDERS);
+    let mut client = LinkClient::new(agent.config.coordinator.connect().await?)
+        .max_decoding_message_size(MAX_ASSIGNMENT_BYTES);
     let answer = timeout(HELLO_TIMEOUT, client.attach(ReceiverStream::new(messages))).await;
     let inbound = answer
         .map_err(|_| ApiError::unavailable("the coordinator does not answer"))?

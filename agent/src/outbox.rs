@@ -4,11 +4,12 @@ use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use sliceprof_core::TargetResult;
 use sliceprof_core::link::{Status, StatusReport};
 use sliceprof_proto::link;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 
-use crate::round::Key;
+use crate::spool::Key;
 
 #[derive(Default)]
 pub struct StatusOutbox {
@@ -20,6 +21,8 @@ pub struct StatusOutbox {
 struct Reports {
     latest: HashMap<Key, link::StatusReport>,
     unsent: HashSet<Key>,
+    /// Those who wait for a target to settle.
+    waiters: Vec<(Key, oneshot::Sender<TargetResult>)>,
 }
 
 impl StatusOutbox {
@@ -36,11 +39,25 @@ impl StatusOutbox {
 
     pub fn post(&self, key: &Key, status: Status, summary: Bytes) {
         let mut reports = self.reports.lock();
+        if let Some(result) = status.result() {
+            for (_, waiter) in reports.waiters.extract_if(.., |(wanted, _)| wanted == key) {
+                let _ = waiter.send(result.clone());
+            }
+        }
         if let Some(latest) = reports.latest.get_mut(key) {
             *latest = link::StatusReport { summary, ..wire(key, status) };
             reports.unsent.insert(key.clone());
             self.changed.notify_one();
         }
+    }
+
+    /// The outcome that is posted next for `key`.
+    pub fn settled(&self, key: &Key) -> oneshot::Receiver<TargetResult> {
+        let (waiter, settled) = oneshot::channel();
+        let waiters = &mut self.reports.lock().waiters;
+        waiters.retain(|(_, waiter)| !waiter.is_closed());
+        waiters.push((key.clone(), waiter));
+        settled
     }
 
     pub fn resend_all(&self) {
@@ -52,7 +69,7 @@ impl StatusOutbox {
     /// Waits for news.
     pub async fn unsent(&self) -> Vec<link::StatusReport> {
         self.changed.notified().await;
-        let Reports { latest, unsent } = &mut *self.reports.lock();
+        let Reports { latest, unsent, .. } = &mut *self.reports.lock();
         unsent.drain().filter_map(|key| latest.get(&key).cloned()).collect()
     }
 }

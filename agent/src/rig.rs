@@ -9,11 +9,13 @@ use sliceprof_core::artifact::Format;
 use sliceprof_core::link::Assignment;
 use sliceprof_core::time::WallClock;
 use sliceprof_core::{ApiError, ClockOffset, HostInstant, Outcome};
-use sliceprof_logdir::Logdir;
+use sliceprof_logdir::{Logdir, Logdirs};
 use sliceprof_trace::xspace;
 
+use crate::agent::Agent;
 use crate::backend::{Prepared, Profiler, RecordRequest, Recorded};
-use crate::{Agent, Config, TargetError};
+use crate::config::Config;
+use crate::error::TargetError;
 
 /// An outcome and its cause.
 pub type Failure = (Outcome, &'static str);
@@ -40,11 +42,12 @@ pub fn open(
     wall: WallClock,
 ) -> Result<Arc<Agent>, ApiError> {
     let mut agent = Agent::with_clock(config, wall)?;
-    (agent.simulated, agent.logdirs.substitute) = (Some(profiler), Some(logdir));
+    agent.simulated = Some(Box::new(move || prepare(&profiler)));
+    agent.logdirs = Logdirs::always(logdir);
     Ok(Arc::new(agent))
 }
 
-pub(crate) fn prepare(profiler: &Arc<dyn SimulatedProfiler>) -> Result<Prepared, TargetError> {
+fn prepare(profiler: &Arc<dyn SimulatedProfiler>) -> Result<Prepared, TargetError> {
     profiler.prepare().map_err(error)?;
     Ok(Prepared {
         profiler: Box::new(profiler.clone()),

@@ -7,14 +7,6 @@ use tokio::time::sleep_until;
 
 use crate::clock::ClockMap;
 
-/// One target in one round of one capture.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key {
-    pub capture: String,
-    pub round: u32,
-    pub target: String,
-}
-
 /// What one agent's targets share in one round.
 pub struct Round {
     /// As it first came. Its stage moves on in `stage`.

@@ -10,9 +10,12 @@ use sliceprof_proto::link;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 
-use crate::round::{Key, Round};
+use crate::agent::Agent;
+use crate::deliver;
+use crate::error::TargetError;
+use crate::round::Round;
+use crate::spool::Key;
 use crate::task::TargetTask;
-use crate::{Agent, TargetError, deliver};
 
 pub struct Tasks {
     agent: Arc<Agent>,

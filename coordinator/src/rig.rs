@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sliceprof_core::ApiError;
 use sliceprof_core::time::WallClock;
-use sliceprof_logdir::Logdir;
+use sliceprof_logdir::{Logdir, Logdirs};
 use tokio::io::DuplexStream;
 use tokio::sync::mpsc;
 
@@ -26,6 +26,6 @@ pub async fn serve(
     connections: mpsc::Receiver<DuplexStream>,
 ) -> Result<(), ApiError> {
     CLOCK.set(Some(Clock::new(wall)));
-    policy.roots.substitute = Some(logdir);
+    policy.roots.opened = Logdirs::always(logdir);
     crate::server::serve_in_process(policy, store, connections).await
 }

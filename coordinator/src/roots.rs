@@ -1,25 +1,19 @@
 //! Where callers may have their traces written.
 
-use std::sync::Arc;
-
-use parking_lot::Mutex;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, ErrorCode, Spec};
-use sliceprof_logdir::{Location, Logdir};
+use sliceprof_logdir::{Location, Logdir, Logdirs};
 
 const NAMESPACE: &str = "{namespace}";
 /// Stands for the namespace of a job that has none. No Kubernetes namespace can have this name.
 const NO_NAMESPACE: &str = "_jobs";
-const OPEN_LOGDIRS: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct Roots {
     default: String,
     /// Each with the one namespace that may use it, if it is not for all.
     others: Vec<(Option<String>, String)>,
-    recently_opened: Arc<Mutex<Vec<Logdir>>>,
-    /// Opened in place of any logdir, for tests.
-    pub(crate) substitute: Option<Logdir>,
+    pub(crate) opened: Logdirs,
 }
 
 impl Roots {
@@ -34,7 +28,7 @@ impl Roots {
         for root in others.iter().map(|(_, root)| root.as_str()).chain([default]) {
             locate(root, NO_NAMESPACE)?;
         }
-        Ok(Self { default: default.into(), others, recently_opened: Arc::default(), substitute: None })
+        Ok(Self { default: default.into(), others, opened: Logdirs::default() })
     }
 
     /// The logdir for `spec`, if its job may write there.
@@ -65,23 +59,9 @@ impl Roots {
         Err(ApiError::new(ErrorCode::Forbidden, message))
     }
 
-    /// Opens a logdir that [`Self::logdir_for`] has allowed. Buckets' clients are reused for their credentials.
-    pub(crate) fn open(&self, logdir: &str) -> Result<Logdir, String> {
-        if let Some(substitute) = &self.substitute {
-            return Ok(substitute.clone());
-        }
-        let location = Location::parse(logdir).map_err(|cause| cause.message)?;
-        if location.to_string() != logdir {
-            return Err(format!("logdir {logdir} has become a link to somewhere else since it was checked"));
-        }
-        let mut opened = self.recently_opened.lock();
-        if let Some(known) = opened.iter().find(|known| *known.location() == location) {
-            return Ok(known.clone());
-        }
-        let logdir = Logdir::open(location).map_err(|cause| cause.to_string())?;
-        opened.truncate(OPEN_LOGDIRS - 1);
-        opened.insert(0, logdir.clone());
-        Ok(logdir)
+    /// Opens a logdir that [`Self::logdir_for`] has allowed.
+    pub(crate) fn open(&self, logdir: &str) -> Result<Logdir, ApiError> {
+        self.opened.open(logdir)
     }
 }
 

@@ -182,7 +182,7 @@ impl Server {
         let (health, health_service) = tonic_health::server::health_reporter();
         health.set_serving::<CoordinatorServer<Service>>().await;
         let mut routes = with_reflection(service.routes().add_service(health_service))?;
-        routes = injob::add_routes(routes, service.clone(), workloads);
+        routes = injob::add_routes(routes, service.clone());
         if let Some(settings) = &self.config.pathways_door {
             routes = pathways_door::add_routes(routes, service.clone(), settings.clone());
         }

@@ -4,6 +4,7 @@
 //! so any ordering of them can be replayed; `lab/rig` does that.
 
 mod address;
+pub mod admission;
 pub mod artifact;
 pub mod capture;
 mod clock;
@@ -12,6 +13,8 @@ pub mod link;
 mod manifest;
 mod name;
 mod outcome;
+pub mod queue;
+pub mod retention;
 pub mod schedule;
 pub mod spec;
 pub mod steps;
@@ -21,7 +24,7 @@ pub mod trigger;
 pub use address::Address;
 pub use clock::{ClockOffset, Exchange};
 pub use error::{ApiError, ErrorCode};
-pub use manifest::{Manifest, ManifestWindow, Reason, State, TargetResult, start_skew};
+pub use manifest::{Manifest, ManifestWindow, Reason, State, TargetResult, session_path};
 pub use name::{check_name, safe_host_name, unique_host_names};
 pub use outcome::Outcome;
 pub use spec::Spec;

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Outcome;
 use crate::artifact::Artifacts;
 use crate::spec::Backend;
+use crate::{ClockOffset, Outcome};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -70,6 +70,11 @@ impl Manifest {
         // Both were worked out without the recovered traces.
         Self { session, common_steps: Vec::new(), finding: None, ..self }
     }
+}
+
+/// A session's folder or URL.
+pub fn session_path(logdir: &str, session: &str) -> String {
+    format!("{}/plugins/profile/{session}", logdir.trim_end_matches('/'))
 }
 
 /// The spread of the measured starts, and the most that the two worst clocks could change it by.
@@ -161,6 +166,11 @@ impl TargetResult {
     pub fn start_delay_ns(&self) -> i64 {
         let unshifted = || self.start_delay_us?.checked_mul(1000);
         self.shift_ns.filter(|shift| *shift != 0).or_else(unshifted).unwrap_or(0)
+    }
+
+    pub fn with_clock(self, clock: ClockOffset) -> Self {
+        let uncertainty_us = clock.uncertainty_nanos.saturating_add(999) / 1000;
+        Self { clock_offset_us: Some(clock.nanos / 1000), clock_uncertainty_us: Some(uncertainty_us), ..self }
     }
 
     pub fn cancelled() -> Self {

@@ -63,6 +63,11 @@ impl RefInstant {
         format!("{:.9}", self.timestamp())
     }
 
+    /// As XProf's own sessions begin their names.
+    pub fn session_stamp(self) -> String {
+        self.timestamp().strftime("%Y_%m_%d_%H_%M_%S").to_string()
+    }
+
     pub fn from_rfc3339(text: &str) -> Option<Self> {
         text.parse::<Timestamp>().ok()?.as_nanosecond().try_into().ok().map(Self)
     }

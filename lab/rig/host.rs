@@ -63,7 +63,7 @@ impl Host {
             always_relay: self.relay,
             spool: SpoolLimits { retention: 30 * DAY, min_free_bytes: 0, ..SpoolLimits::default() },
             backends: Default::default(),
-            injob: Default::default(),
+            listen: None,
         };
         let logdir = self.bucket.reached_by(self.bucket_path.clone(), CancellationToken::new());
         let agent = rig::open(config, self.profiler.clone(), logdir, self.clock.wall()).unwrap();

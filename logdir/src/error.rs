@@ -2,6 +2,8 @@
 
 use std::fmt::Write;
 
+use sliceprof_core::ApiError;
+
 /// Variables whose values a store or a parser might echo back.
 const SECRET_VARIABLES: [&str; 4] =
     ["AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "GOOGLE_SERVICE_ACCOUNT_KEY", "GOOGLE_BEARER_TOKEN"];
@@ -33,6 +35,12 @@ pub enum Error {
          or copy the traces into one folder if they do belong together"
     )]
     DifferentCaptures { first: String, second: String, cause: String },
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        Self::unavailable(error.to_string())
+    }
 }
 
 impl Error {

@@ -4,6 +4,7 @@
 //! `manifest.json`. Nothing here holds a trace in memory.
 
 mod backdate;
+mod cache;
 mod error;
 mod hasher;
 mod location;
@@ -11,6 +12,7 @@ mod logdir;
 mod session;
 mod upload;
 
+pub use cache::Logdirs;
 pub use error::Error;
 pub use hasher::{Hasher, Stored, sha256_of};
 pub use location::Location;

@@ -58,7 +58,7 @@ impl Logdir {
 
     /// The session's folder or URL.
     pub fn session_path(&self, session: &str) -> String {
-        format!("{}/{SESSIONS}/{session}", self.location.to_string().trim_end_matches('/'))
+        sliceprof_core::session_path(&self.location.to_string(), session)
     }
 
     pub(crate) fn sessions(&self) -> Path {

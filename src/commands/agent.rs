@@ -91,7 +91,7 @@ impl Args {
                 retention: self.spool_retention,
             },
             backends: self.backends.settings()?,
-            injob: self.injob.settings()?,
+            listen: self.injob.listen()?,
         })
     }
 }

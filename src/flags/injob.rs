@@ -1,4 +1,4 @@
-//! The agent's door for the job itself.
+//! The agent's endpoint for the job itself.
 
 use std::net::SocketAddr;
 
@@ -14,10 +14,10 @@ pub struct InJobFlags {
 }
 
 impl InJobFlags {
-    pub fn settings(&self) -> Result<sliceprof_agent::injob::Settings, ApiError> {
+    pub fn listen(&self) -> Result<Option<SocketAddr>, ApiError> {
         if self.listen.is_some_and(|address| address.port() == 0) {
             return Err(ApiError::invalid("no job could find --listen on port 0; give a port, such as 7451"));
         }
-        Ok(sliceprof_agent::injob::Settings { listen: self.listen })
+        Ok(self.listen)
     }
 }

@@ -14,30 +14,30 @@ use sliceprof_proto::{BoundedListener, Standing};
 use tokio::net::lookup_host;
 use tokio::time::timeout;
 
-use super::{Door, Refused, answer};
-use crate::Placement;
+use super::api::{HttpError, JobApi, answer};
+use crate::backend::Locality;
 
 /// Being a header of our own, it also keeps web pages from making a browser call us.
 const PORTS_HEADER: &str = "sliceprof-ports";
 const MAX_PORTS: usize = 1024;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The two ends of a connection.
+/// Who is at the other end of a connection.
 #[derive(Clone, Debug)]
-pub struct Ends {
-    peer: IpAddr,
+pub struct Peer {
+    ip: IpAddr,
     is_from_this_host: bool,
     /// Steps come many times a second over one connection, and a target's name may cost a DNS query.
     proven: Arc<OnceLock<Address>>,
     standing: Standing,
 }
 
-impl Connected<IncomingStream<'_, BoundedListener>> for Ends {
+impl Connected<IncomingStream<'_, BoundedListener>> for Peer {
     fn connect_info(stream: IncomingStream<'_, BoundedListener>) -> Self {
         let peer = stream.remote_addr().ip().to_canonical();
         let is_own = stream.io().local_addr().is_ok_and(|own| own.ip().to_canonical() == peer);
         Self {
-            peer,
+            ip: peer,
             is_from_this_host: peer.is_loopback() || is_own,
             proven: Arc::default(),
             standing: stream.io().standing(),
@@ -45,8 +45,8 @@ impl Connected<IncomingStream<'_, BoundedListener>> for Ends {
     }
 }
 
-impl Ends {
-    async fn come_from(&self, target: &Address) -> bool {
+impl Peer {
+    async fn is_at(&self, target: &Address) -> bool {
         if self.proven.get() == Some(target) {
             return true;
         }
@@ -55,7 +55,7 @@ impl Ends {
         let is_this_host = |ip| UdpSocket::bind(SocketAddr::new(ip, 0)).is_ok();
         let mut ips =
             found.ok().and_then(Result::ok).into_iter().flatten().map(|found| found.ip().to_canonical());
-        let is_proven = ips.any(|ip| ip == self.peer || (self.is_from_this_host && is_this_host(ip)));
+        let is_proven = ips.any(|ip| ip == self.ip || (self.is_from_this_host && is_this_host(ip)));
         if is_proven {
             self.proven.get_or_init(|| target.clone());
         }
@@ -70,14 +70,14 @@ pub struct Caller {
     declared: Option<(Address, u32)>,
 }
 
-impl FromRequestParts<Arc<Door>> for Caller {
-    type Rejection = Refused;
+impl FromRequestParts<Arc<JobApi>> for Caller {
+    type Rejection = HttpError;
 
-    async fn from_request_parts(parts: &mut Parts, door: &Arc<Door>) -> Result<Self, Refused> {
-        let config = &door.agent.config;
-        let ends = parts.extensions.get::<ConnectInfo<Ends>>();
+    async fn from_request_parts(parts: &mut Parts, api: &Arc<JobApi>) -> Result<Self, HttpError> {
+        let config = &api.agent.config;
+        let peer = parts.extensions.get::<ConnectInfo<Peer>>();
         let header = parts.headers.get(PORTS_HEADER).and_then(|value| value.to_str().ok());
-        let Some((ConnectInfo(ends), header)) = ends.zip(header) else {
+        let Some((ConnectInfo(peer), header)) = peer.zip(header) else {
             return Err(ApiError::invalid("this port serves only sliceprof's Python package").into());
         };
         let ports: Vec<u32> =
@@ -85,23 +85,23 @@ impl FromRequestParts<Arc<Door>> for Caller {
 
         let process = Process { agent: config.name.clone(), ..Process::default() };
         for target in config.targets.iter().filter(|target| ports.contains(&target.address.port.into())) {
-            if ends.come_from(&target.address).await {
-                ends.standing.prove(&target.address.to_string());
+            if peer.is_at(&target.address).await {
+                peer.standing.prove(&target.address.to_string());
                 let process = Process { declared: target.address.to_string(), ..process };
                 return Ok(Self { process, declared: Some((target.address.clone(), target.rank)) });
             }
         }
-        if config.placement == Placement::Kubernetes {
-            ends.standing.prove(&ends.peer.to_string());
+        if api.agent.behavior.locality == Locality::NodePods {
+            peer.standing.prove(&peer.ip.to_string());
             return Ok(Self {
-                process: Process { ip: ends.peer.to_string(), ports, ..process },
+                process: Process { ip: peer.ip.to_string(), ports, ..process },
                 declared: None,
             });
         }
         let message = format!(
             "agent {} has no target at {} on the ports that this process listens on, {ports:?}; start the profiler \
              server first, or set SLICEPROF_PORT to the port in the agent's --target",
-            config.name, ends.peer
+            config.name, peer.ip
         );
         Err(ApiError::new(ErrorCode::Forbidden, message).into())
     }
@@ -109,11 +109,11 @@ impl FromRequestParts<Arc<Door>> for Caller {
 
 impl Caller {
     /// The address of its profiler, and its rank. Only a pod needs the coordinator for that.
-    pub async fn identify(&self, door: &Door) -> Result<(Address, u32), ApiError> {
+    pub async fn identify(&self, api: &JobApi) -> Result<(Address, u32), ApiError> {
         if let Some(declared) = self.declared.clone() {
             return Ok(declared);
         }
-        let identity = answer(door.connect().await?.identify(self.process.clone())).await?;
+        let identity = answer(api.connect().await?.identify(self.process.clone())).await?;
         Ok((identity.address.parse()?, identity.rank))
     }
 }

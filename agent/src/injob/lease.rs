@@ -15,20 +15,20 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
+use super::api::{HttpError, JobApi, answer};
 use super::caller::Caller;
-use super::{Door, Refused, answer};
 use crate::leases::Holder;
 
 /// Enough for the process's last lease to be seen to have ended. The job is waiting.
-const PATIENCE: Duration = Duration::from_millis(100);
+const LEASE_TIMEOUT: Duration = Duration::from_millis(100);
 /// Writing is how we find a pod whose network vanished before it could close the connection.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 /// Past this the profiler's own lock still keeps captures out.
 const MAX_LEASE: Duration = Duration::from_secs(3600);
 
-pub async fn take(State(door): State<Arc<Door>>, caller: Caller) -> Result<Body, Refused> {
-    let (address, _) = caller.identify(&door).await?;
-    let lease = door.agent.leases.take(&address, Holder::Job, PATIENCE).await;
+pub async fn take(State(api): State<Arc<JobApi>>, caller: Caller) -> Result<Body, HttpError> {
+    let (address, _) = caller.identify(&api).await?;
+    let lease = api.agent.leases.take(&address, Holder::Job, LEASE_TIMEOUT).await;
     let lease = lease.map_err(|holder| {
         ApiError::new(ErrorCode::Conflict, format!("{holder} is using the profiler at {address}"))
     })?;
@@ -38,17 +38,17 @@ pub async fn take(State(door): State<Arc<Door>>, caller: Caller) -> Result<Body,
         drop(lease);
     };
     tokio::spawn(async move {
-        tokio::join!(hold, note_tracing(&door, &caller.process, true));
-        note_tracing(&door, &caller.process, false).await;
+        tokio::join!(hold, note_tracing(&api, &caller.process, true));
+        note_tracing(&api, &caller.process, false).await;
     });
     Ok(reply)
 }
 
 /// The process says that the host tracer cannot freeze it. That too lasts as long as the reply does, so that it
 /// never passes to another process on the same port.
-pub async fn declare_immune(State(door): State<Arc<Door>>, caller: Caller) -> Result<Body, Refused> {
-    let (address, _) = caller.identify(&door).await?;
-    let (declaration, (reply, closed)) = (door.agent.backends.declare_immune(address), open_reply());
+pub async fn declare_immune(State(api): State<Arc<JobApi>>, caller: Caller) -> Result<Body, HttpError> {
+    let (address, _) = caller.identify(&api).await?;
+    let (declaration, (reply, closed)) = (api.agent.backends.declare_immune(address), open_reply());
     tokio::spawn(async move {
         closed.await;
         drop(declaration);
@@ -68,9 +68,9 @@ fn open_reply() -> (Body, impl Future<Output = ()>) {
 }
 
 /// Keeps the slow-step trigger from taking the trace's cost for a slowdown.
-async fn note_tracing(door: &Door, process: &Process, is_tracing: bool) {
+async fn note_tracing(api: &JobApi, process: &Process, is_tracing: bool) {
     let note = TracingNote { process: Some(process.clone()), is_tracing };
-    if let Err(refusal) = async { answer(door.connect().await?.note_tracing(note)).await }.await {
+    if let Err(refusal) = async { answer(api.connect().await?.note_tracing(note)).await }.await {
         tracing::debug!("could not tell the coordinator of the job's own trace: {refusal}");
     }
 }

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use sliceprof_proto::link::step_report::{SlowSteps, Step};
 use sliceprof_proto::link::{StepReply, StepReport};
 
+use super::api::{HttpError, JobApi, answer};
 use super::caller::Caller;
-use super::{Door, Refused, answer};
 
 const MAX_STEPS: usize = 1024;
 
@@ -36,10 +36,10 @@ pub struct Reply {
 }
 
 pub async fn report(
-    State(door): State<Arc<Door>>,
+    State(api): State<Arc<JobApi>>,
     caller: Caller,
     Json(report): Json<Report>,
-) -> Result<Json<Reply>, Refused> {
+) -> Result<Json<Reply>, HttpError> {
     let newest = report.steps.iter().skip(report.steps.len().saturating_sub(MAX_STEPS));
     let report = StepReport {
         process: Some(caller.process),
@@ -48,14 +48,14 @@ pub async fn report(
             SlowSteps { factor, sustain, cooldown_ns, budget, window_ns }
         }),
     };
-    let kept = door.reporting.lock().take();
+    let kept = api.reporting.lock().take();
     let mut client = match kept {
         Some(client) => client,
-        None => door.connect().await?,
+        None => api.connect().await?,
     };
     let StepReply { pause_ms, notes } = answer(client.report_steps(report)).await?;
     if pause_ms == 0 {
-        *door.reporting.lock() = Some(client);
+        *api.reporting.lock() = Some(client);
     }
     Ok(Json(Reply { pause_ms, notes }))
 }

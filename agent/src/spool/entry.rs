@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::{Deserialize, Serialize};
+use sliceprof_core::artifact::Format;
 use sliceprof_core::link::Origin;
 use sliceprof_core::{Outcome, TargetResult};
 use sliceprof_logdir::sha256_of;
 use sliceprof_trace::xspace::{self, Facts, Layout};
 
 use super::files::{FORMAT, read_versioned, write_whole};
-use crate::TargetError;
+use crate::error::TargetError;
 
 const READ_BUFFER: usize = 256 << 10;
 
@@ -39,8 +40,14 @@ pub struct Spooled {
 }
 
 impl Spooled {
-    pub fn new(path: PathBuf, bytes: u64, result: TargetResult, scanned: Option<(Facts, Layout)>) -> Self {
-        Self { path, bytes, result, scanned, origin: None, is_flushed: AtomicBool::new(false) }
+    pub(super) fn new(
+        path: PathBuf,
+        bytes: u64,
+        result: TargetResult,
+        scanned: Option<(Facts, Layout)>,
+        origin: Option<Origin>,
+    ) -> Self {
+        Self { path, bytes, result, scanned, origin, is_flushed: AtomicBool::new(false) }
     }
 
     pub(super) fn note(&self) -> Note {
@@ -52,19 +59,19 @@ impl Spooled {
     pub(super) fn verified(path: PathBuf) -> io::Result<Self> {
         let Note { result, origin, bytes: recorded, sha256, .. } =
             read_versioned(&path.with_extension("json"))?;
-        let file = File::open(&path)?;
-        let bytes = file.metadata()?.len();
+        let bytes = fs::metadata(&path)?.len();
         check_length(bytes, recorded.unwrap_or(bytes))?;
-        let is_xspace = result.shift_ns.is_some();
-        let scanned = is_xspace
-            .then(|| xspace::scan(BufReader::with_capacity(READ_BUFFER, file), bytes))
-            .transpose()?;
+        let scanned = scan(&path, format_of(&result))?;
         if bytes == 0 || scanned.as_ref().is_some_and(|(facts, _)| facts.events == 0) {
             return Err(damage("it holds no events".into()));
         } else if sha256.is_some() && sha256 != Some(sha256_of(File::open(&path)?)?) {
             return Err(damage("its checksum has changed".into()));
         }
         Ok(Self { path, bytes, result, scanned, origin, is_flushed: AtomicBool::new(sha256.is_some()) })
+    }
+
+    pub fn format(&self) -> Format {
+        format_of(&self.result)
     }
 
     /// The quick check, for a trace that this process has read through.
@@ -109,6 +116,19 @@ impl Spooled {
             None => Box::new(file),
         })
     }
+}
+
+/// Reads an XSpace through, which proves it whole and finds what to edit. Other formats are stored as they are.
+pub fn scan(path: &Path, format: Format) -> io::Result<Option<(Facts, Layout)>> {
+    let file = File::open(path)?;
+    let bytes = file.metadata()?.len();
+    (format == Format::XSpace)
+        .then(|| xspace::scan(BufReader::with_capacity(READ_BUFFER, file), bytes))
+        .transpose()
+}
+
+fn format_of(result: &TargetResult) -> Format {
+    result.artifacts.in_session().map_or(Format::Other, |artifact| artifact.format)
 }
 
 fn check_length(bytes: u64, recorded: u64) -> io::Result<()> {

@@ -21,11 +21,10 @@ use sliceprof_trace::xspace::{Facts, Layout};
 use tempfile::NamedTempFile;
 use tokio::sync::watch;
 
-pub use self::entry::Spooled;
 use self::entry::{Note, unreadable};
+pub use self::entry::{Spooled, scan};
 use self::files::{DRAFT_PREFIX, read_or_make_identity, read_versioned, write_whole};
-use crate::TargetError;
-use crate::round::Key;
+use crate::error::TargetError;
 
 const MIB: u64 = 1 << 20;
 
@@ -41,6 +40,14 @@ impl Default for SpoolLimits {
     fn default() -> Self {
         Self { max_bytes: 16 << 30, min_free_bytes: 256 * MIB, retention: Duration::from_secs(24 * 3600) }
     }
+}
+
+/// One target in one round of one capture.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key {
+    pub capture: String,
+    pub round: u32,
+    pub target: String,
 }
 
 /// The size and origin of each entry.
@@ -151,8 +158,7 @@ impl Spool {
         let kept = || {
             let path = self.path(key);
             let bytes = draft.file.persist(&path)?.metadata()?.len();
-            let mut trace = Spooled::new(path, bytes, result, scanned);
-            trace.origin = origin;
+            let trace = Spooled::new(path, bytes, result, scanned, origin);
             write_whole(&trace.path.with_extension("json"), &trace.note()).map(|_| trace)
         };
         let trace = kept().inspect_err(|_| self.discard(key)).map_err(|cause| self.unwritable(&cause))?;

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use bytes::Bytes;
 use futures::FutureExt;
 use sliceprof_core::TargetResult;
@@ -10,11 +11,11 @@ use sliceprof_core::link::{Status, TraceStats};
 use tokio::time::{sleep, timeout};
 
 use super::TargetTask;
-use crate::spool::Spooled;
+use crate::spool::{Key, Spooled};
 use crate::{deliver, inspect};
 
-const MIN_BACKOFF: Duration = Duration::from_millis(250);
-const MAX_BACKOFF: Duration = Duration::from_secs(10);
+const MIN_BACKOFF: Duration = Duration::from_millis(125);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
 /// A delivery that is about to land is let finish on a cancel, so that the manifest lists its file.
 const CANCEL_GRACE: Duration = Duration::from_secs(1);
 
@@ -50,7 +51,9 @@ impl TargetTask {
 
     /// Tries for as long as the assignment stands. The deadline is the coordinator's to keep: it may have been away itself.
     async fn deliver(&self, trace: &Spooled, report_problem: impl Fn(Option<String>)) -> TargetResult {
-        let mut retry = MIN_BACKOFF;
+        let Key { capture, target, .. } = &self.key;
+        let backoff = ExponentialBuilder::new().with_min_delay(MIN_BACKOFF).with_max_delay(MAX_BACKOFF);
+        let mut pauses = backoff.with_jitter().without_max_times().build();
         loop {
             if let Err(damage) = trace.check() {
                 self.agent.spool.discard(&self.key);
@@ -62,18 +65,12 @@ impl TargetTask {
                     return result;
                 }
                 Err(problem) => {
-                    tracing::warn!(
-                        capture = self.key.capture,
-                        name = self.key.target,
-                        "{problem}; trying again"
-                    );
+                    tracing::warn!(capture, name = target, "{problem}; trying again");
                     trace.flush().await;
-                    report_problem(Some(problem));
+                    report_problem(Some(problem.to_string()));
                 }
             }
-            let _ =
-                timeout(retry.mul_f64(rand::random_range(0.5..1.0)), self.agent.uplink.reattached()).await;
-            retry = MAX_BACKOFF.min(retry * 2);
+            let _ = timeout(pauses.next().unwrap_or(MAX_BACKOFF), self.agent.uplink.reattached()).await;
         }
     }
 }

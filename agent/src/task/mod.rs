@@ -13,12 +13,15 @@ use sliceprof_core::{Address, Outcome, TargetResult};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use crate::agent::Agent;
+use crate::backend::Locality;
 use crate::backend::Prepared;
 use crate::clock::ClockMap;
+use crate::error::TargetError;
 use crate::leases::{Holder, Lease};
-use crate::round::{Key, Round};
+use crate::round::Round;
+use crate::spool::Key;
 use crate::spool::Spooled;
-use crate::{Agent, Placement, TargetError};
 
 /// The profiler is locked from the moment it has our request, so that goes out as late as is safe.
 const ARM_AHEAD: Duration = Duration::from_millis(100);
@@ -35,7 +38,7 @@ pub struct TargetTask {
 }
 
 #[allow(clippy::large_enum_variant, reason = "there is one for each target, and it is moved once")]
-enum Taken {
+enum Collected {
     Spooled(Spooled),
     /// The profiler stored its files itself.
     Settled(TargetResult),
@@ -59,38 +62,36 @@ impl TargetTask {
     }
 
     pub async fn run(self: Arc<Self>, first_stage: Stage) {
-        let take = async {
+        let collect = async {
             match Recovery::decide(&first_stage, self.agent.spool.holds(&self.key)) {
                 Recovery::Prepare => self.prepare_and_record(first_stage).await,
-                Recovery::Resume => self.agent.spool.reopen(&self.key).await.map(Taken::Spooled),
-                Recovery::ReportCancelled => Ok(Taken::Settled(TargetResult::cancelled())),
+                Recovery::Resume => self.agent.spool.reopen(&self.key).await.map(Collected::Spooled),
+                Recovery::ReportCancelled => Ok(Collected::Settled(TargetResult::cancelled())),
                 Recovery::ReportLost => Err(TargetError::new(
                     Outcome::Lost,
                     "the agent restarted before it had the whole trace, and a window is never recorded twice; capture again",
                 )),
             }
         };
-        let taken = tokio::select! {
-            taken = take => taken,
-            () = self.round.cancelled() => Ok(Taken::Settled(TargetResult::cancelled())),
+        let collected = tokio::select! {
+            collected = collect => collected,
+            () = self.round.cancelled() => Ok(Collected::Settled(TargetResult::cancelled())),
         };
-        let (status, summary) = match taken {
-            Ok(Taken::Spooled(trace)) => {
+        let (status, summary) = match collected {
+            Ok(Collected::Spooled(trace)) => {
                 match self.withdrawn.run_until_cancelled(self.finish(&trace)).await {
                     Some(settled) => settled,
                     None if self.delivered.load(Ordering::Relaxed) => return,
                     None => return trace.flush().await,
                 }
             }
-            Ok(Taken::Settled(result)) => (Status::settled(result), Bytes::new()),
+            Ok(Collected::Settled(result)) => (Status::settled(result), Bytes::new()),
             Err(error) => (Status::settled(error.into()), Bytes::new()),
         };
         if let Some(result) = status.result().filter(|_| !self.withdrawn.is_cancelled()) {
             let Key { capture, target, .. } = &self.key;
             tracing::info!(capture, name = target, outcome = %result.outcome, cause = result.message, "settled");
-            // In direct mode one spool serves every host, and no restart will want it.
-            let is_spare =
-                result.outcome == Outcome::Captured && self.agent.config.placement == Placement::BuiltIn;
+            let is_spare = result.outcome == Outcome::Captured && self.agent.behavior.frees_spool_at_once;
             if is_spare || result.outcome == Outcome::Cancelled {
                 self.agent.spool.discard(&self.key);
             }
@@ -109,7 +110,7 @@ impl TargetTask {
         }
     }
 
-    async fn prepare_and_record(&self, stage: Stage) -> Result<Taken, TargetError> {
+    async fn prepare_and_record(&self, stage: Stage) -> Result<Collected, TargetError> {
         let ready = async {
             let (clocks, lease, prepared) = self.get_ready(stage).await?;
             let ahead = ARM_AHEAD
@@ -124,25 +125,14 @@ impl TargetTask {
         };
         match self.withdrawn.run_until_cancelled(ready).await.transpose()? {
             Some((clocks, _lease, prepared, recording)) => self.record(prepared, clocks, recording).await,
-            None => Ok(Taken::Settled(TargetResult::cancelled())),
+            None => Ok(Collected::Settled(TargetResult::cancelled())),
         }
     }
 
     async fn get_ready(&self, stage: Stage) -> Result<(&ClockMap, Option<Lease>, Prepared), TargetError> {
         let spread = if let Stage::Prepare { spread } = stage { spread } else { Duration::ZERO };
-        let turn = || sleep(spread.mul_f64(rand::random()));
-        let clocks = (self.round.clocks)
-            .get_or_init(|| async {
-                if self.agent.config.placement == Placement::BuiltIn {
-                    return self.agent.clock.measure().await.in_process();
-                }
-                turn().await;
-                self.agent.clock.measure().await
-            })
-            .await;
-        if self.agent.config.placement == Placement::BuiltIn {
-            turn().await;
-        }
+        sleep(spread.mul_f64(rand::random())).await;
+        let clocks = self.round.clocks.get_or_init(|| self.agent.clock.measure()).await;
         self.agent.spool.check_room(0)?;
         let (address, lease, prepared) = self.find_profiler().await?;
         // A check may wait long for a slow host, and must not keep captures from the others meanwhile.
@@ -182,7 +172,7 @@ impl TargetTask {
 
     async fn prepare(&self, address: &Address) -> Result<(Lease, Prepared), TargetError> {
         let config = &self.agent.config;
-        if config.placement == Placement::Host
+        if self.agent.behavior.locality == Locality::Declared
             && !config.targets.iter().any(|target| target.address == *address)
         {
             return Err(TargetError::failed(format!(
@@ -201,8 +191,8 @@ impl TargetTask {
             )
         })?;
         #[cfg(feature = "rig")]
-        if let Some(profiler) = &self.agent.simulated {
-            return Ok((lease, crate::rig::prepare(profiler)?));
+        if let Some(prepare) = &self.agent.simulated {
+            return Ok((lease, prepare()?));
         }
         Ok((lease, self.agent.backends.prepare(&self.round.assignment, address).await?))
     }

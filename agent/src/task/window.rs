@@ -12,10 +12,12 @@ use sliceprof_core::time::{human, millis};
 use sliceprof_core::{HostInstant, Outcome, TargetResult, Window};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Taken, TargetTask};
+use super::{Collected, TargetTask};
+use crate::backend::Locality;
 use crate::backend::{Prepared, RecordRequest, Recorded};
 use crate::clock::ClockMap;
-use crate::{Placement, TargetError, clock_step, inspect};
+use crate::error::TargetError;
+use crate::{clock_step, inspect};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
 
@@ -25,7 +27,7 @@ impl TargetTask {
         prepared: Prepared,
         clocks: &ClockMap,
         recording: Recording,
-    ) -> Result<Taken, TargetError> {
+    ) -> Result<Collected, TargetError> {
         let (window, assignment) = (recording.window, &self.round.assignment);
         let (starts, ends) = (clocks.instant(window.start), clocks.instant(window.end()));
         let duration = window.duration.min(ends.saturating_duration_since(Instant::now()));
@@ -37,10 +39,10 @@ impl TargetTask {
             return Err(TargetError::new(Outcome::Late, message));
         }
         let start = HostInstant(clocks.wall_time(window.start).0.saturating_add(prepared.clock.nanos));
-        let shares_clock = self.agent.config.placement != Placement::BuiltIn && prepared.clock.nanos == 0;
+        let shares_clock = self.agent.behavior.locality != Locality::Remote && prepared.clock.nanos == 0;
         let (step_before, step_after) = (clocks.step(), OnceLock::new());
         let (received, was_cut) = (Arc::new(AtomicU64::new(0)), AtomicBool::new(false));
-        let take = RecordRequest {
+        let request = RecordRequest {
             assignment,
             target: &self.key.target,
             start,
@@ -65,8 +67,8 @@ impl TargetTask {
         let hint = prepared.profiler.timeout_hint(assignment);
         let (recorded, mut warnings) = tokio::select! {
             biased;
-            () = abandoned => return Ok(Taken::Settled(TargetResult::cancelled())),
-            recorded = prepared.profiler.record(take) => recorded?,
+            () = abandoned => return Ok(Collected::Settled(TargetResult::cancelled())),
+            recorded = prepared.profiler.record(request) => recorded?,
             never = self.report_progress(&received) => never,
             never = watch_clock => never,
             late = self.round.reached(|recording| recording.export_deadline) => {
@@ -87,7 +89,10 @@ impl TargetTask {
         let (draft, format, scanned) = match recorded {
             Recorded::Spooled { draft, format, scanned } => (draft, format, scanned),
             Recorded::Stored(list) => {
-                return Ok(Taken::Settled(TargetResult { artifacts: Artifacts::from_iter(list), ..result }));
+                return Ok(Collected::Settled(TargetResult {
+                    artifacts: Artifacts::from_iter(list),
+                    ..result
+                }));
             }
         };
         if let Some((facts, _)) = &scanned {
@@ -95,11 +100,12 @@ impl TargetTask {
             let seen =
                 clock_step::Observed { start, window: window.duration, elapsed: starts.elapsed(), step };
             result.warnings.extend(clock_step::warning(facts, &seen));
-            inspect::judge(facts, start, window.duration, &mut result)?;
+            inspect::check_events(facts)?;
+            inspect::align(facts, start, window.duration, &mut result);
         }
         result.artifacts = Artifacts::of_target(&self.key.target, format);
         let origin = (!recording.probe).then(|| self.origin(window));
-        self.agent.spool.keep(&self.key, draft, result, scanned, origin).map(Taken::Spooled)
+        self.agent.spool.keep(&self.key, draft, result, scanned, origin).map(Collected::Spooled)
     }
 
     /// Completes if the window is to end before `ends`: the caller has stopped it, or its assignment has gone.

@@ -4,10 +4,11 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use bytes::Bytes;
-use sliceprof_core::Manifest;
-use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, View};
+use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, Slot, Submission, View};
 use sliceprof_core::link::StatusReport;
+use sliceprof_core::{ApiError, Manifest};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -39,6 +40,7 @@ pub enum Input {
     /// The agent came or went. The registry knows which, whatever assignment these arrive in.
     Presence(String),
     View(oneshot::Sender<View>),
+    Submit(Submission, oneshot::Sender<Option<Slot>>),
 }
 
 pub struct Driver {
@@ -66,7 +68,8 @@ impl Driver {
         engine.captures.lock().insert(id.clone(), Entry { record: watched, inbox: inbox.downgrade() });
         engine.metrics.in_flight.inc();
         if capture.needs_profilers() {
-            let _ = engine.claims.take(&id, capture.targets().iter().map(|target| &target.expected));
+            let _ = engine
+                .claim(&capture.record().request, capture.targets().iter().map(|target| &target.expected));
         }
         let mut driver = Self {
             engine,
@@ -100,9 +103,7 @@ impl Driver {
             if due.elapsed() > INTERRUPTION {
                 self.handle(Event::Interrupted).await;
             }
-            if let Some(event) = input.map_or(Some(Event::Tick), |input| self.receive(input)) {
-                self.handle(event).await;
-            }
+            self.receive(input.unwrap_or(Input::Event(Event::Tick))).await;
         }
         let manifest = self.capture.view().manifest;
         if !self.capture.record().request.dry_run {
@@ -117,18 +118,22 @@ impl Driver {
         self.act(actions).await;
     }
 
-    fn receive(&mut self, input: Input) -> Option<Event> {
+    async fn receive(&mut self, input: Input) {
         match input {
-            Input::Event(event) => Some(event),
-            Input::Presence(agent) if self.engine.registry.is_connected(&agent) => {
-                Some(Event::AgentUp(agent))
+            Input::Event(event) => self.handle(event).await,
+            Input::Presence(agent) => {
+                let is_up = self.engine.registry.is_connected(&agent);
+                self.handle(if is_up { Event::AgentUp(agent) } else { Event::AgentDown(agent) }).await;
             }
-            Input::Presence(agent) => Some(Event::AgentDown(agent)),
             Input::Report { agent, report, summary } => {
                 self.summaries.add(&self.capture, &agent, &report, &summary);
-                Some(Event::Reported { agent, report })
+                self.handle(Event::Reported { agent, report }).await;
             }
-            Input::View(reply) => reply.send(self.capture.view()).ok().and(None),
+            Input::View(reply) => drop(reply.send(self.capture.view())),
+            Input::Submit(submission, reply) => {
+                self.handle(Event::Submitted(submission.clone())).await;
+                let _ = reply.send(self.capture.slot_for(&submission));
+            }
         }
     }
 
@@ -153,7 +158,7 @@ impl Driver {
         }
         if self.has_claims && !self.capture.needs_profilers() {
             self.has_claims = false;
-            self.engine.claims.release(&self.id);
+            self.engine.queue.lock().release(&self.id);
         }
         let before = self.record.borrow().phase;
         if before != record.phase {
@@ -198,7 +203,7 @@ impl Driver {
                 engine.resolve(&request, waiting).await.map_or_else(Event::Unresolvable, Event::Resolved);
             // The capture was cancelled just as its targets were claimed.
             if inbox.send(Input::Event(event)).await.is_err() {
-                engine.claims.release(&request.id);
+                engine.queue.lock().release(&request.id);
             }
         };
         self.resolving = Some(AbortOnDropHandle::new(tokio::spawn(resolve)));
@@ -249,20 +254,15 @@ impl Driver {
 }
 
 /// Waits for a logdir that is down for as long as a trace would.
-async fn write_manifest(engine: &Engine, logdir: &str, manifest: &Manifest) -> Result<(), String> {
-    let mut problem = "the logdir does not answer".to_owned();
-    let keep_trying = async {
-        loop {
-            let write = async {
-                engine.policy.roots.open(logdir)?.write_manifest(manifest).await.map_err(|e| e.to_string())
-            };
-            let Err(cause) = write.await else { return };
+async fn write_manifest(engine: &Engine, logdir: &str, manifest: &Manifest) -> Result<(), ApiError> {
+    let mut problem = ApiError::unavailable("the logdir does not answer");
+    let write = || async { Ok(engine.policy.roots.open(logdir)?.write_manifest(manifest).await?) };
+    let write = write.retry(ConstantBuilder::new().with_delay(MANIFEST_RETRY).without_max_times()).notify(
+        |cause: &ApiError, _| {
             tracing::warn!(capture = manifest.id, "{cause}; trying again");
-            problem = cause;
-            sleep(MANIFEST_RETRY).await;
-        }
-    };
-    timeout(engine.policy.timing.delivery_timeout.max(MIN_MANIFEST_TIMEOUT), keep_trying)
-        .await
-        .map_err(|_| problem)
+            problem = cause.clone();
+        },
+    );
+    let written = timeout(engine.policy.timing.delivery_timeout.max(MIN_MANIFEST_TIMEOUT), write).await;
+    written.unwrap_or(Err(problem))
 }

@@ -5,15 +5,13 @@ use std::time::Duration;
 
 use sliceprof_core::ApiError;
 use sliceprof_core::capture::{Capture, Phase, Target, View};
+use sliceprof_core::retention::{self, Ended};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
 use super::{Engine, Entry};
+use crate::now;
 use crate::store::captures;
-use crate::{Policy, now};
-
-/// Captures whose traces may wait in spools are kept beyond `--history`, up to this many.
-pub(super) const MAX_UNRECOVERED: usize = 1000;
 
 /// The targets of the capture last asked about: a fetch asks once for each. Its lock keeps a reader from meeting an
 /// amendment halfway.
@@ -74,7 +72,7 @@ impl Engine {
             self.registry.forget_departed();
             self.spools.keep_agents(|agent| self.registry.knows(agent));
             // Until the agents are back it is not known what their spools hold.
-            let due = if self.registry.is_warming_up() { Vec::new() } else { self.due_to_be_forgotten() };
+            let due = if self.registry.is_warming_up() { Vec::new() } else { self.expired() };
             for id in due {
                 if let Err(refusal) = self.forget(&id).await {
                     tracing::warn!(capture = id, "cannot forget it yet: {refusal}");
@@ -84,25 +82,18 @@ impl Engine {
         }
     }
 
-    /// A capture stays while a spool is known to hold a trace of it. While one may, only `--retention` applies.
-    fn due_to_be_forgotten(&self) -> Vec<String> {
-        let Policy { retention, history, .. } = self.policy;
+    fn expired(&self) -> Vec<String> {
         let finished = |(id, entry): (&String, &Entry)| {
             let record = entry.record.borrow();
-            Some((record.verdict.as_ref()?.finished, id.clone(), record.is_cancelled()))
+            Some((id.clone(), record.verdict.as_ref()?.finished, record.is_cancelled()))
         };
-        let mut ended: Vec<_> = self.captures.lock().iter().filter_map(finished).collect();
-        ended.sort_unstable_by(|a, b| b.cmp(a));
-        let (mut due, mut unrecovered) = (Vec::new(), 0);
-        for (place, (finished, id, is_cancelled)) in ended.into_iter().enumerate() {
-            let may_be_spooled = self.searches.is_open(&id) && !is_cancelled;
-            unrecovered += usize::from(may_be_spooled);
-            let is_spared = may_be_spooled && unrecovered <= MAX_UNRECOVERED;
-            if (place >= history && !is_spared || now().since(finished) > retention) && !self.spools.hold(&id)
-            {
-                due.push(id);
-            }
-        }
-        due
+        let ended: Vec<_> = self.captures.lock().iter().filter_map(finished).collect();
+        let ended = ended.into_iter().map(|(id, finished, is_cancelled): (String, _, bool)| Ended {
+            may_be_spooled: self.searches.is_open(&id) && !is_cancelled,
+            is_spooled: self.spools.hold(&id),
+            id,
+            finished,
+        });
+        retention::expired(ended.collect(), now(), self.policy.retention, self.policy.history)
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
+use sliceprof_core::ApiError;
 use sliceprof_core::capture::{Capture, LateTrace, Record, Target};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -71,8 +72,8 @@ impl Engine {
         }
     }
 
-    async fn amend(&self, id: &str) -> Result<(), String> {
-        let mut capture = self.ended_capture(id).await.map_err(|refusal| refusal.message)?;
+    async fn amend(&self, id: &str) -> Result<(), ApiError> {
+        let mut capture = self.ended_capture(id).await?;
         let lacks_manifest = capture.record().lacks_manifest();
         if !lacks_manifest && !capture.targets().iter().any(Target::may_be_stored) {
             self.searches.end(id);
@@ -85,12 +86,12 @@ impl Engine {
         tracing::info!(capture = id, late_traces = found.len(), "writing a manifest after the end");
         capture.amend(found);
         let logdir = self.policy.roots.open(&capture.record().request.logdir)?;
-        logdir.revise_manifest(&capture.view().manifest).await.map_err(|cause| cause.to_string())?;
-        self.save_ended(&capture).await.map_err(|refusal| refusal.message)
+        logdir.revise_manifest(&capture.view().manifest).await?;
+        self.save_ended(&capture).await
     }
 
     /// The files in the session of targets that were given up on.
-    pub(super) async fn late_traces(&self, capture: &Capture) -> Result<Vec<LateTrace>, String> {
+    pub(super) async fn late_traces(&self, capture: &Capture) -> Result<Vec<LateTrace>, ApiError> {
         let request = &capture.record().request;
         let given_up = capture.targets().iter().filter(|target| target.may_be_stored());
         let mut names: Vec<_> = given_up.map(|target| target.expected.name.clone()).collect();
@@ -99,12 +100,11 @@ impl Engine {
         }
         let logdir = &self.policy.roots.open(&request.logdir)?;
         let listed = timeout(LIST_TIMEOUT, logdir.files(&request.session)).await;
-        let listed = listed.map_err(|_| "the logdir does not answer")?.map_err(|cause| cause.to_string())?;
-        let (files, suffix) = (HashSet::<_>::from_iter(listed), request.spec.backend.format().suffix());
-        names.retain(|name| files.contains(&format!("{name}{suffix}")));
+        let listed = listed.map_err(|_| ApiError::unavailable("the logdir does not answer"))??;
+        let (files, format) = (HashSet::<_>::from_iter(listed), request.spec.backend.format());
+        names.retain(|name| files.contains(&format.file_name(name)));
         let measure = |target: String| async move {
-            let stored = logdir.measure(&request.session, &format!("{target}{suffix}")).await;
-            let stored = stored.map_err(|cause| cause.to_string())?;
+            let stored = logdir.measure(&request.session, &format.file_name(&target)).await?;
             Ok(LateTrace { target, bytes: stored.bytes, sha256: stored.sha256 })
         };
         stream::iter(names).map(measure).buffer_unordered(READS_AT_ONCE).try_collect().await

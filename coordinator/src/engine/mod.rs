@@ -1,12 +1,12 @@
 //! Runs captures: admits requests, gives each a driver, and answers questions about them.
 
 mod admit;
-mod claims;
 mod driver;
 mod ended;
 mod late;
 mod resolve;
 mod spools;
+mod submitted;
 mod summaries;
 
 use std::collections::HashMap;
@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sliceprof_core::capture::{Capture, CaptureError, Event, ExpectedTarget, Phase, Record, View};
+use sliceprof_core::queue::Queue;
 use sliceprof_core::spec::{JobRef, Workload};
 use sliceprof_core::{ApiError, ErrorCode, Spec};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -61,10 +62,9 @@ pub struct Engine {
     pub metrics: Arc<Metrics>,
     /// Once cancelled, no new capture is admitted.
     pub shutdown: CancellationToken,
-    workloads: Option<Arc<dyn Workloads>>,
+    pub(crate) workloads: Option<Arc<dyn Workloads>>,
     captures: Mutex<HashMap<String, Entry>>,
-    claims: claims::Claims,
-    /// One request is admitted at a time, so that limits and request ids cannot race.
+    queue: Mutex<Queue>,
     admission: tokio::sync::Mutex<()>,
     last_ended: ended::LastEnded,
     spools: spools::Spools,
@@ -98,7 +98,7 @@ impl Engine {
             shutdown,
             workloads,
             captures: Mutex::default(),
-            claims: claims::Claims::default(),
+            queue: Mutex::default(),
             admission: tokio::sync::Mutex::new(()),
             last_ended: Default::default(),
             spools: Default::default(),
@@ -157,18 +157,28 @@ impl Engine {
 
     /// The capture with all its targets.
     pub async fn view(&self, id: &str) -> Result<View, ApiError> {
+        match self.ask(id, Input::View).await? {
+            Some(view) => Ok(view),
+            None => self.ended_view(id).await,
+        }
+    }
+
+    /// Asks the capture's driver. `None` if the capture has ended.
+    async fn ask<T>(
+        &self,
+        id: &str,
+        input: impl FnOnce(oneshot::Sender<T>) -> Input,
+    ) -> Result<Option<T>, ApiError> {
         let (reply, answer) = oneshot::channel();
         let asked = async {
-            self.tell(id, Input::View(reply)).await;
-            answer.await
+            self.tell(id, input(reply)).await;
+            answer.await.ok()
         };
-        match timeout(ANSWER_TIMEOUT, asked).await {
-            Ok(Ok(view)) => Ok(view),
-            Ok(Err(_ended)) => self.ended_view(id).await,
-            Err(_) => Err(ApiError::unavailable(format!(
+        timeout(ANSWER_TIMEOUT, asked).await.map_err(|_| {
+            ApiError::unavailable(format!(
                 "capture {id} is waiting for the state store or the logdir; try again"
-            ))),
-        }
+            ))
+        })
     }
 
     /// Waits for the capture to end, which its own deadlines bound.
@@ -209,7 +219,7 @@ impl Engine {
 
     /// Waits until no capture is in flight.
     pub async fn drained(&self) {
-        while self.metrics.in_flight.get() > 0 {
+        while !self.records(|record| record.phase != Phase::Done).is_empty() {
             sleep(Duration::from_millis(50)).await;
         }
     }

@@ -2,22 +2,40 @@
 
 use std::time::Duration;
 
-use sliceprof_core::capture::{CaptureError, ExpectedTarget, Request};
+use parking_lot::Mutex;
+use sliceprof_core::capture::{CaptureError, ExpectedTarget, Phase, Request};
+use sliceprof_core::queue::{Obstacle, Queue, Wait};
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::time::human;
 use sliceprof_core::{ApiError, Reason, Spec, unique_host_names};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::Engine;
-use super::claims::{Obstacle, Ticket};
 use crate::now;
 
-/// How long a capture queues behind others that have its profilers.
-const QUEUE_TIMEOUT: Duration = Duration::from_secs(900);
-/// How long it queues behind its tenant's other captures.
-const LIMIT_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 const POLL: Duration = Duration::from_millis(100);
 const WORKLOAD_POLL: Duration = Duration::from_secs(1);
+
+enum Job {
+    Present(Vec<ExpectedTarget>),
+    /// What of it is absent, and may still be waited for.
+    Absent(String),
+}
+
+/// A capture's place in the queue, which it gives up when this is dropped.
+struct InQueue<'a>(&'a Mutex<Queue>, &'a Request);
+
+impl<'a> InQueue<'a> {
+    fn new(queue: &'a Mutex<Queue>, request: &'a Request) -> Self {
+        queue.lock().enqueue(request);
+        Self(queue, request)
+    }
+}
+
+impl Drop for InQueue<'_> {
+    fn drop(&mut self) {
+        self.0.lock().dequeue(self.1);
+    }
+}
 
 impl Engine {
     /// Waits as the request allows for the job to be whole and its profilers free, then claims them.
@@ -26,92 +44,59 @@ impl Engine {
         request: &Request,
         waiting: impl Fn(String),
     ) -> Result<Vec<ExpectedTarget>, CaptureError> {
-        let is_new = !request.dry_run && self.record(&request.id).is_ok_and(|record| record.round == 0);
-        let ticket = is_new.then(|| self.claims.enqueue(request));
-        let writable = async {
-            self.policy.roots.open(&request.logdir)?.check_writable().await.map_err(|e| e.to_string())
-        };
+        let is_new = request.records() && self.record(&request.id).is_ok_and(|record| record.round == 0);
+        let _in_queue = is_new.then(|| InQueue::new(&self.queue, request));
+        let writable =
+            async { Ok::<_, ApiError>(self.policy.roots.open(&request.logdir)?.check_writable().await?) };
         writable.await.map_err(|cause| {
             let message = format!("the coordinator {cause}; grant it write access, or choose another logdir");
             CaptureError::new(Reason::LogdirUnwritable, message)
         })?;
 
-        let patience = request.spec.wait_for_job.unwrap_or_default();
-        // Time spent at the tenant's limit does not count against the wait for the profilers.
-        let mut queue_timeout = patience + QUEUE_TIMEOUT;
+        let mut wait = Wait::default();
         loop {
-            let (waited, began) = (now().since(request.created), Instant::now());
-            let obstacle = match self.whole_job(&request.spec, waited < patience).await? {
-                Err(absence) => {
-                    ticket.iter().for_each(|ticket| ticket.missed_job(began));
-                    absence
+            let began = now();
+            let may_wait = began.since(request.created) < request.spec.wait_for_job.unwrap_or_default();
+            waiting(match self.whole_job(&request.spec, may_wait).await? {
+                Job::Absent(note) => {
+                    self.queue.lock().missed_job(request, began);
+                    note
                 }
-                // A check does not queue: its agents will say who has their profilers.
-                Ok(targets) if request.dry_run => return Ok(targets),
-                Ok(targets) => match self.claim(request, ticket.as_ref(), &targets) {
+                // Only what records queues. A check's agents will say who has their profilers.
+                Job::Present(targets) if !request.records() => return Ok(targets),
+                Job::Present(targets) => match self.claim(request, &targets) {
                     Ok(()) => return Ok(targets),
-                    Err(Obstacle::Capture(first)) if waited < queue_timeout => {
-                        format!("waiting for capture {first} to end")
-                    }
-                    Err(Obstacle::Capture(first)) => {
-                        let message = format!(
-                            "capture {first} still has the profilers after {}; stop it",
-                            human(waited)
-                        );
-                        return Err(CaptureError::new(Reason::JobBusy, message));
-                    }
-                    Err(Obstacle::Limit) if waited < patience + LIMIT_TIMEOUT => {
-                        queue_timeout = queue_timeout.max(waited + QUEUE_TIMEOUT);
-                        format!("waiting: {}", self.at_limit(&request.spec.tenant(&request.caller)))
-                    }
-                    Err(Obstacle::Limit) => {
-                        let limit = self.at_limit(&request.spec.tenant(&request.caller));
-                        return Err(CaptureError::new(
-                            Reason::JobBusy,
-                            format!("after {}, {limit}", human(waited)),
-                        ));
-                    }
+                    Err(obstacle) => wait.on(obstacle, now(), request, &self.policy.limits)?,
                 },
-            };
-            waiting(obstacle);
+            });
             sleep(poll_interval(&request.spec)).await;
         }
     }
 
-    /// The job's targets, or what of it is absent and may still be waited for.
-    async fn whole_job(
-        &self,
-        spec: &Spec,
-        may_wait: bool,
-    ) -> Result<Result<Vec<ExpectedTarget>, String>, CaptureError> {
+    async fn whole_job(&self, spec: &Spec, may_wait: bool) -> Result<Job, CaptureError> {
         let targets = match self.targets(spec).await {
-            Err(failure) if may_wait && failure.reason != Reason::InvalidSpec => {
-                return Ok(Err(failure.message));
+            Err(error) if may_wait && error.reason != Reason::InvalidSpec => {
+                return Ok(Job::Absent(error.message));
             }
             found => found?,
         };
         let absence = |target: &ExpectedTarget| {
             Some(format!("waiting for {}: {}", target.name, target.missing.as_ref()?))
         };
-        Ok(targets.iter().find_map(absence).filter(|_| may_wait).map_or(Ok(targets), Err))
+        Ok(targets.iter().find_map(absence).filter(|_| may_wait).map_or(Job::Present(targets), Job::Absent))
     }
 
-    /// A capture with no ticket is between two of its rounds.
-    fn claim(
+    pub(super) fn claim<'a>(
         &self,
         request: &Request,
-        ticket: Option<&Ticket>,
-        targets: &[ExpectedTarget],
+        targets: impl IntoIterator<Item = &'a ExpectedTarget>,
     ) -> Result<(), Obstacle> {
-        let Some(ticket) = ticket else {
-            return self.claims.take(&request.id, targets.iter()).map_err(Obstacle::Capture);
-        };
-        let running = self.in_flight(&request.spec.tenant(&request.caller)).filter(|record| record.round > 0);
-        ticket.take(
-            targets,
-            running.map(|record| record.request.id).collect(),
-            self.policy.limits.max_in_flight,
-        )
+        let tenant = request.tenant();
+        let running = self.records(|other| {
+            other.phase != Phase::Done && other.round > 0 && other.request.tenant() == tenant
+        });
+        let running = running.into_iter().map(|record| record.request.id).collect();
+        self.queue.lock().claim(now(), request, targets, running, self.policy.limits.max_in_flight)
     }
 
     /// The targets that `spec` chooses, as they are now.

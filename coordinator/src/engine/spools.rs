@@ -7,16 +7,16 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sliceprof_core::capture::{Capture, Phase};
+use sliceprof_core::capture::{Capture, Event, Phase};
 use sliceprof_core::link::SpoolEntry;
+use sliceprof_core::retention::MAX_UNRECOVERED;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, Spec};
 use sliceprof_proto::link::{SpoolEntries, ToAgent, to_agent};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::Engine;
-use super::ended::MAX_UNRECOVERED;
+use super::{Engine, Input};
 use crate::now;
 
 /// A job's agents all report at once, and are answered together.
@@ -111,7 +111,14 @@ impl Engine {
         let mut spools = self.spools.inner.lock().entries.get(id).cloned().unwrap_or_default();
         let record = match self.record(id).ok() {
             // It is reviewed again when it ends.
-            Some(record) if record.phase != Phase::Done => return Ok(()),
+            Some(record) if record.phase != Phase::Done => {
+                let of_agent = |(agent, entries): (String, Vec<Spooled>)| {
+                    entries.into_iter().map(move |spooled| (agent.clone(), spooled.entry))
+                };
+                let entries = spools.into_iter().flat_map(of_agent).collect();
+                let _ = timeout(SEND_TIMEOUT, self.tell(id, Input::Event(Event::InSpools(entries)))).await;
+                return Ok(());
+            }
             Some(record) if !record.rebuilt => record,
             _ => return self.rebuild(id, spools).await,
         };

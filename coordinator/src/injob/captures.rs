@@ -32,7 +32,7 @@ pub async fn start(
     let is_in_the_way = |Record { request, phase, .. }: &Record| {
         request.spec.job == member.job
             && request.caller != caller
-            && !request.dry_run
+            && request.records()
             && *phase <= Phase::Recording
     };
     let is_open_ended = matches!(spec.length, Length::OpenEnded(_));

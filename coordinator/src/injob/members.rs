@@ -1,19 +1,18 @@
 //! Which target of which job a process is. Its agent's word is checked against what that agent stands for.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use sliceprof_core::capture::ExpectedTarget;
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{Address, ApiError, ErrorCode, Spec, check_name, unique_host_names};
+use sliceprof_core::{Address, ApiError, ErrorCode, check_name};
 use sliceprof_proto::link::Process;
 
 use crate::access::{Presented, denied};
-use crate::engine::Workloads;
 use crate::service::Service;
 
 #[derive(Clone, Debug)]
 pub struct Member {
+    pub agent: String,
     pub job: JobRef,
     pub rank: u32,
     pub address: Address,
@@ -28,12 +27,11 @@ impl Member {
 
 pub struct Members {
     service: Service,
-    cluster: Option<Arc<dyn Workloads>>,
 }
 
 impl Members {
-    pub fn new(service: Service, cluster: Option<Arc<dyn Workloads>>) -> Self {
-        Self { service, cluster }
+    pub fn new(service: Service) -> Self {
+        Self { service }
     }
 
     pub async fn identify(&self, presented: &Presented, process: Process) -> Result<Member, ApiError> {
@@ -55,11 +53,11 @@ impl Members {
         let target = target.ok_or_else(|| forbidden(format!("agent {agent} has no target at {address}")))?;
         let job = JobRef::Named(target.job);
         principal.check(&job).await?;
-        Ok(Member { job, rank: target.rank, address })
+        Ok(Member { agent, job, rank: target.rank, address })
     }
 
     async fn in_pod(&self, agent: &str, ip: IpAddr, ports: &[u32]) -> Result<Member, ApiError> {
-        let pod = match &self.cluster {
+        let pod = match &self.service.engine.workloads {
             Some(cluster) => cluster.pod_targets(agent, ip).await?,
             None => None,
         };
@@ -70,7 +68,12 @@ impl Members {
         };
         let member = |target: &ExpectedTarget| {
             let address = target.addresses.iter().find(|address| ports.contains(&address.port.into()))?;
-            Some(Member { job: job.clone(), rank: target.rank, address: address.clone() })
+            Some(Member {
+                agent: agent.into(),
+                job: job.clone(),
+                rank: target.rank,
+                address: address.clone(),
+            })
         };
         targets.iter().filter(|target| target.missing.is_none()).find_map(member).ok_or_else(|| {
             forbidden(targets.iter().find_map(|target| target.missing.clone()).unwrap_or_else(|| {
@@ -80,24 +83,6 @@ impl Members {
                 )
             }))
         })
-    }
-
-    /// Every target that `job` should have, named as a capture would name it.
-    pub async fn of_job(&self, job: &JobRef) -> Result<Vec<ExpectedTarget>, ApiError> {
-        let registry = &self.service.engine.registry;
-        let mut targets = match (job, &self.cluster) {
-            (JobRef::Named(name), _) => {
-                registry.targets(name, registry.job(name).map_or(0, |job| job.expected))
-            }
-            (JobRef::Workload(workload), Some(cluster)) => {
-                let found = cluster.targets(workload, &Spec::new(job.clone()), registry).await;
-                found.map_err(|failure| ApiError::unavailable(failure.message))?
-            }
-            (JobRef::Workload(_), None) => Vec::new(),
-        };
-        self.service.engine.policy.limits.check_targets(job, targets.len())?;
-        unique_host_names(targets.iter_mut().map(|target| &mut target.name));
-        Ok(targets)
     }
 }
 

@@ -1,19 +1,16 @@
-//! What a job asks of the coordinator, through its agent: to hear its [`steps`], to take [`captures`] of it, and
-//! to gather the traces that its processes took themselves into [`sessions`].
+//! What a job asks of the coordinator, through its agent: to report its [`steps`], to take [`captures`] of it, and
+//! to collect the [`traces`] that its processes recorded themselves.
 
 mod captures;
-mod gathering;
 mod members;
-mod sessions;
 mod steps;
-
-use std::sync::Arc;
+mod traces;
 
 use sliceprof_core::ApiError;
 use sliceprof_proto::link::job_link_server::{JobLink, JobLinkServer};
 use sliceprof_proto::link::{
-    CaptureJson, CaptureQuery, HandInPart, Identity, JobCapture, Noted, Process, Seat, SessionQuery,
-    StepReply, StepReport, TracingNote,
+    CaptureJson, CaptureQuery, HandInPart, Identity, JobCapture, Noted, Process, StepReply, StepReport,
+    TraceOffer, TraceSlot, TracingNote,
 };
 use sliceprof_proto::status_from;
 use tonic::service::Routes;
@@ -21,31 +18,24 @@ use tonic::{Request, Response, Status, Streaming};
 
 use self::members::{Member, Members};
 use crate::access::Presented;
-use crate::engine::Workloads;
 use crate::service::Service;
 
 const MAX_MESSAGE: usize = 1 << 20;
 
 type Answer<T> = Result<Response<T>, Status>;
 
-pub(crate) fn add_routes(routes: Routes, service: Service, cluster: Option<Arc<dyn Workloads>>) -> Routes {
-    let door = Door {
-        members: Members::new(service.clone(), cluster),
-        steps: steps::Steps::default(),
-        sessions: sessions::Sessions::default(),
-        service,
-    };
-    routes.add_service(JobLinkServer::new(door).max_decoding_message_size(MAX_MESSAGE))
+pub(crate) fn add_routes(routes: Routes, service: Service) -> Routes {
+    let jobs = JobService { members: Members::new(service.clone()), steps: steps::Steps::default(), service };
+    routes.add_service(JobLinkServer::new(jobs).max_decoding_message_size(MAX_MESSAGE))
 }
 
-struct Door {
+struct JobService {
     service: Service,
     members: Members,
     steps: steps::Steps,
-    sessions: sessions::Sessions,
 }
 
-impl Door {
+impl JobService {
     /// Finds out which process of which job is speaking.
     async fn open<T>(
         &self,
@@ -64,7 +54,7 @@ fn answer<T>(result: Result<T, ApiError>) -> Answer<T> {
 }
 
 #[tonic::async_trait]
-impl JobLink for Door {
+impl JobLink for JobService {
     async fn identify(&self, request: Request<Process>) -> Answer<Identity> {
         let (member, _) = self.open(request, |process| Some(process.clone())).await?;
         answer(Ok(Identity { address: member.address.to_string(), rank: member.rank }))
@@ -72,7 +62,7 @@ impl JobLink for Door {
 
     async fn report_steps(&self, request: Request<StepReport>) -> Answer<StepReply> {
         let (member, report) = self.open(request, |asked| asked.process.clone()).await?;
-        answer(self.steps.hear(&self.service, &member, report).await)
+        answer(self.steps.report(&self.service, &member, report).await)
     }
 
     async fn note_tracing(&self, request: Request<TracingNote>) -> Answer<Noted> {
@@ -96,13 +86,13 @@ impl JobLink for Door {
         answer(captures::stop(&self.service.engine, &member, &query.id).await)
     }
 
-    async fn join_session(&self, request: Request<SessionQuery>) -> Answer<Seat> {
-        let (member, query) = self.open(request, |asked| asked.process.clone()).await?;
-        answer(self.join(&member, query).await)
+    async fn join_session(&self, request: Request<TraceOffer>) -> Answer<TraceSlot> {
+        let (member, offer) = self.open(request, |asked| asked.process.clone()).await?;
+        answer(self.submit(member, offer).await)
     }
 
     async fn hand_in(&self, request: Request<Streaming<HandInPart>>) -> Answer<Noted> {
         let presented = Presented::in_grpc(&request);
-        answer(self.take_in(presented, request.into_inner()).await.map(|()| Noted {}))
+        answer(self.relay_unspooled(presented, request.into_inner()).await.map(|()| Noted {}))
     }
 }

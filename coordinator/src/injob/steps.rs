@@ -7,10 +7,10 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sliceprof_core::capture::{Phase, Record};
+use sliceprof_core::capture::{Kind, Phase, Record};
 use sliceprof_core::spec::{JobRef, Length};
 use sliceprof_core::time::millis;
-use sliceprof_core::trigger::{BUDGET_PERIOD, Detector, Rule, SLOW_STEPS, Slowdown};
+use sliceprof_core::trigger::{BUDGET_PERIOD, Detector, Rule, Slowdown};
 use sliceprof_core::{ApiError, RefInstant, Spec};
 use sliceprof_proto::link::step_report::{SlowSteps, Step};
 use sliceprof_proto::link::{StepReply, StepReport};
@@ -20,7 +20,7 @@ use crate::engine::{Engine, NewCapture};
 use crate::now;
 use crate::service::Service;
 
-/// The speaker is replaced once it has been silent for this long, and for three of its steps.
+/// The reporter is replaced once it has been silent for this long, and for three of its steps.
 const SILENCE: Duration = Duration::from_secs(3);
 const PAUSE_PER_RANK: Duration = Duration::from_secs(2);
 const MAX_PAUSE: Duration = Duration::from_secs(120);
@@ -34,7 +34,7 @@ pub struct Steps(Mutex<HashMap<JobRef, Job>>);
 
 #[derive(Default)]
 struct Job {
-    speaker: Option<Speaker>,
+    reporter: Option<Reporter>,
     /// Made when the job first gives a rule.
     detector: Option<Detector>,
     /// By rank: when its own trace ended, or will be taken to have.
@@ -43,13 +43,13 @@ struct Job {
 }
 
 #[derive(Clone, Copy)]
-struct Speaker {
+struct Reporter {
     rank: u32,
     replace_after: RefInstant,
 }
 
 impl Steps {
-    pub async fn hear(
+    pub async fn report(
         &self,
         service: &Service,
         member: &Member,
@@ -75,7 +75,7 @@ impl Steps {
             let spec = spec(window.min(engine.policy.limits.max_window));
             let new =
                 NewCapture { caller: member.caller(), request_id: None, trigger: Some(why.clone()), spec };
-            let note = match engine.create(new).await {
+            let note = match engine.trigger(new).await {
                 Ok(id) => format!("{why}; taking capture {id}"),
                 Err(refusal) => format!("{why}; cannot capture: {refusal}"),
             };
@@ -102,19 +102,19 @@ impl Steps {
 }
 
 impl Job {
-    /// Makes `rank` the speaker, unless a lower one is.
+    /// Makes `rank` the reporter, unless a lower one is.
     fn pause_for(&mut self, rank: u32, step_time: Option<Duration>) -> Option<Duration> {
-        if let Some(speaker) =
-            self.speaker.filter(|speaker| speaker.rank < rank && now() < speaker.replace_after)
+        if let Some(reporter) =
+            self.reporter.filter(|reporter| reporter.rank < rank && now() < reporter.replace_after)
         {
-            let pause = PAUSE_PER_RANK.saturating_mul(rank - speaker.rank).min(MAX_PAUSE);
+            let pause = PAUSE_PER_RANK.saturating_mul(rank - reporter.rank).min(MAX_PAUSE);
             return Some(pause.mul_f64(rand::random_range(0.5..1.0)));
         }
         let silence = step_time.unwrap_or_default().saturating_mul(3).max(SILENCE);
         let earlier =
-            self.speaker.filter(|speaker| speaker.rank == rank).map(|speaker| speaker.replace_after);
-        self.speaker =
-            Some(Speaker { rank, replace_after: earlier.unwrap_or_default().max(now() + silence) });
+            self.reporter.filter(|reporter| reporter.rank == rank).map(|reporter| reporter.replace_after);
+        self.reporter =
+            Some(Reporter { rank, replace_after: earlier.unwrap_or_default().max(now() + silence) });
         None
     }
 
@@ -125,7 +125,8 @@ impl Job {
         self.tracing_until.retain(|_, until| *until >= since);
         let is_of_job = |record: &Record| record.request.spec.job == member.job;
         let has_overlapped = |record: &Record| {
-            record.phase != Phase::Pending
+            record.request.records()
+                && record.phase != Phase::Pending
                 && record.verdict.as_ref().is_none_or(|verdict| verdict.finished >= since)
         };
         let is_profiled = !self.tracing_until.is_empty()
@@ -133,10 +134,8 @@ impl Job {
 
         // From the stored captures, so that no restart of the job or the coordinator refills the budget.
         let detector = self.detector.get_or_insert_with(|| {
-            let is_ours = |record: &Record| {
-                record.request.trigger.as_ref().is_some_and(|why| why.starts_with(SLOW_STEPS))
-            };
-            let earlier = engine.records(|record| is_of_job(record) && is_ours(record));
+            let earlier =
+                engine.records(|record| is_of_job(record) && record.request.kind == Kind::Triggered);
             Detector::new(earlier.iter().map(|record| record.request.created).collect())
         });
         for step in steps {

@@ -104,7 +104,7 @@ impl Service {
             Outcome::Captured if result.artifacts.file().is_some() => {
                 // The name is made here: what an agent reported must not choose which file is read.
                 let file = request.spec.backend.format().file_name(name);
-                let logdir = self.engine.policy.roots.open(&request.logdir).map_err(ApiError::unavailable)?;
+                let logdir = self.engine.policy.roots.open(&request.logdir)?;
                 let gone =
                     |cause: sliceprof_logdir::Error| ApiError::new(ErrorCode::NotFound, cause.to_string());
                 let chunks = logdir.read(&request.session, &file).await.map_err(gone)?;

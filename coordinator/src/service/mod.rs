@@ -4,7 +4,7 @@ mod api;
 mod download;
 mod link;
 mod paging;
-mod relay;
+pub(crate) mod relay;
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ const RELAYS_AT_ONCE: usize = 8;
 
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
-/// What every door into the coordinator shares.
+/// What all of the coordinator's APIs share.
 #[derive(Clone)]
 pub struct Service {
     pub engine: Arc<Engine>,

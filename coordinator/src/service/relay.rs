@@ -4,10 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::StreamExt;
 use parking_lot::Mutex;
 use sliceprof_core::link::{Assignment, Stage};
 use sliceprof_core::{ApiError, ErrorCode, check_name};
+use sliceprof_logdir::Upload;
 use sliceprof_proto::link::relay_part::{Begin, Part};
 use sliceprof_proto::link::{RelayPart, RelayReply, Turn, to_agent};
 use sliceprof_proto::status_from;
@@ -19,6 +21,7 @@ use tonic::{Status, Streaming};
 use super::link::{OPENING_TIMEOUT, send};
 use super::{Replies, Service};
 use crate::access::Presented;
+use crate::engine::Engine;
 use crate::registry::Outbound;
 
 const TURNS: usize = 32;
@@ -103,25 +106,17 @@ impl Service {
             () = replier.closed() => return Ok(()),
         };
         let assignment = self.assignment_for(begin)?;
-        let failed =
-            |cause: sliceprof_logdir::Error| ApiError::unavailable(format!("the coordinator {cause}"));
-        let logdir = self.engine.policy.roots.open(&assignment.logdir).map_err(ApiError::unavailable)?;
-        let mut upload =
-            logdir.upload(&assignment.session, &assignment.backend.format().file_name(&begin.target));
+        let name = assignment.backend.format().file_name(&begin.target);
+        let mut file = RelayedFile::create(&self.engine, &assignment.logdir, &assignment.session, &name)?;
         let _ = replier.send(Ok(RelayReply::default())).await;
-
-        let mut bytes = 0;
         loop {
             match next(&mut parts).await? {
-                Part::Data(chunk) if bytes < MAX_FILE => {
-                    bytes += chunk.len() as u64;
-                    upload.write(chunk).await.map_err(failed)?;
-                }
+                Part::Data(chunk) => file.write(chunk).await?,
                 Part::End(result) => {
                     self.assignment_for(begin)?;
-                    return upload.finish(Some(result.sha256())).await.map(drop).map_err(failed);
+                    return file.finish(result.sha256()).await;
                 }
-                _ => return Err(ApiError::invalid("the relay is too long, or out of order")),
+                Part::Begin(_) => return Err(ApiError::invalid("the relay's parts are out of order")),
             }
         }
     }
@@ -172,7 +167,42 @@ async fn show_progress<Never>(replier: &Replier) -> Never {
     }
 }
 
+/// A file on its way from an agent into a session.
+pub struct RelayedFile {
+    upload: Upload,
+    bytes: u64,
+}
+
+impl RelayedFile {
+    pub fn create(engine: &Engine, logdir: &str, session: &str, name: &str) -> Result<Self, ApiError> {
+        Ok(Self { upload: engine.policy.roots.open(logdir)?.upload(session, name), bytes: 0 })
+    }
+
+    pub async fn write(&mut self, chunk: Bytes) -> Result<(), ApiError> {
+        self.bytes += chunk.len() as u64;
+        if self.bytes > MAX_FILE {
+            return Err(ApiError::invalid(format!(
+                "the trace is over {} GiB; use a shorter window",
+                MAX_FILE >> 30
+            )));
+        }
+        self.upload.write(chunk).await.map_err(not_stored)
+    }
+
+    pub async fn finish(self, sha256: &str) -> Result<(), ApiError> {
+        self.upload.finish(Some(sha256)).await.map(drop).map_err(not_stored)
+    }
+}
+
+fn not_stored(cause: sliceprof_logdir::Error) -> ApiError {
+    ApiError::unavailable(format!("the coordinator {cause}"))
+}
+
 async fn next(parts: &mut Streaming<RelayPart>) -> Result<Part, ApiError> {
-    let part = timeout(STALL_TIMEOUT, parts.message()).await.ok().and_then(|message| message.ok()??.part);
-    part.ok_or_else(|| ApiError::unavailable("the relay stalled or broke off"))
+    next_message(parts).await?.part.ok_or_else(|| ApiError::invalid("the relay has an empty part"))
+}
+
+pub async fn next_message<T>(parts: &mut Streaming<T>) -> Result<T, ApiError> {
+    let message = timeout(STALL_TIMEOUT, parts.message()).await.ok().and_then(|message| message.ok()?);
+    message.ok_or_else(|| ApiError::unavailable("the relay stalled or broke off"))
 }

@@ -1,7 +1,6 @@
 //! One suite for both stores. etcd's half runs where `SLICEPROF_TEST_ETCD` names one, which scripts/test sees to.
 
 use sliceprof_core::capture::{Capture, ExpectedTarget, Request, Target, Timing};
-use sliceprof_core::link::Status;
 use sliceprof_core::{ErrorCode, RefInstant, Spec};
 
 use super::captures::{self, Chunks};
@@ -48,11 +47,7 @@ async fn a_commit_over_the_limits_changes_nothing(store: &dyn Store) {
 async fn no_value_grows_with_the_number_of_targets(store: &dyn Store) {
     let request = Request::new("big".into(), Spec::new("train".parse().unwrap()), RefInstant(0));
     let record = Capture::new(request, Timing::default()).record().clone();
-    let target = |rank| Target {
-        expected: ExpectedTarget { rank, ..ExpectedTarget::default() },
-        readiness: None,
-        status: Status::Preparing,
-    };
+    let target = |rank| Target::new(ExpectedTarget { rank, ..ExpectedTarget::default() });
     let targets: Vec<_> = (0..23_040).map(target).collect();
 
     let chunks = captures::save(store, &record, &targets, Chunks::default()).await.unwrap();

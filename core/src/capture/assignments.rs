@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Capture, Phase, Plan, Target};
-use crate::Outcome;
 use crate::link::{AssignedTarget, Assignment, Stage};
 
 /// Clock exchanges that queue behind each other measure the queue, so a large job takes turns.
@@ -39,7 +38,7 @@ impl Capture {
         };
         // Captured targets stay, so that their agents repeat their summaries to a new coordinator.
         let is_assigned = |(_, target): &(u32, &Target)| {
-            target.status.result().is_none_or(|result| result.outcome == Outcome::Captured)
+            target.has_trace() || target.status.result().is_none() && !self.is_submitted()
         };
         let mut assignments = BTreeMap::new();
         for (index, Target { expected, .. }) in (0..).zip(self.targets()).filter(is_assigned) {
@@ -58,7 +57,8 @@ impl Capture {
     /// Whether the capture holds its targets' profilers or may still need them.
     pub fn needs_profilers(&self) -> bool {
         let tally = self.targets.tally();
-        self.record.phase < Phase::Finalizing
+        self.record.request.records()
+            && self.record.phase < Phase::Finalizing
             && (self.record.hold || tally.recording() > 0 || tally.captured + tally.spooled == 0)
     }
 

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use super::machine::SAVE_AND_ANNOUNCE;
+use super::submitted::{SUBMIT_TIMEOUT, never_spooled};
 use super::{Action, Capture, Phase, Target};
 use crate::link::{Recording, Status};
 use crate::time::human;
@@ -50,7 +51,10 @@ impl Capture {
     pub(super) fn recording(&self) -> Option<Recording> {
         let active = matches!(self.record.phase, Phase::Probing | Phase::Recording | Phase::Delivering);
         let window = self.record.window.filter(|_| active)?;
-        let export_deadline = window.end() + self.record.request.spec.export_timeout_after(window.duration);
+        let export_deadline = match self.is_submitted() {
+            true => self.last_submission + SUBMIT_TIMEOUT,
+            false => window.end() + self.record.request.spec.export_timeout_after(window.duration),
+        };
         let delivery_deadline = (self.record.deadline)
             .unwrap_or(export_deadline + AGENTS_HEAD_START + self.timing.delivery_timeout)
             .max(self.listening_since + self.timing.delivery_timeout)
@@ -60,7 +64,8 @@ impl Capture {
     }
 
     fn first_to_be_lost(&self, recording: &Recording) -> Option<(RefInstant, &str)> {
-        let (since, agent) = self.targets.longest_away()?;
+        // We hear of the comings and goings only of agents that have an assignment.
+        let (since, agent) = self.targets.longest_away().filter(|_| !self.is_submitted())?;
         let counted_from = recording.window.end().max(*since).max(self.listening_since);
         Some(((counted_from + self.timing.agent_grace).max(self.all_heard()), agent))
     }
@@ -72,6 +77,7 @@ impl Capture {
             self.unheard.clear();
         }
         match (self.record.phase, self.recording()) {
+            (Phase::Preparing, _) if overdue && self.is_submitted() => return self.begin_delivery(),
             (Phase::Preparing, _) if overdue => self.give_up_preparing(),
             (Phase::Cancelling, _) if overdue => self.targets.settle_all(|_| Some(TargetResult::cancelled())),
             (_, Some(recording)) => self.expire_recording(now, &recording),
@@ -87,10 +93,10 @@ impl Capture {
     }
 
     fn give_up_preparing(&mut self) {
-        let agents = self.targets.clone();
+        let away = self.targets.away();
         self.targets.settle_all(|target| {
             let agent = &target.expected.agent;
-            (target.status == Status::Preparing).then(|| match agents.is_away(agent) {
+            (target.status == Status::Preparing).then(|| match away.contains(agent) {
                 true => {
                     TargetResult::failure(Outcome::Missing, format!("agent {agent} disconnected; restart it"))
                 }
@@ -124,9 +130,12 @@ impl Capture {
             let message = format!(
                 "no trace came within {waited} of the window's end; raise --export-timeout. If one comes later, {recover}"
             );
-            self.targets.settle_all(|target| {
-                unspooled(target).then(|| TargetResult::failure(Outcome::TimedOut, &message))
-            });
+            let is_submitted = self.is_submitted();
+            let timed_out = |target: &Target| match is_submitted {
+                true => never_spooled(target),
+                false => TargetResult::failure(Outcome::TimedOut, &message),
+            };
+            self.targets.settle_all(|target| unspooled(target).then(|| timed_out(target)));
         }
         if now >= recording.delivery_deadline {
             self.targets.settle_all(|target| {

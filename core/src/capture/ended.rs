@@ -111,13 +111,12 @@ impl Capture {
             ..Record::new(request)
         };
         let unknown = |index| Target {
-            expected: ExpectedTarget {
+            status: Status::settled(TargetResult::failure(Outcome::Lost, "no agent has offered its trace")),
+            ..Target::new(ExpectedTarget {
                 name: format!("unknown-{index}"),
                 rank: index,
                 ..ExpectedTarget::default()
-            },
-            readiness: None,
-            status: Status::settled(TargetResult::failure(Outcome::Lost, "no agent has offered its trace")),
+            })
         };
         let message = format!(
             "the coordinator lost its record of this capture; `sliceprof fetch {}` recovers the traces in the spools",

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Action, Capture, CaptureError, Event, Phase};
+use super::{Action, Capture, CaptureError, Event, JOIN_TIMEOUT, Phase};
 use crate::link::{Status, StatusReport};
 use crate::steps::Assessment;
-use crate::{Outcome, Reason, RefInstant, State, TargetResult};
+use crate::{ApiError, Outcome, Reason, RefInstant, State, TargetResult};
 
 /// Reports are saved together. Each save writes every target, so a larger job saves less often.
 const SAVE_DELAY: Duration = Duration::from_secs(1);
@@ -19,6 +19,7 @@ impl Capture {
     /// Sets a new capture going, or carries on with one that was restored after a restart or failover.
     pub fn resume(&mut self, now: RefInstant) -> Vec<Action> {
         self.targets.everyone_left(now);
+        self.last_submission = now;
         if self.record.phase > Phase::Preparing {
             self.listening_since = now;
         }
@@ -28,6 +29,10 @@ impl Capture {
         }
         let actions = match self.record.phase {
             Phase::Pending => vec![Action::Resolve],
+            Phase::Preparing if self.is_submitted() => {
+                self.record.deadline = Some(now + JOIN_TIMEOUT);
+                vec![]
+            }
             // Offsets measured against another coordinator's clock must not be mixed with new ones.
             Phase::Preparing => self.another_round(),
             Phase::Probing | Phase::Recording | Phase::Delivering | Phase::Cancelling => {
@@ -51,6 +56,10 @@ impl Capture {
             Event::Reported { agent, report } if phase < Phase::Finalizing => {
                 self.reported(now, &agent, report);
                 vec![]
+            }
+            Event::Submitted(submission) if self.is_submitted() => self.submitted(now, submission),
+            Event::InSpools(entries) if self.is_submitted() && phase == Phase::Delivering => {
+                self.found_in_spools(&entries)
             }
             Event::AgentUp(agent) => {
                 self.targets.stop_waiting_for(&agent);
@@ -95,6 +104,7 @@ impl Capture {
             let tally = self.targets.tally();
             self.record.tally = tally;
             actions.extend(match self.record.phase {
+                Phase::Preparing if tally.preparing == 0 && self.is_submitted() => self.begin_delivery(),
                 Phase::Preparing if tally.preparing == 0 => self.commit(now),
                 Phase::Probing if tally.recording() == 0 => self.judge_probe(now),
                 _ if !self.awaits_assessment() => break,
@@ -141,10 +151,10 @@ impl Capture {
         if report.status.progress() >= known.progress() {
             self.unheard.remove(&index);
         }
-        let outcome = |status: &Status| status.result().map(|result| result.outcome);
-        let is_news = match outcome(known) {
+
+        let is_news = match known.outcome() {
             // Its file reached the logdir after we had given up on it, and the manifest must list every file.
-            Some(given) => given != Outcome::Captured && outcome(&report.status) == Some(Outcome::Captured),
+            Some(given) => given != Outcome::Captured && report.status.outcome() == Some(Outcome::Captured),
             None => report.status.progress() >= known.progress(),
         };
         if !is_news {
@@ -152,13 +162,16 @@ impl Capture {
         }
         let is_further = report.status.progress() > known.progress() || report.status.result().is_some();
         if is_further && report.status.evidence().is_some() && self.record.phase > Phase::Preparing {
-            self.save_at
-                .get_or_insert(now + SAVE_DELAY + SAVE_DELAY_PER_TARGET * self.targets.tally().expected);
+            self.save_soon(now);
         }
         if let Status::Spooled { problem: Some(problem), .. } = &report.status {
             self.record.note = Some(format!("{} is waiting to be stored: {problem}", report.target));
         }
         self.targets.set(index, report.status);
+    }
+
+    pub(super) fn save_soon(&mut self, now: RefInstant) {
+        self.save_at.get_or_insert(now + SAVE_DELAY + SAVE_DELAY_PER_TARGET * self.targets.tally().expected);
     }
 
     /// Moves the window's end to the first instant that every agent can still make.
@@ -178,18 +191,14 @@ impl Capture {
         self.record.deadline = Some(now + CANCEL_WAIT);
         // Those set aside for a probe.
         for index in 0..self.targets.targets().len() {
-            if self.targets.targets()[index]
-                .status
-                .result()
-                .is_some_and(|result| result.outcome == Outcome::Ready)
-            {
+            if self.targets.targets()[index].status.outcome() == Some(Outcome::Ready) {
                 self.targets.set(index, Status::settled(TargetResult::cancelled()));
             }
         }
         SAVE_AND_ANNOUNCE.into()
     }
 
-    fn published(&mut self, written: Result<(), String>) -> Vec<Action> {
+    fn published(&mut self, written: Result<(), ApiError>) -> Vec<Action> {
         if let (Err(cause), Some(verdict)) = (written, &mut self.record.verdict) {
             verdict.state = State::Failed;
             let message =

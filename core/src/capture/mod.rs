@@ -9,6 +9,7 @@ mod ended;
 mod machine;
 mod record;
 mod rounds;
+mod submitted;
 mod targets;
 mod verdict;
 
@@ -17,12 +18,13 @@ use std::time::Duration;
 
 pub use self::ended::LateTrace;
 pub use self::record::{
-    CaptureError, Conclusion, ExpectedTarget, Phase, Plan, Record, Request, Tally, Target, View,
+    CaptureError, Conclusion, ExpectedTarget, Kind, Phase, Plan, Record, Request, Tally, Target, View,
 };
+pub use self::submitted::{JOIN_TIMEOUT, Slot, Submission};
 use self::targets::TargetSet;
-use crate::RefInstant;
-use crate::link::StatusReport;
+use crate::link::{SpoolEntry, StatusReport};
 use crate::steps::Assessment;
+use crate::{ApiError, RefInstant};
 
 #[derive(Clone, Debug)]
 pub struct Capture {
@@ -37,6 +39,7 @@ pub struct Capture {
     listening_since: RefInstant,
     /// The indexes of targets whose summaries went with the last coordinator, and have not come again.
     unheard: HashSet<usize>,
+    last_submission: RefInstant,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +69,10 @@ pub enum Event {
         agent: String,
         report: StatusReport,
     },
+    /// A process offers a trace that it recorded itself.
+    Submitted(Submission),
+    /// These agents list these traces of the capture, and have no assignment for them.
+    InSpools(Vec<(String, SpoolEntry)>),
     AgentUp(String),
     AgentDown(String),
     /// The coordinator has heard nothing for a while: its process was paused, or its store stalled.
@@ -77,7 +84,7 @@ pub enum Event {
     Found(Vec<LateTrace>),
     Assessed(Assessment),
     /// The manifest is in the logdir, or could not be put there.
-    Published(Result<(), String>),
+    Published(Result<(), ApiError>),
     Tick,
 }
 
@@ -111,6 +118,7 @@ impl Capture {
             save_at: None,
             listening_since: RefInstant::default(),
             unheard: HashSet::new(),
+            last_submission: RefInstant::default(),
         }
     }
 

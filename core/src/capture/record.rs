@@ -22,6 +22,19 @@ pub struct Request {
     pub created: RefInstant,
     /// Stop after preparing, and say whether a capture would work.
     pub dry_run: bool,
+    #[serde(default)]
+    pub kind: Kind,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    #[default]
+    Requested,
+    /// The slow-step trigger asked for it, out of its budget.
+    Triggered,
+    /// The job recorded the traces itself. All processes that traced the same steps give the same label.
+    Submitted { label: String },
 }
 
 impl Request {
@@ -38,6 +51,7 @@ impl Request {
             logdir,
             created,
             dry_run: false,
+            kind: Kind::Requested,
         }
     }
 }
@@ -135,6 +149,15 @@ pub struct Target {
     pub expected: ExpectedTarget,
     pub readiness: Option<Readiness>,
     pub status: Status,
+    /// The length of the trace that its process submitted. It tells that trace from a later run's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub submitted: Option<Duration>,
+}
+
+impl Target {
+    pub fn new(expected: ExpectedTarget) -> Self {
+        Self { expected, readiness: None, status: Status::Preparing, submitted: None }
+    }
 }
 
 /// How many targets have come how far in the present round.

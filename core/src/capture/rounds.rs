@@ -50,7 +50,7 @@ impl Capture {
                 .missing
                 .clone()
                 .map(|why| Status::settled(TargetResult::failure(Outcome::Missing, why)));
-            Target { expected, readiness: None, status: missing.unwrap_or_default() }
+            Target { status: missing.unwrap_or_default(), ..Target::new(expected) }
         };
         self.targets = TargetSet::new(targets.into_iter().map(target).collect());
         self.record.note.take_if(|_| self.record.round == 0);
@@ -233,7 +233,7 @@ impl Capture {
 
     /// Repeats the whole window if every host came back empty. A lone retry would show another instant.
     pub(super) fn judge_attempt(&mut self, now: RefInstant, assessment: Assessment) -> Vec<Action> {
-        let outcomes = || self.targets().iter().filter_map(|target| Some(target.status.result()?.outcome));
+        let outcomes = || self.targets().iter().filter_map(|target| target.status.outcome());
         // One that we gave up on may yet have stored its trace, and a session must never mix two windows.
         let is_stored = |target: &Target| target.has_trace() || target.may_be_stored();
         let idle =
@@ -258,7 +258,7 @@ impl Capture {
     pub(super) fn give_up(&mut self, now: RefInstant, failure: CaptureError) -> Vec<Action> {
         let not_recorded = Status::settled(TargetResult::failure(Outcome::Failed, failure.message.clone()));
         for index in 0..self.targets().len() {
-            let outcome = self.targets()[index].status.result().map(|result| result.outcome);
+            let outcome = self.targets()[index].status.outcome();
             // After the probes, a spooled trace is a whole window's, which another round was to replace.
             if outcome.is_none() && self.record.attempts > 0 && self.targets()[index].has_trace() {
                 let id = &self.record.request.id;

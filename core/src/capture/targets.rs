@@ -1,10 +1,11 @@
 //! A capture's targets, indexed so that no event costs more than the targets it is about.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::Duration;
 
 use super::{Tally, Target};
 use crate::link::Status;
-use crate::{RefInstant, TargetResult};
+use crate::{Address, RefInstant, TargetResult};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct TargetSet {
@@ -56,6 +57,16 @@ impl TargetSet {
         target.status = status;
     }
 
+    /// The target's process has submitted a trace, through an agent that may have come since the capture began.
+    pub fn join(&mut self, index: usize, agent: String, address: Address, duration: Duration) {
+        let target = &mut self.targets[index];
+        (target.submitted, target.expected.addresses) = (Some(duration), vec![address]);
+        if target.expected.agent != agent {
+            target.expected.agent = agent;
+            *self = Self::new(std::mem::take(&mut self.targets));
+        }
+    }
+
     /// Gives an outcome to each unsettled target for which `judge` has one.
     pub fn settle_all(&mut self, judge: impl Fn(&Target) -> Option<TargetResult>) {
         self.settle(0..self.targets.len(), judge);
@@ -102,8 +113,8 @@ impl TargetSet {
         }
     }
 
-    pub fn is_away(&self, agent: &str) -> bool {
-        self.away_since.contains_key(agent)
+    pub fn away(&self) -> HashSet<String> {
+        self.away_since.keys().cloned().collect()
     }
 
     pub fn longest_away(&self) -> Option<&(RefInstant, String)> {

@@ -2,7 +2,7 @@
 
 use super::{Action, Capture, CaptureError, Conclusion, Phase, Record, Target, View};
 use crate::link::{Status, TraceStats};
-use crate::manifest::start_skew;
+use crate::manifest::{session_path, start_skew};
 use crate::spec::{FreezeRisk, Length};
 use crate::steps::{Assessment, Runs};
 use crate::time::millis;
@@ -148,15 +148,16 @@ impl Target {
     /// The agent's word on the outcome, under the identity that the coordinator knows the target by.
     pub fn result(&self) -> TargetResult {
         let address = self.readiness.as_ref().map(|ready| &ready.address).or(self.expected.addresses.first());
-        let clock = self.readiness.as_ref().map(|ready| ready.clock);
-        TargetResult {
+        let result = TargetResult {
             name: self.expected.name.clone(),
             address: address.map(ToString::to_string).unwrap_or_default(),
             rank: self.expected.rank,
             slice: self.expected.slice,
-            clock_offset_us: clock.map(|clock| clock.nanos / 1000),
-            clock_uncertainty_us: clock.map(|clock| clock.uncertainty_nanos.saturating_add(999) / 1000),
             ..self.status.result().cloned().unwrap_or_default()
+        };
+        match &self.readiness {
+            Some(ready) => result.with_clock(ready.clock),
+            None => result,
         }
     }
 }
@@ -197,9 +198,7 @@ impl Record {
             manifest,
             phase: self.phase,
             tally: self.tally,
-            path: has_session.then(|| {
-                format!("{}/plugins/profile/{}", request.logdir.trim_end_matches('/'), request.session)
-            }),
+            path: has_session.then(|| session_path(&request.logdir, &request.session)),
             spec: request.spec.clone(),
             request_id: request.request_id.clone(),
         }

@@ -61,7 +61,7 @@ pub enum Length {
 }
 
 impl Length {
-    /// Chooses the length from the separate fields that every door offers.
+    /// Chooses the length from the separate fields that every API offers.
     pub fn from_fields(
         duration: Option<Duration>,
         steps: Option<u32>,

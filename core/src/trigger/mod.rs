@@ -12,8 +12,6 @@ use rhythm::Rhythm;
 use crate::time::human;
 use crate::{ApiError, RefInstant};
 
-/// How the `trigger` of every capture that this module asks for begins.
-pub const SLOW_STEPS: &str = "slow steps";
 /// A budget is so many captures in any stretch of this length.
 pub const BUDGET_PERIOD: Duration = Duration::from_secs(24 * 3600);
 
@@ -143,7 +141,7 @@ impl Detector {
         (self.has_captured_this_slowdown, self.calm_steps, self.steps_since_capture) = (true, 0, Some(0));
         self.captures.push(now);
         let few_steps = step_time.saturating_mul(STEPS_IN_WINDOW).clamp(MIN_WINDOW, MAX_WINDOW);
-        Some(Slowdown { why: format!("{SLOW_STEPS}: {why}"), window: rule.window.unwrap_or(few_steps) })
+        Some(Slowdown { why: format!("slow steps: {why}"), window: rule.window.unwrap_or(few_steps) })
     }
 
     /// What to hold one step's time against. It is the median, unless that times only a dispatch.

@@ -36,7 +36,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             always_relay: false,
             spool: SpoolLimits::default(),
             backends: Default::default(),
-            injob: Default::default(),
+            listen: None,
         })?;
         agents.spawn(async move { agent.run(std::future::pending()).await });
     }

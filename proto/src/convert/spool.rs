@@ -1,10 +1,11 @@
 use std::time::Duration;
 
+use sliceprof_core::capture::Slot;
 use sliceprof_core::link::{Origin, SpoolEntry};
 use sliceprof_core::{ApiError, RefInstant, Window, check_name};
 
 use super::link::wire_nanos;
-use crate::link::spool_entries;
+use crate::link::{TraceSlot, spool_entries};
 use crate::v1;
 
 impl From<SpoolEntry> for spool_entries::Entry {
@@ -49,5 +50,19 @@ impl TryFrom<spool_entries::Entry> for SpoolEntry {
             })
         });
         Ok(Self { capture, round, target, origin })
+    }
+}
+
+impl From<Slot> for TraceSlot {
+    fn from(Slot { entry, logdir, result }: Slot) -> Self {
+        let origin = entry.origin.as_ref();
+        Self {
+            logdir,
+            session: origin.map(|origin| origin.session.clone()).unwrap_or_default(),
+            name: entry.target.clone(),
+            time_zero: origin.map_or(0, |origin| origin.window.start.0),
+            entry: Some(entry.into()),
+            result: result.map(Into::into),
+        }
     }
 }

@@ -1,0 +1,89 @@
+"""Traces that a job records itself go through the same engine as any capture."""
+
+from pathlib import Path
+
+import pytest
+from harness import Coordinator, Lab, wait_for
+from harness.injob import ClientJob, listening_agents, manifests
+from harness.network import Proxy
+
+TRACE = """
+    profiler = sliceprof.Profiler(all_processes=True, logdir={logdir!r}, steps=12)
+    each_step.append(lambda step: step >= {first} and profiler.step(step))
+    """
+
+
+@pytest.fixture(scope="module")
+def running_job(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("submitting-job")) as lab:
+        yield ClientJob(lab, 3)
+
+
+@pytest.fixture
+def job(running_job):
+    yield running_job
+    print(*map(running_job.log, range(3)), sep="\n---\n")
+    running_job.reset()
+
+
+def trace(job, coordinator):
+    job.run("input_secs = 0.15", [2])
+    job.run(TRACE.format(logdir=str(coordinator.logdir), first=job.step + 10))
+
+
+def the_only_capture(coordinator):
+    """Checks that the logdir, `list` and `report` all tell of one session, and the same of it."""
+    (session,) = manifests(coordinator.logdir)
+    (listed,) = coordinator.run("list", "--json").lines
+    waited = coordinator.run("wait", listed["id"], "--json")
+    assert (waited.status, waited.outcomes) == (0, ["captured"] * 3), waited
+    assert [path for path in session["path"].parent.iterdir() if path.is_dir()] == [session["path"]]
+    assert (session["id"], session["finding"]) == (listed["id"], waited.json["finding"])
+    assert "worker-2" in session["finding"]
+    return session
+
+
+def test_a_profilers_session_is_listed_has_a_finding_and_can_be_fetched(job, lab, sliceprof):
+    coordinator = Coordinator(lab)
+    agents = listening_agents(coordinator, job.addresses, job.endpoints)
+    trace(job, coordinator)
+
+    session = the_only_capture(coordinator)
+    assert sliceprof("report", session["path"], "--json").json["finding"] == session["finding"]
+    assert [target["artifacts"] for target in session["targets"]] == [
+        [{"format": "xspace", **{key: target[key] for key in ("file", "bytes", "sha256")}}]
+        for target in session["targets"]
+    ]
+    fetched = coordinator.run("fetch", session["id"], "--logdir", lab.folder / "copy", "--json")
+    assert len(list(Path(fetched.json["path"]).glob("*.xplane.pb"))) == 3
+    wait_for(lambda: not any(agent.spooled for agent in agents), "the spools to be released")
+
+
+@pytest.mark.parametrize("killed", ["coordinator", "agent"])
+def test_it_is_one_session_though_a_service_is_killed_during_the_upload(job, lab, killed):
+    coordinator = Coordinator(lab)
+    proxy, direct = Proxy([int(coordinator.address.rpartition(":")[2])]), coordinator.reach
+    coordinator.reach = ["--coordinator", f"http://{proxy.address}"]
+    agents = listening_agents(coordinator, job.addresses, job.endpoints)
+    coordinator.reach, proxy.bytes_per_second = direct, 5_000
+    trace(job, coordinator)
+    wait_for(lambda: all(agent.spooled for agent in agents), "the traces to be spooled")
+
+    victim = coordinator.process if killed == "coordinator" else agents[1].process
+    victim.kill()
+    assert not list(coordinator.logdir.glob("plugins/profile/*/worker-1.xplane.pb"))
+    proxy.bytes_per_second = float("inf")
+    victim.start()
+
+    the_only_capture(coordinator)
+
+
+def test_it_counts_against_the_limits(job, lab):
+    coordinator = Coordinator(lab, "--max-targets", 2)
+    listening_agents(coordinator, job.addresses, job.endpoints)
+    job.on_first("profiler = sliceprof.Profiler(all_processes=True); profiler.activate()")
+    job.take_steps(2)
+    job.on_first("profiler.deactivate()")
+
+    job.wait_to_log("raise --max-targets")
+    assert "it is kept as" in job.log()
