@@ -26,9 +26,9 @@ def job(running_job):
     running_job.reset()
 
 
-def trace(job, coordinator):
+def trace(job, logdir=None):
     job.run("input_secs = 0.15", [2])
-    job.run(TRACE.format(logdir=str(coordinator.logdir), first=job.step + 10))
+    job.run(TRACE.format(logdir=logdir, first=job.step + 10))
 
 
 def the_only_capture(coordinator):
@@ -46,7 +46,7 @@ def the_only_capture(coordinator):
 def test_a_profilers_session_is_listed_has_a_finding_and_can_be_fetched(job, lab, sliceprof):
     coordinator = Coordinator(lab)
     agents = listening_agents(coordinator, job.addresses, job.endpoints)
-    trace(job, coordinator)
+    trace(job)
 
     session = the_only_capture(coordinator)
     assert sliceprof("report", session["path"], "--json").json["finding"] == session["finding"]
@@ -66,7 +66,8 @@ def test_it_is_one_session_though_a_service_is_killed_during_the_upload(job, lab
     coordinator.reach = ["--coordinator", f"http://{proxy.address}"]
     agents = listening_agents(coordinator, job.addresses, job.endpoints)
     coordinator.reach, proxy.bytes_per_second = direct, 5_000
-    trace(job, coordinator)
+    # Given a folder, a process whose agent is gone for some seconds writes there itself.
+    trace(job, str(coordinator.logdir) if killed == "coordinator" else None)
     wait_for(lambda: all(agent.spooled for agent in agents), "the traces to be spooled")
 
     victim = coordinator.process if killed == "coordinator" else agents[1].process
