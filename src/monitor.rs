@@ -85,7 +85,7 @@ impl Monitor<'_> {
         let mut answering: Vec<_> = self.addresses.iter().collect();
         for sample in 0..num_queries {
             for (address, answer) in join_all(std::mem::take(&mut answering).into_iter().map(ask)).await {
-                let Ok(text) = answer.inspect_err(|cause| terminal::error(cause)) else { continue };
+                let Ok(text) = answer.inspect_err(|cause| terminal::error(&cause.message)) else { continue };
                 answering.push(address);
                 if as_json {
                     terminal::json(&json!({"address": address, "sample": sample, "text": text}));

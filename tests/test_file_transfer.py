@@ -2,17 +2,18 @@
 
 import concurrent.futures
 import contextlib
+import json
 import urllib.request
 from pathlib import Path
 
 import grpc
 import pytest
-from harness import Agent, Coordinator, StandIn
+from harness import Agent, Coordinator, Outcome, StandIn, free_port
 from harness.pathways import HTTP, object_url, read_object
 from harness.product import target
 from harness.services import Gcs
 
-PROFILE = "/tensorflow.ProfilerService/Profile"
+SERVICE = "tensorflow.ProfilerService"
 
 
 def delimited_fields(message):
@@ -39,30 +40,43 @@ def to_disk(path, trace):
 
 
 @pytest.fixture
-def file_writer(lab):
+def serve():
+    """Starts a gRPC server with the given methods of a profiler's, and gives its address."""
+
+    def start(**methods):
+        handlers = {name: grpc.unary_unary_rpc_method_handler(method) for name, method in methods.items()}
+        handler = grpc.method_handlers_generic_handler(SERVICE, handlers)
+        server = grpc.server(concurrent.futures.ThreadPoolExecutor(2), [handler])
+        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server.start()
+        cleanup.callback(server.stop, None)
+        return address
+
+    with contextlib.ExitStack() as cleanup:
+        yield start
+
+
+@pytest.fixture
+def file_writer(lab, serve):
     """Puts a server in front of a stand-in that gives each trace to `save`, and replies with none."""
 
     def start(save=to_disk):
         profiler = StandIn(lab)
-        record = cleanup.enter_context(
+        channel = cleanup.enter_context(
             grpc.insecure_channel(profiler.address, [("grpc.enable_http_proxy", 0)])
         )
 
         def profile(request, context):
             root, session, host = (delimited_fields(request).get(field, b"").decode() for field in (5, 6, 7))
-            trace = delimited_fields(record.unary_unary(PROFILE)(request))[8]
+            trace = delimited_fields(channel.unary_unary(f"/{SERVICE}/Profile")(request))[8]
             try:
                 save(f"{root}/{session}/{host}.xplane.pb", trace)
             except OSError as error:
                 context.abort(grpc.StatusCode.INTERNAL, str(error))
             return b""
 
-        methods = {"Profile": grpc.unary_unary_rpc_method_handler(profile)}
-        handler = grpc.method_handlers_generic_handler("tensorflow.ProfilerService", methods)
-        server = grpc.server(concurrent.futures.ThreadPoolExecutor(2), [handler])
-        profiler.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-        server.start()
-        cleanup.callback(server.stop, None)
+        terminate = channel.unary_unary(f"/{SERVICE}/Terminate")
+        profiler.address = serve(Profile=profile, Terminate=lambda request, _: terminate(request))
         return profiler
 
     with contextlib.ExitStack() as cleanup:
@@ -155,3 +169,42 @@ def test_a_shared_folder_that_hangs_fails_only_the_targets_that_need_it(lab, fil
 
     assert result.outcomes == ["failed", "failed", "captured"], result
     assert f"{shared}: we cannot write there: it does not answer" in result.json["targets"][0]["message"]
+
+
+def test_an_export_that_fails_after_a_stop_is_not_recorded_again(lab, file_writer):
+    def save(path, trace):
+        if profiler.calls("window"):
+            raise OSError("No space left on device")
+        to_disk(path, trace)
+
+    profiler, coordinator = file_writer(save), Coordinator(lab)
+    coordinator.agents([profiler.address])
+    cli = coordinator.start("capture", "--job", "train", "--open-ended", "--export-timeout", "20s", "--json")
+    profiler.wait_until_armed()
+
+    coordinator.run("stop", coordinator.run("list", "--json").json["id"])
+
+    result = Outcome(cli)
+    assert (result.outcomes, len(profiler.calls("window"))) == (["failed"], 1), result
+    assert "No space left" in result.json["targets"][0]["message"]
+
+
+def test_a_malformed_key_for_the_shared_bucket_is_not_repeated(lab, file_writer):
+    coordinator, twice_encoded = Coordinator(lab), json.dumps(json.dumps({"private_key": "not-a-real-key"}))
+    env = {"GOOGLE_SERVICE_ACCOUNT_KEY": twice_encoded, "GOOGLE_BASE_URL": f"http://127.0.0.1:{free_port()}"}
+    coordinator.agents([file_writer().address], "--shared-dir", "gs://shared", envs=[env])
+
+    result = coordinator.capture()
+
+    assert result.outcomes == ["failed"], result
+    assert "not-a-real-key" not in result.stdout and "credentials" in result.stdout
+
+
+def test_a_proxy_with_no_profiler_behind_it_is_not_ready(serve, sliceprof):
+    """A service mesh answers for its pod whether or not the job listens."""
+    address = serve(Profile=lambda _, call: call.abort(grpc.StatusCode.UNAVAILABLE, "upstream connect error"))
+
+    result = sliceprof("doctor", "--service_addr", address, "--json")
+
+    assert result.outcomes == ["unreachable"], result
+    assert "upstream connect error" in result.json["targets"][0]["message"]

@@ -14,7 +14,8 @@ use futures::future::BoxFuture;
 use sliceprof_core::artifact::{Artifact, Format};
 use sliceprof_core::link::Assignment;
 use sliceprof_core::spec::{Backend, FreezeRisk};
-use sliceprof_core::{Address, ClockOffset, HostInstant};
+use sliceprof_core::time::human;
+use sliceprof_core::{Address, ClockOffset, HostInstant, Outcome};
 use sliceprof_logdir::Location;
 use sliceprof_trace::xspace::{Facts, Layout};
 use tokio::time::Instant;
@@ -26,9 +27,12 @@ pub use self::xla::monitor;
 use crate::error::TargetError;
 use crate::spool::{Draft, Spool};
 
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
-pub(crate) const NO_EVENTS: &str = "the profiler answered with no events: the process was idle, compiling or waiting for input \
-                         throughout the window, or the tracer levels are 0; capture a longer window while it is stepping";
+/// How long a profiler, a name server or a shared folder may take over a trivial request.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const NO_EVENTS: &str = "the profiler answered with no events: the process was idle, compiling or waiting \
+    for input throughout the window, or the tracer levels are 0; capture a longer window while it is stepping";
+
+type Result<T, E = TargetError> = std::result::Result<T, E>;
 
 /// What the backends need to know of this host.
 #[derive(Clone, Debug, Default)]
@@ -38,7 +42,7 @@ pub struct Settings {
     pub target_count: usize,
     /// Where an XLA server that cannot return its trace writes it. Unset means `TMPDIR`, for one on this host.
     pub shared_dir: Option<Location>,
-    /// In direct mode, where such a server writes if nothing else will do.
+    /// A direct capture's logdir, where such a server writes if no other folder works.
     pub logdir: Option<Location>,
     pub pathways_token: PathwaysToken,
     pub nsys: NsysSettings,
@@ -60,10 +64,9 @@ pub enum Locality {
 #[async_trait::async_trait]
 pub(crate) trait Profiler: Send {
     /// Also gives warnings for the manifest. Dropping the future must leave no profiler running.
-    async fn record(self: Box<Self>, take: RecordRequest<'_>)
-    -> Result<(Recorded, Vec<String>), TargetError>;
+    async fn record(self: Box<Self>, request: RecordRequest<'_>) -> Result<(Recorded, Vec<String>)>;
 
-    /// What besides a slow export may keep the trace from coming, to follow a message that none came.
+    /// Causes other than a slow export, to append to the message that the trace did not come in time.
     fn timeout_hint(&self, _: &Assignment) -> String {
         String::new()
     }
@@ -75,6 +78,13 @@ pub(crate) struct Prepared {
     pub clock: ClockOffset,
     pub round_trip: Duration,
     pub freeze_risk: FreezeRisk,
+}
+
+impl Prepared {
+    /// For a profiler that takes no start time, and whose clock therefore does not matter.
+    fn unscheduled(profiler: Box<dyn Profiler>, round_trip: Duration) -> Self {
+        Self { profiler, clock: ClockOffset::default(), round_trip, freeze_risk: FreezeRisk::None }
+    }
 }
 
 /// One window on one profiler.
@@ -103,8 +113,7 @@ pub(crate) enum Recorded {
 
 pub(crate) struct Backends {
     xla: xla::Xla,
-    pathways: pathways::Pathways,
-    nsys: NsysSettings,
+    settings: Settings,
     /// Tasks that stop a profiler after its recording was dropped. The agent waits for them before it exits.
     cleanup: TaskTracker,
 }
@@ -112,24 +121,19 @@ pub(crate) struct Backends {
 impl Backends {
     pub fn new(settings: Settings) -> Self {
         let cleanup = TaskTracker::new();
-        Self {
-            xla: xla::Xla::new(&settings, cleanup.clone()),
-            pathways: pathways::Pathways::new(&settings),
-            nsys: settings.nsys,
-            cleanup,
-        }
+        Self { xla: xla::Xla::new(&settings, cleanup.clone()), settings, cleanup }
     }
 
     /// Checks that the profiler at `address` answers and is free, in bounded time.
-    pub async fn prepare(&self, assignment: &Assignment, address: &Address) -> Result<Prepared, TargetError> {
+    pub async fn prepare(&self, assignment: &Assignment, address: &Address) -> Result<Prepared> {
         match assignment.backend {
             Backend::Xla => self.xla.prepare(address, &assignment.tracer).await,
-            Backend::Pathways => self.pathways.prepare(address).await,
-            Backend::Nsys => nsys::prepare(&self.nsys, address, &self.cleanup).await,
+            Backend::Pathways => pathways::prepare(&self.settings, address).await,
+            Backend::Nsys => nsys::prepare(&self.settings.nsys, address, &self.cleanup).await,
         }
     }
 
-    /// Takes the word of the process at `address` that the host tracer cannot freeze it, until this is dropped.
+    /// Records that the host tracer cannot freeze the process at `address`, until the result is dropped.
     pub fn declare_immune(&self, address: Address) -> Arc<()> {
         self.xla.immune.declare(address)
     }
@@ -140,8 +144,26 @@ impl Backends {
     }
 }
 
+fn task_failed(cause: tokio::task::JoinError) -> TargetError {
+    TargetError::failed(cause.to_string())
+}
+
+fn no_answer(address: &Address) -> TargetError {
+    let waited = human(REPLY_TIMEOUT);
+    let advice = "check the firewall, and that the process is not frozen";
+    TargetError::new(Outcome::Unreachable, format!("{address} did not answer in {waited}; {advice}"))
+}
+
+fn went_away(address: &Address, cause: &str) -> TargetError {
+    let advice = "the process exited, restarted or was preempted";
+    TargetError::new(
+        Outcome::Lost,
+        format!("{address} went away before it gave its trace ({cause}); {advice}"),
+    )
+}
+
 /// Whether `address` is one of this host's or this pod's own. Only those can be bound, and nothing is sent.
 async fn is_this_host(address: &Address) -> bool {
     let bind = tokio::net::UdpSocket::bind((address.host.as_str(), 0));
-    matches!(tokio::time::timeout(LOOKUP_TIMEOUT, bind).await, Ok(Ok(_)))
+    matches!(tokio::time::timeout(REPLY_TIMEOUT, bind).await, Ok(Ok(_)))
 }

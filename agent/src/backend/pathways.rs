@@ -3,19 +3,18 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Client, StatusCode};
 use serde_json::{Value, json};
 use sliceprof_core::artifact::{Artifact, ArtifactPath, Format};
-use sliceprof_core::time::{human, millis};
-use sliceprof_core::{Address, ApiError, ClockOffset, Outcome};
+use sliceprof_core::time::millis;
+use sliceprof_core::{Address, ApiError, Outcome};
 use sliceprof_logdir::{Location, Logdir};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Locality, Prepared, Profiler, RecordRequest, Recorded, Settings, is_this_host};
+use super::{Locality, Prepared, Profiler, REPLY_TIMEOUT, RecordRequest, Recorded, Result, Settings};
+use super::{is_this_host, no_answer, went_away};
 use crate::error::TargetError;
 
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const LIST_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REPLY: usize = 64 << 10;
 const MAX_DETAIL: usize = 500;
@@ -32,85 +31,83 @@ pub enum Token {
     Environment,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum TokenError {
+    #[error("cannot read --pathways-token-file {0}: {1}")]
+    Unreadable(PathBuf, std::io::Error),
+    #[error("{0} does not hold a token; it must be one line of ASCII")]
+    Malformed(String),
+}
+
 impl Token {
     const VARIABLE: &str = "PATHWAYS_PROFILING_AUTH_TOKEN";
 
     pub fn check(&self) -> Result<(), ApiError> {
-        self.read().map(drop).map_err(ApiError::invalid)
+        self.read().map(drop).map_err(|error| ApiError::invalid(error.to_string()))
     }
 
-    fn read(&self) -> Result<Option<String>, String> {
+    fn read(&self) -> Result<Option<String>, TokenError> {
         let (text, source) = match self {
             Self::Environment => (std::env::var(Self::VARIABLE).unwrap_or_default(), Self::VARIABLE.into()),
-            Self::File(path) => {
-                let source = format!("--pathways-token-file {}", path.display());
-                let text = std::fs::read_to_string(path);
-                (text.map_err(|cause| format!("cannot read {source}: {cause}"))?, source)
-            }
+            Self::File(path) => (
+                std::fs::read_to_string(path).map_err(|cause| TokenError::Unreadable(path.clone(), cause))?,
+                format!("--pathways-token-file {}", path.display()),
+            ),
         };
-        match text.trim_start_matches('\u{feff}').trim() {
-            "" if matches!(self, Self::Environment) => Ok(None),
-            token if !token.is_empty() && token.bytes().all(|b| (b' '..=b'~').contains(&b)) => {
+        let token = text.trim_start_matches('\u{feff}').trim();
+        match (token, self) {
+            ("", Self::Environment) => Ok(None),
+            _ if !token.is_empty() && token.bytes().all(|b| matches!(b, b' '..=b'~')) => {
                 Ok(Some(token.into()))
             }
-            _ => Err(format!("{source} does not hold a token; it must be one line of ASCII")),
+            _ => Err(TokenError::Malformed(source)),
         }
     }
 }
 
-pub struct Pathways {
-    token: Token,
-    locality: Locality,
-}
+/// A request with no fields records nothing, and the server checks the token before it misses them.
+pub async fn prepare(settings: &Settings, address: &Address) -> Result<Prepared> {
+    // A node's agent dials any tenant's pods, and none of them may learn another's token.
+    let is_trusted = settings.locality != Locality::NodePods || is_this_host(address).await;
+    let token = if is_trusted { settings.pathways_token.read() } else { Ok(None) };
+    let token = token.map_err(|error| TargetError::failed(error.to_string()))?;
+    let server = Box::new(Server { http: client()?, address: address.clone(), token });
 
-impl Pathways {
-    pub fn new(settings: &Settings) -> Self {
-        Self { token: settings.pathways_token.clone(), locality: settings.locality }
-    }
-
-    /// A request with no fields records nothing, and the server checks the token before it misses them.
-    pub async fn prepare(&self, address: &Address) -> Result<Prepared, TargetError> {
-        // A node's agent dials any tenant's pods, and none of them may learn another's token.
-        let is_trusted = self.locality != Locality::NodePods || is_this_host(address).await;
-        let token = if is_trusted { self.token.read().map_err(TargetError::failed)? } else { None };
-        let server = Server { http: client()?, address: address.clone(), token };
-
-        let began = Instant::now();
-        let unreachable = |message| Err(TargetError::new(Outcome::Unreachable, message));
-        match timeout(ANSWER_TIMEOUT, server.post(json!({}))).await {
-            Ok(Ok((StatusCode::UNPROCESSABLE_ENTITY, _))) => Ok(Prepared {
-                freeze_risk: Default::default(),
-                profiler: Box::new(server),
-                clock: ClockOffset::default(),
-                round_trip: began.elapsed(),
-            }),
-            Ok(Ok((StatusCode::UNAUTHORIZED, _))) if !is_trusted => Err(TargetError::failed(format!(
+    let began = Instant::now();
+    let message = match timeout(REPLY_TIMEOUT, server.post(json!({})))
+        .await
+        .map_err(|_| no_answer(address))?
+    {
+        Ok((StatusCode::UNPROCESSABLE_ENTITY, _)) => {
+            return Ok(Prepared::unscheduled(server, began.elapsed()));
+        }
+        Ok((StatusCode::UNAUTHORIZED, _)) if is_trusted => return Err(server.unauthorized()),
+        Ok((StatusCode::UNAUTHORIZED, _)) => {
+            return Err(TargetError::failed(format!(
                 "{address} wants a token, which an agent sends only within its own pod; run the agent as a sidecar"
-            ))),
-            Ok(Ok((StatusCode::UNAUTHORIZED, _))) => Err(server.unauthorized()),
-            Ok(Ok((status, _))) => unreachable(format!(
-                "{address} answers, but not as a Pathways profiler server (HTTP {status}); check the port"
-            )),
-            Ok(Err(error)) if error.is_connect() => unreachable(format!(
-                "cannot connect to {address}: {}; call pathwaysutils.initialize() and then \
-                 jax.profiler.start_server({}) in the job",
-                root_cause(&error),
-                address.port
-            )),
-            Ok(Err(error)) => unreachable(format!(
-                "{address} answers, but not as a Pathways profiler server ({}); without Pathways, use --backend xla",
-                root_cause(&error)
-            )),
-            Err(_) => unreachable(format!(
-                "{address} did not answer in {}; check the firewall, and that the process is not frozen",
-                human(ANSWER_TIMEOUT)
-            )),
+            )));
         }
-    }
+        Ok((status, _)) => {
+            format!(
+                "{address} answers, but not as a Pathways profiler server (HTTP {status}); check the port"
+            )
+        }
+        Err(error) if error.is_connect() => format!(
+            "cannot connect to {address}: {}; call pathwaysutils.initialize() and then \
+             jax.profiler.start_server({}) in the job",
+            root_cause(&error),
+            address.port
+        ),
+        Err(error) => format!(
+            "{address} answers, but not as a Pathways profiler server ({}); without Pathways, use --backend xla",
+            root_cause(&error)
+        ),
+    };
+    Err(TargetError::new(Outcome::Unreachable, message))
 }
 
 /// The token goes to the address that was named and nowhere else: no proxy, no redirect.
-fn client() -> Result<Client, TargetError> {
+fn client() -> Result<Client> {
     let builder = Client::builder()
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
@@ -118,7 +115,7 @@ fn client() -> Result<Client, TargetError> {
         .tls_certs_only([])
         // It closes idle connections after 5 s, and a request that meets the close cannot be sent again.
         .pool_max_idle_per_host(0)
-        .connect_timeout(ANSWER_TIMEOUT)
+        .connect_timeout(REPLY_TIMEOUT)
         .tcp_keepalive(Duration::from_secs(10));
     builder.build().map_err(|cause| TargetError::failed(format!("cannot make an HTTP client: {cause}")))
 }
@@ -132,29 +129,19 @@ struct Server {
 /// Nothing can end a window early. The server ends it on its own timer, whether or not we still listen.
 #[async_trait::async_trait]
 impl Profiler for Server {
-    async fn record(
-        self: Box<Self>,
-        take: RecordRequest<'_>,
-    ) -> Result<(Recorded, Vec<String>), TargetError> {
-        let RecordRequest { assignment, target, starts, duration, .. } = take;
+    async fn record(self: Box<Self>, request: RecordRequest<'_>) -> Result<(Recorded, Vec<String>)> {
+        let RecordRequest { assignment, target, starts, duration, .. } = request;
         // The reply names no files, so each window gets a folder of its own to list.
         let folder =
             format!("{}/pathways/{}/{target}", assignment.logdir.trim_end_matches('/'), assignment.session);
         sleep_until(starts).await;
         let began = Instant::now();
         let reply = self.post(json!({"duration_ms": millis(duration), "repository_path": folder})).await;
-        let (status, detail) = reply.map_err(|error| {
-            let message = format!(
-                "{} went away during the window ({}); the process exited, restarted or was preempted",
-                self.address,
-                root_cause(&error)
-            );
-            TargetError::new(Outcome::Lost, message)
-        })?;
+        let (status, detail) = reply.map_err(|error| went_away(&self.address, &root_cause(&error)))?;
         if status != StatusCode::OK {
-            return Err(self.refused(status, &detail, began.elapsed() < duration));
+            return Err(self.error_for(status, &detail, began.elapsed() < duration));
         }
-        written_to(&folder).await
+        list_files(&folder).await
     }
 }
 
@@ -162,11 +149,8 @@ impl Server {
     /// Gives the status, and the server's explanation if it has one.
     async fn post(&self, body: Value) -> reqwest::Result<(StatusCode, String)> {
         let mut request = self.http.post(format!("http://{}/profiling", self.address)).json(&body);
-        let header =
-            self.token.as_ref().and_then(|token| HeaderValue::try_from(format!("Bearer {token}")).ok());
-        if let Some(mut header) = header {
-            header.set_sensitive(true);
-            request = request.header(AUTHORIZATION, header);
+        if let Some(token) = &self.token {
+            request = request.bearer_auth(token);
         }
         let (mut response, mut reply) = (request.send().await?, Vec::new());
         while reply.len() < MAX_REPLY
@@ -182,7 +166,7 @@ impl Server {
         Ok((response.status(), detail.chars().take(MAX_DETAIL).collect()))
     }
 
-    fn refused(&self, status: StatusCode, detail: &str, before_the_end: bool) -> TargetError {
+    fn error_for(&self, status: StatusCode, detail: &str, before_the_end: bool) -> TargetError {
         let address = &self.address;
         let is_busy =
             ["already being taken", "already been started"].iter().any(|text| detail.contains(text));
@@ -221,13 +205,9 @@ impl Server {
     }
 }
 
-async fn written_to(folder: &str) -> Result<(Recorded, Vec<String>), TargetError> {
-    let list = async {
-        let location = Location::parse(folder).map_err(|cause| cause.message)?;
-        let listed = async { Logdir::open(location)?.list(MAX_FILES + 1).await };
-        listed.await.map_err(|cause| cause.to_string())
-    };
-    let listed =
+async fn list_files(folder: &str) -> Result<(Recorded, Vec<String>)> {
+    let list = async { Ok(Logdir::open(Location::parse(folder)?)?.list(MAX_FILES + 1).await?) };
+    let listed: Result<_, Box<dyn std::error::Error + Send + Sync>> =
         timeout(LIST_TIMEOUT, list).await.unwrap_or_else(|_| Err("the bucket does not answer".into()));
     let (found, warning) = match listed {
         Ok(found) if found.iter().all(|(_, bytes)| *bytes == 0) => {

@@ -12,15 +12,16 @@ use std::time::Duration;
 
 use sliceprof_core::artifact::Format;
 use sliceprof_core::time::human;
-use sliceprof_core::{Address, ClockOffset, Outcome};
+use sliceprof_core::{Address, Outcome};
 use tempfile::TempDir;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use self::cli::{Cli, Listed};
+use self::cli::{Cli, CliError, SessionInfo};
 use self::report::Progress;
-use super::{Prepared, Profiler, RecordRequest, Recorded, is_this_host};
+use super::{Prepared, Profiler, RecordRequest, Recorded, Result, is_this_host, task_failed};
 use crate::error::TargetError;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,7 +35,7 @@ const REPORT_POLL: Duration = Duration::from_millis(250);
 /// How long to wait for a report that nobody wants, so as to remove it.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Set by the operator. A caller has no say in any of it.
+/// Set by the operator, and never by a capture's request.
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub program: PathBuf,
@@ -49,11 +50,7 @@ impl Default for Settings {
     }
 }
 
-pub async fn prepare(
-    settings: &Settings,
-    address: &Address,
-    cleanup: &TaskTracker,
-) -> Result<Prepared, TargetError> {
+pub async fn prepare(settings: &Settings, address: &Address, cleanup: &TaskTracker) -> Result<Prepared> {
     if !is_this_host(address).await {
         let message = format!(
             "nsys reaches only sessions on its own host, and {address} is elsewhere; run an agent there \
@@ -63,7 +60,7 @@ pub async fn prepare(
     }
     let (cli, name) =
         (Cli(settings.program.clone()), settings.session.replace("{port}", &address.port.to_string()));
-    let sessions = cli.sessions().await.map_err(TargetError::failed)?;
+    let sessions = cli.sessions().await.map_err(|error| TargetError::failed(error.to_string()))?;
     let found =
         sessions.iter().find(|session| session.name == name).ok_or_else(|| missing(&name, &sessions))?;
     if !found.is_idle() {
@@ -75,12 +72,7 @@ pub async fn prepare(
     })?;
     let (id, start_args) = (found.id.clone(), settings.start_args.clone());
     let session = Session { cli, id, name, start_args, scratch, cleanup: cleanup.clone() };
-    Ok(Prepared {
-        freeze_risk: Default::default(),
-        profiler: Box::new(session),
-        clock: ClockOffset::default(),
-        round_trip: Duration::ZERO,
-    })
+    Ok(Prepared::unscheduled(Box::new(session), Duration::ZERO))
 }
 
 struct Session {
@@ -96,11 +88,8 @@ struct Session {
 
 #[async_trait::async_trait]
 impl Profiler for Session {
-    async fn record(
-        self: Box<Self>,
-        take: RecordRequest<'_>,
-    ) -> Result<(Recorded, Vec<String>), TargetError> {
-        let RecordRequest { starts, duration, stopped, spool, received, .. } = take;
+    async fn record(self: Box<Self>, request: RecordRequest<'_>) -> Result<(Recorded, Vec<String>)> {
+        let RecordRequest { starts, duration, stopped, spool, received, .. } = request;
         sleep_until(starts).await;
         let abandoned = CancellationToken::new();
         let cut_short = abandoned.child_token();
@@ -110,27 +99,27 @@ impl Profiler for Session {
         let (spool, early_end) = (spool.clone(), cut_short.clone());
         let mut recording = self.cleanup.clone().spawn(async move {
             let mut warnings = Vec::new();
-            let _stops = self.collect(duration, early_end, &mut warnings).await?;
+            let watchdog = self.cli.spawn_watchdog(&self.id, self.scratch.path());
+            let watchdog =
+                watchdog.map_err(|cause| TargetError::failed(format!("cannot run /bin/sh: {cause}")))?;
+            let stops = self.collect(duration, early_end, &mut warnings).await;
+            watchdog.dismiss();
+            let _stops = stops?;
             let given_up = async {
                 abandoned.cancelled().await;
                 sleep(DISCARD_TIMEOUT).await;
             };
             let bytes = tokio::select! {
-                bytes = self.whole_report() => Some(bytes?).filter(|_| !abandoned.is_cancelled()),
-                () = given_up => None,
+                bytes = self.whole_report() => bytes?,
+                () = given_up => 0,
             };
-            let bytes = bytes
-                .ok_or_else(|| TargetError::new(Outcome::Cancelled, "the report is no longer wanted"))?;
+            if abandoned.is_cancelled() {
+                return Err(TargetError::new(Outcome::Cancelled, "the report is no longer wanted"));
+            }
             received.store(bytes, Ordering::Relaxed);
-            let copy = tokio::task::spawn_blocking(move || report::copy_to(&spool, &self.report(), bytes));
-            Ok((
-                Recorded::Spooled {
-                    draft: copy.await.map_err(|cause| TargetError::failed(cause.to_string()))??,
-                    format: Format::NsysReport,
-                    scanned: None,
-                },
-                warnings,
-            ))
+            let copy = spawn_blocking(move || report::copy_to(&spool, &self.report(), bytes));
+            let draft = copy.await.map_err(task_failed)??;
+            Ok((Recorded::Spooled { draft, format: Format::NsysReport, scanned: None }, warnings))
         });
         let recorded = tokio::select! {
             recorded = &mut recording => recorded,
@@ -139,19 +128,19 @@ impl Profiler for Session {
                 recording.await
             }
         };
-        recorded.unwrap_or_else(|cause| Err(TargetError::failed(cause.to_string())))
+        recorded.map_err(task_failed)?
     }
 }
 
 /// `nsys stop` commands that may still be waiting for the report.
-type Stops = Vec<AbortOnDropHandle<Result<(), String>>>;
+type Stops = Vec<AbortOnDropHandle<Result<(), CliError>>>;
 
 impl Session {
     fn report(&self) -> PathBuf {
         self.scratch.path().join("report.nsys-rep")
     }
 
-    async fn listed(&self) -> Result<Option<Listed>, String> {
+    async fn info(&self) -> Result<Option<SessionInfo>, CliError> {
         Ok(self.cli.sessions().await?.into_iter().find(|session| session.id == self.id))
     }
 
@@ -160,53 +149,40 @@ impl Session {
         duration: Duration,
         cut_short: CancellationToken,
         warnings: &mut Vec<String>,
-    ) -> Result<Stops, TargetError> {
+    ) -> Result<Stops> {
         let (began, base) = (Instant::now(), self.report().with_extension(""));
-        let watchdog = self.cli.stop_if_we_die(&self.id, self.scratch.path());
-        let watchdog =
-            watchdog.map_err(|cause| TargetError::failed(format!("cannot run /bin/sh: {cause}")))?;
-        let collected = async {
-            match timeout(START_TIMEOUT, self.cli.start(&self.id, &base, &self.start_args)).await {
-                Ok(Ok(())) => {}
-                // If it is collecting now, that is somebody else's collection, and not ours to stop.
-                Ok(Err(cause)) => match self.listed().await {
-                    Ok(Some(session)) if !session.is_idle() => return Err(busy(&session)),
-                    _ => {
-                        return Err(TargetError::failed(format!(
-                            "{cause}; check --nsys-start-arg and the job's log"
-                        )));
-                    }
-                },
-                Err(_) => {
-                    self.stop(warnings).await?;
-                    let message =
-                        format!("`nsys start` hung for {}; see the job's log", human(START_TIMEOUT));
-                    return Err(TargetError::new(Outcome::TimedOut, message));
-                }
-            }
-            if began.elapsed() > SLOW_START {
-                warnings.push(format!(
-                    "nsys took {} to start, so its window is that late",
-                    human(began.elapsed())
-                ));
-            }
-            cut_short.run_until_cancelled(sleep(duration)).await;
-            self.stop(warnings).await
+        let Ok(started) = timeout(START_TIMEOUT, self.cli.start(&self.id, &base, &self.start_args)).await
+        else {
+            self.stop(warnings).await?;
+            let hung = CliError::Hung("start", START_TIMEOUT);
+            return Err(TargetError::new(Outcome::TimedOut, format!("{hung}; see the job's log")));
         };
-        let collected = collected.await;
-        watchdog.dismiss();
-        collected
+        if let Err(cause) = started {
+            // If it is collecting now, that is somebody else's collection, and not ours to stop.
+            return Err(match self.info().await {
+                Ok(Some(session)) if !session.is_idle() => busy(&session),
+                _ => TargetError::failed(format!("{cause}; check --nsys-start-arg and the job's log")),
+            });
+        }
+        if began.elapsed() > SLOW_START {
+            warnings
+                .push(format!("nsys took {} to start, so its window is that late", human(began.elapsed())));
+        }
+        cut_short.run_until_cancelled(sleep(duration)).await;
+        self.stop(warnings).await
     }
 
     /// Returns once nothing is being collected. The report may still be on its way.
-    async fn stop(&self, warnings: &mut Vec<String>) -> Result<Stops, TargetError> {
-        let (mut stops, mut cause) = (Stops::new(), String::new());
+    ///
+    /// This is no plain retry: an earlier command is left running, because it may be the one that writes the report.
+    async fn stop(&self, warnings: &mut Vec<String>) -> Result<Stops> {
+        let (mut stops, mut cause) = (Stops::new(), CliError::Hung("stop", STOP_TIMEOUT));
         for tries in 0..STOP_TRIES {
             let next_try = Instant::now() + STOP_TIMEOUT;
             let mut stop = AbortOnDropHandle::new(tokio::spawn(self.cli.clone().stop(self.id.clone())));
             let answer = timeout(STOP_TIMEOUT, &mut stop).await;
             stops.push(stop);
-            let has_stopped = match (&answer, self.listed().await) {
+            let has_stopped = match (&answer, self.info().await) {
                 (Ok(Ok(Ok(()))), _) => true,
                 (_, Ok(None)) => {
                     warnings.push("the process ended during the window, so the report ends early".into());
@@ -219,7 +195,8 @@ impl Session {
                 warnings.extend((tries > 0).then(|| format!("the window ran long: {cause}")));
                 return Ok(stops);
             }
-            cause = if let Ok(Ok(Err(said))) = answer { said } else { "`nsys stop` hung".into() };
+            cause =
+                if let Ok(Ok(Err(error))) = answer { error } else { CliError::Hung("stop", STOP_TIMEOUT) };
             sleep_until(next_try).await;
         }
         let name = &self.name;
@@ -232,7 +209,7 @@ impl Session {
     }
 
     /// Waits for as long as nsys makes progress. The caller holds the deadline.
-    async fn whole_report(&self) -> Result<u64, TargetError> {
+    async fn whole_report(&self) -> Result<u64> {
         let (path, mut seen, mut last_progress) = (self.report(), Progress::Absent, Instant::now());
         loop {
             let now = report::progress(&path);
@@ -241,10 +218,10 @@ impl Session {
             } else if std::mem::replace(&mut seen, now) != now {
                 last_progress = Instant::now();
             } else if last_progress.elapsed() > REPORT_STALL {
-                match self.listed().await {
+                match self.info().await {
                     Ok(Some(session)) if session.is_writing() => last_progress = Instant::now(),
                     _ if report::progress(&path) != seen => {}
-                    listed => return Err(unfinished(seen, matches!(listed, Ok(None)), self.scratch.path())),
+                    info => return Err(unfinished(seen, matches!(info, Ok(None)), self.scratch.path())),
                 }
             }
             sleep(REPORT_POLL).await;
@@ -268,7 +245,7 @@ fn unfinished(progress: Progress, session_ended: bool, scratch: &Path) -> Target
     }
 }
 
-fn missing(name: &str, sessions: &[Listed]) -> TargetError {
+fn missing(name: &str, sessions: &[SessionInfo]) -> TargetError {
     let others: Vec<_> = sessions.iter().take(8).map(|session| session.name.as_str()).collect();
     let others =
         if others.is_empty() { String::new() } else { format!(" (there is: {})", others.join(", ")) };
@@ -280,8 +257,8 @@ fn missing(name: &str, sessions: &[Listed]) -> TargetError {
     TargetError::new(Outcome::Unreachable, message)
 }
 
-fn busy(session: &Listed) -> TargetError {
-    let Listed { name, state, .. } = session;
+fn busy(session: &SessionInfo) -> TargetError {
+    let SessionInfo { name, state, .. } = session;
     let message = format!(
         "nsys session {name} is in use (state {state}); capture again when it is done, or end it with \
          `nsys stop --session={name}`"

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use crate::backend::Result;
 use crate::error::TargetError;
 use crate::spool::{Draft, Spool};
 
@@ -33,7 +34,7 @@ pub fn progress(path: &Path) -> Progress {
 }
 
 /// Blocks. The report lies in the job's `TMPDIR`, which need not be on the spool's disk.
-pub fn copy_to(spool: &Spool, path: &Path, bytes: u64) -> Result<Draft, TargetError> {
+pub fn copy_to(spool: &Spool, path: &Path, bytes: u64) -> Result<Draft> {
     let mut draft = spool.draft(bytes)?;
     let copied = File::open(path).and_then(|mut file| io::copy(&mut file, draft.file.as_file_mut()));
     match copied.map_err(|cause| spool.unwritable(&cause))? == bytes {

@@ -23,13 +23,11 @@ use sliceprof_core::spec::FreezeRisk;
 use sliceprof_proto::xla::ProfileOptions;
 use sliceprof_trace::wire::{self, Header, Stream};
 use tokio::time::timeout;
-use tonic::Code;
 
-use super::faults::silent;
-use super::handover::Handover;
 use super::rpc::{Client, RpcError};
-use super::{ANSWER_TIMEOUT, probe, request};
-use crate::error::TargetError;
+use super::transfer::Transfer;
+use super::{preflight, request};
+use crate::backend::{REPLY_TIMEOUT, Result, no_answer};
 
 /// A string with a length that never ends. A well-formed `GetSnapshot` would take somebody's continuous recording.
 const MALFORMED: &[u8] = b"\x0a\xff";
@@ -59,46 +57,39 @@ impl Immune {
     }
 }
 
-/// `handover` is that of a server that cannot reply with its trace.
-pub async fn assess(client: &Client, handover: Option<&Handover>) -> Result<FreezeRisk, TargetError> {
-    if !matches!(refusal(client, "GetSnapshot", MALFORMED).await?, Some((Code::Unimplemented, _))) {
+/// `transfer` is set for a server that cannot reply with its trace.
+pub async fn assess(client: &Client, transfer: Option<&Transfer>) -> Result<FreezeRisk> {
+    if !matches!(rejection(client, "GetSnapshot", MALFORMED).await?, Some(RpcError::Unimplemented)) {
         return Ok(FreezeRisk::None);
     }
-    let Some(handover) = handover else { return Ok(FreezeRisk::Likely) };
+    let Some(transfer) = transfer else { return Ok(FreezeRisk::Likely) };
     if !knows_option(client, TRACE_OPTIONS).await? {
         return Ok(FreezeRisk::None);
     }
     let is_newer = knows_option(client, ADVANCED_CONFIGURATION).await?;
     // If the programs cannot be read, err on the side of the job.
-    Ok(match programs(client, handover).await.unwrap_or(Programs::Jax) {
+    Ok(match programs(client, transfer).await.unwrap_or(Programs::Jax) {
         Programs::Others => FreezeRisk::None,
         Programs::Jax if is_newer => FreezeRisk::Likely,
         Programs::Jax | Programs::None => FreezeRisk::Possible,
     })
 }
 
-/// The status with which the server turns down `message`, if it does.
-async fn refusal(
-    client: &Client,
-    method: &str,
-    message: &[u8],
-) -> Result<Option<(Code, String)>, TargetError> {
-    match timeout(ANSWER_TIMEOUT, client.call(method, message)).await {
-        Ok(Err(RpcError::Status { code, message })) => Ok(Some((code, message))),
-        Ok(_) => Ok(None),
-        Err(_) => Err(silent(client.address())),
+async fn rejection(client: &Client, method: &str, message: &[u8]) -> Result<Option<RpcError>> {
+    match client.call(method, message, REPLY_TIMEOUT).await {
+        Err(RpcError::TimedOut) => Err(no_answer(&client.address)),
+        other => Ok(other.err()),
     }
 }
 
 /// To a server that does not know the option, this is one more zero-length session.
-async fn knows_option(client: &Client, number: u64) -> Result<bool, TargetError> {
-    let mut message = request(probe::options(), None).encode_to_vec();
+async fn knows_option(client: &Client, number: u64) -> Result<bool> {
+    let mut message = request(preflight::options(), None).encode_to_vec();
     message.extend(wire::delimited(REQUEST_OPTIONS, &wire::delimited(number, MALFORMED)));
-    // gRPC gives no text when it cannot parse a request, and the profiler gives one with every error of its own.
-    Ok(refusal(client, "Profile", &message).await? == Some((Code::Internal, String::new())))
+    Ok(matches!(rejection(client, "Profile", &message).await?, Some(RpcError::Unparsed)))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, PartialEq)]
 enum Programs {
     None,
     Others,
@@ -106,17 +97,11 @@ enum Programs {
 }
 
 /// A zero-length session with every tracer off still lists the compiled programs, if it is asked to.
-async fn programs(client: &Client, handover: &Handover) -> Option<Programs> {
-    let request = request(ProfileOptions { enable_hlo_proto: true, ..probe::options() }, Some(handover));
-    let listed = async {
-        match client.call("Profile", &request.encode_to_vec()).await {
-            // Older servers report a session with nothing in it as an error.
-            Err(RpcError::Status { code: Code::Unavailable, .. }) => return Some(Programs::None),
-            other => other.ok()?,
-        };
-        handover.read(|file, length| programs_in(BufReader::new(file), length)).await.flatten().ok()
-    };
-    timeout(ANSWER_TIMEOUT, listed).await.ok()?
+async fn programs(client: &Client, transfer: &Transfer) -> Option<Programs> {
+    let request = request(ProfileOptions { enable_hlo_proto: true, ..preflight::options() }, Some(transfer));
+    client.call("Profile", &request.encode_to_vec(), REPLY_TIMEOUT).await.ok()?;
+    let read = transfer.read(|file, length| programs_in(BufReader::new(file), length));
+    timeout(REPLY_TIMEOUT, read).await.ok()?.flatten().ok()
 }
 
 /// With no tracer on, the only event metadata in an XSpace is that of its programs.

@@ -1,48 +1,77 @@
 //! Just enough gRPC over HTTP/2 to read a reply as it arrives. tonic would buffer all of it, up to 2 GiB.
 
 use std::io;
+use std::time::Duration;
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::Bytes;
 use h2::client::SendRequest;
 use h2::{Ping, RecvStream};
 use http::HeaderMap;
 use sliceprof_core::Address;
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
 const MAX_FRAME: u32 = 256 << 10;
 const MAX_SMALL_REPLY: usize = 1 << 20;
+/// Where a server is told to write until it is known to need a shared folder. One that replies with its trace ignores
+/// this. Any other fails, which shows what it is; with no folder named it would write into the job's own.
+pub const NOWHERE: &str = "/dev/null";
 
 #[derive(Debug, thiserror::Error)]
 pub enum RpcError {
     #[error("{0}")]
-    Transport(String),
-    #[error("{code:?}: {message}")]
-    Status { code: Code, message: String },
+    Disconnected(String),
+    #[error("it did not answer in time")]
+    TimedOut,
+    #[error("it does not implement the call")]
+    Unimplemented,
+    #[error("it cannot parse the request")]
+    Unparsed,
+    #[error("another session holds the profiler")]
+    Busy,
+    #[error("it recorded no events")]
+    NoEvents,
+    #[error("{0}")]
+    TooLarge(String),
+    #[error("it tried to write its trace to {NOWHERE}")]
+    WritesFiles,
+    #[error("{0}")]
+    Failed(String),
 }
 
-impl RpcError {
-    pub fn is_busy(&self) -> bool {
-        matches!(self, Self::Status { code, message } if *code == Code::AlreadyExists || message.contains("Another profil"))
-    }
-
-    /// Older servers report a session with no events as an error.
-    pub fn is_empty_trace(&self) -> bool {
-        matches!(self, Self::Status { message, .. } if message.contains("No trace event"))
+/// XLA gives every error of its own the code INTERNAL, so only the text tells them apart.
+impl From<Status> for RpcError {
+    fn from(status: Status) -> Self {
+        match (status.code(), status.message()) {
+            (code, text) if code == Code::AlreadyExists || text.contains("Another profil") => Self::Busy,
+            (_, text) if text.contains("No trace event") => Self::NoEvents,
+            (_, text) if text.contains(NOWHERE) => Self::WritesFiles,
+            (Code::ResourceExhausted, text) => Self::TooLarge(text.into()),
+            (_, text) if text.to_ascii_lowercase().contains("serializ") => Self::TooLarge(text.into()),
+            (code @ (Code::Unavailable | Code::Cancelled), text) => {
+                Self::Disconnected(format!("{code:?}: {text}"))
+            }
+            (Code::Unimplemented, _) => Self::Unimplemented,
+            // gRPC itself gives no text when it cannot parse a request.
+            (Code::Internal, "") => Self::Unparsed,
+            (_, text) => Self::Failed(text.into()),
+        }
     }
 }
 
 impl From<h2::Error> for RpcError {
     fn from(error: h2::Error) -> Self {
-        Self::Transport(error.to_string())
+        Self::Disconnected(error.to_string())
     }
 }
 
 /// One connection. Dropping it closes the socket, which cancels its calls and so frees the profiler.
 pub struct Client {
-    address: Address,
-    is_local: bool,
+    pub address: Address,
+    /// Whether the server is on this host.
+    pub is_local: bool,
     calls: SendRequest<Bytes>,
     _driver: AbortOnDropHandle<Result<(), h2::Error>>,
 }
@@ -58,13 +87,8 @@ impl Client {
             .handshake(socket)
             .await
             .map_err(io::Error::other)?;
-        let driver = AbortOnDropHandle::new(tokio::spawn(connection));
-        Ok(Self {
-            address: address.clone(),
-            is_local: there.is_loopback() || here == there,
-            calls,
-            _driver: driver,
-        })
+        let _driver = AbortOnDropHandle::new(tokio::spawn(connection));
+        Ok(Self { address: address.clone(), is_local: there.is_loopback() || here == there, calls, _driver })
     }
 
     /// Whether the server's network thread is alive. The profiler itself is not touched.
@@ -80,14 +104,6 @@ impl Client {
         answered.await.is_some()
     }
 
-    pub fn address(&self) -> &Address {
-        &self.address
-    }
-
-    pub fn is_local(&self) -> bool {
-        self.is_local
-    }
-
     /// Sends a request and waits for its reply to begin.
     pub async fn start(&self, method: &str, encoded: &[u8]) -> Result<Body, RpcError> {
         let head =
@@ -95,17 +111,13 @@ impl Client {
                 .header("content-type", "application/grpc")
                 .header("te", "trailers")
                 .body(())
-                .map_err(|cause| RpcError::Transport(cause.to_string()))?;
-        let mut message = BytesMut::new();
-        message.put_u8(0);
-        message.put_u32(encoded.len() as u32);
-        message.put_slice(encoded);
-
+                .map_err(|cause| RpcError::Disconnected(cause.to_string()))?;
+        let message = [&[0][..], &(encoded.len() as u32).to_be_bytes(), encoded].concat();
         let (response, mut outbound) = self.calls.clone().ready().await?.send_request(head, false)?;
-        outbound.send_data(message.freeze(), true)?;
+        outbound.send_data(message.into(), true)?;
         let (head, stream) = response.await?.into_parts();
         if !head.status.is_success() {
-            return Err(RpcError::Transport(format!("HTTP status {}", head.status)));
+            return Err(RpcError::Disconnected(format!("HTTP status {}", head.status)));
         }
         check_status(&head.headers)?;
         let mut body = Body { stream, first: None };
@@ -114,16 +126,18 @@ impl Client {
     }
 
     /// A call whose reply is small. It comes with its gRPC prefix.
-    pub async fn call(&self, method: &str, encoded: &[u8]) -> Result<Vec<u8>, RpcError> {
-        let mut body = self.start(method, encoded).await?;
-        let mut whole = Vec::new();
-        while let Some(chunk) = body.next().await? {
-            whole.extend_from_slice(&chunk);
-            if whole.len() > MAX_SMALL_REPLY {
-                return Err(RpcError::Transport("the reply is far too large".into()));
+    pub async fn call(&self, method: &str, encoded: &[u8], limit: Duration) -> Result<Vec<u8>, RpcError> {
+        let call = async {
+            let (mut body, mut whole) = (self.start(method, encoded).await?, Vec::new());
+            while let Some(chunk) = body.next().await? {
+                whole.extend_from_slice(&chunk);
+                if whole.len() > MAX_SMALL_REPLY {
+                    return Err(RpcError::Disconnected("the reply is far too large".into()));
+                }
             }
-        }
-        Ok(whole)
+            Ok(whole)
+        };
+        timeout(limit, call).await.unwrap_or(Err(RpcError::TimedOut))
     }
 }
 
@@ -152,8 +166,6 @@ async fn open(address: &Address) -> io::Result<TcpStream> {
 }
 
 fn check_status(headers: &HeaderMap) -> Result<(), RpcError> {
-    match Status::from_header_map(headers).filter(|status| status.code() != Code::Ok) {
-        Some(status) => Err(RpcError::Status { code: status.code(), message: status.message().into() }),
-        None => Ok(()),
-    }
+    let error = Status::from_header_map(headers).filter(|status| status.code() != Code::Ok);
+    error.map_or(Ok(()), |status| Err(status.into()))
 }

@@ -1,8 +1,10 @@
 //! One window on a server that was found ready.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use prost::Message;
 use sliceprof_core::Outcome;
 use sliceprof_core::link::Assignment;
@@ -12,26 +14,28 @@ use sliceprof_proto::xla::profile_options::{self, setting};
 use sliceprof_proto::xla::{ProfileOptions, ProfileRequest, TerminateRequest};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::faults::{FREEZE_HINT, GIL_HINT, broken};
-use super::handover::Handover;
+use super::errors::{FREEZE_HINT, GIL_HINT, call_failed};
 use super::readers::Readers;
+use super::reply;
 use super::rpc::{Body, Client, RpcError};
-use super::{ANSWER_TIMEOUT, BUSY_RETRY, reply, request};
-use crate::backend::{Profiler, RecordRequest, Recorded};
+use super::transfer::Transfer;
+use crate::backend::{Profiler, REPLY_TIMEOUT, RecordRequest, Recorded, Result};
 use crate::error::TargetError;
 
+const WHILE_BUSY: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_millis(5)).without_max_times();
 /// An export may take minutes, but its server goes on answering pings. One that stops is frozen or gone.
 const PING_EVERY: Duration = Duration::from_secs(5);
-const SILENCE_LIMIT: Duration = Duration::from_secs(40);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(40);
 /// Leaves a device tracer that started late its whole window.
-const OVERRUN_LIMIT: Duration = Duration::from_secs(3);
+const MAX_OVERRUN: Duration = Duration::from_secs(3);
 /// With this advanced setting a reply holds only the window's last seconds.
 const CONTINUOUS: &str = "enable_continuous_profiling";
 
 pub struct Server {
     /// The connection that was prepared. It is never reopened: a new one might lead to a restarted process.
     pub client: Client,
-    pub handover: Option<Handover>,
+    pub transfer: Option<Transfer>,
     pub readers: Arc<Readers>,
     pub is_unmeasured: bool,
     pub freeze_risk: FreezeRisk,
@@ -39,42 +43,42 @@ pub struct Server {
 
 #[async_trait::async_trait]
 impl Profiler for Server {
-    async fn record(
-        self: Box<Self>,
-        take: RecordRequest<'_>,
-    ) -> Result<(Recorded, Vec<String>), TargetError> {
-        let RecordRequest { assignment, start, starts, duration, stopped, spool, received, .. } = take;
+    async fn record(self: Box<Self>, request: RecordRequest<'_>) -> Result<(Recorded, Vec<String>)> {
+        let RecordRequest { assignment, start, starts, duration, stopped, spool, received, .. } = request;
         let (tracer, mut warnings) = self.adapt(&assignment.tracer);
         let options = ProfileOptions {
             start_timestamp_ns: start.0.max(0).unsigned_abs(),
             duration_ms: millis(duration),
             ..options(&tracer)
         };
-        let request = request(options, self.handover.as_ref());
-        let (address, ends) = (self.client.address(), starts.max(Instant::now()) + duration);
+        let request = super::request(options, self.transfer.as_ref());
+        let (address, ends) = (&self.client.address, starts.max(Instant::now()) + duration);
+        let is_stopped = AtomicBool::new(false);
         let record = async {
-            let (body, start_failure) = self.profile(request.clone(), starts, ends).await?;
+            let (body, start_failure) = self.profile(request.clone(), starts, ends, &is_stopped).await?;
+            let (spool, counter) = (spool.clone(), received.clone());
             let read = async {
-                match &self.handover {
-                    None => reply::receive(body, spool.clone(), received.clone(), address).await,
-                    Some(handover) => {
-                        reply::pick_up(body, handover, spool.clone(), received.clone(), address).await
-                    }
+                match &self.transfer {
+                    None => reply::receive(body, spool, counter, address.clone()).await,
+                    Some(transfer) => reply::receive_file(body, transfer, spool, counter, address).await,
                 }
             };
             Ok((self.readers.in_turn(&received, read).await?, start_failure))
         };
         let watch = async {
             tokio::select! {
-                () = stopped => if !self.terminate(&request.session_id).await {
-                    tracing::warn!("{address} did not confirm an early stop; it ends at the window's full length");
-                },
+                () = stopped => is_stopped.store(true, Ordering::Relaxed),
                 // The server times the window on its wall clock, which may have been set back.
-                () = sleep_until(ends + OVERRUN_LIMIT) => {
-                    self.terminate(&request.session_id).await;
-                }
+                () = sleep_until(ends + MAX_OVERRUN) => {}
             }
-            self.silence().await
+            // This ends the window and keeps its data. It does nothing to one that has ended.
+            let terminate = TerminateRequest { session_id: request.session_id.clone() }.encode_to_vec();
+            if let Err(error) = self.client.call("Terminate", &terminate, REPLY_TIMEOUT).await {
+                tracing::warn!(
+                    "{address} did not confirm the window's end ({error}), and may record for longer"
+                );
+            }
+            self.until_silent().await
         };
         let recorded = tokio::select! {
             recorded = record => recorded,
@@ -97,7 +101,7 @@ impl Profiler for Server {
         if !self.adapt(&assignment.tracer).0.needs_gil() {
             return String::new();
         }
-        // The caller's word that the job is immune may have been wrong.
+        // The caller may have been wrong that the job is immune.
         let may_be_frozen = self.freeze_risk == FreezeRisk::Possible || assignment.tracer.freeze_immune;
         let hints = may_be_frozen.then_some(FREEZE_HINT).into_iter().chain([GIL_HINT]);
         hints.map(|hint| format!(". Or: {hint}")).collect()
@@ -126,57 +130,49 @@ impl Server {
 
     /// Waits for the reply to begin. Also gives a warning if a tracer would not start.
     ///
-    /// A call that fails at its start has recorded nothing, so asking again is still one attempt.
+    /// A call that fails inside its window failed to start and has recorded nothing, so asking again is still one
+    /// attempt. After a stop it may be the export that failed, and nobody would stop a second window.
     async fn profile(
         &self,
         mut request: ProfileRequest,
         starts: Instant,
         ends: Instant,
-    ) -> Result<(Body, Option<String>), TargetError> {
-        let mut start_failure = None;
-        loop {
-            let error = match self.client.start("Profile", &request.encode_to_vec()).await {
-                Ok(body) => return Ok((body, start_failure)),
-                Err(error) => error,
-            };
-            let left = millis(ends.saturating_duration_since(Instant::now()));
-            match &error {
-                _ if error.is_busy() && Instant::now() < starts => sleep(BUSY_RETRY / 10).await,
-                // The other tracers' events are still worth having.
-                RpcError::Status { message, .. }
-                    if start_failure.is_none() && left > 0 && !error.is_busy() && !error.is_empty_trace() =>
-                {
-                    start_failure = Some(format!(
-                        "a tracer failed to start, so device events are probably missing: {message}; see the job's \
-                         log, and check --advanced and the job's right to profile its devices"
-                    ));
-                    request.duration_ms = request.duration_ms.min(left);
-                    let options = request.opts.get_or_insert_default();
-                    (options.duration_ms, options.raise_error_on_start_failure) =
-                        (request.duration_ms, false);
-                }
-                _ => return Err(broken(self.client.address(), &error)),
-            }
+        is_stopped: &AtomicBool,
+    ) -> Result<(Body, Option<String>)> {
+        let (mut reply, mut warning) = (self.start(&request.encode_to_vec(), starts).await, None);
+        let left = millis(ends.saturating_duration_since(Instant::now()));
+        if let (Err(RpcError::Failed(cause)), 1.., false) = (&reply, left, is_stopped.load(Ordering::Relaxed))
+        {
+            warning = Some(format!(
+                "a tracer failed to start, so device events are probably missing: {cause}; see the job's log, and \
+                 check --advanced and the job's right to profile its devices"
+            ));
+            // The other tracers' events are still worth having.
+            request.duration_ms = request.duration_ms.min(left);
+            let options = request.opts.get_or_insert_default();
+            (options.duration_ms, options.raise_error_on_start_failure) = (request.duration_ms, false);
+            reply = self.start(&request.encode_to_vec(), starts).await;
         }
+        Ok((reply.map_err(|error| call_failed(&self.client.address, error))?, warning))
     }
 
-    /// Ends the window and keeps its data. It does nothing to one that has ended.
-    async fn terminate(&self, session_id: &str) -> bool {
-        let request = TerminateRequest { session_id: session_id.into() }.encode_to_vec();
-        matches!(timeout(ANSWER_TIMEOUT, self.client.call("Terminate", &request)).await, Ok(Ok(_)))
+    /// A profiler that is busy is asked again until the window opens.
+    async fn start(&self, request: &[u8], starts: Instant) -> Result<Body, RpcError> {
+        let call = (|| self.client.start("Profile", request)).retry(WHILE_BUSY);
+        call.when(|error| matches!(error, RpcError::Busy) && Instant::now() < starts).await
     }
 
     /// Completes if the server stops answering. Pings use new connections: gRPC hangs up on one that pings often.
-    async fn silence(&self) -> TargetError {
-        let address = self.client.address();
+    async fn until_silent(&self) -> TargetError {
+        let address = &self.client.address;
         let mut last_answer = Instant::now();
-        while last_answer.elapsed() < SILENCE_LIMIT {
+        while last_answer.elapsed() < SILENCE_TIMEOUT {
             sleep(PING_EVERY).await;
-            if let Ok(true) = timeout(ANSWER_TIMEOUT, Client::ping(address)).await {
+            if let Ok(true) = timeout(REPLY_TIMEOUT, Client::ping(address)).await {
                 last_answer = Instant::now();
             }
         }
-        let silence = human(SILENCE_LIMIT);
+        let silence = human(SILENCE_TIMEOUT);
         let message = format!(
             "{address} gave no trace and has not answered for {silence}; its process is frozen or its host is cut off"
         );
