@@ -29,3 +29,13 @@ outside_programs() {
       step "could not install $*"
   fi
 }
+
+everything=(--locked --workspace --all-features)
+
+# build_for_tests: the binary and the stand-in in target/debug, and the wheel in dist.
+build_for_tests() {
+  export CARGO_TARGET_DIR=$PWD/target
+  step "building"
+  cargo build "${everything[@]}" --bins --examples
+  maturin build --quiet --profile dev --auditwheel skip --out dist
+}
