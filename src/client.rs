@@ -1,7 +1,10 @@
 //! Calls to a coordinator that outlast its restarts and failovers.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use sliceprof_core::capture::View;
 use sliceprof_core::{ApiError, ErrorCode, Spec};
 use sliceprof_proto::v1::coordinator_client::CoordinatorClient;
@@ -11,11 +14,11 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::{Response, Status};
 
 /// Covers a failover, and still reports a wrong address soon.
-const FIRST_TIMEOUT: Duration = Duration::from_secs(8);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 /// A coordinator that has answered is worth a longer wait: the capture goes on without it.
-const LATER_TIMEOUT: Duration = Duration::from_secs(600);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(600);
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
-const RETRY: Duration = Duration::from_millis(250);
+const RETRY_DELAY: Duration = Duration::from_millis(250);
 const MAX_REPLY: usize = 128 << 20;
 
 pub type Stub = CoordinatorClient<Connection>;
@@ -24,18 +27,13 @@ pub struct Client {
     dialer: Dialer,
     /// The flags that reach the same coordinator again, for commands that we suggest. `None` in direct mode.
     pub flags: Option<String>,
-    link: Mutex<Link>,
-}
-
-#[derive(Default)]
-struct Link {
-    stub: Option<Stub>,
-    has_answered: bool,
+    stub: Mutex<Option<Stub>>,
+    has_answered: AtomicBool,
 }
 
 impl Client {
     pub fn new(dialer: Dialer, flags: Option<String>) -> Self {
-        Self { dialer, flags, link: Mutex::default() }
+        Self { dialer, flags, stub: Mutex::default(), has_answered: AtomicBool::new(false) }
     }
 
     /// Repeats `call`, which must be safe to repeat, for as long as the coordinator is merely unavailable.
@@ -43,43 +41,42 @@ impl Client {
         &self,
         call: impl AsyncFn(&mut Stub) -> Result<Response<T>, Status>,
     ) -> Result<T, ApiError> {
-        let began = Instant::now();
-        loop {
-            let attempt = async {
+        let attempt = || async {
+            let answer = async {
                 call(&mut self.stub().await?).await.map(Response::into_inner).map_err(error_from_status)
             };
             let silent = |_| Err(ApiError::unavailable("the coordinator does not answer"));
-            let answer = timeout(CALL_TIMEOUT, attempt).await.unwrap_or_else(silent);
-            let mut link = self.link.lock().await;
-            match answer {
-                Err(refusal) if refusal.kind == ErrorCode::Unavailable => {
-                    link.stub = None;
-                    if began.elapsed() > if link.has_answered { LATER_TIMEOUT } else { FIRST_TIMEOUT } {
-                        let message = format!(
-                            "{refusal}; check that it is running, and that --coordinator has its scheme and port"
-                        );
-                        return Err(ApiError { message, ..refusal });
-                    }
-                    tracing::info!("{refusal}; trying again");
-                }
-                answer => {
-                    link.has_answered = true;
-                    return answer;
-                }
+            let answer = timeout(CALL_TIMEOUT, answer).await.unwrap_or_else(silent);
+            match &answer {
+                Err(error) if error.kind == ErrorCode::Unavailable => *self.stub.lock().await = None,
+                _ => self.has_answered.store(true, Relaxed),
             }
-            drop(link);
-            self.dialer.move_on();
-            sleep(RETRY).await;
-        }
+            answer
+        };
+        let began = Instant::now();
+        let limit = || if self.has_answered.load(Relaxed) { RECONNECT_TIMEOUT } else { CONNECT_TIMEOUT };
+        let answer = attempt
+            .retry(ConstantBuilder::new().with_delay(RETRY_DELAY).without_max_times())
+            .when(|error| error.kind == ErrorCode::Unavailable && began.elapsed() <= limit())
+            .notify(|error, _| {
+                tracing::info!("{error}; trying again");
+                self.dialer.move_on();
+            });
+        answer.await.map_err(|error| match error.kind {
+            ErrorCode::Unavailable => ApiError::unavailable(format!(
+                "{error}; check that it is running, and that --coordinator has its scheme and port"
+            )),
+            _ => error,
+        })
     }
 
     async fn stub(&self) -> Result<Stub, ApiError> {
-        let mut link = self.link.lock().await;
-        if let Some(stub) = &link.stub {
+        let mut known = self.stub.lock().await;
+        if let Some(stub) = &*known {
             return Ok(stub.clone());
         }
         let stub = Stub::new(self.dialer.connect().await?).max_decoding_message_size(MAX_REPLY);
-        Ok(link.stub.insert(stub).clone())
+        Ok(known.insert(stub).clone())
     }
 
     pub async fn create(&self, spec: &Spec, request_id: Option<&str>) -> Result<View, ApiError> {
@@ -130,8 +127,8 @@ impl Client {
                 }
             }
             seen(None);
-            self.link.lock().await.stub = None;
-            sleep(RETRY).await;
+            *self.stub.lock().await = None;
+            sleep(RETRY_DELAY).await;
         }
     }
 }

@@ -33,7 +33,7 @@ impl Exit {
         }
         terminal::error(&format!("{error:#}"));
         match error.downcast_ref::<ApiError>() {
-            Some(refusal) if refusal.kind != ErrorCode::Unavailable => Self::Refused,
+            Some(error) if error.kind != ErrorCode::Unavailable => Self::Refused,
             _ => Self::Failed,
         }
     }

@@ -22,13 +22,11 @@ pub async fn until(client: &Client, id: &str, phase: Phase, progress: &Progress)
         never = progress.keep_alive() => match never {},
     };
     match view {
-        // No refusal of the request, which would mean that no profiler was touched.
-        Err(refusal) if was_seen && refusal.kind == ErrorCode::NotFound => {
-            Err(ApiError::unavailable(format!(
-                "the coordinator no longer knows capture {id}, so it has lost its state. Agents keep what they recorded: \
+        // No error of the request, which would mean that no profiler was touched.
+        Err(error) if was_seen && error.kind == ErrorCode::NotFound => Err(ApiError::unavailable(format!(
+            "the coordinator no longer knows capture {id}, so it has lost its state. Agents keep what they recorded: \
              once they are back, `sliceprof fetch {id} --logdir DIR` recovers it"
-            )))
-        }
+        ))),
         view => view,
     }
 }
@@ -43,8 +41,8 @@ pub async fn to_the_end(
     let steer = async {
         interrupts.reached(1).await;
         progress.say("stopping early and keeping the data; Ctrl-C again cancels");
-        if let Some(Err(refusal)) = interrupts.unless(2, client.stop(id)).await {
-            progress.say(&refusal.message);
+        if let Some(Err(error)) = interrupts.unless(2, client.stop(id)).await {
+            progress.say(&error.message);
         }
         interrupts.reached(2).await;
         progress.say("cancelling");

@@ -13,7 +13,7 @@ use crate::flags::spec::truth;
 use crate::flags::target::TargetFlags;
 use crate::{direct, terminal};
 
-const USUAL_SAMPLE: Duration = Duration::from_secs(1);
+const DEFAULT_SAMPLE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Monitoring (TensorFlow's Cloud TPU runtime only)")]
@@ -55,7 +55,7 @@ impl MonitorFlags {
             _ if level > 2 => Err(format!("--monitoring_level is {level}; give 1 or 2")),
             _ if self.num_queries == 0 => Err("--num_queries is 0; give at least 1".into()),
             _ if !target.is_direct() => Err("monitoring needs --service_addr or --tpu, not --job".into()),
-            Length::Duration(_) if is_plain && !target.spec.has_length() => Ok(USUAL_SAMPLE),
+            Length::Duration(_) if is_plain && !target.spec.has_length() => Ok(DEFAULT_SAMPLE),
             Length::Duration(sample) if is_plain => Ok(sample),
             _ => {
                 Err("monitoring takes addresses and a duration; leave out the other options of a capture"

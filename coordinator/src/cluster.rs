@@ -17,7 +17,7 @@ pub struct Cluster {
 #[async_trait::async_trait]
 pub trait LeaderTask: Send + Sync {
     /// Starts with each term and is dropped when the term ends. Returning shuts the coordinator down.
-    async fn run(self: Arc<Self>, leader: Leader);
+    async fn run(&self, leader: Leader);
 }
 
 /// The state of one term.

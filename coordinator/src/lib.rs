@@ -1,16 +1,17 @@
 //! The service: it knows the agents, runs captures, and keeps their state.
 //!
-//! The [`engine`] is the one way in. Every door (gRPC, the CRDs, schedules, the job itself) builds a
+//! The [`engine`] is the one way in. Every entry point (gRPC, the CRDs, schedules, the job itself) builds a
 //! [`Spec`](sliceprof_core::Spec), checks its caller's rights, and submits it there.
 
 pub mod access;
 mod clock;
 mod cluster;
 mod engine;
+mod health;
 pub mod injob;
 mod listen;
 mod metrics;
-pub mod pathways_door;
+mod pathways;
 mod registry;
 mod reloading;
 #[cfg(feature = "etcd")]
@@ -21,6 +22,7 @@ mod roots;
 mod schedules;
 mod server;
 mod service;
+mod startup;
 mod store;
 mod term;
 
@@ -29,7 +31,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sliceprof_core::capture::Timing;
-use sliceprof_core::spec::Limits;
+use sliceprof_core::spec::{JobRef, Limits};
 
 use self::clock::now;
 pub use self::cluster::{Cluster, Leader, LeaderTask};
@@ -37,7 +39,9 @@ pub use self::engine::{Engine, NewCapture, Workloads};
 pub use self::listen::TlsFiles;
 pub use self::registry::Registry;
 pub use self::roots::Roots;
-pub use self::server::{serve, serve_built_in};
+pub use self::schedules::{CreateScheduleError, Schedules};
+pub use self::server::serve_built_in;
+pub use self::startup::serve;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -49,7 +53,8 @@ pub struct Config {
     pub access_file: Option<PathBuf>,
     /// Serve anyone, even beyond loopback.
     pub insecure: bool,
-    pub pathways_door: Option<pathways_door::Settings>,
+    /// Serve Pathways' `POST /profiling`, and capture this job for it.
+    pub pathways_endpoint_job: Option<JobRef>,
 }
 
 /// What captures may do, and for how long they are remembered.

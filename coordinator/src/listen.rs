@@ -39,7 +39,7 @@ impl TlsFiles {
     pub(crate) fn watch(self) -> Result<Reloading<ServerConfig>, ApiError> {
         let files: Vec<_> =
             [&self.certificate, &self.key].into_iter().chain(&self.client_ca).cloned().collect();
-        Reloading::new(move || Ok((self.load()?, files.clone())))
+        Reloading::new(files, move || self.load())
     }
 
     fn load(&self) -> Result<ServerConfig, ApiError> {

@@ -1,12 +1,11 @@
-//! Prometheus metrics, liveness and readiness.
+//! Prometheus metrics. They are for people to read: no decision depends on one.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::IntoResponse;
 use axum::routing::get;
 use prometheus_client::metrics::counter::Counter;
@@ -29,10 +28,6 @@ pub struct Metrics {
     pub in_flight: Gauge,
     pub agents: Gauge,
     pub leader: Gauge,
-    /// Whether a connection to this replica is served, by it or by the leader behind it.
-    pub ready: AtomicBool,
-    /// A save has failed, and none has worked since.
-    pub cannot_save: AtomicBool,
 }
 
 impl Metrics {
@@ -59,8 +54,6 @@ impl Metrics {
             in_flight: add(&mut all, "captures_in_flight", "Captures that have not ended", Gauge::default()),
             agents: add(&mut all, "agents", "Agents connected", Gauge::default()),
             leader: add(&mut all, "leader", "Whether this replica leads", Gauge::default()),
-            ready: AtomicBool::new(false),
-            cannot_save: AtomicBool::new(false),
             registry: all,
         })
     }
@@ -81,20 +74,7 @@ impl Metrics {
     }
 
     pub fn routes(self: Arc<Self>) -> Router {
-        let ready = async |State(metrics): State<Arc<Self>>| match metrics.ready.load(Ordering::Relaxed) {
-            true => (StatusCode::OK, "ready\n"),
-            false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
-        };
-        let alive = async |State(metrics): State<Arc<Self>>| match metrics.cannot_save.load(Ordering::Relaxed)
-        {
-            false => (StatusCode::OK, "alive\n"),
-            true => (StatusCode::SERVICE_UNAVAILABLE, "cannot save the state; see the log\n"),
-        };
-        Router::new()
-            .route("/metrics", get(render))
-            .route("/healthz", get(alive))
-            .route("/readyz", get(ready))
-            .with_state(self)
+        Router::new().route("/metrics", get(render)).with_state(self)
     }
 }
 

@@ -4,10 +4,9 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use sliceprof_core::{ApiError, ErrorCode};
+use sliceprof_core::ApiError;
 use sliceprof_proto::{Accepted, BoundedListener, connections_that_fit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -19,31 +18,15 @@ use crate::server::Server;
 use crate::store::etcd::Candidate;
 use crate::{Etcd, term};
 
-const RETRY: Duration = Duration::from_secs(1);
 const LEADER_POLL: Duration = Duration::from_millis(300);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub async fn run(server: Arc<Server>, settings: &Etcd) -> Result<(), ApiError> {
-    let mut last_complaint = String::new();
-    while !server.shutdown.is_cancelled() {
-        let result = stand_once(&server, settings).await;
-        server.metrics.ready.store(false, Ordering::Relaxed);
-        server.metrics.leader.set(0);
-        match result {
-            Err(refusal) if refusal.kind != ErrorCode::Unavailable => return Err(refusal),
-            Err(refusal) if refusal.message != last_complaint => {
-                tracing::warn!("{refusal}; trying again until it works");
-                last_complaint = refusal.message;
-            }
-            _ => {}
-        }
-        server.shutdown.run_until_cancelled(sleep(RETRY)).await;
-    }
-    Ok(())
+    term::repeat(&server, || follow_then_lead(&server, settings)).await
 }
 
-/// Follows and then leads, for the life of one lease.
-async fn stand_once(server: &Arc<Server>, settings: &Etcd) -> Result<(), ApiError> {
+/// For the life of one lease.
+async fn follow_then_lead(server: &Arc<Server>, settings: &Etcd) -> Result<(), ApiError> {
     let candidate = Candidate::enter(settings).await?;
     let lapsed = || Err(ApiError::unavailable("this replica's lease in etcd has lapsed"));
     let result = async {
@@ -68,8 +51,7 @@ async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Re
     let track = async {
         loop {
             let current = candidate.leader().await.filter(|address| address != own_address);
-            server.metrics.ready.store(current.is_some(), Ordering::Relaxed);
-            server.metrics.cannot_save.fetch_and(current.is_none(), Ordering::Relaxed);
+            server.health.set_ready(current.is_some());
             leader.send_if_modified(|known| std::mem::replace(known, current.clone()) != current);
             sleep(LEADER_POLL).await;
         }
@@ -81,7 +63,7 @@ async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Re
             let _ = leader.subscribe().wait_for(Option::is_some).await;
             let (caller, from) = listener.next().await;
             while connections.try_join_next().is_some() {}
-            connections.spawn(pass_on(caller, from.ip(), leader.subscribe()));
+            connections.spawn(proxy(caller, from.ip(), leader.subscribe()));
         }
     };
     tokio::select! {
@@ -90,7 +72,7 @@ async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Re
     }
 }
 
-async fn pass_on(
+async fn proxy(
     mut caller: Accepted,
     from: IpAddr,
     mut leader: watch::Receiver<Option<String>>,

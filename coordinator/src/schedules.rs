@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use sliceprof_core::capture::Phase;
-use sliceprof_core::schedule::{Due, Every, Schedule, ScheduleSpec, Turn};
+use sliceprof_core::schedule::{Due, DueRun, Every, RunResult, Schedule, ScheduleSpec};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, ErrorCode};
 use tokio::sync::{Mutex, Notify};
@@ -22,9 +22,26 @@ const KEYS: &str = "schedules/";
 /// For each tenant.
 const MAX_SCHEDULES: usize = 256;
 /// A job whose last report is older than this has stopped reporting.
-const STEP_LIFETIME: Duration = Duration::from_secs(600);
+const STEP_TTL: Duration = Duration::from_secs(600);
 const MAX_SLEEP: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Debug, thiserror::Error)]
+pub enum CreateScheduleError {
+    #[error("job {0} reports no steps; report them with the sliceprof Python package, or schedule by time")]
+    NoStepReports(JobRef),
+    #[error(transparent)]
+    Other(#[from] ApiError),
+}
+
+impl From<CreateScheduleError> for ApiError {
+    fn from(error: CreateScheduleError) -> Self {
+        match error {
+            CreateScheduleError::NoStepReports(_) => Self::new(ErrorCode::Precondition, error.to_string()),
+            CreateScheduleError::Other(error) => error,
+        }
+    }
+}
 
 pub struct Schedules {
     engine: Arc<Engine>,
@@ -58,17 +75,17 @@ impl Schedules {
         request_id: Option<String>,
         spec: ScheduleSpec,
         suspended: bool,
-    ) -> Result<Schedule, ApiError> {
+    ) -> Result<Schedule, CreateScheduleError> {
         let repeated = |all: &BTreeMap<String, Schedule>| {
             let earlier = find(all, caller, request_id.as_deref()?)?;
-            let conflict = format!(
+            let message = format!(
                 "the request id belongs to schedule {}, which has another spec; use a new id",
                 earlier.id
             );
             Some(if earlier.spec == spec {
                 Ok(earlier)
             } else {
-                Err(ApiError::new(ErrorCode::Conflict, conflict))
+                Err(ApiError::new(ErrorCode::Conflict, message).into())
             })
         };
         if let Some(earlier) = repeated(&*self.all.lock().await) {
@@ -76,7 +93,7 @@ impl Schedules {
         }
         request_id.as_deref().map_or(Ok(()), check_request_id)?;
         spec.validate()?;
-        self.engine.validate(&spec.capture).map_err(|refusal| audit_refusal(caller, refusal))?;
+        self.engine.validate(&spec.capture).map_err(|error| audit_refusal(caller, error))?;
         // Finding a job may be slow, so the lock is never held meanwhile.
         self.engine.check_job(&spec.capture).await?;
         let mut all = self.all.lock().await;
@@ -85,18 +102,12 @@ impl Schedules {
         }
         let tenant = spec.capture.tenant(caller);
         let (job, step) = (spec.capture.job.clone(), self.step(&spec.capture.job));
+        let of_tenant = all.values().filter(|other| other.spec.capture.tenant(&other.caller) == tenant);
         if matches!(spec.every, Every::Steps(_)) && step.is_none() {
-            let message = format!(
-                "job {job} reports no steps; report them with the sliceprof Python package, or schedule by time"
-            );
-            return Err(ApiError::new(ErrorCode::Precondition, message));
-        } else if all.values().filter(|other| other.spec.capture.tenant(&other.caller) == tenant).count()
-            >= MAX_SCHEDULES
-        {
-            return Err(ApiError::new(
-                ErrorCode::Limit,
-                format!("{tenant} has {MAX_SCHEDULES} schedules already; delete one"),
-            ));
+            return Err(CreateScheduleError::NoStepReports(job));
+        } else if of_tenant.count() >= MAX_SCHEDULES {
+            let message = format!("{tenant} has {MAX_SCHEDULES} schedules already; delete one");
+            return Err(ApiError::new(ErrorCode::Limit, message).into());
         }
         let mut schedule =
             Schedule { suspended, ..Schedule::new(new_id(), caller.into(), request_id, spec, now()) };
@@ -159,9 +170,9 @@ impl Schedules {
                     Some(id) = runs.next() => started.push(id),
                 }
             };
-            for (schedule, turn) in due {
+            for (schedule, due_run) in due {
                 starting.insert(schedule.id.clone());
-                runs.push(self.run(schedule, turn));
+                runs.push(self.run(schedule, due_run));
             }
             if started.is_empty() {
                 tokio::select! {
@@ -175,11 +186,11 @@ impl Schedules {
     }
 
     /// Gives the runs that are due, of all schedules but those `starting` one, and the time until the next is.
-    async fn plan_all(&self, starting: &HashSet<String>) -> (Vec<(Schedule, Turn)>, Duration) {
+    async fn plan_all(&self, starting: &HashSet<String>) -> (Vec<(Schedule, DueRun)>, Duration) {
         let mut all = self.all.lock().await;
         let steps: HashMap<_, _> = {
             let mut jobs = self.steps.lock();
-            jobs.retain(|_, steps| steps.reported.elapsed() < STEP_LIFETIME);
+            jobs.retain(|_, steps| steps.reported.elapsed() < STEP_TTL);
             let take = |steps: &mut Steps| (steps.latest, steps.rewound.as_mut().map_or(0, std::mem::take));
             jobs.iter_mut().map(|(job, steps)| (job.clone(), take(steps))).collect()
         };
@@ -197,12 +208,12 @@ impl Schedules {
                 }
                 _ => self.save(&mut all, &schedule).await,
             };
-            if let Err(refusal) = saved {
-                tracing::warn!(schedule = schedule.id, "{refusal}; trying again");
+            if let Err(error) = saved {
+                tracing::warn!(schedule = schedule.id, "{error}; trying again");
                 return (due, RETRY);
             }
-            match (schedule.turn(now(), step, is_running), schedule.next) {
-                (Some(turn), _) => due.push((schedule, turn)),
+            match (schedule.due_run(now(), step, is_running), schedule.next) {
+                (Some(due_run), _) => due.push((schedule, due_run)),
                 (None, Some(Due::At(next))) => wait = wait.min(next.since(now())),
                 (None, _) => {}
             }
@@ -211,10 +222,10 @@ impl Schedules {
     }
 
     /// Gives the schedule's id. A run that could not be recorded is still due, and finds its capture again.
-    async fn run(&self, schedule: Schedule, turn: Turn) -> String {
+    async fn run(&self, schedule: Schedule, due_run: DueRun) -> String {
         let id = schedule.id.clone();
-        if let Err(refusal) = self.start_and_record(schedule, turn).await {
-            tracing::warn!(schedule = id, "{refusal}; trying again");
+        if let Err(error) = self.start_and_record(schedule, due_run).await {
+            tracing::warn!(schedule = id, "{error}; trying again");
             sleep(RETRY).await;
         }
         id
@@ -223,23 +234,24 @@ impl Schedules {
     async fn start_and_record(
         &self,
         Schedule { id, caller, spec, .. }: Schedule,
-        turn: Turn,
+        due_run: DueRun,
     ) -> Result<(), ApiError> {
-        let (request_id, trigger) = (Some(turn.request_id.clone()), Some(turn.trigger.clone()));
-        let capture = match turn.skip.clone() {
-            Some(why) => Err(why),
+        let (request_id, trigger) = (Some(due_run.request_id.clone()), Some(due_run.trigger.clone()));
+        let result = match due_run.skip.clone() {
+            Some(why) => RunResult::Skipped(why),
             None => {
                 match self.engine.create(NewCapture { caller, request_id, trigger, spec: spec.capture }).await
                 {
-                    Err(refusal) if refusal.kind == ErrorCode::Unavailable => return Err(refusal),
-                    created => created.map_err(|refusal| refusal.message),
+                    Err(error) if error.kind == ErrorCode::Unavailable => return Err(error),
+                    Err(error) => RunResult::Skipped(error.message),
+                    Ok(id) => RunResult::Started(id),
                 }
             }
         };
         // It may have been suspended or deleted meanwhile.
         let mut all = self.all.lock().await;
         let Some(mut schedule) = all.get(&id).cloned() else { return Ok(()) };
-        schedule.record(turn, capture);
+        schedule.record(due_run, result);
         schedule.next.take_if(|_| schedule.suspended);
         self.save(&mut all, &schedule).await
     }
@@ -278,4 +290,18 @@ fn get(all: &BTreeMap<String, Schedule>, id: &str) -> Result<Schedule, ApiError>
         )
     };
     all.get(id).cloned().ok_or_else(unknown)
+}
+
+#[cfg(test)]
+mod tests {
+    use sliceprof_core::schedule::Run;
+
+    #[test]
+    fn a_run_is_stored_as_state_format_1_has_it() {
+        for (stored, capture) in [(r#"{"Ok":"id"}"#, Some("id")), (r#"{"Err":"busy"}"#, None)] {
+            let json = format!(r#"{{"at":5,"step":null,"capture":{stored}}}"#);
+            let run: Run = serde_json::from_str(&json).unwrap();
+            assert_eq!((run.capture(), serde_json::to_string(&run).unwrap()), (capture, json));
+        }
+    }
 }

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use sliceprof_core::{ApiError, ErrorCode};
@@ -11,7 +10,7 @@ use tokio::time::sleep;
 use crate::server::Server;
 use crate::store::{Embedded, Store};
 
-const RETRY: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// A term has a runtime of its own, so that its end takes every task and connection with it.
 pub async fn lead(server: Arc<Server>, store: impl Store + 'static) -> Result<(), ApiError> {
@@ -32,24 +31,36 @@ pub async fn lead(server: Arc<Server>, store: impl Store + 'static) -> Result<()
 
 /// One term after another on a state file. redb takes no write after a failed one until it is opened again.
 pub async fn lead_alone(server: Arc<Server>, state_dir: &Path) -> Result<(), ApiError> {
-    let mut opened = Ok(Embedded::open(state_dir).await?);
-    let mut last_complaint = String::new();
-    loop {
-        let cause = match opened {
-            Ok(store) => match lead(server.clone(), store).await {
-                Err(cause) if cause.kind == ErrorCode::Unavailable => cause,
-                ended => return ended,
-            },
-            Err(cause) => cause,
-        };
-        if server.metrics.leader.set(0) == 1 || cause.message != last_complaint {
-            tracing::error!("{cause}; trying again until it works");
-            last_complaint = cause.message;
+    let mut first = Some(Embedded::open(state_dir).await?);
+    repeat(&server, || {
+        let (server, first) = (server.clone(), first.take());
+        async move {
+            let store = if let Some(store) = first { store } else { Embedded::open(state_dir).await? };
+            lead(server, store).await
         }
-        server.metrics.ready.store(false, Ordering::Relaxed);
-        if server.shutdown.run_until_cancelled(sleep(RETRY)).await.is_none() {
-            return Ok(());
+    })
+    .await
+}
+
+/// Starts `attempt` again whenever it ends because the store is unavailable, until the server shuts down.
+pub async fn repeat<F>(server: &Server, mut attempt: impl FnMut() -> F) -> Result<(), ApiError>
+where
+    F: Future<Output = Result<(), ApiError>>,
+{
+    let mut last_error = String::new();
+    while !server.shutdown.is_cancelled() {
+        let ended = attempt().await;
+        let was_serving = server.health.set_ready(false);
+        server.metrics.leader.set(0);
+        match ended {
+            Err(error) if error.kind != ErrorCode::Unavailable => return Err(error),
+            Err(error) if was_serving || error.message != last_error => {
+                tracing::error!("{error}; trying again until it works");
+                last_error = error.message;
+            }
+            _ => {}
         }
-        opened = Embedded::open(state_dir).await;
+        server.shutdown.run_until_cancelled(sleep(RETRY_DELAY)).await;
     }
+    Ok(())
 }

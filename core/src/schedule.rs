@@ -103,14 +103,30 @@ pub struct Run {
     pub at: RefInstant,
     /// The job's step then, for a schedule by steps.
     pub step: Option<i64>,
-    /// The capture's id, or why the run was skipped.
-    pub capture: Result<String, String>,
+    #[serde(rename = "capture")]
+    pub result: RunResult,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RunResult {
+    /// The capture's id.
+    #[serde(rename = "Ok")]
+    Started(String),
+    /// The cause, in words.
+    #[serde(rename = "Err")]
+    Skipped(String),
+}
+
+impl Run {
+    pub fn capture(&self) -> Option<&str> {
+        if let RunResult::Started(id) = &self.result { Some(id) } else { None }
+    }
 }
 
 /// A run that is due. The caller starts its capture unless `skip` says why not, and then calls [`Schedule::record`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Turn {
-    /// The same until the turn is recorded, so that a restart in between starts no second capture.
+pub struct DueRun {
+    /// The same until the run is recorded, so that a restart in between starts no second capture.
     pub request_id: String,
     pub trigger: String,
     pub skip: Option<String>,
@@ -146,6 +162,10 @@ impl Schedule {
         self.spec.count.is_some_and(|count| self.started >= count)
     }
 
+    pub fn latest_capture(&self) -> Option<&str> {
+        self.latest.as_ref()?.capture()
+    }
+
     /// Keeps the next run one interval away at most: at first, after a suspension, and when the clock or the job's
     /// step has gone back. `step` is the job's latest, if it reports any.
     pub fn plan(&mut self, now: RefInstant, step: Option<i64>) {
@@ -168,36 +188,38 @@ impl Schedule {
         }
     }
 
-    pub fn turn(
+    pub fn due_run(
         &self,
         now: RefInstant,
         step: Option<i64>,
         is_running: impl Fn(&str) -> bool,
-    ) -> Option<Turn> {
+    ) -> Option<DueRun> {
         let (at, step, trigger) = match (self.next?, step, self.spec.every) {
-            // The latest instant on the schedule's beat: a timer that fires late must not shorten the next gap.
-            (Due::At(due), _, Every::Time(interval)) if now >= due => {
-                (RefInstant(last_beat(due.0, now.0, nanos(interval))), None, format!("schedule {}", self.id))
-            }
+            // The latest multiple of the interval: a timer that fires late must not shorten the next gap.
+            (Due::At(due), _, Every::Time(interval)) if now >= due => (
+                RefInstant(last_multiple(due.0, now.0, nanos(interval))),
+                None,
+                format!("schedule {}", self.id),
+            ),
             (Due::Step(due), Some(step), _) if step >= due => {
                 (now, Some(step), format!("schedule {} at step {step}", self.id))
             }
             _ => return None,
         };
         let gap = self.spec.min_gap.unwrap_or(DEFAULT_MIN_GAP);
-        let skip = self.latest.as_ref().and_then(|latest| match &latest.capture {
-            Ok(capture) if is_running(capture) => Some(format!("capture {capture} was still going")),
+        let skip = self.latest.as_ref().and_then(|latest| match latest.capture() {
+            Some(capture) if is_running(capture) => Some(format!("capture {capture} was still going")),
             _ => (at >= latest.at && at.since(latest.at) < gap)
                 .then(|| format!("the run before was under {} ago", human(gap))),
         });
         let number = u64::from(self.started) + u64::from(self.skipped);
-        Some(Turn { request_id: format!("schedule-{}-{number}", self.id), trigger, skip, at, step })
+        Some(DueRun { request_id: format!("schedule-{}-{number}", self.id), trigger, skip, at, step })
     }
 
     /// Intervals that passed unseen are not made up for: runs are never stacked.
-    pub fn record(&mut self, turn: Turn, capture: Result<String, String>) {
-        let run = Run { at: turn.at, step: turn.step, capture };
-        if run.capture.is_ok() {
+    pub fn record(&mut self, due_run: DueRun, result: RunResult) {
+        let run = Run { at: due_run.at, step: due_run.step, result };
+        if run.capture().is_some() {
             self.started = self.started.saturating_add(1);
             self.latest = Some(run.clone());
         } else {
@@ -207,13 +229,13 @@ impl Schedule {
             _ if self.is_finished() => None,
             (Every::Time(interval), ..) => Some(Due::At(run.at + interval)),
             (Every::Steps(interval), Some(Due::Step(due)), Some(step)) => {
-                Some(Due::Step(last_beat(due, step, interval.into()).saturating_add(interval.into())))
+                Some(Due::Step(last_multiple(due, step, interval.into()).saturating_add(interval.into())))
             }
             _ => None,
         };
 
         // Each kind has its own limit, so that skips never push the captures out.
-        let is_same_kind = |other: &Run| other.capture.is_ok() == run.capture.is_ok();
+        let is_same_kind = |other: &Run| other.capture().is_some() == run.capture().is_some();
         self.runs.push(run.clone());
         if self.runs.iter().filter(|run| is_same_kind(run)).count()
             > self.spec.history_limit.unwrap_or(DEFAULT_HISTORY) as usize
@@ -225,7 +247,7 @@ impl Schedule {
 }
 
 /// The last of `first`, `first + interval`, … that is not after `now`.
-fn last_beat(first: i64, now: i64, interval: i64) -> i64 {
+fn last_multiple(first: i64, now: i64, interval: i64) -> i64 {
     now - now.saturating_sub(first) % interval.max(1)
 }
 
@@ -252,10 +274,13 @@ mod tests {
         let mut started = Vec::new();
         for (second, step) in moments {
             schedule.plan(at(second), Some(step));
-            if let Some(turn) = schedule.turn(at(second), Some(step), |_| second < busy_until) {
-                let result = turn.skip.clone().map_or(Ok(turn.request_id.clone()), Err);
-                started.extend(result.is_ok().then_some(second));
-                schedule.record(turn, result);
+            if let Some(due_run) = schedule.due_run(at(second), Some(step), |_| second < busy_until) {
+                let result = due_run
+                    .skip
+                    .clone()
+                    .map_or(RunResult::Started(due_run.request_id.clone()), RunResult::Skipped);
+                started.extend(due_run.skip.is_none().then_some(second));
+                schedule.record(due_run, result);
             }
         }
         started
@@ -274,11 +299,11 @@ mod tests {
         let with_an_outage = (0..55).chain(203..215).map(|second| (second, 0));
         assert_eq!(starts(&mut schedule, with_an_outage, 45), [10, 50, 203, 210]);
         assert_eq!(schedule.skipped, 3);
-        assert!(schedule.runs[0].capture.as_ref().unwrap_err().contains("still going"));
+        assert!(matches!(&schedule.runs[0].result, RunResult::Skipped(why) if why.contains("still going")));
     }
 
     #[test]
-    fn a_step_schedule_keeps_its_beat_and_the_least_gap() {
+    fn a_step_schedule_keeps_its_interval_and_the_least_gap() {
         let mut schedule = schedule(Every::Steps(100), None);
         assert_eq!(starts(&mut schedule, (0..30).map(|second| (second, 7 + 15 * second as i64)), 0), [7, 20]);
         assert_eq!((schedule.skipped, schedule.next), (2, Some(Due::Step(507))));

@@ -8,10 +8,10 @@ use reqwest::{Client, StatusCode};
 use serde::Deserialize;
 use sliceprof_core::{ApiError, ErrorCode};
 
-use super::metadata::Metadata;
-use super::{TIMEOUT, client, get, root_cause, variable};
+use crate::http::{TIMEOUT, client, get, root_cause, variable};
+use crate::metadata::{Metadata, MetadataError};
 
-const USUAL_ENDPOINT: &str = "https://tpu.googleapis.com";
+const DEFAULT_ENDPOINT: &str = "https://tpu.googleapis.com";
 /// The variable that points gcloud elsewhere, as for a private endpoint.
 const ENDPOINT_VARIABLE: &str = "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU";
 
@@ -41,7 +41,7 @@ struct Endpoint {
 impl TpuApi {
     /// The project and the zone default to this VM's.
     pub async fn open(project: Option<&str>, zone: Option<&str>) -> Result<Self, ApiError> {
-        let ask_for = |flag| move |refusal: ApiError| ApiError::invalid(format!("{refusal}; give {flag}"));
+        let ask_for = |flag| move |error: MetadataError| ApiError::invalid(format!("{error}; give {flag}"));
         let project = match project {
             Some(project) => project.into(),
             None => Metadata::new()?.project().await.map_err(ask_for("--gcp_project and --tpu_zone"))?,
@@ -53,8 +53,10 @@ impl TpuApi {
         check_path_part("--gcp_project", &project)?;
         check_path_part("--tpu_zone", &zone)?;
         let endpoint =
-            variable(ENDPOINT_VARIABLE).unwrap_or(USUAL_ENDPOINT.into()).trim_end_matches('/').into();
-        Ok(Self { http: client(Client::builder())?, endpoint, token: token().await?, project, zone })
+            variable(ENDPOINT_VARIABLE).unwrap_or(DEFAULT_ENDPOINT.into()).trim_end_matches('/').into();
+        let http = client(Client::builder())
+            .map_err(|cause| ApiError::unavailable(format!("cannot make an HTTP client: {cause}")))?;
+        Ok(Self { http, endpoint, token: token().await?, project, zone })
     }
 
     /// The workers' internal addresses.
@@ -63,16 +65,15 @@ impl TpuApi {
         let Self { endpoint, project, zone, .. } = self;
         let url = format!("{endpoint}/v2/projects/{project}/locations/{zone}/nodes/{name}");
         let tpu = format!("TPU {name} in zone {zone} of project {project}");
-        let failed = |cause| {
+        let failed = |cause: &dyn std::fmt::Display| {
             ApiError::unavailable(format!("cannot look up {tpu}: {cause}; try again, or give --service_addr"))
         };
 
-        let (status, body) = get(|| self.http.get(&url).bearer_auth(&self.token)).await.map_err(failed)?;
+        let (status, body) =
+            get(|| self.http.get(&url).bearer_auth(&self.token)).await.map_err(|cause| failed(&cause))?;
         let refuse = |kind, message| Err(ApiError::new(kind, message));
         let node: Node = match status {
-            StatusCode::OK => {
-                serde_json::from_str(&body).map_err(|_| failed("the reply is not a node".into()))?
-            }
+            StatusCode::OK => serde_json::from_str(&body).map_err(|_| failed(&"the reply is not a node"))?,
             StatusCode::NOT_FOUND => {
                 let message = format!("there is no {tpu}; check --tpu, --tpu_zone and --gcp_project");
                 return refuse(ErrorCode::NotFound, message);
@@ -92,7 +93,7 @@ impl TpuApi {
         }
         let hosts: Option<Vec<_>> =
             node.network_endpoints.into_iter().map(|worker| worker.ip_address).collect();
-        hosts.filter(|hosts| !hosts.is_empty()).ok_or_else(|| failed("its workers have no addresses".into()))
+        hosts.filter(|hosts| !hosts.is_empty()).ok_or_else(|| failed(&"its workers have no addresses"))
     }
 
     fn explanation(&self, body: &str) -> String {

@@ -121,7 +121,7 @@ async fn capture_once(args: &Args, route: &Route, interrupts: &Interrupts) -> an
         return Ok(Exit::Interrupted);
     };
 
-    let view = match interrupts.unless(2, bring_home(route, &view)).await.transpose() {
+    let view = match interrupts.unless(2, download(route, &view)).await.transpose() {
         Ok(Some(Some(local))) => {
             terminal::print_capture(&local, Audience { remote: None, ..audience });
             local
@@ -141,12 +141,12 @@ async fn capture_once(args: &Args, route: &Route, interrupts: &Interrupts) -> an
 }
 
 /// Copies the capture to this machine, where that was asked for or is the only way to keep it.
-async fn bring_home(route: &Route, view: &View) -> anyhow::Result<Option<View>> {
-    let is_stranded = route.built_in.is_some()
+async fn download(route: &Route, view: &View) -> anyhow::Result<Option<View>> {
+    let has_undelivered = route.built_in.is_some()
         && view.manifest.targets.iter().any(|target| target.outcome == Outcome::Undelivered);
     let logdir = match &route.fetch_to {
         Some(logdir) => logdir.clone(),
-        None if is_stranded => fetching::writable_logdir(RESCUE_LOGDIR).await?,
+        None if has_undelivered => fetching::writable_logdir(RESCUE_LOGDIR).await?,
         None => return Ok(None),
     };
     fetching::fetch(&route.client, view.clone(), &logdir).await.map(Some)

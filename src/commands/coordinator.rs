@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sliceprof_coordinator::{Config, Etcd, Policy, Roots, State, TlsFiles};
 use sliceprof_core::capture::Timing;
-use sliceprof_core::spec::Limits;
+use sliceprof_core::spec::{JobRef, Limits};
 use sliceprof_core::time::parse_duration;
 use sliceprof_core::{Address, ApiError};
 use tokio_util::sync::CancellationToken;
@@ -14,7 +14,6 @@ use tokio_util::sync::CancellationToken;
 use super::service_error;
 use crate::exit::Exit;
 use crate::flags::kubernetes::KubernetesFlags;
-use crate::flags::pathways_door::PathwaysDoorFlags;
 use crate::interrupts::Interrupts;
 
 const AFTER_HELP: &str = "\
@@ -46,8 +45,9 @@ pub struct Args {
     replicas: EtcdFlags,
     #[command(flatten)]
     kubernetes: KubernetesFlags,
-    #[command(flatten)]
-    pathways_door: PathwaysDoorFlags,
+    /// Also serve POST /profiling, so that pathwaysutils' collect_profile captures all of this job
+    #[arg(long, alias = "pathways-door", value_name = "JOB", help_heading = "Pathways")]
+    pathways_endpoint_job: Option<JobRef>,
 }
 
 #[derive(Debug, clap::Args)]
@@ -85,7 +85,7 @@ struct LimitFlags {
     /// The most captures running at once, for each namespace or caller
     #[arg(long, default_value_t = Limits::default().max_in_flight, value_name = "N")]
     max_in_flight: usize,
-    /// The least time between two requests for one job
+    /// The minimum time between two requests for one job
     #[arg(long, value_parser = parse_span, default_value = "0s", value_name = "TIME")]
     min_gap: Duration,
     /// How long past the window an agent may stay away before its targets are lost
@@ -114,7 +114,7 @@ struct EtcdFlags {
     /// The prefix of our keys
     #[arg(long, default_value = "/sliceprof", value_name = "KEY")]
     etcd_prefix: String,
-    /// How long a silent leader keeps its office
+    /// How long the leader's etcd lease lasts without renewal
     #[arg(long, value_parser = parse_span, default_value = "5s", value_name = "TIME")]
     etcd_lease: Duration,
     /// The CA that signed etcd's certificate
@@ -196,7 +196,7 @@ impl Args {
             tls: tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key, client_ca }),
             access_file,
             insecure,
-            pathways_door: self.pathways_door.settings()?,
+            pathways_endpoint_job: self.pathways_endpoint_job,
         })
     }
 }

@@ -12,6 +12,6 @@ Example, to install or upgrade them:
 pub struct Args {}
 
 pub fn run(_args: Args) -> anyhow::Result<Exit> {
-    terminal::out(sliceprof_kubernetes::definitions()?.trim_end());
+    terminal::out(sliceprof_kubernetes::definitions().map_err(anyhow::Error::from_boxed)?.trim_end());
     Ok(Exit::Success)
 }

@@ -17,6 +17,6 @@ pub mod steer;
 use sliceprof_core::{ApiError, ErrorCode};
 
 /// For a service only bad flags are bad usage; anything else that ends it is a failure.
-fn service_error(refusal: ApiError) -> anyhow::Error {
-    if refusal.kind == ErrorCode::Invalid { refusal.into() } else { anyhow::anyhow!(refusal.message) }
+fn service_error(error: ApiError) -> anyhow::Error {
+    if error.kind == ErrorCode::Invalid { error.into() } else { anyhow::anyhow!(error.message) }
 }

@@ -6,8 +6,7 @@ use sliceprof_core::spec::Backend;
 use sliceprof_core::{Address, ApiError};
 
 use crate::terminal;
-use sliceprof_gcp::metadata::Metadata;
-use sliceprof_gcp::tpu_api::TpuApi;
+use sliceprof_gcp::{Metadata, TpuApi};
 
 /// TensorFlow's TPU runtime, and the profiler beside it.
 const RUNTIME_PORT: u16 = 8470;
@@ -79,7 +78,7 @@ impl AddressFlags {
             let port = Vec::from_iter(addresses.first().map(|address| address.port));
             return Ok((addresses, port));
         }
-        let (hosts, usual_port) = match tpu {
+        let (hosts, default_port) = match tpu {
             Some(names) => {
                 let api = TpuApi::open(given(&self.gcp_project), given(&self.tpu_zone)).await?;
                 let slices =
@@ -87,11 +86,11 @@ impl AddressFlags {
                 (slices.concat(), RUNTIME_PROFILER_PORT)
             }
             None if self.tpu_vm => {
-                let advise = |refusal: ApiError| ApiError {
-                    message: format!("{refusal}; use --tpu NAME or --service_addr in place of --tpu-vm"),
-                    ..refusal
+                let advise = |error: ApiError| ApiError {
+                    message: format!("{error}; use --tpu NAME or --service_addr in place of --tpu-vm"),
+                    ..error
                 };
-                (Metadata::new()?.workers().await.map_err(advise)?, JOB_PROFILER_PORT)
+                (Metadata::new()?.workers().await.map_err(|error| advise(error.into()))?, JOB_PROFILER_PORT)
             }
             None => {
                 return Err(ApiError::invalid(
@@ -99,7 +98,7 @@ impl AddressFlags {
                 ));
             }
         };
-        let ports = if ports.is_empty() { vec![usual_port] } else { ports.to_vec() };
+        let ports = if ports.is_empty() { vec![default_port] } else { ports.to_vec() };
         Ok((on_ports(hosts.iter().map(String::as_str), &ports)?, ports))
     }
 }

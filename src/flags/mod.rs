@@ -5,23 +5,28 @@ pub mod backends;
 pub mod connection;
 pub mod injob;
 pub mod kubernetes;
-pub mod pathways_door;
 pub mod spec;
 pub mod target;
 pub mod tpu_vm;
 
 use std::time::Duration;
 
+#[derive(Debug, thiserror::Error)]
+pub enum BadNumber {
+    #[error("give seconds, from 0 to a year, as in 1.5")]
+    Seconds,
+    #[error("give a size such as 512MiB or 8GiB")]
+    Size,
+}
+
 /// Seconds with a fraction, as the tools that we replace take them.
-pub fn parse_seconds(text: &str) -> Result<Duration, String> {
+pub fn parse_seconds(text: &str) -> Result<Duration, BadNumber> {
     let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds
-        .filter(|wait| wait.as_secs() < 365 * 86_400)
-        .ok_or_else(|| "give seconds, from 0 to a year, as in 1.5".into())
+    seconds.filter(|wait| wait.as_secs() < 365 * 86_400).ok_or(BadNumber::Seconds)
 }
 
 /// `512MiB`, `8G` or a number of bytes. Every unit is a power of 1,024.
-pub fn parse_size(text: &str) -> Result<u64, String> {
+pub fn parse_size(text: &str) -> Result<u64, BadNumber> {
     let text = text.trim().to_ascii_lowercase();
     let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
     let power = ["", "k", "m", "g", "t"]
@@ -29,5 +34,5 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
         .position(|prefix| unit.trim_end_matches('b').trim_end_matches('i') == *prefix);
     let number = number.trim().parse::<f64>().ok().filter(|number| *number >= 0.0);
     let bytes = number.zip(power).map(|(number, power)| (number * 1024_f64.powi(power as i32)) as u64);
-    bytes.ok_or_else(|| "give a size such as 512MiB or 8GiB".into())
+    bytes.ok_or(BadNumber::Size)
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use sliceprof_core::spec::{Backend, HostChoice, JobRef, Length, MinHosts, Setting, Tracer};
 use sliceprof_core::time::parse_duration;
 use sliceprof_core::{ApiError, Spec};
+use strum::VariantNames;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Window")]
@@ -44,8 +45,7 @@ pub struct SpecFlags {
     #[arg(long, value_delimiter = ',', value_name = "PORT,…", help_heading = "Hosts")]
     pub ports: Vec<u16>,
 
-    /// xla (JAX, PyTorch/XLA, TensorFlow), pathways or nsys
-    #[arg(long, default_value = "xla", value_parser = parse_backend, value_name = "NAME", help_heading = "Profiler")]
+    #[arg(long, default_value = "xla", value_parser = parse_backend, help = format!("One of {}; xla drives JAX, PyTorch/XLA and TensorFlow", Backend::VARIANTS.join(", ")), value_name = "NAME", help_heading = "Profiler")]
     pub backend: Backend,
     /// 0 off, 1 the job's own annotations, 2 also ops, 3 also cheap ops [default: 2]
     #[arg(long, value_name = "LEVEL", help_heading = "Profiler")]
@@ -75,8 +75,8 @@ pub fn truth() -> clap::builder::BoolishValueParser {
     clap::builder::BoolishValueParser::new()
 }
 
-fn parse_backend(text: &str) -> Result<Backend, &'static str> {
-    text.trim().parse().map_err(|_| "use xla, pathways or nsys")
+fn parse_backend(text: &str) -> Result<Backend, ApiError> {
+    text.trim().parse().map_err(|_| ApiError::invalid(format!("use one of {}", Backend::VARIANTS.join(", "))))
 }
 
 impl SpecFlags {

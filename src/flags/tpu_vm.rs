@@ -1,13 +1,9 @@
-//! An agent's place in a slice of plain TPU VMs.
-
-use std::time::Duration;
+//! An agent's targets on a slice of plain TPU VMs.
 
 use sliceprof_core::link::Declared;
-use sliceprof_core::{Address, ApiError, ErrorCode};
+use sliceprof_core::{Address, ApiError};
 
-use sliceprof_gcp::metadata::{Metadata, Place};
-
-const RETRY: Duration = Duration::from_secs(2);
+use sliceprof_gcp::{Metadata, Topology};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "TPU VMs")]
@@ -30,28 +26,8 @@ impl TpuVmFlags {
             return Ok(Vec::new());
         }
         super::addresses::check_ports(&self.ports)?;
-        let (metadata, mut last_complaint) = (Metadata::new()?, String::new());
-        loop {
-            match self.declare(&metadata).await {
-                Err(refusal) if refusal.kind != ErrorCode::Unavailable => return Err(refusal),
-                Err(refusal) if refusal.message == last_complaint => {}
-                Err(refusal) => {
-                    tracing::warn!("{refusal}; trying again until it works");
-                    last_complaint = refusal.message;
-                }
-                Ok(targets) => return Ok(targets),
-            }
-            tokio::time::sleep(RETRY).await;
-        }
-    }
-
-    async fn declare(&self, metadata: &Metadata) -> Result<Vec<Declared>, ApiError> {
-        let place = metadata.place().await?;
-        let job = match &self.job {
-            Some(job) => job.clone(),
-            None => place.job_name(&metadata.tpu_name().await?).into(),
-        };
-        let Place { worker, workers, slice, slices } = place;
+        let (Topology { worker, workers, slice, slices }, job) =
+            Metadata::new()?.wait_for_topology(self.job.as_deref()).await?;
         tracing::info!(job, worker, workers, slice, slices, "found this host in the VM's metadata");
         // Saturating, so that an absurd size is refused as too large.
         let per_host = self.ports.len() as u32;

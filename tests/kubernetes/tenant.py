@@ -76,14 +76,14 @@ def manifest(status):
     return json.loads((Path(status["path"]) / "manifest.json").read_text())
 
 
-def roll(status):
+def outcomes(status):
     return [
         (target["name"], target.get("slice"), target["outcome"]) for target in manifest(status)["targets"]
     ]
 
 
-def verdict(status):
-    (held,) = [condition for condition in status["conditions"] if condition["status"] == "True"]
+def condition(status):
+    (held,) = [one for one in status["conditions"] if one["status"] == "True"]
     return held["type"], held["reason"]
 
 

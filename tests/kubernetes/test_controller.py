@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from harness import ROOT, need, wait_for
 from harness.kubernetes import CRDS, ApiError
-from tenant import APP, in_job_set, indexed_job, manifest, ports_of, role, verdict
+from tenant import APP, condition, in_job_set, indexed_job, manifest, ports_of, role
 
 
 def test_the_charts_crds_are_what_the_binary_prints(sliceprof):
@@ -37,7 +37,7 @@ def test_the_charts_crds_are_what_the_binary_prints(sliceprof):
 def test_bad_input_ends_with_the_name_at_fault_and_the_remedy(team, spec, reason, words):
     profiler = team.pod("lonely", node="node-7")
     status = team.capture(**spec)
-    assert verdict(status) == ("Failed", reason)
+    assert condition(status) == ("Failed", reason)
     assert [word for word in words if word not in status["message"]] == [], status["message"]
     assert profiler.calls() == []
 
@@ -108,14 +108,14 @@ def test_a_capture_waits_for_its_job_and_says_what_for(team):
     assert "no Job train" in team.status_when(name, reason="Waiting")["message"]
     team.create("Job", "train", indexed_job(2))
     team.schedule_pods(2)
-    assert verdict(team.status_when(name)) == ("Complete", "Succeeded")
+    assert condition(team.status_when(name)) == ("Complete", "Succeeded")
 
 
 def test_an_open_ended_capture_is_stopped_by_a_patch_and_a_second_is_refused(team):
     profiler = team.pod("w")
     name = team.submit(openEnded=True)
     profiler.wait_until_armed()
-    assert verdict(team.capture(openEnded=True)) == ("Failed", "JobBusy")
+    assert condition(team.capture(openEnded=True)) == ("Failed", "JobBusy")
     team.patch("profilecaptures", name, spec={"stop": True})
     team.cluster.kubectl("wait", "--for=condition=Complete", "--timeout=60s", "-n", team.name, f"pcap/{name}")
     assert team.status_when(name)["windowDurationMs"] < 120_000
@@ -126,7 +126,7 @@ def test_deleting_a_running_capture_cancels_it_and_frees_the_profiler(team):
     name = team.submit(duration="10m")
     profiler.wait_until_armed()
     team.delete("profilecaptures", name)
-    assert verdict(team.capture())[0] == "Complete"
+    assert condition(team.capture())[0] == "Complete"
 
 
 def test_a_ttl_deletes_the_object_and_leaves_its_traces(team):
@@ -137,6 +137,37 @@ def test_a_ttl_deletes_the_object_and_leaves_its_traces(team):
     team.submit(ttlSecondsAfterFinished=0)
     wait_for(lambda: not team.items("profilecaptures"), "both to be deleted")
     assert (Path(status["path"]) / "w.xplane.pb").exists() and team.recorded() == {"w": 2}
+
+
+def test_a_ttl_deletes_an_object_whose_spec_could_not_be_read(team):
+    team.submit(tracer={"advanced": {"key": [1.5]}}, ttlSecondsAfterFinished=0)
+    wait_for(lambda: not team.items("profilecaptures"), "it to be deleted", 30)
+
+
+def test_the_status_says_what_became_of_a_pod_that_a_selector_no_longer_finds(team):
+    profilers = [team.pod(name) for name in ["kept", "evicted"]]
+    name = team.submit(openEnded=True)
+    for profiler in profilers:
+        profiler.wait_until_armed()
+    team.delete("pods", "evicted")
+    profilers[1].process.kill()
+    team.patch("profilecaptures", name, spec={"stop": True})
+
+    (failure,) = team.status_when(name)["failures"]
+    assert (failure["name"], failure["outcome"]) == ("evicted", "lost")
+    assert failure["message"].startswith("its pod has ended or is gone")
+
+
+def test_an_object_that_is_deleted_and_made_again_is_a_new_capture(team):
+    profiler = team.pod("w")
+    team.create("ProfileCapture", "again", {"target": APP, "duration": "10m"})
+    first = team.status_when("again", phase="Recording")["captureId"]
+    profiler.wait_until_armed()
+    team.delete("profilecaptures", "again")
+    team.create("ProfileCapture", "again", {"target": APP, "duration": "100ms"})
+
+    status = team.status_when("again")
+    assert (condition(status)[0], team.recorded()) == ("Complete", {"w": 2}) and status["captureId"] != first
 
 
 def test_a_job_that_restarts_mid_window_is_not_mixed_with_its_new_attempt(team):
@@ -157,7 +188,7 @@ def test_a_job_that_restarts_mid_window_is_not_mixed_with_its_new_attempt(team):
     team.patch("profilecaptures", name, spec={"stop": True})
     status = team.status_when(name)
 
-    assert (verdict(status), status["outcomes"]) == (("Failed", "Partial"), {"captured": 1, "lost": 2})
+    assert (condition(status), status["outcomes"]) == (("Failed", "Partial"), {"captured": 1, "lost": 2})
     assert "replaced by new-1" in status["message"]
     assert "old-2 is terminating (PreemptionByScheduler)" in status["failures"][1]["message"]
     assert team.profilers["new-1"].calls() == []
@@ -183,9 +214,19 @@ def test_a_schedule_runs_its_count_and_can_be_suspended(team):
     team.patch("profileschedules", "twice", spec={"suspend": False})
     status = team.status_when("twice", "profileschedules")
 
-    assert (verdict(status), team.recorded()) == (("Complete", "Finished"), {"w": 2})
+    assert (condition(status), team.recorded()) == (("Complete", "Finished"), {"w": 2})
     runs = [run for run in status["runs"] if run["phase"] != "Skipped"]
     assert [manifest(run)["trigger"] for run in runs] == [f"schedule {status['scheduleId']}"] * 2
+
+
+def test_a_schedule_that_the_cli_suspends_stays_suspended(installed, team):
+    team.pod("w")
+    schedule(team, "hourly", every="1h")
+    known_as = team.status_when("hourly", "profileschedules", phase="Active")["scheduleId"]
+    installed.coordinator.run("schedule", "suspend", known_as, "--token-file", team.researcher())
+
+    assert "nextTime" not in team.status_when("hourly", "profileschedules", phase="Suspended")
+    team.delete("profileschedules", "hourly")
 
 
 def test_a_senseless_schedule_is_refused_with_its_cause(team):
@@ -196,7 +237,7 @@ def test_a_senseless_schedule_is_refused_with_its_cause(team):
     with pytest.raises(ApiError, match="not both"):
         schedule(team, "refused", capture={"target": APP, "duration": "1s", "steps": 1})
     schedule(team, "by-steps", every=None, everySteps=5)
-    assert verdict(team.status_when("by-steps", "profileschedules")) == ("Failed", "NoStepReports")
+    assert condition(team.status_when("by-steps", "profileschedules")) == ("Failed", "NoStepReports")
     with pytest.raises(ApiError, match="cannot be changed"):
         team.patch("profileschedules", "by-steps", spec={"everySteps": 6})
 
@@ -227,7 +268,7 @@ def test_a_restart_records_nothing_twice_and_ends_what_was_deleted_meanwhile(ins
     wait_for(lambda: not schedules(), "the second schedule to end")
     team.patch("profilecaptures", name, spec={"stop": True})
 
-    assert verdict(team.status_when(name)) == ("Complete", "Succeeded")
+    assert condition(team.status_when(name)) == ("Complete", "Succeeded")
     assert team.recorded() == {"kept": 1, "dropped": 1}
 
 
@@ -241,7 +282,7 @@ def test_a_coordinator_that_lost_its_state_records_nothing_again(installed, team
     shutil.rmtree(coordinator.state_dir)
     coordinator.process.start()
 
-    assert verdict(team.status_when(running)) == ("Failed", "StateLost")
+    assert condition(team.status_when(running)) == ("Failed", "StateLost")
     assert (team.status_when(done), team.recorded()) == (finished, {"w": 2})
 
 

@@ -8,13 +8,13 @@ from tenant import (
     LWS,
     TPU_POD,
     Tenant,
+    condition,
     in_job_set,
     indexed_job,
     manifest,
+    outcomes,
     ports_of,
     role,
-    roll,
-    verdict,
 )
 
 
@@ -24,8 +24,8 @@ def test_an_indexed_job_is_captured_whole_and_the_status_says_where(team):
     name = team.submit({"job": "train"}, duration="300ms")
     status = team.status_when(name)
 
-    assert verdict(status) == ("Complete", "Succeeded")
-    assert roll(status) == [(f"train-{index}", None, "captured") for index in range(3)]
+    assert condition(status) == ("Complete", "Succeeded")
+    assert outcomes(status) == [(f"train-{index}", None, "captured") for index in range(3)]
     assert (status["captured"], status["expected"], status["phase"]) == (3, 3, "Succeeded")
     assert (status["startSkewUs"], status["finding"]) == (
         manifest(status)["start_skew_us"],
@@ -51,14 +51,14 @@ def test_a_pending_pod_is_missing_and_min_hosts_decides_the_condition(team):
     assert team.schedule_pods(3, but=[0])[0] == "train-10"
     status = team.capture({"statefulSet": "train"})
 
-    assert verdict(status) == ("Failed", "Partial")
-    assert roll(status) == [
+    assert condition(status) == ("Failed", "Partial")
+    assert outcomes(status) == [
         ("train-9", None, "captured"),
         ("train-10", None, "missing"),
         ("train-11", None, "captured"),
     ]
     assert "pod train-10 is Pending" in status["message"]
-    assert verdict(team.capture({"statefulSet": "train"}, minHosts="60%"))[0] == "Complete"
+    assert condition(team.capture({"statefulSet": "train"}, minHosts="60%"))[0] == "Complete"
 
 
 def test_a_multislice_job_set_leaves_out_helpers_terminating_pods_and_older_attempts(team):
@@ -73,13 +73,13 @@ def test_a_multislice_job_set_leaves_out_helpers_terminating_pods_and_older_atte
     team.pod("leaving", in_job_set("slice-job", 0, 1, attempt=1))
     team.delete("pods", "leaving", grace=600)
 
-    assert roll(team.capture({"jobSet": "llama"})) == [
+    assert outcomes(team.capture({"jobSet": "llama"})) == [
         ("llama-slice-job-0-0", 0, "captured"),
         ("llama-slice-job-0-1", 0, "captured"),
         ("llama-slice-job-1-0", 1, "captured"),
         ("llama-slice-job-1-1", 1, "missing"),
     ]
-    assert verdict(team.capture({"jobSet": "llama"}, hosts="first-per-slice"))[0] == "Complete"
+    assert condition(team.capture({"jobSet": "llama"}, hosts="first-per-slice"))[0] == "Complete"
     assert team.recorded() == {"new-0-0": 2, "new-0-1": 1, "new-1-0": 2}
 
 
@@ -89,7 +89,7 @@ def test_a_pathways_job_set_has_one_target_its_head(team):
     )
     team.pod("head", in_job_set("pathways-head", 0, 0))
     team.pod("worker", in_job_set("worker", 0, 0))
-    assert roll(team.capture({"jobSet": "llama"})) == [("llama-pathways-head-0-0", 0, "captured")]
+    assert outcomes(team.capture({"jobSet": "llama"})) == [("llama-pathways-head-0-0", 0, "captured")]
 
 
 def test_a_leader_worker_set_leaves_out_a_leader_without_accelerators(team):
@@ -103,7 +103,7 @@ def test_a_leader_worker_set_leaves_out_a_leader_without_accelerators(team):
     for group, worker in [(0, 0), (0, 1), (0, 3), (1, 1)]:
         labels = {"name": "serve", "group-index": group, "worker-index": worker}
         team.pod(f"pod-{group}-{worker}", {LWS + key: str(value) for key, value in labels.items()})
-    assert roll(team.capture({"leaderWorkerSet": "serve"}, hosts="0-4")) == [
+    assert outcomes(team.capture({"leaderWorkerSet": "serve"}, hosts="0-4")) == [
         ("serve-0-1", 0, "captured"),
         ("serve-0-2", 0, "missing"),
         ("serve-0-3", 1, "captured"),
@@ -113,7 +113,7 @@ def test_a_leader_worker_set_leaves_out_a_leader_without_accelerators(team):
 
 
 def test_a_ray_cluster_is_found_once_its_crd_is_installed(team):
-    assert verdict(team.capture({"rayCluster": "ray"})) == ("Failed", "JobNotFound")
+    assert condition(team.capture({"rayCluster": "ray"})) == ("Failed", "JobNotFound")
     team.cluster.install_crds("RayCluster")
     groups = [{"groupName": "cpu", "replicas": 5, "template": CPU_POD}]
     groups += [{"groupName": "tpu", "replicas": 2, "numOfHosts": 2, "template": TPU_POD}]
@@ -126,7 +126,7 @@ def test_a_ray_cluster_is_found_once_its_crd_is_installed(team):
             worker | {"ray.io/worker-group-replica-index": "0", "ray.io/replica-host-index": host},
         )
     team.pod("by-webhook", worker | {"replicaIndex": "tpu-1"})
-    assert roll(team.capture({"rayCluster": "ray"})) == [
+    assert outcomes(team.capture({"rayCluster": "ray"})) == [
         ("ray-tpu-0-0", 0, "captured"),
         ("ray-tpu-0-1", 0, "captured"),
         ("by-webhook", 1, "captured"),
@@ -166,7 +166,7 @@ def test_an_opted_out_pod_and_an_undeclared_host_port_are_never_touched(team):
 def test_a_namespace_reaches_neither_the_pods_nor_the_logdir_of_another(installed, team, lab):
     other = Tenant(installed, lab)
     victim = other.pod("victim")
-    assert verdict(team.capture()) == ("Failed", "JobNotFound")
+    assert condition(team.capture()) == ("Failed", "JobNotFound")
     team.pod("own")
     logs = installed.cluster.lab.folder / "logs"
     for logdir in [logs / other.name, logs / team.name / ".." / other.name]:

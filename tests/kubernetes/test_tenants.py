@@ -6,7 +6,7 @@ import signal
 import pytest
 from harness import Coordinator, Lab, StandIn, wait_for
 from harness.kubernetes import Installation, Kubernetes
-from tenant import Tenant, verdict
+from tenant import Tenant, condition
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +29,9 @@ def test_at_its_namespaces_limit_a_profile_capture_waits_and_other_namespaces_do
     status = team.status_when(waiting, phase="Pending", reason="Waiting")
 
     assert "--max-in-flight" in status["message"], status
-    assert verdict(other.capture())[0] == "Complete"
+    assert condition(other.capture())[0] == "Complete"
     team.patch("profilecaptures", running, spec={"stop": True})
-    assert verdict(team.status_when(waiting))[0] == "Complete"
+    assert condition(team.status_when(waiting))[0] == "Complete"
 
 
 def test_a_pod_list_that_hangs_holds_up_no_other_schedule(installed, team, lab):

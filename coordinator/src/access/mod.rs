@@ -1,6 +1,6 @@
 //! Who is asking, and what they may do. Callers profile jobs; agents speak for targets; neither does the other's part.
 
-mod rules;
+pub(crate) mod file;
 
 use std::sync::Arc;
 
@@ -9,7 +9,6 @@ use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::Standing;
 
-pub(crate) use self::rules::RulesFile;
 use crate::listen::Peer;
 
 /// What a request offers as proof. It has no `Debug`, so that the token cannot reach a log.
@@ -92,7 +91,7 @@ impl Access {
                 return Ok(presented.proves(caller));
             }
         }
-        self.stranger(presented, "a caller", "anonymous")
+        self.unidentified(presented, "a caller", "anonymous")
     }
 
     pub async fn agent(&self, presented: &Presented, name: &str) -> Result<Principal, ApiError> {
@@ -101,10 +100,10 @@ impl Access {
                 return Ok(presented.proves(agent));
             }
         }
-        self.stranger(presented, "an agent", name)
+        self.unidentified(presented, "an agent", name)
     }
 
-    fn stranger(&self, presented: &Presented, role: &str, name: &str) -> Result<Principal, ApiError> {
+    fn unidentified(&self, presented: &Presented, role: &str, name: &str) -> Result<Principal, ApiError> {
         let message = match (&presented.token, &presented.certificate_names[..]) {
             _ if self.0.is_empty() => {
                 return Ok(presented.proves(Principal { name: name.into(), rights: None }));
@@ -122,17 +121,17 @@ impl Access {
     }
 }
 
-/// Writes the audit line if `refusal` is for want of a right.
-pub(crate) fn audit_refusal(caller: &str, refusal: ApiError) -> ApiError {
-    if refusal.kind == ErrorCode::Forbidden {
-        tracing::warn!(target: "audit", caller, cause = refusal.message, "denied");
+/// Writes the audit line if `error` is for want of a right.
+pub(crate) fn audit_refusal(caller: &str, error: ApiError) -> ApiError {
+    if error.kind == ErrorCode::Forbidden {
+        tracing::warn!(target: "audit", caller, cause = error.message, "denied");
     }
-    refusal
+    error
 }
 
-pub(crate) fn denied(refusal: ApiError) -> ApiError {
-    tracing::warn!(target: "audit", cause = refusal.message, "denied");
-    refusal
+pub(crate) fn denied(error: ApiError) -> ApiError {
+    tracing::warn!(target: "audit", cause = error.message, "denied");
+    error
 }
 
 /// One line for who asked for what.

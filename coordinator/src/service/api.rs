@@ -134,10 +134,7 @@ impl Coordinator for Service {
             let spec = ScheduleSpec::try_from(spec.unwrap_or_default())?;
             caller.check(&spec.capture.job).await?;
             let request_id = Some(request_id).filter(|id| !id.is_empty());
-            self.schedules
-                .create(&caller.name, request_id, spec, suspended)
-                .await
-                .map(|one| self.with_outcomes(one))
+            Ok(self.with_outcomes(self.schedules.create(&caller.name, request_id, spec, suspended).await?))
         })
         .await
     }

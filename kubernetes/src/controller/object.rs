@@ -1,37 +1,70 @@
-//! One custom resource, as its task reads and writes it.
+//! One custom resource, as a reconciler reads and writes it.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use kube::api::{ApiResource, DeleteParams, DynamicObject, PostParams, Preconditions};
-use kube::core::Request;
+use kube::runtime::controller::Action;
 use kube::runtime::events::{Event, EventType, Recorder};
-use kube::{Resource, ResourceExt};
-use serde::de::{DeserializeOwned, IgnoredAny};
+use kube::runtime::reflector::ObjectRef;
+use kube::{Api, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use sliceprof_core::{ApiError, ErrorCode};
+use sliceprof_core::ApiError;
+use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use crate::api::collection;
-use crate::{Cluster, clip};
+use super::rejection::Rejection;
+use crate::client::{KubeClient, KubeError};
+use crate::text::clip;
 
+/// Progress within a phase is written at most this often.
+pub const STATUS_INTERVAL: Duration = Duration::from_secs(2);
 const EVENT_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_NOTE: usize = 1024;
+const MAX_EVENT_NOTE: usize = 1024;
 
+/// Each is retried.
+#[derive(Debug, thiserror::Error)]
+pub enum ReconcileError {
+    #[error("the object is gone")]
+    Gone,
+    #[error("its status is not ours: {0}")]
+    ForeignStatus(serde_json::Error),
+    #[error(transparent)]
+    NotYet(Rejection),
+    #[error(transparent)]
+    Kube(#[from] KubeError),
+    #[error(transparent)]
+    Engine(#[from] ApiError),
+}
+
+#[derive(Clone)]
 pub struct Object {
-    pub cluster: Arc<Cluster>,
-    resource: ApiResource,
+    client: KubeClient,
+    kind: ApiResource,
+    wakeups: mpsc::Sender<ObjectRef<DynamicObject>>,
     latest: DynamicObject,
+    /// This generation of the spec has not been acted on yet.
+    pub is_spec_new: bool,
 }
 
 impl Object {
-    pub fn new(cluster: Arc<Cluster>, resource: ApiResource, latest: DynamicObject) -> Self {
-        Self { cluster, resource, latest }
+    pub async fn read(
+        client: KubeClient,
+        kind: ApiResource,
+        watched: &DynamicObject,
+        wakeups: mpsc::Sender<ObjectRef<DynamicObject>>,
+    ) -> Result<Self, ReconcileError> {
+        let mut object = Self { client, kind, wakeups, latest: watched.clone(), is_spec_new: true };
+        object.refresh().await.map(|()| object)
     }
 
     pub fn namespace(&self) -> &str {
         self.latest.metadata.namespace.as_deref().unwrap_or_default()
+    }
+
+    pub fn generation(&self) -> Option<i64> {
+        self.latest.metadata.generation
     }
 
     /// Its request id: an object that is deleted and made again is a new request.
@@ -41,50 +74,48 @@ impl Object {
 
     /// The name under which it calls the engine, which the manifest and the audit log show.
     pub fn caller(&self) -> String {
-        format!("{}/{}/{}", self.resource.plural, self.namespace(), self.latest.name_any())
+        format!("{}/{}/{}", self.kind.plural, self.namespace(), self.latest.name_any())
     }
 
     pub fn spec<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
         T::deserialize(&self.latest.data["spec"]).map_err(|cause| {
             ApiError::invalid(format!(
                 "the spec is not usable: {cause}; see `kubectl explain {}.spec`",
-                self.resource.plural
+                self.kind.plural
             ))
         })
     }
 
+    /// One field of the spec, which can be read even where another cannot.
+    pub fn spec_field(&self, name: &str) -> &Value {
+        &self.latest.data["spec"][name]
+    }
+
     /// Never a default in place of one that cannot be read: that would pass for an object that has not run yet.
-    pub fn status<T: DeserializeOwned + Default>(&self) -> Result<T, ApiError> {
+    pub fn status<T: DeserializeOwned + Default>(&self) -> Result<T, ReconcileError> {
         let status = Option::<T>::deserialize(&self.latest.data["status"]);
-        status
-            .map(Option::unwrap_or_default)
-            .map_err(|cause| ApiError::invalid(format!("its status is not ours: {cause}")))
+        status.map(Option::unwrap_or_default).map_err(ReconcileError::ForeignStatus)
     }
 
-    fn collection(&self) -> Request {
-        collection(&self.resource.api_version, &self.resource.plural, Some(self.namespace()))
+    fn api(&self) -> Api<DynamicObject> {
+        self.client.objects(&self.kind, Some(self.namespace()))
     }
 
-    /// Reads it afresh, since a watch may be behind.
-    pub async fn refresh(&mut self) -> Result<(), ApiError> {
-        let found: Option<DynamicObject> =
-            self.cluster.api.get(&self.collection(), &self.latest.name_any()).await?;
-        let same = found.filter(|found| found.metadata.uid == self.latest.metadata.uid);
-        self.latest = same.ok_or_else(|| ApiError::new(ErrorCode::Conflict, "the object is gone"))?;
+    async fn refresh(&mut self) -> Result<(), ReconcileError> {
+        let found = self.client.call(self.api().get_opt(&self.latest.name_any())).await?;
+        self.latest = found.filter(|found| found.uid() == self.latest.uid()).ok_or(ReconcileError::Gone)?;
         Ok(())
     }
 
     /// Conditional on the resource version, so that it never lands on a later object of the same name.
-    pub async fn set_status(&mut self, status: &(impl Serialize + Sync)) -> Result<(), ApiError> {
+    pub async fn set_status(&mut self, status: &(impl Serialize + Sync)) -> Result<(), ReconcileError> {
         let status = without_nulls(json!(status));
         while self.latest.data["status"] != status {
-            let mut wanted = json!(self.latest);
-            wanted["status"] = status.clone();
-            let (name, body) = (self.latest.name_any(), wanted.to_string().into());
-            let request =
-                self.collection().replace_subresource("status", &name, &PostParams::default(), body);
-            match self.cluster.api.send(request).await {
-                Err(error) if error.is(409) || error.is(404) => self.refresh().await?,
+            let (mut wanted, params) = (self.latest.clone(), PostParams::default());
+            wanted.data["status"] = status.clone();
+            match self.client.call(self.api().replace_status(&wanted.name_any(), &params, &wanted)).await {
+                Err(KubeError::Conflict(_)) => self.refresh().await?,
+                Err(KubeError::NotFound(_)) => return Err(ReconcileError::Gone),
                 written => {
                     self.latest = written?;
                     break;
@@ -94,27 +125,37 @@ impl Object {
         Ok(())
     }
 
-    pub async fn delete(&self) -> Result<(), ApiError> {
-        let only_this = Preconditions { uid: Some(self.uid()), resource_version: None };
-        let request = self
-            .collection()
-            .delete(&self.latest.name_any(), &DeleteParams::default().preconditions(only_this));
-        match self.cluster.api.send::<IgnoredAny>(request).await {
-            Err(error) if !error.is(404) && !error.is(409) => Err(error.into()),
-            _ => Ok(()),
+    pub async fn delete(&self) -> Result<(), KubeError> {
+        let params = DeleteParams::default()
+            .preconditions(Preconditions { uid: Some(self.uid()), resource_version: None });
+        match self.client.call(self.api().delete(&self.latest.name_any(), &params)).await {
+            Ok(_) | Err(KubeError::NotFound(_) | KubeError::Conflict(_)) => Ok(()),
+            Err(error) => Err(error),
         }
     }
 
-    /// Publishes an Event. One that is lost is not worth a retry: the status says the same.
-    pub async fn announce(&self, type_: EventType, reason: &str, note: &str) {
-        let note = Some(clip(note, MAX_NOTE));
+    /// An Event that is lost is not worth a retry: the status says the same.
+    pub async fn publish(&self, type_: EventType, reason: &str, note: &str) {
+        let note = Some(clip(note, MAX_EVENT_NOTE));
         let event = Event { type_, reason: reason.into(), note, action: "Capture".into(), secondary: None };
-        let recorder = Recorder::new(self.cluster.api.client.clone(), "sliceprof".into());
+        let recorder = Recorder::new(self.client.inner.clone(), "sliceprof".into());
         if let Ok(Err(cause)) =
-            timeout(EVENT_TIMEOUT, recorder.publish(&event, &self.latest.object_ref(&self.resource))).await
+            timeout(EVENT_TIMEOUT, recorder.publish(&event, &self.latest.object_ref(&self.kind))).await
         {
             tracing::warn!(object = self.caller(), "cannot publish an event: {cause}");
         }
+    }
+
+    /// Asks for the next reconcile after [`STATUS_INTERVAL`], or as soon as `change` completes.
+    pub fn requeue_on(&self, change: impl Future<Output = ()> + Send + 'static) -> Action {
+        let (wakeups, this) =
+            (self.wakeups.clone(), ObjectRef::from_obj_with(&self.latest, self.kind.clone()));
+        tokio::spawn(async move {
+            if timeout(STATUS_INTERVAL, change).await.is_ok() {
+                let _ = wakeups.try_send(this);
+            }
+        });
+        Action::requeue(STATUS_INTERVAL)
     }
 }
 

@@ -9,6 +9,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use sliceprof_core::spec::{Backend, JobRef, Length, Setting, Tracer, WorkloadKind};
 use sliceprof_core::{ApiError, Spec};
+use strum::VariantNames;
 
 use super::schema::{Span, duration, require, require_span};
 
@@ -39,7 +40,7 @@ pub struct CaptureRequest {
     )]
     hosts: Option<String>,
     /// The profiler to drive. Unset means xla.
-    #[schemars(with = "Option<String>", extend("enum" = ["xla", "pathways", "nsys"]))]
+    #[schemars(with = "Option<String>", extend("enum" = Backend::VARIANTS))]
     backend: Option<Backend>,
     /// Options of the xla backend.
     tracer: Option<TracerOptions>,

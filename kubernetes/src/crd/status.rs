@@ -10,7 +10,7 @@ use sliceprof_core::capture::{Phase, View};
 use sliceprof_core::{Outcome, Reason, State, TargetResult};
 
 use super::schema::conditions;
-use crate::clip;
+use crate::text::clip;
 
 /// In bytes of JSON, with room under 16 KiB for the API server's own way of escaping.
 const MAX_STATUS: usize = 14 << 10;
@@ -80,8 +80,26 @@ pub struct TargetFailure {
     message: String,
 }
 
+/// `status.reason`: the engine's reasons, and those that only an object can have.
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
+pub enum StatusReason {
+    #[strum(transparent)]
+    Capture(Reason),
+    Waiting,
+    LimitReached,
+    Unavailable,
+    NoStepReports,
+    StateLost,
+}
+
+impl StatusReason {
+    pub fn is_transient(self) -> bool {
+        matches!(self, Self::Waiting | Self::LimitReached | Self::Unavailable)
+    }
+}
+
 /// Now, as exactly as the API server keeps it.
-pub fn this_second() -> Time {
+fn this_second() -> Time {
     whole_second(Timestamp::now())
 }
 
@@ -90,7 +108,7 @@ pub fn whole_second(time: Timestamp) -> Time {
 }
 
 /// `Complete` and `Failed`, of which exactly one is true.
-pub fn ending(is_complete: bool, reason: &str, message: &str) -> Vec<Condition> {
+pub fn final_conditions(is_complete: bool, reason: &str, message: &str) -> Vec<Condition> {
     let condition = |(kind, holds): (&str, bool)| Condition {
         type_: kind.into(),
         status: if holds { "True" } else { "False" }.into(),
@@ -118,22 +136,23 @@ pub fn phase_name(view: &View) -> String {
 }
 
 impl CaptureStatus {
-    pub fn waiting(reason: &str, message: &str) -> Self {
+    pub fn waiting(reason: StatusReason, message: &str) -> Self {
         Self {
             phase: Some("Pending".into()),
-            reason: Some(reason.into()),
+            reason: Some(reason.to_string()),
             message: Some(clip(message, MAX_MESSAGE)),
             ..Self::default()
         }
     }
 
-    /// Ends it with no word from the engine.
-    pub fn failed(self, reason: &str, message: &str) -> Self {
+    /// Ends an object that has no capture to take its status from.
+    pub fn failed(self, reason: StatusReason, message: &str) -> Self {
+        let is_cancelled = reason == StatusReason::Capture(Reason::Cancelled);
         Self {
-            phase: Some(if reason == Reason::Cancelled.to_string() { reason } else { "Failed" }.into()),
-            reason: Some(reason.into()),
+            phase: Some(if is_cancelled { "Cancelled" } else { "Failed" }.into()),
+            reason: Some(reason.to_string()),
             message: Some(clip(message, MAX_MESSAGE)),
-            conditions: ending(false, reason, message),
+            conditions: final_conditions(false, &reason.to_string(), message),
             completion_time: Some(this_second()),
             ..self
         }
@@ -145,7 +164,7 @@ impl CaptureStatus {
         let is_waiting = view.phase == Phase::Pending && manifest.message.is_some();
         Self {
             phase: Some(phase_name(view)),
-            reason: is_waiting.then(|| "Waiting".into()),
+            reason: is_waiting.then(|| StatusReason::Waiting.to_string()),
             message: manifest.message.as_deref().map(|text| clip(text, MAX_MESSAGE)),
             capture_id: Some(manifest.id.clone()),
             finding: manifest.finding.as_deref().map(|text| clip(text, MAX_MESSAGE)),
@@ -162,10 +181,10 @@ impl CaptureStatus {
         }
     }
 
-    /// `upsets` says, by target, what became of its pod.
-    pub fn ended(view: &View, upsets: &HashMap<String, String>) -> Self {
+    /// `disruptions` says, by target, what became of its pod.
+    pub fn ended(view: &View, disruptions: &HashMap<String, String>) -> Self {
         let manifest = &view.manifest;
-        let (outcomes, failures) = failures(&manifest.targets, upsets);
+        let (outcomes, failures) = failures(&manifest.targets, disruptions);
         let count = || format!("{} of {} targets captured", view.tally.captured, view.tally.expected);
         let mut message = manifest.message.clone().unwrap_or_else(count);
         if let Some(first) =
@@ -180,7 +199,7 @@ impl CaptureStatus {
             .flat_map(|target| target.warnings.iter().map(|warning| format!("{}: {warning}", target.name)));
         let warnings = manifest.warnings.iter().cloned().chain(of_targets).take(MAX_WARNINGS);
         let mut status = Self {
-            conditions: ending(
+            conditions: final_conditions(
                 manifest.state == State::Succeeded,
                 reason.as_deref().unwrap_or("Succeeded"),
                 &message,
@@ -199,23 +218,23 @@ impl CaptureStatus {
     }
 }
 
-/// A thousand missing pods must not hide the one that was lost, so the outcomes take turns.
+/// A thousand missing pods must not hide the one that was lost, so the list has the first of each outcome, then the second.
 fn failures(
     targets: &[TargetResult],
-    upsets: &HashMap<String, String>,
+    disruptions: &HashMap<String, String>,
 ) -> (BTreeMap<String, u32>, Vec<TargetFailure>) {
     let (mut outcomes, mut failed) = (BTreeMap::new(), Vec::new());
     for target in targets {
-        let turn = outcomes.entry(target.outcome.to_string()).or_default();
-        *turn += 1;
+        let nth = outcomes.entry(target.outcome.to_string()).or_default();
+        *nth += 1;
         if !target.outcome.is_good() {
-            failed.push((*turn, target));
+            failed.push((*nth, target));
         }
     }
-    failed.sort_by_key(|(turn, _)| *turn);
+    failed.sort_by_key(|(nth, _)| *nth);
     let describe = |(_, target): (u32, &TargetResult)| {
-        let upset = upsets.get(&target.name).filter(|_| target.outcome != Outcome::Missing);
-        let parts: Vec<_> = upset.into_iter().chain(&target.message).map(String::as_str).collect();
+        let disruption = disruptions.get(&target.name).filter(|_| target.outcome != Outcome::Missing);
+        let parts: Vec<_> = disruption.into_iter().chain(&target.message).map(String::as_str).collect();
         TargetFailure {
             name: target.name.clone(),
             rank: target.rank,

@@ -1,4 +1,7 @@
-//! The labels that workload controllers put on their pods.
+//! The annotations that users put on their pods, and the labels that workload controllers do.
+
+pub const PROFILE_ANNOTATION: &str = "sliceprof.dev/profile";
+pub const PORTS_ANNOTATION: &str = "sliceprof.dev/ports";
 
 pub const JOB_NAME: &str = "batch.kubernetes.io/job-name";
 pub const JOB_UID: &str = "batch.kubernetes.io/controller-uid";

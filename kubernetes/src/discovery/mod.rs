@@ -1,13 +1,12 @@
 //! From a workload's name to its targets, and from a pod's address back to its workload.
-//!
-//! Pods are listed when a capture asks, and never watched: an idle coordinator costs the cluster nothing, and no
-//! capture dials an address from a stale cache.
 
 mod kinds;
 mod labels;
+mod list;
 mod pod;
 mod ports;
-mod seating;
+mod ranks;
+mod slots;
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -16,47 +15,48 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::api::ListParams;
-use parking_lot::Mutex;
+use moka::future::Cache;
+use sliceprof_coordinator::{Registry, Workloads};
 use sliceprof_core::capture::{CaptureError, ExpectedTarget};
 use sliceprof_core::spec::{Backend, JobRef, Workload};
-use sliceprof_core::{ApiError, Reason, Spec, unique_host_names};
-use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep_until, timeout};
+use sliceprof_core::{ApiError, Spec, TargetResult};
+use tokio::time::{Instant, sleep_until};
 
+use self::list::{ListError, Lister};
+use self::pod::Pod;
 pub use self::pod::sidecar_name;
-use self::pod::{Pod, SIDECAR};
-use self::seating::{Host, Rules};
-use super::Settings;
-use super::api::{Api, KubeError, collection};
-use super::memo::Memo;
-use sliceprof_coordinator::Registry;
-use sliceprof_coordinator::Workloads;
+use self::ranks::DialPolicy;
+use self::slots::Host;
+use crate::cache;
+use crate::client::{KubeClient, KubeError};
+use crate::settings::Settings;
 
-const SURVEY_TIMEOUT: Duration = Duration::from_secs(60);
-/// Each holds all the pods of one workload.
-const SURVEYS_AT_ONCE: usize = 4;
-/// The rest between two lists while a capture waits for its job: about 9 s for the largest slice.
-const REST_PER_POD: Duration = Duration::from_millis(4);
-const MAX_REST: Duration = Duration::from_secs(15);
+/// The delay between two lists while a capture waits for its job: about 9 s for the largest slice.
+const RELIST_DELAY_PER_POD: Duration = Duration::from_millis(4);
+const MAX_RELIST_DELAY: Duration = Duration::from_secs(15);
 /// Short, because a pod's address passes to the next pod.
-const CALLER_LIFE: Duration = Duration::from_secs(10);
-/// A pod keeps its rank for life.
-const ROLL_LIFE: Duration = Duration::from_secs(60);
+const CALLER_TTL: Duration = Duration::from_secs(10);
+/// Longer, because a pod keeps its rank.
+const INDEX_TTL: Duration = Duration::from_secs(60);
 /// How soon we look again for a pod that was not there.
-const DOUBT_AFTER: Duration = Duration::from_secs(1);
+const NEGATIVE_TTL: Duration = Duration::from_secs(1);
 
 /// A pod's workload, and its own targets there.
 type Membership = (JobRef, Vec<ExpectedTarget>);
+
 /// A workload's targets, by their pod's uid.
-type Roll = HashMap<String, Vec<ExpectedTarget>>;
+struct PodIndex {
+    listed: Instant,
+    targets: HashMap<String, Vec<ExpectedTarget>>,
+}
 
 pub struct Discovery {
-    api: Api,
+    lister: Lister,
     settings: Settings,
-    surveys: Semaphore,
-    resting_until: Mutex<HashMap<Workload, Instant>>,
-    callers: Memo<(String, IpAddr), Option<Membership>>,
-    rolls: Memo<Workload, Arc<Roll>>,
+    next_list: Cache<Workload, Instant>,
+    /// By agent and address.
+    callers: Cache<(String, IpAddr), Option<Membership>>,
+    indexes: Cache<Workload, Arc<PodIndex>>,
 }
 
 #[async_trait::async_trait]
@@ -68,193 +68,134 @@ impl Workloads for Discovery {
         agents: &Registry,
     ) -> Result<Vec<ExpectedTarget>, CaptureError> {
         let waits = spec.wait_for_job.is_some();
-        let rest = self.resting_until.lock().get(workload).copied();
-        if let Some(until) = rest.filter(|_| waits) {
-            sleep_until(until).await;
+        if let Some(allowed) = self.next_list.get(workload).await.filter(|_| waits) {
+            sleep_until(allowed).await;
         }
-        let hosts = self.survey(workload, spec.backend).await?;
-        let mut all = Vec::new();
-        for (host, mut targets) in hosts.iter().zip(seating::targets(&hosts, &self.rules(&spec.ports, waits)))
-        {
-            for target in targets.iter_mut().filter(|target| target.missing.is_none()) {
-                target.missing =
-                    host.pod.as_ref().filter(|_| !agents.is_connected(&target.agent)).map(no_agent);
-            }
-            all.append(&mut targets);
+        let hosts = self.hosts(workload, spec.backend).await?;
+        let is_connected = &|agent: &str| agents.is_connected(agent);
+        let targets =
+            DialPolicy { waits, is_connected, ..self.dial_policy(&spec.ports) }.targets(&hosts).concat();
+        if waits && targets.iter().any(|target| target.missing.is_some()) {
+            let delay = RELIST_DELAY_PER_POD.saturating_mul(hosts.len() as u32).min(MAX_RELIST_DELAY);
+            self.next_list.insert(workload.clone(), Instant::now() + delay).await;
         }
-        if waits && all.iter().any(|target| target.missing.is_some()) {
-            let rest = REST_PER_POD.saturating_mul(hosts.len() as u32).min(MAX_REST);
-            let (mut resting, now) = (self.resting_until.lock(), Instant::now());
-            resting.retain(|_, until| *until > now);
-            resting.insert(workload.clone(), now + rest);
-        }
-        Ok(all)
+        Ok(targets)
     }
 
     async fn pod_targets(&self, agent: &str, ip: IpAddr) -> Result<Option<Membership>, ApiError> {
-        self.membership(agent, ip).await
-    }
-}
-
-fn no_agent(pod: &Pod) -> String {
-    let (name, node) = (&pod.metadata.name, &pod.spec.node_name);
-    match pod.has_sidecar() {
-        true => format!("the sidecar of pod {name} is not connected; see `kubectl logs {name} -c {SIDECAR}`"),
-        false => format!(
-            "no agent is connected on node {node}, which runs pod {name}; check that the agents' DaemonSet \
-             tolerates the node's taints, or add the {SIDECAR} sidecar"
-        ),
+        let ip = ip.to_canonical();
+        let look_up = async {
+            let Some(pod) = self.calling_pod(agent, ip).await? else { return Ok(None) };
+            let Some(workload) = pod.workload() else { return Ok(None) };
+            let is_stale = |index: Arc<PodIndex>| {
+                index.listed.elapsed() >= NEGATIVE_TTL && !index.targets.contains_key(&pod.uid)
+            };
+            if self.indexes.get(&workload).await.is_some_and(is_stale) {
+                self.indexes.invalidate(&workload).await;
+            }
+            let index = self.indexes.try_get_with_by_ref(&workload, self.index(&workload)).await;
+            let targets = index.map_err(Arc::unwrap_or_clone)?.targets.get(&pod.uid).cloned();
+            Ok(targets.map(|targets| (JobRef::Workload(workload), targets)))
+        };
+        self.callers.try_get_with((agent.to_owned(), ip), look_up).await.map_err(Arc::unwrap_or_clone)
     }
 }
 
 impl Discovery {
-    pub fn new(api: Api, settings: Settings) -> Self {
+    pub fn new(client: KubeClient, settings: Settings) -> Self {
         Self {
-            api,
+            lister: Lister::new(client),
             settings,
-            surveys: Semaphore::new(SURVEYS_AT_ONCE),
-            resting_until: Mutex::default(),
-            callers: Memo::new(CALLER_LIFE),
-            rolls: Memo::new(ROLL_LIFE),
+            next_list: cache::with_ttl(MAX_RELIST_DELAY),
+            callers: cache::with_negative_ttl(CALLER_TTL, NEGATIVE_TTL),
+            indexes: cache::with_ttl(INDEX_TTL),
         }
     }
 
-    fn rules<'a>(&'a self, requested_ports: &'a [u16], waits: bool) -> Rules<'a> {
-        Rules { requested_ports, host_ports: &self.settings.host_ports, waits }
+    fn dial_policy<'a>(&'a self, requested_ports: &'a [u16]) -> DialPolicy<'a> {
+        DialPolicy {
+            requested_ports,
+            host_ports: &self.settings.host_ports,
+            waits: false,
+            is_connected: &|_| true,
+        }
     }
 
-    /// Every host that the workload should have now, in rank order.
-    async fn survey(&self, workload: &Workload, backend: Backend) -> Result<Vec<Host>, CaptureError> {
-        let namespace = &workload.namespace;
-        if !self.settings.serves(namespace) {
-            let message = format!(
-                "the coordinator does not serve namespace {namespace}; have the operator add it with --kubernetes-namespace"
-            );
-            return Err(CaptureError::new(Reason::InvalidSpec, message));
+    async fn hosts(&self, workload: &Workload, backend: Backend) -> Result<Vec<Host>, ListError> {
+        if !self.settings.serves(&workload.namespace) {
+            return Err(ListError::NamespaceNotServed(workload.namespace.clone()));
         }
-        let survey = async {
-            let _turn = self.surveys.acquire().await;
-            self.hosts(workload, backend).await
-        };
-        timeout(SURVEY_TIMEOUT, survey)
-            .await
-            .map_err(|cause| failure(KubeError::Silent(cause.to_string())))?
-    }
-
-    async fn hosts(&self, workload: &Workload, backend: Backend) -> Result<Vec<Host>, CaptureError> {
-        let Workload { namespace, name, .. } = workload;
-        let pods = async |selector: &str| {
-            let which = ListParams::default().labels(selector);
-            self.api.list(&collection("v1", "pods", Some(namespace)), which).await.map_err(failure)
-        };
-        let Some(kind) = kinds::of(workload.kind) else {
-            let hosts = seating::as_found(pods(name).await?);
-            let message = format!(
-                "no live pod in namespace {namespace} matches {name}; see `kubectl get pods -n {namespace} --show-labels`"
-            );
-            return if hosts.is_empty() {
-                Err(CaptureError::new(Reason::JobNotFound, message))
-            } else {
-                Ok(hosts)
-            };
-        };
-        let (what, plural) = (format!("{} {name} in namespace {namespace}", kind.name), kind.plural);
-        let object = self.api.get(&collection(kind.api_version, plural, Some(namespace)), name).await;
-        let object = object.map_err(failure)?.ok_or_else(|| {
-            CaptureError::new(
-                Reason::JobNotFound,
-                format!("there is no {what}; see `kubectl get {plural} -n {namespace}`"),
-            )
-        })?;
-        let layout = (kind.layout)(&object, backend)
-            .map_err(|cause| CaptureError::new(Reason::InvalidSpec, format!("{what} {cause}")))?;
-        if layout.seats.is_empty() {
-            return Err(CaptureError::new(
-                Reason::JobNotReady,
-                format!("{what} has no workers; scale it up"),
-            ));
-        }
-        let found = pods(&layout.selector).await?;
-        Ok(layout.seat(found))
+        self.lister.hosts(workload, backend).await
     }
 
     /// By target: what has happened to its pod since `start`. Empty if that cannot be told.
-    pub async fn upsets(&self, spec: &Spec, start: Timestamp) -> HashMap<String, String> {
+    pub async fn disruptions(
+        &self,
+        spec: &Spec,
+        results: &[TargetResult],
+        start: Timestamp,
+    ) -> HashMap<String, String> {
         let JobRef::Workload(workload) = &spec.job else { return HashMap::new() };
-        let hosts = self.survey(workload, spec.backend).await.unwrap_or_default();
-        let targets = seating::targets(&hosts, &self.rules(&spec.ports, false));
-        let upsets = hosts.iter().zip(targets).filter_map(|(host, targets)| {
-            let upset =
-                host.pod.as_ref().map_or(Some("its pod is gone".into()), |pod| pod.upset_since(start))?;
-            Some(targets.into_iter().map(move |target| (target.name, upset.clone())))
-        });
-        upsets.flatten().collect()
-    }
-
-    async fn membership(&self, agent: &str, ip: IpAddr) -> Result<Option<Membership>, ApiError> {
-        let ip = ip.to_canonical();
-        let look_up = async {
-            let Some(pod) = self.caller(agent, ip).await? else { return Ok(None) };
-            let Some(workload) = pod.workload() else { return Ok(None) };
-            let uid = &pod.metadata.uid;
-            self.rolls.doubt(&workload, DOUBT_AFTER, |roll| !roll.contains_key(uid));
-            let roll = self.rolls.get(workload.clone(), self.roll(&workload)).await?;
-            Ok(roll.get(uid).map(|targets| (JobRef::Workload(workload), targets.clone())))
+        let (hosts, if_unlisted) = match self.hosts(workload, spec.backend).await {
+            // A target that is named after its pod leaves the list with it.
+            Ok(hosts) => (hosts, "its pod has ended or is gone"),
+            Err(ListError::NoMatch { .. }) => (Vec::new(), "its pod has ended or is gone"),
+            Err(ListError::NoWorkload { .. }) => (Vec::new(), "its workload was deleted"),
+            Err(_) => return HashMap::new(),
         };
-        let key = (agent.to_owned(), ip);
-        self.callers.doubt(&key, DOUBT_AFTER, Option::is_none);
-        self.callers.get(key, look_up).await
+        let mut disruptions: HashMap<_, _> =
+            results.iter().map(|target| (target.name.clone(), if_unlisted.into())).collect();
+        for (host, targets) in hosts.iter().zip(self.dial_policy(&spec.ports).targets(&hosts)) {
+            let disruption =
+                host.pod.as_ref().map_or(Some("its pod is gone".into()), |pod| pod.disruption_since(start));
+            for target in targets {
+                match &disruption {
+                    Some(disruption) => disruptions.insert(target.name, disruption.clone()),
+                    None => disruptions.remove(&target.name),
+                };
+            }
+        }
+        disruptions
     }
 
     /// The one pod that `agent` serves at `ip` and could profile.
-    async fn caller(&self, agent: &str, ip: IpAddr) -> Result<Option<Pod>, ApiError> {
-        let mut pods: Vec<Pod> = Vec::new();
-        if let Some((namespace, name)) = agent.split_once('_') {
-            if self.settings.serves(namespace) {
-                pods.extend(self.api.get(&collection("v1", "pods", Some(namespace)), name).await?);
-            }
-        } else {
-            let which = ListParams::default().fields(&format!("spec.nodeName={agent},status.podIP={ip}"));
-            for scope in self.settings.scopes() {
-                pods.extend(self.api.list(&collection("v1", "pods", scope), which.clone()).await?);
-            }
+    async fn calling_pod(&self, agent: &str, ip: IpAddr) -> Result<Option<Pod>, KubeError> {
+        let (scopes, fields) = match agent.split_once('_') {
+            Some((namespace, _)) if !self.settings.serves(namespace) => return Ok(None),
+            Some((namespace, name)) => (vec![Some(namespace)], format!("metadata.name={name}")),
+            None => (self.settings.scopes(), format!("spec.nodeName={agent},status.podIP={ip}")),
+        };
+        let mut pods = Vec::new();
+        for scope in scopes {
+            pods.extend(self.lister.pods(scope, ListParams::default().fields(&fields)).await?);
         }
         pods.retain(|pod| {
-            let is_at_ip = pod.ip() == Some(ip) || (ip.is_loopback() && pod.has_sidecar());
+            let is_at_ip = pod.ip == Some(ip) || (ip.is_loopback() && pod.has_sidecar);
             // On the host's network this sets the job apart from the node's own daemons.
-            let is_dialable = ports::processes(pod, &[]).is_ok_and(|processes| {
-                processes
-                    .iter()
-                    .any(|candidates| ports::dialable(pod, candidates, &self.settings.host_ports).is_ok())
-            });
-            is_at_ip && is_dialable && pod.agent() == agent && pod.is_live() && pod.workload().is_some()
+            let processes = ports::processes(pod, &[]).unwrap_or_default();
+            let is_dialable =
+                processes.iter().any(|ports| ports::dialable(pod, ports, &self.settings.host_ports).is_ok());
+            is_at_ip && is_dialable && pod.agent() == agent && pod.is_live && pod.workload().is_some()
         });
         Ok(pods.pop().filter(|_| pods.is_empty()))
     }
 
     /// One list serves all the pods of a job, which start together.
-    async fn roll(&self, workload: &Workload) -> Result<Arc<Roll>, ApiError> {
-        let hosts = match self.survey(workload, Backend::default()).await {
-            Err(failure) if failure.reason == Reason::JobNotReady => {
-                return Err(ApiError::unavailable(failure.message));
+    async fn index(&self, workload: &Workload) -> Result<Arc<PodIndex>, ApiError> {
+        let listed = Instant::now();
+        let hosts = match self.hosts(workload, Backend::default()).await {
+            Err(error @ (ListError::Kube(_) | ListError::NoWorkers(_))) => {
+                return Err(ApiError::unavailable(error.to_string()));
             }
             found => found.unwrap_or_default(),
         };
-        let mut targets = seating::targets(&hosts, &self.rules(&[], false));
-        unique_host_names(targets.iter_mut().flatten().map(|target| &mut target.name));
+        let targets = self.dial_policy(&[]).targets(&hosts);
         let present = hosts.into_iter().zip(targets).filter_map(|(host, mut targets)| {
             let pod = host.pod?;
-            // Other causes pass, so such a pod is left off the roll and looked for again.
-            targets.retain(|target| target.missing.is_none() || pod.has_opted_out());
-            (!targets.is_empty()).then_some((pod.metadata.uid, targets))
+            // Other causes pass, so such a pod is left out and looked for again.
+            targets.retain(|target| target.missing.is_none() || pod.has_opted_out);
+            (!targets.is_empty()).then_some((pod.uid, targets))
         });
-        Ok(Arc::new(present.collect()))
+        Ok(Arc::new(PodIndex { listed, targets: present.collect() }))
     }
-}
-
-fn failure(error: KubeError) -> CaptureError {
-    CaptureError::new(
-        if error.is(400) { Reason::InvalidSpec } else { Reason::JobNotReady },
-        error.to_string(),
-    )
 }

@@ -1,5 +1,5 @@
 use sliceprof_core::ApiError;
-use sliceprof_core::schedule::{Due, Every, Run, Schedule, ScheduleSpec};
+use sliceprof_core::schedule::{Due, Every, Run, RunResult, Schedule, ScheduleSpec};
 
 use super::{duration, timestamp, wire_duration};
 use crate::v1::{self, schedule};
@@ -45,9 +45,10 @@ impl From<Schedule> for v1::Schedule {
         let run = |run: Run| schedule::Run {
             time: Some(timestamp(run.at)),
             step: run.step,
-            result: Some(
-                run.capture.map_or_else(schedule::run::Result::Skipped, schedule::run::Result::Capture),
-            ),
+            result: Some(match run.result {
+                RunResult::Started(id) => schedule::run::Result::Capture(id),
+                RunResult::Skipped(why) => schedule::run::Result::Skipped(why),
+            }),
             ..schedule::Run::default()
         };
         Self {

@@ -24,7 +24,7 @@ def post(coordinator, body, token=None, content_type="application/json"):
 
 
 def guarded(lab, addresses, **options):
-    """A coordinator with a door to `train`, which only the owner may capture."""
+    """A coordinator with a Pathways endpoint for `train`, which only the owner may capture."""
     for name, token in TOKENS.items():
         (lab.folder / name).write_text(token)
     (lab.folder / "access.toml").write_text(
@@ -32,7 +32,7 @@ def guarded(lab, addresses, **options):
         ' {name = "stranger", token_file = "stranger", jobs = ["other"]}]\n'
         'agent = [{name = "*", token_file = "agent", jobs = ["train"]}]\n'
     )
-    flags = ["--pathways-door", "train", "--access-file", lab.folder / "access.toml"]
+    flags = ["--pathways-endpoint-job", "train", "--access-file", lab.folder / "access.toml"]
     coordinator = Coordinator(lab, *flags, **options)
     # An agent's own --token-file comes later on its command line, and wins.
     coordinator.reach += ["--token-file", lab.folder / "owner"]
@@ -53,7 +53,7 @@ def test_pathwaysutils_own_client_captures_the_whole_slice(lab):
     assert (manifest["requested_by"], manifest["window"]["duration_ms"]) == ("owner", 300)
 
 
-def test_the_door_keeps_the_usual_rules_and_touches_no_profiler_for_a_bad_request(lab):
+def test_the_endpoint_keeps_the_usual_rules_and_touches_no_profiler_for_a_bad_request(lab):
     profiler = StandIn(lab)
     coordinator = guarded(lab, [profiler.address])
     good = {"duration_ms": 100, "repository_path": str(coordinator.logdir)}
@@ -82,7 +82,7 @@ def test_the_door_keeps_the_usual_rules_and_touches_no_profiler_for_a_bad_reques
 
 
 def test_a_capture_that_lacks_a_host_is_not_called_complete(lab):
-    coordinator = Coordinator(lab, "--pathways-door", "train")
+    coordinator = Coordinator(lab, "--pathways-endpoint-job", "train")
     coordinator.agents([StandIn(lab).address, f"127.0.0.1:{free_port()}"])
 
     status, reply = post(coordinator, {"duration_ms": 100, "repository_path": str(coordinator.logdir)})
@@ -92,7 +92,16 @@ def test_a_capture_that_lacks_a_host_is_not_called_complete(lab):
     assert coordinator.show(reply["id"])["path"] == reply["path"]
 
 
-def test_the_door_is_shut_unless_it_is_asked_for(lab):
+def test_the_flags_older_name_works_and_is_not_in_the_help(lab, sliceprof):
+    coordinator = Coordinator(lab, "--pathways-door", "train")
+    coordinator.agents([StandIn(lab).address])
+
+    assert post(coordinator, {"duration_ms": 100, "repository_path": str(coordinator.logdir)})[0] == 200
+    usage = sliceprof("coordinator", "--help").stdout
+    assert "--pathways-endpoint-job" in usage and "--pathways-door" not in usage
+
+
+def test_the_endpoint_is_off_unless_it_is_asked_for(lab):
     profiler, coordinator = StandIn(lab), Coordinator(lab)
     coordinator.agents([profiler.address])
 

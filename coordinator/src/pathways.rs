@@ -21,58 +21,52 @@ use crate::service::Service;
 const MAX_BODY: usize = 16 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Debug)]
-pub struct Settings {
-    /// The request has no field for a job, so the operator names the one that it captures.
-    pub job: JobRef,
-}
-
 /// Pathways ignores other fields. Here an option that would have no effect is refused.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Asked {
+struct ProfilingRequest {
     duration_ms: u64,
     repository_path: String,
 }
 
 /// An error in the shape that Pathways gives it.
-struct Problem(StatusCode, String);
+struct HttpError(StatusCode, String);
 
-pub(crate) fn add_routes(mut routes: Routes, service: Service, settings: Settings) -> Routes {
-    let door =
-        axum::routing::post(async move |request: Request| capture(&service, settings.job, request).await);
+/// The request has no field for a job, so the operator names the one that it captures.
+pub fn add_routes(mut routes: Routes, service: Service, job: JobRef) -> Routes {
+    let endpoint = axum::routing::post(async move |request: Request| capture(&service, job, request).await);
     let router = routes.axum_router_mut();
-    *router = std::mem::take(router).route("/profiling", door.layer(DefaultBodyLimit::max(MAX_BODY)));
+    *router = std::mem::take(router).route("/profiling", endpoint.layer(DefaultBodyLimit::max(MAX_BODY)));
     routes
 }
 
 /// Answers when the capture has ended. If the caller hangs up it goes on, as on Pathways.
-async fn capture(service: &Service, job: JobRef, request: Request) -> Result<Response, Problem> {
+async fn capture(service: &Service, job: JobRef, request: Request) -> Result<Response, HttpError> {
     let presented = Presented::in_http(request.headers(), request.extensions());
     let caller = service.access.caller(&presented).await?;
     caller.check(&job).await?;
 
     let unreadable = |cause: String| {
         let shape = r#"send JSON: {"duration_ms": 2000, "repository_path": "gs://BUCKET/PREFIX"}"#;
-        Problem(StatusCode::UNPROCESSABLE_ENTITY, format!("{cause}; {shape}"))
+        HttpError(StatusCode::UNPROCESSABLE_ENTITY, format!("{cause}; {shape}"))
     };
-    let Json(asked) = timeout(BODY_TIMEOUT, Json::<Asked>::from_request(request, &()))
+    let Json(body) = timeout(BODY_TIMEOUT, Json::<ProfilingRequest>::from_request(request, &()))
         .await
         .map_err(|_| unreadable("the body did not arrive".into()))?
         .map_err(|rejection| unreadable(rejection.body_text()))?;
 
     let spec = Spec {
-        length: Length::Duration(Duration::from_millis(asked.duration_ms)),
-        logdir: Some(asked.repository_path.trim().into()),
+        length: Length::Duration(Duration::from_millis(body.duration_ms)),
+        logdir: Some(body.repository_path.trim().into()),
         ..Spec::new(job)
     };
     let new = NewCapture { caller: caller.name, request_id: None, trigger: None, spec };
     let id = service.engine.create(new).await?;
-    Ok(verdict(service.engine.ended(&id).await?))
+    Ok(response(service.engine.ended(&id).await?))
 }
 
 /// The client reads nothing but the status, so 200 is kept for a capture of every host.
-fn verdict(View { manifest, path, .. }: View) -> Response {
+fn response(View { manifest, path, .. }: View) -> Response {
     let mut body = json!({"id": manifest.id, "state": manifest.state, "path": path});
     if manifest.state == State::Succeeded {
         body["response"] = "profiling completed".into();
@@ -88,9 +82,9 @@ fn verdict(View { manifest, path, .. }: View) -> Response {
     (if is_busy { StatusCode::CONFLICT } else { StatusCode::BAD_GATEWAY }, Json(body)).into_response()
 }
 
-impl From<ApiError> for Problem {
-    fn from(refusal: ApiError) -> Self {
-        let status = match refusal.kind {
+impl From<ApiError> for HttpError {
+    fn from(error: ApiError) -> Self {
+        let status = match error.kind {
             ErrorCode::Invalid => StatusCode::BAD_REQUEST,
             ErrorCode::Unauthenticated => StatusCode::UNAUTHORIZED,
             ErrorCode::Forbidden => StatusCode::FORBIDDEN,
@@ -99,11 +93,11 @@ impl From<ApiError> for Problem {
             ErrorCode::Limit => StatusCode::TOO_MANY_REQUESTS,
             ErrorCode::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         };
-        Self(status, refusal.message)
+        Self(status, error.message)
     }
 }
 
-impl IntoResponse for Problem {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         let Self(status, mut detail) = self;
         let needs_token = status == StatusCode::UNAUTHORIZED;

@@ -21,16 +21,16 @@ type TokenDigest = Option<Vec<u8>>;
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Rules {
+struct AccessRules {
     #[serde(default)]
-    caller: Vec<Rule>,
+    caller: Vec<AccessRule>,
     #[serde(default)]
-    agent: Vec<Rule>,
+    agent: Vec<AccessRule>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Rule {
+struct AccessRule {
     name: String,
     token_file: Option<PathBuf>,
     certificate: Option<String>,
@@ -39,73 +39,84 @@ struct Rule {
     token: Option<Reloading<TokenDigest>>,
 }
 
-pub(crate) struct RulesFile(Reloading<Rules>);
+/// None quotes the file: a token may have been pasted into any field.
+#[derive(Debug, thiserror::Error)]
+enum FileError {
+    #[error(transparent)]
+    Unreadable(#[from] std::io::Error),
+    #[error("line {line}: {message}")]
+    Syntax { line: usize, message: String },
+    #[error("{0} needs a token_file or a certificate")]
+    NoCredential(String),
+    #[error("the token has under {MIN_TOKEN} characters; try `openssl rand -hex 32`")]
+    ShortToken,
+    #[error("the token is also the rule's name, which is logged; rename it")]
+    TokenIsName,
+    #[error(transparent)]
+    TokenFile(ApiError),
+}
 
-impl RulesFile {
+pub(crate) struct AccessFile(Reloading<AccessRules>);
+
+impl AccessFile {
     /// At the start every file must be usable. Later, removing one takes away the rights that it gave.
     pub fn open(file: PathBuf) -> Result<Self, ApiError> {
         let is_running = Arc::new(AtomicBool::new(false));
         let has_started = is_running.clone();
-        let rules = Reloading::new(move || {
+        let rules = Reloading::new(vec![file.clone()], move || {
             if is_running.load(Ordering::Relaxed) && !file.exists() {
                 tracing::error!("the access file {} is gone, so it admits nobody", file.display());
-                return Ok((Rules::default(), vec![file.clone()]));
+                return Ok(AccessRules::default());
             }
-            let unusable =
-                |cause| misconfigured(format!("cannot use the access file {}: {cause}", file.display()));
-            Ok((load(&file, &is_running).map_err(unusable)?, vec![file.clone()]))
+            load(&file, &is_running).map_err(|cause| {
+                misconfigured(format!("cannot use the access file {}: {cause}", file.display()))
+            })
         })?;
         has_started.store(true, Ordering::Relaxed);
         Ok(Self(rules))
     }
 }
 
-/// No error quotes the file: a token may have been pasted into any field.
-fn load(file: &Path, is_running: &Arc<AtomicBool>) -> Result<Rules, String> {
+fn load(file: &Path, is_running: &Arc<AtomicBool>) -> Result<AccessRules, FileError> {
     let text = read(file)?;
-    let mut rules: Rules = toml::from_str(&text).map_err(|cause| {
+    let mut rules: AccessRules = toml::from_str(&text).map_err(|cause| {
         let before = cause.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        format!("line {}: {}", before.matches('\n').count() + 1, without_quotes(cause.message()))
+        FileError::Syntax { line: before.matches('\n').count() + 1, message: without_quotes(cause.message()) }
     })?;
 
     for (table, rules) in [("caller", &mut rules.caller), ("agent", &mut rules.agent)] {
         for (number, rule) in (1..).zip(rules) {
-            let place = format!("[[{table}]] number {number}");
+            let label = format!("[[{table}]] number {number}");
             let Some(token_file) = &rule.token_file else {
-                rule.certificate.as_ref().ok_or(format!("{place} needs a token_file or a certificate"))?;
+                rule.certificate.as_ref().ok_or(FileError::NoCredential(label))?;
                 continue;
             };
             let (path, name, is_running) =
                 (file.with_file_name("").join(token_file), rule.name.clone(), is_running.clone());
-            let token = Reloading::new(move || {
-                let digest =
-                    read_token(&path, &name).map_err(|cause| format!("the token_file of {place}: {cause}"));
-                match &digest {
-                    Err(cause) if !is_running.load(Ordering::Relaxed) => {
-                        return Err(misconfigured(cause.clone()));
-                    }
-                    Err(cause) => tracing::error!("{cause}; that rule admits nobody until this is mended"),
-                    Ok(_) => {}
+            let token = Reloading::new(vec![path.clone()], move || match read_token(&path, &name) {
+                Ok(digest) => Ok(Some(digest)),
+                Err(cause) if is_running.load(Ordering::Relaxed) => {
+                    tracing::error!(
+                        "the token_file of {label}: {cause}; that rule admits nobody until this is mended"
+                    );
+                    Ok(None)
                 }
-                Ok((digest.ok(), vec![path.clone()]))
+                Err(cause) => Err(misconfigured(format!("the token_file of {label}: {cause}"))),
             });
-            rule.token = Some(token.map_err(|refusal| refusal.message)?);
+            rule.token = Some(token.map_err(FileError::TokenFile)?);
         }
     }
     Ok(rules)
 }
 
-fn read(path: &Path) -> Result<String, String> {
-    let text = std::fs::read_to_string(path).map_err(|cause| cause.to_string())?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+fn read(path: &Path) -> std::io::Result<String> {
+    Ok(std::fs::read_to_string(path)?.trim_start_matches('\u{feff}').into())
 }
 
-fn read_token(path: &Path, name: &str) -> Result<Vec<u8>, String> {
+fn read_token(path: &Path, name: &str) -> Result<Vec<u8>, FileError> {
     match read(path)?.trim() {
-        token if token.len() < MIN_TOKEN => {
-            Err(format!("the token has under {MIN_TOKEN} characters; try `openssl rand -hex 32`"))
-        }
-        token if token == name => Err("the token is also the rule's name, which is logged; rename it".into()),
+        token if token.len() < MIN_TOKEN => Err(FileError::ShortToken),
+        token if token == name => Err(FileError::TokenIsName),
         token => Ok(digest_of(token)),
     }
 }
@@ -125,7 +136,7 @@ fn digest_of(token: &str) -> Vec<u8> {
     digest(&SHA256, token.as_bytes()).as_ref().into()
 }
 
-impl Rule {
+impl AccessRule {
     /// Every proof that the rule names must hold. `{name}` in its certificate stands for the name claimed.
     fn is_proved_by(&self, presented: &Presented, claimed: &str) -> bool {
         let has_token = |wanted: &Reloading<TokenDigest>| {
@@ -144,7 +155,7 @@ impl Rule {
 }
 
 #[async_trait::async_trait]
-impl Authority for RulesFile {
+impl Authority for AccessFile {
     async fn caller(&self, presented: &Presented) -> Result<Option<Principal>, ApiError> {
         let rules = self.0.get();
         Ok(rules
@@ -156,8 +167,9 @@ impl Authority for RulesFile {
 
     async fn agent(&self, presented: &Presented, name: &str) -> Result<Option<Principal>, ApiError> {
         let rules = self.0.get();
-        let is_for_name =
-            |rule: &&Rule| WildMatch::new(&rule.name).matches(name) && rule.is_proved_by(presented, name);
+        let is_for_name = |rule: &&AccessRule| {
+            WildMatch::new(&rule.name).matches(name) && rule.is_proved_by(presented, name)
+        };
         match rules.agent.iter().find(is_for_name) {
             Some(rule) => Ok(Some(rule.principal(name))),
             None if rules.agent.iter().any(|rule| rule.is_proved_by(presented, "*")) => Err(ApiError::new(

@@ -1,0 +1,204 @@
+//! Who holds a token, by TokenReview, and what they may profile, by SubjectAccessReview.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInfo};
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
+use kube::Api;
+use kube::api::PostParams;
+use moka::future::Cache;
+use sliceprof_coordinator::access::{Authority, Presented, Principal, Rights};
+use sliceprof_core::spec::JobRef;
+use sliceprof_core::{ApiError, ErrorCode};
+
+use crate::cache;
+use crate::client::{KubeClient, KubeError};
+use crate::crd::GROUP;
+use crate::discovery::sidecar_name;
+use crate::settings::Settings;
+
+/// The two differ, so that an agent's token is worth nothing as a caller's, nor either at the API server.
+const AGENT_AUDIENCE: &str = "sliceprof-agent";
+const CALLER_AUDIENCE: &str = "sliceprof";
+/// How long a revoked token, and a revoked right, may still work.
+const TOKEN_TTL: Duration = Duration::from_secs(60);
+const RIGHT_TTL: Duration = Duration::from_secs(5);
+const MAX_TOKEN_BYTES: usize = 16 << 10;
+
+/// A token's digest, and the audience that it was reviewed for.
+type TokenKey = (Vec<u8>, Option<&'static str>);
+
+struct User {
+    token: TokenKey,
+    name: String,
+    info: UserInfo,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum NotThatAgent {
+    #[error("the token is not bound to a pod; mount it from a projected volume")]
+    Unbound,
+    #[error("the token names no node; that takes Kubernetes 1.30 or later")]
+    NoNode,
+    #[error("the coordinator does not serve its namespace; add it with --kubernetes-namespace")]
+    NamespaceNotServed,
+    #[error("its token is that of agent {0}; check --name and --kubernetes-agent-account")]
+    Another(String),
+}
+
+impl User {
+    /// What the API server vouches for about a token that is bound to a pod.
+    fn claim(&self, key: &str) -> Option<&String> {
+        self.info.extra.as_ref()?.get(&format!("authentication.kubernetes.io/{key}"))?.first()
+    }
+
+    /// A user may be one agent: its node's if the operator chose its service account, or else its own pod's.
+    fn check_agent(&self, claimed: &str, settings: &Settings) -> Result<(), NotThatAgent> {
+        let account = self.name.strip_prefix("system:serviceaccount:").and_then(|name| name.split_once(':'));
+        let ((namespace, account), pod) = account.zip(self.claim("pod-name")).ok_or(NotThatAgent::Unbound)?;
+        let own = if settings.agent_account == Some((namespace.into(), account.into())) {
+            self.claim("node-name").ok_or(NotThatAgent::NoNode)?.clone()
+        } else if settings.serves(namespace) {
+            sidecar_name(namespace, pod)
+        } else {
+            return Err(NotThatAgent::NamespaceNotServed);
+        };
+        if own == claimed { Ok(()) } else { Err(NotThatAgent::Another(own)) }
+    }
+}
+
+pub struct Reviews {
+    client: KubeClient,
+    settings: Settings,
+    users: Cache<TokenKey, Option<Arc<User>>>,
+    /// By token and namespace.
+    rights: Cache<(TokenKey, String), bool>,
+}
+
+impl Reviews {
+    pub fn new(client: KubeClient, settings: Settings) -> Self {
+        let users = cache::with_negative_ttl(TOKEN_TTL, RIGHT_TTL);
+        Self { client, settings, users, rights: cache::with_ttl(RIGHT_TTL) }
+    }
+
+    /// With no `audience`, the token must be one for the API server itself.
+    async fn user(
+        &self,
+        presented: &Presented,
+        audience: Option<&'static str>,
+    ) -> Result<Option<Arc<User>>, KubeError> {
+        let token = presented.token.as_ref().filter(|token| (1..=MAX_TOKEN_BYTES).contains(&token.len()));
+        let Some(token) = token else { return Ok(None) };
+        let key = (digest(&SHA256, token.as_bytes()).as_ref().to_vec(), audience);
+        let review = async {
+            let spec = TokenReviewSpec {
+                token: Some(token.clone()),
+                audiences: audience.map(|one| vec![one.into()]),
+            };
+            let (api, review) =
+                (Api::all(self.client.inner.clone()), TokenReview { spec, ..Default::default() });
+            let status = self
+                .client
+                .call(api.create(&PostParams::default(), &review))
+                .await?
+                .status
+                .unwrap_or_default();
+            // An authenticator that knows nothing of audiences accepts a token for any, and names none.
+            let is_for_us =
+                audience.is_none_or(|wanted| status.audiences.iter().flatten().any(|given| given == wanted));
+            let info = status.user.filter(|_| status.authenticated == Some(true) && is_for_us);
+            Ok(info.map(|info| {
+                Arc::new(User { token: key.clone(), name: info.username.clone().unwrap_or_default(), info })
+            }))
+        };
+        self.users.try_get_with_by_ref(&key, review).await.map_err(Arc::unwrap_or_clone)
+    }
+}
+
+#[async_trait::async_trait]
+impl Authority for Reviews {
+    async fn caller(&self, presented: &Presented) -> Result<Option<Principal>, ApiError> {
+        for audience in [Some(CALLER_AUDIENCE), None] {
+            if let Some(user) = self.user(presented, audience).await? {
+                let name = user.name.clone();
+                let rights = Rbac { client: self.client.clone(), cache: self.rights.clone(), user };
+                return Ok(Some(Principal { name, rights: Some(Arc::new(rights)) }));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn agent(&self, presented: &Presented, name: &str) -> Result<Option<Principal>, ApiError> {
+        let Some(user) = self.user(presented, Some(AGENT_AUDIENCE)).await? else { return Ok(None) };
+        user.check_agent(name, &self.settings).map_err(|cause| {
+            ApiError::new(ErrorCode::Forbidden, format!("{} may not be agent {name}: {cause}", user.name))
+        })?;
+        Ok(Some(Principal { name: name.into(), rights: Some(Arc::new(PodsOnly)) }))
+    }
+}
+
+/// A caller may do over gRPC what they could do with a ProfileCapture.
+struct Rbac {
+    client: KubeClient,
+    cache: Cache<(TokenKey, String), bool>,
+    user: Arc<User>,
+}
+
+#[async_trait::async_trait]
+impl Rights for Rbac {
+    async fn cover(&self, job: &JobRef) -> Result<bool, ApiError> {
+        let JobRef::Workload(workload) = job else { return Ok(false) };
+        let review = async {
+            let UserInfo { username: user, uid, groups, extra } = self.user.info.clone();
+            let resource_attributes = Some(ResourceAttributes {
+                verb: Some("create".into()),
+                group: Some(GROUP.into()),
+                resource: Some("profilecaptures".into()),
+                namespace: Some(workload.namespace.clone()),
+                ..Default::default()
+            });
+            let spec = SubjectAccessReviewSpec {
+                user,
+                uid,
+                groups,
+                extra,
+                resource_attributes,
+                ..Default::default()
+            };
+            let (api, review) =
+                (Api::all(self.client.inner.clone()), SubjectAccessReview { spec, ..Default::default() });
+            let status = self.client.call(api.create(&PostParams::default(), &review)).await?.status;
+            Ok(status.is_some_and(|status| status.allowed))
+        };
+        let key = (self.user.token.clone(), workload.namespace.clone());
+        self.cache.try_get_with(key, review).await.map_err(Arc::unwrap_or_clone)
+    }
+
+    fn remedy(&self, job: &JobRef) -> String {
+        match job {
+            JobRef::Workload(workload) => {
+                format!(
+                    "that takes the right to create profilecaptures.{GROUP} in namespace {}",
+                    workload.namespace
+                )
+            }
+            JobRef::Named(_) => "a Kubernetes token is for workloads, written NAMESPACE/KIND/NAME".into(),
+        }
+    }
+}
+
+/// An agent in the cluster is told its targets, and declares none.
+struct PodsOnly;
+
+#[async_trait::async_trait]
+impl Rights for PodsOnly {
+    async fn cover(&self, _: &JobRef) -> Result<bool, ApiError> {
+        Ok(false)
+    }
+
+    fn remedy(&self, _: &JobRef) -> String {
+        "an agent with a Kubernetes token serves pods only; leave out --target".into()
+    }
+}

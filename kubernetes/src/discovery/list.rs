@@ -1,0 +1,119 @@
+//! Lists a workload's pods.
+//!
+//! Pods are listed when a capture asks, and never watched: an idle coordinator costs the cluster nothing, and no
+//! capture dials an address from a stale cache.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1 as core;
+use kube::Api;
+use kube::api::ListParams;
+use sliceprof_core::Reason;
+use sliceprof_core::capture::CaptureError;
+use sliceprof_core::spec::{Backend, Workload};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::kinds::{self, SpecError};
+use super::pod::Pod;
+use super::slots::{Host, live_hosts};
+use crate::client::{KubeClient, KubeError};
+
+const LIST_TIMEOUT: Duration = Duration::from_secs(60);
+/// Each holds all the pods of one workload.
+const MAX_CONCURRENT_LISTS: usize = 4;
+const PAGE_SIZE: u32 = 250;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ListError {
+    #[error(
+        "the coordinator does not serve namespace {0}; have the operator add it with --kubernetes-namespace"
+    )]
+    NamespaceNotServed(String),
+    #[error(
+        "no live pod in namespace {namespace} matches {selector}; see `kubectl get pods -n {namespace} --show-labels`"
+    )]
+    NoMatch { namespace: String, selector: String },
+    #[error("there is no {workload}; see `kubectl get {plural} -n {namespace}`")]
+    NoWorkload { workload: String, plural: String, namespace: String },
+    #[error("{0} has no workers; scale it up")]
+    NoWorkers(String),
+    #[error("{0} {1}")]
+    Spec(String, SpecError),
+    #[error(transparent)]
+    Kube(#[from] KubeError),
+}
+
+impl From<ListError> for CaptureError {
+    fn from(error: ListError) -> Self {
+        let reason = match error {
+            ListError::NamespaceNotServed(_)
+            | ListError::Spec(..)
+            | ListError::Kube(KubeError::BadRequest(_)) => Reason::InvalidSpec,
+            ListError::NoMatch { .. } | ListError::NoWorkload { .. } => Reason::JobNotFound,
+            ListError::NoWorkers(_) | ListError::Kube(_) => Reason::JobNotReady,
+        };
+        Self::new(reason, error.to_string())
+    }
+}
+
+pub struct Lister {
+    client: KubeClient,
+    permits: Semaphore,
+}
+
+impl Lister {
+    pub fn new(client: KubeClient) -> Self {
+        Self { client, permits: Semaphore::new(MAX_CONCURRENT_LISTS) }
+    }
+
+    /// Every host that the workload should have now, in rank order.
+    pub async fn hosts(&self, workload: &Workload, backend: Backend) -> Result<Vec<Host>, ListError> {
+        let Workload { namespace, name, kind } = workload.clone();
+        let list = async {
+            let _permit = self.permits.acquire().await;
+            let Some((resource, desired_pods)) = kinds::of(kind) else {
+                let hosts =
+                    live_hosts(self.pods(Some(&namespace), ListParams::default().labels(&name)).await?);
+                return if hosts.is_empty() {
+                    Err(ListError::NoMatch { namespace, selector: name })
+                } else {
+                    Ok(hosts)
+                };
+            };
+            let workload = format!("{} {name} in namespace {namespace}", resource.kind);
+            let object =
+                match self.client.call(self.client.objects(&resource, Some(&namespace)).get(&name)).await {
+                    Err(KubeError::NotFound(_)) => {
+                        return Err(ListError::NoWorkload { workload, plural: resource.plural, namespace });
+                    }
+                    found => found?,
+                };
+            let desired =
+                desired_pods(&object, backend).map_err(|cause| ListError::Spec(workload.clone(), cause))?;
+            if desired.slots.is_empty() {
+                return Err(ListError::NoWorkers(workload));
+            }
+            let pods = self.pods(Some(&namespace), ListParams::default().labels(&desired.selector)).await?;
+            Ok(desired.fill(pods))
+        };
+        timeout(LIST_TIMEOUT, list).await.map_err(KubeError::from)?
+    }
+
+    pub async fn pods(&self, namespace: Option<&str>, params: ListParams) -> Result<Vec<Pod>, KubeError> {
+        let client = self.client.inner.clone();
+        let api: Api<core::Pod> = match namespace {
+            Some(namespace) => Api::namespaced(client, namespace),
+            None => Api::all(client),
+        };
+        let (mut params, mut pods) = (params.limit(PAGE_SIZE), Vec::new());
+        loop {
+            let page = self.client.call(api.list(&params)).await?;
+            pods.extend(page.items.into_iter().map(Pod::from));
+            match page.metadata.continue_.filter(|token| !token.is_empty()) {
+                Some(token) => params = params.continue_token(&token),
+                None => return Ok(pods),
+            }
+        }
+    }
+}
