@@ -104,6 +104,7 @@ pub(crate) struct RecordRequest<'a> {
     pub received: Arc<AtomicU64>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one for each target, and it is moved once")]
 pub(crate) enum Recorded {
     /// A whole file for the agent to deliver. An XSpace was scanned as it arrived.
     Spooled { draft: Draft, format: Format, scanned: Option<(Facts, Layout)> },

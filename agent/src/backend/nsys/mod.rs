@@ -176,7 +176,8 @@ impl Session {
     ///
     /// This is no plain retry: an earlier command is left running, because it may be the one that writes the report.
     async fn stop(&self, warnings: &mut Vec<String>) -> Result<Stops> {
-        let (mut stops, mut cause) = (Stops::new(), CliError::Hung("stop", STOP_TIMEOUT));
+        let hung = || CliError::Hung("stop", STOP_TIMEOUT);
+        let (mut stops, mut cause) = (Stops::new(), hung());
         for tries in 0..STOP_TRIES {
             let next_try = Instant::now() + STOP_TIMEOUT;
             let mut stop = AbortOnDropHandle::new(tokio::spawn(self.cli.clone().stop(self.id.clone())));
@@ -195,8 +196,7 @@ impl Session {
                 warnings.extend((tries > 0).then(|| format!("the window ran long: {cause}")));
                 return Ok(stops);
             }
-            cause =
-                if let Ok(Ok(Err(error))) = answer { error } else { CliError::Hung("stop", STOP_TIMEOUT) };
+            cause = if let Ok(Ok(Err(error))) = answer { error } else { hung() };
             sleep_until(next_try).await;
         }
         let name = &self.name;

@@ -39,11 +39,8 @@ pub async fn preflight(client: &Client, transfer: Option<&Transfer>) -> Result<P
         let (request, sent) = (request(options(), transfer).encode_to_vec(), now());
         client.call("Profile", &request, REPLY_TIMEOUT).await.map(|reply| (sent, reply, now()))
     };
-    let (sent, reply, received) = match call
-        .retry(WHILE_BUSY)
-        .when(|error| matches!(error, RpcError::Busy))
-        .await
-    {
+    let answered = call.retry(WHILE_BUSY).when(|error| matches!(error, RpcError::Busy)).await;
+    let (sent, reply, received) = match answered {
         Ok(answered) => answered,
         Err(RpcError::NoEvents) => return Ok(Preflight::Free(None)),
         Err(error @ RpcError::WritesFiles) => return Ok(Preflight::NoFile(error.into())),
@@ -69,11 +66,7 @@ pub async fn preflight(client: &Client, transfer: Option<&Transfer>) -> Result<P
             }
         }
     };
-    let exchange = |start: HostInstant| Exchange {
-        sent,
-        arrived: start.0,
-        left: facts.stop.unwrap_or(start).0,
-        received,
-    };
-    Ok(Preflight::Free(facts.start.map(exchange)))
+    let Some(HostInstant(arrived)) = facts.start else { return Ok(Preflight::Free(None)) };
+    let left = facts.stop.map_or(arrived, |stop| stop.0);
+    Ok(Preflight::Free(Some(Exchange { sent, arrived, left, received })))
 }

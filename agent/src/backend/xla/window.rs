@@ -74,9 +74,7 @@ impl Profiler for Server {
             // This ends the window and keeps its data. It does nothing to one that has ended.
             let terminate = TerminateRequest { session_id: request.session_id.clone() }.encode_to_vec();
             if let Err(error) = self.client.call("Terminate", &terminate, REPLY_TIMEOUT).await {
-                tracing::warn!(
-                    "{address} did not confirm the window's end ({error}), and may record for longer"
-                );
+                tracing::warn!("{address} did not confirm the window's end, and may record on: {error}");
             }
             self.until_silent().await
         };
@@ -141,8 +139,8 @@ impl Server {
     ) -> Result<(Body, Option<String>)> {
         let (mut reply, mut warning) = (self.start(&request.encode_to_vec(), starts).await, None);
         let left = millis(ends.saturating_duration_since(Instant::now()));
-        if let (Err(RpcError::Failed(cause)), 1.., false) = (&reply, left, is_stopped.load(Ordering::Relaxed))
-        {
+        let is_open = left > 0 && !is_stopped.load(Ordering::Relaxed);
+        if is_open && let Err(RpcError::Failed(cause)) = &reply {
             warning = Some(format!(
                 "a tracer failed to start, so device events are probably missing: {cause}; see the job's log, and \
                  check --advanced and the job's right to profile its devices"
