@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use sliceprof_core::capture::{Kind, Phase, Record};
 use sliceprof_core::spec::{JobRef, Length};
 use sliceprof_core::time::millis;
-use sliceprof_core::trigger::{BUDGET_PERIOD, Detector, Rule, Slowdown};
+use sliceprof_core::trigger::{BUDGET_PERIOD, Detector, SlowStepRule, Slowdown};
 use sliceprof_core::{ApiError, RefInstant, Spec};
 use sliceprof_proto::link::step_report::{SlowSteps, Step};
 use sliceprof_proto::link::{StepReply, StepReport};
@@ -118,7 +118,13 @@ impl Job {
         None
     }
 
-    fn judge(&mut self, engine: &Engine, member: &Member, rule: &Rule, steps: &[Step]) -> Option<Slowdown> {
+    fn judge(
+        &mut self,
+        engine: &Engine,
+        member: &Member,
+        rule: &SlowStepRule,
+        steps: &[Step],
+    ) -> Option<Slowdown> {
         let now = now();
         let span = steps.iter().filter_map(time_of).fold(AFTERMATH, Duration::saturating_add);
         let since = now - span;
@@ -155,7 +161,9 @@ fn time_of(step: &Step) -> Option<Duration> {
     step.time_ns.map(Duration::from_nanos)
 }
 
-fn rule(SlowSteps { factor, sustain, cooldown_ns, budget, window_ns }: SlowSteps) -> Result<Rule, ApiError> {
+fn rule(
+    SlowSteps { factor, sustain, cooldown_ns, budget, window_ns }: SlowSteps,
+) -> Result<SlowStepRule, ApiError> {
     let (cooldown, window) = (Duration::from_nanos(cooldown_ns), window_ns.map(Duration::from_nanos));
-    Rule { factor, sustain, cooldown, budget, window }.checked()
+    SlowStepRule { factor, sustain, cooldown, budget, window }.checked()
 }

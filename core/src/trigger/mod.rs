@@ -1,13 +1,13 @@
 //! When a job's step times call for a capture.
 
-mod rhythm;
 #[cfg(test)]
 mod tests;
+mod wait_cycle;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use rhythm::Rhythm;
+use wait_cycle::WaitCycle;
 
 use crate::time::human;
 use crate::{ApiError, RefInstant};
@@ -33,7 +33,7 @@ const MIN_WINDOW: Duration = Duration::from_secs(1);
 const MAX_WINDOW: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Rule {
+pub struct SlowStepRule {
     /// A step is slow if it takes more than this multiple of the rolling median.
     pub factor: f64,
     /// How many steps in a row must be slow. A checkpoint or an evaluation slows only one.
@@ -44,7 +44,7 @@ pub struct Rule {
     pub window: Option<Duration>,
 }
 
-impl Rule {
+impl SlowStepRule {
     pub fn checked(self) -> Result<Self, ApiError> {
         let Self { factor, sustain, budget, .. } = self;
         let problem = if !(factor.is_finite() && factor > 1.0) {
@@ -84,7 +84,7 @@ pub struct Detector {
     /// Since the last capture or slow cycle.
     calm_steps: usize,
     steps_since_capture: Option<usize>,
-    rhythm: Rhythm,
+    wait_cycle: WaitCycle,
     last_step: Option<i64>,
     restart: Option<Restart>,
 }
@@ -116,7 +116,13 @@ impl Detector {
     }
 
     /// Takes the time that `step` took.
-    pub fn observe(&mut self, rule: &Rule, now: RefInstant, step: i64, time: Duration) -> Option<Slowdown> {
+    pub fn observe(
+        &mut self,
+        rule: &SlowStepRule,
+        now: RefInstant,
+        step: i64,
+        time: Duration,
+    ) -> Option<Slowdown> {
         let median = self.median();
         let usual = median.and_then(|median| self.usual_time(median, time));
         let slower_than = usual.filter(|usual| rule.is_slow(time, *usual));
@@ -124,12 +130,12 @@ impl Detector {
             return None;
         }
         self.steps_since_capture = self.steps_since_capture.map(|steps| steps.saturating_add(1));
-        self.rhythm.push(time, median.is_none_or(|median| time > median.saturating_add(median / 4)));
+        self.wait_cycle.push(time, median.is_none_or(|median| time > median.saturating_add(median / 4)));
         let by_step = self.judge_step(rule, step, time, slower_than);
         let (has_slow_cycle, by_cycle) = self.judge_cycles(rule, step);
         // Dispatches look healthy during a slowdown too, so its end takes a whole cycle to show.
         self.calm_steps = if has_slow_cycle { 0 } else { self.calm_steps.saturating_add(1) };
-        let is_too_soon = self.calm_steps < self.rhythm.cycle().unwrap_or(0);
+        let is_too_soon = self.calm_steps < self.wait_cycle.cycle().unwrap_or(0);
         self.has_captured_this_slowdown &= slower_than.is_some() || is_too_soon;
         let Slow { why, step_time } = by_step.or(by_cycle)?;
 
@@ -146,8 +152,8 @@ impl Detector {
 
     /// What to hold one step's time against. It is the median, unless that times only a dispatch.
     fn usual_time(&self, median: Duration, time: Duration) -> Option<Duration> {
-        match self.rhythm.usual_pace(0) {
-            Some(pace) if pace > median.saturating_mul(2) => Some(pace),
+        match self.wait_cycle.usual_step_time(0) {
+            Some(step_time) if step_time > median.saturating_mul(2) => Some(step_time),
             _ if time <= median.saturating_mul(DISPATCH_RATIO) => Some(median),
             _ if self.history.len() < RUN_AHEAD_STEPS => None,
             _ => Some(
@@ -174,7 +180,7 @@ impl Detector {
 
     fn judge_step(
         &mut self,
-        rule: &Rule,
+        rule: &SlowStepRule,
         step: i64,
         time: Duration,
         slower_than: Option<Duration>,
@@ -196,26 +202,31 @@ impl Detector {
     }
 
     /// Whether any of the last few cycles is slow, and the evidence if all of them are.
-    fn judge_cycles(&self, rule: &Rule, step: i64) -> (bool, Option<Slow>) {
-        let (Some(cycle), sustain) = (self.rhythm.cycle(), rule.sustain as usize) else {
+    fn judge_cycles(&self, rule: &SlowStepRule, step: i64) -> (bool, Option<Slow>) {
+        let (Some(cycle), sustain) = (self.wait_cycle.cycle(), rule.sustain as usize) else {
             return (false, None);
         };
         let needed = (sustain.div_ceil(cycle) + 1).max(MIN_SLOW_CYCLES).min(sustain);
-        let Some(usual) = self.rhythm.usual_pace(needed) else { return (false, None) };
-        let slow: Vec<_> =
-            self.rhythm.paces().take(needed).filter(|pace| rule.is_slow(*pace, usual)).collect();
+        let Some(usual) = self.wait_cycle.usual_step_time(needed) else { return (false, None) };
+        let slow: Vec<_> = self
+            .wait_cycle
+            .step_times()
+            .take(needed)
+            .filter(|step_time| rule.is_slow(*step_time, usual))
+            .collect();
         // The cycle may be found only after single steps have shown the slowdown.
-        let lasted = self.rhythm.paces().take_while(|pace| rule.is_slow(*pace, usual)).count();
+        let lasted =
+            self.wait_cycle.step_times().take_while(|step_time| rule.is_slow(*step_time, usual)).count();
         let is_new = self.steps_since_capture.is_none_or(|steps| steps > (lasted + 1) * cycle);
-        let evidence = slow.first().filter(|_| is_new && slow.len() == needed).map(|pace| Slow {
+        let evidence = slow.first().filter(|_| is_new && slow.len() == needed).map(|step_time| Slow {
             why: format!(
                 "{needed} cycles of {cycle} steps took over {} times the median of {} a step; \
                  up to step {step} they took {} a step",
                 rule.factor,
                 human(usual),
-                human(*pace)
+                human(*step_time)
             ),
-            step_time: *pace,
+            step_time: *step_time,
         });
         (!slow.is_empty(), evidence)
     }

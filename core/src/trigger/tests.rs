@@ -1,10 +1,11 @@
 use super::*;
 
-const RULE: Rule = Rule { factor: 2.0, sustain: 5, cooldown: Duration::ZERO, budget: 100, window: None };
+const RULE: SlowStepRule =
+    SlowStepRule { factor: 2.0, sustain: 5, cooldown: Duration::ZERO, budget: 100, window: None };
 const TRACED: u64 = 0;
 
 /// Plays runs of `(steps, milliseconds each)`, and gives the steps that triggered.
-fn play(mut detector: Detector, rule: Rule, runs: &[(usize, u64)]) -> Vec<(i64, Slowdown)> {
+fn play(mut detector: Detector, rule: SlowStepRule, runs: &[(usize, u64)]) -> Vec<(i64, Slowdown)> {
     let mut now = RefInstant::default();
     let times = runs.iter().flat_map(|(count, ms)| std::iter::repeat_n(*ms, *count));
     let observe = |(step, ms)| {
@@ -18,7 +19,7 @@ fn play(mut detector: Detector, rule: Rule, runs: &[(usize, u64)]) -> Vec<(i64, 
     (0..).zip(times).filter_map(observe).collect()
 }
 
-fn triggers(rule: Rule, runs: &[(usize, u64)]) -> Vec<i64> {
+fn triggers(rule: SlowStepRule, runs: &[(usize, u64)]) -> Vec<i64> {
     play(Detector::default(), rule, runs).into_iter().map(|(step, _)| step).collect()
 }
 
@@ -49,7 +50,7 @@ fn a_dispatch_that_jitters_by_under_a_millisecond_is_no_slowdown() {
 
 #[test]
 fn a_long_sustain_is_not_defeated_by_its_own_slow_steps() {
-    assert_eq!(triggers(Rule { sustain: 200, ..RULE }, &[(10, 100), (300, 300)]), [209]);
+    assert_eq!(triggers(SlowStepRule { sustain: 200, ..RULE }, &[(10, 100), (300, 300)]), [209]);
 }
 
 #[test]
@@ -60,14 +61,14 @@ fn traced_steps_neither_make_a_slowdown_nor_end_one() {
 
 #[test]
 fn a_slowdown_within_the_cooldown_is_captured_only_if_it_outlasts_it() {
-    let rule = Rule { cooldown: Duration::from_secs(10), ..RULE };
+    let rule = SlowStepRule { cooldown: Duration::from_secs(10), ..RULE };
     assert_eq!(triggers(rule, &[(100, 100), (5, 300), (10, 100), (5, 300), (10, 100)]), [104]);
     assert_eq!(triggers(rule, &[(100, 100), (5, 300), (10, 100), (40, 300)]), [104, 144]);
 }
 
 #[test]
 fn the_budget_counts_earlier_captures_and_returns_after_a_day() {
-    let (rule, episodes) = (Rule { budget: 2, ..RULE }, [(50, 100), (5, 300)].repeat(4));
+    let (rule, episodes) = (SlowStepRule { budget: 2, ..RULE }, [(50, 100), (5, 300)].repeat(4));
     assert_eq!(triggers(rule, &episodes), [54, 109]);
     let earlier = |age| Detector::new(vec![RefInstant::default() - age]);
     assert_eq!(play(earlier(BUDGET_PERIOD / 2), rule, &episodes).len(), 1);
@@ -77,10 +78,10 @@ fn the_budget_counts_earlier_captures_and_returns_after_a_day() {
 #[test]
 fn a_rule_that_could_never_or_always_fire_is_refused() {
     for (rule, word) in [
-        (Rule { factor: 1.0, ..RULE }, "factor"),
-        (Rule { factor: f64::NAN, ..RULE }, "factor"),
-        (Rule { sustain: 0, ..RULE }, "sustain"),
-        (Rule { budget: 0, ..RULE }, "budget"),
+        (SlowStepRule { factor: 1.0, ..RULE }, "factor"),
+        (SlowStepRule { factor: f64::NAN, ..RULE }, "factor"),
+        (SlowStepRule { sustain: 0, ..RULE }, "sustain"),
+        (SlowStepRule { budget: 0, ..RULE }, "budget"),
     ] {
         assert!(rule.checked().unwrap_err().message.contains(word), "{word}");
     }

@@ -16,14 +16,14 @@ const MIN_BASELINE_CYCLES: usize = 3;
 const BASELINE_CYCLES: usize = 10;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Rhythm {
+pub(super) struct WaitCycle {
     /// In seconds, newest first.
     times: VecDeque<f64>,
     /// Steps from one wait to the next. It is kept while a checkpoint or a slowdown hides the waits.
     cycle: Option<usize>,
 }
 
-impl Rhythm {
+impl WaitCycle {
     /// The cycle is looked for only after a long step, since only that can show a new one.
     pub fn push(&mut self, time: Duration, is_long: bool) {
         self.times.push_front(time.as_secs_f64());
@@ -41,7 +41,7 @@ impl Rhythm {
     }
 
     /// The mean step time of each whole cycle, newest first.
-    pub fn paces(&self) -> impl Iterator<Item = Duration> {
+    pub fn step_times(&self) -> impl Iterator<Item = Duration> {
         let (length, count) = self.cycle.map_or((1, 0), |cycle| (cycle, self.times.len() / cycle));
         (0..count).map(move |at| {
             let seconds: f64 = self.times.range(at * length..(at + 1) * length).sum();
@@ -50,11 +50,11 @@ impl Rhythm {
     }
 
     /// The median pace of the cycles before the newest `skipped`.
-    pub fn usual_pace(&self, skipped: usize) -> Option<Duration> {
+    pub fn usual_step_time(&self, skipped: usize) -> Option<Duration> {
         let count = BASELINE_CYCLES.max(super::MEDIAN_OF / self.cycle?);
-        let mut paces: Vec<_> = self.paces().skip(skipped).take(count).collect();
-        let middle = paces.len() / 2;
-        (paces.len() >= MIN_BASELINE_CYCLES).then(|| *paces.select_nth_unstable(middle).1)
+        let mut step_times: Vec<_> = self.step_times().skip(skipped).take(count).collect();
+        let middle = step_times.len() / 2;
+        (step_times.len() >= MIN_BASELINE_CYCLES).then(|| *step_times.select_nth_unstable(middle).1)
     }
 }
 
