@@ -10,8 +10,8 @@ const SECRET_VARIABLES: [&str; 4] =
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot {verb} {place}: {cause}")]
-    Store { verb: &'static str, place: String, cause: String },
+    #[error("cannot {verb} {path}: {cause}")]
+    Store { verb: &'static str, path: String, cause: String },
     #[error(
         "{0} already exists with other content, and nothing in a logdir is overwritten; use another logdir"
     )]
@@ -44,8 +44,8 @@ impl From<Error> for ApiError {
 }
 
 impl Error {
-    pub(crate) fn store(verb: &'static str, place: impl ToString, cause: &dyn std::error::Error) -> Self {
-        Self::Store { verb, place: place.to_string(), cause: describe(cause) }
+    pub(crate) fn store(verb: &'static str, path: impl ToString, cause: &dyn std::error::Error) -> Self {
+        Self::Store { verb, path: path.to_string(), cause: describe(cause) }
     }
 }
 

@@ -9,6 +9,7 @@ mod error;
 mod hasher;
 mod location;
 mod logdir;
+mod manifest;
 mod session;
 mod upload;
 
@@ -17,5 +18,5 @@ pub use error::Error;
 pub use hasher::{Hasher, Stored, sha256_of};
 pub use location::Location;
 pub use logdir::Logdir;
-pub use session::{Session, TraceFile, TraceReader, Unread};
+pub use session::{Session, TraceFile, TraceReader, Unread, is_trace_file};
 pub use upload::Upload;

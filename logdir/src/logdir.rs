@@ -11,17 +11,15 @@ use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
-use sliceprof_core::Manifest;
 
 use crate::backdate::can_draft_above;
 use crate::location::SESSIONS;
-use crate::{Error, Hasher, Location, Stored, Upload};
+use crate::{Error, Hasher, Location, Stored};
 
-pub(crate) const MANIFEST: &str = "manifest.json";
 const SCRATCH: &str = ".sliceprof-";
-const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
+const WRITE_CHECK_TIMEOUT: Duration = Duration::from_secs(20);
 /// A scratch file untouched for this long belongs to a process that was killed.
-const ABANDONED: Duration = Duration::from_secs(24 * 3600);
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 /// Every download in progress holds a few of these.
 const READ_CHUNK: usize = 64 << 10;
 
@@ -65,7 +63,11 @@ impl Logdir {
         self.root.parts().chain(SESSIONS.split('/').map(Into::into)).collect()
     }
 
-    fn key(&self, session: &str, file: &str) -> Path {
+    pub(crate) fn file_path(&self, session: &str, file: &str) -> String {
+        format!("{}/{file}", self.session_path(session))
+    }
+
+    pub(crate) fn key(&self, session: &str, file: &str) -> Path {
         self.sessions().parts().chain([session.into(), file.into()]).collect()
     }
 
@@ -80,16 +82,16 @@ impl Logdir {
 
     /// Proves that sessions can be written here, so that nobody learns otherwise after the window.
     pub async fn check_writable(&self) -> Result<(), Error> {
-        let probe = self.scratch();
-        match tokio::time::timeout(PROBE_TIMEOUT, self.store.put(&probe, "".into())).await {
+        let scratch = self.scratch();
+        match tokio::time::timeout(WRITE_CHECK_TIMEOUT, self.store.put(&scratch, "".into())).await {
             Ok(written) => written.map_err(|cause| Error::store("write to", &self.location, &cause))?,
             Err(elapsed) => return Err(Error::store("write to", &self.location, &elapsed)),
         };
         // A role that may only create objects leaves this empty one behind.
-        let _ = tokio::time::timeout(PROBE_TIMEOUT, self.store.delete(&probe)).await;
+        let _ = tokio::time::timeout(WRITE_CHECK_TIMEOUT, self.store.delete(&scratch)).await;
         if let Location::Disk(path) = &self.location {
             let sessions = path.join(SESSIONS);
-            let _ = tokio::time::timeout(PROBE_TIMEOUT, tokio::fs::create_dir_all(&sessions)).await;
+            let _ = tokio::time::timeout(WRITE_CHECK_TIMEOUT, tokio::fs::create_dir_all(&sessions)).await;
             tokio::task::spawn_blocking(move || {
                 sessions.ancestors().take(2).for_each(remove_abandoned_scratch)
             });
@@ -97,43 +99,13 @@ impl Logdir {
         Ok(())
     }
 
-    /// Starts a file that gets its name only once it is whole.
-    pub fn upload(&self, session: &str, file: &str) -> Upload {
-        Upload::new(self.clone(), self.key(session, file), format!("{}/{file}", self.session_path(session)))
-    }
-
-    pub async fn write_manifest(&self, manifest: &Manifest) -> Result<(), Error> {
-        self.write_manifest_as(MANIFEST, manifest).await
-    }
-
-    /// For a session that may have an earlier manifest, with fewer traces. That one stays, and this one is named for
-    /// its number of traces, as in `manifest.4.json`.
-    pub async fn revise_manifest(&self, manifest: &Manifest) -> Result<(), Error> {
-        match self.write_manifest(manifest).await {
-            Err(Error::Taken(_)) => {
-                self.write_manifest_as(&format!("manifest.{}.json", manifest.captured().count()), manifest)
-                    .await
-            }
-            written => written,
-        }
-    }
-
-    async fn write_manifest_as(&self, file: &str, manifest: &Manifest) -> Result<(), Error> {
-        let mut json =
-            serde_json::to_vec_pretty(manifest).map_err(|cause| Error::store("write", MANIFEST, &cause))?;
-        json.push(b'\n');
-        let mut upload = self.upload(&manifest.session, file);
-        upload.write(json.into()).await?;
-        upload.finish(None).await.map(drop)
-    }
-
     pub async fn read(
         &self,
         session: &str,
         file: &str,
     ) -> Result<BoxStream<'static, Result<Bytes, Error>>, Error> {
-        let place = format!("{}/{file}", self.session_path(session));
-        let failed = move |cause: &dyn std::error::Error| Error::store("read", &place, cause);
+        let path = self.file_path(session, file);
+        let failed = move |cause: &dyn std::error::Error| Error::store("read", &path, cause);
         Ok(self
             .stream(&self.key(session, file))
             .await
@@ -152,8 +124,8 @@ impl Logdir {
 
     /// Reads a file for its size and checksum.
     pub async fn measure(&self, session: &str, file: &str) -> Result<Stored, Error> {
-        let place = format!("{}/{file}", self.session_path(session));
-        self.hash(&self.key(session, file)).await.map_err(|cause| Error::store("read", place, &cause))
+        let path = self.file_path(session, file);
+        self.hash(&self.key(session, file)).await.map_err(|cause| Error::store("read", path, &cause))
     }
 
     pub(crate) async fn hash(&self, key: &Path) -> std::io::Result<Stored> {
@@ -194,17 +166,17 @@ fn open_bucket(scheme: &str, bucket: &str) -> object_store::Result<Arc<dyn Objec
     let retry =
         RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
     // The default of 30 s covers a whole request, which a slice's worth of hosts on one uplink can exceed.
-    let (timeout, patient) = (ClientConfigKey::Timeout, "120s");
+    let (timeout, seconds) = (ClientConfigKey::Timeout, "120s");
     Ok(if scheme == "s3" {
         let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
         if std::env::var_os("AWS_TIMEOUT").is_none() {
-            builder = builder.with_config(AmazonS3ConfigKey::Client(timeout), patient);
+            builder = builder.with_config(AmazonS3ConfigKey::Client(timeout), seconds);
         }
         Arc::new(builder.build()?)
     } else {
         let mut builder = GoogleCloudStorageBuilder::from_env().with_bucket_name(bucket).with_retry(retry);
         if std::env::var_os("GOOGLE_TIMEOUT").is_none() {
-            builder = builder.with_config(GoogleConfigKey::Client(timeout), patient);
+            builder = builder.with_config(GoogleConfigKey::Client(timeout), seconds);
         }
         Arc::new(builder.build()?)
     })
@@ -214,7 +186,7 @@ fn remove_abandoned_scratch(sessions: &std::path::Path) {
     for entry in std::fs::read_dir(sessions).into_iter().flatten().flatten() {
         let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
         if entry.file_name().to_string_lossy().starts_with(SCRATCH)
-            && age().is_some_and(|age| age > ABANDONED)
+            && age().is_some_and(|age| age > ABANDONED_AFTER)
         {
             let _ = std::fs::remove_file(entry.path());
         }

@@ -20,7 +20,7 @@ pub struct Upload {
     key: Path,
     /// Where the bytes go first. A bucket shows an object only once it is complete, so there this is `key`.
     draft: Path,
-    place: String,
+    path: String,
     hasher: Hasher,
     /// A file that stays under one part is written in one request.
     first_part: Vec<Bytes>,
@@ -29,21 +29,24 @@ pub struct Upload {
     writing_back: (u64, Option<tokio::task::JoinHandle<std::io::Result<()>>>),
 }
 
-impl Upload {
-    pub(crate) fn new(logdir: Logdir, key: Path, place: String) -> Self {
-        let draft = if logdir.location().is_bucket() { key.clone() } else { logdir.scratch() };
-        Self {
-            logdir,
+impl Logdir {
+    /// Starts a file that gets its name only once it is whole.
+    pub fn upload(&self, session: &str, file: &str) -> Upload {
+        let key = self.key(session, file);
+        Upload {
+            logdir: self.clone(),
+            draft: if self.location().is_bucket() { key.clone() } else { self.scratch() },
             key,
-            draft,
-            place,
+            path: self.file_path(session, file),
             hasher: Hasher::default(),
             first_part: Vec::new(),
             parts: None,
             writing_back: (0, None),
         }
     }
+}
 
+impl Upload {
     pub async fn write(&mut self, chunk: Bytes) -> Result<(), Error> {
         self.hasher.update(chunk.clone()).await.map_err(|cause| self.failed(&cause))?;
         self.send(chunk).await.map_err(|cause| self.failed(&cause))
@@ -83,7 +86,7 @@ impl Upload {
     pub async fn finish(mut self, expected_sha256: Option<&str>) -> Result<Stored, Error> {
         let sent = self.hasher.finish().await.map_err(|cause| self.failed(&cause))?;
         if expected_sha256.is_some_and(|expected| expected != sent.sha256) {
-            return Err(Error::Checksum(self.place.clone()));
+            return Err(Error::Checksum(self.path.clone()));
         }
         let is_bucket = self.logdir.location().is_bucket();
         let published = if is_bucket { self.publish_in_bucket().await } else { self.publish_on_disk().await };
@@ -94,19 +97,15 @@ impl Upload {
             Err(cause) => return Err(self.failed(&cause)),
         };
         // The client sends a bucket no checksum of the whole, so reading back is the only proof.
-        if self
-            .logdir
-            .hash(&self.key)
-            .await
-            .map_err(|cause| Error::store("read back", &self.place, &cause))?
+        if self.logdir.hash(&self.key).await.map_err(|cause| Error::store("read back", &self.path, &cause))?
             == sent
         {
             Ok(sent)
         } else if is_ours {
             let _ = self.logdir.store.delete(&self.key).await;
-            Err(Error::Checksum(self.place.clone()))
+            Err(Error::Checksum(self.path.clone()))
         } else {
-            Err(Error::Taken(self.place.clone()))
+            Err(Error::Taken(self.path.clone()))
         }
     }
 
@@ -161,7 +160,7 @@ impl Upload {
     }
 
     fn failed(&self, cause: &dyn std::error::Error) -> Error {
-        Error::store("write", &self.place, cause)
+        Error::store("write", &self.path, cause)
     }
 }
 

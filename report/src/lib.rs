@@ -4,21 +4,25 @@
 //! The finding, a [`Report`] and a [`Comparison`] are all made from summaries alone.
 
 mod analysis;
+mod assemble;
 mod compare;
+mod error;
+mod hints;
 mod html;
-mod known;
 mod notes;
 mod perfetto;
-mod recording;
 mod report;
-mod rhythm;
+mod session;
+mod step_times;
 mod table;
 mod text;
 mod words;
 
 pub use analysis::{Host, Job, assess};
-pub use compare::{Comparison, Incomparable, compare};
-pub use known::Peers;
+pub use compare::{Comparison, compare};
+pub use error::Error;
+pub use hints::Peers;
 pub use perfetto::{Exported, export};
-pub use recording::{Error, Recording, Unreadable};
-pub use report::Report;
+pub use report::{Report, Unreadable};
+pub use session::SessionSummary;
+pub use table::align_columns;

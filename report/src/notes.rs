@@ -1,22 +1,22 @@
 //! What is missing from a report, and what that means for its figures.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 
 use sliceprof_trace::summary::{StepSource, Summary};
 
 use crate::analysis::Analysis;
 use crate::words::{clip, count, some_of};
-use crate::{Recording, Report};
+use crate::{Report, SessionSummary};
 
-pub(crate) fn of(recording: &Recording, analysis: &Analysis, report: &Report) -> Vec<String> {
-    let mut notes = [analysis.notes.clone(), recording.notes.clone(), on_hosts(recording, analysis)].concat();
-    if let Err(error) = recording.session.manifest() {
+pub(crate) fn of(summaries: &SessionSummary, analysis: &Analysis, report: &Report) -> Vec<String> {
+    let mut notes = [analysis.notes.clone(), summaries.notes.clone(), on_hosts(summaries, analysis)].concat();
+    if let Err(error) = summaries.session.manifest() {
         notes.push(format!(
             "{}. The traces are taken to be on one clock already.",
             clip(&error.to_string(), 400)
         ));
     }
-    notes.extend(on_steps(recording, analysis, report));
+    notes.extend(on_steps(summaries, analysis, report));
     if let Some(roles) = analysis.roles.iter().max().map(|last| last + 1).filter(|roles| *roles > 1) {
         notes.push(format!(
             "The hosts have {roles} roles, and each is compared within its own. --peers states others."
@@ -31,18 +31,17 @@ pub(crate) fn of(recording: &Recording, analysis: &Analysis, report: &Report) ->
     notes
 }
 
-fn on_hosts(recording: &Recording, analysis: &Analysis) -> Vec<String> {
+fn on_hosts(summaries: &SessionSummary, analysis: &Analysis) -> Vec<String> {
     let note = |applies: &dyn Fn(usize, &Summary) -> bool, what: &str| {
-        let hosts = recording.hosts.iter().enumerate().filter(|(index, host)| applies(*index, &host.summary));
+        let hosts = summaries.hosts.iter().enumerate().filter(|(index, host)| applies(*index, &host.summary));
         let names: Vec<_> = hosts.map(|(_, host)| host.name.as_str()).collect();
         (!names.is_empty()).then(|| format!("{}: {what}.", some_of(&names)))
     };
-    let compared: HashSet<_> = analysis.grid.rows.iter().map(|row| row.host).collect();
-    let has_no_manifest = matches!(recording.session.manifest(), Ok(None));
+    let has_no_manifest = matches!(summaries.session.manifest(), Ok(None));
     let notes = [
         note(&|_, summary| summary.steps.is_empty(), "no whole step in the trace"),
         note(
-            &|host, summary| !summary.steps.is_empty() && !compared.contains(&host),
+            &|host, summary| !summary.steps.is_empty() && analysis.grid.row_of(host).is_none(),
             "not compared, for want of the collectives or the steps that the other hosts recorded",
         ),
         note(
@@ -65,9 +64,9 @@ fn on_hosts(recording: &Recording, analysis: &Analysis) -> Vec<String> {
     notes.into_iter().flatten().collect()
 }
 
-fn on_steps(recording: &Recording, analysis: &Analysis, report: &Report) -> Vec<String> {
+fn on_steps(summaries: &SessionSummary, analysis: &Analysis, report: &Report) -> Vec<String> {
     let stepping =
-        || recording.hosts.iter().map(|host| &host.summary).filter(|summary| summary.source.is_some());
+        || summaries.hosts.iter().map(|host| &host.summary).filter(|summary| summary.source.is_some());
     let Some(first) = stepping().next() else { return Vec::new() };
     let program = clip(&first.loop_stats().program, 64);
     let mut notes = Vec::new();

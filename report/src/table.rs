@@ -1,42 +1,55 @@
 //! Small tables, for a terminal or for Markdown.
 
+use console::{Alignment, measure_text_width, pad_str};
+
 use crate::words::clip;
 
-/// The first column holds names, and the others figures.
-pub(crate) struct Table(Vec<Vec<String>>);
+/// The lines of a table, headings first. A heading that starts with `>` aligns its column to the right.
+///
+/// Cells may be coloured. A table library would take more lines to turn its borders and padding off.
+pub fn align_columns(headings: &[&str], rows: &[Vec<String>]) -> Vec<String> {
+    let titles = headings.iter().map(|heading| heading.trim_start_matches('>').into()).collect();
+    let rows = || std::iter::once(&titles).chain(rows);
+    let column = |(index, heading): (usize, &&str)| {
+        let width = rows().filter_map(|row| row.get(index)).map(|cell| measure_text_width(cell)).max();
+        (width.unwrap_or(0), if heading.starts_with('>') { Alignment::Right } else { Alignment::Left })
+    };
+    let columns: Vec<_> = headings.iter().enumerate().map(column).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&columns).map(|(cell, (width, side))| pad_str(cell, *width, *side, None));
+        cells.collect::<Vec<_>>().join("  ").trim_end().into()
+    };
+    rows().map(line).collect()
+}
+
+/// The first column holds names, and the others figures. Either form is empty when there are no rows.
+pub(crate) struct Table {
+    headings: Vec<String>,
+    rows: Vec<Vec<String>>,
+}
 
 impl Table {
-    pub fn new<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Self {
-        let rows = [header.map(String::from)].into_iter().chain(rows);
-        Self(rows.map(|row| row.iter().map(|cell| clip(cell, 72)).collect()).collect())
+    pub fn new<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Self {
+        let rows = rows.into_iter().map(|row| row.iter().map(|cell| clip(cell, 72)).collect());
+        Self { headings: headings.map(String::from).into(), rows: rows.collect() }
     }
 
-    /// Begins with a blank line; nothing at all when there are no rows.
     pub fn text(&self) -> String {
-        let [header, _, ..] = &self.0[..] else { return String::new() };
-        let width = |column: usize| self.0.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-        let widths: Vec<_> = (0..header.len()).map(width).collect();
-        let mut text = String::from("\n");
-        for row in &self.0 {
-            let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| match column {
-                0 => format!("{cell:width$}"),
-                _ => format!("  {cell:>width$}"),
-            });
-            text += cells.collect::<String>().trim_end();
-            text.push('\n');
-        }
-        text
+        let figures: Vec<_> = self.headings[1..].iter().map(|heading| format!(">{heading}")).collect();
+        let headings: Vec<_> = self.headings[..1].iter().chain(&figures).map(String::as_str).collect();
+        self.paragraph(&align_columns(&headings, &self.rows))
     }
 
     pub fn markdown(&self) -> String {
-        let [header, rows @ ..] = &self.0[..] else { return String::new() };
-        if rows.is_empty() {
-            return String::new();
-        }
-        let line = |cells: &[String]| format!("| {} |\n", cells.join(" | "));
-        let row = |row: &Vec<String>| line(&[&[code(&row[0])], &row[1..]].concat());
-        let rule = "|---:".repeat(header.len() - 1);
-        format!("\n{}|---{rule}|\n{}", line(header), rows.iter().map(row).collect::<String>())
+        let line = |cells: &[String]| format!("| {} |", cells.join(" | "));
+        let mut lines =
+            vec![line(&self.headings), format!("|---{}|", "|---:".repeat(self.headings.len() - 1))];
+        lines.extend(self.rows.iter().map(|row| line(&[&[code(&row[0])], &row[1..]].concat())));
+        self.paragraph(&lines)
+    }
+
+    fn paragraph(&self, lines: &[String]) -> String {
+        if self.rows.is_empty() { String::new() } else { format!("\n{}\n", lines.join("\n")) }
     }
 }
 

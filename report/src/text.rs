@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 
 use crate::Report;
-use crate::analysis::Kind;
+use crate::analysis::FindingKind;
 use crate::report::HostReport;
 use crate::table::Table;
 use crate::words::{cell, clip, count, time};
@@ -96,12 +96,12 @@ impl Report {
                 let times = [host.step_time_ms, host.compute_ms, host.collective_wait_ms, host.other_ms];
                 let [step, compute, wait, other] = times.map(cell);
                 let mark = match marks.get(&host.host) {
-                    Some(Kind::SlowHost) => "<- slow",
-                    Some(Kind::Pause) => "<- pauses",
-                    Some(Kind::SlowLink) => "<- slow link",
-                    Some(Kind::UnevenStages) => "<- heavy stage",
-                    Some(Kind::Hang) => "<- stopped first",
-                    Some(Kind::RotatingPauses | Kind::HostBound) | None => "",
+                    Some(FindingKind::SlowHost) => "<- slow",
+                    Some(FindingKind::Pause) => "<- pauses",
+                    Some(FindingKind::SlowLink) => "<- slow link",
+                    Some(FindingKind::UnevenStages) => "<- heavy stage",
+                    Some(FindingKind::Hang) => "<- stopped first",
+                    Some(FindingKind::RotatingPauses | FindingKind::HostBound) | None => "",
                 };
                 [host.host.clone(), host.steps.to_string(), step, compute, wait, other, mark.into()]
             });

@@ -29,8 +29,8 @@ pub(crate) fn clip(text: &str, most: usize) -> String {
 }
 
 /// `worker-0, worker-1, worker-2 and 5 more`
-pub(crate) fn some_of(names: &[&str]) -> String {
-    let shown: Vec<_> = names.iter().take(3).map(|name| clip(name, 64)).collect();
+pub(crate) fn some_of(names: &[impl AsRef<str>]) -> String {
+    let shown: Vec<_> = names.iter().take(3).map(|name| clip(name.as_ref(), 64)).collect();
     let more = names.len() - shown.len();
     shown.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() }
 }

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::Context;
-use sliceprof_logdir::Session;
-use sliceprof_report::{Recording, Report};
+use sliceprof_logdir::{Session, is_trace_file};
+use sliceprof_report::{Report, SessionSummary};
 
 use crate::exit::Exit;
 use crate::terminal;
@@ -56,14 +56,13 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
 
 pub(super) async fn load(source: &str, step_name: Option<&str>) -> anyhow::Result<Report> {
     let path = Path::new(source);
-    let is_trace =
-        [".xplane.pb", ".xplane.pb.gz", ".xplane.riegeli"].iter().any(|suffix| source.ends_with(suffix));
-    if path.exists() && !path.is_dir() && !is_trace {
+
+    if path.exists() && !path.is_dir() && !is_trace_file(source) {
         let json = std::fs::read(path).with_context(|| format!("cannot read {source}"))?;
         let advice = || format!("{source} is not a report; save one with `sliceprof report --json`");
         return Report::from_json(&json).with_context(advice);
     }
-    Ok(Recording::read(Session::find(source).await?, step_name).await?.report())
+    Ok(SessionSummary::read(Session::find(source).await?, step_name).await?.report())
 }
 
 /// The sign is required, since a bare 0.05 could mean either 5% or a twentieth of one.

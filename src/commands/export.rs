@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use sliceprof_core::ApiError;
-use sliceprof_logdir::Session;
+use sliceprof_logdir::{Session, is_trace_file};
 use sliceprof_report::Error;
 use tempfile::NamedTempFile;
 
@@ -38,15 +38,15 @@ pub async fn whole_session(session: &str, file: &Path) -> anyhow::Result<Exit> {
 }
 
 async fn export(sessions: &[String], hosts: &[String], output: &Path) -> anyhow::Result<Exit> {
-    let draft = Draft::create(output)?;
+    let out = OutputFile::create(output)?;
     let session = Session::find_all(sessions).await?;
     session.notes().iter().for_each(|note| terminal::note(note));
-    let exported = match sliceprof_report::export(session, hosts, draft.file()?).await {
-        Err(Error::Write(cause)) => return Err(cause).context(draft.cannot_write()),
+    let exported = match sliceprof_report::export(session, hosts, out.file()?).await {
+        Err(Error::Write(cause)) => return Err(cause).context(out.cannot_write()),
         Err(error @ Error::NoSuchHost { .. }) => return Err(ApiError::invalid(error.to_string()).into()),
         other => other?,
     };
-    draft.publish()?;
+    out.publish()?;
     exported.unreadable.iter().for_each(|file| terminal::error(&file.to_string()));
     let (events, file) = (exported.events, output.display());
     terminal::note(&format!("Wrote {events} events to {file}; open it at https://ui.perfetto.dev"));
@@ -54,31 +54,31 @@ async fn export(sessions: &[String], hosts: &[String], output: &Path) -> anyhow:
 }
 
 /// An output file that gets its name only when it is whole, so that a failure costs no older one.
-pub(super) struct Draft {
+pub(super) struct OutputFile {
     path: PathBuf,
     /// `None` for a pipe or a device such as `/dev/stdout`, which must be written, not replaced.
     temporary: Option<NamedTempFile>,
 }
 
-impl Draft {
+impl OutputFile {
     pub fn create(path: &Path) -> anyhow::Result<Self> {
         // Through a link, it is the file behind it that is replaced.
-        let mut draft = Self { path: path.canonicalize().unwrap_or_else(|_| path.into()), temporary: None };
-        ensure!(!path.is_dir(), "{}: it is a folder; give a file's name", draft.cannot_write());
+        let mut out = Self { path: path.canonicalize().unwrap_or_else(|_| path.into()), temporary: None };
+        ensure!(!path.is_dir(), "{}: it is a folder; give a file's name", out.cannot_write());
         ensure!(
-            !draft.path.to_string_lossy().ends_with(".xplane.pb"),
+            !is_trace_file(&out.path.to_string_lossy()),
             "{}: that is the name of a trace; choose another",
-            draft.cannot_write()
+            out.cannot_write()
         );
         if path.is_file() || !path.exists() {
-            let folder = draft.path.parent().unwrap_or(Path::new("."));
+            let folder = out.path.parent().unwrap_or(Path::new("."));
             let file = tempfile::Builder::new()
                 .suffix(".tmp")
                 .permissions(Permissions::from_mode(0o666))
                 .tempfile_in(folder);
-            draft.temporary = Some(file.with_context(|| draft.cannot_write())?);
+            out.temporary = Some(file.with_context(|| out.cannot_write())?);
         }
-        Ok(draft)
+        Ok(out)
     }
 
     pub fn file(&self) -> anyhow::Result<File> {

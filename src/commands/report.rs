@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use sliceprof_logdir::Session;
-use sliceprof_report::{Peers, Recording};
+use sliceprof_report::{Peers, SessionSummary};
 
-use super::export::Draft;
+use super::export::OutputFile;
 use crate::exit::Exit;
 use crate::terminal;
 
@@ -35,20 +35,20 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
     // A page that cannot be written should fail before the traces are read, not after.
-    let page = args.html.as_deref().map(Draft::create).transpose()?;
+    let page = args.html.as_deref().map(OutputFile::create).transpose()?;
     let step_name = args.step_name.as_deref();
-    let mut recording = Recording::read(Session::find_all(&args.sessions).await?, step_name).await?;
+    let mut summaries = SessionSummary::read(Session::find_all(&args.sessions).await?, step_name).await?;
     if let Some(peers) = &args.peers {
-        recording.set_peers(peers)?;
+        summaries.set_peers(peers)?;
     }
     if let Some(baseline) = &args.baseline {
-        recording.set_baseline(&super::compare::load(baseline, step_name).await?)?;
+        summaries.set_baseline(&super::compare::load(baseline, step_name).await?)?;
     }
     if let Some(page) = page {
-        recording.write_html(page.file()?).await.with_context(|| page.cannot_write())?;
+        summaries.write_html(page.file()?).await.with_context(|| page.cannot_write())?;
         page.publish()?;
     }
-    let report = recording.report();
+    let report = summaries.report();
     if args.json {
         report.unreadable.iter().for_each(|file| terminal::error(&file.to_string()));
         terminal::json(&report);

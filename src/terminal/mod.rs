@@ -6,7 +6,8 @@ mod result;
 use std::io::{self, Write};
 use std::sync::OnceLock;
 
-use console::{Alignment, measure_text_width, pad_str, style};
+use console::style;
+use sliceprof_report::align_columns;
 
 pub use self::progress::Progress;
 pub use self::result::{Audience, print_capture, print_manifest};
@@ -63,24 +64,9 @@ pub fn quoted(text: &str) -> String {
     shlex::try_quote(&text).map_or_else(|_| text.clone(), String::from)
 }
 
-/// Prints aligned columns. A heading that starts with `>` aligns its column to the right.
+/// Prints [`align_columns`], with the headings dimmed.
 pub fn table(headings: &[&str], rows: &[Vec<String>]) {
-    let titles =
-        headings.iter().map(|heading| style(heading.trim_start_matches('>')).dim().to_string()).collect();
-    let rows: Vec<&Vec<String>> = [&titles].into_iter().chain(rows).collect();
-    let width = |column| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell: &String| measure_text_width(cell)).max()
-    };
-    let widths: Vec<_> = (0..headings.len()).map(|column| width(column).unwrap_or(0)).collect();
-    for row in rows {
-        let cells = row.iter().zip(headings).zip(&widths).map(|((cell, heading), width)| {
-            pad_str(
-                cell,
-                *width,
-                if heading.starts_with('>') { Alignment::Right } else { Alignment::Left },
-                None,
-            )
-        });
-        out(cells.collect::<Vec<_>>().join("  ").trim_end());
+    for (index, line) in align_columns(headings, rows).iter().enumerate() {
+        out(&if index == 0 { style(line).dim() } else { style(line) }.to_string());
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use console::{StyledObject, style};
 use indicatif::HumanBytes;
 use serde::Serialize;
+use sliceprof_core::artifact::Format;
 use sliceprof_core::capture::View;
-use sliceprof_core::spec::Backend;
 use sliceprof_core::time::human;
 use sliceprof_core::{Manifest, Outcome, Reason, State, TargetResult};
 
@@ -46,7 +46,7 @@ pub fn print_manifest(manifest: &Manifest, path: Option<&str>, audience: Audienc
         ),
         _ => print_counts(manifest),
     }
-    print_troubles(manifest);
+    print_problems(manifest);
     out("");
     out(&headline(manifest));
     if let Some(finding) = &manifest.finding {
@@ -79,9 +79,9 @@ fn print_counts(manifest: &Manifest) {
 }
 
 /// Causes and warnings. Hosts with the same one share a line, and a long list of one kind is cut.
-fn print_troubles(manifest: &Manifest) {
+fn print_problems(manifest: &Manifest) {
     let mut kinds = BTreeMap::<Option<Outcome>, Vec<(&str, Vec<&str>)>>::new();
-    let mut places = BTreeMap::new();
+    let mut indexes = BTreeMap::new();
     for target in &manifest.targets {
         let cause = target.message.iter().filter(|cause| Some(*cause) != manifest.message.as_ref());
         for (kind, text) in cause
@@ -89,11 +89,11 @@ fn print_troubles(manifest: &Manifest) {
             .chain(target.warnings.iter().map(|text| (None, text)))
         {
             let lines = kinds.entry(kind).or_default();
-            let place = *places.entry((kind, text)).or_insert_with(|| {
+            let index = *indexes.entry((kind, text)).or_insert_with(|| {
                 lines.push((text, Vec::new()));
                 lines.len() - 1
             });
-            lines[place].1.push(&target.name);
+            lines[index].1.push(&target.name);
         }
     }
     if !kinds.is_empty() || !manifest.warnings.is_empty() {
@@ -160,8 +160,11 @@ fn print_directions(manifest: &Manifest, path: &str, remote: Option<&str>) {
     let line = |label: &str, text: &str| out(&format!("{} {text}", style(format!("{label:<8}")).dim()));
     let logdir = quoted(path.rsplit_once("/plugins/profile/").map_or(path, |(logdir, _)| logdir));
     line("session", &plain(path));
+    let artifacts = manifest.targets.iter().flat_map(|target| target.artifacts.iter());
+    let is_nsys = artifacts.map(|artifact| artifact.format).any(|format| format == Format::NsysReport);
     let fetch = match remote {
-        _ if path.starts_with("gs://") && manifest.backend != Backend::Nsys => None,
+        // XProf reads Cloud Storage itself.
+        _ if path.starts_with("gs://") && !is_nsys => None,
         Some(flags) => Some(format!("{} {flags}", quoted(&manifest.id))),
         None => path.contains("://").then(|| quoted(path)),
     };
@@ -169,7 +172,7 @@ fn print_directions(manifest: &Manifest, path: &str, remote: Option<&str>) {
         line("fetch", &format!("sliceprof fetch {what} --logdir logs"));
     }
     let logdir = if fetch.is_some() { "logs" } else { &logdir };
-    if manifest.backend == Backend::Nsys {
+    if is_nsys {
         return line("view", &format!("nsys-ui {logdir}/plugins/profile/{}/HOST.nsys-rep", manifest.session));
     }
     line("view", &format!("xprof --logdir {logdir}    # or: tensorboard --logdir {logdir}"));
@@ -178,9 +181,9 @@ fn print_directions(manifest: &Manifest, path: &str, remote: Option<&str>) {
 fn outcome(outcome: Outcome) -> StyledObject<String> {
     let text = style(outcome.to_string());
     match outcome {
-        Outcome::Captured | Outcome::Ready => text.green(),
-        Outcome::Pending | Outcome::Cancelled => text.dim(),
-        _ => text.red(),
+        _ if outcome.is_good() => text.green(),
+        _ if outcome.is_failure() => text.red(),
+        _ => text.dim(),
     }
 }
 

@@ -10,7 +10,7 @@ use sliceprof_core::artifact::Format;
 use super::path::{Entry, EntryKind, StorePath};
 use super::{TraceFile, Unread, first_few};
 use crate::Error;
-use crate::logdir::MANIFEST;
+use crate::manifest::manifest_revision;
 
 /// A manifest takes under a kilobyte for each host.
 const MAX_MANIFEST_BYTES: u64 = 32 << 20;
@@ -33,6 +33,11 @@ pub(super) struct Folder {
 fn guess_format(name: &str) -> Option<Format> {
     Some(Format::from_file_name(name.strip_suffix(".gz").unwrap_or(name)))
         .filter(|format| sliceprof_trace::can_read(*format))
+}
+
+/// Whether a file of this name is meant as a trace, readable or not.
+pub fn is_trace_file(name: &str) -> bool {
+    guess_format(name).is_some() || name.ends_with(".xplane.riegeli")
 }
 
 /// The host and the rest of the name, for a file that a profiler wrote for one host.
@@ -88,13 +93,12 @@ impl Folder {
             unread.push(Unread { host: host.into(), file, cause });
         }
 
-        // JAX writes a trace.json.gz beside every trace, so only other second files are worth a word.
-        let (seconds, mut unread): (Vec<_>, _) =
+        // JAX writes a trace.json.gz beside every trace, so only other extra files are worth a word.
+        let (extras, mut unread): (Vec<_>, _) =
             unread.into_iter().partition(|file| hosts.contains(&file.host));
-        let seconds =
-            first_few(seconds.into_iter().map(|second| second.file).filter(|f| f.contains(".xplane.")));
+        let extras = first_few(extras.into_iter().map(|extra| extra.file).filter(|f| f.contains(".xplane.")));
         let note =
-            (!seconds.is_empty()).then(|| format!("Not read, as the host has another trace: {seconds}."));
+            (!extras.is_empty()).then(|| format!("Not read, as the host has another trace: {extras}."));
         unread.reverse();
         unread.retain(|file| hosts.insert(file.host.clone()));
         unread.reverse();
@@ -153,14 +157,6 @@ impl Folder {
         }
         (!names.is_empty()).then(|| format!("Subfolders were not read: {}.", first_few(names)))
     }
-}
-
-/// Nothing in a logdir is overwritten, so a manifest that lists late traces too is `manifest.N.json`.
-fn manifest_revision(file: &str) -> Option<u64> {
-    if file == MANIFEST {
-        return Some(0);
-    }
-    file.strip_prefix("manifest.")?.strip_suffix(".json")?.parse().ok()
 }
 
 /// The time that a session's name starts with, as in `2026_12_25_05_01_38`.

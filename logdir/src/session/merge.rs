@@ -14,16 +14,16 @@ use crate::Error;
 
 const MAX_STAMP_GAP: SignedDuration = SignedDuration::from_secs(120);
 /// How many traces of a folder are tried for its times.
-const MAX_PROBES: usize = 3;
+const MAX_TRIED: usize = 3;
 
 /// When a trace was recorded, in Unix nanoseconds.
 #[derive(Clone, Copy, PartialEq)]
-struct Window {
+struct Interval {
     start: i64,
     stop: i64,
 }
 
-impl Window {
+impl Interval {
     /// Negative for a gap.
     fn overlap(self, other: Self) -> i64 {
         self.stop.min(other.stop).saturating_sub(self.start.max(other.start))
@@ -192,13 +192,13 @@ async fn siblings(folders: &[Folder], notes: &mut Vec<String>) -> Vec<Folder> {
     siblings
 }
 
-async fn window(folder: &Folder) -> Option<Window> {
-    let traces: Vec<_> = folder.traces.iter().take(MAX_PROBES).cloned().collect();
+async fn window(folder: &Folder) -> Option<Interval> {
+    let traces: Vec<_> = folder.traces.iter().take(MAX_TRIED).cloned().collect();
     tokio::task::spawn_blocking(move || traces.iter().find_map(trace_window)).await.ok()?
 }
 
-fn trace_window(trace: &TraceFile) -> Option<Window> {
+fn trace_window(trace: &TraceFile) -> Option<Interval> {
     let times = sliceprof_trace::open(trace.format, trace.open().ok()?).ok()?.1.times;
     let (start, stop) = times.start_ns.zip(times.stop_ns)?;
-    (start <= stop).then_some(Window { start, stop })
+    (start <= stop).then_some(Interval { start, stop })
 }

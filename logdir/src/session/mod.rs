@@ -6,9 +6,11 @@ mod merge;
 mod path;
 mod reader;
 
+use std::collections::HashMap;
 use std::io;
 
 use folder::Folder;
+pub use folder::is_trace_file;
 use path::StorePath;
 pub use reader::TraceReader;
 use sliceprof_core::Manifest;
@@ -77,12 +79,24 @@ impl Session {
             session.unread.extend(folder.unread);
             session.notes.extend(folder.notes);
         }
+        session.take_formats_from_manifest();
         session.traces.sort_by(|a, b| a.host.cmp(&b.host));
         if session.traces.is_empty() {
             let files = session.unread.iter().map(|unread| format!("{}: {}", unread.file, unread.cause));
             return Err(Error::NoTrace { session: session.path, causes: first_few(files) });
         }
         Ok(session)
+    }
+
+    /// A file's name tells its format only where no manifest does.
+    fn take_formats_from_manifest(&mut self) {
+        let targets = self.manifest.iter().flatten().flat_map(|manifest| &manifest.targets);
+        let artifacts = targets.flat_map(|target| target.artifacts.iter());
+        let formats: HashMap<_, _> =
+            artifacts.filter_map(|artifact| Some((artifact.file()?, artifact.format))).collect();
+        for trace in &mut self.traces {
+            trace.format = formats.get(trace.file().as_str()).copied().unwrap_or(trace.format);
+        }
     }
 
     /// The folder or URL of the session, or of its first part.

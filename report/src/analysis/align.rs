@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use sliceprof_trace::statistics::median;
 use sliceprof_trace::summary::{Step, Summary};
 
-use crate::Host;
-use crate::rhythm::Pace;
+use super::job::Host;
+use crate::step_times::StepTimes;
 
 /// No verdict rests on fewer steps.
 pub(crate) const MIN_STEPS: usize = 3;
@@ -15,6 +15,7 @@ pub(crate) const MIN_STEPS: usize = 3;
 /// The steps that a set of hosts all hold whole, in order of time.
 #[derive(Default)]
 pub(crate) struct Grid<'a> {
+    /// In the order of the hosts.
     pub rows: Vec<Row<'a>>,
     /// The number of each column's step.
     pub numbers: Vec<i64>,
@@ -105,7 +106,7 @@ fn held_by(hosts: &[usize], keyed: Keys, least: usize) -> Vec<i64> {
 /// A step's last collective ends at the same moment on every host, so steps end together. In a pipeline, or
 /// with wrong clocks, they end a steady offset apart.
 fn match_ends<'a>(leader: &Host, host: &'a Host) -> BTreeMap<i64, &'a Step> {
-    let end = |host: &Host, step: &Step| step.end_ns.saturating_add(host.shift_ns);
+    let end = |host: &Host, step: &Step| host.on_common_clock(step.end_ns);
     let (leads, steps) = (&leader.summary.steps, &host.summary.steps);
     let nearest = |lead: &Step, offset_ns: i64| {
         let at = end(leader, lead).saturating_add(offset_ns);
@@ -122,9 +123,13 @@ fn match_ends<'a>(leader: &Host, host: &'a Host) -> BTreeMap<i64, &'a Step> {
 }
 
 impl Grid<'_> {
+    pub fn row_of(&self, host: usize) -> Option<usize> {
+        self.rows.binary_search_by_key(&host, |row| row.host).ok()
+    }
+
     /// How far apart the hosts end the first step.
     fn misfit_ns(&self, hosts: &[Host]) -> u64 {
-        let end = |row: &Row| Some(row.steps.first()?.end_ns.saturating_add(hosts[row.host].shift_ns));
+        let end = |row: &Row| Some(hosts[row.host].on_common_clock(row.steps.first()?.end_ns));
         let ends = || self.rows.iter().filter_map(end);
         ends().max().zip(ends().min()).map_or(u64::MAX, |(last, first)| last.abs_diff(first))
     }
@@ -142,10 +147,10 @@ impl Grid<'_> {
     }
 
     /// Where the hosts share no steps, the pace of the one with most.
-    pub fn pace(&self, hosts: &[Host]) -> Pace {
+    pub fn step_times(&self, hosts: &[Host]) -> StepTimes {
         if self.numbers.is_empty() {
             let steps = hosts.iter().map(|host| &host.summary.steps).max_by_key(|steps| steps.len());
-            return steps.map(|steps| Pace::of(steps)).unwrap_or_default();
+            return steps.map(|steps| StepTimes::of(steps)).unwrap_or_default();
         }
         let column = |column: usize| {
             let steps = || self.rows.iter().map(move |row| row.steps[column]);
@@ -154,6 +159,6 @@ impl Grid<'_> {
             (median(steps().map(|step| step.period_ns as f64)).unwrap_or(0.0), interrupted)
         };
         let (periods, interrupted) = (0..self.numbers.len()).map(column).unzip();
-        Pace::new(periods, interrupted)
+        StepTimes::new(periods, interrupted)
     }
 }

@@ -8,10 +8,11 @@ use sliceprof_trace::names::shorten;
 use sliceprof_trace::statistics::{mean, median};
 use sliceprof_trace::summary::{Cost, CostCategory};
 
-use super::table::Table;
+use super::table::StepTable;
 
 /// So many hosts say what is usual as well as thousands do.
 const MAX_SAMPLED: usize = 63;
+pub(super) const DEVICE_COMPUTE: &str = "device compute";
 pub(crate) const UNANNOTATED: &str = "unannotated host time";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,14 +41,14 @@ impl Cause {
     pub fn name(&self) -> String {
         match (&self.event, self.side) {
             (Some(event), _) => shorten(&event.name),
-            (None, Side::Device) => "device compute".into(),
+            (None, Side::Device) => DEVICE_COMPUTE.into(),
             (None, Side::Host) => UNANNOTATED.into(),
         }
     }
 }
 
 /// What a step costs a typical one of some hosts.
-pub(super) struct Usual<'a> {
+pub(super) struct TypicalHost<'a> {
     /// By step. Empty without hosts.
     compute_ns: Vec<f64>,
     /// All of it, and the part with the devices idle.
@@ -58,8 +59,8 @@ pub(super) fn sample(rows: &[usize]) -> Vec<usize> {
     rows.iter().copied().step_by(rows.len().div_ceil(MAX_SAMPLED).max(1)).collect()
 }
 
-impl<'a> Usual<'a> {
-    pub fn of(table: &Table<'a>, rows: &[usize]) -> Self {
+impl<'a> TypicalHost<'a> {
+    pub fn of(table: &StepTable<'a>, rows: &[usize]) -> Self {
         let rows = sample(rows);
         let mut costs: HashMap<_, Vec<[f64; 2]>> = HashMap::new();
         for (index, row) in rows.iter().enumerate() {
@@ -80,7 +81,7 @@ impl<'a> Usual<'a> {
     }
 
     /// Decides between device and host first: a thread that waits for a slow op is not the cause.
-    pub fn explain(&self, table: &Table, row: usize, steps: &[usize], lost_ns: f64) -> Cause {
+    pub fn explain(&self, table: &StepTable, row: usize, steps: &[usize], lost_ns: f64) -> Cause {
         let computing = |step: &usize| {
             let usual = table.baseline.get(row).map(|healthy| healthy.compute_ns);
             let more =

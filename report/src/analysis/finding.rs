@@ -6,7 +6,7 @@ use super::Side;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Kind {
+pub(crate) enum FindingKind {
     Hang,
     SlowHost,
     Pause,
@@ -18,7 +18,7 @@ pub(crate) enum Kind {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Finding {
-    pub kind: Kind,
+    pub kind: FindingKind,
     /// Those at fault, worst first.
     pub hosts: Vec<String>,
     pub ranks: Vec<u32>,
@@ -71,9 +71,11 @@ pub(crate) enum Verdict {
 impl Verdict {
     pub fn of(findings: &[Finding], has_evidence: bool) -> Self {
         match findings.iter().map(|finding| finding.kind).min() {
-            Some(Kind::Hang) => Self::Stalled,
-            Some(Kind::SlowHost | Kind::Pause | Kind::SlowLink) => Self::Straggler,
-            Some(Kind::UnevenStages | Kind::RotatingPauses | Kind::HostBound) => Self::Bottleneck,
+            Some(FindingKind::Hang) => Self::Stalled,
+            Some(FindingKind::SlowHost | FindingKind::Pause | FindingKind::SlowLink) => Self::Straggler,
+            Some(FindingKind::UnevenStages | FindingKind::RotatingPauses | FindingKind::HostBound) => {
+                Self::Bottleneck
+            }
             None if has_evidence => Self::Healthy,
             None => Self::Inconclusive,
         }

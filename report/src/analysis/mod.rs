@@ -8,6 +8,7 @@ mod cause;
 mod detect;
 mod evidence;
 mod finding;
+mod job;
 #[cfg(test)]
 mod robustness;
 mod roles;
@@ -17,59 +18,23 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use std::time::Duration;
-
 use align::Grid;
 pub(crate) use cause::{Side, UNANNOTATED};
-pub(crate) use finding::{Finding, Kind, Straggler, Verdict};
+pub(crate) use finding::{Finding, FindingKind, Straggler, Verdict};
+pub(crate) use job::{BaselineStep, Hints};
+pub use job::{Host, Job};
 use sliceprof_core::steps::{self, Assessment, Runs};
-use sliceprof_trace::summary::{Summary, runs_of};
-use table::Table;
+use sliceprof_trace::summary::runs_of;
+use table::StepTable;
 
-use crate::rhythm::Pace;
+use crate::step_times::StepTimes;
 use crate::words::{clip, count, percent, time};
 
 const MAX_LINE: usize = 299;
 
-/// One host of a job. With several processes on a machine, one of those.
-#[derive(Debug, Clone)]
-pub struct Host {
-    pub name: String,
-    pub rank: Option<u32>,
-    pub slice: Option<u32>,
-    /// What to add to the summary's times to put them on the clock that all hosts share.
-    pub shift_ns: i64,
-    pub summary: Summary,
-}
-
-/// What is known of a job beyond its traces.
-#[derive(Debug, Clone, Default)]
-pub struct Job {
-    /// The hosts that should have a trace, and have none that was read.
-    pub unread: Vec<String>,
-    /// How long the capture's window was.
-    pub window: Option<Duration>,
-}
-
-/// What the user knows of the hosts. Each list has an entry for every host, or is empty.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Known {
-    /// Hosts with the same number are peers.
-    pub roles: Vec<usize>,
-    pub baseline: Vec<Healthy>,
-}
-
-/// A host's step in a healthy run.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Healthy {
-    pub compute_ns: f64,
-    pub wait_ns: f64,
-    pub rest_ns: f64,
-}
-
 /// What a capture needs to know of its traces. The hosts come in order of rank.
 pub fn assess(hosts: &[Host], job: &Job) -> Assessment {
-    let analysis = Analysis::of(hosts, job, &Known::default());
+    let analysis = Analysis::of(hosts, job, &Hints::default());
     Assessment {
         common_steps: common_steps(hosts, &analysis.grid),
         stalled: analysis.verdict == Verdict::Stalled,
@@ -93,7 +58,7 @@ pub(crate) struct Analysis<'a> {
     pub roles: Vec<usize>,
     /// By row, then by step: what a host needed beyond its peers. Empty where there is nothing to compare.
     pub excess_ns: Vec<Vec<f64>>,
-    pub pace: Pace,
+    pub step_times: StepTimes,
     /// Worst first.
     pub findings: Vec<Finding>,
     /// The hosts that are slow or that pause, worst first.
@@ -106,28 +71,28 @@ pub(crate) struct Analysis<'a> {
 }
 
 impl<'a> Analysis<'a> {
-    pub fn of(hosts: &'a [Host], job: &Job, known: &Known) -> Self {
+    pub fn of(hosts: &'a [Host], job: &Job, hints: &Hints) -> Self {
         let grid = align::align(hosts);
-        let pace = grid.pace(hosts);
-        let roles = roles::infer(hosts, &grid, &known.roles, pace.step_ns.unwrap_or(0.0));
-        let table = Table::new(hosts, &grid, &roles, &pace, &known.baseline);
-        let found = detect::all(hosts, job, &pace, table.as_ref());
-        let doubt = evidence::doubt(hosts, job, &grid, &pace, table.as_ref(), &found);
+        let step_times = grid.step_times(hosts);
+        let roles = roles::infer(hosts, &grid, &hints.roles, step_times.step_ns.unwrap_or(0.0));
+        let table = StepTable::new(hosts, &grid, &roles, &step_times, &hints.baseline);
+        let found = detect::all(hosts, job, &step_times, table.as_ref());
+        let doubt = evidence::doubt(hosts, job, &grid, &step_times, table.as_ref(), &found);
 
         let verdict = Verdict::of(&found.findings, doubt.is_none());
-        let line = clip(&line(&found.findings, doubt.as_deref(), &grid, &pace), MAX_LINE);
+        let line = clip(&line(&found.findings, doubt.as_deref(), &grid, &step_times), MAX_LINE);
         let mut notes = found.notes;
         if let Some(doubt) = doubt.filter(|_| verdict == Verdict::Bottleneck) {
             notes.push(format!("Cannot tell whether a host is slow as well: {doubt}."));
         }
-        let excess_ns = table.map(Table::into_excess).unwrap_or_default();
-        let detect::Found { findings, stragglers, slow_slices, .. } = found;
-        Self { grid, roles, excess_ns, pace, findings, stragglers, slow_slices, verdict, line, notes }
+        let excess_ns = table.map(StepTable::into_excess).unwrap_or_default();
+        let detect::Detections { findings, stragglers, slow_slices, .. } = found;
+        Self { grid, roles, excess_ns, step_times, findings, stragglers, slow_slices, verdict, line, notes }
     }
 }
 
-fn line(findings: &[Finding], doubt: Option<&str>, grid: &Grid, pace: &Pace) -> String {
-    let Some(step) = pace.step_ns.map(time) else {
+fn line(findings: &[Finding], doubt: Option<&str>, grid: &Grid, step_times: &StepTimes) -> String {
+    let Some(step) = step_times.step_ns.map(time) else {
         return format!("Cannot tell: {}.", doubt.unwrap_or_default());
     };
     let keep_pace = || {
@@ -138,7 +103,7 @@ fn line(findings: &[Finding], doubt: Option<&str>, grid: &Grid, pace: &Pace) -> 
         ([], None) => keep_pace(),
         ([], Some(doubt)) => format!("Cannot tell whether a host is slow: {doubt}. Steps take {step}."),
         // Many a job idles a little, and its user first wants to know that no host is at fault.
-        ([only], None) if only.kind == Kind::HostBound && only.share < 0.25 => {
+        ([only], None) if only.kind == FindingKind::HostBound && only.share < 0.25 => {
             format!("{} {}", keep_pace(), only.summary)
         }
         ([only], _) => only.summary.clone(),

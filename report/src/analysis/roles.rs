@@ -6,7 +6,7 @@ use sliceprof_trace::names;
 use sliceprof_trace::summary::{Cost, CostCategory, MAX_DEVICE_COSTS, Summary};
 
 use super::align::Grid;
-use crate::Host;
+use super::job::Host;
 
 /// Hosts beyond so many roles join the last, which keeps the search linear.
 const MAX_ROLES: usize = 64;

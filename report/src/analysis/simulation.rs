@@ -13,7 +13,7 @@ use sliceprof_trace::summary::Device;
 use sliceprof_trace::wire::{delimited, number};
 use sliceprof_trace::xspace::build::{line, plane};
 
-use crate::analysis::{Analysis, Kind, Known};
+use crate::analysis::{Analysis, FindingKind, Hints};
 use crate::{Host, Job};
 
 const HOSTS: usize = 3;
@@ -247,9 +247,9 @@ proptest! {
         let hosts: Vec<_> = traces.into_iter().enumerate().map(host).collect();
         let window_us = shape.window.1 - shape.window.0;
         let job = Job { window: Some(std::time::Duration::from_micros(window_us)), ..Job::default() };
-        let analysis = Analysis::of(&hosts, &job, &Known::default());
+        let analysis = Analysis::of(&hosts, &job, &Hints::default());
         let step_ns = 1e3 * (ends[50] - ends[10]) as f64 / 40.0;
-        prop_assert!((analysis.pace.step_ns.unwrap() / step_ns - 1.0).abs() < 0.02, "{}", analysis.line);
+        prop_assert!((analysis.step_times.step_ns.unwrap() / step_ns - 1.0).abs() < 0.02, "{}", analysis.line);
 
         for (index, host) in hosts.iter().enumerate() {
             let steps = &host.summary.steps;
@@ -272,7 +272,7 @@ proptest! {
         if shape.slow == 0 {
             prop_assert!(analysis.line.starts_with("No straggler") && found.is_empty(), "{}", analysis.line);
         } else {
-            prop_assert_eq!(found, [(Kind::SlowHost, "w1".into())], "{}", analysis.line);
+            prop_assert_eq!(found, [(FindingKind::SlowHost, "w1".into())], "{}", analysis.line);
             let share = 1e3 * (shape.slow * shape.runs_per_step as u64) as f64 / step_ns;
             prop_assert!((analysis.findings[0].share - share).abs() < 0.02, "{}", analysis.line);
         }

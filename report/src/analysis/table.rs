@@ -7,52 +7,61 @@ use sliceprof_trace::names;
 use sliceprof_trace::statistics::median;
 use sliceprof_trace::summary::{MIN_PAUSE_NS, Step, Summary, is_long};
 
-use super::Healthy;
 use super::align::{Grid, MIN_STEPS};
-use crate::Host;
-use crate::rhythm::Pace;
+use super::job::{BaselineStep, Host};
+use crate::step_times::StepTimes;
 
 /// A smaller share of a step is not worth naming a host for, however sure it is.
 pub(super) const FLOOR: f64 = 0.04;
 
 /// Its steps are the grid's, less those in which another loop ran.
-pub(super) struct Table<'a> {
+pub(super) struct StepTable<'a> {
     pub hosts: &'a [Host],
     pub grid: &'a Grid<'a>,
-    /// For each step: its column in the grid, its period, and how many of the job's steps it stands for.
+    /// For each step: its column in the grid, and how many of the job's steps it stands for.
     pub columns: Vec<usize>,
-    pub periods_ns: Vec<f64>,
     weights: Vec<f64>,
+    step_times: &'a StepTimes,
     pub step_ns: f64,
     /// The time of all the job's steps, with other loops.
     total_ns: f64,
     /// By row.
     pub roles: &'a [usize],
+    /// The rows of each role.
+    pub members: Vec<Vec<usize>>,
     /// By row, or empty.
-    pub baseline: Vec<Healthy>,
+    pub baseline: Vec<BaselineStep>,
     /// For each role, the rows that set the pace of a healthy host.
     pub peers: Vec<Vec<usize>>,
     /// By row, then by step: no more than mending the host would gain.
     pub excess_ns: Vec<Vec<f64>>,
 }
 
-impl<'a> Table<'a> {
+impl<'a> StepTable<'a> {
     /// None with too few steps.
     pub fn new(
         hosts: &'a [Host],
         grid: &'a Grid,
         roles: &'a [usize],
-        pace: &Pace,
-        baseline: &[Healthy],
+        step_times: &'a StepTimes,
+        baseline: &[BaselineStep],
     ) -> Option<Self> {
-        let columns: Vec<_> = (0..grid.numbers.len()).filter(|column| !pace.interrupted[*column]).collect();
-        let step_ns = pace.step_ns.filter(|ns| *ns > 0.0 && columns.len() >= MIN_STEPS)?;
-        let weights = weights(&hosts[grid.rows.first()?.host].summary, &pace.periods_ns);
+        let columns: Vec<_> =
+            (0..grid.numbers.len()).filter(|column| !step_times.interrupted[*column]).collect();
+        let step_ns = step_times.step_ns.filter(|ns| *ns > 0.0 && columns.len() >= MIN_STEPS)?;
+        let weights = weights(&hosts[grid.rows.first()?.host].summary, &step_times.periods_ns);
+        let mut members = vec![Vec::new(); roles.iter().max().map_or(0, |last| last + 1)];
+        (0..).zip(roles).for_each(|(row, role)| members[*role].push(row));
         let mut table = Self {
             hosts,
             grid,
-            periods_ns: columns.iter().map(|column| pace.periods_ns[*column]).collect(),
-            total_ns: weights.iter().zip(&pace.periods_ns).map(|(weight, period)| weight * period).sum(),
+            step_times,
+            members,
+            total_ns: weights
+                .iter()
+                .zip(&step_times.periods_ns)
+                .map(|(weight, period)| weight * period)
+                .sum(),
             weights: columns.iter().map(|column| weights[*column]).collect(),
             columns,
             step_ns,
@@ -87,6 +96,10 @@ impl<'a> Table<'a> {
         &self.host(row).summary
     }
 
+    pub fn period_ns(&self, step: usize) -> f64 {
+        self.step_times.periods_ns[self.columns[step]]
+    }
+
     pub fn number(&self, step: usize) -> i64 {
         self.grid.numbers[self.columns[step]]
     }
@@ -106,11 +119,20 @@ impl<'a> Table<'a> {
         (ns_per_step * self.weights.iter().sum::<f64>() / self.total_ns).clamp(0.0, 1.0)
     }
 
-    /// The rows of each role.
-    pub fn members(&self) -> Vec<Vec<usize>> {
-        let mut members = vec![Vec::new(); self.roles.iter().max().map_or(0, |last| last + 1)];
-        self.rows().for_each(|row| members[self.roles[row]].push(row));
-        members
+    /// By row: whether it is one of these.
+    pub fn flags(&self, rows: impl IntoIterator<Item = usize>) -> Vec<bool> {
+        let mut flags = vec![false; self.rows().len()];
+        rows.into_iter().for_each(|row| flags[row] = true);
+        flags
+    }
+
+    /// By step: how late a host can be at no cost, because the job waits for a slow one anyway. Each slow row
+    /// comes with the most of its excess that counts.
+    pub fn masked_ns(&self, slow: impl Iterator<Item = (usize, f64)> + Clone) -> Vec<f64> {
+        let on = |step: usize| {
+            slow.clone().map(|(row, most)| self.excess_ns[row][step].min(most)).fold(0.0, f64::max)
+        };
+        self.steps().map(on).collect()
     }
 
     /// By row, then by column of the grid.
@@ -125,7 +147,7 @@ impl<'a> Table<'a> {
 
     fn compare(&mut self) {
         let everyone: Vec<_> = self.rows().collect();
-        let members = self.members();
+        let members = self.members.clone();
         if !self.baseline.is_empty() {
             let usual = |row: usize| self.baseline[row].compute_ns + self.baseline[row].rest_ns;
             let (_, excess) = self.against_peers(&everyone, |row, step| step.busy_ns() as f64 - usual(row));
@@ -169,7 +191,7 @@ impl<'a> Table<'a> {
             return;
         }
         for step in self.steps() {
-            let longer_ns = self.periods_ns[step] - self.step_ns;
+            let longer_ns = self.period_ns(step) - self.step_ns;
             let delay = |row: usize| {
                 let mut starts = self.summary(row).loop_stats().late_starts.iter();
                 let start = starts.find(|start| start.begin_ns == self.cell(row, step).begin_ns())?;

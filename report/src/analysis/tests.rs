@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use sliceprof_trace::summary::{self, Cost, CostCategory, Marker, Step, StepSource, Summary};
@@ -5,14 +7,14 @@ use sliceprof_trace::summary::{self, Cost, CostCategory, Marker, Step, StepSourc
 use super::*;
 
 fn analysis(hosts: &[Host]) -> Analysis<'_> {
-    Analysis::of(hosts, &Job::default(), &Known::default())
+    Analysis::of(hosts, &Job::default(), &Hints::default())
 }
 
 fn finding(hosts: &[Host]) -> String {
     analysis(hosts).line
 }
 
-fn kinds(hosts: &[Host]) -> Vec<(Kind, String)> {
+fn kinds(hosts: &[Host]) -> Vec<(FindingKind, String)> {
     analysis(hosts).findings.into_iter().map(|finding| (finding.kind, finding.hosts.join(" "))).collect()
 }
 
@@ -111,7 +113,10 @@ fn a_host_that_is_slow_on_some_steps_costs_their_average() {
         let job = job(4, 20, |host, step| only(host == 1 && step % 5 < slow_of_five, 50.0));
         assert_eq!(slow(&job), [("w1".into(), lost)]);
         assert!(finding(&job).contains(&format!("on {} of 20 steps", 4 * slow_of_five)));
-        assert_eq!(kinds(&job), [(if slow_of_five > 2 { Kind::SlowHost } else { Kind::Pause }, "w1".into())]);
+        assert_eq!(
+            kinds(&job),
+            [(if slow_of_five > 2 { FindingKind::SlowHost } else { FindingKind::Pause }, "w1".into())]
+        );
     }
 }
 
@@ -124,7 +129,10 @@ fn half_of_2304_hosts_are_named_as_their_slice() {
 
 #[test]
 fn a_pause_of_every_host_blames_nobody() {
-    assert_eq!(kinds(&job(4, 20, |_, step| only(step % 4 == 0, 80.0))), [(Kind::HostBound, String::new())]);
+    assert_eq!(
+        kinds(&job(4, 20, |_, step| only(step % 4 == 0, 80.0))),
+        [(FindingKind::HostBound, String::new())]
+    );
 }
 
 #[test]
@@ -148,15 +156,15 @@ fn a_pause_behind_an_unannotated_barrier_is_that_of_the_one_host_whose_marker_is
         }
         kinds(&job)
     };
-    assert_eq!(late(&[2]), [(Kind::Pause, "w2".into())]);
-    assert_eq!(late(&[0, 1, 2, 3]), [(Kind::HostBound, String::new())]);
+    assert_eq!(late(&[2]), [(FindingKind::Pause, "w2".into())]);
+    assert_eq!(late(&[0, 1, 2, 3]), [(FindingKind::HostBound, String::new())]);
 }
 
 #[test]
 fn hosts_that_take_turns_are_not_named() {
     for (hosts, every) in [(3, 5), (4, 1), (64, 2)] {
         let job = job(hosts, 30, |host, step| only(step % every == 0 && step / every % hosts == host, 150.0));
-        assert_eq!(kinds(&job), [(Kind::RotatingPauses, String::new())]);
+        assert_eq!(kinds(&job), [(FindingKind::RotatingPauses, String::new())]);
         assert!((analysis(&job).findings[0].lost_ms_per_step - 150.0 / every as f64).abs() < 1.0);
     }
 }
@@ -166,7 +174,7 @@ fn a_job_may_have_several_findings_whose_shares_do_not_overlap() {
     let job = job(4, 20, |host, step| only(host == 1, 30.0) + only((host, step) == (2, 9), 2030.0));
     let shares: Vec<_> = analysis(&job).findings.iter().map(|finding| finding.share).collect();
 
-    assert_eq!(kinds(&job), [(Kind::Pause, "w2".into()), (Kind::SlowHost, "w1".into())]);
+    assert_eq!(kinds(&job), [(FindingKind::Pause, "w2".into()), (FindingKind::SlowHost, "w1".into())]);
     assert!(
         (shares[0] - 2000.0 / 4640.0).abs() < 0.01 && (shares[1] - 600.0 / 4640.0).abs() < 0.01,
         "{shares:?}"
@@ -189,7 +197,7 @@ fn an_unread_host_or_an_unaccounted_window_is_not_healthy() {
             unread: unread.iter().map(|name| (*name).into()).collect(),
             window: Some(Duration::from_millis(ms)),
         };
-        Analysis::of(&hosts, &job, &Known::default()).verdict
+        Analysis::of(&hosts, &job, &Hints::default()).verdict
     };
     assert_eq!(verdict(&[], 2100), Verdict::Healthy);
     assert_eq!(verdict(&["w4"], 2100), Verdict::Inconclusive);

@@ -4,7 +4,7 @@ use serde::Serialize;
 use sliceprof_trace::statistics::{mean, median, median_error, spread};
 
 use crate::Report;
-use crate::rhythm::Rhythm;
+use crate::step_times::Cycle;
 use crate::words::milliseconds;
 
 #[derive(Debug, Serialize)]
@@ -43,19 +43,19 @@ fn estimates(report: &Report) -> [Estimate; 2] {
         .iter()
         .filter(|step| **step < report.step_periods_ms.len())
         .for_each(|step| in_place[*step] = usual);
-    let Some(rhythm) = Rhythm::of(&in_place) else {
+    let Some(cycle) = Cycle::of(&in_place) else {
         return [Estimate::median(&periods), Estimate::mean(&periods)];
     };
 
-    let residuals: Vec<_> = rhythm.residuals(&in_place).collect();
+    let residuals: Vec<_> = cycle.residuals(&in_place).collect();
     // The rhythm was fitted to these very steps, so they stray from it less than others would.
-    let widening = residuals.len() as f64 / (residuals.len() - rhythm.length()) as f64;
+    let widening = residuals.len() as f64 / (residuals.len() - cycle.length()) as f64;
     let around = |centre: f64, rest: Estimate| Estimate {
         value: centre + rest.value,
         error: rest.error * widening,
         ..rest
     };
-    [around(rhythm.median(), Estimate::median(&residuals)), around(rhythm.mean(), Estimate::mean(&residuals))]
+    [around(cycle.median(), Estimate::median(&residuals)), around(cycle.mean(), Estimate::mean(&residuals))]
 }
 
 /// A figure with its standard error. Steps come in slow and fast spells, so the error is also

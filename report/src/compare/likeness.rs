@@ -9,11 +9,12 @@ use super::estimate::periods;
 use crate::Report;
 use crate::analysis::Verdict;
 use crate::analysis::align::MIN_STEPS;
+use crate::error::Mismatch;
 use crate::report::{HostReport, TopOp};
-use crate::words::{cell, clip, count};
+use crate::words::clip;
 
 /// Gives what the reader should know, or why the two cannot be compared.
-pub(crate) fn check(base: &Report, new: &Report) -> Result<Vec<String>, String> {
+pub(crate) fn check(base: &Report, new: &Report) -> Result<Vec<String>, Mismatch> {
     let mut notes = Vec::new();
     for report in [base, new] {
         has_steps(report)?;
@@ -21,60 +22,50 @@ pub(crate) fn check(base: &Report, new: &Report) -> Result<Vec<String>, String> 
             notes.extend(marker_steps(report)?);
         }
     }
-    let size = |report: &Report| report.hosts.len() + report.absent.len() + report.unreadable.len();
-    let device = |report: &Report| format!("{:?}", report.device).to_uppercase();
-    let differs = if base.device != new.device {
-        Some(format!("the base ran on {} and the new one on {}", device(base), device(new)))
-    } else if size(base) != size(new) {
-        Some(format!("the base has {} and the new one {}", count(size(base), "host"), size(new)))
+    let mismatch = if base.device != new.device {
+        Some(Mismatch::Device { base: base.device, new: new.device })
+    } else if base.expected_hosts() != new.expected_hosts() {
+        Some(Mismatch::HostCount { base: base.expected_hosts(), new: new.expected_hosts() })
     } else if base.findings.is_some() != new.findings.is_some() {
         work_differs(base, new)
     } else {
         loops_differ(base, new)
     };
-    differs.map_or(Ok(notes), |differs| Err(format!("{differs}; record a new baseline")))
+    mismatch.map_or(Ok(notes), Err)
 }
 
-fn has_steps(report: &Report) -> Result<(), String> {
-    let periods = periods(report);
+fn has_steps(report: &Report) -> Result<(), Mismatch> {
+    let (periods, session) = (periods(report), report.session.clone());
     // The first release pooled the steps of hosts that shared none, which would overstate how many there are.
     let most = report.hosts.iter().map(|host| host.steps).max().unwrap_or(0);
     let steps = periods.len().min(usize::try_from(most).unwrap_or(usize::MAX));
     if report.verdict == Verdict::Stalled {
-        Err(format!("in {}, the job stopped. {}", report.session, clip(&report.finding, 300)))
+        Err(Mismatch::Stalled { session, finding: report.finding.clone() })
     } else if steps < MIN_STEPS || median(periods).is_none_or(|period| period <= 0.0) {
-        let steps = count(steps, "whole step");
-        Err(format!(
-            "{} holds {steps}, and it takes {MIN_STEPS}; capture for longer, while the job is stepping",
-            report.session
-        ))
+        Err(Mismatch::TooFewSteps { session, steps, needed: MIN_STEPS })
     } else {
         Ok(())
     }
 }
 
 /// The first release took markers for steps. Their periods are right only if they come at an even pace.
-fn marker_steps(report: &Report) -> Result<Option<String>, String> {
+fn marker_steps(report: &Report) -> Result<Option<String>, Mismatch> {
     let periods = || report.step_periods_ms.iter().copied();
-    let (usual, average) = (median(periods()), mean(periods()));
-    let saved = format!(
-        "the report of {} was saved by an older sliceprof, whose step was",
-        clip(&report.session, 120)
-    );
-    if usual < average.map(|ms| 0.7 * ms) {
-        let [usual, average] = [usual, average].map(cell);
-        return Err(format!(
-            "{saved} a dispatch or a part of a step (median {usual}, mean {average}); record a new baseline, or save \
-             the report of that session again"
-        ));
+    let (median_ms, mean_ms) = (median(periods()), mean(periods()));
+    if median_ms < mean_ms.map(|ms| 0.7 * ms) {
+        return Err(Mismatch::DispatchSteps { session: report.session.clone(), median_ms, mean_ms });
     }
-    let is_dispatch = report.step_time_ms < usual.map(|ms| 0.9 * ms);
-    Ok(is_dispatch
-        .then(|| format!("{saved} its marker; the time from one marker to the next is compared instead")))
+    Ok((report.step_time_ms < median_ms.map(|ms| 0.9 * ms)).then(|| {
+        format!(
+            "the report of {} was saved by an older sliceprof, whose step was its marker; the time from one marker \
+             to the next is compared instead",
+            clip(&report.session, 120)
+        )
+    }))
 }
 
 /// An older report may have stepped by an evaluation or by micro-steps. Then each op runs more or less often a step.
-fn work_differs(base: &Report, new: &Report) -> Option<String> {
+fn work_differs(base: &Report, new: &Report) -> Option<Mismatch> {
     let per_step = |report: &Report, op: &TopOp| {
         let steps: f64 = report.hosts.iter().map(|host| host.steps as f64 + 0.5).sum();
         op.occurrences as f64 / steps
@@ -83,29 +74,18 @@ fn work_differs(base: &Report, new: &Report) -> Option<String> {
         |op: &TopOp| base.top_ops.iter().find(|known| (&known.name, &known.module) == (&op.name, &op.module));
     let ratios = new.top_ops.iter().filter_map(|op| Some(per_step(base, twin(op)?) / per_step(new, op)));
     let ratio = ratios.take(10).max_by(|a, b| a.ln().abs().total_cmp(&b.ln().abs()))?;
-    (!(0.58..1.72).contains(&ratio)).then(|| {
-        format!("one was saved by an older sliceprof, whose step meant something else: a step of the base runs {ratio:.2} times the ops")
-    })
+    (!(0.58..1.72).contains(&ratio)).then_some(Mismatch::OpsPerStep(ratio))
 }
 
-fn loops_differ(base: &Report, new: &Report) -> Option<String> {
+fn loops_differ(base: &Report, new: &Report) -> Option<Mismatch> {
     let name = |report: &Report| clip(report.step_name.as_deref().unwrap_or_default(), 64);
     if base.step_source != new.step_source {
-        Some("their steps were found in different ways".into())
+        Some(Mismatch::StepSource)
     } else if is_evaluation(&name(base)) != is_evaluation(&name(new)) {
-        Some(format!(
-            "the base steps by {} and the new one by {} (--step-name chooses)",
-            name(base),
-            name(new)
-        ))
+        Some(Mismatch::Loop { base: name(base), new: name(new) })
     } else {
-        let (before, after) = base.runs_per_step.zip(new.runs_per_step)?;
-        (before != after).then(|| {
-            format!(
-                "a step is {} in the base and {after} in the new one",
-                count(before as usize, "program run")
-            )
-        })
+        let (base, new) = base.runs_per_step.zip(new.runs_per_step)?;
+        (base != new).then_some(Mismatch::RunsPerStep { base, new })
     }
 }
 

@@ -9,16 +9,12 @@ use estimate::Change;
 use moved::{MovedHost, MovedOp};
 use serde::Serialize;
 
-use crate::Report;
-
-#[derive(Debug, thiserror::Error)]
-#[error("the two cannot be compared: {0}")]
-pub struct Incomparable(String);
+use crate::{Error, Report};
 
 #[derive(Debug, Serialize)]
 pub struct Comparison {
     format: u32,
-    verdict: Verdict,
+    verdict: Conclusion,
     /// False where noise could hide a regression of the threshold's size.
     pub conclusive: bool,
     max_regression_percent: f64,
@@ -42,7 +38,7 @@ pub struct Comparison {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Verdict {
+enum Conclusion {
     Regression,
     /// Worse than the threshold allows, but steps vary by more than that.
     WithinNoise,
@@ -52,31 +48,31 @@ enum Verdict {
 
 impl Comparison {
     pub fn is_regression(&self) -> bool {
-        self.verdict == Verdict::Regression
+        self.verdict == Conclusion::Regression
     }
 }
 
-pub fn compare(base: &Report, new: &Report, max_regression_percent: f64) -> Result<Comparison, Incomparable> {
-    let notes = likeness::check(base, new).map_err(Incomparable)?;
+pub fn compare(base: &Report, new: &Report, max_regression_percent: f64) -> Result<Comparison, Error> {
+    let notes = likeness::check(base, new).map_err(Error::Incomparable)?;
     let ([median, mean], limit) = (estimate::changes(base, new), max_regression_percent);
     let beyond = |change: &Change| limit.max(change.noise_percent);
     let verdict = if [&median, &mean].iter().any(|change| change.change_percent > beyond(change)) {
-        Verdict::Regression
+        Conclusion::Regression
     } else if median.change_percent.max(mean.change_percent) > limit {
-        Verdict::WithinNoise
+        Conclusion::WithinNoise
     } else if -median.change_percent > beyond(&median) {
-        Verdict::Improvement
+        Conclusion::Improvement
     } else {
-        Verdict::WithinThreshold
+        Conclusion::WithinThreshold
     };
     let conclusive = match verdict {
-        Verdict::Regression | Verdict::Improvement => true,
-        Verdict::WithinNoise => false,
-        Verdict::WithinThreshold => {
+        Conclusion::Regression | Conclusion::Improvement => true,
+        Conclusion::WithinNoise => false,
+        Conclusion::WithinThreshold => {
             median.change_percent.max(0.0) + median.noise_percent <= limit && mean.noise_percent <= limit
         }
     };
-    let is_slower = matches!(verdict, Verdict::Regression | Verdict::WithinNoise);
+    let is_slower = matches!(verdict, Conclusion::Regression | Conclusion::WithinNoise);
     let added_ms = is_slower.then(|| (median.new_ms - median.base_ms).max(mean.new_ms - mean.base_ms));
     let moved = moved::between(base, new, median.base_ms, added_ms);
     Ok(Comparison {

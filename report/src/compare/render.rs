@@ -4,7 +4,7 @@ use std::fmt;
 
 use sliceprof_trace::summary::CostCategory;
 
-use super::{Change, Comparison, Verdict};
+use super::{Change, Comparison, Conclusion};
 use crate::table::{Table, code};
 use crate::words::{clip, time};
 
@@ -39,29 +39,29 @@ impl Comparison {
     fn headline(&self) -> (&'static str, String) {
         let limit = self.max_regression_percent;
         let by_mean = match self.verdict {
-            Verdict::Regression => self.median.change_percent <= limit.max(self.median.noise_percent),
-            Verdict::WithinNoise => self.median.change_percent <= limit,
+            Conclusion::Regression => self.median.change_percent <= limit.max(self.median.noise_percent),
+            Conclusion::WithinNoise => self.median.change_percent <= limit,
             _ => false,
         };
         let (which, change) = if by_mean { ("mean", &self.mean) } else { ("median", &self.median) };
         let (verdict, reason) = match self.verdict {
-            Verdict::Regression => ("Regression", format!("over the limit of {limit}%")),
-            Verdict::WithinNoise => (
+            Conclusion::Regression => ("Regression", format!("over the limit of {limit}%")),
+            Conclusion::WithinNoise => (
                 "Within noise",
                 format!(
                     "over the limit of {limit}%, but noise is {:.1}%; capture more steps",
                     change.noise_percent
                 ),
             ),
-            Verdict::WithinThreshold if !self.conclusive => {
+            Conclusion::WithinThreshold if !self.conclusive => {
                 let noise = self.median.noise_percent.max(self.mean.noise_percent);
                 let reason = format!(
                     "and the limit is {limit}%, but noise of {noise:.1}% could hide that much; capture more steps"
                 );
                 ("No regression", reason)
             }
-            Verdict::WithinThreshold => ("No regression", format!("and the limit is {limit}%")),
-            Verdict::Improvement => ("Improvement", "more than noise".into()),
+            Conclusion::WithinThreshold => ("No regression", format!("and the limit is {limit}%")),
+            Conclusion::Improvement => ("Improvement", "more than noise".into()),
         };
         let [from, to] = [change.base_ms, change.new_ms].map(|ms| time(ms * 1e6));
         (

@@ -11,8 +11,8 @@ use sliceprof_trace::summary::Step;
 use super::lane::Bar;
 use super::plan::{Plan, column_of};
 use super::timeline::{Drawn, DrawnLane, Timelines};
-use crate::Recording;
-use crate::analysis::{Analysis, Kind};
+use crate::SessionSummary;
+use crate::analysis::{Analysis, FindingKind};
 
 /// A bar's start is given in so many parts of its step.
 const POSITIONS: i64 = 10_000;
@@ -78,23 +78,23 @@ struct LaneData {
 }
 
 pub(super) fn collect<'a>(
-    recording: &'a Recording,
+    summaries: &'a SessionSummary,
     analysis: &'a Analysis,
     plan: &Plan,
     mut timelines: Timelines,
 ) -> Data<'a> {
     let grid = &analysis.grid;
-    let place = |column: usize| plan.columns.binary_search(&column).ok();
-    let rows: HashMap<_, _> = grid.rows.iter().zip(0..).map(|(row, index)| (row.host, index)).collect();
+    let position = |column: usize| plan.columns.binary_search(&column).ok();
     let at_fault: HashSet<_> = analysis.findings.iter().flat_map(|finding| &finding.indexes).collect();
     let end_ns = |row: usize, column: usize| {
-        grid.rows[row].steps[column].end_ns.saturating_add(recording.hosts[grid.rows[row].host].shift_ns)
+        summaries.hosts[grid.rows[row].host].on_common_clock(grid.rows[row].steps[column].end_ns)
     };
     let usual_end = |column: &usize| {
         let offsets =
-            || (0..rows.len()).map(|row| end_ns(row, *column).saturating_sub(end_ns(0, *column)) as f64);
+            || (0..grid.rows.len()).map(|row| end_ns(row, *column).saturating_sub(end_ns(0, *column)) as f64);
         let usual = median(offsets())?;
-        let is_near = offsets().all(|offset| (offset - usual).abs() <= plan.periods_ns[*column] / 2.0);
+        let is_near =
+            offsets().all(|offset| (offset - usual).abs() <= analysis.step_times.periods_ns[*column] / 2.0);
         is_near.then(|| end_ns(0, *column).saturating_add(usual as i64))
     };
     let usual_ends: Vec<_> = plan.columns.iter().map(usual_end).collect();
@@ -106,8 +106,8 @@ pub(super) fn collect<'a>(
         let (steps, host) = (&grid.rows[row].steps, grid.rows[row].host);
         let late = |column: usize| analysis.excess_ns.get(row).map_or(0.0, |excess| excess[column].max(0.0));
         let mut data = HostData {
-            name: &recording.hosts[host].name,
-            slice: recording.hosts[host].slice,
+            name: &summaries.hosts[host].name,
+            slice: summaries.hosts[host].slice,
             role: analysis.roles[row],
             at_fault: at_fault.contains(&host),
             cause: causes.get(&host).copied(),
@@ -119,11 +119,11 @@ pub(super) fn collect<'a>(
             Some(Ok(Drawn { names: own, steps: drawn, .. })) => {
                 let ids: Vec<_> = own.into_iter().map(|name| names.id(name)).collect();
                 for (column, lanes) in drawn {
-                    let (Some(place), step) = (place(column), steps[column]) else { continue };
+                    let (Some(position), step) = (position(column), steps[column]) else { continue };
                     let end_ns =
-                        usual_ends[place].map_or(0, |usual| end_ns(row, column).saturating_sub(usual));
+                        usual_ends[position].map_or(0, |usual| end_ns(row, column).saturating_sub(usual));
                     let lanes = lanes.into_iter().map(|lane| LaneData::new(lane, step, &ids)).collect();
-                    data.timelines.insert(place, StepData { end_ns, period_ns: step.period_ns, lanes });
+                    data.timelines.insert(position, StepData { end_ns, period_ns: step.period_ns, lanes });
                 }
             }
             Some(Err(error)) => {
@@ -133,17 +133,19 @@ pub(super) fn collect<'a>(
         }
         data
     };
-    let hosts = (0..rows.len()).map(host).collect();
+    let hosts = (0..grid.rows.len()).map(host).collect();
 
     let findings = analysis.findings.iter().map(|finding| FindingData {
-        hosts: finding.indexes.iter().filter_map(|host| rows.get(host).copied()).collect(),
-        column: column_of(finding, analysis).and_then(place),
+        hosts: finding.indexes.iter().filter_map(|host| grid.row_of(*host)).collect(),
+        column: column_of(finding, analysis).and_then(position),
         cause: &finding.cause,
         metric: match finding.kind {
-            Kind::HostBound => "other",
-            Kind::UnevenStages => "compute",
-            Kind::SlowLink => "wait",
-            Kind::Hang | Kind::SlowHost | Kind::Pause | Kind::RotatingPauses => "late",
+            FindingKind::HostBound => "other",
+            FindingKind::UnevenStages => "compute",
+            FindingKind::SlowLink => "wait",
+            FindingKind::Hang | FindingKind::SlowHost | FindingKind::Pause | FindingKind::RotatingPauses => {
+                "late"
+            }
         },
     });
     let mut seen = HashMap::<i64, usize>::new();
@@ -156,7 +158,7 @@ pub(super) fn collect<'a>(
         steps: plan.columns.iter().map(label).collect(),
         all_steps: grid.numbers.len(),
         has_lateness: !analysis.excess_ns.is_empty(),
-        typical: place(plan.typical).unwrap_or(0),
+        typical: position(plan.typical).unwrap_or(0),
         ends_aligned: usual_ends.iter().map(Option::is_none).collect(),
         findings: findings.collect(),
         hosts,

@@ -17,10 +17,10 @@ use sliceprof_trace::statistics::mean;
 use sliceprof_trace::summary::CostCategory;
 use table::{HostTable, Part};
 
-use crate::analysis::{Analysis, Finding, Kind, Verdict};
+use crate::analysis::{Analysis, Finding, FindingKind, Verdict};
 use crate::report::TopOp;
 use crate::words::{cell, count, percent, time};
-use crate::{Recording, Report};
+use crate::{Report, SessionSummary};
 
 const MAX_OPS: usize = 12;
 
@@ -50,7 +50,7 @@ struct FindingItem<'a> {
     step: Option<i64>,
 }
 
-impl Recording {
+impl SessionSummary {
     /// Reads traces a second time, to draw steps of theirs.
     pub async fn write_html(&self, out: impl Write) -> io::Result<()> {
         let analysis = &self.analysis();
@@ -84,7 +84,7 @@ impl Recording {
 
 impl<'a> FindingItem<'a> {
     fn new(finding: &'a Finding, analysis: &Analysis) -> Self {
-        let is_per_step = finding.kind != Kind::Hang && finding.lost_ms_per_step > 0.0;
+        let is_per_step = finding.kind != FindingKind::Hang && finding.lost_ms_per_step > 0.0;
         Self {
             title: title(finding.kind),
             share: percent(finding.share),
@@ -96,15 +96,15 @@ impl<'a> FindingItem<'a> {
     }
 }
 
-fn title(kind: Kind) -> &'static str {
+fn title(kind: FindingKind) -> &'static str {
     match kind {
-        Kind::Hang => "Hang",
-        Kind::SlowHost => "Slow host",
-        Kind::Pause => "Pause",
-        Kind::SlowLink => "Slow link",
-        Kind::UnevenStages => "Uneven stages",
-        Kind::RotatingPauses => "Rotating pauses",
-        Kind::HostBound => "Host-bound",
+        FindingKind::Hang => "Hang",
+        FindingKind::SlowHost => "Slow host",
+        FindingKind::Pause => "Pause",
+        FindingKind::SlowLink => "Slow link",
+        FindingKind::UnevenStages => "Uneven stages",
+        FindingKind::RotatingPauses => "Rotating pauses",
+        FindingKind::HostBound => "Host-bound",
     }
 }
 
@@ -128,8 +128,7 @@ fn figures(report: &Report) -> Vec<(String, String)> {
         let [low, high] = [report.step_time_p10_ms, report.step_time_p90_ms].map(cell);
         figures.push((cell(report.step_time_ms), format!("step · p10 {low}, p90 {high}")));
     }
-    let expected = report.hosts.len() + report.absent.len() + report.unreadable.len();
-    let device = format!("{:?}", report.device).to_uppercase();
+    let (expected, device) = (report.expected_hosts(), report.device);
     figures.push((format!("{} of {expected}", report.hosts.len()), format!("{device} hosts read")));
     figures.push((report.compared_steps.len().to_string(), "steps".into()));
     figures
@@ -137,7 +136,7 @@ fn figures(report: &Report) -> Vec<(String, String)> {
 
 /// Where the step's time goes, on the mean of the hosts that were compared.
 fn split(report: &Report, analysis: &Analysis) -> Option<[Part; 3]> {
-    let hosts = || analysis.grid.rows.iter().filter_map(|row| table::parts_ms(&report.hosts[row.host]));
+    let hosts = || analysis.grid.rows.iter().filter_map(|row| report.hosts[row.host].parts_ms());
     let [compute, wait, other] = [0, 1, 2].map(|part| mean(hosts().map(|parts| parts[part])));
     let parts = [compute?, wait?, other?];
     Some(Part::stack(parts, parts.iter().sum()))

@@ -1,11 +1,11 @@
 //! Chooses the steps and the hosts that the page holds, so that its size has a bound.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use sliceprof_trace::statistics::median;
 
-use crate::Recording;
-use crate::analysis::{Analysis, Finding, Kind};
+use crate::SessionSummary;
+use crate::analysis::{Analysis, Finding, FindingKind};
 
 /// Hosts times steps, at about 30 bytes each.
 const MAX_CELLS: usize = 120_000;
@@ -23,14 +23,12 @@ pub(super) struct Plan {
     pub columns: Vec<usize>,
     /// A column of the usual length.
     pub typical: usize,
-    /// By column of the grid.
-    pub periods_ns: Vec<f64>,
     /// The rows to read again.
-    pub orders: Vec<Order>,
+    pub hosts: Vec<HostPlan>,
 }
 
 /// What to draw of one host: as many of `columns` as fit in `bars`.
-pub(super) struct Order {
+pub(super) struct HostPlan {
     pub row: usize,
     pub bars: usize,
     /// Those that matter most come first.
@@ -41,18 +39,22 @@ pub(super) struct Order {
 
 /// The step that shows a finding. A hang begins after the last.
 pub(super) fn column_of(finding: &Finding, analysis: &Analysis) -> Option<usize> {
-    finding.column.or(analysis.grid.numbers.len().checked_sub(1).filter(|_| finding.kind == Kind::Hang))
+    finding.column.or(analysis
+        .grid
+        .numbers
+        .len()
+        .checked_sub(1)
+        .filter(|_| finding.kind == FindingKind::Hang))
 }
 
 impl Plan {
-    pub fn new(recording: &Recording, analysis: &Analysis) -> Self {
+    pub fn new(summaries: &SessionSummary, analysis: &Analysis) -> Self {
         let (rows, count) = (&analysis.grid.rows, analysis.grid.numbers.len());
-        let period = |column: usize| median(rows.iter().map(|row| row.steps[column].period_ns as f64));
-        let periods_ns: Vec<_> = (0..count).map(|column| period(column).unwrap_or(0.0)).collect();
+        let periods_ns = &analysis.step_times.periods_ns;
         let usual = median(periods_ns.iter().copied()).unwrap_or(0.0);
         let typical = (0..count).min_by_key(|column| (periods_ns[*column] - usual).abs() as u64);
         let Some(typical) = typical else {
-            return Self { columns: Vec::new(), typical: 0, periods_ns, orders: Vec::new() };
+            return Self { columns: Vec::new(), typical: 0, hosts: Vec::new() };
         };
 
         let shown = analysis.findings.iter().map(|finding| column_of(finding, analysis).unwrap_or(typical));
@@ -65,40 +67,39 @@ impl Plan {
         let mut columns = distinct(notable.chain(spread).chain(longest.iter().copied()));
         columns.truncate(room);
 
-        let order = |row: usize, bars: usize| {
+        let plan_host = |row: usize, bars: usize| {
             let excess = analysis.excess_ns.get(row);
             let latest =
                 excess.and_then(|excess| columns.iter().max_by(|a, b| excess[**a].total_cmp(&excess[**b])));
             let mut columns = distinct(needed.iter().chain(latest).chain(&columns).copied());
             columns.truncate(bars / 4);
-            Order { row, bars, columns, needed: needed.len() }
+            HostPlan { row, bars, columns, needed: needed.len() }
         };
         let featured = featured(analysis);
-        let mut orders: Vec<_> =
-            featured.iter().map(|row| order(*row, MAX_BARS / 2 / MAX_FEATURED)).collect();
+        let mut hosts: Vec<_> =
+            featured.iter().map(|row| plan_host(*row, MAX_BARS / 2 / MAX_FEATURED)).collect();
         let mut bytes = 0_u64;
         let others = (0..rows.len()).filter(|row| !featured.contains(row)).take_while(|row| {
-            bytes = bytes.saturating_add(recording.session.traces()[recording.files[rows[*row].host]].bytes);
+            bytes = bytes.saturating_add(summaries.session.traces()[summaries.files[rows[*row].host]].bytes);
             bytes <= MAX_BYTES
         });
         let others: Vec<_> = others.take(MAX_BARS / 2 / MIN_BARS).collect();
         let bars = MAX_BARS / 2 / others.len().max(MAX_FEATURED);
-        orders.extend(others.into_iter().map(|row| order(row, bars)));
+        hosts.extend(others.into_iter().map(|row| plan_host(row, bars)));
         columns.sort_unstable();
-        Self { columns, typical, periods_ns, orders }
+        Self { columns, typical, hosts }
     }
 }
 
 /// The worst hosts of every finding, and healthy ones from across the job.
 fn featured(analysis: &Analysis) -> Vec<usize> {
-    let rows: HashMap<_, _> =
-        analysis.grid.rows.iter().zip(0..).map(|(row, index)| (row.host, index)).collect();
+    let grid = &analysis.grid;
     let nth = |nth: usize| analysis.findings.iter().filter_map(move |finding| finding.indexes.get(nth));
-    let mut featured = distinct((0..MAX_FEATURED).flat_map(nth).filter_map(|host| rows.get(host).copied()));
+    let mut featured = distinct((0..MAX_FEATURED).flat_map(nth).filter_map(|host| grid.row_of(*host)));
     featured.truncate(MAX_FEATURED / 2);
     let at_fault: HashSet<_> = analysis.findings.iter().flat_map(|finding| &finding.indexes).collect();
     let healthy: Vec<_> =
-        (0..rows.len()).filter(|row| !at_fault.contains(&analysis.grid.rows[*row].host)).collect();
+        (0..grid.rows.len()).filter(|row| !at_fault.contains(&grid.rows[*row].host)).collect();
     let every = healthy.len().div_ceil(MAX_FEATURED - featured.len()).max(1);
     featured.extend(healthy.into_iter().step_by(every));
     featured

@@ -6,7 +6,7 @@ use sliceprof_trace::statistics::mean;
 
 use super::title;
 use crate::Report;
-use crate::analysis::{Analysis, Kind};
+use crate::analysis::{Analysis, FindingKind};
 use crate::report::HostReport;
 use crate::words::{cell, time};
 
@@ -74,19 +74,17 @@ impl Part {
     }
 }
 
-pub(super) fn parts_ms(host: &HostReport) -> Option<[f64; 3]> {
-    Some([host.compute_ms?, host.collective_wait_ms?, host.other_ms?])
-}
-
 impl<'a> HostTable<'a> {
     pub fn new(report: &'a Report, analysis: &Analysis) -> Self {
         let has_roles = analysis.roles.iter().any(|role| *role > 0);
-        let compared = analysis.grid.rows.iter().enumerate().filter(|(_, row)| !row.steps.is_empty());
-        let grid_rows: HashMap<_, _> = compared.map(|(index, row)| (row.host, index)).collect();
-        let longest =
-            report.hosts.iter().filter_map(parts_ms).map(|parts| parts.iter().sum()).fold(0.0, f64::max);
+        let longest = report
+            .hosts
+            .iter()
+            .filter_map(HostReport::parts_ms)
+            .map(|parts| parts.iter().sum())
+            .fold(0.0, f64::max);
         let row = |(index, host): (usize, &'a HostReport)| {
-            let row = grid_rows.get(&index).copied();
+            let row = analysis.grid.row_of(index).filter(|_| !analysis.grid.numbers.is_empty());
             let excess = row.and_then(|row| analysis.excess_ns.get(row));
             Row {
                 name: &host.host,
@@ -94,7 +92,7 @@ impl<'a> HostTable<'a> {
                 role: row.filter(|_| has_roles).map(|row| format!("role {}", analysis.roles[row])),
                 is_compared: row.is_some(),
                 remarks: host.warnings.clone(),
-                parts: parts_ms(host).map(|parts| Part::stack(parts, longest).into()).unwrap_or_default(),
+                parts: host.parts_ms().map(|parts| Part::stack(parts, longest).into()).unwrap_or_default(),
                 figures: figures(host, excess.and_then(|excess| mean(excess.iter().map(|ns| ns.max(0.0))))),
                 ..Row::default()
             }
@@ -107,8 +105,11 @@ impl<'a> HostTable<'a> {
             for host in &finding.indexes {
                 let next = first.len();
                 first.entry(*host).or_insert(next);
-                let tag =
-                    if finding.kind == Kind::UnevenStages { "Heavy stage" } else { title(finding.kind) };
+                let tag = if finding.kind == FindingKind::UnevenStages {
+                    "Heavy stage"
+                } else {
+                    title(finding.kind)
+                };
                 rows[*host].tags.push(tag.to_lowercase());
             }
         }
@@ -150,7 +151,7 @@ fn figures(host: &HostReport, late_ns: Option<f64>) -> Vec<Figure> {
             + &error.map(|us| format!(" ± {}", micros(us))).unwrap_or_default(),
     };
     vec![
-        of(parts_ms(host).map(|parts| parts.iter().sum())),
+        of(host.parts_ms().map(|parts| parts.iter().sum())),
         of(host.compute_ms),
         of(host.collective_wait_ms),
         of(host.other_ms),

@@ -12,10 +12,10 @@ use sliceprof_trace::{Error, open};
 
 use super::lane::{Bar, Lane};
 use super::plan::Plan;
-use crate::Recording;
+use crate::SessionSummary;
 use crate::analysis::Analysis;
-use crate::recording::read_each;
 use crate::report::TopOp;
+use crate::session::read_each;
 
 /// At most this many parts of a step are told apart: about five pixels each.
 const MAX_PARTS: usize = 200;
@@ -23,7 +23,7 @@ const MAX_PARTS: usize = 200;
 #[derive(Default)]
 pub(super) struct Timelines {
     /// By row of the grid. An error is for a trace that could not be read again.
-    pub rows: BTreeMap<usize, Result<Drawn, String>>,
+    pub rows: BTreeMap<usize, Result<Drawn, Error>>,
     /// The names of the top ops that are collectives.
     pub collectives: BTreeSet<String>,
 }
@@ -44,7 +44,7 @@ pub(super) struct DrawnLane {
 }
 
 #[derive(Default)]
-struct Request {
+struct DrawRequest {
     /// Each with its column. Those that matter most come first.
     steps: Vec<(usize, Step)>,
     bars: usize,
@@ -59,26 +59,26 @@ struct Wanted {
 }
 
 pub(super) async fn read(
-    recording: &Recording,
+    summaries: &SessionSummary,
     analysis: &Analysis<'_>,
     plan: &Plan,
     top_ops: &[TopOp],
 ) -> Timelines {
     let (mut requests, mut rows) = (HashMap::new(), HashMap::new());
-    for order in &plan.orders {
-        let row = &analysis.grid.rows[order.row];
-        let request = Request {
-            steps: order.columns.iter().map(|column| (*column, *row.steps[*column])).collect(),
-            bars: order.bars,
-            needed: order.needed,
-            loop_thread: recording.hosts[row.host].summary.marker.as_ref().map(|marker| marker.line_id),
+    for host in &plan.hosts {
+        let row = &analysis.grid.rows[host.row];
+        let request = DrawRequest {
+            steps: host.columns.iter().map(|column| (*column, *row.steps[*column])).collect(),
+            bars: host.bars,
+            needed: host.needed,
+            loop_thread: summaries.hosts[row.host].summary.marker.as_ref().map(|marker| marker.line_id),
         };
-        requests.insert(recording.files[row.host], request);
-        rows.insert(recording.files[row.host], order.row);
+        requests.insert(summaries.files[row.host], request);
+        rows.insert(summaries.files[row.host], host.row);
     }
     if requests.is_empty() {
         // With no steps to draw, one trace still tells which ops are collectives.
-        requests.extend(recording.files.first().map(|file| (*file, Request::default())));
+        requests.extend(summaries.files.first().map(|file| (*file, DrawRequest::default())));
     }
     let own_causes = analysis.stragglers.iter().map(|slow| &slow.cause);
     let wanted = Wanted {
@@ -87,7 +87,7 @@ pub(super) async fn read(
     };
     let files = requests.keys().copied().collect();
     let shared = Arc::new((requests, wanted));
-    let drawn = read_each(&recording.session, files, move |file, format, trace| {
+    let drawn = read_each(&summaries.session, files, move |file, format, trace| {
         draw(format, trace, &shared.0[&file], &shared.1)
     });
 
@@ -122,7 +122,7 @@ impl<'a> Lanes<'a> {
 fn draw(
     format: Format,
     file: Box<dyn TraceReader>,
-    request: &Request,
+    request: &DrawRequest,
     wanted: &Wanted,
 ) -> Result<Drawn, Error> {
     let (mut trace, contents) = open(format, file)?;

@@ -12,7 +12,7 @@ use sliceprof_logdir::Session;
 use sliceprof_trace::events::{Plane, Trace};
 use sliceprof_trace::open;
 
-use crate::recording::{Clock, in_rank_order, read_each, set_aside, shifts, unopened};
+use crate::session::{Clock, in_rank_order, read_each, shifts, split_unreadable, unopened};
 use crate::{Error, Unreadable};
 
 #[derive(Debug, Default)]
@@ -41,7 +41,7 @@ pub async fn export(
         Ok(Clock { file, start_time_ns: times.start_ns, first_line_ns: times.first_line_ns })
     };
     let clocks = read_each(&session, in_rank_order(&session), read_clock).await;
-    let (clocks, mut unreadable) = set_aside(&session, clocks)?;
+    let (clocks, mut unreadable) = split_unreadable(&session, clocks)?;
     unreadable.extend(unopened(&session));
     unreadable.retain(|file| is_chosen(&file.host));
 
@@ -74,7 +74,7 @@ fn write_all(
         };
         match copy() {
             Ok(()) => done.hosts += 1,
-            Err(error) => done.unreadable.push(Unreadable::new(file, error.to_string())),
+            Err(error) => done.unreadable.push(Unreadable::new(file, &error)),
         }
         writer.flush().map_err(Error::Write)?;
     }

@@ -49,7 +49,7 @@ mod interned {
 }
 
 /// A kind of event: its interned name, and the annotations that all its events share.
-pub(super) struct Kind {
+pub(super) struct InternedEvent {
     name: u64,
     annotations: Message,
 }
@@ -117,7 +117,7 @@ impl Writer {
     }
 
     /// An event goes by its display name, as in XProf. What all its events share is written once.
-    pub fn intern_kind(&mut self, metadata: &EventMetadata, stats: &StatNames) -> Kind {
+    pub fn intern_kind(&mut self, metadata: &EventMetadata, stats: &StatNames) -> InternedEvent {
         let mut annotations = Message::default();
         let mut shared = |writer: &mut Self, name, text: &str| {
             let text = writer.intern(&[interned::ANNOTATION_TEXT], text);
@@ -138,7 +138,7 @@ impl Writer {
         for stat in metadata.stats.clone().filter(|stat| !matches!(stat.value, Value::Text(_))) {
             annotations.annotation(stats, stat.id, stat.value);
         }
-        Kind { name: self.intern(&[interned::EVENT_NAME], name), annotations }
+        InternedEvent { name: self.intern(&[interned::EVENT_NAME], name), annotations }
     }
 
     pub fn begin(
@@ -146,7 +146,7 @@ impl Writer {
         track: u64,
         at: u64,
         instant: bool,
-        kind: Option<&Kind>,
+        kind: Option<&InternedEvent>,
         own: Stats,
         stats: &StatNames,
     ) {

@@ -20,7 +20,7 @@ impl<T> Default for IdMap<T> {
 
 impl<T> IdMap<T> {
     pub fn insert(&mut self, id: i64, value: T) {
-        if let Some(old) = self.get_mut(id) {
+        if let Some((_, old)) = self.slot(id).and_then(|slot| self.entries.get_mut(slot)) {
             *old = value;
             return;
         }
@@ -37,12 +37,6 @@ impl<T> IdMap<T> {
     #[inline]
     pub fn get(&self, id: i64) -> Option<&T> {
         self.entries.get(self.slot(id)?).map(|(_, value)| value)
-    }
-
-    #[inline]
-    pub fn get_mut(&mut self, id: i64) -> Option<&mut T> {
-        let slot = self.slot(id)?;
-        self.entries.get_mut(slot).map(|(_, value)| value)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (i64, &T)> {

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use super::ids::IdMap;
 use crate::error::Malformed;
 use crate::wire::decode::{self, Payload};
 
@@ -110,7 +111,16 @@ pub enum Value<'a> {
     Ref(i64),
 }
 
-impl Value<'_> {
+impl<'a> Value<'a> {
+    /// `stat_names` are those of the value's plane.
+    pub fn text(self, stat_names: &'a IdMap<String>) -> Option<&'a str> {
+        match self {
+            Self::Text(text) => str::from_utf8(text).ok(),
+            Self::Ref(id) => stat_names.get(id).map(String::as_str),
+            _ => None,
+        }
+    }
+
     /// Writers differ in which type they give a number, so this takes any that can hold one.
     #[inline]
     pub fn integer(self) -> Option<i64> {

@@ -137,7 +137,8 @@ pub struct Step {
     pub number: i64,
     #[prost(sint64, tag = "2")]
     pub end_ns: i64,
-    /// The length of the step's marker where the marker is the step, else the period.
+    /// The length of the step's marker where the marker is the step, else the period. Only the first release's
+    /// summaries, and its coordinator, go by it.
     #[prost(uint64, tag = "3")]
     pub length_ns: u64,
     /// From the end of the step before to the end of this one. Wait and compute lie within it.
@@ -254,8 +255,21 @@ pub struct RoleHints {
     pub job_devices: u32,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration, Serialize, Deserialize)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    prost::Enumeration,
+    Serialize,
+    Deserialize,
+    strum::Display,
+)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum Device {
     Cpu = 0,
     Gpu = 1,

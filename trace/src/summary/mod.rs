@@ -5,6 +5,7 @@
 
 mod build;
 mod cover;
+mod event_type;
 mod hlo;
 mod message;
 mod prepass;

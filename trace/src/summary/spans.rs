@@ -1,11 +1,11 @@
 //! Tells, for each event of a CPU, GPU or TPU plane, what kind of time it stands for.
 
-use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
+use super::event_type::EventType;
 use super::{Device, Op};
 use crate::Error;
-use crate::events::{Contents, Event, EventMetadata, IdMap, Line, Plane, Trace, Value};
+use crate::events::{Contents, Event, IdMap, Line, Plane, Trace, Value};
 use crate::names::{self, shorten};
 
 /// Ops nest a few deep. A deeper stack is damage, and must not grow with the trace.
@@ -58,24 +58,6 @@ enum Reading {
     TpuWaits,
     /// A view that was derived from other lines.
     Nothing,
-}
-
-/// What is known of all the events with one metadata id.
-struct EventType {
-    name: String,
-    program: u64,
-    collective: bool,
-    callback: bool,
-    barrier: bool,
-    noise: bool,
-    program_run: bool,
-    /// Cleared once an event of this kind has had stats and named no op in them.
-    may_be_op: Cell<bool>,
-    plain: Cell<Option<usize>>,
-    /// The op that the last event of this kind ran, and whether it is a collective.
-    last_op: Cell<Option<(usize, bool)>>,
-    /// The stats that named it.
-    last_stats: RefCell<Vec<u8>>,
 }
 
 pub struct SpanReader {
@@ -220,7 +202,7 @@ impl SpanReader {
             return event_type.last_op.get();
         }
         let ([name, module, program], prefix) = event.stats.pick_prefix(op_stats);
-        let name = text(name?, stats)?;
+        let name = name?.text(stats)?;
         last_stats.clear();
         last_stats.extend(prefix.filter(|prefix| prefix.len() <= MAX_PREFIX).unwrap_or_default());
         // An op that runs inside others comes last in a list of them.
@@ -235,7 +217,7 @@ impl SpanReader {
         let activity = self.intern(Some(program), shorten(name));
         if self.activities[activity].module.is_empty() {
             self.activities[activity].module =
-                shorten(module.and_then(|name| text(name, stats)).unwrap_or(""));
+                shorten(module.and_then(|name| name.text(stats)).unwrap_or(""));
         }
         event_type.last_op.set(Some((activity, event_type.collective || names::is_collective_op(name))));
         event_type.last_op.get()
@@ -275,54 +257,5 @@ impl SpanReader {
         for op in self.activities.iter_mut().filter(|op| op.module.is_empty()) {
             op.module = modules.get(&op.program).copied().unwrap_or("").into();
         }
-    }
-}
-
-impl EventType {
-    fn named(name: String) -> Self {
-        Self {
-            program: 0,
-            collective: names::is_collective_event(&name),
-            callback: false,
-            barrier: false,
-            noise: names::is_noise(&name),
-            program_run: names::is_program_run(&name),
-            may_be_op: Cell::new(true),
-            plain: Cell::new(None),
-            last_op: Cell::new(None),
-            last_stats: RefCell::default(),
-            name,
-        }
-    }
-
-    fn elsewhere(metadata: &EventMetadata, device: Option<Device>) -> Self {
-        let mut event_type = Self::named(shorten(&metadata.name));
-        event_type.collective |= device.is_some() && names::is_collective_kernel(&event_type.name);
-        event_type.barrier = device.is_none() && names::is_barrier(&event_type.name);
-        event_type
-    }
-
-    fn on_tpu(
-        metadata: &EventMetadata,
-        shared: [Option<i64>; 2],
-        stats: &IdMap<String>,
-        is_multislice: bool,
-    ) -> Self {
-        let [category, program] = metadata.stats.pick(shared);
-        let mut event_type = Self::named(shorten(names::instruction(&metadata.name)));
-        event_type.program = program.and_then(Value::integer).unwrap_or(0).cast_unsigned();
-        let category = category.and_then(|category| text(category, stats)).unwrap_or("");
-        event_type.callback = names::waits_for_host(&metadata.name, category, is_multislice);
-        event_type.collective |= names::is_collective_op(&event_type.name)
-            || names::is_collective_op(category.trim_start_matches("host "));
-        event_type
-    }
-}
-
-pub(super) fn text<'a>(value: Value<'a>, stats: &'a IdMap<String>) -> Option<&'a str> {
-    match value {
-        Value::Text(text) => str::from_utf8(text).ok(),
-        Value::Ref(id) => stats.get(id).map(String::as_str),
-        _ => None,
     }
 }

@@ -67,9 +67,9 @@ impl Totals {
             }
         }
         let steps = self.counted_steps();
-        for (tally, op) in track.costs.iter().zip(activities) {
-            if let Some(id) = id.filter(|_| tally.calls > 0 && Some(op.program) == self.main_program) {
-                self.transfers.push((id, op.name.clone(), tally.transfer_ns() / steps));
+        for (time, op) in track.costs.iter().zip(activities) {
+            if let Some(id) = id.filter(|_| time.calls > 0 && Some(op.program) == self.main_program) {
+                self.transfers.push((id, op.name.clone(), time.transfer_ns() / steps));
             }
         }
         self.ops_until_ns = self.ops_until_ns.max(track.ops_until_ns);
@@ -86,14 +86,14 @@ impl Totals {
         self.collective_ns = self.collective_ns.max(track.has_collectives.then(|| track.collective_ns()));
         let steps = self.counted_steps();
         let mut by_name = BTreeMap::<_, [u64; 3]>::new();
-        for (tally, activity) in track.costs.iter().zip(activities) {
+        for (time, activity) in track.costs.iter().zip(activities) {
             let is_marker = markers.contains(&names::step_name(&activity.name));
             for (category, _) in MAX_COSTS {
-                let ns = tally.ns[category as usize];
+                let ns = time.ns[category as usize];
                 if ns[0] >= steps && !is_marker {
                     let total = by_name.entry((category, activity.name.as_str())).or_default();
                     let [all, idle] = [0, 1].map(|part| total[part].saturating_add(ns[part] / steps));
-                    *total = [all, idle, total[2].max(tally.longest_idle_ns.min(ns[1]))];
+                    *total = [all, idle, total[2].max(time.longest_idle_ns.min(ns[1]))];
                 }
             }
         }

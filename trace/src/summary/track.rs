@@ -25,7 +25,7 @@ pub(super) struct Track<'a> {
     marker: Option<&'a Marker>,
     running: Option<&'a Running>,
     /// By activity.
-    pub costs: Vec<Tally>,
+    pub costs: Vec<ActivityTime>,
     /// For each step, whether it has a collective, and whether it has another op.
     pub recorded: Vec<[bool; 2]>,
     pub has_collectives: bool,
@@ -34,7 +34,7 @@ pub(super) struct Track<'a> {
 
 /// The time of one activity in the steps that hold no other loop.
 #[derive(Clone)]
-pub(super) struct Tally {
+pub(super) struct ActivityTime {
     watermark: Watermark,
     /// By [`CostCategory`]: all of it, and the part with the devices idle.
     pub ns: [[u64; 2]; 4],
@@ -44,7 +44,7 @@ pub(super) struct Tally {
     durations_ns: Vec<u64>,
 }
 
-impl Tally {
+impl ActivityTime {
     /// What its calls would take in all, if no member of the group were ever late.
     pub fn transfer_ns(&self) -> u64 {
         let quick = quantile(self.durations_ns.iter().map(|ns| *ns as f64), 0.25).unwrap_or(0.0);
@@ -114,7 +114,7 @@ impl<'a> Track<'a> {
             SpanKind::Host => CostCategory::OtherThread,
         };
         if self.costs.len() <= activity {
-            let none = Tally {
+            let none = ActivityTime {
                 watermark: Watermark::NONE,
                 ns: [[0; 2]; 4],
                 longest_idle_ns: 0,
@@ -123,8 +123,8 @@ impl<'a> Track<'a> {
             };
             self.costs.resize(activity + 1, none);
         }
-        let tally = &mut self.costs[activity];
-        let Some(fresh_ns) = tally.watermark.advance(start_ns, end_ns) else { return };
+        let time = &mut self.costs[activity];
+        let Some(fresh_ns) = time.watermark.advance(start_ns, end_ns) else { return };
         self.windows.split(fresh_ns, end_ns, |index, step, from, to| {
             if matches!(kind, SpanKind::Collective | SpanKind::Compute) {
                 self.recorded[index][usize::from(kind == SpanKind::Compute)] = true;
@@ -140,13 +140,13 @@ impl<'a> Track<'a> {
                 }
                 _ => 0,
             };
-            let [all, idle] = &mut tally.ns[category as usize];
+            let [all, idle] = &mut time.ns[category as usize];
             (*all, *idle) = (all.saturating_add(to - from), idle.saturating_add(idle_ns));
-            tally.longest_idle_ns = tally.longest_idle_ns.max(idle_ns);
+            time.longest_idle_ns = time.longest_idle_ns.max(idle_ns);
             if kind == SpanKind::Collective && end_ns <= step.end_ns {
-                tally.calls += 1;
-                if tally.durations_ns.len() < MAX_DURATIONS {
-                    tally.durations_ns.push(end_ns.abs_diff(start_ns));
+                time.calls += 1;
+                if time.durations_ns.len() < MAX_DURATIONS {
+                    time.durations_ns.push(end_ns.abs_diff(start_ns));
                 }
             }
         });

@@ -4,14 +4,13 @@ use sliceprof_trace::names;
 use sliceprof_trace::statistics::{mean, median, quantile};
 use sliceprof_trace::summary::{CostCategory, Step};
 
-use super::MIN_SHARE;
-use super::late::LateHost;
-use crate::analysis::cause::{Cause, Side, Usual, likeliest};
-use crate::analysis::table::Table;
+use super::{LateHost, MIN_SHARE};
+use crate::analysis::cause::{Cause, Side, TypicalHost, likeliest};
+use crate::analysis::table::StepTable;
 
 /// Every host then only looks idle. The late one still
 /// spends more time than its peers in its own ops, in an event that the job named, or on its batch.
-pub(super) fn detect(table: &Table, members: &[Vec<usize>], usual: &[Usual]) -> Vec<LateHost> {
+pub(super) fn detect(table: &StepTable, usual: &[TypicalHost]) -> Vec<LateHost> {
     let in_step =
         table.rows().all(|row| (table.typical(row, |step| step.period_ns) / table.step_ns - 1.0).abs() < 0.1);
     let self_paced = table.rows().filter(|row| table.summary(*row).loop_stats().self_paced).count();
@@ -20,7 +19,7 @@ pub(super) fn detect(table: &Table, members: &[Vec<usize>], usual: &[Usual]) -> 
     }
     let least = MIN_SHARE * table.step_ns;
     let mut late = Vec::new();
-    for (rows, usual) in members.iter().zip(usual).filter(|(rows, _)| rows.len() > 1) {
+    for (rows, usual) in table.members.iter().zip(usual).filter(|(rows, _)| rows.len() > 1) {
         let low = |part: fn(&Step) -> u64| {
             quantile(rows.iter().map(|row| table.typical(*row, part)), 0.4).unwrap_or(0.0)
         };

@@ -2,19 +2,20 @@
 
 use sliceprof_trace::summary::StepSource;
 
-use crate::analysis::{Finding, Host, Job, Kind, evidence};
-use crate::rhythm::Pace;
+use crate::analysis::job::{Host, Job, window};
+use crate::analysis::{Finding, FindingKind};
+use crate::step_times::StepTimes;
 use crate::words::{milliseconds, some_of, time};
 
 /// A silence is a hang once it passes one of these, in steps and in nanoseconds. A shorter one may be a pause.
 const SILENCES: [(f64, f64); 2] = [(5.0, 2.4e9), (20.0, 1.2e9)];
 
-pub(super) fn detect(hosts: &[Host], job: &Job, pace: &Pace) -> Option<Finding> {
-    let step_ns = pace.step_ns?;
-    let (_, closed_ns) = evidence::window(hosts, job)?;
-    let last_sign = |host: &Host| host.summary.loop_stats().active_until_ns.saturating_add(host.shift_ns);
+pub(super) fn detect(hosts: &[Host], job: &Job, step_times: &StepTimes) -> Option<Finding> {
+    let step_ns = step_times.step_ns?;
+    let (_, closed_ns) = window(hosts, job)?;
+    let last_sign = |host: &Host| host.on_common_clock(host.summary.loop_stats().active_until_ns);
     let silence_ns = closed_ns.saturating_sub(hosts.iter().map(last_sign).max()?) as f64;
-    let longest_ns = pace.periods_ns.iter().copied().fold(0.0, f64::max);
+    let longest_ns = step_times.periods_ns.iter().copied().fold(0.0, f64::max);
     // A full device buffer also ends the ops, but not the host's launches and markers.
     let sees_both = |host: &Host| {
         let summary = &host.summary;
@@ -34,7 +35,7 @@ pub(super) fn detect(hosts: &[Host], job: &Job, pace: &Pace) -> Option<Finding> 
         }
         (false, true) => ("a run did not end", format!("{who} stopped first, inside a run.")),
         (true, _) if !job.unread.is_empty() => {
-            let unread = some_of(&job.unread.iter().map(String::as_str).collect::<Vec<_>>());
+            let unread = some_of(&job.unread);
             ("unknown", format!("The hosts that were read stopped alike; there is no trace of {unread}."))
         }
         (true, _) => ("unknown", "The traces cannot tell who stopped first.".into()),
@@ -54,15 +55,15 @@ pub(super) fn detect(hosts: &[Host], job: &Job, pace: &Pace) -> Option<Finding> 
         title: "the job hangs".into(),
         step,
         duration_ms: Some(milliseconds(silence_ns)),
-        ..Finding::against(Kind::Hang, hosts, first, 1.0, step_ns)
+        ..Finding::against(FindingKind::Hang, hosts, first, 1.0, step_ns)
     })
 }
 
 /// The others go on until they need the one that stopped, so it is the one that got least far.
 fn first_to_stop(hosts: &[Host]) -> Vec<usize> {
     let progress = |host: &Host| {
-        let pace = host.summary.loop_stats();
-        (pace.unfinished_runs > 0, pace.unfinished_ops)
+        let step_times = host.summary.loop_stats();
+        (step_times.unfinished_runs > 0, step_times.unfinished_ops)
     };
     let stepping = || hosts.iter().enumerate().filter(|(_, host)| host.summary.source.is_some());
     let least = stepping().map(|(_, host)| progress(host)).min();

@@ -3,16 +3,16 @@
 use sliceprof_trace::statistics::median;
 
 use super::late::Late;
-use super::{Found, MIN_SHARE};
-use crate::analysis::cause::{Side, UNANNOTATED, Usual, sample};
-use crate::analysis::table::Table;
-use crate::analysis::{Finding, Kind};
+use super::{Detections, MIN_SHARE};
+use crate::analysis::cause::{Side, TypicalHost, UNANNOTATED, sample};
+use crate::analysis::table::StepTable;
+use crate::analysis::{Finding, FindingKind};
 use crate::words::{clip, percent, time};
 
 /// Launching a program leaves the devices idle for about this long in any loop.
 const LAUNCH_NS: f64 = 100e3;
 
-pub(super) fn detect(table: &Table, late: &Late, found: &mut Found) {
+pub(super) fn detect(table: &StepTable, late: &Late, found: &mut Detections) {
     // Where no op was recorded, idle devices cannot be told from busy ones.
     if table.rows().any(|row| table.typical(row, |step| step.compute_ns) == 0.0) {
         return;
@@ -36,7 +36,7 @@ pub(super) fn detect(table: &Table, late: &Late, found: &mut Found) {
 
     let is_steady = median(idle.iter().copied()) >= Some(lost_ns / 2.0);
     let steps: Vec<_> = table.steps().filter(|step| idle[*step] >= lost_ns / 2.0).collect();
-    let event = Usual::of(table, &table.rows().collect::<Vec<_>>()).idle_in(lost_ns);
+    let event = TypicalHost::of(table, &table.rows().collect::<Vec<_>>()).idle_in(lost_ns);
     let is_starved = table.rows().filter(|row| table.summary(*row).loop_stats().self_paced).count() * 2
         > table.rows().len();
     let (cause, advice) = match event {
@@ -58,7 +58,7 @@ pub(super) fn detect(table: &Table, late: &Late, found: &mut Found) {
         ),
     };
     let cause = cause.unwrap_or(UNANNOTATED.into());
-    let finding = table.finding(Kind::HostBound, &[], lost_ns, table.middling(steps.iter().copied()));
+    let finding = table.finding(FindingKind::HostBound, &[], lost_ns, table.middling(steps.iter().copied()));
     let (share, within) = (percent(finding.share), clip(&cause, 48));
     let how_long = if is_steady {
         format!("for {} a step ({share} of the time)", time(lost_ns))
@@ -82,7 +82,7 @@ pub(super) fn detect(table: &Table, late: &Late, found: &mut Found) {
 
 /// The idle time of the host that the step waits for, less what it has beyond its peers. Theirs would not
 /// do: a host that is ready early waits in a collective, and does not look idle.
-fn idle_ns(table: &Table, late: &Late, step: usize) -> f64 {
+fn idle_ns(table: &StepTable, late: &Late, step: usize) -> f64 {
     let last = table.rows().max_by_key(|row| table.cell(*row, step).busy_ns());
     let paused = late.paused.iter().find(|host| host.steps.contains(&step));
     let row =

@@ -3,9 +3,9 @@
 use sliceprof_trace::statistics::{binomial_tail, median, median_error, quantile, spread};
 use sliceprof_trace::summary::MIN_PAUSE_NS;
 
-use super::{SENSITIVITY, barrier};
-use crate::analysis::cause::{Cause, Usual};
-use crate::analysis::table::{FLOOR, Table};
+use super::{LateHost, SENSITIVITY, barrier};
+use crate::analysis::cause::TypicalHost;
+use crate::analysis::table::{FLOOR, StepTable};
 
 /// The chance that each test has of naming some host of a healthy job.
 const FALSE_ALARMS: f64 = 0.001;
@@ -14,14 +14,6 @@ const NOISY_FLOOR: f64 = 0.07;
 const MIN_SLOW_STEPS: usize = 3;
 /// A pause of this length is worth a finding in however long a window.
 const LONG_PAUSE_NS: f64 = 500e6;
-
-pub(super) struct LateHost {
-    pub row: usize,
-    /// Averaged over all steps, slow or not.
-    pub lost_ns: f64,
-    pub steps: Vec<usize>,
-    pub cause: Cause,
-}
 
 /// Each list is worst first.
 #[derive(Default)]
@@ -34,9 +26,9 @@ pub(super) struct Late {
 }
 
 /// A row, what it costs, and the steps on which it is late.
-type Suspect = (usize, f64, Vec<usize>);
+type Candidate = (usize, f64, Vec<usize>);
 
-pub(super) fn detect(table: &Table) -> Late {
+pub(super) fn detect(table: &StepTable) -> Late {
     let (mut slow, is_noisy) = steady(table);
     let (often, mut paused): (Vec<_>, Vec<_>) =
         intermittent(table, &slow).into_iter().partition(|(.., steps)| steps.len() * 2 > table.steps().len());
@@ -44,9 +36,9 @@ pub(super) fn detect(table: &Table) -> Late {
     // A host whose steps are merely longer, and for which nobody waits, holds nobody up.
     let wait = |row: usize| table.per_step(|step| table.cell(row, step).wait_ns as f64);
     let usual_wait = |rows: &Vec<usize>| quantile(rows.iter().map(|row| wait(*row)), 0.75).unwrap_or(0.0);
-    let (members, overall) = (table.members(), usual_wait(&table.rows().collect()));
+    let overall = usual_wait(&table.rows().collect());
     let usual_waits: Vec<_> =
-        members.iter().map(|rows| if rows.len() > 1 { usual_wait(rows) } else { overall }).collect();
+        table.members.iter().map(|rows| if rows.len() > 1 { usual_wait(rows) } else { overall }).collect();
     let waits_less = |row: usize| match table.baseline.get(row) {
         Some(_) => f64::MAX,
         None => usual_waits[table.roles[row]] - wait(row),
@@ -61,14 +53,13 @@ pub(super) fn detect(table: &Table) -> Late {
         }
     }
 
-    let mut is_late = vec![false; table.rows().len()];
-    slow.iter().chain(&paused).for_each(|(row, ..)| is_late[*row] = true);
+    let is_late = table.flags(slow.iter().chain(&paused).map(|(row, ..)| *row));
     let usual = |peers: &Vec<usize>| {
-        Usual::of(table, &Vec::from_iter(peers.iter().copied().filter(|peer| !is_late[*peer])))
+        TypicalHost::of(table, &Vec::from_iter(peers.iter().copied().filter(|peer| !is_late[*peer])))
     };
     let usual: Vec<_> = table.peers.iter().map(usual).collect();
-    let explain = |suspects: Vec<Suspect>| {
-        let explain = |(row, lost_ns, steps): Suspect| LateHost {
+    let explain = |suspects: Vec<Candidate>| {
+        let explain = |(row, lost_ns, steps): Candidate| LateHost {
             cause: usual[table.roles[row]].explain(table, row, &steps, lost_ns),
             row,
             lost_ns,
@@ -80,14 +71,14 @@ pub(super) fn detect(table: &Table) -> Late {
     };
     let mut late = Late { slow: explain(slow), paused: explain(paused), at_barrier: false, is_noisy };
     if late.slow.is_empty() {
-        late.slow = barrier::detect(table, &members, &usual);
+        late.slow = barrier::detect(table, &usual);
         late.at_barrier = !late.slow.is_empty();
     }
     late
 }
 
 /// The hosts whose median excess stands clear of the noise, and whether noise could hide one.
-fn steady(table: &Table) -> (Vec<Suspect>, bool) {
+fn steady(table: &StepTable) -> (Vec<Candidate>, bool) {
     let (excess_ns, steps) = (&table.excess_ns, table.steps().len());
     let centres: Vec<_> = excess_ns.iter().map(|row| median(row.iter().copied()).unwrap_or(0.0)).collect();
     let residuals =
@@ -117,17 +108,16 @@ fn steady(table: &Table) -> (Vec<Suspect>, bool) {
 
 /// Any host has a bad step now and then. One is named when more of the job's bad steps are its own
 /// than chance would give it, or when its bad steps dwarf everyone else's.
-fn intermittent(table: &Table, steady: &[Suspect]) -> Vec<Suspect> {
+fn intermittent(table: &StepTable, steady: &[Candidate]) -> Vec<Candidate> {
     const SIZES: i32 = 8;
-    let mut found: Vec<Option<Suspect>> = table.rows().map(|_| None).collect();
-    let mut is_steady = vec![false; found.len()];
-    steady.iter().for_each(|(row, ..)| is_steady[*row] = true);
+    let mut found: Vec<Option<Candidate>> = table.rows().map(|_| None).collect();
+    let is_steady = table.flags(steady.iter().map(|(row, ..)| *row));
     let (floor, masked) = (FLOOR * table.step_ns, masked(table, steady));
     let excess = |row: usize, step: usize| table.excess_ns[row][step] - masked[step];
     let over = |row: usize, size: f64| table.steps().filter(move |step| excess(row, *step) > size);
     // Only peers have the same chance of a bad step.
-    for rows in table.members() {
-        let rows: Vec<_> = rows.into_iter().filter(|row| !is_steady[*row]).collect();
+    for rows in &table.members {
+        let rows: Vec<_> = rows.iter().copied().filter(|row| !is_steady[*row]).collect();
         for size in (1..=SIZES).map(|power| floor * 2_f64.powi(power)) {
             let mut counts: Vec<_> = rows.iter().map(|&row| (over(row, size).count(), row)).collect();
             counts.sort_unstable_by(|a, b| b.cmp(a));
@@ -159,22 +149,19 @@ fn intermittent(table: &Table, steady: &[Suspect]) -> Vec<Suspect> {
     found.into_iter().flatten().collect()
 }
 
-/// For each step, how late a host can be for free, because the job waits for a slow one anyway.
-fn masked(table: &Table, slow: &[Suspect]) -> Vec<f64> {
-    let usual = |(row, lost_ns, steps): &Suspect| {
+/// A slow host masks others only up to its usual excess: what it has beyond that is a pause of its own.
+fn masked(table: &StepTable, slow: &[Candidate]) -> Vec<f64> {
+    let usual = |(row, lost_ns, steps): &Candidate| {
         (*row, lost_ns * table.steps().len() as f64 / steps.len().max(1) as f64)
     };
-    let slow: Vec<_> = slow.iter().map(usual).collect();
-    let on = |step: usize| {
-        slow.iter().map(|(row, usual)| table.excess_ns[*row][step].min(*usual)).fold(0.0, f64::max)
-    };
-    table.steps().map(on).collect()
+    table.masked_ns(slow.iter().map(usual))
 }
 
 /// A checkpoint may come once in a window. It is named if it is long, and if others seldom do the like.
-fn long_pauses(table: &Table, slow: &[Suspect]) -> Vec<Suspect> {
+fn long_pauses(table: &StepTable, slow: &[Candidate]) -> Vec<Candidate> {
     let masked = masked(table, slow);
-    let longer = |step: usize| table.periods_ns.get(step).map_or(0.0, |period| period - table.step_ns);
+    let longer =
+        |step: usize| if step < table.steps().len() { table.period_ns(step) - table.step_ns } else { 0.0 };
     let least = MIN_PAUSE_NS.max(table.step_ns / 2.0);
     let (mut pauses, mut total) = (vec![Vec::new(); table.rows().len()], 0.0);
     for step in table.steps() {

@@ -10,9 +10,10 @@ mod slow_host;
 mod slow_link;
 mod stages;
 
-use super::table::Table;
-use super::{Finding, Host, Job, Kind, Straggler};
-use crate::rhythm::Pace;
+use super::cause::Cause;
+use super::table::StepTable;
+use super::{Finding, FindingKind, Host, Job, Straggler};
+use crate::step_times::StepTimes;
 use crate::words::milliseconds;
 
 /// A job is called healthy only if a loss of this share would have been found.
@@ -21,7 +22,7 @@ pub(super) const SENSITIVITY: f64 = 0.10;
 const MIN_SHARE: f64 = 0.08;
 
 #[derive(Default)]
-pub(super) struct Found {
+pub(super) struct Detections {
     /// Worst first.
     pub findings: Vec<Finding>,
     pub stragglers: Vec<Straggler>,
@@ -31,9 +32,23 @@ pub(super) struct Found {
     pub is_noisy: bool,
 }
 
-pub(super) fn all(hosts: &[Host], job: &Job, pace: &Pace, table: Option<&Table>) -> Found {
-    let mut found = Found::default();
-    found.findings.extend(hang::detect(hosts, job, pace));
+/// A host that the others wait for.
+struct LateHost {
+    row: usize,
+    /// Averaged over all steps, slow or not.
+    lost_ns: f64,
+    steps: Vec<usize>,
+    cause: Cause,
+}
+
+pub(super) fn all(
+    hosts: &[Host],
+    job: &Job,
+    step_times: &StepTimes,
+    table: Option<&StepTable>,
+) -> Detections {
+    let mut found = Detections::default();
+    found.findings.extend(hang::detect(hosts, job, step_times));
     if let Some(table) = table {
         let late = late::detect(table);
         found.is_noisy = late.is_noisy;
@@ -52,7 +67,7 @@ pub(super) fn all(hosts: &[Host], job: &Job, pace: &Pace, table: Option<&Table>)
 
 impl Finding {
     /// A finding against these hosts, as yet without words.
-    fn against(kind: Kind, hosts: &[Host], indexes: Vec<usize>, share: f64, lost_ns: f64) -> Self {
+    fn against(kind: FindingKind, hosts: &[Host], indexes: Vec<usize>, share: f64, lost_ns: f64) -> Self {
         Self {
             kind,
             hosts: indexes.iter().map(|index| hosts[*index].name.clone()).collect(),
@@ -71,8 +86,8 @@ impl Finding {
     }
 }
 
-impl Table<'_> {
-    fn finding(&self, kind: Kind, rows: &[usize], lost_ns: f64, step: Option<usize>) -> Finding {
+impl StepTable<'_> {
+    fn finding(&self, kind: FindingKind, rows: &[usize], lost_ns: f64, step: Option<usize>) -> Finding {
         let indexes = rows.iter().map(|row| self.grid.rows[*row].host).collect();
         Finding {
             step: step.map(|step| self.number(step)),
@@ -84,7 +99,7 @@ impl Table<'_> {
     /// Of these steps, the one whose period is the median.
     fn middling(&self, steps: impl IntoIterator<Item = usize>) -> Option<usize> {
         let mut steps: Vec<_> = steps.into_iter().collect();
-        steps.sort_by(|a, b| self.periods_ns[*a].total_cmp(&self.periods_ns[*b]));
+        steps.sort_by(|a, b| self.period_ns(*a).total_cmp(&self.period_ns(*b)));
         steps.get(steps.len() / 2).copied()
     }
 

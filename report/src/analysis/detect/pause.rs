@@ -1,13 +1,12 @@
 //! `pause`: one host stops the job once, or now and then.
 
-use super::late::LateHost;
-use super::{Found, slow_host};
+use super::{Detections, LateHost, slow_host};
 use crate::analysis::cause::Side;
-use crate::analysis::table::Table;
-use crate::analysis::{Finding, Kind};
+use crate::analysis::table::StepTable;
+use crate::analysis::{Finding, FindingKind};
 use crate::words::{clip, milliseconds, percent, time};
 
-pub(super) fn describe(table: &Table, paused: &[LateHost], found: &mut Found) {
+pub(super) fn describe(table: &StepTable, paused: &[LateHost], found: &mut Detections) {
     let slow: std::collections::HashSet<_> = found.stragglers.iter().map(|known| known.index).collect();
     let stragglers = paused.iter().map(|host| slow_host::straggler(table, host));
     found.stragglers.extend(stragglers.filter(|host| !slow.contains(&host.index)));
@@ -28,7 +27,7 @@ pub(super) fn describe(table: &Table, paused: &[LateHost], found: &mut Found) {
         }
     }
     let rows: Vec<_> = paused.iter().map(|host| host.row).collect();
-    let finding = table.finding(Kind::Pause, &rows, table.per_step(|step| lost[step]), Some(longest));
+    let finding = table.finding(FindingKind::Pause, &rows, table.per_step(|step| lost[step]), Some(longest));
 
     let who = clip(&table.host(worst.row).name, 64);
     let (length, number, share) = (time(lost[longest]), table.number(longest), percent(finding.share));

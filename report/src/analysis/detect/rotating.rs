@@ -6,9 +6,9 @@ use sliceprof_trace::statistics::median;
 
 use super::late::Late;
 use super::{MIN_SHARE, SENSITIVITY};
-use crate::analysis::cause::{Side, Suspect, UNANNOTATED, likeliest, sample};
-use crate::analysis::table::Table;
-use crate::analysis::{Finding, Kind};
+use crate::analysis::cause::{DEVICE_COMPUTE, Side, Suspect, UNANNOTATED, likeliest, sample};
+use crate::analysis::table::StepTable;
+use crate::analysis::{Finding, FindingKind};
 use crate::words::{clip, milliseconds, percent, time};
 
 /// The host that a step waited for, beyond those that a finding names already.
@@ -19,7 +19,12 @@ struct Turn {
 }
 
 /// In an uneven pipeline, that finding holds what the heavy stage's devices lose in turn.
-pub(super) fn detect(table: &Table, late: &Late, is_uneven: bool, is_noisy: &mut bool) -> Option<Finding> {
+pub(super) fn detect(
+    table: &StepTable,
+    late: &Late,
+    is_uneven: bool,
+    is_noisy: &mut bool,
+) -> Option<Finding> {
     let mut turns = turns(table, late);
     turns.iter_mut().filter(|turn| is_uneven && turn.on_device).for_each(|turn| turn.lost_ns = 0.0);
     let lost_ns = table.per_step(|step| turns[step].lost_ns);
@@ -41,7 +46,7 @@ pub(super) fn detect(table: &Table, late: &Late, is_uneven: bool, is_noisy: &mut
         turns.iter().filter(|turn| turn.on_device).map(|turn| turn.lost_ns).sum::<f64>() > total / 2.0;
     let (cause, advice) = if on_device {
         (
-            "device compute".into(),
+            DEVICE_COMPUTE.into(),
             "Batches differ in cost from host to host. Pack or sort sequences so that each gets equal work.",
         )
     } else {
@@ -49,7 +54,8 @@ pub(super) fn detect(table: &Table, late: &Late, is_uneven: bool, is_noisy: &mut
                       on every host. Uneven input does the same.";
         (event(table, &rows, length).map_or(UNANNOTATED.into(), |event| event.name), advice)
     };
-    let finding = table.finding(Kind::RotatingPauses, &[], lost_ns, table.middling(big.iter().copied()));
+    let finding =
+        table.finding(FindingKind::RotatingPauses, &[], lost_ns, table.middling(big.iter().copied()));
     Some(Finding {
         summary: format!(
             "Hosts take turns to hold the job up ({} of the time): on {} of {} steps one of {} is late by about {}, in {}.",
@@ -68,21 +74,20 @@ pub(super) fn detect(table: &Table, late: &Late, is_uneven: bool, is_noisy: &mut
     })
 }
 
-fn turns(table: &Table, late: &Late) -> Vec<Turn> {
-    let mut is_slow = vec![false; table.rows().len()];
-    late.slow.iter().for_each(|host| is_slow[host.row] = true);
+fn turns(table: &StepTable, late: &Late) -> Vec<Turn> {
+    let is_slow = table.flags(late.slow.iter().map(|host| host.row));
     let mut is_paused = vec![false; table.steps().len()];
     late.paused.iter().flat_map(|host| &host.steps).for_each(|step| is_paused[*step] = true);
     let computes: Vec<_> = table.rows().map(|row| table.typical(row, |step| step.compute_ns)).collect();
+    let masked = table.masked_ns(late.slow.iter().map(|host| (host.row, f64::INFINITY)));
     let turn = |step: usize| {
         let excess = |row: &usize| table.excess_ns[*row][step];
-        let masked = late.slow.iter().map(|host| excess(&host.row)).fold(0.0, f64::max);
         let row = table
             .rows()
             .filter(|row| !is_slow[*row])
             .max_by(|a, b| excess(a).total_cmp(&excess(b)))
             .unwrap_or(0);
-        let lost_ns = if is_paused[step] { 0.0 } else { (excess(&row) - masked).max(0.0) };
+        let lost_ns = if is_paused[step] { 0.0 } else { (excess(&row) - masked[step]).max(0.0) };
         let peers = sample(&table.peers[table.roles[row]]);
         let usual = median(
             peers.iter().filter(|peer| **peer != row).map(|peer| table.cell(*peer, step).compute_ns as f64),
@@ -95,7 +100,7 @@ fn turns(table: &Table, late: &Late) -> Vec<Turn> {
 }
 
 /// An event that is now and then about as long as the pauses, on most of the hosts that had one.
-fn event(table: &Table, rows: &[usize], length_ns: f64) -> Option<Suspect> {
+fn event(table: &StepTable, rows: &[usize], length_ns: f64) -> Option<Suspect> {
     let rows = sample(rows);
     let mut spikes = HashMap::<_, Vec<f64>>::new();
     for cost in rows.iter().flat_map(|row| &table.summary(*row).costs) {

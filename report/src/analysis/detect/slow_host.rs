@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::Found;
-use super::late::LateHost;
+use super::{Detections, LateHost};
 use crate::analysis::cause::{Cause, Side};
-use crate::analysis::table::Table;
-use crate::analysis::{Finding, Kind, Straggler};
+use crate::analysis::table::StepTable;
+use crate::analysis::{Finding, FindingKind, Straggler};
 use crate::words::{clip, count, milliseconds, percent, time};
 
-pub(super) fn describe(table: &Table, slow: &[LateHost], found: &mut Found) {
+pub(super) fn describe(table: &StepTable, slow: &[LateHost], found: &mut Detections) {
     found.stragglers.extend(slow.iter().map(|host| straggler(table, host)));
     found.slow_slices = slow_slices(table, slow);
     let Some(worst) = slow.first() else { return };
@@ -52,7 +51,7 @@ pub(super) fn describe(table: &Table, slow: &[LateHost], found: &mut Found) {
         advice: advice(&worst.cause).into(),
         summary: format!("{who} holds the job up {cost}: {why}.{also}"),
         title: format!("{who} holds the job up by {} a step", time(lost)),
-        ..table.finding(Kind::SlowHost, &rows, lost, table.middling(worst.steps.iter().copied()))
+        ..table.finding(FindingKind::SlowHost, &rows, lost, table.middling(worst.steps.iter().copied()))
     });
 }
 
@@ -70,7 +69,7 @@ fn advice(cause: &Cause) -> &'static str {
     }
 }
 
-pub(super) fn straggler(table: &Table, host: &LateHost) -> Straggler {
+pub(super) fn straggler(table: &StepTable, host: &LateHost) -> Straggler {
     Straggler {
         host: table.host(host.row).name.clone(),
         lost_ms_per_step: milliseconds(host.lost_ns),
@@ -84,7 +83,7 @@ pub(super) fn straggler(table: &Table, host: &LateHost) -> Straggler {
 }
 
 /// The slices of several hosts in which at least four in five are slow.
-fn slow_slices(table: &Table, slow: &[LateHost]) -> Vec<u32> {
+fn slow_slices(table: &StepTable, slow: &[LateHost]) -> Vec<u32> {
     let mut slices = BTreeMap::<u32, (usize, usize)>::new();
     for slice in table.rows().filter_map(|row| table.host(row).slice) {
         slices.entry(slice).or_default().0 += 1;

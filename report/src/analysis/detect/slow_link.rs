@@ -7,8 +7,9 @@ use std::collections::BTreeMap;
 use sliceprof_trace::summary::{CostCategory, MAX_TRANSFERS};
 
 use super::SENSITIVITY;
-use crate::analysis::table::{FLOOR, Table};
-use crate::analysis::{Finding, Job, Kind};
+use crate::analysis::job::{Job, missing_devices};
+use crate::analysis::table::{FLOOR, StepTable};
+use crate::analysis::{Finding, FindingKind};
 use crate::words::{clip, percent, time};
 
 /// Healthy groups have been seen to differ by a factor of 1.9.
@@ -22,19 +23,18 @@ struct SlowGroup<'a> {
     usual_ns: f64,
 }
 
-pub(super) fn detect(table: &Table, job: &Job) -> Option<Finding> {
+pub(super) fn detect(table: &StepTable, job: &Job) -> Option<Finding> {
     // With a member unread, the last to arrive may be that one.
-    let devices: u64 = table.rows().map(|row| u64::from(table.summary(row).role().local_devices)).sum();
     if !job.unread.is_empty()
         || table.rows().len() < table.hosts.len()
-        || devices < table.summary(0).role().job_devices.into()
+        || missing_devices(table.hosts).is_some()
     {
         return None;
     }
     between_groups(table).or_else(|| against_baseline(table))
 }
 
-fn between_groups(table: &Table) -> Option<Finding> {
+fn between_groups(table: &StepTable) -> Option<Finding> {
     let mut slow = slow_groups(table);
     slow.sort_by(|a, b| (b.own_ns - b.usual_ns).total_cmp(&(a.own_ns - a.usual_ns)));
     let mut lost = BTreeMap::new();
@@ -59,7 +59,7 @@ fn between_groups(table: &Table) -> Option<Finding> {
             &[][..],
         ),
     };
-    let finding = table.finding(Kind::SlowLink, rows, lost_ns, table.middling(table.steps()));
+    let finding = table.finding(FindingKind::SlowLink, rows, lost_ns, table.middling(table.steps()));
     Some(Finding {
         cause: worst.op.into(),
         advice: ADVICE.into(),
@@ -77,7 +77,7 @@ fn between_groups(table: &Table) -> Option<Finding> {
     })
 }
 
-fn slow_groups<'a>(table: &Table<'a>) -> Vec<SlowGroup<'a>> {
+fn slow_groups<'a>(table: &StepTable<'a>) -> Vec<SlowGroup<'a>> {
     let mut ops = BTreeMap::<&str, BTreeMap<u64, (f64, Vec<usize>)>>::new();
     for row in table.rows() {
         for transfer in &table.summary(row).transfers {
@@ -110,17 +110,17 @@ fn slow_groups<'a>(table: &Table<'a>) -> Vec<SlowGroup<'a>> {
 }
 
 /// Where all hosts are in one group, only a healthy run can show that its transfers have grown.
-fn against_baseline(table: &Table) -> Option<Finding> {
+fn against_baseline(table: &StepTable) -> Option<Finding> {
     let usual_ns = table.baseline.iter().map(|healthy| healthy.wait_ns).reduce(f64::min)?;
     let least =
         |step: usize| table.rows().map(|row| table.cell(row, step).wait_ns as f64).fold(f64::MAX, f64::min);
     let own_ns = sliceprof_trace::statistics::median(table.steps().map(least))?;
     let lost_ns = own_ns - usual_ns;
-    if own_ns < 2.0 * usual_ns || table.share(lost_ns) < SENSITIVITY || table.members().len() > 1 {
+    if own_ns < 2.0 * usual_ns || table.share(lost_ns) < SENSITIVITY || table.members.len() > 1 {
         return None;
     }
     let op = table.summary(0).costs.iter().find(|cost| cost.category() == CostCategory::Collective)?;
-    let finding = table.finding(Kind::SlowLink, &[], lost_ns, table.middling(table.steps()));
+    let finding = table.finding(FindingKind::SlowLink, &[], lost_ns, table.middling(table.steps()));
     Some(Finding {
         cause: op.name.clone(),
         advice: "Every host is in the slow collective, so test the links one by one.".into(),

@@ -3,15 +3,14 @@
 use sliceprof_trace::statistics::{mean, median};
 
 use super::late::Late;
-use crate::analysis::cause::{Side, Usual, likeliest};
-use crate::analysis::table::{FLOOR, Table};
-use crate::analysis::{Finding, Kind};
+use crate::analysis::cause::{DEVICE_COMPUTE, Side, TypicalHost, likeliest};
+use crate::analysis::table::{FLOOR, StepTable};
+use crate::analysis::{Finding, FindingKind};
 use crate::words::{percent, time};
 
-pub(super) fn detect(table: &Table, late: &Late, notes: &mut Vec<String>) -> Option<Finding> {
-    let mut is_slow = vec![false; table.rows().len()];
-    late.slow.iter().for_each(|host| is_slow[host.row] = true);
-    let mut roles = table.members();
+pub(super) fn detect(table: &StepTable, late: &Late, notes: &mut Vec<String>) -> Option<Finding> {
+    let is_slow = table.flags(late.slow.iter().map(|host| host.row));
+    let mut roles = table.members.clone();
     roles.iter_mut().for_each(|rows| rows.retain(|row| !is_slow[*row]));
     roles.retain(|rows| !rows.is_empty());
     let load = |rows: &[usize]| {
@@ -39,7 +38,7 @@ pub(super) fn detect(table: &Table, late: &Late, notes: &mut Vec<String>) -> Opt
         return None;
     }
 
-    let (who, usual) = (table.names(&heavy), Usual::of(table, &light));
+    let (who, usual) = (table.names(&heavy), TypicalHost::of(table, &light));
     let suspects = table.summary(heavy[0]).costs.iter().map(|cost| usual.suspect(cost, Side::Device));
     if is_alone {
         notes.push(format!(
@@ -47,9 +46,9 @@ pub(super) fn detect(table: &Table, late: &Late, notes: &mut Vec<String>) -> Opt
              apart, give a healthy run as --baseline."
         ));
     }
-    let finding = table.finding(Kind::UnevenStages, &heavy, lost_ns, table.middling(table.steps()));
+    let finding = table.finding(FindingKind::UnevenStages, &heavy, lost_ns, table.middling(table.steps()));
     Some(Finding {
-        cause: likeliest(suspects, Side::Device, lost_ns).map_or("device compute".into(), |op| op.name),
+        cause: likeliest(suspects, Side::Device, lost_ns).map_or(DEVICE_COMPUTE.into(), |op| op.name),
         advice: "Move layers from that stage to the others. Replacing its hosts would not help.".into(),
         summary: format!(
             "The stages are uneven: the one on {who} computes for {} of every {} step, the others for {}. Even stages \

@@ -6,7 +6,6 @@ use super::cycles::RunsByOp;
 use super::{DeviceRuns, MAX_KEPT, Mark, Prepass, Program, Run};
 use crate::events::{Line, Plane, Trace, Value};
 use crate::summary::Device;
-use crate::summary::spans::text;
 use crate::{Error, names};
 
 pub(super) fn read(
@@ -97,7 +96,7 @@ fn kernels(trace: &mut Trace, plane: &Plane, prepass: &mut Prepass) -> Result<Ve
             let program =
                 program.and_then(Value::integer).map_or_else(|| identity(module), i64::cast_unsigned);
             if last_program.replace(program) != Some(program) {
-                modules.entry(program).or_insert_with(|| names::shorten(text(module, &stats).unwrap_or("")));
+                modules.entry(program).or_insert_with(|| names::shorten(module.text(&stats).unwrap_or("")));
             }
             let computes = collectives.get(event.metadata_id) != Some(&true);
             cycles.add((program, event.metadata_id, identity(op)), event.start_ns, event.end_ns, computes);

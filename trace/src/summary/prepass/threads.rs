@@ -9,7 +9,7 @@ use super::runs::RunsById;
 use super::{DeviceRuns, MAX_KEPT, Mark, Marks, Prepass};
 use crate::events::{Event, IdMap, Plane, Trace, Value};
 use crate::summary::Device;
-use crate::summary::spans::{MAX_PREFIX, text};
+use crate::summary::spans::MAX_PREFIX;
 use crate::{Error, names};
 
 /// The `_pt` of the event that enqueues a TPU run.
@@ -189,7 +189,7 @@ impl Reader<'_> {
         self.prepass.ops.add(start_ns, end_ns);
         if self.last_run.replace((program, run)) != Some((program, run)) {
             let [module, ordinal] = event.stats.pick(ids.module);
-            let name = || names::shorten(module.and_then(|name| text(name, &ids.names)).unwrap_or(""));
+            let name = || names::shorten(module.and_then(|name| name.text(&ids.names)).unwrap_or(""));
             self.modules.entry(program).or_insert_with(name);
             if self.prepass.cpu_devices.len() < MAX_KEPT {
                 self.prepass.cpu_devices.extend(ordinal.and_then(Value::integer));

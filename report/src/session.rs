@@ -1,80 +1,38 @@
 //! A session's traces, summarised and put on one clock.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
 use futures::{StreamExt, stream};
-use serde::{Deserialize, Serialize};
-use sliceprof_core::TargetResult;
 use sliceprof_core::artifact::Format;
-use sliceprof_logdir::{Session, TraceFile, TraceReader};
-use sliceprof_trace::summarize;
+use sliceprof_core::{Manifest, TargetResult};
+use sliceprof_logdir::{Session, TraceReader};
+use sliceprof_trace::{Error as TraceError, summarize};
 
-use crate::analysis::{Analysis, Known};
+use crate::analysis::{Analysis, Hints};
 use crate::words::{clip, natural_order};
-use crate::{Host, Job};
+use crate::{Error, Host, Job, Unreadable};
 
 /// Reads from a bucket wait for the network, not for a core.
 const BUCKET_READERS: usize = 16;
 /// A line timestamp above this (1973) is Unix time, not time since the trace began.
 const UNIX_TIME_NS: i64 = 100_000_000_000_000_000;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("no trace in {session} can be read. {}", first_few(.files))]
-    NothingReadable { session: String, files: Vec<Unreadable> },
-    #[error("{session} has no trace of a host named {host:?}; `sliceprof report` lists its hosts")]
-    NoSuchHost { session: String, host: String },
-    #[error("--step-name: no loop named {name:?} has a whole step in {session}. {others}")]
-    NoSuchLoop { session: String, name: String, others: String },
-    #[error("--peers names rank {rank}, which {session} does not have; its ranks go from {first} to {last}")]
-    NoSuchRank { session: String, rank: u32, first: u32, last: u32 },
-    #[error("--baseline: {0}")]
-    Baseline(String),
-    #[error(transparent)]
-    Write(io::Error),
-}
-
-fn first_few(files: &[Unreadable]) -> String {
-    files.iter().take(5).map(ToString::to_string).collect::<Vec<_>>().join(". ")
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Unreadable {
-    pub host: String,
-    pub error: String,
-    #[serde(skip)]
-    file: String,
-}
-
-impl Unreadable {
-    pub(crate) fn new(trace: &TraceFile, error: String) -> Self {
-        Self { host: trace.host.clone(), error, file: trace.file() }
-    }
-}
-
-impl fmt::Display for Unreadable {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let file = if self.file.is_empty() { &self.host } else { &self.file };
-        write!(out, "{}: {}", clip(file, 300), clip(&self.error, 600))
-    }
-}
-
 /// Every readable host of a session, in order of rank.
-pub struct Recording {
+pub struct SessionSummary {
     pub(crate) session: Arc<Session>,
     pub(crate) hosts: Vec<Host>,
     /// For each host, the index of its file in the session.
     pub(crate) files: Vec<usize>,
-    pub(crate) known: Known,
+    pub(crate) hints: Hints,
     pub(crate) unreadable: Vec<Unreadable>,
     /// Sentences on which folders were chosen, read together or left out.
     pub(crate) notes: Vec<String>,
 }
 
-impl Recording {
+impl SessionSummary {
     /// Summarises the hosts in parallel. One that cannot be read is set aside and named.
     ///
     /// `step_name` chooses among several loops, by the name of a step marker or of a program.
@@ -82,7 +40,7 @@ impl Recording {
         let (session, name) = (Arc::new(session), step_name.map(String::from));
         let summarize = move |_, format, file| summarize(format, file, name.as_deref());
         let read = read_each(&session, in_rank_order(&session), summarize).await;
-        let (summaries, mut unreadable) = set_aside(&session, read)?;
+        let (summaries, mut unreadable) = split_unreadable(&session, read)?;
         unreadable.extend(unopened(&session));
 
         let clocks = summaries.iter().map(|(file, summary)| Clock {
@@ -99,14 +57,30 @@ impl Recording {
             (file, Host { name, rank, slice, shift_ns, summary })
         };
         let (files, hosts) = summaries.into_iter().zip(shifts_ns).map(host).unzip();
-        let (known, notes) = (Known::default(), session.notes().to_vec());
-        let recording = Self { hosts, files, known, unreadable, notes, session: session.clone() };
-        step_name.map_or(Ok(()), |name| recording.check_loop(name))?;
-        Ok(recording)
+        let (hints, notes) = (Hints::default(), session.notes().to_vec());
+        let summaries = Self { hosts, files, hints, unreadable, notes, session: session.clone() };
+        step_name.map_or(Ok(()), |name| summaries.check_loop(name))?;
+        Ok(summaries)
+    }
+
+    fn check_loop(&self, name: &str) -> Result<(), Error> {
+        let summary = || self.hosts.iter().map(|host| &host.summary);
+        if summary().any(|summary| summary.source.is_some()) {
+            return Ok(());
+        }
+        let known: BTreeSet<_> = summary()
+            .flat_map(|summary| &summary.loop_stats().other_loops)
+            .map(|known| clip(known, 64))
+            .collect();
+        let others = match known.into_iter().take(12).collect::<Vec<_>>().join(", ") {
+            known if known.is_empty() => "It has no step marker and no repeating program".into(),
+            known => format!("Its markers and programs are: {known}"),
+        };
+        Err(Error::NoSuchLoop { session: self.session.path().into(), name: name.into(), others })
     }
 
     pub(crate) fn analysis(&self) -> Analysis<'_> {
-        let manifest = self.session.manifest().ok().flatten();
+        let manifest = manifest(&self.session);
         let window =
             manifest.and_then(|manifest| Some(Duration::from_millis(manifest.window.as_ref()?.duration_ms)));
         let read: HashSet<_> = self.hosts.iter().map(|host| host.name.as_str()).collect();
@@ -115,18 +89,25 @@ impl Recording {
         let unread = expected.chain(self.unreadable.iter().map(|file| file.host.as_str()));
         let unread =
             unread.filter(|host| !read.contains(host) && seen.insert(*host)).map(String::from).collect();
-        Analysis::of(&self.hosts, &Job { unread, window }, &self.known)
+        Analysis::of(&self.hosts, &Job { unread, window }, &self.hints)
     }
+}
+
+/// The session's manifest, if it has one that can be read.
+pub(crate) fn manifest(session: &Session) -> Option<&Manifest> {
+    session.manifest().ok().flatten()
 }
 
 /// The manifest's targets, by the host name that a session gives their files.
 pub(crate) fn targets(session: &Session) -> HashMap<&str, &TargetResult> {
-    let targets = session.manifest().ok().flatten().into_iter().flat_map(|manifest| &manifest.targets);
+    let targets = manifest(session).into_iter().flat_map(|manifest| &manifest.targets);
     targets.map(|target| (host_of(target), target)).collect()
 }
 
 pub(crate) fn host_of(target: &TargetResult) -> &str {
-    target.artifacts.file().and_then(|file| file.strip_suffix(".xplane.pb")).unwrap_or(&target.name)
+    let stem =
+        target.artifacts.in_session().and_then(|trace| trace.file()?.strip_suffix(trace.format.suffix()));
+    stem.unwrap_or(&target.name)
 }
 
 pub(crate) fn in_rank_order(session: &Session) -> Vec<usize> {
@@ -145,18 +126,16 @@ pub(crate) fn unopened(session: &Session) -> Vec<Unreadable> {
     let unread =
         unread.map(|unread| Unreadable { host: unread.host, error: unread.cause, file: unread.file });
     let named: HashSet<_> = session.unread().iter().map(|unread| unread.host.as_str()).collect();
-    let captured = session.manifest().ok().flatten().into_iter().flat_map(|manifest| manifest.captured());
-    let stored = captured
-        .filter(|target| target.artifacts.file().is_some())
-        .map(host_of)
-        .filter(|host| !named.contains(host));
-    let gone =
-        stored.filter(|host| session.traces().binary_search_by_key(host, |trace| &trace.host).is_err());
-    let error = "the manifest lists it, but it is not there; fetch or copy the session again";
-    let gone = gone.map(|host| Unreadable {
-        host: host.into(),
-        error: error.into(),
-        file: format!("{host}.xplane.pb"),
+    let captured = manifest(session).into_iter().flat_map(|manifest| manifest.captured());
+    let gone = captured.filter_map(|target| {
+        let (host, file) = (host_of(target), target.artifacts.file()?);
+        let is_there = session.traces().binary_search_by_key(&host, |trace| &trace.host).is_ok();
+        let error = "the manifest lists it, but it is not there; fetch or copy the session again";
+        (!is_there && !named.contains(host)).then(|| Unreadable {
+            host: host.into(),
+            error: error.into(),
+            file: file.into(),
+        })
     });
     unread.chain(gone).collect()
 }
@@ -165,14 +144,11 @@ pub(crate) fn unopened(session: &Session) -> Vec<Unreadable> {
 pub(crate) async fn read_each<T: Send + 'static>(
     session: &Arc<Session>,
     files: Vec<usize>,
-    read: impl Fn(usize, Format, Box<dyn TraceReader>) -> Result<T, sliceprof_trace::Error>
-    + Clone
-    + Send
-    + 'static,
-) -> Vec<(usize, Result<T, String>)> {
+    read: impl Fn(usize, Format, Box<dyn TraceReader>) -> Result<T, TraceError> + Clone + Send + 'static,
+) -> Vec<(usize, Result<T, TraceError>)> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let at_once = if session.path().contains("://") { cores.max(BUCKET_READERS) } else { cores };
-    let start = |(place, file): (usize, usize)| {
+    let start = |(order, file): (usize, usize)| {
         let (session, read) = (session.clone(), read.clone());
         async move {
             let task = tokio::task::spawn_blocking(move || {
@@ -180,27 +156,27 @@ pub(crate) async fn read_each<T: Send + 'static>(
                 read(file, trace.format, trace.open()?)
             });
             let result = task.await.unwrap_or_else(|failure| Err(io::Error::other(failure).into()));
-            (place, (file, result.map_err(|error| error.to_string())))
+            (order, (file, result))
         }
     };
     let mut results: Vec<_> =
         stream::iter(files.into_iter().enumerate()).map(start).buffer_unordered(at_once).collect().await;
-    results.sort_by_key(|(place, _)| *place);
+    results.sort_by_key(|(order, _)| *order);
     results.into_iter().map(|(_, result)| result).collect()
 }
 
 type Sorted<T> = (Vec<(usize, T)>, Vec<Unreadable>);
 
-/// Parts what was read from what was not. It is an error only if nothing was.
-pub(crate) fn set_aside<T>(
+/// Separates what was read from what was not. It is an error only if nothing was.
+pub(crate) fn split_unreadable<T>(
     session: &Session,
-    results: Vec<(usize, Result<T, String>)>,
+    results: Vec<(usize, Result<T, TraceError>)>,
 ) -> Result<Sorted<T>, Error> {
     let (mut read, mut unreadable) = (Vec::new(), Vec::new());
     for (file, result) in results {
         match result {
             Ok(value) => read.push((file, value)),
-            Err(error) => unreadable.push(Unreadable::new(&session.traces()[file], error)),
+            Err(error) => unreadable.push(Unreadable::new(&session.traces()[file], &error)),
         }
     }
     if read.is_empty() {

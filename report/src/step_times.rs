@@ -10,18 +10,18 @@ const MAX_CYCLE: usize = 64;
 
 /// The job's steps, taken over all hosts.
 #[derive(Debug, Default)]
-pub(crate) struct Pace {
+pub(crate) struct StepTimes {
     pub periods_ns: Vec<f64>,
     /// For each step, whether another loop ran in it.
     pub interrupted: Vec<bool>,
     /// For each step, whether it is neither that nor a pause.
     pub ordinary: Vec<bool>,
-    pub has_rhythm: bool,
+    pub has_cycle: bool,
     /// The median of the ordinary steps, or their mean over a cycle where they have a rhythm.
     pub step_ns: Option<f64>,
 }
 
-impl Pace {
+impl StepTimes {
     pub fn new(periods_ns: Vec<f64>, mut interrupted: Vec<bool>) -> Self {
         if !interrupted.contains(&false) {
             interrupted.fill(false);
@@ -35,9 +35,9 @@ impl Pace {
         let ordinary: Vec<_> =
             steps().map(|(period, interrupted)| !interrupted && !is_pause(period)).collect();
         let even = periods_ns.iter().zip(&ordinary).map(|(period, is)| if *is { *period } else { usual });
-        let rhythm = Rhythm::of(&even.collect::<Vec<_>>());
-        let step_ns = Some(rhythm.as_ref().map_or(usual, Rhythm::mean));
-        Self { periods_ns, interrupted, ordinary, has_rhythm: rhythm.is_some(), step_ns }
+        let cycle = Cycle::of(&even.collect::<Vec<_>>());
+        let step_ns = Some(cycle.as_ref().map_or(usual, Cycle::mean));
+        Self { periods_ns, interrupted, ordinary, has_cycle: cycle.is_some(), step_ns }
     }
 
     /// Of one host.
@@ -53,9 +53,9 @@ impl Pace {
 }
 
 /// The usual period of each step of a cycle.
-pub(crate) struct Rhythm(Vec<f64>);
+pub(crate) struct Cycle(Vec<f64>);
 
-impl Rhythm {
+impl Cycle {
     /// The shortest cycle that explains much of how the periods vary, if any does.
     pub fn of(periods: &[f64]) -> Option<Self> {
         let cycle = |length: usize| {
@@ -63,11 +63,11 @@ impl Rhythm {
             Self((0..length).filter_map(phase).collect())
         };
         // A longer cycle always fits better, and is charged for each period that it may choose.
-        let misfit = |rhythm: &Self| {
-            rhythm.residuals(periods).map(f64::abs).sum::<f64>() / (periods.len() - rhythm.0.len()) as f64
+        let misfit = |cycle: &Self| {
+            cycle.residuals(periods).map(f64::abs).sum::<f64>() / (periods.len() - cycle.0.len()) as f64
         };
         let longest = (periods.len() / 2).min(MAX_CYCLE);
-        let all: Vec<_> = (1..=longest).map(cycle).map(|rhythm| (misfit(&rhythm), rhythm)).collect();
+        let all: Vec<_> = (1..=longest).map(cycle).map(|cycle| (misfit(&cycle), cycle)).collect();
         let (none, best) = (all.first()?.0, all.iter().map(|(misfit, _)| *misfit).fold(f64::MAX, f64::min));
         let explains = periods.len() >= 8 && best < 0.6 * none;
         let shortest = all.into_iter().find(|(misfit, _)| *misfit <= best + (none - best) / 10.0)?;
@@ -108,7 +108,7 @@ mod tests {
     fn a_longer_tenth_step_is_part_of_the_step_time_wherever_the_window_falls() {
         for first in 0..10 {
             let periods = periods(1, 34, |step| if (step + first) % 10 == 0 { 80.0 } else { 50.0 });
-            let step_ms = Pace::new(periods, vec![false; 34]).step_ns.unwrap() / 1e6;
+            let step_ms = StepTimes::new(periods, vec![false; 34]).step_ns.unwrap() / 1e6;
             assert!((step_ms - 53.0).abs() < 0.5, "{step_ms}");
         }
     }
@@ -116,12 +116,13 @@ mod tests {
     #[test]
     fn pauses_and_evaluations_are_not() {
         let periods = periods(2, 40, |step| [50.0, 900.0, 50.0, 50.0, 95.0][step % 5]);
-        let step_ms = Pace::new(periods, (0..40).map(|step| step % 5 == 4).collect()).step_ns.unwrap() / 1e6;
+        let step_ms =
+            StepTimes::new(periods, (0..40).map(|step| step % 5 == 4).collect()).step_ns.unwrap() / 1e6;
         assert!((step_ms - 50.0).abs() < 1.0, "{step_ms}");
     }
 
     #[test]
     fn noise_seldom_has_a_rhythm() {
-        assert!((0..100).filter(|seed| Rhythm::of(&periods(*seed, 40, |_| 50.0)).is_some()).count() < 5);
+        assert!((0..100).filter(|seed| Cycle::of(&periods(*seed, 40, |_| 50.0)).is_some()).count() < 5);
     }
 }

@@ -1,24 +1,34 @@
-//! What the user can tell the analysis: which loop, which hosts are peers, and what a healthy run looks like.
+//! What the user can tell the analysis: which hosts are peers, and what a healthy run looks like.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use crate::analysis::align::MIN_STEPS;
-use crate::analysis::{Healthy, Verdict};
+use crate::analysis::{BaselineStep, Verdict};
 use crate::compare::likeness;
+use crate::error::Mismatch;
 use crate::report::HostReport;
+use crate::session::manifest;
 use crate::words::{clip, natural_order};
-use crate::{Error, Recording, Report};
+use crate::{Error, Report, SessionSummary};
 
 /// Groups of ranks, as in `0-3,4-7`. A plus sign joins ranks that are not neighbours: `0+2,1+3`.
 #[derive(Debug, Clone)]
 pub struct Peers(Vec<(RangeInclusive<u32>, usize)>);
 
-impl FromStr for Peers {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+pub enum PeersError {
+    #[error("{0:?} is no rank or range of ranks; give groups such as 0-3,4-7")]
+    NotARange(String),
+    #[error("rank {0} is named twice; give each rank one group")]
+    Repeated(u32),
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Peers {
+    type Err = PeersError;
+
+    fn from_str(text: &str) -> Result<Self, PeersError> {
         let range = |part: &str| {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
             let range = first.trim().parse().ok()?..=last.trim().parse().ok()?;
@@ -27,21 +37,18 @@ impl FromStr for Peers {
         let mut ranges = Vec::new();
         for (group, parts) in text.split(',').enumerate() {
             for part in parts.split('+') {
-                let unknown = || {
-                    format!("{:?} is no rank or range of ranks; give groups such as 0-3,4-7", clip(part, 40))
-                };
-                ranges.push((range(part).ok_or_else(unknown)?, group));
+                ranges.push((range(part).ok_or_else(|| PeersError::NotARange(clip(part, 40)))?, group));
             }
         }
         ranges.sort_by_key(|(range, _): &(RangeInclusive<u32>, _)| *range.start());
         match ranges.windows(2).find(|pair| pair[1].0.start() <= pair[0].0.end()) {
-            Some(pair) => Err(format!("rank {} is named twice; give each rank one group", pair[1].0.start())),
+            Some(pair) => Err(PeersError::Repeated(*pair[1].0.start())),
             None => Ok(Self(ranges)),
         }
     }
 }
 
-impl Recording {
+impl SessionSummary {
     /// Hosts that no group names are one more group. Without a manifest, a host's rank is its place by name.
     pub fn set_peers(&mut self, peers: &Peers) -> Result<(), Error> {
         let mut names: Vec<_> = self
@@ -54,11 +61,7 @@ impl Recording {
         let places: HashMap<_, u32> = names.into_iter().zip(0..).collect();
         let ranks: Vec<_> = self.hosts.iter().map(|host| host.rank.unwrap_or(places[&host.name])).collect();
 
-        let listed = self
-            .session
-            .manifest()
-            .ok()
-            .flatten()
+        let listed = manifest(&self.session)
             .map(|manifest| manifest.targets.iter().map(|target| target.rank).collect());
         let all: BTreeSet<u32> = listed.unwrap_or_else(|| places.values().copied().collect());
         let (first, last) = (all.first().copied().unwrap_or(0), all.last().copied().unwrap_or(0));
@@ -70,7 +73,7 @@ impl Recording {
             let begun = &peers.0[..peers.0.partition_point(|(range, _)| range.start() <= rank)];
             begun.last().filter(|(range, _)| range.contains(rank)).map_or(usize::MAX, |(_, group)| *group)
         };
-        self.known.roles = ranks.iter().map(group).collect();
+        self.hints.roles = ranks.iter().map(group).collect();
         Ok(())
     }
 
@@ -82,39 +85,17 @@ impl Recording {
         }
         self.notes.extend(likeness::check(baseline, &report).map_err(Error::Baseline)?);
         let parts = |twin: &HostReport| {
-            let [compute_ns, wait_ns, rest_ns] =
-                [twin.compute_ms?, twin.collective_wait_ms?, twin.other_ms?].map(|ms| ms * 1e6);
-            Some(Healthy { compute_ns, wait_ns, rest_ns })
+            let [compute_ns, wait_ns, rest_ns] = twin.parts_ms()?.map(|ms| ms * 1e6);
+            Some(BaselineStep { compute_ns, wait_ns, rest_ns })
         };
         let healthy = |(twin, host): (Option<&HostReport>, &HostReport)| {
-            let lacking = || {
-                format!(
-                    "{} has no steps of {}; give a run with every host",
-                    baseline.session,
-                    clip(&host.host, 64)
-                )
-            };
-            twin.and_then(parts).ok_or_else(|| Error::Baseline(lacking()))
+            let missing =
+                || Mismatch::MissingHost { session: baseline.session.clone(), host: host.host.clone() };
+            twin.and_then(parts).ok_or_else(|| Error::Baseline(missing()))
         };
         let twins = likeness::twins(baseline, &report);
-        self.known.baseline = twins.into_iter().zip(&report.hosts).map(healthy).collect::<Result<_, _>>()?;
+        self.hints.baseline = twins.into_iter().zip(&report.hosts).map(healthy).collect::<Result<_, _>>()?;
         self.notes.push(format!("Each host is held against itself in {}.", clip(&baseline.session, 300)));
         Ok(())
-    }
-
-    pub(crate) fn check_loop(&self, name: &str) -> Result<(), Error> {
-        let summary = || self.hosts.iter().map(|host| &host.summary);
-        if summary().any(|summary| summary.source.is_some()) {
-            return Ok(());
-        }
-        let known: BTreeSet<_> = summary()
-            .flat_map(|summary| &summary.loop_stats().other_loops)
-            .map(|known| clip(known, 64))
-            .collect();
-        let others = match known.into_iter().take(12).collect::<Vec<_>>().join(", ") {
-            known if known.is_empty() => "It has no step marker and no repeating program".into(),
-            known => format!("Its markers and programs are: {known}"),
-        };
-        Err(Error::NoSuchLoop { session: self.session.path().into(), name: name.into(), others })
     }
 }
