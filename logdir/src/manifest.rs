@@ -1,10 +1,13 @@
 //! The files that hold a session's manifest.
 
+use object_store::ObjectStoreExt;
 use sliceprof_core::Manifest;
 
 use crate::{Error, Logdir};
 
 const MANIFEST: &str = "manifest.json";
+/// A manifest takes under a kilobyte for each host.
+pub(crate) const MAX_MANIFEST_BYTES: u64 = 32 << 20;
 
 impl Logdir {
     pub async fn write_manifest(&self, manifest: &Manifest) -> Result<(), Error> {
@@ -29,7 +32,19 @@ impl Logdir {
         json.push(b'\n');
         let mut upload = self.upload(&manifest.session, file);
         upload.write(json.into()).await?;
-        upload.finish(None).await.map(drop)
+        match upload.finish(None).await {
+            Err(Error::Taken(_)) if self.has_manifest(file, manifest).await == Some(true) => Ok(()),
+            written => written.map(drop),
+        }
+    }
+
+    /// Whether `file` lists the same traces of the same capture. Another release may have worded it differently.
+    async fn has_manifest(&self, file: &str, manifest: &Manifest) -> Option<bool> {
+        let stored = self.store.get(&self.key(&manifest.session, file)).await.ok();
+        let json = stored.filter(|stored| stored.meta.size <= MAX_MANIFEST_BYTES)?.bytes().await.ok()?;
+        let stored: Manifest = serde_json::from_slice(&json).ok()?;
+        let [old, new] = [&stored, manifest].map(|of| of.captured().map(|target| target.artifacts.sha256()));
+        Some(stored.id == manifest.id && old.eq(new))
     }
 }
 

@@ -186,6 +186,20 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_manifest_that_an_earlier_release_wrote_counts_as_written() {
+        let dir = tempfile::tempdir().unwrap();
+        let logdir = Logdir::open(Location::Disk(dir.path().into())).unwrap();
+        let earlier = r#"{"id":"c","session":"s","targets":[{"outcome":"captured","file":"h.xplane.pb","sha256":"ab"}]}"#;
+        let mut upload = logdir.upload("s", "manifest.json");
+        upload.write(earlier.into()).await.unwrap();
+        upload.finish(None).await.unwrap();
+
+        logdir.write_manifest(&serde_json::from_str(earlier).unwrap()).await.unwrap();
+        let other = serde_json::from_str(&earlier.replace("ab", "cd")).unwrap();
+        assert!(matches!(logdir.write_manifest(&other).await, Err(Error::Taken(_))));
+    }
+
+    #[tokio::test]
     async fn nothing_in_a_logdir_is_overwritten_and_a_repeat_succeeds() {
         for size in [10, 3 << 20] {
             let dir = tempfile::tempdir().unwrap();

@@ -97,7 +97,7 @@ struct Restart {
     usual_steps: usize,
 }
 
-/// TraceStats that the job is slow now.
+/// Evidence that the job is slow now.
 struct Slow {
     why: String,
     step_time: Duration,

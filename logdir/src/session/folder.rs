@@ -10,10 +10,8 @@ use sliceprof_core::artifact::Format;
 use super::path::{Entry, EntryKind, StorePath};
 use super::{TraceFile, Unread, first_few};
 use crate::Error;
-use crate::manifest::manifest_revision;
+use crate::manifest::{MAX_MANIFEST_BYTES, manifest_revision};
 
-/// A manifest takes under a kilobyte for each host.
-const MAX_MANIFEST_BYTES: u64 = 32 << 20;
 const MAX_SUBFOLDERS: usize = 16;
 
 #[derive(Debug)]
