@@ -18,5 +18,5 @@ pub use error::Error;
 pub use hasher::{Hasher, Stored, sha256_of};
 pub use location::Location;
 pub use logdir::Logdir;
-pub use session::{Session, TraceFile, TraceReader, Unread, is_trace_file};
+pub use session::{Session, TraceFile, Unread, is_trace_file};
 pub use upload::Upload;

@@ -106,12 +106,8 @@ impl Logdir {
     ) -> Result<BoxStream<'static, Result<Bytes, Error>>, Error> {
         let path = self.file_path(session, file);
         let failed = move |cause: &dyn std::error::Error| Error::store("read", &path, cause);
-        Ok(self
-            .stream(&self.key(session, file))
-            .await
-            .map_err(|cause| failed(&cause))?
-            .map_err(move |e| failed(&e))
-            .boxed())
+        let chunks = self.stream(&self.key(session, file)).await.map_err(|cause| failed(&cause))?;
+        Ok(chunks.map_err(move |cause| failed(&cause)).boxed())
     }
 
     /// The names of a session's files. A session that does not exist has none.

@@ -97,9 +97,8 @@ impl Upload {
             Err(cause) => return Err(self.failed(&cause)),
         };
         // The client sends a bucket no checksum of the whole, so reading back is the only proof.
-        if self.logdir.hash(&self.key).await.map_err(|cause| Error::store("read back", &self.path, &cause))?
-            == sent
-        {
+        let stored = self.logdir.hash(&self.key).await;
+        if stored.map_err(|cause| Error::store("read back", &self.path, &cause))? == sent {
             Ok(sent)
         } else if is_ours {
             let _ = self.logdir.store.delete(&self.key).await;

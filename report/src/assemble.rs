@@ -23,9 +23,9 @@ impl SessionSummary {
     }
 
     pub(crate) fn report_of(&self, analysis: &Analysis) -> Report {
-        let summary = || self.hosts.iter().map(|host| &host.summary);
-        let step_times = &analysis.step_times;
-        let period = |share| quantile(step_times.uninterrupted_ns(), share).map(milliseconds);
+        let summaries = || self.hosts.iter().map(|host| &host.summary);
+        let times = &analysis.grid.times;
+        let period = |share| quantile(times.uninterrupted_ns(), share).map(milliseconds);
         let manifest = manifest(&self.session);
         let absent = manifest.iter().flat_map(|manifest| &manifest.targets);
         let absent = absent.filter(|target| target.outcome != Outcome::Captured).map(|target| Absent {
@@ -41,7 +41,7 @@ impl SessionSummary {
                 .map(|row| (&analysis.grid.rows[row].steps, analysis.roles[row]))
                 .unzip();
             let typical = match steps.filter(|steps| !steps.is_empty()) {
-                Some(steps) => typical_step(steps, step_times),
+                Some(steps) => typical_step(steps, times),
                 None => {
                     let own = &host.summary.steps;
                     typical_step(&own.iter().collect::<Vec<_>>(), &StepTimes::of(own))
@@ -50,7 +50,7 @@ impl SessionSummary {
             HostReport::new(host, role, typical, targets.get(host.name.as_str()).copied())
         };
         // A job may mark its steps on one host only.
-        let stepping = summary().filter(|summary| summary.source.is_some());
+        let stepping = summaries().filter(|summary| summary.source.is_some());
         let named = stepping.min_by_key(|summary| summary.marker_name().is_none());
         let mut report = Report {
             format: Report::FORMAT,
@@ -58,18 +58,16 @@ impl SessionSummary {
             finding: analysis.line.clone(),
             verdict: analysis.verdict,
             findings: Some(analysis.findings.clone()),
-            device: summary().map(Summary::device).max().unwrap_or(Device::Cpu),
+            device: summaries().map(Summary::device).max().unwrap_or(Device::Cpu),
             step_source: named.map(Summary::source),
             step_name: named.and_then(Summary::loop_name).map(String::from),
             runs_per_step: named.map(|summary| summary.loop_stats().runs_per_step).filter(|runs| *runs > 0),
-            step_time_ms: step_times.step_ns.map(milliseconds),
+            step_time_ms: times.step_ns.map(milliseconds),
             step_time_p10_ms: period(0.1),
             step_time_p90_ms: period(0.9),
             compared_steps: analysis.grid.numbers.clone(),
-            step_periods_ms: step_times.periods_ns.iter().copied().map(milliseconds).collect(),
-            interrupted_steps: (0..step_times.interrupted.len())
-                .filter(|step| step_times.interrupted[*step])
-                .collect(),
+            step_periods_ms: times.periods_ns.iter().copied().map(milliseconds).collect(),
+            interrupted_steps: (0..times.interrupted.len()).filter(|step| times.interrupted[*step]).collect(),
             straggler: analysis.stragglers.first().cloned(),
             stragglers: analysis.stragglers.clone(),
             slow_slices: analysis.slow_slices.clone(),
@@ -86,11 +84,11 @@ impl SessionSummary {
 }
 
 /// A host's step time, and its compute, wait and rest.
-fn typical_step(steps: &[&Step], step_times: &StepTimes) -> Option<[f64; 4]> {
-    let ordinary = || steps.iter().zip(&step_times.ordinary).filter(|(_, is)| **is).map(|(step, _)| *step);
+fn typical_step(steps: &[&Step], times: &StepTimes) -> Option<[f64; 4]> {
+    let ordinary = || steps.iter().zip(&times.ordinary).filter(|(_, is)| **is).map(|(step, _)| *step);
     let periods = || ordinary().map(|step| step.period_ns as f64);
-    let (step_ns, range) = match step_times.has_cycle {
-        true => (step_times.step_ns?, 0.0..=f64::MAX),
+    let (step_ns, range) = match times.has_cycle {
+        true => (times.step_ns?, 0.0..=f64::MAX),
         false if ordinary().count() < 4 => (median(periods())?, 0.0..=f64::MAX),
         false => (median(periods())?, quantile(periods(), 0.25)?..=quantile(periods(), 0.75)?),
     };

@@ -51,12 +51,8 @@ impl FromStr for Peers {
 impl SessionSummary {
     /// Hosts that no group names are one more group. Without a manifest, a host's rank is its place by name.
     pub fn set_peers(&mut self, peers: &Peers) -> Result<(), Error> {
-        let mut names: Vec<_> = self
-            .hosts
-            .iter()
-            .map(|host| &host.name)
-            .chain(self.unreadable.iter().map(|file| &file.host))
-            .collect();
+        let mut names: Vec<_> = self.hosts.iter().map(|host| &host.name).collect();
+        names.extend(self.unreadable.iter().map(|file| &file.host));
         names.sort_by_cached_key(|name| natural_order(name));
         let places: HashMap<_, u32> = names.into_iter().zip(0..).collect();
         let ranks: Vec<_> = self.hosts.iter().map(|host| host.rank.unwrap_or(places[&host.name])).collect();

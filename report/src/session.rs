@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use sliceprof_core::artifact::Format;
 use sliceprof_core::{Manifest, TargetResult};
-use sliceprof_logdir::{Session, TraceReader};
-use sliceprof_trace::{Error as TraceError, summarize};
+use sliceprof_logdir::Session;
+use sliceprof_trace::events::{Contents, Trace};
+use sliceprof_trace::{Error as TraceError, summary};
 
 use crate::analysis::{Analysis, Hints};
 use crate::words::{clip, natural_order};
@@ -38,7 +38,8 @@ impl SessionSummary {
     /// `step_name` chooses among several loops, by the name of a step marker or of a program.
     pub async fn read(session: Session, step_name: Option<&str>) -> Result<Self, Error> {
         let (session, name) = (Arc::new(session), step_name.map(String::from));
-        let summarize = move |_, format, file| summarize(format, file, name.as_deref());
+        let summarize =
+            move |_, trace: &mut Trace, contents: &_| summary::build(trace, contents, name.as_deref());
         let read = read_each(&session, in_rank_order(&session), summarize).await;
         let (summaries, mut unreadable) = split_unreadable(&session, read)?;
         unreadable.extend(unopened(&session));
@@ -144,7 +145,7 @@ pub(crate) fn unopened(session: &Session) -> Vec<Unreadable> {
 pub(crate) async fn read_each<T: Send + 'static>(
     session: &Arc<Session>,
     files: Vec<usize>,
-    read: impl Fn(usize, Format, Box<dyn TraceReader>) -> Result<T, TraceError> + Clone + Send + 'static,
+    read: impl Fn(usize, &mut Trace, &Contents) -> Result<T, TraceError> + Clone + Send + 'static,
 ) -> Vec<(usize, Result<T, TraceError>)> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let at_once = if session.path().contains("://") { cores.max(BUCKET_READERS) } else { cores };
@@ -152,8 +153,8 @@ pub(crate) async fn read_each<T: Send + 'static>(
         let (session, read) = (session.clone(), read.clone());
         async move {
             let task = tokio::task::spawn_blocking(move || {
-                let trace = &session.traces()[file];
-                read(file, trace.format, trace.open()?)
+                let (mut trace, contents) = session.traces()[file].open()?;
+                read(file, &mut trace, &contents)
             });
             let result = task.await.unwrap_or_else(|failure| Err(io::Error::other(failure).into()));
             (order, (file, result))

@@ -28,12 +28,8 @@ impl fmt::Display for Report {
 
         if self.stragglers.len() > 1 {
             let rows = self.stragglers.iter().take(MAX_HOSTS).map(|slow| {
-                [
-                    slow.host.clone(),
-                    cell(Some(slow.lost_ms_per_step)),
-                    slow.slow_steps.to_string(),
-                    slow.cause.clone(),
-                ]
+                let lost = cell(Some(slow.lost_ms_per_step));
+                [slow.host.clone(), lost, slow.slow_steps.to_string(), slow.cause.clone()]
             });
             out.write_str(&Table::new(["SLOW HOST", "LOST PER STEP", "SLOW STEPS", "CAUSE"], rows).text())?;
         }
@@ -73,17 +69,15 @@ impl Report {
 
     fn write_hosts(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let mut hosts: Vec<_> = self.hosts.iter().collect();
-        if hosts.len() > MAX_HOSTS {
-            let wait =
-                |host: &HostReport| host.collective_wait_ms.or(host.collective_total_ms).unwrap_or(f64::MAX);
-            hosts.sort_by(|a, b| wait(a).total_cmp(&wait(b)));
-        }
         let findings = self.findings.iter().flatten();
         let marks: HashMap<_, _> = findings
             .rev()
             .flat_map(|finding| finding.hosts.iter().map(|host| (host, finding.kind)))
             .collect();
         if hosts.len() > MAX_HOSTS {
+            let wait =
+                |host: &HostReport| host.collective_wait_ms.or(host.collective_total_ms).unwrap_or(f64::MAX);
+            hosts.sort_by(|a, b| wait(a).total_cmp(&wait(b)));
             hosts.sort_by_key(|host| !marks.contains_key(&host.host));
         }
         let shown = hosts.iter().take(MAX_HOSTS);
@@ -109,11 +103,8 @@ impl Report {
         };
         out.write_str(&table.text())?;
         if hosts.len() > MAX_HOSTS {
-            writeln!(
-                out,
-                "and {} that wait longer; --json and --html list them all",
-                hosts.len() - MAX_HOSTS
-            )?;
+            let more = hosts.len() - MAX_HOSTS;
+            writeln!(out, "and {more} that wait longer; --json and --html list them all")?;
         }
         Ok(())
     }

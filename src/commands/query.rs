@@ -87,14 +87,8 @@ fn row(view: &View) -> Vec<String> {
     let state = if view.phase == Phase::Done { manifest.state.to_string() } else { view.phase.to_string() };
     let hosts = format!("{}/{}", view.tally.captured, view.tally.expected);
     let remark = manifest.finding.as_ref().or(manifest.message.as_ref()).map_or("", String::as_str);
-    vec![
-        plain(&manifest.id),
-        plain(&manifest.job),
-        terminal::to_the_second(&manifest.created),
-        state,
-        hosts,
-        plain(remark),
-    ]
+    let created = terminal::to_the_second(&manifest.created);
+    vec![plain(&manifest.id), plain(&manifest.job), created, state, hosts, plain(remark)]
 }
 
 /// `fetch` takes a page size and a token, and gives a page and the next token.

@@ -29,13 +29,8 @@ impl Progress {
             bar.set_style(style("{spinner:.cyan} {wide_msg}"));
             bar.enable_steady_tick(Duration::from_millis(80));
         }
-        Self {
-            bar,
-            phase: Cell::new(None),
-            note: RefCell::new(None),
-            written: Cell::new(Instant::now()),
-            fetched: Cell::new(0),
-        }
+        let (phase, note, fetched) = Default::default();
+        Self { bar, phase, note, written: Cell::new(Instant::now()), fetched }
     }
 
     pub fn say(&self, text: &str) {
@@ -112,6 +107,7 @@ fn style(template: &str) -> ProgressStyle {
 fn describe(view: &View, window: Duration) -> String {
     let Tally { expected, ready, armed, spooled, captured, failed, bytes, .. } = view.tally;
     let (id, window, hosts) = (&view.manifest.id, human(window), expected.saturating_sub(failed));
+    let (exporting, size) = (ready + armed, HumanBytes(bytes));
     match view.phase {
         Phase::Pending => format!("capture {id}: finding the hosts"),
         Phase::Preparing => format!("preparing: {ready} of {expected} hosts ready"),
@@ -121,11 +117,7 @@ fn describe(view: &View, window: Duration) -> String {
         }
         Phase::Recording => format!("recording {hosts} of {expected} hosts for {window}"),
         Phase::Delivering => {
-            format!(
-                "delivering: {} exporting, {spooled} uploading, {captured} stored, {}",
-                ready + armed,
-                HumanBytes(bytes)
-            )
+            format!("delivering: {exporting} exporting, {spooled} uploading, {captured} stored, {size}")
         }
         Phase::Cancelling => "cancelling: releasing the profilers".into(),
         Phase::Finalizing | Phase::Done => "writing the manifest".into(),

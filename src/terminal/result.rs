@@ -139,11 +139,8 @@ fn headline(manifest: &Manifest) -> String {
     if let Some(window) = manifest.window.as_ref().filter(|_| captured > 0) {
         let bytes =
             manifest.captured().filter_map(|target| target.artifacts.bytes()).fold(0, u64::saturating_add);
-        parts.push(format!(
-            "{} window, {}",
-            human(Duration::from_millis(window.duration_ms)),
-            HumanBytes(bytes)
-        ));
+        let length = human(Duration::from_millis(window.duration_ms));
+        parts.push(format!("{length} window, {}", HumanBytes(bytes)));
     }
     if let Some((skew, uncertainty)) =
         manifest.start_skew_us.zip(manifest.start_skew_uncertainty_us).filter(|_| captured > 1)

@@ -15,11 +15,11 @@ pub mod xspace;
 use std::io::{Read, Seek};
 
 pub use error::Error;
-use events::{Contents, File, Trace};
+use events::{Contents, ReadSeek, Trace};
 use sliceprof_core::artifact::Format;
 pub use summary::Summary;
 
-type Converter = for<'a> fn(Box<dyn File + 'a>) -> Result<Box<dyn File + 'a>, Error>;
+type Converter = for<'a> fn(Box<dyn ReadSeek + 'a>) -> Result<Box<dyn ReadSeek + 'a>, Error>;
 
 /// What makes an XSpace of a file of this format.
 fn converter(format: Format) -> Option<Converter> {

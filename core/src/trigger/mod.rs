@@ -123,7 +123,7 @@ impl Detector {
         step: i64,
         time: Duration,
     ) -> Option<Slowdown> {
-        let median = self.median();
+        let median = wait_cycle::median(self.history.iter().copied(), MIN_HISTORY);
         let usual = median.and_then(|median| self.usual_time(median, time));
         let slower_than = usual.filter(|usual| rule.is_slow(time, *usual));
         if self.follows_restart(step, slower_than.is_some()) {
@@ -156,13 +156,7 @@ impl Detector {
             Some(step_time) if step_time > median.saturating_mul(2) => Some(step_time),
             _ if time <= median.saturating_mul(DISPATCH_RATIO) => Some(median),
             _ if self.history.len() < RUN_AHEAD_STEPS => None,
-            _ => Some(
-                self.history
-                    .iter()
-                    .map(|time| *time / self.history.len() as u32)
-                    .sum::<Duration>()
-                    .max(median),
-            ),
+            _ => Some(median.max(self.history.iter().map(|time| *time / self.history.len() as u32).sum())),
         }
     }
 
@@ -208,15 +202,10 @@ impl Detector {
         };
         let needed = (sustain.div_ceil(cycle) + 1).max(MIN_SLOW_CYCLES).min(sustain);
         let Some(usual) = self.wait_cycle.usual_step_time(needed) else { return (false, None) };
-        let slow: Vec<_> = self
-            .wait_cycle
-            .step_times()
-            .take(needed)
-            .filter(|step_time| rule.is_slow(*step_time, usual))
-            .collect();
+        let is_slow = |time: &Duration| rule.is_slow(*time, usual);
+        let slow: Vec<_> = self.wait_cycle.step_times().take(needed).filter(is_slow).collect();
         // The cycle may be found only after single steps have shown the slowdown.
-        let lasted =
-            self.wait_cycle.step_times().take_while(|step_time| rule.is_slow(*step_time, usual)).count();
+        let lasted = self.wait_cycle.step_times().take_while(is_slow).count();
         let is_new = self.steps_since_capture.is_none_or(|steps| steps > (lasted + 1) * cycle);
         let evidence = slow.first().filter(|_| is_new && slow.len() == needed).map(|step_time| Slow {
             why: format!(
@@ -234,11 +223,5 @@ impl Detector {
     fn remember_suspects(&mut self) {
         self.history.extend(self.suspects.drain(..));
         self.history.drain(..self.history.len().saturating_sub(MEDIAN_OF));
-    }
-
-    fn median(&self) -> Option<Duration> {
-        let mut times = Vec::from(self.history.clone());
-        let middle = times.len() / 2;
-        (times.len() >= MIN_HISTORY).then(|| *times.select_nth_unstable(middle).1)
     }
 }

@@ -52,9 +52,7 @@ impl WaitCycle {
     /// The median pace of the cycles before the newest `skipped`.
     pub fn usual_step_time(&self, skipped: usize) -> Option<Duration> {
         let count = BASELINE_CYCLES.max(super::MEDIAN_OF / self.cycle?);
-        let mut step_times: Vec<_> = self.step_times().skip(skipped).take(count).collect();
-        let middle = step_times.len() / 2;
-        (step_times.len() >= MIN_BASELINE_CYCLES).then(|| *step_times.select_nth_unstable(middle).1)
+        median(self.step_times().skip(skipped).take(count), MIN_BASELINE_CYCLES)
     }
 }
 
@@ -71,12 +69,15 @@ fn cycle(times: &[f64]) -> Option<usize> {
     let waited: f64 = (0..times.len()).filter(is_wait).map(|at| times[at]).sum();
     let waits: Vec<_> =
         (0..times.len()).filter(is_wait).filter(|at| *at == 0 || !is_wait(&(at - 1))).collect();
-    let mut gaps: Vec<_> = waits.windows(2).map(|pair| pair[1] - pair[0]).collect();
-    if gaps.len() < 2 || waited < MIN_WAIT_SHARE * total {
-        return None;
-    }
-    let middle = gaps.len() / 2;
-    let usual = *gaps.select_nth_unstable(middle).1;
+    let gaps: Vec<_> = waits.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    let usual = median(gaps.iter().copied(), 2).filter(|_| waited >= MIN_WAIT_SHARE * total)?;
     let regular = gaps.iter().filter(|gap| gap.abs_diff(usual) <= usual / 10).count();
     (3 * regular > 2 * gaps.len()).then_some(usual)
+}
+
+/// Of at least `least` values.
+pub(super) fn median<T: Ord + Copy>(values: impl Iterator<Item = T>, least: usize) -> Option<T> {
+    let mut values: Vec<_> = values.collect();
+    let middle = values.len() / 2;
+    (values.len() >= least).then(|| *values.select_nth_unstable(middle).1)
 }

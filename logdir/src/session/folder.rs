@@ -54,7 +54,7 @@ impl Folder {
     /// `entries` are in order of name, which puts a trace before its gzipped copy.
     pub fn new(path: StorePath, entries: Vec<Entry>) -> Self {
         let (mut traces, mut unread, mut subfolders) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut hosts, mut written, mut manifest, mut newest) = (HashSet::new(), None, None, None);
+        let (mut hosts, mut modified, mut manifest, mut newest) = (HashSet::new(), None, None, None);
         for entry in entries {
             let file = entry.path.name();
             let Some((host, suffix)) = split_name(&file) else {
@@ -67,8 +67,8 @@ impl Folder {
                 }
                 continue;
             };
-            if let EntryKind::File { modified, .. } = entry.kind {
-                written = written.max(Some(modified));
+            if let EntryKind::File { modified: time, .. } = entry.kind {
+                modified = modified.max(Some(time));
             }
             let cause = match (entry.kind, suffix) {
                 (EntryKind::File { bytes, .. }, _)
@@ -100,15 +100,7 @@ impl Folder {
         unread.reverse();
         unread.retain(|file| hosts.insert(file.host.clone()));
         unread.reverse();
-        Self {
-            path,
-            traces,
-            unread,
-            notes: note.into_iter().collect(),
-            subfolders,
-            modified: written,
-            manifest,
-        }
+        Self { path, traces, unread, notes: Vec::from_iter(note), subfolders, modified, manifest }
     }
 
     pub fn hosts(&self) -> impl Iterator<Item = &String> {

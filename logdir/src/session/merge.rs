@@ -198,7 +198,7 @@ async fn window(folder: &Folder) -> Option<Interval> {
 }
 
 fn trace_window(trace: &TraceFile) -> Option<Interval> {
-    let times = sliceprof_trace::open(trace.format, trace.open().ok()?).ok()?.1.times;
+    let times = trace.open().ok()?.1.times;
     let (start, stop) = times.start_ns.zip(times.stop_ns)?;
     (start <= stop).then_some(Interval { start, stop })
 }

@@ -7,14 +7,13 @@ mod path;
 mod reader;
 
 use std::collections::HashMap;
-use std::io;
 
 use folder::Folder;
 pub use folder::is_trace_file;
 use path::StorePath;
-pub use reader::TraceReader;
 use sliceprof_core::Manifest;
 use sliceprof_core::artifact::Format;
+use sliceprof_trace::events::{Contents, Trace};
 
 use crate::Error;
 
@@ -125,9 +124,9 @@ impl Session {
 }
 
 impl TraceFile {
-    /// An unbuffered, blocking reader. Call this, and use it, on a blocking thread of a tokio runtime.
-    pub fn open(&self) -> io::Result<Box<dyn TraceReader>> {
-        reader::open(&self.path, self.bytes)
+    /// This and the trace's methods block. Call them on a blocking thread of a tokio runtime.
+    pub fn open(&self) -> Result<(Trace<'static>, Contents), sliceprof_trace::Error> {
+        sliceprof_trace::open(self.format, reader::open(&self.path, self.bytes)?)
     }
 
     pub fn file(&self) -> String {

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use flate2::read::MultiGzDecoder;
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
+use sliceprof_trace::events::ReadSeek;
 use sliceprof_trace::xspace::MAX_BYTES;
 
 use super::path::StorePath;
@@ -17,11 +18,8 @@ const BUCKET_READ: u64 = 4 << 20;
 /// No protobuf message starts so.
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
-pub trait TraceReader: Read + Seek + Send {}
-impl<T: Read + Seek + Send> TraceReader for T {}
-
-pub(super) fn open(path: &StorePath, bytes: u64) -> io::Result<Box<dyn TraceReader>> {
-    let mut file: Box<dyn TraceReader> = match path {
+pub(super) fn open(path: &StorePath, bytes: u64) -> io::Result<Box<dyn ReadSeek>> {
+    let mut file: Box<dyn ReadSeek> = match path {
         StorePath::Disk(path) => Box::new(File::open(path)?),
         StorePath::Bucket { store, key, .. } => Box::new(BucketReader {
             runtime: tokio::runtime::Handle::try_current().map_err(io::Error::other)?,
@@ -56,6 +54,7 @@ fn gunzip(packed: impl Read) -> io::Result<File> {
     Ok(file)
 }
 
+/// `object_store`'s own reader drops its buffer at every seek, and a trace is read in many short jumps.
 struct BucketReader {
     runtime: tokio::runtime::Handle,
     store: Arc<dyn ObjectStore>,

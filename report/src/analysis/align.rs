@@ -21,6 +21,7 @@ pub(crate) struct Grid<'a> {
     pub numbers: Vec<i64>,
     /// Whether steps were matched by when they ended, for want of shared run ids or numbers.
     pub by_time: bool,
+    pub times: StepTimes,
 }
 
 pub(crate) struct Row<'a> {
@@ -61,11 +62,10 @@ pub(crate) fn align(hosts: &[Host]) -> Grid<'_> {
     if size(&by_key) * 2 >= usable.len() * summary(leader).steps.len() && by_key.rows.len() == usable.len()
         || usable.iter().all(|host| summary(*host).numbered)
     {
-        return by_key.with_numbers(hosts);
+        return by_key.finish(hosts);
     }
     let by_time = shared(&usable, &|host| match_ends(&hosts[leader], &hosts[host]));
-    if size(&by_key) >= size(&by_time) { by_key } else { Grid { by_time: true, ..by_time } }
-        .with_numbers(hosts)
+    if size(&by_key) >= size(&by_time) { by_key } else { Grid { by_time: true, ..by_time } }.finish(hosts)
 }
 
 /// Keys are made anew for each use, since those of thousands of hosts would outweigh their steps.
@@ -91,7 +91,7 @@ fn shared<'a>(hosts: &[usize], keyed: Keys<'_, 'a>) -> Grid<'a> {
         steps.extend(keys.iter().filter_map(|key| own.get(key).copied()));
         Row { host, steps }
     };
-    Grid { rows: hosts.into_iter().map(row).collect(), numbers: keys, by_time: false }
+    Grid { rows: hosts.into_iter().map(row).collect(), numbers: keys, ..Grid::default() }
 }
 
 /// The keys that at least so many of these hosts have, in order.
@@ -134,8 +134,8 @@ impl Grid<'_> {
         ends().max().zip(ends().min()).map_or(u64::MAX, |(last, first)| last.abs_diff(first))
     }
 
-    /// Takes the numbers from the host that knows them best. An estimate is never too low.
-    fn with_numbers(mut self, hosts: &[Host]) -> Self {
+    /// Adds the step times, and the numbers of the host that knows them best. An estimate is never too low.
+    fn finish(mut self, hosts: &[Host]) -> Self {
         let doubt = |row: &&Row| {
             let summary = &hosts[row.host].summary;
             (!summary.loop_stats().has_numbers, !summary.numbered, row.steps.first().map(|step| step.number))
@@ -143,11 +143,11 @@ impl Grid<'_> {
         if let Some(best) = self.rows.iter().min_by_key(doubt) {
             self.numbers = best.steps.iter().map(|step| step.number).collect();
         }
-        self
+        Self { times: self.step_times(hosts), ..self }
     }
 
     /// Where the hosts share no steps, the pace of the one with most.
-    pub fn step_times(&self, hosts: &[Host]) -> StepTimes {
+    fn step_times(&self, hosts: &[Host]) -> StepTimes {
         if self.numbers.is_empty() {
             let steps = hosts.iter().map(|host| &host.summary.steps).max_by_key(|steps| steps.len());
             return steps.map(|steps| StepTimes::of(steps)).unwrap_or_default();

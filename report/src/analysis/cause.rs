@@ -145,12 +145,8 @@ pub(super) fn likeliest(
     let most = there().map(|suspect| suspect.explains_ns).fold(0.0, f64::max);
     let rank = |suspect: &Suspect| {
         let size = if side == Side::Device { -suspect.explains_ns } else { suspect.own_ns };
-        (
-            suspect.name.starts_with('$'),
-            names::is_control_flow(&suspect.name),
-            size as i64,
-            suspect.name.clone(),
-        )
+        let name = &suspect.name;
+        (name.starts_with('$'), names::is_control_flow(name), size as i64, name.clone())
     };
     there()
         .filter(|suspect| suspect.explains_ns >= 0.7 * most.min(1.2 * lost_ns))

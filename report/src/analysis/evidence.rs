@@ -7,7 +7,6 @@ use super::align::{Grid, MIN_STEPS};
 use super::detect::{Detections, SENSITIVITY};
 use super::job::{Host, Job, missing_devices, window};
 use super::table::StepTable;
-use crate::step_times::StepTimes;
 use crate::words::{count, percent, some_of, time};
 
 const MIN_ACCOUNTED: f64 = 0.9;
@@ -19,11 +18,10 @@ pub(super) fn doubt(
     hosts: &[Host],
     job: &Job,
     grid: &Grid,
-    step_times: &StepTimes,
     table: Option<&StepTable>,
     found: &Detections,
 ) -> Option<String> {
-    if step_times.step_ns.is_none() {
+    if grid.times.step_ns.is_none() {
         return Some(
             "no trace holds a whole step, as no XLA program runs again and again and no StepTraceAnnotation \
              times one. Capture for longer than a few steps, while the job is stepping"
@@ -32,7 +30,7 @@ pub(super) fn doubt(
     }
     missing_hosts(hosts, job, grid).or_else(|| {
         let Some(table) = table else {
-            let shared = count(grid.numbers.len().min(step_times.uninterrupted_ns().count()), "whole step");
+            let shared = count(grid.numbers.len().min(grid.times.uninterrupted_ns().count()), "whole step");
             return Some(format!("the hosts share {shared}, and it takes {MIN_STEPS}; capture for longer"));
         };
         unaccounted(hosts, job, table).or_else(|| unexplained(table, found))

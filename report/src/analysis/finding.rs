@@ -4,9 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Side;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum FindingKind {
+    #[default]
     Hang,
     SlowHost,
     Pause,
@@ -16,7 +17,7 @@ pub(crate) enum FindingKind {
     HostBound,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Finding {
     pub kind: FindingKind,
     /// Those at fault, worst first.

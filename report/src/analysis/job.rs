@@ -9,7 +9,7 @@ const STOPPING_NS: [(Device, u64); 3] =
     [(Device::Cpu, 100_000_000), (Device::Gpu, 5_000_000_000), (Device::Tpu, 5_000_000_000)];
 
 /// One host of a job. With several processes on a machine, one of those.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Host {
     pub name: String,
     pub rank: Option<u32>,
@@ -52,7 +52,7 @@ pub(crate) struct BaselineStep {
 
 /// How many devices the traces show and how many the job has, if they show fewer.
 pub(super) fn missing_devices(hosts: &[Host]) -> Option<(u64, u64)> {
-    let roles = || hosts.iter().map(|host| host.summary.role());
+    let roles = || hosts.iter().map(|host| &host.summary.role);
     let seen = roles().map(|role| u64::from(role.local_devices)).sum();
     let all = roles().map(|role| u64::from(role.job_devices)).max()?;
     (seen < all).then_some((seen, all))

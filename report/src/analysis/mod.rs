@@ -27,7 +27,6 @@ use sliceprof_core::steps::{self, Assessment, Runs};
 use sliceprof_trace::summary::runs_of;
 use table::StepTable;
 
-use crate::step_times::StepTimes;
 use crate::words::{clip, count, percent, time};
 
 const MAX_LINE: usize = 299;
@@ -58,7 +57,6 @@ pub(crate) struct Analysis<'a> {
     pub roles: Vec<usize>,
     /// By row, then by step: what a host needed beyond its peers. Empty where there is nothing to compare.
     pub excess_ns: Vec<Vec<f64>>,
-    pub step_times: StepTimes,
     /// Worst first.
     pub findings: Vec<Finding>,
     /// The hosts that are slow or that pause, worst first.
@@ -73,26 +71,25 @@ pub(crate) struct Analysis<'a> {
 impl<'a> Analysis<'a> {
     pub fn of(hosts: &'a [Host], job: &Job, hints: &Hints) -> Self {
         let grid = align::align(hosts);
-        let step_times = grid.step_times(hosts);
-        let roles = roles::infer(hosts, &grid, &hints.roles, step_times.step_ns.unwrap_or(0.0));
-        let table = StepTable::new(hosts, &grid, &roles, &step_times, &hints.baseline);
-        let found = detect::all(hosts, job, &step_times, table.as_ref());
-        let doubt = evidence::doubt(hosts, job, &grid, &step_times, table.as_ref(), &found);
+        let roles = roles::infer(hosts, &grid, &hints.roles);
+        let table = StepTable::new(hosts, &grid, &roles, &hints.baseline);
+        let found = detect::all(hosts, job, &grid, table.as_ref());
+        let doubt = evidence::doubt(hosts, job, &grid, table.as_ref(), &found);
 
         let verdict = Verdict::of(&found.findings, doubt.is_none());
-        let line = clip(&line(&found.findings, doubt.as_deref(), &grid, &step_times), MAX_LINE);
+        let line = clip(&line(&found.findings, doubt.as_deref(), &grid), MAX_LINE);
         let mut notes = found.notes;
         if let Some(doubt) = doubt.filter(|_| verdict == Verdict::Bottleneck) {
             notes.push(format!("Cannot tell whether a host is slow as well: {doubt}."));
         }
         let excess_ns = table.map(StepTable::into_excess).unwrap_or_default();
         let detect::Detections { findings, stragglers, slow_slices, .. } = found;
-        Self { grid, roles, excess_ns, step_times, findings, stragglers, slow_slices, verdict, line, notes }
+        Self { grid, roles, excess_ns, findings, stragglers, slow_slices, verdict, line, notes }
     }
 }
 
-fn line(findings: &[Finding], doubt: Option<&str>, grid: &Grid, step_times: &StepTimes) -> String {
-    let Some(step) = step_times.step_ns.map(time) else {
+fn line(findings: &[Finding], doubt: Option<&str>, grid: &Grid) -> String {
+    let Some(step) = grid.times.step_ns.map(time) else {
         return format!("Cannot tell: {}.", doubt.unwrap_or_default());
     };
     let keep_pace = || {

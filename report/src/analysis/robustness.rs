@@ -30,12 +30,11 @@ fn healthy() -> Summary {
 fn survives(summary: Summary) {
     let host = |name: &str| Host {
         name: name.repeat(200),
-        rank: None,
-        shift_ns: 0,
         slice: Some(0),
         summary: summary.clone(),
+        ..Host::default()
     };
-    let healthy = Host { name: "c".into(), rank: None, shift_ns: 0, slice: None, summary: healthy() };
+    let healthy = Host { name: "c".into(), summary: healthy(), ..Host::default() };
     assert!(assess(&[host("é"), host("\n"), healthy], &Job::default()).finding.chars().count() < 300);
 }
 

@@ -12,7 +12,7 @@ use super::job::Host;
 const MAX_ROLES: usize = 64;
 
 /// A number for each row, counted from 0 in order of appearance. `stated` has one for each host, or none.
-pub(super) fn infer(hosts: &[Host], grid: &Grid, stated: &[usize], step_ns: f64) -> Vec<usize> {
+pub(super) fn infer(hosts: &[Host], grid: &Grid, stated: &[usize]) -> Vec<usize> {
     if !stated.is_empty() {
         let mut numbers = HashMap::new();
         let number = |host: usize| {
@@ -26,7 +26,8 @@ pub(super) fn infer(hosts: &[Host], grid: &Grid, stated: &[usize], step_ns: f64)
     let mut first_of_each: Vec<Work> = Vec::new();
     let role = |summary| {
         let work = Work::of(summary, staged);
-        let known = first_of_each.iter().position(|other| other.is_like(&work, step_ns));
+        let known =
+            first_of_each.iter().position(|other| other.is_like(&work, grid.times.step_ns.unwrap_or(0.0)));
         known.unwrap_or_else(|| {
             if first_of_each.len() < MAX_ROLES {
                 first_of_each.push(work);
@@ -44,9 +45,9 @@ fn is_pipeline(hosts: &[&Summary]) -> bool {
         .flat_map(|summary| &summary.costs)
         .filter(|cost| cost.category() == CostCategory::Collective);
     let waiting: f64 = collectives.map(|cost| cost.ns_per_step as f64).sum();
-    let permuting: f64 = hosts.iter().map(|summary| summary.role().permute_ns_per_step as f64).sum();
+    let permuting: f64 = hosts.iter().map(|summary| summary.role.permute_ns_per_step as f64).sum();
     let mut sizes = HashMap::<_, usize>::new();
-    hosts.iter().for_each(|summary| *sizes.entry(summary.role().stage).or_default() += 1);
+    hosts.iter().for_each(|summary| *sizes.entry(summary.role.stage).or_default() += 1);
     // A host that is alone in its stage has no peer, so that takes more evidence.
     let least = if sizes.len() == hosts.len() { 0.5 } else { 0.15 };
     !sizes.contains_key(&None)
@@ -65,7 +66,7 @@ struct Work<'a> {
 
 impl<'a> Work<'a> {
     fn of(summary: &'a Summary, staged: bool) -> Self {
-        let role = summary.role();
+        let role = &summary.role;
         let costs: Vec<&Cost> =
             summary.costs.iter().filter(|cost| cost.category() == CostCategory::Device).collect();
         let last = costs.last().filter(|_| costs.len() >= MAX_DEVICE_COSTS);

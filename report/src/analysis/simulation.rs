@@ -32,7 +32,7 @@ const EVENTS: [&str; 10] = [
 ];
 const STATS: [&str; 6] = ["_r", "step_num", "hlo_op", "hlo_module", "program_id", "run_id"];
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 struct Shape {
     device: Device,
     /// The loop waits for the result of `lag` steps ago, on every `waits_every`th step.
@@ -63,10 +63,8 @@ impl Shape {
             let [offset, length] = [start - self.window.0, end - start].map(|us| us * 1_000_000);
             let stats =
                 stats.iter().flat_map(|(id, value)| delimited(4, &[&number(1, *id)[..], value].concat()));
-            line.extend(delimited(
-                4,
-                &[number(1, kind), number(2, offset), number(3, length), stats.collect()].concat(),
-            ));
+            let event = [number(1, kind), number(2, offset), number(3, length), stats.collect()].concat();
+            line.extend(delimited(4, &event));
         }
     }
 
@@ -119,12 +117,8 @@ impl Shape {
             for run in (0..self.runs_per_step).map(|run| (step * self.runs_per_step + run) as u64) {
                 let starts: Vec<_> = hosts.iter_mut().map(|host| self.launch(host, EVENTS[1])).collect();
                 for (index, host) in hosts.iter_mut().enumerate() {
-                    self.op(
-                        host,
-                        "fusion.1",
-                        starts[index] + 40_000 + self.slow * u64::from(index == 1),
-                        run,
-                    );
+                    let until = starts[index] + 40_000 + self.slow * u64::from(index == 1);
+                    self.op(host, "fusion.1", until, run);
                 }
                 let reduced = hosts.iter().map(|host| host.device_at).max().unwrap() + 2_000;
                 for (host, start) in hosts.iter_mut().zip(starts) {
@@ -148,12 +142,8 @@ impl Shape {
 
     fn xspace(&self, Recorder { lines: [thread, ops, third], .. }: &Recorder) -> Vec<u8> {
         let plane = |name, lines: &[(&str, &Vec<u8>)]| {
-            plane(
-                name,
-                &Vec::from_iter(lines.iter().flat_map(|(name, events)| line(name, 0, events))),
-                &EVENTS,
-                &STATS,
-            )
+            let lines: Vec<_> = lines.iter().flat_map(|(name, events)| line(name, 0, events)).collect();
+            plane(name, &lines, &EVENTS, &STATS)
         };
         let device = match self.device {
             Device::Cpu => return plane("/host:CPU", &[("python", thread), ("tf_XLAPjRtCpuClient/1", ops)]),
@@ -170,34 +160,15 @@ fn shapes() -> impl Strategy<Value = Shape> {
     let device = prop_oneof![Just(Device::Cpu), Just(Device::Gpu), Just(Device::Tpu)];
     let waits = prop_oneof![Just((0, 1)), Just((1, 1)), Just((3, 1)), Just((0, 5)), Just((0, 10))];
     let slow = prop_oneof![Just(0), 8_000..50_000_u64];
-    (device, waits, 1..4_usize, 0..4_usize, any::<bool>(), slow, 5.0..25.0, 14.0..30.0).prop_map(
-        |(device, (lag, waits_every), runs, small_programs, is_marked, slow, opens, lasts): (
-            _,
-            _,
-            _,
-            _,
-            _,
-            _,
-            f64,
-            f64,
-        )| {
-            // Only a marker can say that several runs are one step.
-            let runs_per_step = if is_marked { runs } else { 1 };
-            let step = ((50_000 + slow) * runs_per_step as u64) as f64;
-            let window = ((opens * step) as u64, ((opens + lasts) * step) as u64);
-            Shape {
-                device,
-                lag,
-                waits_every,
-                runs_per_step,
-                small_programs,
-                is_marked,
-                slow,
-                input: 500,
-                window,
-            }
-        },
-    )
+    let window = (5.0..25.0_f64, 14.0..30.0_f64);
+    let all = (device, waits, 1..4_usize, 0..4_usize, any::<bool>(), slow, window);
+    all.prop_map(|(device, (lag, waits_every), runs, small_programs, is_marked, slow, (opens, lasts))| {
+        // Only a marker can say that several runs are one step.
+        let runs_per_step = if is_marked { runs } else { 1 };
+        let step = ((50_000 + slow) * runs_per_step as u64) as f64;
+        let (window, input) = (((opens * step) as u64, ((opens + lasts) * step) as u64), 500);
+        Shape { device, lag, waits_every, runs_per_step, small_programs, is_marked, slow, input, window }
+    })
 }
 
 /// The first whole step of a loop that waits for the step before, in a window that opens at `opens`.
@@ -208,11 +179,10 @@ fn first_whole_step(device: Device, input: u64, opens: u64) -> i64 {
         lag: 1,
         waits_every: 1,
         runs_per_step: 1,
-        small_programs: 0,
         is_marked: true,
-        slow: 0,
         input,
         window,
+        ..Shape::default()
     };
     let summary = summarize(Format::XSpace, Cursor::new(&shape.simulate().0[0]), None).unwrap();
     summary.steps[0].number - 1000
@@ -249,7 +219,7 @@ proptest! {
         let job = Job { window: Some(std::time::Duration::from_micros(window_us)), ..Job::default() };
         let analysis = Analysis::of(&hosts, &job, &Hints::default());
         let step_ns = 1e3 * (ends[50] - ends[10]) as f64 / 40.0;
-        prop_assert!((analysis.step_times.step_ns.unwrap() / step_ns - 1.0).abs() < 0.02, "{}", analysis.line);
+        prop_assert!((analysis.grid.times.step_ns.unwrap() / step_ns - 1.0).abs() < 0.02, "{}", analysis.line);
 
         for (index, host) in hosts.iter().enumerate() {
             let steps = &host.summary.steps;

@@ -9,7 +9,6 @@ use sliceprof_trace::summary::{MIN_PAUSE_NS, Step, Summary, is_long};
 
 use super::align::{Grid, MIN_STEPS};
 use super::job::{BaselineStep, Host};
-use crate::step_times::StepTimes;
 
 /// A smaller share of a step is not worth naming a host for, however sure it is.
 pub(super) const FLOOR: f64 = 0.04;
@@ -21,7 +20,6 @@ pub(super) struct StepTable<'a> {
     /// For each step: its column in the grid, and how many of the job's steps it stands for.
     pub columns: Vec<usize>,
     weights: Vec<f64>,
-    step_times: &'a StepTimes,
     pub step_ns: f64,
     /// The time of all the job's steps, with other loops.
     total_ns: f64,
@@ -39,34 +37,23 @@ pub(super) struct StepTable<'a> {
 
 impl<'a> StepTable<'a> {
     /// None with too few steps.
-    pub fn new(
-        hosts: &'a [Host],
-        grid: &'a Grid,
-        roles: &'a [usize],
-        step_times: &'a StepTimes,
-        baseline: &[BaselineStep],
-    ) -> Option<Self> {
+    pub fn new(hosts: &'a [Host], grid: &'a Grid, roles: &'a [usize], base: &[BaselineStep]) -> Option<Self> {
         let columns: Vec<_> =
-            (0..grid.numbers.len()).filter(|column| !step_times.interrupted[*column]).collect();
-        let step_ns = step_times.step_ns.filter(|ns| *ns > 0.0 && columns.len() >= MIN_STEPS)?;
-        let weights = weights(&hosts[grid.rows.first()?.host].summary, &step_times.periods_ns);
+            (0..grid.numbers.len()).filter(|column| !grid.times.interrupted[*column]).collect();
+        let step_ns = grid.times.step_ns.filter(|ns| *ns > 0.0 && columns.len() >= MIN_STEPS)?;
+        let weights = weights(&hosts[grid.rows.first()?.host].summary, &grid.times.periods_ns);
         let mut members = vec![Vec::new(); roles.iter().max().map_or(0, |last| last + 1)];
         (0..).zip(roles).for_each(|(row, role)| members[*role].push(row));
         let mut table = Self {
             hosts,
             grid,
-            step_times,
             members,
-            total_ns: weights
-                .iter()
-                .zip(&step_times.periods_ns)
-                .map(|(weight, period)| weight * period)
-                .sum(),
+            total_ns: weights.iter().zip(&grid.times.periods_ns).map(|(weight, ns)| weight * ns).sum(),
             weights: columns.iter().map(|column| weights[*column]).collect(),
             columns,
             step_ns,
             roles,
-            baseline: grid.rows.iter().filter_map(|row| baseline.get(row.host).copied()).collect(),
+            baseline: grid.rows.iter().filter_map(|row| base.get(row.host).copied()).collect(),
             peers: Vec::new(),
             excess_ns: vec![Vec::new(); grid.rows.len()],
         };
@@ -97,7 +84,7 @@ impl<'a> StepTable<'a> {
     }
 
     pub fn period_ns(&self, step: usize) -> f64 {
-        self.step_times.periods_ns[self.columns[step]]
+        self.grid.times.periods_ns[self.columns[step]]
     }
 
     pub fn number(&self, step: usize) -> i64 {

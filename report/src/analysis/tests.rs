@@ -30,15 +30,8 @@ fn job(hosts: usize, steps: usize, mut late: impl FnMut(usize, usize) -> f64) ->
         let step = |(step, &period_ns): (usize, &u64)| {
             end_ns += period_ns as i64;
             let wait_ns = period_ns - ns(100.0) - late[step][host];
-            Step {
-                number: 100 + step as i64,
-                end_ns,
-                length_ns: period_ns,
-                period_ns,
-                wait_ns,
-                compute_ns: ns(98.0),
-                ..Step::default()
-            }
+            let step = Step::between(100 + step as i64, end_ns - period_ns as i64, end_ns);
+            Step { wait_ns, compute_ns: ns(98.0), ..step }
         };
         let loading = ns(2.0) + late.iter().map(|late| late[host]).sum::<u64>() / steps as u64;
         let summary = Summary {
@@ -62,13 +55,7 @@ fn job(hosts: usize, steps: usize, mut late: impl FnMut(usize, usize) -> f64) ->
             }),
             ..Summary::default()
         };
-        Host {
-            name: format!("w{host}"),
-            rank: None,
-            shift_ns: 0,
-            slice: Some((host * 2 / hosts) as u32),
-            summary,
-        }
+        Host { name: format!("w{host}"), slice: Some((host * 2 / hosts) as u32), summary, ..Host::default() }
     };
     (0..hosts).map(host).collect()
 }

@@ -18,12 +18,12 @@ pub(super) struct Change {
 
 /// The periods of a report's own loop, without the steps that an evaluation stretched.
 pub(super) fn periods(report: &Report) -> Vec<f64> {
-    let own = report
-        .step_periods_ms
-        .iter()
-        .enumerate()
-        .filter(|(step, _)| !report.interrupted_steps.contains(step));
-    own.map(|(_, period)| *period).collect()
+    own_periods(report).flatten().collect()
+}
+
+fn own_periods(report: &Report) -> impl Iterator<Item = Option<f64>> {
+    let is_own = |step| !report.interrupted_steps.contains(&step);
+    report.step_periods_ms.iter().enumerate().map(move |(step, period)| is_own(step).then_some(*period))
 }
 
 /// The changes of the median and of the mean.
@@ -37,12 +37,7 @@ fn estimates(report: &Report) -> [Estimate; 2] {
     let periods = periods(report);
     // A step that is left out keeps its place, or the cycle would slip.
     let usual = median(periods.iter().copied()).unwrap_or(0.0);
-    let mut in_place = report.step_periods_ms.clone();
-    report
-        .interrupted_steps
-        .iter()
-        .filter(|step| **step < report.step_periods_ms.len())
-        .for_each(|step| in_place[*step] = usual);
+    let in_place: Vec<_> = own_periods(report).map(|period| period.unwrap_or(usual)).collect();
     let Some(cycle) = Cycle::of(&in_place) else {
         return [Estimate::median(&periods), Estimate::mean(&periods)];
     };

@@ -85,15 +85,13 @@ fn ops(base: &Report, new: &Report) -> Vec<MovedOp> {
             sides[side] = (cost.ms_per_step, cost.idle_ms_per_step);
         }
     }
-    let moved = |((category, name), [(base_ms, base_idle), (new_ms, new_idle)]): (
-        (_, &String),
-        [(f64, Option<f64>); 2],
-    )| {
-        let op = MovedOp { name: name.clone(), category, base_ms, new_ms };
-        let idles = base_idle.zip(new_idle).map(|(before, after)| (after - before) / op.change() >= 0.1);
-        (!op.is_on_host() || idles.unwrap_or(!names::is_wait(name))).then_some(op)
-    };
-    costs.into_iter().filter_map(moved).collect()
+    let moved =
+        costs.into_iter().filter_map(|((category, name), [(base_ms, base_idle), (new_ms, new_idle)])| {
+            let op = MovedOp { name: name.clone(), category, base_ms, new_ms };
+            let idles = base_idle.zip(new_idle).map(|(before, after)| (after - before) / op.change() >= 0.1);
+            (!op.is_on_host() || idles.unwrap_or(!names::is_wait(name))).then_some(op)
+        });
+    moved.collect()
 }
 
 /// Says where the host that moved most spends the added time, and puts that op first.
@@ -109,11 +107,9 @@ fn cause(pairs: &[Pair], ops: &mut Vec<MovedOp>, added_ms: f64) -> Option<String
         1 => format!("on {}", clip(&worst.1.host, 64)),
         _ => format!("on {alike} hosts, most on {}", clip(&worst.1.host, 64)),
     };
-    let [compute, wait, other] = [
-        change(worst, |host| host.compute_ms),
-        change(worst, |host| host.collective_wait_ms),
-        change(worst, |host| host.other_ms),
-    ];
+    let compute = change(worst, |host| host.compute_ms);
+    let wait = change(worst, |host| host.collective_wait_ms);
+    let other = change(worst, |host| host.other_ms);
     let mut lead = |is_cause: &dyn Fn(&MovedOp) -> bool| {
         let index = ops.iter().position(|op| op.change() > 0.0 && is_cause(op))?;
         ops[..=index].rotate_right(1);

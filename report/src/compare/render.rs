@@ -55,10 +55,8 @@ impl Comparison {
             ),
             Conclusion::WithinThreshold if !self.conclusive => {
                 let noise = self.median.noise_percent.max(self.mean.noise_percent);
-                let reason = format!(
-                    "and the limit is {limit}%, but noise of {noise:.1}% could hide that much; capture more steps"
-                );
-                ("No regression", reason)
+                let doubt = format!("noise of {noise:.1}% could hide that much; capture more steps");
+                ("No regression", format!("and the limit is {limit}%, but {doubt}"))
             }
             Conclusion::WithinThreshold => ("No regression", format!("and the limit is {limit}%")),
             Conclusion::Improvement => ("Improvement", "more than noise".into()),
@@ -73,13 +71,8 @@ impl Comparison {
     fn tables(&self) -> [Table; 3] {
         let step = |name: &str, change: &Change| {
             let [name, base, new, _] = moved(name.into(), change.base_ms, change.new_ms);
-            [
-                name,
-                base,
-                new,
-                format!("{:+.1}%", change.change_percent),
-                format!("±{:.1}%", change.noise_percent),
-            ]
+            let Change { change_percent, noise_percent, .. } = change;
+            [name, base, new, format!("{change_percent:+.1}%"), format!("±{noise_percent:.1}%")]
         };
         let ops = self.ops.iter().map(|op| {
             let category = match op.category {
@@ -90,12 +83,8 @@ impl Comparison {
             moved(clip(&op.name, 56) + category, op.base_ms, op.new_ms)
         });
         let hosts = self.hosts.iter().map(|host| {
-            let was = if host.host == host.base_host {
-                String::new()
-            } else {
-                format!(" (was {})", host.base_host)
-            };
-            moved(format!("{}{was}", host.host), host.base_ms, host.new_ms)
+            let was = (host.host != host.base_host).then(|| format!(" (was {})", host.base_host));
+            moved(host.host.clone() + &was.unwrap_or_default(), host.base_ms, host.new_ms)
         });
         let (base, new) =
             (format!("Base, {} steps", self.base_steps), format!("New, {} steps", self.new_steps));

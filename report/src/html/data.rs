@@ -94,7 +94,7 @@ pub(super) fn collect<'a>(
             || (0..grid.rows.len()).map(|row| end_ns(row, *column).saturating_sub(end_ns(0, *column)) as f64);
         let usual = median(offsets())?;
         let is_near =
-            offsets().all(|offset| (offset - usual).abs() <= analysis.step_times.periods_ns[*column] / 2.0);
+            offsets().all(|offset| (offset - usual).abs() <= analysis.grid.times.periods_ns[*column] / 2.0);
         is_near.then(|| end_ns(0, *column).saturating_add(usual as i64))
     };
     let usual_ends: Vec<_> = plan.columns.iter().map(usual_end).collect();

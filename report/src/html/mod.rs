@@ -30,7 +30,7 @@ struct Page<'a> {
     name: &'a str,
     report: &'a Report,
     /// A class, and its words.
-    verdict: (&'static str, String),
+    verdict: (String, String),
     findings: Vec<FindingItem<'a>>,
     /// Each with its label.
     figures: Vec<(String, String)>,
@@ -108,18 +108,11 @@ fn title(kind: FindingKind) -> &'static str {
     }
 }
 
-fn verdict(report: &Report, findings: usize) -> (&'static str, String) {
-    let (class, words) = match report.verdict {
-        Verdict::Stalled => ("stalled", "Stalled"),
-        Verdict::Straggler => ("straggler", "Straggler"),
-        Verdict::Bottleneck => ("bottleneck", "Bottleneck"),
-        Verdict::Healthy => ("healthy", "Healthy"),
-        Verdict::Inconclusive => ("inconclusive", "Too little evidence"),
-    };
-    match findings {
-        0 | 1 => (class, words.into()),
-        _ => (class, format!("{words} · {}", count(findings, "finding"))),
-    }
+fn verdict(report: &Report, findings: usize) -> (String, String) {
+    let name = format!("{:?}", report.verdict);
+    let words = if report.verdict == Verdict::Inconclusive { "Too little evidence" } else { &name };
+    let several = if findings > 1 { format!(" · {}", count(findings, "finding")) } else { String::new() };
+    (name.to_lowercase(), format!("{words}{several}"))
 }
 
 fn figures(report: &Report) -> Vec<(String, String)> {

@@ -39,18 +39,14 @@ pub(super) struct HostPlan {
 
 /// The step that shows a finding. A hang begins after the last.
 pub(super) fn column_of(finding: &Finding, analysis: &Analysis) -> Option<usize> {
-    finding.column.or(analysis
-        .grid
-        .numbers
-        .len()
-        .checked_sub(1)
-        .filter(|_| finding.kind == FindingKind::Hang))
+    let last = analysis.grid.numbers.len().checked_sub(1);
+    finding.column.or(last.filter(|_| finding.kind == FindingKind::Hang))
 }
 
 impl Plan {
     pub fn new(summaries: &SessionSummary, analysis: &Analysis) -> Self {
         let (rows, count) = (&analysis.grid.rows, analysis.grid.numbers.len());
-        let periods_ns = &analysis.step_times.periods_ns;
+        let periods_ns = &analysis.grid.times.periods_ns;
         let usual = median(periods_ns.iter().copied()).unwrap_or(0.0);
         let typical = (0..count).min_by_key(|column| (periods_ns[*column] - usual).abs() as u64);
         let Some(typical) = typical else {

@@ -77,12 +77,8 @@ impl Part {
 impl<'a> HostTable<'a> {
     pub fn new(report: &'a Report, analysis: &Analysis) -> Self {
         let has_roles = analysis.roles.iter().any(|role| *role > 0);
-        let longest = report
-            .hosts
-            .iter()
-            .filter_map(HostReport::parts_ms)
-            .map(|parts| parts.iter().sum())
-            .fold(0.0, f64::max);
+        let parts = report.hosts.iter().filter_map(HostReport::parts_ms);
+        let longest = parts.map(|parts| parts.iter().sum()).fold(0.0, f64::max);
         let row = |(index, host): (usize, &'a HostReport)| {
             let row = analysis.grid.row_of(index).filter(|_| !analysis.grid.numbers.is_empty());
             let excess = row.and_then(|row| analysis.excess_ns.get(row));

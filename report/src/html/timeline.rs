@@ -4,11 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use sliceprof_core::artifact::Format;
-use sliceprof_logdir::TraceReader;
+use sliceprof_trace::Error;
+use sliceprof_trace::events::{Contents, Trace};
 use sliceprof_trace::summary::spans::{Span, SpanKind, SpanReader, accelerator, is_host};
 use sliceprof_trace::summary::{Device, Step};
-use sliceprof_trace::{Error, open};
 
 use super::lane::{Bar, Lane};
 use super::plan::Plan;
@@ -44,7 +43,7 @@ pub(super) struct DrawnLane {
 }
 
 #[derive(Default)]
-struct DrawRequest {
+struct Request {
     /// Each with its column. Those that matter most come first.
     steps: Vec<(usize, Step)>,
     bars: usize,
@@ -67,7 +66,7 @@ pub(super) async fn read(
     let (mut requests, mut rows) = (HashMap::new(), HashMap::new());
     for host in &plan.hosts {
         let row = &analysis.grid.rows[host.row];
-        let request = DrawRequest {
+        let request = Request {
             steps: host.columns.iter().map(|column| (*column, *row.steps[*column])).collect(),
             bars: host.bars,
             needed: host.needed,
@@ -78,7 +77,7 @@ pub(super) async fn read(
     }
     if requests.is_empty() {
         // With no steps to draw, one trace still tells which ops are collectives.
-        requests.extend(summaries.files.first().map(|file| (*file, DrawRequest::default())));
+        requests.extend(summaries.files.first().map(|file| (*file, Request::default())));
     }
     let own_causes = analysis.stragglers.iter().map(|slow| &slow.cause);
     let wanted = Wanted {
@@ -86,13 +85,11 @@ pub(super) async fn read(
         top_ops: top_ops.iter().map(|op| op.name.clone()).collect(),
     };
     let files = requests.keys().copied().collect();
-    let shared = Arc::new((requests, wanted));
-    let drawn = read_each(&summaries.session, files, move |file, format, trace| {
-        draw(format, trace, &shared.0[&file], &shared.1)
-    });
+    let (requests, wanted) = (Arc::new(requests), Arc::new(wanted));
+    let draw = move |file, trace: &mut Trace, contents: &_| draw(trace, contents, &requests[&file], &wanted);
 
     let mut timelines = Timelines::default();
-    for (file, mut drawn) in drawn.await {
+    for (file, mut drawn) in read_each(&summaries.session, files, draw).await {
         if let Ok(drawn) = &mut drawn {
             timelines.collectives.append(&mut drawn.collectives);
         }
@@ -119,14 +116,8 @@ impl<'a> Lanes<'a> {
     }
 }
 
-fn draw(
-    format: Format,
-    file: Box<dyn TraceReader>,
-    request: &DrawRequest,
-    wanted: &Wanted,
-) -> Result<Drawn, Error> {
-    let (mut trace, contents) = open(format, file)?;
-    let mut reader = SpanReader::new(&mut trace, &contents)?;
+fn draw(trace: &mut Trace, contents: &Contents, request: &Request, wanted: &Wanted) -> Result<Drawn, Error> {
+    let mut reader = SpanReader::new(trace, contents)?;
     let bars_a_step = request.bars / request.needed.max(1);
     let parts = bars_a_step.clamp(1, MAX_PARTS);
     let mut in_time: Vec<_> = (0..request.steps.len()).collect();
@@ -140,7 +131,7 @@ fn draw(
         let mut device = Lanes::new(&steps, parts);
         // Names are known only after a plane's first scan, and only then can other threads be sifted.
         let mut elsewhere = BTreeSet::new();
-        reader.plane(&mut trace, plane, &mut |line, span| {
+        reader.plane(trace, plane, &mut |line, span| {
             if span.kind == SpanKind::Collective {
                 collectives.insert(span.activity);
             }
@@ -155,7 +146,7 @@ fn draw(
         })?;
         elsewhere.retain(|activity| wanted.causes.contains(&reader.activities[*activity].name));
         if !elsewhere.is_empty() {
-            reader.plane(&mut trace, plane, &mut |line, span| {
+            reader.plane(trace, plane, &mut |line, span| {
                 if span.kind == SpanKind::Host
                     && request.loop_thread != Some(line.id)
                     && elsewhere.contains(&span.activity)

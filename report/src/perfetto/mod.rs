@@ -9,8 +9,7 @@ use std::sync::Arc;
 use lanes::Lanes;
 use packets::Writer;
 use sliceprof_logdir::Session;
-use sliceprof_trace::events::{Plane, Trace};
-use sliceprof_trace::open;
+use sliceprof_trace::events::{Contents, Plane, Trace};
 
 use crate::session::{Clock, in_rank_order, read_each, shifts, split_unreadable, unopened};
 use crate::{Error, Unreadable};
@@ -36,8 +35,7 @@ pub async fn export(
         return Err(Error::NoSuchHost { session: session.path().into(), host: host.clone() });
     }
     let is_chosen = |host: &String| hosts.is_empty() || hosts.contains(host);
-    let read_clock = |file, format, reader| {
-        let times = open(format, reader)?.1.times;
+    let read_clock = |file, _: &mut Trace, Contents { times, .. }: &Contents| {
         Ok(Clock { file, start_time_ns: times.start_ns, first_line_ns: times.first_line_ns })
     };
     let clocks = read_each(&session, in_rank_order(&session), read_clock).await;
@@ -68,7 +66,7 @@ fn write_all(
     for &(file, shift_ns) in files {
         let file = &session.traces()[file];
         let mut copy = || {
-            let (mut trace, contents) = open(file.format, file.open()?)?;
+            let (mut trace, contents) = file.open()?;
             let mut planes = contents.planes.iter().filter(|plane| !plane.lines.is_empty());
             planes.try_for_each(|plane| write_plane(&mut trace, plane, &file.host, shift_ns, &mut writer))
         };
@@ -93,8 +91,8 @@ fn write_plane(
 ) -> Result<(), sliceprof_trace::Error> {
     let process = writer.process(&format!("{host} {}", plane.name));
     let stat_names = trace.stat_names(plane)?;
-    let stats = writer.intern_stats(stat_names);
-    let kinds = trace.event_metadata(plane, |metadata| writer.intern_kind(metadata, &stats))?;
+    let mut names = writer.intern_stats(stat_names);
+    names.events = trace.event_metadata(plane, |metadata| writer.intern_event(metadata, &names))?;
     for line in &plane.lines {
         let mut lanes = Lanes::new(process, &line.name);
         let mut events = trace.events(line);
@@ -105,14 +103,7 @@ fn write_plane(
                 let [start, end] = [event.start_ns, event.end_ns]
                     .map(|at| at.saturating_add(shift_ns).max(0).unsigned_abs());
                 lanes.place(writer, start, end, |writer, track| {
-                    writer.begin(
-                        track,
-                        start,
-                        end == start,
-                        kinds.get(event.metadata_id),
-                        event.stats,
-                        &stats,
-                    );
+                    writer.begin(track, start..end, event, &names)
                 });
             }
             Ok::<_, sliceprof_trace::Error>(())

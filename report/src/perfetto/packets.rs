@@ -1,8 +1,9 @@
 //! Perfetto's `TracePacket`, with the field numbers of `perfetto_trace.proto`.
 
 use std::io::{self, BufWriter, Write};
+use std::ops::Range;
 
-use sliceprof_trace::events::{EventMetadata, IdMap, Stats, Value};
+use sliceprof_trace::events::{Event, EventMetadata, IdMap, Value};
 use sliceprof_trace::wire::put_varint;
 
 mod packet {
@@ -54,10 +55,11 @@ pub(super) struct InternedEvent {
     annotations: Message,
 }
 
-/// A plane's stat names, each interned both as an annotation's name and as its text.
-pub(super) struct StatNames {
+/// A plane's interned names. Each stat's serves both as an annotation's name and as its text.
+pub(super) struct PlaneNames {
     iids: IdMap<u64>,
     long_name: u64,
+    pub events: IdMap<InternedEvent>,
 }
 
 /// Each process is a sequence of its own, since interned names last as long as their sequence.
@@ -108,16 +110,17 @@ impl Writer {
         uuid
     }
 
-    pub fn intern_stats(&mut self, names: IdMap<String>) -> StatNames {
+    pub fn intern_stats(&mut self, names: IdMap<String>) -> PlaneNames {
         let mut iids = IdMap::default();
         for (id, name) in names.iter() {
             iids.insert(id, self.intern(&[interned::ANNOTATION_NAME, interned::ANNOTATION_TEXT], name));
         }
-        StatNames { iids, long_name: self.intern(&[interned::ANNOTATION_NAME], "long_name") }
+        let long_name = self.intern(&[interned::ANNOTATION_NAME], "long_name");
+        PlaneNames { iids, long_name, events: IdMap::default() }
     }
 
     /// An event goes by its display name, as in XProf. What all its events share is written once.
-    pub fn intern_kind(&mut self, metadata: &EventMetadata, stats: &StatNames) -> InternedEvent {
+    pub fn intern_event(&mut self, metadata: &EventMetadata, stats: &PlaneNames) -> InternedEvent {
         let mut annotations = Message::default();
         let mut shared = |writer: &mut Self, name, text: &str| {
             let text = writer.intern(&[interned::ANNOTATION_TEXT], text);
@@ -141,21 +144,13 @@ impl Writer {
         InternedEvent { name: self.intern(&[interned::EVENT_NAME], name), annotations }
     }
 
-    pub fn begin(
-        &mut self,
-        track: u64,
-        at: u64,
-        instant: bool,
-        kind: Option<&InternedEvent>,
-        own: Stats,
-        stats: &StatNames,
-    ) {
+    pub fn begin(&mut self, track: u64, span: Range<u64>, event: Event, names: &PlaneNames) {
         self.events += 1;
-        self.event(track, at, if instant { event::INSTANT } else { event::BEGIN }, |out| {
-            if let Some(kind) = kind {
+        self.event(track, span.start, if span.is_empty() { event::INSTANT } else { event::BEGIN }, |out| {
+            if let Some(kind) = names.events.get(event.metadata_id) {
                 out.number(event::NAME_IID, kind.name).0.extend_from_slice(&kind.annotations.0);
             }
-            own.for_each(|stat| out.annotation(stats, stat.id, stat.value));
+            event.stats.for_each(|stat| out.annotation(names, stat.id, stat.value));
         });
     }
 
@@ -229,7 +224,7 @@ impl Message {
     }
 
     /// Bytes are serialised protos that only XProf can read, and are left out.
-    fn annotation(&mut self, stats: &StatNames, id: i64, value: Value) {
+    fn annotation(&mut self, stats: &PlaneNames, id: i64, value: Value) {
         let Some(&name) = stats.iids.get(id).filter(|_| !matches!(value, Value::Bytes(_))) else { return };
         self.nested(event::ANNOTATION, |out| {
             out.number(annotation::NAME_IID, name);

@@ -1,6 +1,6 @@
 //! Where the planes and lines of a file lie.
 
-use super::records::{Stat, Stats};
+use super::records::{Stats, Value};
 use super::source::Field::{Bytes, Integer};
 use super::source::{Extent, Source};
 use crate::Error;
@@ -43,8 +43,12 @@ pub struct Plane {
 }
 
 impl Plane {
-    pub fn stats(&self) -> impl Iterator<Item = Stat<'_>> {
-        self.stats.iter().filter_map(|stat| Stats::one(stat))
+    pub fn stat(&self, id: Option<i64>) -> Option<Value<'_>> {
+        self.stats
+            .iter()
+            .filter_map(|stat| Stats::one(stat))
+            .find(|stat| Some(stat.id) == id)
+            .map(|stat| stat.value)
     }
 }
 

@@ -13,9 +13,11 @@ mod tests;
 pub use contents::{Contents, Line, Plane, Times};
 pub use ids::IdMap;
 pub use records::{Event, EventMetadata, Stat, Stats, Value};
-pub(crate) use source::{Extent, Field, File, Source};
+pub use source::ReadSeek;
+pub(crate) use source::{Extent, Field, Source};
 
 use crate::error::{Error, Malformed};
+use crate::wire::decode;
 
 /// An open trace.
 pub struct Trace<'a> {
@@ -23,7 +25,7 @@ pub struct Trace<'a> {
 }
 
 impl<'a> Trace<'a> {
-    pub(crate) fn open(file: Box<dyn File + 'a>) -> Result<(Self, Contents), Error> {
+    pub(crate) fn open(file: Box<dyn ReadSeek + 'a>) -> Result<(Self, Contents), Error> {
         let mut trace = Self { source: Source::new(file)? };
         let mut contents = contents::read(&mut trace.source)?;
         // Protobuf takes an empty file, and some text, for a message with no fields.
@@ -32,7 +34,7 @@ impl<'a> Trace<'a> {
         }
         if let Some(plane) = contents.planes.iter().find(|plane| plane.name == "Task Environment") {
             let names = trace.stat_names(plane)?;
-            let time = |name| plane.stats().find(|stat| Some(stat.id) == names.id_of(name))?.value.integer();
+            let time = |name| plane.stat(names.id_of(name))?.integer();
             contents.times.start_ns = time("profile_start_time");
             contents.times.stop_ns = time("profile_stop_time");
         }
@@ -41,12 +43,7 @@ impl<'a> Trace<'a> {
 
     /// The names of a plane's stats, which are also the strings that [`Value::Ref`] points to.
     pub fn stat_names(&mut self, plane: &Plane) -> Result<IdMap<String>, Error> {
-        let mut names = IdMap::default();
-        self.entries(plane, contents::STAT_METADATA, &mut |id, record| {
-            names.insert(id, records::stat_name(record)?);
-            Ok(())
-        })?;
-        Ok(names)
+        self.metadata(plane, contents::STAT_METADATA, |metadata| metadata.name.to_string())
     }
 
     /// Describes each kind of event in a plane. The caller keeps only what it needs of them, since
@@ -54,24 +51,15 @@ impl<'a> Trace<'a> {
     pub fn event_metadata<T>(
         &mut self,
         plane: &Plane,
-        mut keep: impl FnMut(&EventMetadata) -> T,
+        keep: impl FnMut(&EventMetadata) -> T,
     ) -> Result<IdMap<T>, Error> {
-        let mut kept = IdMap::default();
-        self.entries(plane, contents::EVENT_METADATA, &mut |id, record| {
-            kept.insert(id, keep(&EventMetadata::decode(record)?));
-            Ok(())
-        })?;
-        Ok(kept)
+        self.metadata(plane, contents::EVENT_METADATA, keep)
     }
 
     /// The events of one line, in the order they were stored.
     pub fn events(&mut self, line: &Line) -> Events<'_, 'a> {
-        Events {
-            source: &mut self.source,
-            unread: line.extent.clone(),
-            origin_ns: line.timestamp_ns,
-            seen: 0,
-        }
+        let (unread, origin_ns) = (line.extent.clone(), line.timestamp_ns);
+        Events { source: &mut self.source, unread, origin_ns, seen: 0 }
     }
 
     /// Where the bytes stat `stat` of the first kind of event whose name is wanted lies. It may be too long to load.
@@ -99,15 +87,20 @@ impl<'a> Trace<'a> {
         Ok(None)
     }
 
-    fn entries(&mut self, plane: &Plane, map: u64, visit: &mut EntryVisitor) -> Result<(), Error> {
-        let mut entries = plane.metadata.clone();
+    /// One of a plane's two maps. A stat's metadata has its name in the same field as an event's.
+    fn metadata<T>(
+        &mut self,
+        plane: &Plane,
+        map: u64,
+        mut keep: impl FnMut(&EventMetadata) -> T,
+    ) -> Result<IdMap<T>, Error> {
+        let (mut kept, mut entries) = (IdMap::default(), plane.metadata.clone());
         while let Some(entry) = self.source.next_nested(&mut entries, map)? {
-            let (key, value) = keyed(&mut self.source, entry.clone(), 2)?;
-            let value = value.unwrap_or(entry.end..entry.end);
-            let at = value.start;
-            visit(key, self.source.message(value)?).map_err(|malformed| malformed.at(at))?;
+            let (id, value) = keyed(&mut self.source, entry.clone(), 2)?;
+            let metadata = EventMetadata::decode(self.source.message(value.unwrap_or(entry.end..entry.end))?);
+            kept.insert(id, keep(&metadata.map_err(|malformed| malformed.at(entry.start))?));
         }
-        Ok(())
+        Ok(kept)
     }
 }
 
@@ -123,8 +116,6 @@ fn keyed(source: &mut Source, mut fields: Extent, number: u64) -> Result<(i64, O
     }
     Ok((id, value))
 }
-
-type EntryVisitor<'a> = dyn FnMut(i64, &[u8]) -> Result<(), Malformed> + 'a;
 
 /// A cursor over one line. Each event borrows the read buffer, so this is not an `Iterator`.
 pub struct Events<'t, 'a> {
@@ -147,7 +138,7 @@ impl Events<'_, '_> {
                 (contents::EVENTS, Field::Bytes(extent)) => {
                     self.seen += 1;
                     let at = extent.start;
-                    let id = records::metadata_id(self.source.message(extent.clone())?);
+                    let id = decode::integer(self.source.message(extent.clone())?, 1);
                     if wanted(id.map_err(|malformed| malformed.at(at))?) {
                         let event = Event::decode(self.source.message(extent)?, self.origin_ns);
                         return event.map(Some).map_err(|malformed| malformed.at(at));

@@ -49,16 +49,6 @@ impl<'a> Event<'a> {
     }
 }
 
-#[inline]
-pub(super) fn metadata_id(mut event: &[u8]) -> Result<i64, Malformed> {
-    while !event.is_empty() {
-        if let (1, Payload::Varint(id)) = decode::field(&mut event)? {
-            return Ok(id.cast_signed());
-        }
-    }
-    Ok(0)
-}
-
 /// What all events of one kind share.
 #[derive(Debug)]
 pub struct EventMetadata<'a> {
@@ -81,15 +71,6 @@ impl<'a> EventMetadata<'a> {
         }
         Ok(metadata)
     }
-}
-
-pub(super) fn stat_name(mut bytes: &[u8]) -> Result<String, Malformed> {
-    while !bytes.is_empty() {
-        if let (2, Payload::Bytes(text)) = decode::field(&mut bytes)? {
-            return Ok(String::from_utf8_lossy(text).into_owned());
-        }
-    }
-    Ok(String::new())
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -130,19 +111,6 @@ impl<'a> Value<'a> {
             Self::Text(text) => str::from_utf8(text).ok()?.parse().ok(),
             _ => None,
         }
-    }
-
-    /// A whole number in the small message that a bytes stat holds. Protobuf leaves out a zero.
-    pub fn field(self, number: u64) -> Option<i64> {
-        let Self::Bytes(mut bytes) = self else { return None };
-        while !bytes.is_empty() {
-            if let (found, Payload::Varint(value)) = decode::field(&mut bytes).ok()?
-                && found == number
-            {
-                return Some(value.cast_signed());
-            }
-        }
-        Some(0)
     }
 }
 

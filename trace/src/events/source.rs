@@ -11,8 +11,8 @@ const READ_AHEAD: usize = 128 << 10;
 /// Of a longer event or name only the fields within this limit are read. Only blobs get so long.
 pub(super) const MAX_RECORD: usize = 1 << 20;
 
-pub(crate) trait File: Read + Seek {}
-impl<T: Read + Seek> File for T {}
+pub trait ReadSeek: Read + Seek {}
+impl<T: Read + Seek> ReadSeek for T {}
 
 /// Where the unread part of a message, a string or a packed list lies in the file.
 pub(crate) type Extent = Range<u64>;
@@ -26,7 +26,7 @@ pub(crate) enum Field {
 }
 
 pub(crate) struct Source<'a> {
-    file: Box<dyn File + 'a>,
+    file: Box<dyn ReadSeek + 'a>,
     size: u64,
     window: Vec<u8>,
     /// The offset of `window` in the file, whose own cursor is always at the window's end.
@@ -34,7 +34,7 @@ pub(crate) struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    pub fn new(mut file: Box<dyn File + 'a>) -> Result<Self, Error> {
+    pub fn new(mut file: Box<dyn ReadSeek + 'a>) -> Result<Self, Error> {
         let size = file.seek(SeekFrom::End(0))?;
         Ok(Self { file, size, window: Vec::new(), window_start: size })
     }

@@ -24,11 +24,8 @@ const MAX_PROGRAMS: usize = 8;
 const UNMARKED_TRACE_NS: u64 = 1_500_000_000;
 const DOUBTFUL_TRACE_NS: u64 = 4_000_000_000;
 
-pub(crate) fn build(
-    trace: &mut Trace,
-    contents: &Contents,
-    step_name: Option<&str>,
-) -> Result<Summary, Error> {
+/// `step_name` is as for [`crate::summarize`].
+pub fn build(trace: &mut Trace, contents: &Contents, step_name: Option<&str>) -> Result<Summary, Error> {
     let mut reader = SpanReader::new(trace, contents)?;
     let Times { start_ns, stop_ns, first_line_ns } = contents.times;
     let recorded_ns =
@@ -45,14 +42,13 @@ pub(crate) fn build(
         source: main.source.map(Into::into),
         numbered: main.numbered,
         marker: main.marker.clone(),
-        role: Some(role(&prepass, &main)),
+        role: role(&prepass, &main),
         ..Summary::default()
     };
     main.loop_stats.is_truncated = prepass.overflow_ns.is_some();
     if main.loop_stats.is_truncated {
-        summary
-            .warnings
-            .push("too many runs or markers: later steps were not read; use a shorter window".into());
+        let warning = "too many runs or markers: later steps were not read; use a shorter window";
+        summary.warnings.push(warning.into());
     }
     let has_run_ids = main.loop_stats.has_run_ids;
     let key = |step: &Step| if has_run_ids { step.run_id } else { step.number };
@@ -120,7 +116,7 @@ fn measure(
     let mut totals = Totals::new(steps, main.main.map(|(_, program)| program.id));
     let accelerators = contents.planes.iter().filter(|plane| accelerator(plane).is_some());
     for (plane, runs) in accelerators.zip(&prepass.devices) {
-        let mut track = Track::new(steps, reader.device, None, None);
+        let mut track = Track::new(steps, reader.device);
         let mut id = None;
         if reader.device == Device::Tpu {
             track.add_runs(&Running::of(&runs.programs));
@@ -132,7 +128,7 @@ fn measure(
     }
 
     let running = main.main.map(|(device, _)| Running::of(&prepass.devices[device].programs));
-    let mut track = Track::new(steps, Device::Cpu, main.marker.as_ref(), running.as_ref());
+    let mut track = Track::of_host(steps, main.marker.as_ref(), running.as_ref());
     let is_cpu = reader.device == Device::Cpu;
     if let Some(running) = running.as_ref().filter(|_| is_cpu) {
         track.add_runs(running);

@@ -8,6 +8,7 @@ use super::Step;
 const BINS: u64 = 256;
 
 /// The steps of one device, in order and not overlapping.
+#[derive(Default)]
 pub(super) struct Windows {
     pub steps: Vec<Step>,
     /// The first step that ends after the last span began. Spans mostly come in order.
@@ -46,9 +47,13 @@ pub(super) struct Watermark {
     to: i64,
 }
 
-impl Watermark {
-    pub const NONE: Self = Self { from: i64::MAX, to: i64::MIN };
+impl Default for Watermark {
+    fn default() -> Self {
+        Self { from: i64::MAX, to: i64::MIN }
+    }
+}
 
+impl Watermark {
     /// Where the new part of a span starts, if it has one.
     #[inline]
     pub fn advance(&mut self, start: i64, end: i64) -> Option<i64> {
@@ -61,8 +66,8 @@ impl Watermark {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Cover {
-    steps: usize,
     /// Empty until there is a span.
     bins: Vec<[u64; BINS as usize]>,
     watermark: Watermark,
@@ -71,15 +76,11 @@ pub(super) struct Cover {
 }
 
 impl Cover {
-    pub fn new(steps: usize) -> Self {
-        Self { steps, bins: Vec::new(), watermark: Watermark::NONE, total_ns: 0 }
-    }
-
     #[inline]
     pub fn add(&mut self, windows: &mut Windows, start: i64, end: i64) {
         let Some(start) = self.watermark.advance(start, end) else { return };
         self.total_ns = self.total_ns.saturating_add(end.abs_diff(start));
-        self.bins.resize(self.steps, [0; BINS as usize]);
+        self.bins.resize(windows.steps.len(), [0; BINS as usize]);
         windows.split(start, end, |index, step, mut from, to| {
             let width = step.period_ns.div_ceil(BINS);
             let mut edge = from - from % width;

@@ -6,6 +6,7 @@ use super::Device;
 use crate::events::{EventMetadata, IdMap, Value};
 use crate::names::{self, shorten};
 
+#[derive(Default)]
 pub(super) struct EventType {
     pub name: String,
     pub program: u64,
@@ -26,17 +27,13 @@ pub(super) struct EventType {
 impl EventType {
     pub fn named(name: String) -> Self {
         Self {
-            program: 0,
             collective: names::is_collective_event(&name),
-            callback: false,
-            barrier: false,
+
             noise: names::is_noise(&name),
             program_run: names::is_program_run(&name),
             may_be_op: Cell::new(true),
-            plain: Cell::new(None),
-            last_op: Cell::new(None),
-            last_stats: RefCell::default(),
             name,
+            ..Self::default()
         }
     }
 

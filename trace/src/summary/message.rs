@@ -1,6 +1,6 @@
 //! The fields of a summary. Agents of other releases send them, so a tag never changes its meaning.
 
-use prost::Message;
+use prost::{Enumeration, Message};
 use serde::{Deserialize, Serialize};
 
 /// The steps of one host, where their time went, and its costliest ops.
@@ -56,8 +56,8 @@ pub struct Summary {
     /// The main program's collectives that take longest even when nobody is late.
     #[prost(message, repeated, tag = "19")]
     pub transfers: Vec<Transfer>,
-    #[prost(message, optional, tag = "20")]
-    pub role: Option<RoleHints>,
+    #[prost(message, required, tag = "20")]
+    pub role: RoleHints,
 }
 
 /// How the job's loop ran, beyond its steps.
@@ -255,28 +255,21 @@ pub struct RoleHints {
     pub job_devices: u32,
 }
 
-#[derive(
-    Debug,
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    prost::Enumeration,
-    Serialize,
-    Deserialize,
-    strum::Display,
-)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Enumeration, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "UPPERCASE")]
 pub enum Device {
     Cpu = 0,
     Gpu = 1,
     Tpu = 2,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Enumeration, Serialize, Deserialize)]
+impl std::fmt::Display for Device {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(&format!("{self:?}").to_uppercase())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Enumeration, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum StepSource {
     /// `StepTraceAnnotation` and its like.
@@ -287,9 +280,7 @@ pub enum StepSource {
     ProgramRuns = 2,
 }
 
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Enumeration, Serialize, Deserialize,
-)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Enumeration, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CostCategory {
     /// An op or a kernel that is not a collective.

@@ -20,7 +20,7 @@ mod track;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-pub(crate) use build::build;
+pub use build::build;
 pub use message::*;
 use prost::Message;
 pub use sample::{MIN_PAUSE_NS, is_long, runs_of};
@@ -64,11 +64,6 @@ impl Summary {
         self.loop_stats.as_ref().unwrap_or(&NONE)
     }
 
-    pub fn role(&self) -> &RoleHints {
-        static NONE: LazyLock<RoleHints> = LazyLock::new(RoleHints::default);
-        self.role.as_ref().unwrap_or(&NONE)
-    }
-
     /// The name of the loop's step marker, if it has one.
     pub fn marker_name(&self) -> Option<&str> {
         self.marker.as_ref().map(|marker| marker.name.as_str()).filter(|name| !name.is_empty())
@@ -98,15 +93,16 @@ impl Summary {
             self.warnings.push("an older agent timed only the dispatch; run `sliceprof report`".into());
         }
         self.costs.iter_mut().for_each(|cost| cost.idle_ns_per_step = cost.ns_per_step);
-        let from_ns = self.steps.first().map_or(0, Step::begin_ns);
-        let until_ns = self.steps.last().map_or(0, |step| step.end_ns);
-        self.loop_stats = Some(LoopStats {
-            has_numbers: self.numbered,
-            from_ns,
-            until_ns,
-            active_from_ns: from_ns,
-            active_until_ns: until_ns.max(self.ops_until_ns),
-            ..LoopStats::default()
-        });
+        let mut stats = LoopStats::spanning(&self.steps, self.numbered);
+        (stats.active_from_ns, stats.active_until_ns) =
+            (stats.from_ns, stats.until_ns.max(self.ops_until_ns));
+        self.loop_stats = Some(stats);
+    }
+}
+
+impl LoopStats {
+    fn spanning(steps: &[Step], has_numbers: bool) -> Self {
+        let from_ns = steps.first().map_or(0, Step::begin_ns);
+        Self { has_numbers, from_ns, until_ns: steps.last().map_or(0, |step| step.end_ns), ..Self::default() }
     }
 }

@@ -19,6 +19,7 @@ const MAX_COSTS: [(CostCategory, usize); 4] = [
     (CostCategory::OtherThread, 12),
 ];
 
+#[derive(Default)]
 pub(super) struct Totals {
     /// Each step as its slowest device has it, and whether that device joins collectives.
     steps: Vec<(Step, Option<bool>)>,
@@ -35,15 +36,8 @@ pub(super) struct Totals {
 
 impl Totals {
     pub fn new(steps: &[Step], main_program: Option<u64>) -> Self {
-        Self {
-            steps: steps.iter().map(|step| (*step, None)).collect(),
-            recorded: 0..steps.len(),
-            costs: BTreeMap::new(),
-            transfers: Vec::new(),
-            main_program,
-            collective_ns: None,
-            ops_until_ns: None,
-        }
+        let steps: Vec<_> = steps.iter().map(|step| (*step, None)).collect();
+        Self { recorded: 0..steps.len(), steps, main_program, ..Self::default() }
     }
 
     /// Adds a track that has ops. `id` is the device's in the whole job.
@@ -130,7 +124,7 @@ impl Totals {
         let point_to_point =
             collectives().map(|((_, name), _)| name).filter(|name| names::is_point_to_point(name));
         let permutes = collectives().filter(|((_, name), _)| names::is_permute(name));
-        let role = summary.role.get_or_insert_default();
+        let role = &mut summary.role;
         role.point_to_point =
             point_to_point.fold(0, |hash, name| hash.rotate_left(5) ^ names::hash(name.as_bytes()));
         role.permute_ns_per_step = permutes.fold(0, |sum: u64, (_, [ns, ..])| sum.saturating_add(*ns));
@@ -144,13 +138,8 @@ impl Totals {
         for ((category, name), [ns_per_step, idle_ns_per_step, longest_idle_ns]) in costs {
             if let Some(left) = room[category as usize].checked_sub(1) {
                 room[category as usize] = left;
-                summary.costs.push(Cost {
-                    name,
-                    category: category.into(),
-                    ns_per_step,
-                    idle_ns_per_step,
-                    longest_idle_ns,
-                });
+                let category = category.into();
+                summary.costs.push(Cost { name, category, ns_per_step, idle_ns_per_step, longest_idle_ns });
             }
         }
         summary.costs.sort_by_key(|cost| Reverse(cost.ns_per_step));
@@ -166,11 +155,7 @@ impl Totals {
                 *kept = *ns.min(kept);
             }
         }
-        let transfer = |((op, group), ns_per_step): ((&String, u64), u64)| Transfer {
-            op: op.clone(),
-            group,
-            ns_per_step,
-        };
+        let transfer = |((op, group), ns_per_step)| Transfer { op: String::from(op), group, ns_per_step };
         let mut transfers: Vec<_> = quickest.into_iter().map(transfer).collect();
         transfers.sort_by_key(|transfer| Reverse(transfer.ns_per_step));
         transfers.truncate(MAX_TRANSFERS);

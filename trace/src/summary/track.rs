@@ -11,6 +11,7 @@ const MAX_DURATIONS: usize = 128;
 /// Shorter host events are too many to look up, and too small to be a cause.
 const MIN_CAUSE_NS: u64 = 10_000;
 
+#[derive(Default)]
 pub(super) struct Track<'a> {
     windows: Windows,
     collectives: Cover,
@@ -33,7 +34,7 @@ pub(super) struct Track<'a> {
 }
 
 /// The time of one activity in the steps that hold no other loop.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct ActivityTime {
     watermark: Watermark,
     /// By [`CostCategory`]: all of it, and the part with the devices idle.
@@ -53,28 +54,14 @@ impl ActivityTime {
 }
 
 impl<'a> Track<'a> {
-    pub fn new(
-        steps: &[Step],
-        device: Device,
-        marker: Option<&'a Marker>,
-        running: Option<&'a Running>,
-    ) -> Self {
-        let [collectives, ops, apart, barriers] = std::array::from_fn(|_| Cover::new(steps.len()));
-        Self {
-            windows: Windows::new(steps.to_vec()),
-            collectives,
-            ops,
-            apart,
-            barriers,
-            overlaps: device == Device::Gpu,
-            has_runs: false,
-            marker,
-            running,
-            costs: Vec::new(),
-            recorded: vec![[false; 2]; steps.len()],
-            has_collectives: false,
-            ops_until_ns: None,
-        }
+    pub fn new(steps: &[Step], device: Device) -> Self {
+        let (windows, recorded) = (Windows::new(steps.to_vec()), vec![[false; 2]; steps.len()]);
+        Self { windows, recorded, overlaps: device == Device::Gpu, ..Self::default() }
+    }
+
+    /// For the host's threads, whose events cost time only while no program is `running`.
+    pub fn of_host(steps: &[Step], marker: Option<&'a Marker>, running: Option<&'a Running>) -> Self {
+        Self { marker, running, ..Self::new(steps, Device::Cpu) }
     }
 
     /// Counts the gaps between a run's ops as the device's time. They are not the host's doing.
@@ -114,14 +101,7 @@ impl<'a> Track<'a> {
             SpanKind::Host => CostCategory::OtherThread,
         };
         if self.costs.len() <= activity {
-            let none = ActivityTime {
-                watermark: Watermark::NONE,
-                ns: [[0; 2]; 4],
-                longest_idle_ns: 0,
-                calls: 0,
-                durations_ns: Vec::new(),
-            };
-            self.costs.resize(activity + 1, none);
+            self.costs.resize(activity + 1, ActivityTime::default());
         }
         let time = &mut self.costs[activity];
         let Some(fresh_ns) = time.watermark.advance(start_ns, end_ns) else { return };

@@ -94,6 +94,18 @@ pub(crate) fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u64, Payload<'a>), Malf
     Ok((number, payload))
 }
 
+/// The first whole number in field `number` of a message. Protobuf leaves out a zero.
+#[inline]
+pub(crate) fn integer(mut message: &[u8], number: u64) -> Result<i64, Malformed> {
+    while !message.is_empty() {
+        match field(&mut message)? {
+            (found, Payload::Varint(value)) if found == number => return Ok(value.cast_signed()),
+            _ => {}
+        }
+    }
+    Ok(0)
+}
+
 /// The longest start of `bytes` that holds only whole fields.
 pub(crate) fn whole_fields(bytes: &[u8]) -> &[u8] {
     let (mut rest, mut whole) = (bytes, 0);

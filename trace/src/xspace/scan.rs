@@ -16,6 +16,8 @@ const TASK_ENVIRONMENT: &str = "Task Environment";
 const MAX_LEAF: u64 = 1 << 20;
 /// Lines are threads and streams. The bound keeps the layout small whatever a server sends.
 const MAX_LINES: usize = 200_000;
+const PLANE_STATS: [&str; 4] =
+    ["profile_start_time", "profile_stop_time", "dropped_traces", "dropped_events"];
 const MAX_NOTES: usize = 4;
 const MAX_PLANE_STATS: usize = 1024;
 
@@ -101,8 +103,8 @@ impl<R: BufRead> Scanner<R> {
                 }
                 5 => {
                     let known = |entry: &[u8]| {
-                        leaf::metadata_entry(Metadata::Stat, entry)
-                            .map(|(id, name)| Some((id, PlaneStat::named(name)?)))
+                        let (id, name) = leaf::metadata_entry(Metadata::Stat, entry)?;
+                        Some(PLANE_STATS.into_iter().find(|known| *known == name).map(|known| (id, known)))
                     };
                     known_stats.extend(
                         self.leaf(length, known)?.flatten().filter(|_| known_stats.len() < MAX_PLANE_STATS),
@@ -117,9 +119,11 @@ impl<R: BufRead> Scanner<R> {
             let value = stats.iter().find(|(stat, _)| *stat == id).and_then(|(_, value)| *value);
             let instant = value.and_then(|nanos| nanos.try_into().ok()).map(HostInstant);
             match known {
-                PlaneStat::Start if name == TASK_ENVIRONMENT => self.facts.start = instant,
-                PlaneStat::Stop if name == TASK_ENVIRONMENT => self.facts.stop = instant,
-                PlaneStat::Dropped => self.facts.dropped_events |= value.is_some_and(|count| count > 0),
+                "profile_start_time" if name == TASK_ENVIRONMENT => self.facts.start = instant,
+                "profile_stop_time" if name == TASK_ENVIRONMENT => self.facts.stop = instant,
+                "dropped_traces" | "dropped_events" => {
+                    self.facts.dropped_events |= value.is_some_and(|count| count > 0)
+                }
                 _ => {}
             }
         }
@@ -206,22 +210,4 @@ impl<R: BufRead> Scanner<R> {
 
 fn union<T: Ord + Copy>(one: Option<(T, T)>, other: Option<(T, T)>) -> Option<(T, T)> {
     one.zip(other).map(|(one, other)| (one.0.min(other.0), one.1.max(other.1))).or(one).or(other)
-}
-
-/// The plane stats that we read.
-enum PlaneStat {
-    Start,
-    Stop,
-    Dropped,
-}
-
-impl PlaneStat {
-    fn named(name: &str) -> Option<Self> {
-        match name {
-            "profile_start_time" => Some(Self::Start),
-            "profile_stop_time" => Some(Self::Stop),
-            "dropped_traces" | "dropped_events" => Some(Self::Dropped),
-            _ => None,
-        }
-    }
 }

@@ -10,10 +10,10 @@ mod slow_host;
 mod slow_link;
 mod stages;
 
+use super::align::Grid;
 use super::cause::Cause;
 use super::table::StepTable;
 use super::{Finding, FindingKind, Host, Job, Straggler};
-use crate::step_times::StepTimes;
 use crate::words::milliseconds;
 
 /// A job is called healthy only if a loss of this share would have been found.
@@ -41,14 +41,9 @@ struct LateHost {
     cause: Cause,
 }
 
-pub(super) fn all(
-    hosts: &[Host],
-    job: &Job,
-    step_times: &StepTimes,
-    table: Option<&StepTable>,
-) -> Detections {
+pub(super) fn all(hosts: &[Host], job: &Job, grid: &Grid, table: Option<&StepTable>) -> Detections {
     let mut found = Detections::default();
-    found.findings.extend(hang::detect(hosts, job, step_times));
+    found.findings.extend(hang::detect(hosts, job, &grid.times));
     if let Some(table) = table {
         let late = late::detect(table);
         found.is_noisy = late.is_noisy;
@@ -56,7 +51,7 @@ pub(super) fn all(
         pause::describe(table, &late.paused, &mut found);
         found.findings.extend(slow_link::detect(table, job));
         let stages = stages::detect(table, &late, &mut found.notes);
-        found.findings.extend(rotating::detect(table, &late, stages.is_some(), &mut found.is_noisy));
+        rotating::detect(table, &late, stages.is_some(), &mut found);
         found.findings.extend(stages);
         host_bound::detect(table, &late, &mut found);
     }
@@ -74,14 +69,8 @@ impl Finding {
             ranks: indexes.iter().filter_map(|index| hosts[*index].rank).collect(),
             share: (share * 1e4).round() / 1e4,
             lost_ms_per_step: milliseconds(lost_ns),
-            cause: String::new(),
-            advice: String::new(),
-            summary: String::new(),
-            step: None,
-            duration_ms: None,
-            title: String::new(),
             indexes,
-            column: None,
+            ..Self::default()
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use sliceprof_trace::statistics::median;
 
 use super::late::Late;
-use super::{MIN_SHARE, SENSITIVITY};
+use super::{Detections, MIN_SHARE, SENSITIVITY};
 use crate::analysis::cause::{DEVICE_COMPUTE, Side, Suspect, UNANNOTATED, likeliest, sample};
 use crate::analysis::table::StepTable;
 use crate::analysis::{Finding, FindingKind};
@@ -19,12 +19,7 @@ struct Turn {
 }
 
 /// In an uneven pipeline, that finding holds what the heavy stage's devices lose in turn.
-pub(super) fn detect(
-    table: &StepTable,
-    late: &Late,
-    is_uneven: bool,
-    is_noisy: &mut bool,
-) -> Option<Finding> {
+pub(super) fn detect(table: &StepTable, late: &Late, is_uneven: bool, found: &mut Detections) {
     let mut turns = turns(table, late);
     turns.iter_mut().filter(|turn| is_uneven && turn.on_device).for_each(|turn| turn.lost_ns = 0.0);
     let lost_ns = table.per_step(|step| turns[step].lost_ns);
@@ -33,12 +28,12 @@ pub(super) fn detect(
     let total: f64 = turns.iter().map(|turn| turn.lost_ns).sum();
     if by_row.values().any(|own| *own > 0.75 * total) || table.share(lost_ns) < MIN_SHARE {
         // It is mostly one host, but too seldom to name it.
-        *is_noisy |= table.share(lost_ns) >= SENSITIVITY;
-        return None;
+        found.is_noisy |= table.share(lost_ns) >= SENSITIVITY;
+        return;
     }
 
     let big: Vec<_> = table.steps().filter(|step| turns[*step].lost_ns >= lost_ns).collect();
-    let length = median(big.iter().map(|step| turns[*step].lost_ns))?;
+    let Some(length) = median(big.iter().map(|step| turns[*step].lost_ns)) else { return };
     let mut rows: Vec<_> = big.iter().map(|step| turns[*step].row).collect();
     rows.sort_unstable();
     rows.dedup();
@@ -56,7 +51,7 @@ pub(super) fn detect(
     };
     let finding =
         table.finding(FindingKind::RotatingPauses, &[], lost_ns, table.middling(big.iter().copied()));
-    Some(Finding {
+    found.findings.push(Finding {
         summary: format!(
             "Hosts take turns to hold the job up ({} of the time): on {} of {} steps one of {} is late by about {}, in {}.",
             percent(finding.share),
@@ -70,8 +65,7 @@ pub(super) fn detect(
         cause,
         advice: advice.into(),
         duration_ms: Some(milliseconds(length)),
-        ..finding
-    })
+        ..finding });
 }
 
 fn turns(table: &StepTable, late: &Late) -> Vec<Turn> {
@@ -82,11 +76,8 @@ fn turns(table: &StepTable, late: &Late) -> Vec<Turn> {
     let masked = table.masked_ns(late.slow.iter().map(|host| (host.row, f64::INFINITY)));
     let turn = |step: usize| {
         let excess = |row: &usize| table.excess_ns[*row][step];
-        let row = table
-            .rows()
-            .filter(|row| !is_slow[*row])
-            .max_by(|a, b| excess(a).total_cmp(&excess(b)))
-            .unwrap_or(0);
+        let others = table.rows().filter(|row| !is_slow[*row]);
+        let row = others.max_by(|a, b| excess(a).total_cmp(&excess(b))).unwrap_or(0);
         let lost_ns = if is_paused[step] { 0.0 } else { (excess(&row) - masked[step]).max(0.0) };
         let peers = sample(&table.peers[table.roles[row]]);
         let usual = median(

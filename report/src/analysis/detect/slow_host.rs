@@ -28,18 +28,13 @@ pub(super) fn describe(table: &StepTable, slow: &[LateHost], found: &mut Detecti
     } else {
         format!("by {} of every {} step ({})", time(lost), time(table.step_ns), percent(lost / table.step_ns))
     };
-    let why = match &worst.cause.event {
-        Some(event) if !table.peers[table.roles[worst.row]].iter().all(|peer| *peer == worst.row) => {
-            format!(
-                "{} takes {} there, {} on its peers",
-                clip(&event.name, 48),
-                time(event.own_ns),
-                time(event.usual_ns)
-            )
-        }
-        Some(event) => format!("{} takes {} there", clip(&event.name, 48), time(event.own_ns)),
-        None => format!("the difference is {}", worst.cause.name()),
-    };
+    let has_peers = table.peers[table.roles[worst.row]].iter().any(|peer| *peer != worst.row);
+    let why =
+        worst.cause.event.as_ref().map_or(format!("the difference is {}", worst.cause.name()), |event| {
+            let usual =
+                if has_peers { format!(", {} on its peers", time(event.usual_ns)) } else { String::new() };
+            format!("{} takes {} there{usual}", clip(&event.name, 48), time(event.own_ns))
+        });
     let also = match others[..] {
         [] => String::new(),
         [next] => format!(" Also slow: {} ({}).", name(next), time(next.lost_ns)),
@@ -91,9 +86,6 @@ fn slow_slices(table: &StepTable, slow: &[LateHost]) -> Vec<u32> {
     for slice in slow.iter().filter_map(|host| table.host(host.row).slice) {
         slices.entry(slice).or_default().1 += 1;
     }
-    slices
-        .into_iter()
-        .filter(|(_, (all, slow))| *all > 1 && slow * 5 >= all * 4)
-        .map(|(slice, _)| slice)
-        .collect()
+    slices.retain(|_, (all, slow)| *all > 1 && *slow * 5 >= *all * 4);
+    slices.into_keys().collect()
 }

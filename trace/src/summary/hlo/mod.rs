@@ -11,7 +11,7 @@ use std::hash::{BuildHasher, RandomState};
 use decode::Instruction;
 use groups::{DeviceAssignment, Member, Members};
 
-use crate::events::{Contents, Extent, Field, Plane, Source, Trace};
+use crate::events::{Contents, Extent, Field, Plane, Source, Trace, Value};
 use crate::{Error, names};
 
 /// Far above the largest job. It bounds every list that is read.
@@ -83,7 +83,8 @@ impl Collectives {
 /// The global id of the TPU core that a plane shows, as device assignments give it.
 pub(super) fn tpu_device_id(trace: &mut Trace, plane: &Plane) -> Result<Option<i64>, Error> {
     let id = trace.stat_names(plane)?.id_of("core_details");
-    Ok(plane.stats().find(|stat| Some(stat.id) == id).and_then(|stat| stat.value.field(6)))
+    let Some(Value::Bytes(details)) = plane.stat(id) else { return Ok(None) };
+    Ok(crate::wire::decode::integer(details, 6).ok())
 }
 
 fn find_module(trace: &mut Trace, contents: &Contents, program: u64) -> Result<Option<Extent>, Error> {

@@ -21,6 +21,7 @@ pub(super) struct RunsByOp {
     last_end_ns: i64,
 }
 
+#[derive(Default)]
 struct Occurrences {
     program: u64,
     count: u64,
@@ -46,15 +47,7 @@ impl RunsByOp {
         let index = *self.index.entry(key).or_insert(self.ops.len());
         if index == self.ops.len() {
             let (first_ns, last_ns, starts) = (start_ns, start_ns, Some(Vec::new()));
-            self.ops.push(Occurrences {
-                program,
-                count: 0,
-                compute_ns: 0,
-                gaps_ns: 0,
-                first_ns,
-                last_ns,
-                starts,
-            });
+            self.ops.push(Occurrences { program, first_ns, last_ns, starts, ..Occurrences::default() });
         }
         let op = &mut self.ops[index];
         op.count += 1;

@@ -6,14 +6,11 @@ use super::cycles::RunsByOp;
 use super::{DeviceRuns, MAX_KEPT, Mark, Prepass, Program, Run};
 use crate::events::{Line, Plane, Trace, Value};
 use crate::summary::Device;
+use crate::summary::spans::accelerator;
 use crate::{Error, names};
 
-pub(super) fn read(
-    trace: &mut Trace,
-    plane: &Plane,
-    device: Device,
-    prepass: &mut Prepass,
-) -> Result<(), Error> {
+pub(super) fn read(trace: &mut Trace, plane: &Plane, prepass: &mut Prepass) -> Result<(), Error> {
+    let Some(device) = accelerator(plane) else { return Ok(()) };
     let line = |name| plane.lines.iter().find(|line| line.name == name);
     let mut runs = match line("Steps") {
         Some(line) => steps_line(trace, plane, line)?,

@@ -10,7 +10,6 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 pub(super) use runs::{Program, Run};
 
 use super::Device;
-use super::spans::{accelerator, is_host};
 use crate::Error;
 use crate::events::{Contents, Trace};
 
@@ -82,11 +81,9 @@ impl Prepass {
     pub fn of(trace: &mut Trace, contents: &Contents, device: Device) -> Result<Self, Error> {
         let mut prepass = Self::default();
         for plane in &contents.planes {
-            if let Some(device) = accelerator(plane) {
-                devices::read(trace, plane, device, &mut prepass)?;
-            }
+            devices::read(trace, plane, &mut prepass)?;
         }
-        threads::read(trace, contents.planes.iter().filter(|plane| is_host(plane)), device, &mut prepass)?;
+        threads::read(trace, contents, device, &mut prepass)?;
 
         if let Some((from, until)) = prepass.ops.0 {
             prepass.activity.add(from, until);

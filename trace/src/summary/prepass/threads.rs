@@ -7,9 +7,9 @@ use super::cycles::RunsByOp;
 use super::devices::identity;
 use super::runs::RunsById;
 use super::{DeviceRuns, MAX_KEPT, Mark, Marks, Prepass};
-use crate::events::{Event, IdMap, Plane, Trace, Value};
+use crate::events::{Contents, Event, IdMap, Plane, Trace, Value};
 use crate::summary::Device;
-use crate::summary::spans::MAX_PREFIX;
+use crate::summary::spans::{MAX_PREFIX, is_host};
 use crate::{Error, names};
 
 /// The `_pt` of the event that enqueues a TPU run.
@@ -67,9 +67,9 @@ struct Ids {
     flow: [Option<i64>; 2],
 }
 
-pub(super) fn read<'p>(
+pub(super) fn read(
     trace: &mut Trace,
-    planes: impl Iterator<Item = &'p Plane>,
+    contents: &Contents,
     device: Device,
     prepass: &mut Prepass,
 ) -> Result<(), Error> {
@@ -78,7 +78,7 @@ pub(super) fn read<'p>(
     let (by_id, cycles, modules) = Default::default();
     let mut reader =
         Reader { prepass, device, flows, by_id, cycles, modules, last_run: None, markers: 0, launches: 0 };
-    for plane in planes {
+    for plane in contents.planes.iter().filter(|plane| is_host(plane)) {
         reader.plane(trace, plane)?;
     }
     if device == Device::Cpu {
@@ -138,15 +138,8 @@ impl Reader<'_> {
             if *kept >= MAX_KEPT {
                 return false;
             }
-            let marks = match all.get_mut(&event_type.name) {
-                Some(marks) => &mut marks.marks,
-                None => {
-                    &mut all
-                        .entry(event_type.name.clone())
-                        .or_insert(Marks { line_id, marks: Vec::new() })
-                        .marks
-                }
-            };
+            let marks =
+                &mut all.entry(event_type.name.clone()).or_insert(Marks { line_id, marks: Vec::new() }).marks;
             if marks.last().is_none_or(|last| start_ns < last.start_ns || last.end_ns < end_ns) {
                 marks.push(Mark { number, start_ns, end_ns });
                 *kept += 1;

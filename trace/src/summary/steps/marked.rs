@@ -69,9 +69,7 @@ fn hold_their_runs(prepass: &Prepass, marks: &[Mark]) -> bool {
 }
 
 fn finish<'s>(source: StepSource, steps: Vec<Step>, numbered: bool, marker: Option<Marker>) -> Loop<'s> {
-    let from_ns = steps.first().map_or(0, Step::begin_ns);
-    let until_ns = steps.last().map_or(0, |step| step.end_ns);
-    let loop_stats = LoopStats { has_numbers: numbered, from_ns, until_ns, ..LoopStats::default() };
+    let loop_stats = LoopStats::spanning(&steps, numbered);
     Loop { source: Some(source), steps, numbered, marker, main: None, loop_stats }
 }
 
