@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sliceprof_core::HostInstant;
 use sliceprof_core::time::{human, nanos};
-use sliceprof_trace::xspace::Facts;
+use sliceprof_trace::xspace::TraceInfo;
 
 /// Far more than the error of a measured clock offset.
 const MARGIN: Duration = Duration::from_millis(500);
@@ -20,8 +20,8 @@ pub struct Observed {
     pub step: i64,
 }
 
-pub fn warning(facts: &Facts, seen: &Observed) -> Option<String> {
-    let claimed = facts.stop.map(|stop| stop.0.saturating_sub(seen.start.0));
+pub fn warning(info: &TraceInfo, seen: &Observed) -> Option<String> {
+    let claimed = info.stop.map(|stop| stop.0.saturating_sub(seen.start.0));
     // A trace cannot end after it arrived, unless its clock jumped ahead.
     let excess = claimed.map_or(0, |claimed| claimed.saturating_sub(nanos(seen.elapsed)));
     let step = match seen.step {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use sliceprof_core::link::TraceStats;
 use sliceprof_core::time::{human, nanos};
 use sliceprof_core::{HostInstant, Outcome, TargetResult};
-use sliceprof_trace::xspace::Facts;
+use sliceprof_trace::xspace::TraceInfo;
 
 use crate::agent::Agent;
 use crate::backend::NO_EVENTS;
@@ -20,33 +20,33 @@ const LATE: Duration = Duration::from_millis(10);
 /// Device events that cover less of the trace than this have probably filled their buffer.
 const MIN_COVERAGE: f64 = 0.5;
 
-pub fn check_events(facts: &Facts) -> Result<(), TargetError> {
-    if facts.events > 0 {
+pub fn check_events(info: &TraceInfo) -> Result<(), TargetError> {
+    if info.events > 0 {
         return Ok(());
     }
     Err(TargetError::new(
         Outcome::Empty,
-        notes(facts).fold(NO_EVENTS.into(), |all: String, note| format!("{all}; {note}")),
+        notes(info).fold(NO_EVENTS.into(), |all: String, note| format!("{all}; {note}")),
     ))
 }
 
-fn notes(facts: &Facts) -> impl Iterator<Item = String> {
-    facts.notes.iter().map(|note| format!("the profiler says: {note}"))
+fn notes(info: &TraceInfo) -> impl Iterator<Item = String> {
+    info.notes.iter().map(|note| format!("the profiler says: {note}"))
 }
 
 /// Fills in the start, the shift and the warnings. `start` is the window's, on the profiler's clock.
-pub fn align(facts: &Facts, start: HostInstant, window: Duration, result: &mut TargetResult) {
-    let delay = facts.start.map(|actual| actual.0.saturating_sub(start.0));
-    let device_lag = device_lag(facts, start, window);
+pub fn align(info: &TraceInfo, start: HostInstant, window: Duration, result: &mut TargetResult) {
+    let delay = info.start.map(|actual| actual.0.saturating_sub(start.0));
+    let device_lag = device_lag(info, start, window);
     // The devices' events are what a trace is taken for, so their start is the one that counts towards the skew.
     let recording = delay.map(|nanos| if nanos > 0 { nanos.saturating_add(device_lag) } else { nanos });
     result.start_delay_us = recording.map(|nanos| nanos.div_euclid(1000));
     result.shift_ns = Some(delay.unwrap_or(0).max(0));
-    result.original_hostname.clone_from(&facts.hostname);
+    result.original_hostname.clone_from(&info.hostname);
     result.warnings.extend(start_warning(delay));
-    result.warnings.extend(device_start_warning(facts, device_lag, window));
-    result.warnings.extend(coverage_warning(facts, device_lag, window));
-    result.warnings.extend(notes(facts));
+    result.warnings.extend(device_start_warning(info, device_lag, window));
+    result.warnings.extend(coverage_warning(info, device_lag, window));
+    result.warnings.extend(notes(info));
 }
 
 fn start_warning(delay_nanos: Option<i64>) -> Option<String> {
@@ -69,14 +69,14 @@ fn start_warning(delay_nanos: Option<i64>) -> Option<String> {
 ///
 /// XLA stamps the start, starts its tracers, and only then counts the duration. So a late tracer makes the session
 /// outlast the window, and a device that was merely idle does not.
-fn device_lag(facts: &Facts, start: HostInstant, window: Duration) -> i64 {
-    let Some((first_event, _)) = facts.device_span_ns else { return 0 };
-    let overrun = facts.stop.map(|stop| stop.0.saturating_sub(start.0).saturating_sub(nanos(window)));
+fn device_lag(info: &TraceInfo, start: HostInstant, window: Duration) -> i64 {
+    let Some((first_event, _)) = info.device_span_ns else { return 0 };
+    let overrun = info.stop.map(|stop| stop.0.saturating_sub(start.0).saturating_sub(nanos(window)));
     first_event.min(overrun.unwrap_or(0)).max(0)
 }
 
-fn device_start_warning(facts: &Facts, lag: i64, window: Duration) -> Option<String> {
-    let first_event = Duration::from_nanos(facts.device_span_ns?.0.max(0).unsigned_abs());
+fn device_start_warning(info: &TraceInfo, lag: i64, window: Duration) -> Option<String> {
+    let first_event = Duration::from_nanos(info.device_span_ns?.0.max(0).unsigned_abs());
     // An early stop hides the overrun, so a long gap is told of without it.
     (lag > nanos(LATE) || first_event > LATE.max(window / 2)).then(|| {
         format!(
@@ -87,17 +87,17 @@ fn device_start_warning(facts: &Facts, lag: i64, window: Duration) -> Option<Str
     })
 }
 
-fn coverage_warning(facts: &Facts, device_lag: i64, window: Duration) -> Option<String> {
+fn coverage_warning(info: &TraceInfo, device_lag: i64, window: Duration) -> Option<String> {
     // The session also lasts while slow tracers start and stop, when there is nothing to record.
-    let session = facts.start.zip(facts.stop).map(|(start, stop)| stop.0.saturating_sub(start.0));
+    let session = info.start.zip(info.stop).map(|(start, stop)| stop.0.saturating_sub(start.0));
     let longest = nanos(window.saturating_add(window / 4));
     let span = session.filter(|span| (1..=longest).contains(span)).unwrap_or(nanos(window)).max(1);
-    let covered = facts
+    let covered = info
         .device_span_ns
         .map(|(_, end)| (end.saturating_sub(device_lag) as f64 / span as f64).clamp(0.0, 1.0));
     let share =
         covered.map(|share| format!("device events cover the first {:.0}% of the window", share * 100.0));
-    match (facts.dropped_events, share) {
+    match (info.dropped_events, share) {
         (true, Some(share)) => {
             Some(format!("the profiler dropped events, and {share}; use a shorter window"))
         }
@@ -111,9 +111,9 @@ fn coverage_warning(facts: &Facts, device_lag: i64, window: Duration) -> Option<
 
 /// The trace's evidence and its encoded summary. An analysis that fails leaves them bare, and fails nothing else.
 pub async fn read(agent: &Agent, trace: &Spooled) -> (TraceStats, Bytes) {
-    let counted = |(facts, _): &(Facts, _)| TraceStats {
-        events: facts.events,
-        device_planes: facts.device_planes,
+    let counted = |(info, _): &(TraceInfo, _)| TraceStats {
+        events: info.events,
+        device_planes: info.device_planes,
         ..TraceStats::default()
     };
     let (bare, format) = (trace.scanned.as_ref().map(counted).unwrap_or_default(), trace.format());

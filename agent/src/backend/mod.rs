@@ -17,7 +17,7 @@ use sliceprof_core::spec::{Backend, FreezeRisk};
 use sliceprof_core::time::human;
 use sliceprof_core::{Address, ClockOffset, HostInstant, Outcome};
 use sliceprof_logdir::Location;
-use sliceprof_trace::xspace::{Facts, Layout};
+use sliceprof_trace::xspace::{Offsets, TraceInfo};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
@@ -107,7 +107,7 @@ pub(crate) struct RecordRequest<'a> {
 #[allow(clippy::large_enum_variant, reason = "there is one for each target, and it is moved once")]
 pub(crate) enum Recorded {
     /// A whole file for the agent to deliver. An XSpace was scanned as it arrived.
-    Spooled { draft: Draft, format: Format, scanned: Option<(Facts, Layout)> },
+    Spooled { draft: Draft, format: Format, scanned: Option<(TraceInfo, Offsets)> },
     /// Files that the profiler stored itself.
     Stored(Vec<Artifact>),
 }

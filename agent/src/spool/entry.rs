@@ -10,7 +10,7 @@ use sliceprof_core::artifact::Format;
 use sliceprof_core::link::Origin;
 use sliceprof_core::{Outcome, TargetResult};
 use sliceprof_logdir::sha256_of;
-use sliceprof_trace::xspace::{self, Facts, Layout};
+use sliceprof_trace::xspace::{self, Offsets, TraceInfo};
 
 use super::files::{FORMAT, read_versioned, write_whole};
 use crate::error::TargetError;
@@ -34,7 +34,7 @@ pub struct Spooled {
     /// Complete but for the stored file's size and checksum.
     pub result: TargetResult,
     /// Only for an XSpace.
-    pub scanned: Option<(Facts, Layout)>,
+    pub scanned: Option<(TraceInfo, Offsets)>,
     pub(super) origin: Option<Origin>,
     is_flushed: AtomicBool,
 }
@@ -44,7 +44,7 @@ impl Spooled {
         path: PathBuf,
         bytes: u64,
         result: TargetResult,
-        scanned: Option<(Facts, Layout)>,
+        scanned: Option<(TraceInfo, Offsets)>,
         origin: Option<Origin>,
     ) -> Self {
         Self { path, bytes, result, scanned, origin, is_flushed: AtomicBool::new(false) }
@@ -119,7 +119,7 @@ impl Spooled {
 }
 
 /// Reads an XSpace through, which proves it whole and finds what to edit. Other formats are stored as they are.
-pub fn scan(path: &Path, format: Format) -> io::Result<Option<(Facts, Layout)>> {
+pub fn scan(path: &Path, format: Format) -> io::Result<Option<(TraceInfo, Offsets)>> {
     let file = File::open(path)?;
     let bytes = file.metadata()?.len();
     (format == Format::XSpace)

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use sliceprof_core::link::Origin;
 use sliceprof_core::time::WallClock;
 use sliceprof_core::{ApiError, ErrorCode, TargetResult};
-use sliceprof_trace::xspace::{Facts, Layout};
+use sliceprof_trace::xspace::{Offsets, TraceInfo};
 use tempfile::NamedTempFile;
 use tokio::sync::watch;
 
@@ -152,7 +152,7 @@ impl Spool {
         key: &Key,
         draft: Draft,
         result: TargetResult,
-        scanned: Option<(Facts, Layout)>,
+        scanned: Option<(TraceInfo, Offsets)>,
         origin: Option<Origin>,
     ) -> Result<Spooled, TargetError> {
         let kept = || {

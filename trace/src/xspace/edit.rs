@@ -10,7 +10,7 @@ pub(super) type Span = Range<u64>;
 
 /// Where the bytes that an edit touches lie in one file.
 #[derive(Clone, Debug, Default)]
-pub struct Layout {
+pub struct Offsets {
     pub(super) length: u64,
     pub(super) planes: Vec<Plane>,
     pub(super) hostnames: Vec<Span>,
@@ -50,8 +50,8 @@ impl Splice {
     }
 }
 
-impl Layout {
-    /// Reads `source`, the file that this layout was scanned from, with the edits made.
+impl Offsets {
+    /// Reads `source`, the file that these offsets were scanned from, with the edits made.
     pub fn edit<R: Read>(&self, source: R, shift_ns: i64, hostname: &str) -> Edited<R> {
         let mut splices = Vec::new();
         for plane in self.planes.iter().filter(|plane| shift_ns != 0 && !plane.lines.is_empty()) {

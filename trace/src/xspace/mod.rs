@@ -11,8 +11,8 @@ mod scan;
 #[cfg(test)]
 mod tests;
 
-pub use self::edit::{Edited, Layout};
-pub use self::scan::{Facts, scan};
+pub use self::edit::{Edited, Offsets};
+pub use self::scan::{TraceInfo, scan};
 
 /// Protobuf's limit on one message.
 pub const MAX_BYTES: u64 = i32::MAX as u64;

@@ -4,7 +4,7 @@ use std::io::{self, BufRead};
 
 use sliceprof_core::HostInstant;
 
-use super::edit::{Layout, Line, Plane, Span};
+use super::edit::{Line, Offsets, Plane, Span};
 use super::leaf::{self, Metadata};
 use crate::error::Malformed;
 use crate::wire::Header::{Delimited, Varint};
@@ -14,7 +14,7 @@ use crate::wire::{Header, Stream};
 const TASK_ENVIRONMENT: &str = "Task Environment";
 /// A leaf larger than this, which in practice is an HLO module, is passed over without a look inside.
 const MAX_LEAF: u64 = 1 << 20;
-/// Lines are threads and streams. The bound keeps the layout small whatever a server sends.
+/// Lines are threads and streams. The bound keeps the offsets few whatever a server sends.
 const MAX_LINES: usize = 200_000;
 const PLANE_STATS: [&str; 4] =
     ["profile_start_time", "profile_stop_time", "dropped_traces", "dropped_events"];
@@ -22,7 +22,7 @@ const MAX_NOTES: usize = 4;
 const MAX_PLANE_STATS: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Facts {
+pub struct TraceInfo {
     pub events: u64,
     /// When the profiler really started and stopped. Some traces do not say.
     pub start: Option<HostInstant>,
@@ -38,51 +38,51 @@ pub struct Facts {
 }
 
 /// Reads exactly `length` bytes. Damage is an error of kind `InvalidData`.
-pub fn scan(source: impl BufRead, length: u64) -> io::Result<(Facts, Layout)> {
+pub fn scan(source: impl BufRead, length: u64) -> io::Result<(TraceInfo, Offsets)> {
     let mut scanner =
-        Scanner { stream: Stream::new(source), leaf: Vec::new(), facts: Facts::default(), parts: 0 };
-    let layout = scanner.space(length)?;
-    Ok((scanner.facts, layout))
+        Scanner { stream: Stream::new(source), leaf: Vec::new(), info: TraceInfo::default(), parts: 0 };
+    let offsets = scanner.space(length)?;
+    Ok((scanner.info, offsets))
 }
 
 struct Scanner<R> {
     stream: Stream<R>,
     leaf: Vec<u8>,
-    facts: Facts,
+    info: TraceInfo,
     /// Planes, lines and host names seen.
     parts: usize,
 }
 
 impl<R: BufRead> Scanner<R> {
-    fn space(&mut self, end: u64) -> io::Result<Layout> {
-        let mut layout = Layout { length: end, ..Layout::default() };
+    fn space(&mut self, end: u64) -> io::Result<Offsets> {
+        let mut offsets = Offsets { length: end, ..Offsets::default() };
         while let Some((span, number, value)) = self.field(end)? {
             match (number, value) {
-                (1, Delimited(length)) => layout.planes.push(self.plane(span, length)?),
+                (1, Delimited(length)) => offsets.planes.push(self.plane(span, length)?),
                 (2 | 3, Delimited(length)) => {
                     let note = self.text(length)?;
-                    self.facts.dropped_events |= note.to_ascii_lowercase().contains("dropped");
-                    if self.facts.notes.len() < MAX_NOTES {
-                        self.facts.notes.push(note);
+                    self.info.dropped_events |= note.to_ascii_lowercase().contains("dropped");
+                    if self.info.notes.len() < MAX_NOTES {
+                        self.info.notes.push(note);
                     }
                 }
                 (4, Delimited(length)) => {
                     self.count_part()?;
                     let name = self.text(length)?;
-                    self.facts.hostname.get_or_insert(name);
-                    layout.hostnames.push(span.start..span.end + length);
+                    self.info.hostname.get_or_insert(name);
+                    offsets.hostnames.push(span.start..span.end + length);
                 }
                 (_, Delimited(length)) => self.stream.skip(length)?,
                 _ => {}
             }
         }
-        Ok(layout)
+        Ok(offsets)
     }
 
     fn plane(&mut self, header: Span, length: u64) -> io::Result<Plane> {
         self.count_part()?;
         let end = header.end + length;
-        let events_before = self.facts.events;
+        let events_before = self.info.events;
         let mut plane = Plane { header, length, lines: Vec::new() };
         let (mut name, mut events) = (String::new(), None);
         let (mut stats, mut known_stats) = (Vec::new(), Vec::new());
@@ -99,7 +99,7 @@ impl<R: BufRead> Scanner<R> {
                     let dropped = |entry: &[u8]| {
                         Some(leaf::metadata_entry(Metadata::Event, entry)?.1.ends_with("Buffers Dropped"))
                     };
-                    self.facts.dropped_events |= self.leaf(length, dropped)? == Some(true);
+                    self.info.dropped_events |= self.leaf(length, dropped)? == Some(true);
                 }
                 5 => {
                     let known = |entry: &[u8]| {
@@ -119,17 +119,17 @@ impl<R: BufRead> Scanner<R> {
             let value = stats.iter().find(|(stat, _)| *stat == id).and_then(|(_, value)| *value);
             let instant = value.and_then(|nanos| nanos.try_into().ok()).map(HostInstant);
             match known {
-                "profile_start_time" if name == TASK_ENVIRONMENT => self.facts.start = instant,
-                "profile_stop_time" if name == TASK_ENVIRONMENT => self.facts.stop = instant,
+                "profile_start_time" if name == TASK_ENVIRONMENT => self.info.start = instant,
+                "profile_stop_time" if name == TASK_ENVIRONMENT => self.info.stop = instant,
                 "dropped_traces" | "dropped_events" => {
-                    self.facts.dropped_events |= value.is_some_and(|count| count > 0)
+                    self.info.dropped_events |= value.is_some_and(|count| count > 0)
                 }
                 _ => {}
             }
         }
-        if name.starts_with("/device:") && self.facts.events > events_before {
-            self.facts.device_planes += 1;
-            self.facts.device_span_ns = union(self.facts.device_span_ns, events);
+        if name.starts_with("/device:") && self.info.events > events_before {
+            self.info.device_planes += 1;
+            self.info.device_span_ns = union(self.info.device_span_ns, events);
         }
         if name == TASK_ENVIRONMENT {
             plane.lines.clear();
@@ -150,7 +150,7 @@ impl<R: BufRead> Scanner<R> {
                 (3, Varint(timestamp)) => (line.timestamp_field, line.timestamp) = (span, timestamp as i64),
                 (4, Delimited(length)) => {
                     events = union(events, self.leaf(length, leaf::event_span)?);
-                    self.facts.events += 1;
+                    self.info.events += 1;
                 }
                 (2 | 11, Delimited(length)) => _ = self.text(length)?,
                 (_, Delimited(length)) => self.stream.skip(length)?,
@@ -178,7 +178,7 @@ impl<R: BufRead> Scanner<R> {
         }
         let checked = held.len() - rest.len();
         self.stream.consume(checked);
-        self.facts.events += count;
+        self.info.events += count;
         Ok((count > 0).then_some((first, last)))
     }
 

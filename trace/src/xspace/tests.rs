@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use sliceprof_core::HostInstant;
 
 use super::build::{event, hostname, line, plane, task_environment};
-use super::{Facts, Layout, scan};
+use super::{Offsets, TraceInfo, scan};
 use crate::wire::delimited;
 
 /// Timestamps and event counts of lines, plane by plane.
@@ -35,29 +35,29 @@ fn space(shape: &Shape, shift: u64, host: &str) -> Vec<u8> {
     [bytes, task_environment(500, 900), hostname(host)].concat()
 }
 
-fn scanned(bytes: &[u8], buffer: usize) -> std::io::Result<(Facts, Layout)> {
+fn scanned(bytes: &[u8], buffer: usize) -> std::io::Result<(TraceInfo, Offsets)> {
     scan(BufReader::with_capacity(buffer, bytes), bytes.len() as u64)
 }
 
-fn edited(bytes: &[u8], layout: &Layout, shift: i64) -> Vec<u8> {
+fn edited(bytes: &[u8], offsets: &Offsets, shift: i64) -> Vec<u8> {
     let mut out = Vec::new();
-    layout.edit(bytes, shift, "worker-0").read_to_end(&mut out).unwrap();
+    offsets.edit(bytes, shift, "worker-0").read_to_end(&mut out).unwrap();
     out
 }
 
 #[test]
-fn the_facts_are_read_from_the_trace() {
-    let (facts, _) = scanned(&space(&vec![vec![(7, 3)], vec![]], 0, "vm"), 4096).unwrap();
-    let expected = Facts {
+fn the_info_is_read_from_the_trace() {
+    let (info, _) = scanned(&space(&vec![vec![(7, 3)], vec![]], 0, "vm"), 4096).unwrap();
+    let expected = TraceInfo {
         events: 3,
         start: Some(HostInstant(500)),
         stop: Some(HostInstant(900)),
         hostname: Some("vm".into()),
         device_planes: 1,
         device_span_ns: Some((7, 10)),
-        ..Facts::default()
+        ..TraceInfo::default()
     };
-    assert_eq!(facts, expected);
+    assert_eq!(info, expected);
 }
 
 #[test]
@@ -79,9 +79,9 @@ proptest! {
     #[test]
     fn the_only_edits_are_the_shift_and_the_host_name(shape in shapes(), shift in 0..1_u64 << 35, buffer in 1..300_usize) {
         let original = space(&shape, 1, "vm");
-        let (facts, layout) = scanned(&original, buffer).unwrap();
-        prop_assert_eq!(facts.events, shape.iter().flatten().map(|line| line.1).sum::<u64>());
-        prop_assert_eq!(edited(&original, &layout, shift as i64), space(&shape, 1 + shift, "worker-0"));
+        let (info, offsets) = scanned(&original, buffer).unwrap();
+        prop_assert_eq!(info.events, shape.iter().flatten().map(|line| line.1).sum::<u64>());
+        prop_assert_eq!(edited(&original, &offsets, shift as i64), space(&shape, 1 + shift, "worker-0"));
     }
 
     #[test]
@@ -101,8 +101,8 @@ proptest! {
         }
         let whole = scanned(&bytes, 1 << 16).ok();
         prop_assert_eq!(whole.as_ref().map(|w| w.0.clone()), scanned(&bytes, 3).ok().map(|w| w.0));
-        if let Some((facts, layout)) = whole {
-            prop_assert_eq!(scanned(&edited(&bytes, &layout, 300), 64).unwrap().0.events, facts.events);
+        if let Some((info, offsets)) = whole {
+            prop_assert_eq!(scanned(&edited(&bytes, &offsets, 300), 64).unwrap().0.events, info.events);
         }
     }
 }
