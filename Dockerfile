@@ -5,7 +5,8 @@ ARG BASE=gcr.io/distroless/cc-debian12:nonroot
 ARG BINARY=compiled
 
 FROM rust:1.95-bookworm AS compiled
-RUN apt-get update && apt-get install -y --no-install-recommends protobuf-compiler
+# etcd-client's protos import descriptor.proto, which is in libprotobuf-dev.
+RUN apt-get update && apt-get install -y --no-install-recommends protobuf-compiler libprotobuf-dev
 WORKDIR /src
 COPY . .
 RUN cargo build --release --locked --all-features --bin sliceprof && mv target/release/sliceprof /sliceprof

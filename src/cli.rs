@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 
 use crate::capture_tpu_profile;
 use crate::commands::{
-    agent, capture, compare, coordinator, crd, doctor, export, fetch, query, report, schedule, steer,
+    agent, capture, compare, coordinator, crd, doctor, export, fetch, manage, query, report, schedule,
 };
 use crate::exit::Exit;
 use crate::logging::Logging;
@@ -50,13 +50,13 @@ pub enum Command {
     /// List captures, newest first
     List(query::ListArgs),
     /// Show a capture as it stands
-    Show(steer::Args),
+    Show(manage::Args),
     /// Wait for a capture to end, and exit as `capture` would
-    Wait(steer::Args),
+    Wait(manage::Args),
     /// End a capture's window now, and keep the data
-    Stop(steer::Args),
+    Stop(manage::Args),
     /// End a capture, and discard what is not stored yet
-    Cancel(steer::Args),
+    Cancel(manage::Args),
     /// Copy a capture to a logdir, with any traces still in spools
     Fetch(fetch::Args),
     /// Capture a job again and again, by time or by steps
@@ -94,10 +94,10 @@ impl Command {
             Self::Compare(args) => compare::run(args).await,
             Self::Jobs(args) => query::jobs(args).await,
             Self::List(args) => query::list(args).await,
-            Self::Show(args) => steer::show(args).await,
-            Self::Wait(args) => steer::wait(args).await,
-            Self::Stop(args) => steer::stop(args).await,
-            Self::Cancel(args) => steer::cancel(args).await,
+            Self::Show(args) => manage::show(args).await,
+            Self::Wait(args) => manage::wait(args).await,
+            Self::Stop(args) => manage::stop(args).await,
+            Self::Cancel(args) => manage::cancel(args).await,
             Self::Fetch(args) => fetch::run(args).await,
             Self::Schedule(args) => schedule::run(*args).await,
             Self::Coordinator(args) => coordinator::run(*args).await,

@@ -38,7 +38,7 @@ pub async fn to_the_end(
     interrupts: &Interrupts,
 ) -> Result<Option<View>, ApiError> {
     let progress = Progress::new();
-    let steer = async {
+    let on_interrupt = async {
         interrupts.reached(1).await;
         progress.say("stopping early and keeping the data; Ctrl-C again cancels");
         if let Some(Err(error)) = interrupts.unless(2, client.stop(id)).await {
@@ -51,6 +51,6 @@ pub async fn to_the_end(
     };
     tokio::select! {
         view = until(client, id, Phase::Done, &progress) => view.map(Some),
-        () = steer => Ok(None),
+        () = on_interrupt => Ok(None),
     }
 }

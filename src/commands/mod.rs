@@ -8,11 +8,11 @@ pub mod crd;
 pub mod doctor;
 pub mod export;
 pub mod fetch;
+pub mod manage;
 pub mod query;
 pub mod report;
 pub mod schedule;
 mod series;
-pub mod steer;
 
 use sliceprof_core::{ApiError, ErrorCode};
 

@@ -8,6 +8,7 @@ use sliceprof_core::{Address, ApiError};
 use crate::terminal;
 use sliceprof_gcp::{Metadata, TpuApi};
 
+pub const HEADING: &str = "What to capture, and where to";
 /// TensorFlow's TPU runtime, and the profiler beside it.
 const RUNTIME_PORT: u16 = 8470;
 const RUNTIME_PROFILER_PORT: u16 = 8466;
@@ -20,7 +21,7 @@ const MAX_PORTS: usize = 16;
 #[group(id = "direct_target", conflicts_with = "job")]
 pub struct AddressFlags {
     /// Profiler servers to capture directly, with nothing installed on their hosts
-    #[arg(long, value_name = "HOST:PORT,…", help_heading = super::target::HEADING, display_order = 0)]
+    #[arg(long, value_name = "HOST:PORT,…", help_heading = HEADING, display_order = 0)]
     service_addr: Option<String>,
     /// Every worker of this TPU, on port 8466 unless --ports; for multislice, list each slice's TPU
     #[arg(long, value_name = "NAME,…")]

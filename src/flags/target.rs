@@ -7,15 +7,13 @@ use sliceprof_core::spec::{JobRef, Limits};
 use sliceprof_core::{Address, ApiError, Spec};
 use sliceprof_logdir::{Location, Logdir};
 
-use super::addresses::AddressFlags;
+use super::addresses::{AddressFlags, HEADING};
 use super::backends::BackendFlags;
 use super::connection::ConnectionFlags;
 use super::spec::SpecFlags;
 use crate::client::Client;
 use crate::direct::{self, BuiltIn};
 use crate::fetching::writable_logdir;
-
-pub const HEADING: &str = "What to capture, and where to";
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct TargetFlags {

@@ -272,6 +272,24 @@ def test_a_restart_records_nothing_twice_and_ends_what_was_deleted_meanwhile(ins
     assert team.recorded() == {"kept": 1, "dropped": 1}
 
 
+def test_a_schedule_ends_with_its_crd_and_a_crd_that_comes_later_is_watched(installed, team):
+    coordinator, token = installed.coordinator, team.researcher()
+    team.pod("w")
+    schedule(team, "before", every="1h")
+    team.status_when("before", "profileschedules", phase="Active")
+    coordinator.process.kill()
+    team.cluster.kubectl("delete", "crd", "profileschedules.sliceprof.dev")
+    coordinator.process.start()
+    coordinator.process.wait_to_say("its CRD is not installed")
+    listed = ["schedule", "list", "--token-file", token]
+    wait_for(lambda: "no schedules" in coordinator.run(*listed).stderr, "the schedule to end")
+
+    team.cluster.kubectl("apply", "--server-side", "-f", CRDS)
+    team.cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    schedule(team, "after", count=1)
+    assert condition(team.status_when("after", "profileschedules")) == ("Complete", "Finished")
+
+
 def test_a_coordinator_that_lost_its_state_records_nothing_again(installed, team):
     coordinator, profiler = installed.coordinator, team.pod("w")
     finished = team.status_when(done := team.submit())

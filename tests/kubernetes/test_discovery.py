@@ -134,6 +134,21 @@ def test_a_ray_cluster_is_found_once_its_crd_is_installed(team):
     ]
 
 
+def test_a_ray_slice_that_lacks_a_pod_does_not_take_one_from_the_next_slice(team):
+    team.cluster.install_crds("RayCluster")
+    groups = [{"groupName": "tpu", "replicas": 2, "numOfHosts": 2, "template": TPU_POD}]
+    team.create("RayCluster", "ray", {"workerGroupSpecs": groups})
+    worker = {"ray.io/cluster": "ray", "ray.io/node-type": "worker", "ray.io/group": "tpu"}
+    for name, replica in [("a", 0), ("b", 1), ("c", 1)]:
+        team.pod(name, worker | {"replicaIndex": f"tpu-{replica}"})
+    assert outcomes(team.capture({"rayCluster": "ray"})) == [
+        ("a", 0, "captured"),
+        ("ray-tpu-0-1", 0, "missing"),
+        ("b", 1, "captured"),
+        ("c", 1, "captured"),
+    ]
+
+
 def test_a_pod_may_have_several_ports_by_annotation_name_or_request(team, lab):
     annotated = ports_of(team.pod("w-9", processes=2))
     named, unnamed = ports_of(StandIn(lab, "--count", 2))

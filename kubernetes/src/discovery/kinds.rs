@@ -114,6 +114,7 @@ fn job_slots(
         group: group_name.clone(),
         index,
         takes_any_pod,
+        ray_replica: None,
     })
 }
 
@@ -152,7 +153,7 @@ fn leader_worker_set(set: &DynamicObject, backend: Backend) -> Result<DesiredPod
             ),
             group: group.to_string(),
             index,
-            takes_any_pod: false,
+            ..PodSlot::default()
         })
     });
     desired(format!("{LWS_NAME}={name}"), slots, |pod| {
@@ -176,6 +177,7 @@ fn ray_cluster(cluster: &DynamicObject, _: Backend) -> Result<DesiredPods, SpecE
             slice: Some(slice),
             group: group_name.clone(),
             index: replica.saturating_mul(hosts).saturating_add(host),
+            ray_replica: Some(replica),
             // Older KubeRay numbers no pods, and the autoscaler leaves gaps.
             takes_any_pod: true,
         })

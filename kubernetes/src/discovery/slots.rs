@@ -26,6 +26,7 @@ pub struct PodSlot {
     pub slice: Option<u32>,
     pub group: String,
     pub index: u32,
+    pub ray_replica: Option<u32>,
     /// Any pod of the group may fill it, if none has its index.
     pub takes_any_pod: bool,
 }
@@ -46,25 +47,33 @@ impl DesiredPods {
         let empty = |slot: &PodSlot| Host { name: slot.name.clone(), slice: slot.slice, pod: None };
         let mut hosts: Vec<_> = self.slots.iter().map(empty).collect();
 
-        let mut unmatched = HashMap::<String, Vec<Pod>>::new();
+        let mut unmatched = Vec::new();
         for pod in pods {
             let Some(key) = (self.slot_of)(&pod) else { continue };
             match positions.get(&key) {
                 Some(&at) => drop(hosts[at].pod.get_or_insert(pod)),
-                None if pod.is_live => unmatched.entry(key.0).or_default().push(pod),
+                None if pod.is_live => unmatched.push((key.0, pod)),
                 None => {}
             }
         }
-        for group in unmatched.values_mut() {
-            group.sort_by_cached_key(|pod| Reverse(sort_key(pod)));
-        }
-        for (slot, host) in self.slots.iter().zip(&mut hosts) {
-            if slot.takes_any_pod
-                && !host.pod.as_ref().is_some_and(|pod| pod.is_live)
-                && let Some(pod) = unmatched.get_mut(&slot.group).and_then(Vec::pop)
-            {
-                (host.name, host.pod) = (pod.name.clone(), Some(pod));
+        // Within their own replica first, so that one slice's gap is not filled from the next slice.
+        for by_replica in [true, false] {
+            let mut queues = HashMap::<_, Vec<Pod>>::new();
+            unmatched.sort_by_cached_key(|(_, pod)| Reverse(sort_key(pod)));
+            for (group, pod) in unmatched {
+                queues.entry((group, pod.ray_replica().filter(|_| by_replica))).or_default().push(pod);
             }
+            for (slot, host) in self.slots.iter().zip(&mut hosts) {
+                let key = (slot.group.clone(), slot.ray_replica.filter(|_| by_replica));
+                if slot.takes_any_pod
+                    && !host.pod.as_ref().is_some_and(|pod| pod.is_live)
+                    && let Some(pod) = queues.get_mut(&key).and_then(Vec::pop)
+                {
+                    (host.name, host.pod) = (pod.name.clone(), Some(pod));
+                }
+            }
+            let left = |((group, _), pods): ((String, _), Vec<Pod>)| std::iter::repeat(group).zip(pods);
+            unmatched = queues.into_iter().flat_map(left).collect();
         }
         hosts
     }
