@@ -1,6 +1,5 @@
 //! What each kind of workload says about the pods that it should have.
 
-use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
 use kube::core::{ApiResource, DynamicObject, GroupVersionKind, Selector};
@@ -197,7 +196,7 @@ fn ray_cluster(cluster: &DynamicObject, _: Backend) -> Result<DesiredPods, SpecE
 
 /// The parts of a workload that have accelerators or profiler ports, or else all that have not opted out.
 fn worth_profiling<'a, T>(mut parts: Vec<T>, template: impl Fn(&T) -> &'a Value) -> Vec<T> {
-    let score = |part: &T| match Pod::from(core::Pod::deserialize(template(part)).unwrap_or_default()) {
+    let score = |part: &T| match Pod::deserialize(template(part)).unwrap_or_default() {
         pod if pod.has_opted_out => 0,
         pod if pod.has_accelerator || ports::are_declared(&pod) => 2,
         _ => 1,

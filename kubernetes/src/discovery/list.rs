@@ -6,8 +6,10 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1 as core;
-use kube::Api;
+use kube::Resource;
 use kube::api::ListParams;
+use kube::core::{ListMeta, Request};
+use serde::Deserialize;
 use sliceprof_core::Reason;
 use sliceprof_core::capture::CaptureError;
 use sliceprof_core::spec::{Backend, Workload};
@@ -101,15 +103,17 @@ impl Lister {
     }
 
     pub async fn pods(&self, namespace: Option<&str>, params: ListParams) -> Result<Vec<Pod>, KubeError> {
-        let client = self.client.inner.clone();
-        let api: Api<core::Pod> = match namespace {
-            Some(namespace) => Api::namespaced(client, namespace),
-            None => Api::all(client),
-        };
+        #[derive(Deserialize)]
+        struct Page {
+            metadata: ListMeta,
+            items: Vec<Pod>,
+        }
+        let collection = Request::new(core::Pod::url_path(&(), namespace));
         let (mut params, mut pods) = (params.limit(PAGE_SIZE), Vec::new());
         loop {
-            let page = self.client.call(api.list(&params)).await?;
-            pods.extend(page.items.into_iter().map(Pod::from));
+            let request = collection.list(&params).map_err(kube::Error::BuildRequest)?;
+            let page: Page = self.client.call(self.client.inner.request(request)).await?;
+            pods.extend(page.items);
             match page.metadata.continue_.filter(|token| !token.is_empty()) {
                 Some(token) => params = params.continue_token(&token),
                 None => return Ok(pods),

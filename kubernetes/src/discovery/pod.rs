@@ -1,13 +1,15 @@
 //! What discovery keeps of a pod, or of a pod template.
 //!
-//! A training pod is some 10 kB of JSON, and several times that as k8s-openapi's type. Each page of a list is reduced
-//! to these summaries before the next is read, so thousands of whole pods are never in memory.
+//! A training pod is some 10 kB of JSON, and several times that in k8s-openapi's types. Each is reduced to a summary
+//! as it is read, so thousands of whole pods are never in memory.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{self as core, ContainerPort, PodCondition, PodStatus};
+use k8s_openapi::api::core::v1::{ContainerPort, PodCondition, PodSpec, PodStatus};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use serde::Deserialize;
 use sliceprof_core::spec::{Workload, WorkloadKind};
 
 use super::labels::*;
@@ -22,7 +24,30 @@ pub fn sidecar_name(namespace: &str, pod: &str) -> String {
     format!("{namespace}_{pod}")
 }
 
-#[derive(Debug, Default)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PodJson {
+    metadata: Metadata,
+    spec: PodSpec,
+    status: PodStatus,
+}
+
+/// Not `ObjectMeta`, which parses `managedFields`: a large tree that nothing here reads.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    name: String,
+    namespace: String,
+    uid: String,
+    creation_timestamp: Option<Timestamp>,
+    deletion_timestamp: Option<Timestamp>,
+    labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+    owner_references: Vec<OwnerReference>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(from = "PodJson")]
 pub struct Pod {
     pub name: String,
     pub namespace: String,
@@ -49,14 +74,11 @@ pub struct Pod {
     last_exit: Option<(Timestamp, String, String)>,
 }
 
-impl From<core::Pod> for Pod {
-    fn from(core::Pod { metadata, spec, status }: core::Pod) -> Self {
-        let (spec, status, name) =
-            (spec.unwrap_or_default(), status.unwrap_or_default(), metadata.name.unwrap_or_default());
-        let (mut labels, mut annotations) =
-            (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
+impl From<PodJson> for Pod {
+    fn from(PodJson { metadata, spec, status }: PodJson) -> Self {
+        let Metadata { name, mut labels, mut annotations, .. } = metadata;
         labels.extend(annotations.remove_entry(JOB_INDEX));
-        let owner = metadata.owner_references.into_iter().flatten().find_map(|owner| {
+        let owner = metadata.owner_references.into_iter().find_map(|owner| {
             match (&*owner.api_version, &*owner.kind) {
                 ("batch/v1", "Job") => Some((WorkloadKind::Job, owner.name)),
                 ("apps/v1", "StatefulSet") => Some((WorkloadKind::StatefulSet, owner.name)),
@@ -88,9 +110,9 @@ impl From<core::Pod> for Pod {
             ))
         });
         Self {
-            namespace: metadata.namespace.unwrap_or_default(),
-            uid: metadata.uid.unwrap_or_default(),
-            created: metadata.creation_timestamp.map(|time| time.0),
+            namespace: metadata.namespace,
+            uid: metadata.uid,
+            created: metadata.creation_timestamp,
             labels,
             owner,
             ip,
