@@ -23,6 +23,9 @@ CHANGED = {
     "test_the_charts_crds_are_what_the_binary_prints": (
         "The CRDs have gained the optional field freezeImmune, and the test compares their whole text."
     ),
+    "test_format_1_of_manifest_state_and_spool_opens_whole": (
+        "A listed target has gained `artifacts`, and the test wants it equal to the old manifest's."
+    ),
     "test_a_coordinator_waits_for_etcd_and_outlasts_its_restart": (
         "A save that fails ends the term before the lease lapses, and the test waits for that log line."
     ),
