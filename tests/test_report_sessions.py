@@ -101,6 +101,16 @@ def test_the_last_revision_of_a_manifest_is_the_one_read(report, tmp_path):
     assert [host["host"] for host in report(folder)["absent"]] == ["w-10"]
 
 
+def test_a_manifest_tells_a_files_format_whatever_its_name(sliceprof, tmp_path):
+    folder = capture(tmp_path / "s")
+    artifact = {"format": "from-a-later-release", "file": "w-0.xplane.pb"}
+    manifest(folder, [{"name": "w-0", "artifacts": [artifact]}, *({"name": host} for host in HOSTS[1:])])
+
+    [unreadable] = sliceprof("report", folder, "--json").json["unreadable"]
+
+    assert unreadable["host"] == "w-0" and "does not read files of format" in unreadable["error"]
+
+
 def test_folders_and_files_named_together_are_one_capture(report, sliceprof, tmp_path):
     rest = capture(tmp_path / "a")
     paths = [rest, move(rest, ["w-2"], at(tmp_path / "b", "05_00_00")).parents[2], rest]
