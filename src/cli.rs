@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 
 use crate::capture_tpu_profile;
 use crate::commands::{
-    agent, capture, compare, coordinator, crd, doctor, export, fetch, manage, query, report, schedule,
+    agent, capture, compare, coordinator, crd, doctor, export, fetch, manage, query, report, schedule, status,
 };
 use crate::exit::Exit;
 use crate::logging::Logging;
@@ -45,6 +45,8 @@ pub enum Command {
     Export(export::Args),
     /// Fail if one session's step time is worse than another's
     Compare(compare::Args),
+    /// Show a job's steps now, its step time over the last hours, and its hangs, pauses and slowdowns
+    Status(status::Args),
     /// List the jobs that a coordinator knows
     Jobs(query::JobsArgs),
     /// List captures, newest first
@@ -92,6 +94,7 @@ impl Command {
             Self::Report(args) => report::run(args).await,
             Self::Export(args) => export::run(args).await,
             Self::Compare(args) => compare::run(args).await,
+            Self::Status(args) => status::run(args).await,
             Self::Jobs(args) => query::jobs(args).await,
             Self::List(args) => query::list(args).await,
             Self::Show(args) => manage::show(args).await,

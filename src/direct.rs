@@ -9,7 +9,7 @@ use sliceprof_agent::{Agent, Placement, SpoolLimits, backend};
 use sliceprof_coordinator::{Policy, Roots};
 use sliceprof_core::capture::Timing;
 use sliceprof_core::link::Declared;
-use sliceprof_core::spec::Limits;
+use sliceprof_core::spec::{JobRef, Limits};
 use sliceprof_core::{Address, ApiError, ErrorCode, safe_host_name};
 use sliceprof_logdir::Location;
 use sliceprof_proto::{Dialer, v1};
@@ -49,11 +49,13 @@ impl BuiltIn {
             timing: Timing { delivery_timeout: DELIVERY_TIMEOUT, ..Timing::default() },
             retention: Duration::MAX,
             history: 2,
+            stall_after: Duration::ZERO,
         };
         tokio::spawn(sliceprof_coordinator::serve_built_in(policy, connections));
 
         let declare = |(rank, address): (u32, &Address)| Declared {
-            job: JOB.into(),
+            job: JobRef::Named(JOB.into()),
+            has_ended: false,
             rank,
             size: addresses.len() as u32,
             slice: None,

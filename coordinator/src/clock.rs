@@ -59,8 +59,13 @@ pub fn hold_steady() -> Arc<Steady> {
 fn with_clock<T>(read: fn(&Clock) -> T) -> T {
     static SYSTEM: LazyLock<Clock> = LazyLock::new(|| Clock::new(WallClock::new(SystemTime::now)));
     #[cfg(feature = "rig")]
-    if let Some(value) = crate::rig::CLOCK.with_borrow(|clock| clock.as_ref().map(read)) {
+    if let Some(value) = RIG_CLOCK.with_borrow(|clock| clock.as_ref().map(read)) {
         return value;
     }
     read(&SYSTEM)
+}
+
+#[cfg(feature = "rig")]
+thread_local! {
+    pub static RIG_CLOCK: std::cell::RefCell<Option<Clock>> = const { std::cell::RefCell::new(None) };
 }

@@ -66,6 +66,8 @@ pub struct Policy {
     pub retention: Duration,
     /// The most ended captures to remember, however young.
     pub history: usize,
+    /// How long a monitored job may be idle before its stacks are taken. Zero means for ever.
+    pub stall_after: Duration,
 }
 
 #[derive(Clone, Debug)]

@@ -15,6 +15,9 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 use sliceprof_core::Manifest;
 use sliceprof_core::capture::Phase;
+use sliceprof_core::monitor::{IncidentKind, JobState};
+use sliceprof_core::spec::JobRef;
+use std::sync::atomic::AtomicU64;
 
 type Label = [(&'static str, String); 1];
 
@@ -25,6 +28,10 @@ pub struct Metrics {
     bytes: Counter,
     skew: Histogram,
     phases: Family<Label, Histogram>,
+    steps: Family<Label, Gauge>,
+    step_times: Family<Label, Gauge<f64, AtomicU64>>,
+    stalled: Family<Label, Gauge>,
+    incidents: Family<[(&'static str, String); 2], Counter>,
     pub in_flight: Gauge,
     pub agents: Gauge,
     pub leader: Gauge,
@@ -51,11 +58,45 @@ impl Metrics {
             bytes: add(&mut all, "stored_bytes", "Bytes of traces stored", Counter::default()),
             skew: add(&mut all, "start_skew_seconds", "Start skew, as read from the traces", skew),
             phases: add(&mut all, "phase_seconds", "Time that captures spent in each phase", phases),
+            steps: add(&mut all, "job_step", "The step that a monitored job has reached", Family::default()),
+            step_times: add(&mut all, "job_step_time_seconds", "Its recent step time", Family::default()),
+            stalled: add(&mut all, "job_stalled", "Whether it hangs", Family::default()),
+            incidents: add(&mut all, "job_incidents", "Its hangs, pauses and slowdowns", Family::default()),
             in_flight: add(&mut all, "captures_in_flight", "Captures that have not ended", Gauge::default()),
             agents: add(&mut all, "agents", "Agents connected", Gauge::default()),
             leader: add(&mut all, "leader", "Whether this replica leads", Gauge::default()),
             registry: all,
         })
+    }
+
+    pub fn set_job(&self, job: &JobRef, state: JobState, pace: Option<(i64, Duration)>) {
+        let label = [job_label(job)];
+        self.stalled.get_or_create(&label).set((state == JobState::Stalled).into());
+        if let Some((step, step_time)) = pace {
+            self.steps.get_or_create(&label).set(step);
+            self.step_times.get_or_create(&label).set(step_time.as_secs_f64());
+        } else {
+            self.steps.remove(&label);
+            self.step_times.remove(&label);
+        }
+    }
+
+    pub fn count_incident(&self, job: &JobRef, kind: IncidentKind) {
+        self.incidents.get_or_create(&[job_label(job), ("kind", kind.to_string())]).inc();
+    }
+
+    pub fn forget_job(&self, job: &JobRef) {
+        self.stalled.remove(&[job_label(job)]);
+        for kind in [IncidentKind::Hang, IncidentKind::Pause, IncidentKind::Slowdown] {
+            self.incidents.remove(&[job_label(job), ("kind", kind.to_string())]);
+        }
+    }
+
+    /// Only the leader knows how the jobs are doing.
+    pub fn forget_jobs(&self) {
+        self.steps.clear();
+        self.step_times.clear();
+        self.stalled.clear();
     }
 
     pub fn phase_ended(&self, phase: Phase, took: Duration) {
@@ -76,6 +117,11 @@ impl Metrics {
     pub fn routes(self: Arc<Self>) -> Router {
         Router::new().route("/metrics", get(render)).with_state(self)
     }
+}
+
+/// Prometheus keeps the label `job` for the scrape's own name.
+fn job_label(job: &JobRef) -> (&'static str, String) {
+    ("training_job", job.to_string())
 }
 
 async fn render(State(metrics): State<Arc<Metrics>>) -> impl IntoResponse {

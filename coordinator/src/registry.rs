@@ -6,6 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sliceprof_core::capture::ExpectedTarget;
 use sliceprof_core::link::{Assignment, Declared};
+use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::link::ToAgent;
 use tokio::sync::{mpsc, watch};
@@ -37,7 +38,7 @@ struct Inner {
     warm_at: Instant,
     agents: HashMap<String, AgentEntry>,
     /// By job and rank: the agent that declared it last, and what it said.
-    jobs: BTreeMap<String, BTreeMap<u32, (String, Declared)>>,
+    jobs: BTreeMap<JobRef, BTreeMap<u32, (String, Declared)>>,
     connected: usize,
 }
 
@@ -70,7 +71,7 @@ pub struct Link {
 }
 
 pub struct JobSummary {
-    pub name: String,
+    pub job: JobRef,
     pub expected: u32,
     pub connected: u32,
 }
@@ -108,11 +109,14 @@ impl Registry {
         }
         inner.withdraw_declarations(name);
         for target in &declared {
-            inner
-                .jobs
-                .entry(target.job.clone())
-                .or_default()
-                .insert(target.rank, (name.into(), target.clone()));
+            // A process that has ended gives way to the one that took its rank.
+            if !target.has_ended || inner.holder(target).is_none() {
+                inner
+                    .jobs
+                    .entry(target.job.clone())
+                    .or_default()
+                    .insert(target.rank, (name.into(), target.clone()));
+            }
         }
         let entry = inner.agents.entry(name.into()).or_default();
         if entry.link.is_some() && entry.process.id != process.id {
@@ -187,12 +191,12 @@ impl Registry {
         inner.jobs.keys().filter_map(|job| inner.summary(job)).collect()
     }
 
-    pub fn job(&self, job: &str) -> Option<JobSummary> {
+    pub fn job(&self, job: &JobRef) -> Option<JobSummary> {
         self.0.lock().summary(job)
     }
 
     /// One target for each of the job's first `size` ranks, whether or not an agent stands for it.
-    pub fn targets(&self, job: &str, size: u32) -> Vec<ExpectedTarget> {
+    pub fn targets(&self, job: &JobRef, size: u32) -> Vec<ExpectedTarget> {
         let inner = self.0.lock();
         let mut siblings = HashMap::<&str, usize>::new();
         let ranks = inner.jobs.get(job);
@@ -251,6 +255,12 @@ impl Inner {
         self.agents.get(agent).is_some_and(|entry| entry.link.is_some())
     }
 
+    /// The connected agent whose living process has the same job and rank as `target`.
+    fn holder(&self, target: &Declared) -> Option<&String> {
+        let (agent, held) = self.jobs.get(&target.job)?.get(&target.rank)?;
+        (self.is_connected(agent) && !held.has_ended).then_some(agent)
+    }
+
     fn check_free(&self, name: &str, process: &Process, declared: &[Declared]) -> Result<(), ApiError> {
         let conflict = |message| Err(ApiError::new(ErrorCode::Conflict, message));
         match self.agents.get(name) {
@@ -270,13 +280,10 @@ impl Inner {
             }
             _ => {}
         }
-        for Declared { job, rank, .. } in declared {
-            let holder = self.jobs.get(job).and_then(|ranks| ranks.get(rank));
-            if let Some((holder, _)) =
-                holder.filter(|(holder, _)| holder != name && self.is_connected(holder))
-            {
+        for target @ Declared { job, rank, .. } in declared.iter().filter(|target| !target.has_ended) {
+            if let Some(holder) = self.holder(target).filter(|holder| *holder != name) {
                 return conflict(format!(
-                    "agent {holder} already stands for rank {rank} of job {job}; check --target"
+                    "agent {holder} already stands for rank {rank} of job {job}; give each job its own name, and each process its own rank"
                 ));
             }
         }
@@ -297,12 +304,14 @@ impl Inner {
     }
 
     /// Connected agents decide the size: those that left may have belonged to an earlier run of the job.
-    fn summary(&self, job: &str) -> Option<JobSummary> {
+    fn summary(&self, job: &JobRef) -> Option<JobSummary> {
         let claims = || self.jobs.get(job).into_iter().flat_map(BTreeMap::values);
-        let present: Vec<_> =
-            claims().filter(|(agent, _)| self.is_connected(agent)).map(|(_, target)| target.size).collect();
+        let present: Vec<_> = claims()
+            .filter(|(agent, target)| self.is_connected(agent) && !target.has_ended)
+            .map(|(_, target)| target.size)
+            .collect();
         let expected =
             present.iter().copied().max().or_else(|| claims().map(|(_, target)| target.size).max())?;
-        Some(JobSummary { name: job.into(), expected, connected: present.len() as u32 })
+        Some(JobSummary { job: job.clone(), expected, connected: present.len() as u32 })
     }
 }

@@ -1,6 +1,5 @@
 //! The coordinator as `lab/rig` runs it: on one thread, with a store, a logdir and a wall clock of the test's.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
 use sliceprof_core::ApiError;
@@ -10,12 +9,8 @@ use tokio::io::DuplexStream;
 use tokio::sync::mpsc;
 
 use crate::Policy;
-use crate::clock::Clock;
+use crate::clock::{Clock, RIG_CLOCK};
 pub use crate::store::{Change, Store};
-
-thread_local! {
-    pub(crate) static CLOCK: RefCell<Option<Clock>> = const { RefCell::new(None) };
-}
 
 /// Serves one term, which ends if a save fails. The runtime must have just the one thread.
 pub async fn serve(
@@ -25,7 +20,7 @@ pub async fn serve(
     wall: WallClock,
     connections: mpsc::Receiver<DuplexStream>,
 ) -> Result<(), ApiError> {
-    CLOCK.set(Some(Clock::new(wall)));
+    RIG_CLOCK.set(Some(Clock::new(wall)));
     policy.roots.opened = Logdirs::always(logdir);
     crate::server::serve_in_process(policy, store, connections).await
 }

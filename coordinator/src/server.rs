@@ -70,7 +70,7 @@ pub(crate) async fn serve_in_process(
         let sockets = ReceiverStream::new(connections).map(|pipe| Socket::new(pipe, Peer::default()));
         tokio::select! {
             served = serve_routes(service.routes_in_process(), sockets.boxed(), false) => served,
-            () = engine.tidy_forever() => Ok(()),
+            () = engine.run_forever() => Ok(()),
         }
     };
     until_a_save_fails(&store, serve).await
@@ -151,7 +151,7 @@ impl Server {
             served = serve_routes(routes, sockets, self.config.pathways_endpoint_job.is_some()) => served,
             () = control => Ok(()),
             () = service.schedules.run_forever() => Ok(()),
-            () = engine.tidy_forever() => Ok(()),
+            () = engine.run_forever() => Ok(()),
             () = drain => Ok(()),
         }
     }

@@ -90,6 +90,6 @@ impl Request {
 
     /// It records a window, and so takes its targets' profilers and slows the job.
     pub fn records(&self) -> bool {
-        !self.dry_run && !matches!(self.kind, Kind::Submitted { .. })
+        !self.dry_run && self.spec.backend.abilities().window && !matches!(self.kind, Kind::Submitted { .. })
     }
 }

@@ -12,6 +12,10 @@ pub enum Format {
     #[serde(rename = "nsys-rep")]
     #[strum(serialize = "nsys-rep")]
     NsysReport,
+    /// One process's Python stacks, as JSON.
+    #[serde(rename = "stacks")]
+    #[strum(serialize = "stacks")]
+    Stacks,
     /// Any other file that a profiler left, or a format that a later release added.
     #[serde(rename = "other", other)]
     #[strum(serialize = "other")]
@@ -24,6 +28,7 @@ impl Format {
         match self {
             Self::XSpace => ".xplane.pb",
             Self::NsysReport => ".nsys-rep",
+            Self::Stacks => ".stacks.json",
             Self::Other => ".bin",
         }
     }
@@ -34,7 +39,7 @@ impl Format {
 
     /// Only for a file that nothing describes: one of another tool's, or one in a manifest that lists no artifacts.
     pub fn from_file_name(name: &str) -> Self {
-        let known = [Self::XSpace, Self::NsysReport];
+        let known = [Self::XSpace, Self::NsysReport, Self::Stacks];
         known.into_iter().find(|format| name.ends_with(format.suffix())).unwrap_or(Self::Other)
     }
 }
@@ -82,6 +87,8 @@ pub struct Artifacts {
     list: Vec<Artifact>,
     /// Of them all. A manifest without the list gives only this.
     bytes: Option<u64>,
+    /// The list was made from the older fields. It is not written, so that an old record reads as its manifest does.
+    is_inferred: bool,
 }
 
 impl Artifacts {
@@ -125,7 +132,11 @@ impl FromIterator<Artifact> for Artifacts {
     fn from_iter<I: IntoIterator<Item = Artifact>>(artifacts: I) -> Self {
         let mut list = Vec::from_iter(artifacts);
         list.shrink_to_fit();
-        Self { bytes: list.iter().filter_map(|artifact| artifact.bytes).reduce(u64::saturating_add), list }
+        Self {
+            bytes: list.iter().filter_map(|artifact| artifact.bytes).reduce(u64::saturating_add),
+            list,
+            is_inferred: false,
+        }
     }
 }
 
@@ -152,14 +163,15 @@ impl From<Artifacts> for ArtifactFields {
             bytes: all.bytes,
             sha256: all.sha256().map(String::from),
             files: all.iter().filter_map(Artifact::url).map(String::from).collect(),
-            artifacts: all.list,
+            artifacts: if all.is_inferred { Vec::new() } else { all.list },
         }
     }
 }
 
 impl From<ArtifactFields> for Artifacts {
     fn from(ArtifactFields { file, bytes, sha256, files, mut artifacts }: ArtifactFields) -> Self {
-        if artifacts.is_empty() {
+        let is_inferred = artifacts.is_empty() && (file.is_some() || !files.is_empty());
+        if is_inferred {
             let untyped = |name: String, path: fn(String) -> ArtifactPath| Artifact {
                 format: Format::from_file_name(&name),
                 path: path(name),
@@ -173,6 +185,6 @@ impl From<ArtifactFields> for Artifacts {
             }));
             artifacts.extend(files.into_iter().map(|url| untyped(url, ArtifactPath::Url)));
         }
-        Self { bytes, ..Self::from_iter(artifacts) }
+        Self { bytes, is_inferred, ..Self::from_iter(artifacts) }
     }
 }

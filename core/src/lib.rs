@@ -11,6 +11,7 @@ mod clock;
 mod error;
 pub mod link;
 mod manifest;
+pub mod monitor;
 mod name;
 mod outcome;
 pub mod queue;

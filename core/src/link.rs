@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::spec::{Backend, FreezeRisk, Tracer};
+use crate::spec::{Backend, FreezeRisk, JobRef, Tracer};
 use crate::steps::Runs;
 use crate::{Address, ApiError, ClockOffset, Outcome, RefInstant, TargetResult, Window, check_name};
 
@@ -17,7 +17,7 @@ const MAX_JOB_SIZE: u32 = 1 << 18;
 /// A target as its agent declares it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Declared {
-    pub job: String,
+    pub job: JobRef,
     pub rank: u32,
     /// How many targets the whole job has.
     pub size: u32,
@@ -25,11 +25,12 @@ pub struct Declared {
     pub address: Address,
     /// The name of its trace, where the agent's own name will not do.
     pub name: Option<String>,
+    /// Its process has ended. The agent stays to say so, until another process takes the rank.
+    pub has_ended: bool,
 }
 
 impl Declared {
     pub fn checked(self) -> Result<Self, ApiError> {
-        check_name("job name", &self.job)?;
         self.name.as_ref().map_or(Ok(()), |name| check_name("target name", name))?;
         if self.size > MAX_JOB_SIZE {
             return Err(ApiError::invalid(format!(
@@ -69,7 +70,8 @@ impl FromStr for Declared {
         let number =
             |key| text(key)?.parse().map_err(|_| refuse(format!("has no whole number as its {key}")));
         Self {
-            job: text("job")?.into(),
+            job: text("job")?.parse()?,
+            has_ended: false,
             rank: number("rank")?,
             size: number("size")?,
             slice: fields.contains_key("slice").then(|| number("slice")).transpose()?,
@@ -247,6 +249,8 @@ pub struct TraceStats {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Recovery {
     Prepare,
+    /// Taking a snapshot again does no harm, so any process may.
+    Snapshot,
     /// The spool holds this round's trace: carry on delivering it.
     Resume,
     ReportLost,
@@ -256,10 +260,11 @@ pub enum Recovery {
 impl Recovery {
     /// Only the process that prepared a round may record it. That is what keeps recording at most once:
     /// an agent that restarts cannot know whether it had armed the profiler, so it never tries again.
-    pub fn decide(stage: &Stage, spooled: bool) -> Self {
+    pub fn decide(backend: Backend, stage: &Stage, spooled: bool) -> Self {
         match (stage, spooled) {
             (Stage::Record(_) | Stage::Cancel, true) => Self::Resume,
             (Stage::Prepare { .. }, _) => Self::Prepare,
+            (Stage::Record(_), false) if !backend.abilities().window => Self::Snapshot,
             (Stage::Record(_), false) => Self::ReportLost,
             (Stage::Cancel, false) => Self::ReportCancelled,
         }

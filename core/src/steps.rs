@@ -3,11 +3,16 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use crate::monitor::Diagnosis;
+
 /// Runs of consecutive step numbers, in order of time. They are sorted unless the job's numbers restart.
 pub type Runs = Vec<RangeInclusive<i64>>;
 
 /// How many whole steps beyond those asked for a window may hold.
 pub const SPARE_STEPS: u64 = 3;
+
+/// A trace of this length shows the step time of any loop with shorter steps, marked or not.
+pub const CONCLUSIVE_TRACE: Duration = Duration::from_secs(4);
 
 /// What the summaries of a capture's traces say, taken together.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,8 +21,7 @@ pub struct Assessment {
     pub finding: String,
     /// The steps that every trace holds whole.
     pub common_steps: Runs,
-    /// The job stopped stepping during the window.
-    pub stalled: bool,
+    pub diagnosis: Diagnosis,
 }
 
 pub fn count(runs: &[RangeInclusive<i64>]) -> u64 {

@@ -111,9 +111,9 @@ pub fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-/// Reads `500ms`, `2s`, `1.5m`, `1h 30m` or `7d`. A bare number is refused: its unit would be a guess.
+/// Reads `500ms`, `2s`, `1.5m`, `1h 30m` or `7d`. A bare number other than 0 is refused: its unit would be a guess.
 pub fn parse_duration(text: &str) -> Result<Duration, ApiError> {
-    let span = text.trim().parse::<Span>();
+    let span = if text.trim() == "0" { Ok(Span::new()) } else { text.trim().parse::<Span>() };
     let signed =
         span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours())).map_err(|_| {
             ApiError::invalid(format!(

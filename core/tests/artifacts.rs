@@ -2,7 +2,7 @@ use serde_json::{from_value, json, to_value};
 use sliceprof_core::artifact::{Artifacts, Format};
 
 #[test]
-fn a_manifest_without_the_list_keeps_its_fields_and_gains_one() {
+fn a_manifest_without_the_list_reads_as_one_with_it_and_is_written_as_it_was() {
     let file = json!({"file": "w.nsys-rep", "bytes": 7, "sha256": "ab"});
     let urls = json!({"bytes": 9, "files": ["gs://b/a.xplane.pb", "gs://b/a.json"]});
     let lists = [
@@ -11,9 +11,10 @@ fn a_manifest_without_the_list_keeps_its_fields_and_gains_one() {
     ];
     for (mut fields, list) in [file, urls].into_iter().zip(lists) {
         let read: Artifacts = from_value(fields.clone()).unwrap();
-        fields["artifacts"] = list;
+        assert_eq!(to_value(Vec::from_iter(read.iter())).unwrap(), list);
         assert_eq!(to_value(&read).unwrap(), fields);
-        assert_eq!(from_value::<Artifacts>(fields).unwrap(), read);
+        fields["artifacts"] = list;
+        assert_eq!(to_value(from_value::<Artifacts>(fields.clone()).unwrap()).unwrap(), fields);
     }
 }
 

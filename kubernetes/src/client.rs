@@ -5,13 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
+use k8s_openapi::api::core::v1::ObjectReference;
 use kube::api::{ApiResource, DynamicObject};
+use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Api, Client, Config};
 use sliceprof_core::{ApiError, ErrorCode};
 use tokio::sync::Semaphore;
 use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 
+use crate::text::clip;
+
+const EVENT_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_EVENT_NOTE: usize = 1024;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 /// Each takes a connection, which the next request reuses: thousands of agents cost no more handshakes than this.
 const MAX_CONCURRENT_REQUESTS: usize = 24;
@@ -114,6 +120,16 @@ impl KubeClient {
         match namespace {
             Some(namespace) => Api::namespaced_with(self.inner.clone(), namespace, kind),
             None => Api::all_with(self.inner.clone(), kind),
+        }
+    }
+
+    /// An Event that is lost is not worth a retry: a status says the same.
+    pub async fn publish(&self, about: &ObjectReference, type_: EventType, reason: &str, note: &str) {
+        let note = Some(clip(note, MAX_EVENT_NOTE));
+        let event = Event { type_, reason: reason.into(), note, action: "Capture".into(), secondary: None };
+        let recorder = Recorder::new(self.inner.clone(), "sliceprof".into());
+        if let Ok(Err(cause)) = timeout(EVENT_TIMEOUT, recorder.publish(&event, about)).await {
+            tracing::warn!(object = about.name, "cannot publish an event: {cause}");
         }
     }
 

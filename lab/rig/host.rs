@@ -36,7 +36,15 @@ impl Host {
         Self {
             profiler: Arc::new(Profiler::new(name.clone(), clock.clone())),
             state_dir: folder.join(&name),
-            target: Declared { job: JOB.into(), rank, size: setup.hosts, slice: None, address, name: None },
+            target: Declared {
+                job: JOB.parse().unwrap(),
+                has_ended: false,
+                rank,
+                size: setup.hosts,
+                slice: None,
+                address,
+                name: None,
+            },
             relay: setup.relay,
             bucket_path: Switch::default(),
             agent: Mutex::default(),

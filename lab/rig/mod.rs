@@ -127,6 +127,7 @@ impl Rig {
             timing: setup.timing,
             retention: setup.retention,
             history: setup.history,
+            stall_after: Duration::ZERO,
         };
         let coordinator = Coordinator::new(policy, store.clone(), bucket.clone());
         coordinator.start();

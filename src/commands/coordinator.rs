@@ -100,6 +100,9 @@ struct LimitFlags {
     /// The most ended captures to keep in the state
     #[arg(long, default_value_t = 1000, value_name = "N")]
     history: usize,
+    /// Take the stacks of a job under `sliceprof run` once it has not stepped for this long, and for ten of its steps; 0 turns that off
+    #[arg(long, value_parser = parse_duration, default_value = "30s", value_name = "TIME")]
+    stall_after: Duration,
 }
 
 #[derive(Debug, clap::Args)]
@@ -177,6 +180,7 @@ impl Args {
             delivery_timeout,
             retention,
             history,
+            stall_after,
         } = self.limits;
         let SecurityFlags { access_file, insecure, logdir_root, tls_cert, tls_key, tls_client_ca: client_ca } =
             self.security;
@@ -192,6 +196,7 @@ impl Args {
                 timing: Timing { agent_grace, delivery_timeout, max_window },
                 retention,
                 history,
+                stall_after,
             },
             tls: tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key, client_ca }),
             access_file,

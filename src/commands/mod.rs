@@ -13,6 +13,7 @@ pub mod query;
 pub mod report;
 pub mod schedule;
 mod series;
+pub mod status;
 
 use sliceprof_core::{ApiError, ErrorCode};
 

@@ -35,7 +35,8 @@ impl TpuVmFlags {
         let first = slice.saturating_mul(workers).saturating_add(worker).saturating_mul(per_host);
         let declare = |(index, port): (u32, &u16)| {
             Declared {
-                job: job.clone(),
+                job: job.parse()?,
+                has_ended: false,
                 rank: first.saturating_add(index),
                 size,
                 slice: (slices > 1).then_some(slice),

@@ -2,6 +2,7 @@
 
 mod progress;
 mod result;
+mod status;
 
 use std::io::{self, Write};
 use std::sync::OnceLock;
@@ -11,6 +12,7 @@ use sliceprof_report::align_columns;
 
 pub use self::progress::Progress;
 pub use self::result::{Audience, print_capture, print_manifest};
+pub use self::status::print_status;
 
 /// Why a result could not be written. The command carries on, since a capture may be under way, and fails at its end.
 static LOST_OUTPUT: OnceLock<String> = OnceLock::new();

@@ -25,7 +25,7 @@ type Converter = for<'a> fn(Box<dyn ReadSeek + 'a>) -> Result<Box<dyn ReadSeek +
 fn converter(format: Format) -> Option<Converter> {
     match format {
         Format::XSpace => Some(|file| Ok(file)),
-        Format::NsysReport | Format::Other => None,
+        Format::NsysReport | Format::Stacks | Format::Other => None,
     }
 }
 

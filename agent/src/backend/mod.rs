@@ -34,6 +34,8 @@ pub(crate) const NO_EVENTS: &str = "the profiler answered with no events: the pr
 
 type Result<T, E = TargetError> = std::result::Result<T, E>;
 
+pub(crate) const NO_HOOK: &str = "stacks come from sliceprof's hook, and this process has none; start the job with `sliceprof run -- COMMAND`";
+
 /// What the backends need to know of this host.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -130,6 +132,7 @@ impl Backends {
         match assignment.backend {
             Backend::Xla => self.xla.prepare(address, &assignment.tracer).await,
             Backend::Pathways => pathways::prepare(&self.settings, address).await,
+            Backend::Stacks => Err(TargetError::failed(NO_HOOK)),
             Backend::Nsys => nsys::prepare(&self.settings.nsys, address, &self.cleanup).await,
         }
     }

@@ -63,8 +63,13 @@ impl TargetTask {
 
     pub async fn run(self: Arc<Self>, first_stage: Stage) {
         let collect = async {
-            match Recovery::decide(&first_stage, self.agent.spool.holds(&self.key)) {
+            match Recovery::decide(
+                self.round.assignment.backend,
+                &first_stage,
+                self.agent.spool.holds(&self.key),
+            ) {
                 Recovery::Prepare => self.prepare_and_record(first_stage).await,
+                Recovery::Snapshot => Err(TargetError::failed(crate::backend::NO_HOOK)),
                 Recovery::Resume => self.agent.spool.reopen(&self.key).await.map(Collected::Spooled),
                 Recovery::ReportCancelled => Ok(Collected::Settled(TargetResult::cancelled())),
                 Recovery::ReportLost => Err(TargetError::new(

@@ -69,6 +69,7 @@ spec:
                 - xla
                 - pathways
                 - nsys
+                - stacks
                 type: string
               duration:
                 description: >-
@@ -537,6 +538,7 @@ spec:
                     - xla
                     - pathways
                     - nsys
+                    - stacks
                     type: string
                   duration:
                     description: >-

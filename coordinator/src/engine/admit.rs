@@ -48,7 +48,7 @@ impl Engine {
     }
 
     /// The same for the slow-step trigger, which counts its own captures.
-    pub(crate) async fn trigger(self: &Arc<Self>, new: NewCapture) -> Result<String, ApiError> {
+    pub(super) async fn trigger(self: &Arc<Self>, new: NewCapture) -> Result<String, ApiError> {
         self.admit(Request { kind: Kind::Triggered, ..new.into() }, AtLimit::Refuse).await
     }
 

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
 use bytes::Bytes;
-use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, Slot, Submission, View};
+use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, Request, Slot, Submission, View};
 use sliceprof_core::link::StatusReport;
+use sliceprof_core::steps::Assessment;
 use sliceprof_core::{ApiError, Manifest};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -25,6 +26,7 @@ const MANIFEST_RETRY: Duration = Duration::from_secs(1);
 const MIN_MANIFEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// Whatever this does not find, a search after the end will.
 const LATE_TRACES_TIMEOUT: Duration = Duration::from_secs(10);
+const STACKS_TIMEOUT: Duration = Duration::from_secs(12);
 /// The driver wakes this often to learn whether its process was paused.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 /// A wake this late, or actions this slow, mean that the agents went unheard meanwhile.
@@ -185,13 +187,30 @@ impl Driver {
                     // It only asks again for the assessment that follows.
                     self.capture.step(now(), Event::Found(found));
                 }
-                return Some(Event::Assessed(self.summaries.assess(&self.capture).await));
+                let assessment = self.summaries.assess(&self.capture).await;
+                return Some(Event::Assessed(self.explain_empty().await.unwrap_or(assessment)));
             }
             Action::Resolve => self.resolve(),
             Action::Announce => self.announce(),
             Action::Publish => self.publish(),
         }
         None
+    }
+
+    /// A window in which no host recorded anything says nothing, so the job's stacks give the finding.
+    async fn explain_empty(&self) -> Option<Assessment> {
+        let Request { id, spec, .. } = &self.capture.record().request;
+        if !self.capture.recorded_nothing() || !self.engine.is_monitored(&spec.job) {
+            return None;
+        }
+        let stacks = self.engine.take_stacks(
+            &spec.job,
+            Some(format!("stacks after {id}")),
+            format!("every trace of capture {id} was empty"),
+        );
+        let Record { request, finding, diagnosis, .. } = timeout(STACKS_TIMEOUT, stacks).await.ok()?.ok()?;
+        let finding = format!("{} The stacks are capture {}.", finding?, request.id);
+        Some(Assessment { finding, diagnosis: diagnosis?, common_steps: Vec::new() })
     }
 
     fn resolve(&mut self) {

@@ -4,6 +4,7 @@ mod admit;
 mod driver;
 mod ended;
 mod late;
+mod monitor;
 mod resolve;
 mod spools;
 mod submitted;
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sliceprof_core::capture::{Capture, CaptureError, Event, ExpectedTarget, Phase, Record, View};
+use sliceprof_core::monitor::Incident;
 use sliceprof_core::queue::Queue;
 use sliceprof_core::spec::{JobRef, Workload};
 use sliceprof_core::{ApiError, ErrorCode, Spec};
@@ -53,6 +55,9 @@ pub trait Workloads: Send + Sync {
         agent: &str,
         ip: IpAddr,
     ) -> Result<Option<(JobRef, Vec<ExpectedTarget>)>, ApiError>;
+
+    /// Tells the workload's users of an incident, in bounded time.
+    async fn publish_incident(&self, workload: &Workload, incident: &Incident);
 }
 
 pub struct Engine {
@@ -69,6 +74,7 @@ pub struct Engine {
     last_ended: ended::LastEnded,
     spools: spools::Spools,
     searches: late::Searches,
+    monitors: monitor::Monitors,
 }
 
 #[derive(Clone)]
@@ -91,6 +97,7 @@ impl Engine {
         store::check_format(&*store).await?;
         metrics.in_flight.set(0);
         let engine = Arc::new(Self {
+            monitors: monitor::Monitors::load(&*store).await?,
             policy,
             store,
             registry: Registry::default(),
@@ -224,8 +231,13 @@ impl Engine {
         }
     }
 
-    /// Looks after the captures that have ended.
-    pub async fn tidy_forever(&self) {
-        tokio::join!(self.forget_forever(), self.answer_spools_forever(), self.search_forever());
+    /// Looks after the captures that have ended, and the monitored jobs.
+    pub async fn run_forever(self: &Arc<Self>) {
+        tokio::join!(
+            self.forget_forever(),
+            self.answer_spools_forever(),
+            self.search_forever(),
+            self.monitor_forever()
+        );
     }
 }

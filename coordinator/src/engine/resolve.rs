@@ -114,15 +114,17 @@ impl Engine {
 
     async fn look_up(&self, spec: &Spec) -> Result<Vec<ExpectedTarget>, CaptureError> {
         let invalid = |refusal: ApiError| CaptureError::new(Reason::InvalidSpec, refusal.message);
-        let mut targets = match (&spec.job, &self.workloads) {
-            (JobRef::Named(job), _) => {
-                let size = self.registry.job(job).ok_or_else(|| unknown_job(job))?.expected;
-                self.registry.targets(job, size)
+        let declared = self.registry.job(&spec.job);
+        let mut targets = match (&spec.job, &self.workloads, declared) {
+            (JobRef::Named(job), _, None) => return Err(unknown_job(job)),
+            // The processes of a workload under `sliceprof run` know their ranks and ports better than its pods do.
+            (job, _, Some(known)) if known.connected > 0 || matches!(job, JobRef::Named(_)) => {
+                self.registry.targets(job, known.expected)
             }
-            (JobRef::Workload(workload), Some(workloads)) => {
+            (JobRef::Workload(workload), Some(workloads), _) => {
                 workloads.targets(workload, spec, &self.registry).await?
             }
-            (job, None) => {
+            (job, ..) => {
                 let message =
                     format!("{job} is a Kubernetes workload, but the coordinator runs without --kubernetes");
                 return Err(CaptureError::new(Reason::InvalidSpec, message));

@@ -19,9 +19,8 @@ pub struct Member {
 }
 
 impl Member {
-    /// Who asked, as manifests and the audit log give it. All of a job's processes are one caller.
     pub fn caller(&self) -> String {
-        format!("job:{}", self.job)
+        self.job.as_caller()
     }
 }
 
@@ -51,7 +50,7 @@ impl Members {
         let mut targets = self.service.engine.registry.declared(&agent).into_iter();
         let target = targets.find(|target| target.address == address);
         let target = target.ok_or_else(|| forbidden(format!("agent {agent} has no target at {address}")))?;
-        let job = JobRef::Named(target.job);
+        let job = target.job;
         principal.check(&job).await?;
         Ok(Member { agent, job, rank: target.rank, address })
     }

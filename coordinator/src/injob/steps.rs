@@ -75,12 +75,14 @@ impl Steps {
             let spec = spec(window.min(engine.policy.limits.max_window));
             let new =
                 NewCapture { caller: member.caller(), request_id: None, trigger: Some(why.clone()), spec };
-            let note = match engine.trigger(new).await {
+            let note = match engine.capture_slowdown(new).await {
                 Ok(id) => format!("{why}; taking capture {id}"),
                 Err(refusal) => format!("{why}; cannot capture: {refusal}"),
             };
             tracing::info!(job = %member.job, "{note}");
             reply.notes.push(note);
+        } else if self.with(&member.job, |job| job.detector.as_ref().is_some_and(Detector::is_in_slowdown)) {
+            engine.slowdown_continues(&member.job);
         }
         Ok(reply)
     }

@@ -17,6 +17,8 @@ use super::paging::page;
 use super::{Replies, Service};
 use crate::access::{Presented, Principal, audit};
 use crate::engine::NewCapture;
+use crate::now;
+use crate::registry::JobSummary;
 
 /// Progress within a phase is sent at most this often. A new phase is sent at once.
 const WATCH_PACE: Duration = Duration::from_millis(100);
@@ -33,7 +35,8 @@ impl Coordinator for Service {
     async fn create_capture(&self, request: Request<v1::CreateCaptureRequest>) -> Answer<Capture> {
         self.serve(request, async |caller, v1::CreateCaptureRequest { request_id, spec }| {
             let request_id = Some(request_id).filter(|id| !id.is_empty());
-            let id = self.engine.create(NewCapture { request_id, ..new(caller, spec).await? }).await?;
+            let id =
+                self.engine.create(NewCapture { request_id, ..new_capture(caller, spec).await? }).await?;
             self.engine.view(&id).await.map(Capture::from)
         })
         .await
@@ -41,7 +44,7 @@ impl Coordinator for Service {
 
     async fn check_capture(&self, request: Request<v1::CheckCaptureRequest>) -> Answer<Capture> {
         self.serve(request, async |caller, asked: v1::CheckCaptureRequest| {
-            self.engine.check(new(caller, asked.spec).await?).await.map(Capture::from)
+            self.engine.check(new_capture(caller, asked.spec).await?).await.map(Capture::from)
         })
         .await
     }
@@ -112,19 +115,31 @@ impl Coordinator for Service {
 
     async fn list_jobs(&self, request: Request<v1::ListJobsRequest>) -> Answer<v1::ListJobsResponse> {
         self.serve(request, async |caller, v1::ListJobsRequest { page_size, page_token }| {
-            let known = self.engine.registry.jobs().into_iter().filter(|job| job.name > page_token);
-            let known: Vec<_> = known
-                .map(|job| v1::Job { name: job.name, expected: job.expected, connected: job.connected })
-                .collect();
-            let (jobs, next_page_token) = page(
-                &caller,
-                known,
-                page_size,
-                |job| JobRef::Named(job.name.clone()),
-                |job| job.name.clone(),
-            )
-            .await?;
+            let mut known = self.engine.registry.jobs();
+            known.retain(|known| known.job.to_string() > page_token);
+            known.sort_by_cached_key(|known| known.job.to_string());
+            let (known, next_page_token) =
+                page(&caller, known, page_size, |known| known.job.clone(), |known| known.job.to_string())
+                    .await?;
+            let to_wire = |JobSummary { job, expected, connected }| v1::Job {
+                name: job.to_string(),
+                expected,
+                connected,
+            };
+            let jobs = known.into_iter().map(to_wire).collect();
             Ok(v1::ListJobsResponse { jobs, next_page_token })
+        })
+        .await
+    }
+
+    async fn get_job_status(&self, request: Request<v1::GetJobStatusRequest>) -> Answer<v1::JobStatus> {
+        self.serve(request, async |caller, v1::GetJobStatusRequest { job, since }| {
+            let job = job.parse()?;
+            caller.check(&job).await?;
+            let since = since.map(Duration::try_from).transpose();
+            let since =
+                since.map_err(|_| ApiError::invalid("since is negative; give a duration such as 12h"))?;
+            self.engine.job_status(&job, now() - since.unwrap_or(Duration::MAX)).map(Into::into)
         })
         .await
     }
@@ -269,7 +284,7 @@ async fn permit(
     Ok(())
 }
 
-async fn new(caller: Principal, spec: Option<v1::CaptureSpec>) -> Result<NewCapture, ApiError> {
+async fn new_capture(caller: Principal, spec: Option<v1::CaptureSpec>) -> Result<NewCapture, ApiError> {
     let spec = sliceprof_core::Spec::try_from(spec.unwrap_or_default())?;
     caller.check(&spec.job).await?;
     Ok(NewCapture { caller: caller.name, request_id: None, trigger: None, spec })

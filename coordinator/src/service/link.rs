@@ -104,7 +104,7 @@ impl Service {
             )));
         }
         for job in declared.iter().map(|target| &target.job).collect::<HashSet<_>>() {
-            agent.check(&JobRef::Named(job.clone())).await?;
+            agent.check(job).await?;
         }
         Ok((agent, declared))
     }
@@ -144,6 +144,7 @@ impl Service {
         outbound: &Outbound,
     ) -> Option<()> {
         let mut waiting: Vec<JoinHandle<()>> = Vec::new();
+        let declared = self.engine.registry.declared(agent);
         loop {
             match inbound.message().await.ok()??.message {
                 Some(from_agent::Message::ClockQuery(link::ClockQuery { serial })) => {
@@ -159,6 +160,14 @@ impl Service {
                                 .await
                         }
                         Err(refusal) => tracing::warn!(agent, "ignored a report: {refusal}"),
+                    }
+                }
+                Some(from_agent::Message::Progress(progress)) => {
+                    let is_it = |target: &&Declared| {
+                        target.rank == progress.rank && target.job.to_string() == progress.job
+                    };
+                    if let Some(target) = declared.iter().find(is_it) {
+                        self.engine.report_progress(agent, target, progress.into());
                     }
                 }
                 Some(from_agent::Message::Spooled(spooled)) => {

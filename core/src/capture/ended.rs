@@ -70,7 +70,7 @@ impl Capture {
         if !traces.is_empty() {
             self.list_late_traces(traces);
             // The finding was made without them.
-            self.record.finding = None;
+            (self.record.finding, self.record.diagnosis) = (None, None);
             common_steps = self.listed_common_steps();
         }
         let cancelled = |target: &Target| target.result().outcome == Outcome::Cancelled;

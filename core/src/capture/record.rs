@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::link::{Readiness, Status};
+use crate::monitor::Diagnosis;
 use crate::steps::Runs;
 use crate::{Address, Manifest, Reason, RefInstant, Spec, State, Window};
 
@@ -76,6 +77,8 @@ pub struct Record {
     pub tally: Tally,
     pub verdict: Option<Conclusion>,
     pub finding: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub diagnosis: Option<Diagnosis>,
     /// The coordinator had lost the capture, and knows only what the agents' spools say of it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rebuilt: bool,
@@ -98,6 +101,7 @@ impl Record {
             tally: Tally::default(),
             verdict: None,
             finding: None,
+            diagnosis: None,
             rebuilt: false,
         }
     }

@@ -55,6 +55,12 @@ impl Capture {
         self.targets = TargetSet::new(targets.into_iter().map(target).collect());
         self.record.note.take_if(|_| self.record.round == 0);
         self.record.round += 1;
+        if !self.record.request.spec.backend.abilities().window && !self.record.request.dry_run {
+            // A snapshot has nothing to prepare or to time.
+            (self.record.phase, self.record.attempts) = (Phase::Delivering, 1);
+            self.record.window = Some(Window { start: now, duration: Duration::ZERO });
+            return SAVE_AND_ANNOUNCE.into();
+        }
         self.record.phase = Phase::Preparing;
         self.record.deadline = Some(now + PREPARE_TIMEOUT + self.prepare_spread() * 10);
         SAVE_AND_ANNOUNCE.into()
@@ -127,7 +133,8 @@ impl Capture {
         }
 
         // Only a window of two steps is sure to hold a whole one.
-        let longest = max_step_time.unwrap_or(DEFAULT_MAX_STEP_TIME).mul_f64(2.2).min(self.timing.max_window);
+        let longest = max_step_time.unwrap_or(DEFAULT_MAX_STEP_TIME).max(steps::CONCLUSIVE_TRACE / 2);
+        let longest = longest.mul_f64(2.2).min(self.timing.max_window);
         let (next, note) = match self.next_probe(probe, longest, max_step_time.is_some()) {
             Ok(next) => next,
             Err(failure) => return self.give_up(now, failure),
@@ -203,7 +210,8 @@ impl Capture {
     pub(super) fn judge_steps(&mut self, assessment: &Assessment) -> Vec<Action> {
         // Traces of the moment at which the job stopped are worth more than any that could follow.
         if let Length::Steps { count, .. } = self.record.request.spec.length
-            && let Some(window) = self.record.window.filter(|_| self.may_try_again() && !assessment.stalled)
+            && let Some(window) =
+                self.record.window.filter(|_| self.may_try_again() && !assessment.diagnosis.is_hang)
             && let held = steps::count(&assessment.common_steps)
             && let Some(better) = self.better_window(window.duration, count, held)
         {
@@ -252,7 +260,9 @@ impl Capture {
     }
 
     fn may_try_again(&self) -> bool {
-        !self.record.stopped && self.record.attempts < self.record.request.spec.max_attempts()
+        self.record.request.records()
+            && !self.record.stopped
+            && self.record.attempts < self.record.request.spec.max_attempts()
     }
 
     pub(super) fn give_up(&mut self, now: RefInstant, failure: CaptureError) -> Vec<Action> {

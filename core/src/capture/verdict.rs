@@ -3,7 +3,7 @@
 use super::{Action, Capture, CaptureError, Conclusion, Phase, Record, Target, View};
 use crate::link::{Status, TraceStats};
 use crate::manifest::{session_path, start_skew};
-use crate::spec::{FreezeRisk, Length};
+use crate::spec::{DEFAULT_DURATION, FreezeRisk, Length};
 use crate::steps::{Assessment, Runs};
 use crate::time::millis;
 use crate::{Manifest, ManifestWindow, Outcome, Reason, RefInstant, State, TargetResult, steps};
@@ -18,7 +18,8 @@ impl Capture {
         assessment: Assessment,
     ) -> Vec<Action> {
         self.warn_of_missing_device_planes();
-        let Assessment { finding, common_steps, .. } = assessment;
+        let Assessment { finding, common_steps, diagnosis } = assessment;
+        self.record.diagnosis = Some(diagnosis).filter(|_| !finding.is_empty());
         self.record.finding = Some(finding).filter(|finding| !finding.is_empty());
         self.set_conclusion(now, failure, common_steps);
         self.record.deadline = None;
@@ -103,6 +104,12 @@ impl Capture {
             Length::OpenEnded(_) if self.record.attempts > 0 && !self.record.stopped => {
                 warnings.push("nobody stopped the capture, so it ran to its longest duration".into());
             }
+            Length::Duration(window) if window != DEFAULT_DURATION && !spec.backend.abilities().window => {
+                warnings.push(format!(
+                    "the {} backend takes a snapshot, so the duration is not used",
+                    spec.backend
+                ));
+            }
             _ => {}
         }
         warnings
@@ -125,6 +132,14 @@ impl Capture {
                 self.targets.set(index, Status::Settled { result, evidence });
             }
         }
+    }
+
+    /// A window has ended with no trace, and some profiler answered that nothing happened in it.
+    pub fn recorded_nothing(&self) -> bool {
+        let targets = self.targets();
+        self.record.request.records()
+            && targets.iter().any(|target| target.status.outcome() == Some(Outcome::Empty))
+            && !targets.iter().any(Target::has_trace)
     }
 
     pub fn view(&self) -> View {

@@ -26,12 +26,14 @@ pub enum Backend {
     Xla,
     Pathways,
     Nsys,
+    /// Every process's Python stacks, from the hook of `sliceprof run`.
+    Stacks,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Abilities {
-    /// It takes a start time ahead of the window, and its trace says when it really started.
-    pub scheduled_start: bool,
+    /// It records a window, and needs the profiler's lock for that. Otherwise it takes a snapshot of the present.
+    pub window: bool,
     /// It can end the window early and keep the data.
     pub early_stop: bool,
     pub tracer_options: bool,
@@ -41,16 +43,12 @@ pub struct Abilities {
 
 impl Backend {
     pub fn abilities(self) -> Abilities {
+        let window = Abilities { window: true, early_stop: false, tracer_options: false, steps: false };
         match self {
-            Self::Xla => {
-                Abilities { scheduled_start: true, early_stop: true, tracer_options: true, steps: true }
-            }
-            Self::Nsys => {
-                Abilities { scheduled_start: false, early_stop: true, tracer_options: false, steps: false }
-            }
-            Self::Pathways => {
-                Abilities { scheduled_start: false, early_stop: false, tracer_options: false, steps: false }
-            }
+            Self::Xla => Abilities { early_stop: true, tracer_options: true, steps: true, ..window },
+            Self::Nsys => Abilities { early_stop: true, ..window },
+            Self::Pathways => window,
+            Self::Stacks => Abilities { window: false, ..window },
         }
     }
 
@@ -59,6 +57,7 @@ impl Backend {
         match self {
             Self::Xla | Self::Pathways => Format::XSpace,
             Self::Nsys => Format::NsysReport,
+            Self::Stacks => Format::Stacks,
         }
     }
 
@@ -75,7 +74,7 @@ impl Backend {
     /// What the manifest must say so that nobody takes this backend's window for a synchronized one.
     pub fn caveat(self) -> Option<&'static str> {
         match self {
-            Self::Xla => None,
+            Self::Xla | Self::Stacks => None,
             Self::Pathways => Some(
                 "Pathways takes no start time and traces the client and one worker host, so no skew is measured",
             ),
@@ -88,6 +87,9 @@ impl Backend {
     pub(super) fn check(self, spec: &Spec) -> Result<(), ApiError> {
         let can = self.abilities();
         let cannot = match spec.length {
+            Length::Steps { .. } | Length::OpenEnded(_) if !can.window => {
+                "record a window; leave the length out"
+            }
             Length::Steps { .. } if !can.steps => "count steps; give a duration",
             Length::OpenEnded(_) if !can.early_stop => "be stopped early; give a fixed duration",
             _ if !can.tracer_options && spec.tracer != Tracer::default() => {

@@ -34,6 +34,13 @@ pub enum WorkloadKind {
     Selector,
 }
 
+impl JobRef {
+    /// Who asked, in manifests and the audit log, where the job itself did. All its processes are one caller.
+    pub fn as_caller(&self) -> String {
+        format!("job:{self}")
+    }
+}
+
 impl FromStr for JobRef {
     type Err = ApiError;
 

@@ -21,6 +21,8 @@ use crate::{ApiError, ErrorCode};
 pub const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 /// The safety net of an open-ended capture that names none.
 pub const DEFAULT_MAX_DURATION: Duration = Duration::from_secs(300);
+/// JAX aborts the survivors of a dead rank after about 90 s, so one silent host must not hold up the answer.
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_STEPS: u32 = 10_000;
 const MAX_ATTEMPTS: u32 = 20;
 const MAX_PORTS: usize = 16;
@@ -149,7 +151,8 @@ impl Spec {
     }
 
     pub fn export_timeout_after(&self, window: Duration) -> Duration {
-        self.export_timeout.unwrap_or(Duration::from_secs(300).saturating_add(window.saturating_mul(10)))
+        let usual = Duration::from_secs(300).saturating_add(window.saturating_mul(10));
+        self.export_timeout.unwrap_or(if self.backend.abilities().window { usual } else { SNAPSHOT_TIMEOUT })
     }
 
     pub fn validate(&self, limits: &Limits) -> Result<(), ApiError> {

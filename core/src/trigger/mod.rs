@@ -109,6 +109,11 @@ impl Detector {
         Self { captures, ..Self::default() }
     }
 
+    /// Whether the slowdown that it last captured still lasts.
+    pub fn is_in_slowdown(&self) -> bool {
+        self.has_captured_this_slowdown
+    }
+
     /// Takes a step that profiling may have slowed. It is no evidence, either of a slowdown or of its end.
     pub fn skip(&mut self) {
         self.suspects.clear();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kube::api::{ApiResource, DeleteParams, DynamicObject, PostParams, Preconditions};
 use kube::runtime::controller::Action;
-use kube::runtime::events::{Event, EventType, Recorder};
+use kube::runtime::events::EventType;
 use kube::runtime::reflector::ObjectRef;
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
@@ -12,16 +12,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sliceprof_core::ApiError;
 use tokio::sync::mpsc;
-use tokio::time::timeout;
 
 use super::rejection::Rejection;
 use crate::client::{KubeClient, KubeError};
-use crate::text::clip;
+use tokio::time::timeout;
 
 /// Progress within a phase is written at most this often.
 pub const STATUS_INTERVAL: Duration = Duration::from_secs(2);
-const EVENT_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_EVENT_NOTE: usize = 1024;
 
 /// Each is retried.
 #[derive(Debug, thiserror::Error)]
@@ -134,16 +131,8 @@ impl Object {
         }
     }
 
-    /// An Event that is lost is not worth a retry: the status says the same.
     pub async fn publish(&self, type_: EventType, reason: &str, note: &str) {
-        let note = Some(clip(note, MAX_EVENT_NOTE));
-        let event = Event { type_, reason: reason.into(), note, action: "Capture".into(), secondary: None };
-        let recorder = Recorder::new(self.client.inner.clone(), "sliceprof".into());
-        if let Ok(Err(cause)) =
-            timeout(EVENT_TIMEOUT, recorder.publish(&event, &self.latest.object_ref(&self.kind))).await
-        {
-            tracing::warn!(object = self.caller(), "cannot publish an event: {cause}");
-        }
+        self.client.publish(&self.latest.object_ref(&self.kind), type_, reason, note).await;
     }
 
     /// Asks for the next reconcile after [`STATUS_INTERVAL`], or as soon as `change` completes.

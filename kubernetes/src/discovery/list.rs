@@ -60,7 +60,7 @@ impl From<ListError> for CaptureError {
 }
 
 pub struct Lister {
-    client: KubeClient,
+    pub client: KubeClient,
     permits: Semaphore,
 }
 

@@ -1,5 +1,6 @@
 //! From a workload's name to its targets, and from a pod's address back to its workload.
 
+mod incidents;
 mod kinds;
 mod labels;
 mod list;
@@ -18,6 +19,7 @@ use kube::api::ListParams;
 use moka::future::Cache;
 use sliceprof_coordinator::{Registry, Workloads};
 use sliceprof_core::capture::{CaptureError, ExpectedTarget};
+use sliceprof_core::monitor::Incident;
 use sliceprof_core::spec::{Backend, JobRef, Workload};
 use sliceprof_core::{ApiError, Spec, TargetResult};
 use tokio::time::{Instant, sleep_until};
@@ -98,6 +100,12 @@ impl Workloads for Discovery {
             Ok(targets.map(|targets| (JobRef::Workload(workload), targets)))
         };
         self.callers.try_get_with((agent.to_owned(), ip), look_up).await.map_err(Arc::unwrap_or_clone)
+    }
+
+    async fn publish_incident(&self, workload: &Workload, incident: &Incident) {
+        if self.settings.serves(&workload.namespace) {
+            incidents::publish(&self.lister.client, workload, incident).await;
+        }
     }
 }
 

@@ -41,8 +41,8 @@ impl From<link::FreezeRisk> for FreezeRisk {
 }
 
 impl From<Declared> for link::Declared {
-    fn from(Declared { job, rank, size, slice, address, name }: Declared) -> Self {
-        Self { job, rank, size, slice, address: address.to_string(), name }
+    fn from(Declared { job, rank, size, slice, address, name, has_ended }: Declared) -> Self {
+        Self { job: job.to_string(), rank, size, slice, address: address.to_string(), name, has_ended }
     }
 }
 
@@ -50,9 +50,9 @@ impl TryFrom<link::Declared> for Declared {
     type Error = ApiError;
 
     fn try_from(
-        link::Declared { job, rank, size, slice, address, name }: link::Declared,
+        link::Declared { job, rank, size, slice, address, name, has_ended }: link::Declared,
     ) -> Result<Self, ApiError> {
-        Self { job, rank, size, slice, address: address.parse()?, name }.checked()
+        Self { job: job.parse()?, rank, size, slice, address: address.parse()?, name, has_ended }.checked()
     }
 }
 
@@ -240,7 +240,7 @@ fn bounded(mut wire: v1::Target) -> TargetResult {
     }
 }
 
-fn clipped(mut text: String) -> String {
+pub(super) fn clipped(mut text: String) -> String {
     text.truncate(text.floor_char_boundary(MAX_TEXT));
     text
 }

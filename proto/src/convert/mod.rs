@@ -5,6 +5,7 @@ mod link;
 mod schedule;
 mod spec;
 mod spool;
+mod status;
 mod target;
 
 use std::time::Duration;

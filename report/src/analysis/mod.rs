@@ -23,6 +23,7 @@ pub(crate) use cause::{Side, UNANNOTATED};
 pub(crate) use finding::{Finding, FindingKind, Straggler, Verdict};
 pub(crate) use job::{BaselineStep, Hints};
 pub use job::{Host, Job};
+use sliceprof_core::monitor::Diagnosis;
 use sliceprof_core::steps::{self, Assessment, Runs};
 use sliceprof_trace::summary::runs_of;
 use table::StepTable;
@@ -36,7 +37,10 @@ pub fn assess(hosts: &[Host], job: &Job) -> Assessment {
     let analysis = Analysis::of(hosts, job, &Hints::default());
     Assessment {
         common_steps: common_steps(hosts, &analysis.grid),
-        stalled: analysis.verdict == Verdict::Stalled,
+        diagnosis: match analysis.findings.first() {
+            Some(first) => Diagnosis::new(analysis.verdict == Verdict::Stalled, &first.ranks, &first.cause),
+            None => Diagnosis::new(false, &[], &analysis.line),
+        },
         finding: analysis.line,
     }
 }

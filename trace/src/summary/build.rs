@@ -22,7 +22,7 @@ const MAX_PROGRAMS: usize = 8;
 /// A marker is recorded only whole. So a short trace may show the runs within a step and nothing of the step.
 /// These are how long it must be without a marker, and with a loop whose name sounds like a part or an aside.
 const UNMARKED_TRACE_NS: u64 = 1_500_000_000;
-const DOUBTFUL_TRACE_NS: u64 = 4_000_000_000;
+const DOUBTFUL_TRACE_NS: u64 = sliceprof_core::steps::CONCLUSIVE_TRACE.as_nanos() as u64;
 
 /// `step_name` is as for [`crate::summarize`].
 pub fn build(trace: &mut Trace, contents: &Contents, step_name: Option<&str>) -> Result<Summary, Error> {

@@ -1,0 +1,82 @@
+//! Makes one incident of the pauses that ranks report of the same moment.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::incident::Diagnosis;
+use crate::RefInstant;
+
+const MAX_OPEN: usize = 32;
+
+/// A time in which a rank neither stepped nor dispatched, and was not waiting on JAX.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pause {
+    /// From its end to the report.
+    pub age: Duration,
+    pub duration: Duration,
+    /// The function, file and line in which most of it passed.
+    pub place: String,
+}
+
+/// Those of which more reports may come.
+#[derive(Default)]
+pub(super) struct Pauses(Vec<Merged>);
+
+struct Merged {
+    began: RefInstant,
+    ended: RefInstant,
+    /// By rank, its longest.
+    reports: BTreeMap<u32, Pause>,
+}
+
+impl Pauses {
+    pub fn add(&mut self, now: RefInstant, rank: u32, pause: Pause) {
+        let (began, ended) = (now - pause.age - pause.duration, now - pause.age);
+        // One rank's pauses in a row are several, however well they fit together.
+        let is_same =
+            |open: &Merged| began < open.ended && open.began < ended && !open.reports.contains_key(&rank);
+        match self.0.iter().position(is_same) {
+            Some(index) => {
+                let open = &mut self.0[index];
+                (open.began, open.ended) = (open.began.min(began), open.ended.max(ended));
+                open.reports.insert(rank, pause);
+            }
+            None if self.0.len() < MAX_OPEN => {
+                self.0.push(Merged { began, ended, reports: [(rank, pause)].into() })
+            }
+            None => {}
+        }
+    }
+
+    /// Those that all of the job's `heard` ranks have had time to report. Any sooner, the first would be blamed.
+    pub fn take_settled(
+        &mut self,
+        now: RefInstant,
+        interval: Duration,
+        heard: usize,
+    ) -> Vec<(RefInstant, Duration, Diagnosis)> {
+        // Ranks that do the same thing may take their time over it.
+        let is_settled =
+            |open: &mut Merged| now.since(open.ended) > interval * 3 + open.ended.since(open.began);
+        let settled = self.0.extract_if(.., is_settled);
+        settled
+            .filter_map(|open| Some((open.began, open.ended.since(open.began), open.diagnosis(heard)?)))
+            .collect()
+    }
+}
+
+impl Merged {
+    fn diagnosis(&self, heard: usize) -> Option<Diagnosis> {
+        let longest = self.reports.values().max_by_key(|pause| pause.duration)?;
+        // A rank that paused for much less than the longest spent the rest waiting for that one.
+        let at_fault = self.reports.iter().filter(|(_, pause)| pause.duration >= longest.duration / 2);
+        let ranks: Vec<_> = at_fault.map(|(rank, _)| *rank).collect();
+        Some(match ranks.len() {
+            count if count * 2 <= heard || count == 1 && heard == 1 => {
+                Diagnosis::new(false, &ranks, &longest.place)
+            }
+            count if count >= heard => Diagnosis::new(false, &[], &format!("every rank: {}", longest.place)),
+            count => Diagnosis::new(false, &[], &format!("{count} of {heard} ranks: {}", longest.place)),
+        })
+    }
+}

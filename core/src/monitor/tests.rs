@@ -1,0 +1,160 @@
+use super::*;
+
+const SECOND: Duration = Duration::from_secs(1);
+const STALL_AFTER: Duration = Duration::from_secs(30);
+
+/// Four ranks that report every second, with steps of one second.
+struct Job {
+    monitor: JobMonitor,
+    now: RefInstant,
+    progress: Progress,
+    /// When stacks were asked for, in seconds of idling.
+    asked: Vec<u64>,
+}
+
+impl Job {
+    fn stepping() -> Self {
+        let progress = Progress { step: Some(0), step_time: Some(SECOND), ..Progress::default() };
+        let mut job =
+            Self { monitor: JobMonitor::default(), now: RefInstant(0), progress, asked: Vec::new() };
+        job.step(20);
+        job
+    }
+
+    fn second(&mut self, stacks_say: &Diagnosis) {
+        self.now = self.now + SECOND;
+        for rank in 0..4 {
+            self.monitor.report(self.now, &format!("w{rank}"), &declared(rank), self.progress.clone());
+        }
+        if self.monitor.tick(self.now, STALL_AFTER).is_some() {
+            self.asked.push(self.progress.idle.as_secs());
+            self.monitor.examined(self.now, Some(format!("c{}", self.asked.len())), stacks_say.clone());
+        }
+    }
+
+    fn step(&mut self, count: u32) {
+        for _ in 0..count {
+            (self.progress.step, self.progress.idle) =
+                (self.progress.step.map(|step| step + 1), Duration::ZERO);
+            self.second(&hang());
+        }
+    }
+
+    fn idle(&mut self, seconds: u32, stacks_say: &Diagnosis) {
+        for _ in 0..seconds {
+            self.progress.idle += SECOND;
+            self.second(stacks_say);
+        }
+    }
+
+    fn pause(&mut self, rank: u32, duration: Duration) {
+        let pauses = vec![Pause { age: Duration::ZERO, duration, place: "save (train.py:7)".into() }];
+        self.monitor.report(
+            self.now,
+            &format!("w{rank}"),
+            &declared(rank),
+            Progress { pauses, ..self.progress.clone() },
+        );
+    }
+
+    fn status(&self) -> JobStatus {
+        self.monitor.status(self.now, RefInstant(0))
+    }
+
+    fn incidents(&self) -> Vec<(IncidentKind, Vec<u32>, u64)> {
+        let brief = |incident: Incident| (incident.kind, incident.ranks, incident.duration.as_secs());
+        self.status().incidents.into_iter().map(brief).collect()
+    }
+}
+
+fn declared(rank: u32) -> Declared {
+    format!("job=train,rank={rank},size=4,addr=h:1").parse().unwrap()
+}
+
+fn hang() -> Diagnosis {
+    Diagnosis::new(true, &[2], "read (data.py:3)")
+}
+
+#[test]
+fn one_hang_is_one_incident_through_a_restart_and_its_ranks_own_report() {
+    let mut job = Job::stepping();
+    job.idle(50, &hang());
+    assert_eq!(job.status().state, JobState::Stalled);
+    job.monitor = JobMonitor::restore(job.monitor.log().clone());
+    job.idle(50, &hang());
+    job.pause(2, 100 * SECOND);
+    job.step(200);
+
+    assert_eq!((job.status().state, &job.asked[..]), (JobState::Running, &[30][..]));
+    assert_eq!(job.incidents(), [(IncidentKind::Hang, vec![2], 100)]);
+}
+
+#[test]
+fn a_stall_that_is_no_hang_is_examined_again_and_may_become_one() {
+    let mut job = Job::stepping();
+    job.idle(100, &Diagnosis::new(false, &[], "every rank is saving"));
+    assert_eq!(
+        (job.status().state, job.incidents()),
+        (JobState::Running, vec![(IncidentKind::Pause, vec![], 100)])
+    );
+    job.idle(100, &hang());
+
+    assert_eq!(
+        (&job.asked[..], job.incidents()),
+        (&[30, 60, 120][..], vec![(IncidentKind::Hang, vec![2], 200)])
+    );
+    assert_eq!(job.monitor.take_news().len(), 2);
+}
+
+#[test]
+fn compiling_long_steps_a_slow_rhythm_and_an_orderly_end_are_no_stall() {
+    let changes: [fn(&mut Progress); 4] = [
+        |progress| progress.step_time = None,
+        |progress| progress.step_time = Some(11 * SECOND),
+        |progress| progress.usual_idle = 51 * SECOND,
+        |progress| progress.life = Life::Exiting,
+    ];
+    for change in changes {
+        let mut job = Job::stepping();
+        change(&mut job.progress);
+        job.idle(100, &hang());
+        assert!(job.asked.is_empty(), "{:?}", job.progress);
+    }
+}
+
+#[test]
+fn ranks_that_are_not_heard_are_gone_and_not_stalled() {
+    let mut job = Job::stepping();
+    job.now = job.now + 100 * SECOND;
+    assert_eq!((job.monitor.tick(job.now, STALL_AFTER), job.status().state), (None, JobState::Gone));
+}
+
+#[test]
+fn a_pause_names_a_rank_only_if_the_others_did_not_pause_too() {
+    let mut job = Job::stepping();
+    job.pause(2, 3 * SECOND);
+    job.step(10);
+    for rank in 0..4 {
+        job.pause(rank, 5 * SECOND);
+        job.step(1);
+    }
+    job.step(20);
+
+    assert_eq!(job.incidents(), [(IncidentKind::Pause, vec![2], 3), (IncidentKind::Pause, vec![], 8)]);
+    assert_eq!(job.status().incidents[0].hosts, ["w2"]);
+    assert_eq!(job.status().incidents[1].cause, "every rank: save (train.py:7)");
+}
+
+#[test]
+fn a_long_run_keeps_a_bounded_history_and_its_hang() {
+    let mut job = Job::stepping();
+    job.idle(40, &hang());
+    for _ in 0..1500 {
+        job.step(10);
+        job.pause(1, SECOND);
+    }
+
+    let JobStatus { history, incidents, .. } = job.status();
+    assert!(history.len() < 600 && history[0].step < 20, "{} from {:?}", history.len(), history[0]);
+    assert_eq!((incidents.len(), incidents[0].kind), (200, IncidentKind::Hang));
+}
