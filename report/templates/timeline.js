@@ -40,6 +40,11 @@ function timeline() {
     return host.cause ? [host.cause] : data.findings.filter(applies).map((finding) => finding.cause);
   }
 
+  // A cause from the hook's samples may join two names, and the first is the one drawn.
+  function isCause(name, cause) {
+    return cause === name || [" at ", " waiting for "].some((joint) => cause.startsWith(name + joint));
+  }
+
   function lane(source, step, causes, left, length) {
     const bars = barsOf(source, step);
     const rows = 1 + Math.max(...bars.map((bar) => bar.row));
@@ -52,7 +57,7 @@ function timeline() {
       const style = { left: percent((left + bar.from) / length), width: percent(bar.inside / length), top: `${bar.row * ROW_HEIGHT}px` };
       const item = make("i", { className: bar.className, title: bar.title, style }, ...(pixels > 44 && bar.className !== "run" ? label : []));
       item.classList.toggle("many", bar.events > 1);
-      item.classList.toggle("cause", bar.events === 1 && causes.includes(bar.name));
+      item.classList.toggle("cause", bar.events === 1 && causes.some((cause) => isCause(bar.name, cause)));
       element.append(item);
     }
     return element;

@@ -22,6 +22,16 @@ const COLLECTIVES: [&str; 16] = [
     "reduce_scatter",
 ];
 
+/// The name of an event that the hook of `sliceprof run` added, without the prefix that says so.
+pub(crate) fn from_hook(event: &str) -> Option<&str> {
+    event.strip_prefix("sliceprof: ")
+}
+
+/// For the name of a line. The Python tracer records the hook's threads as it does the job's.
+pub(crate) fn is_hook_thread(line: &str) -> bool {
+    line.split('/').next() == Some("sliceprof")
+}
+
 /// Cuts a name to a length that can be stored and shown, and makes it safe to print.
 pub fn shorten(name: &str) -> String {
     let kept = &name[..name.floor_char_boundary(MAX_NAME)];
@@ -118,6 +128,15 @@ pub fn is_wait(event: &str) -> bool {
     is_fetch(event)
         || is_barrier(event)
         || ["blockuntilready", "toliteral", "deviceget", "arraypy"].iter().any(|word| name.contains(word))
+}
+
+/// A host event of JAX or XLA themselves, as far as its name tells it from a job's annotation.
+pub fn is_runtime(event: &str) -> bool {
+    const STAGES: [&str; 5] = ["backend_compile", "lower_", "trace_to_", "shard_args", "ParseArguments"];
+    event.contains("::")
+        || launched(event).is_some()
+        || is_device_put(event)
+        || STAGES.iter().any(|stage| event.starts_with(stage))
 }
 
 /// A host event that hands a batch to the devices.

@@ -4,14 +4,19 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 use sliceprof_trace::names;
-use sliceprof_trace::names::shorten;
 use sliceprof_trace::statistics::{mean, median};
-use sliceprof_trace::summary::{Cost, CostCategory};
+use sliceprof_trace::summary::{Cost, CostCategory, Device};
 
+use super::cpu_delay::{CpuDelay, UsualDelays};
+use super::samples;
 use super::table::StepTable;
+use crate::words::clip;
 
 /// So many hosts say what is usual as well as thousands do.
 const MAX_SAMPLED: usize = 63;
+/// In characters: of a cause, which may hold two functions with their files, and of it within a sentence.
+const MAX_CAUSE: usize = 272;
+pub(super) const MAX_QUOTED: usize = 120;
 pub(super) const DEVICE_COMPUTE: &str = "device compute";
 pub(crate) const UNANNOTATED: &str = "unannotated host time";
 
@@ -25,6 +30,7 @@ pub(crate) enum Side {
 pub(super) struct Cause {
     pub side: Side,
     pub event: Option<Suspect>,
+    pub cpu_delay: Option<CpuDelay>,
 }
 
 /// An event, its time per step on this host and on a typical peer, and the loss that it could explain.
@@ -37,10 +43,17 @@ pub(super) struct Suspect {
     pub explains_ns: f64,
 }
 
+impl Suspect {
+    /// With no peers to hold it against.
+    pub fn alone(cost: &Cost, own_ns: f64, explains_ns: f64) -> Self {
+        Self { name: cost.name.clone(), category: cost.category(), own_ns, usual_ns: 0.0, explains_ns }
+    }
+}
+
 impl Cause {
     pub fn name(&self) -> String {
         match (&self.event, self.side) {
-            (Some(event), _) => shorten(&event.name),
+            (Some(event), _) => clip(&event.name, MAX_CAUSE),
             (None, Side::Device) => DEVICE_COMPUTE.into(),
             (None, Side::Host) => UNANNOTATED.into(),
         }
@@ -51,8 +64,42 @@ impl Cause {
 pub(super) struct TypicalHost<'a> {
     /// By step. Empty without hosts.
     compute_ns: Vec<f64>,
-    /// All of it, and the part with the devices idle.
-    costs: HashMap<(CostCategory, &'a str), [f64; 2]>,
+    costs: TypicalCosts<'a>,
+    /// Of those hosts that were sampled.
+    samples: TypicalCosts<'a>,
+    delays: UsualDelays,
+}
+
+/// All the time of each name, and the part with the devices idle.
+struct TypicalCosts<'a>(HashMap<(CostCategory, &'a str), [f64; 2]>);
+
+impl<'a> TypicalCosts<'a> {
+    fn of(hosts: &[&'a [Cost]]) -> Self {
+        let mut costs: HashMap<_, Vec<[f64; 2]>> = HashMap::new();
+        for (index, host) in hosts.iter().enumerate() {
+            for cost in *host {
+                let all = costs
+                    .entry((cost.category(), cost.name.as_str()))
+                    .or_insert_with(|| vec![[0.0; 2]; hosts.len()]);
+                all[index] = [cost.ns_per_step as f64, cost.idle_ns_per_step as f64];
+            }
+        }
+        let typical =
+            |all: Vec<[f64; 2]>| [0, 1].map(|part| median(all.iter().map(|ns| ns[part])).unwrap_or(0.0));
+        Self(costs.into_iter().map(|(key, all)| (key, typical(all))).collect())
+    }
+
+    /// A host event costs the job time only while the devices are idle.
+    fn suspect(&self, cost: &Cost, side: Side) -> Suspect {
+        let [usual_ns, usual_idle_ns] =
+            self.0.get(&(cost.category(), cost.name.as_str())).copied().unwrap_or_default();
+        let own_ns = cost.ns_per_step as f64;
+        let explains_ns = match side {
+            Side::Device => own_ns - usual_ns,
+            Side::Host => (own_ns - usual_ns).min(cost.idle_ns_per_step as f64 - usual_idle_ns),
+        };
+        Suspect { name: cost.name.clone(), category: cost.category(), own_ns, usual_ns, explains_ns }
+    }
 }
 
 pub(super) fn sample(rows: &[usize]) -> Vec<usize> {
@@ -62,21 +109,14 @@ pub(super) fn sample(rows: &[usize]) -> Vec<usize> {
 impl<'a> TypicalHost<'a> {
     pub fn of(table: &StepTable<'a>, rows: &[usize]) -> Self {
         let rows = sample(rows);
-        let mut costs: HashMap<_, Vec<[f64; 2]>> = HashMap::new();
-        for (index, row) in rows.iter().enumerate() {
-            for cost in &table.summary(*row).costs {
-                let all = costs
-                    .entry((cost.category(), cost.name.as_str()))
-                    .or_insert_with(|| vec![[0.0; 2]; rows.len()]);
-                all[index] = [cost.ns_per_step as f64, cost.idle_ns_per_step as f64];
-            }
-        }
-        let typical =
-            |all: Vec<[f64; 2]>| [0, 1].map(|part| median(all.iter().map(|ns| ns[part])).unwrap_or(0.0));
+        let summaries = || rows.iter().map(|row| table.summary(*row));
+        let samples = summaries().map(|summary| &summary.samples[..]).filter(|samples| !samples.is_empty());
         let compute = |step: usize| median(rows.iter().map(|row| table.cell(*row, step).compute_ns as f64));
         Self {
             compute_ns: table.steps().filter_map(compute).collect(),
-            costs: costs.into_iter().map(|(key, all)| (key, typical(all))).collect(),
+            costs: TypicalCosts::of(&Vec::from_iter(summaries().map(|summary| &summary.costs[..]))),
+            samples: TypicalCosts::of(&Vec::from_iter(samples)),
+            delays: UsualDelays::of(summaries()),
         }
     }
 
@@ -90,26 +130,35 @@ impl<'a> TypicalHost<'a> {
         };
         let side =
             if mean(steps.iter().filter_map(computing)) > Some(0.5) { Side::Device } else { Side::Host };
-        let suspects = table.summary(row).costs.iter().map(|cost| self.suspect(cost, side));
-        let mut event = likeliest(suspects, side, lost_ns);
+        let mut cause = self.cause(table, row, side, lost_ns);
         // An event's time is a mean, which a few long steps can lift above the typical step.
-        if let Some(event) = event.as_mut().filter(|_| steps.len() == table.steps().len()) {
+        if let Some(event) = cause.event.as_mut().filter(|_| steps.len() == table.steps().len()) {
             event.own_ns = event.own_ns.min(table.step_ns);
         }
-        Cause { side, event }
+        cause
     }
 
-    /// A host event costs the job time only while the devices are idle.
+    /// The event, the line of Python and the CPU delay that set a host apart.
+    pub fn cause(&self, table: &StepTable, row: usize, side: Side, lost_ns: f64) -> Cause {
+        let summary = table.summary(row);
+        let sampled = |side| summary.samples.iter().map(move |cost| self.samples.suspect(cost, side));
+        // Ops on a CPU share its cores with the compiler, and those that call Python wait out a collection. They
+        // are then slow because of the host, whose time counts whether or not they run.
+        let stalls_ops = summary.device() == Device::Cpu
+            && sampled(Side::Device)
+                .any(|sample| samples::is_interruption(&sample) && sample.explains_ns >= 0.7 * lost_ns);
+        let (side, measure) = if stalls_ops { (Side::Host, Side::Device) } else { (side, side) };
+        let mut event = likeliest(summary.costs.iter().map(|cost| self.suspect(cost, side)), side, lost_ns);
+        if side == Side::Host {
+            event = samples::refine(event, sampled(measure), lost_ns, table.steps().len());
+        }
+        Cause { side, event, cpu_delay: self.delays.exceeded_by(summary, table.step_ns, lost_ns) }
+    }
+
     pub fn suspect(&self, cost: &Cost, side: Side) -> Suspect {
-        let [usual_ns, usual_idle_ns] =
-            self.costs.get(&(cost.category(), cost.name.as_str())).copied().unwrap_or_default();
-        let own_ns = cost.ns_per_step as f64;
-        let explains_ns = match side {
-            Side::Device => own_ns - usual_ns,
-            Side::Host if names::is_wait(&cost.name) && cost.idle_ns_per_step < cost.ns_per_step / 2 => 0.0,
-            Side::Host => (own_ns - usual_ns).min(cost.idle_ns_per_step as f64 - usual_idle_ns),
-        };
-        Suspect { name: cost.name.clone(), category: cost.category(), own_ns, usual_ns, explains_ns }
+        let suspect = self.costs.suspect(cost, side);
+        let is_effect = names::is_wait(&cost.name) && cost.idle_ns_per_step < cost.ns_per_step / 2;
+        if side == Side::Host && is_effect { Suspect { explains_ns: 0.0, ..suspect } } else { suspect }
     }
 
     /// The host event in which the devices of a typical host are idle.
@@ -121,7 +170,7 @@ impl<'a> TypicalHost<'a> {
             usual_ns: 0.0,
             explains_ns: *idle_ns,
         };
-        likeliest(self.costs.iter().map(suspect), Side::Host, lost_ns)
+        likeliest(self.costs.0.iter().map(suspect), Side::Host, lost_ns)
     }
 }
 

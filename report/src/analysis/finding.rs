@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Side;
+use super::cpu_delay::CpuDelay;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -54,6 +55,9 @@ pub(crate) struct Straggler {
     /// Per step in that event, on this host and on a typical peer.
     pub cause_ms: Option<f64>,
     pub cause_peer_ms: Option<f64>,
+    /// Only where it sets the host apart from its peers.
+    #[serde(default)]
+    pub cpu_delay: Option<CpuDelay>,
     pub slow_steps: usize,
     #[serde(skip)]
     pub index: usize,

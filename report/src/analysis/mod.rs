@@ -5,6 +5,7 @@
 
 pub(crate) mod align;
 mod cause;
+mod cpu_delay;
 mod detect;
 mod evidence;
 mod finding;
@@ -12,6 +13,7 @@ mod job;
 #[cfg(test)]
 mod robustness;
 mod roles;
+mod samples;
 #[cfg(test)]
 mod simulation;
 mod table;

@@ -6,6 +6,8 @@ use sliceprof_trace::summary::{self, Cost, CostCategory, Marker, Step, StepSourc
 
 use super::*;
 
+mod causes;
+
 fn analysis(hosts: &[Host]) -> Analysis<'_> {
     Analysis::of(hosts, &Job::default(), &Hints::default())
 }

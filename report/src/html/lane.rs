@@ -90,7 +90,7 @@ impl Lane {
         let class = match kind {
             SpanKind::Compute => Class::Compute,
             SpanKind::Collective | SpanKind::Barrier => Class::Wait,
-            SpanKind::Host | SpanKind::Callback => Class::Host,
+            SpanKind::Host | SpanKind::Callback | SpanKind::Sample => Class::Host,
             SpanKind::Program => Class::Run,
         };
         let from_ns = start_ns.max(self.step.begin_ns());

@@ -57,6 +57,17 @@ struct Wanted {
     top_ops: Vec<String>,
 }
 
+impl Wanted {
+    /// A cause from the hook's samples may join two names: `a at b`, or `a waiting for b`.
+    fn is_cause(&self, name: &str) -> bool {
+        let begins = |cause: &String| {
+            let rest = cause.strip_prefix(name);
+            rest.is_some_and(|rest| rest.starts_with(" at ") || rest.starts_with(" waiting for "))
+        };
+        self.causes.contains(name) || self.causes.iter().any(begins)
+    }
+}
+
 pub(super) async fn read(
     summaries: &SessionSummary,
     analysis: &Analysis<'_>,
@@ -140,19 +151,17 @@ fn draw(trace: &mut Trace, contents: &Contents, request: &Request, wanted: &Want
                     thread.add(span)
                 }
                 SpanKind::Barrier => others.add(span),
-                SpanKind::Host => drop(elsewhere.insert(span.activity)),
+                SpanKind::Host | SpanKind::Sample => drop(elsewhere.insert(span.activity)),
                 _ => device.add(span),
             }
         })?;
-        elsewhere.retain(|activity| wanted.causes.contains(&reader.activities[*activity].name));
+        elsewhere.retain(|activity| wanted.is_cause(&reader.activities[*activity].name));
         if !elsewhere.is_empty() {
-            reader.plane(trace, plane, &mut |line, span| {
-                if span.kind == SpanKind::Host
-                    && request.loop_thread != Some(line.id)
-                    && elsewhere.contains(&span.activity)
-                {
-                    others.add(span);
-                }
+            reader.plane(trace, plane, &mut |line, span| match span.kind {
+                _ if !elsewhere.contains(&span.activity) => {}
+                SpanKind::Sample => thread.add(span),
+                SpanKind::Host if request.loop_thread != Some(line.id) => others.add(span),
+                _ => {}
             })?;
         }
 

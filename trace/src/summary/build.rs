@@ -5,9 +5,10 @@ use std::cmp::Reverse;
 use prost::Message;
 
 use super::hlo::{self, Collectives};
+use super::hook;
 use super::prepass::{Prepass, Program};
 use super::sample::{runs_of, sample};
-use super::spans::{SpanReader, accelerator};
+use super::spans::{Span, SpanKind, SpanReader, accelerator};
 use super::steps::Loop;
 use super::totals::Totals;
 use super::track::{Running, Track};
@@ -78,6 +79,7 @@ pub fn build(trace: &mut Trace, contents: &Contents, step_name: Option<&str>) ->
         summary.period_ns = 0;
     }
     summary.events = reader.events;
+    summary.cpu_delays = reader.hook.cpu_delays();
     summary.ops = reader.activities.into_iter().filter(|op| op.occurrences > 0).collect();
     summary.ops.sort_by_key(|op| Reverse(op.self_ps));
     summary.ops.truncate(MAX_OPS);
@@ -87,6 +89,7 @@ pub fn build(trace: &mut Trace, contents: &Contents, step_name: Option<&str>) ->
         sample(&mut summary.steps, kept, key);
         summary.ops.truncate(summary.ops.len() * 3 / 4);
         summary.costs.truncate(summary.costs.len() * 3 / 4);
+        summary.samples.truncate(summary.samples.len() * 3 / 4);
     }
     Ok(summary)
 }
@@ -133,9 +136,14 @@ fn measure(
     if let Some(running) = running.as_ref().filter(|_| is_cpu) {
         track.add_runs(running);
     }
+    let mut sampled = Track::of_host(steps, main.marker.as_ref(), running.as_ref());
     for plane in contents.planes.iter().filter(|plane| accelerator(plane).is_none()) {
-        reader.plane(trace, plane, &mut |line, span| track.add(line.id, span))?;
+        reader.plane(trace, plane, &mut |line, span| match span.kind {
+            SpanKind::Sample => sampled.add(line.id, Span { kind: SpanKind::Host, ..span }),
+            _ => track.add(line.id, span),
+        })?;
     }
+    totals.samples = hook::costs(&sampled, reader, steps, main.marker.is_some());
     if is_cpu {
         // The ops of several CPU devices are taken together, and so belong to no one replica group.
         let id = prepass.cpu_devices.first().copied().filter(|_| prepass.cpu_devices.len() == 1);

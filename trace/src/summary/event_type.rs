@@ -15,6 +15,7 @@ pub(super) struct EventType {
     pub barrier: bool,
     pub noise: bool,
     pub program_run: bool,
+    pub from_hook: bool,
     /// Cleared once an event of this kind has had stats and named no op in them.
     pub may_be_op: Cell<bool>,
     pub plain: Cell<Option<usize>>,
@@ -38,6 +39,9 @@ impl EventType {
     }
 
     pub fn elsewhere(metadata: &EventMetadata, device: Option<Device>) -> Self {
+        if let Some(name) = names::from_hook(&metadata.name) {
+            return Self { name: shorten(name), from_hook: true, ..Self::default() };
+        }
         let mut event_type = Self::named(shorten(&metadata.name));
         event_type.collective |= device.is_some() && names::is_collective_kernel(&event_type.name);
         event_type.barrier = device.is_none() && names::is_barrier(&event_type.name);

@@ -58,6 +58,11 @@ pub struct Summary {
     pub transfers: Vec<Transfer>,
     #[prost(message, required, tag = "20")]
     pub role: RoleHints,
+    /// What the hook of `sliceprof run` saw Python do: see [`super::Sampled`]. Those that cost most come first.
+    #[prost(message, repeated, tag = "21")]
+    pub samples: Vec<Cost>,
+    #[prost(message, optional, tag = "22")]
+    pub cpu_delays: Option<super::CpuDelays>,
 }
 
 /// How the job's loop ran, beyond its steps.

@@ -7,6 +7,7 @@ mod build;
 mod cover;
 mod event_type;
 mod hlo;
+mod hook;
 mod message;
 mod prepass;
 mod sample;
@@ -21,6 +22,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 pub use build::build;
+pub use hook::{CpuDelays, Sampled};
 pub use message::*;
 use prost::Message;
 pub use sample::{MIN_PAUSE_NS, is_long, runs_of};

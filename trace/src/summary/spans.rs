@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::event_type::EventType;
+use super::hook::{self, WindowFacts};
 use super::{Device, Op};
 use crate::Error;
 use crate::events::{Contents, Event, IdMap, Line, Plane, Trace, Value};
@@ -38,6 +39,8 @@ pub enum SpanKind {
     /// A host thread waits for the other hosts.
     Barrier,
     Host,
+    /// What the hook saw Python do. It names time that other spans already account for.
+    Sample,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -52,6 +55,8 @@ pub struct Span {
 #[derive(Clone, Copy)]
 enum Reading {
     Threads,
+    /// Of the hook's own threads, only what it says about the job counts.
+    HookThread,
     Kernels,
     TpuOps,
     /// Of the other lines of a TPU, only waits count.
@@ -65,6 +70,7 @@ pub struct SpanReader {
     /// Everything that has a name. Only HLO ops have occurrences.
     pub activities: Vec<Op>,
     pub events: u64,
+    pub(super) hook: WindowFacts,
     index: HashMap<(Option<u64>, String), usize>,
     is_multislice: bool,
 }
@@ -82,7 +88,8 @@ impl SpanReader {
                 })?;
             }
         }
-        Ok(Self { device, activities: Vec::new(), events: 0, index: HashMap::new(), is_multislice })
+        let (activities, hook, index) = Default::default();
+        Ok(Self { device, activities, events: 0, hook, index, is_multislice })
     }
 
     /// Gives `visit` the spans of a plane, line after line, and adds its ops to their totals.
@@ -100,6 +107,7 @@ impl SpanReader {
         let op_stats = ["hlo_op", "hlo_module", "program_id"].map(|name| stats.id_of(name));
         let device_clock = ["device_offset_ps", "device_duration_ps"].map(|name| stats.id_of(name));
         let shared = ["hlo_category", "program_id"].map(|name| stats.id_of(name));
+        let hook_stats = hook::StatIds::new(&stats);
         let event_types = trace.event_metadata(plane, |metadata| match device {
             Some(Device::Tpu) => EventType::on_tpu(metadata, shared, &stats, self.is_multislice),
             _ => EventType::elsewhere(metadata, device),
@@ -112,20 +120,31 @@ impl SpanReader {
                 (Some(Device::Tpu), "Async XLA Ops" | "Steps" | "XLA Modules") => Reading::Nothing,
                 (Some(Device::Tpu), _) => Reading::TpuWaits,
                 (Some(_), name) if name.starts_with("Stream") => Reading::Kernels,
+                (None, name) if is_host(plane) && names::is_hook_thread(name) => Reading::HookThread,
                 (None, _) if is_host(plane) => Reading::Threads,
                 _ => Reading::Nothing,
             };
             let wanted = |id| match reading {
                 Reading::Nothing => false,
+                Reading::HookThread => event_types.get(id).is_some_and(|event_type| event_type.from_hook),
                 Reading::TpuWaits => {
                     event_types.get(id).is_some_and(|event_type| names::is_collective_event(&event_type.name))
                 }
                 _ => event_types.get(id).is_none_or(|event_type| !event_type.noise),
             };
-            let mut open = Vec::new();
+            let (mut open, mut samples) = (Vec::new(), hook::Joiner::default());
             let mut events = trace.events(line);
             while let Some(event) = events.read_where(&wanted)? {
                 let event_type = event_types.get(event.metadata_id).unwrap_or(&unnamed);
+                if event_type.from_hook {
+                    if !self.hook.take(&event_type.name, &event, &hook_stats)
+                        && let Some(span) =
+                            samples.add(self.plain(event_type), &event_type.name, &event, &hook_stats)
+                    {
+                        visit(line, span);
+                    }
+                    continue;
+                }
                 let op = match reading {
                     Reading::TpuOps => Some(self.tpu_op(event_type)),
                     Reading::Kernels => self.stated_op(event_type, &event, op_stats, &stats),
@@ -159,6 +178,7 @@ impl SpanReader {
                 };
                 visit(line, Span { activity, kind, start_ns: event.start_ns, end_ns: event.end_ns });
             }
+            samples.finish().for_each(|span| visit(line, span));
             self.events += events.seen();
         }
         if device == Some(Device::Tpu) {

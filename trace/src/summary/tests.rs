@@ -106,3 +106,39 @@ fn a_summary_of_format_1_stays_readable() {
     assert_eq!(stored.steps, summary(&job(5..8)).steps);
     assert_eq!(Summary::from_bytes(&[2]), None);
 }
+
+#[test]
+fn the_hooks_events_are_summed_apart_and_change_nothing_else() {
+    let names = [
+        &NAMES[..],
+        &["sliceprof: wait (barrier.py:7)", "sliceprof: CPU", "$time sleep", "sliceprof: sampling begins"],
+    ]
+    .concat();
+    let step = |n: u64| {
+        [
+            marker(1, n, n * 10, 10),
+            event(2, n * 10 * MS, 6 * MS, &[]),
+            event(3, (n * 10 + 7) * MS, 3 * MS, &[]),
+        ]
+    };
+    let thread = line("python", 0, &Vec::from_iter((0..10).flat_map(step)).concat());
+    // Sampling begins at 50 ms. A call kept the GIL from 60 to 70 ms, and its frame was seen until 80, in two pieces.
+    let sampled = [
+        event(9, 50 * MS, 1, &[]),
+        event(7, 50 * MS, 50 * MS, &[(4, 9)]),
+        event(6, 70 * MS, 5 * MS, &[(3, 10_000_000)]),
+        event(6, 75 * MS, 5 * MS, &[]),
+        event(8, 0, 100 * MS, &[]),
+    ];
+    let of = |lines: &[u8]| {
+        summary(&plane("/host:CPU", lines, &names, &["_r", "step_num", "began_late_ns", "run_queue_ns"]))
+    };
+    let (plain, hooked) =
+        (of(&thread), of(&[thread.clone(), line("sliceprof", 0, &sampled.concat())].concat()));
+
+    let [sample] = &hooked.samples[..] else { panic!("{:?}", hooked.samples) };
+    assert_eq!((sample.name.as_str(), sample.ns_per_step), ("wait (barrier.py:7)", 4_000_000));
+    let delays = CpuDelays { measured_ns: 50_000_000, run_queue_ns: Some(9), ..CpuDelays::default() };
+    assert_eq!(hooked.cpu_delays, Some(delays));
+    assert_eq!(Summary { samples: Vec::new(), cpu_delays: None, events: plain.events, ..hooked }, plain);
+}

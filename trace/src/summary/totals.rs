@@ -27,6 +27,7 @@ pub(super) struct Totals {
     recorded: Range<usize>,
     /// The three figures of a [`Cost`].
     costs: BTreeMap<(CostCategory, String), [u64; 3]>,
+    pub samples: Vec<Cost>,
     /// The main program's collectives on each device: its id, the op, and the time of transfer per step.
     transfers: Vec<(i64, String, u64)>,
     main_program: Option<u64>,
@@ -118,6 +119,7 @@ impl Totals {
         summary.collective_ns = self.collective_ns;
         summary.ops_until_ns = self.ops_until_ns.unwrap_or(0);
         summary.transfers = self.transfers(hlo);
+        summary.samples.clone_from(&self.samples);
 
         let collectives =
             || self.costs.iter().filter(|((category, _), _)| *category == CostCategory::Collective);

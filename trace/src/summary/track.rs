@@ -92,7 +92,7 @@ impl<'a> Track<'a> {
             }
         }
         let category = match kind {
-            SpanKind::Program => return,
+            SpanKind::Program | SpanKind::Sample => return,
             SpanKind::Compute | SpanKind::Callback => CostCategory::Device,
             SpanKind::Collective | SpanKind::Barrier => CostCategory::Collective,
             SpanKind::Host if self.marker.is_some_and(|marker| marker.line_id == line_id) => {

@@ -7,6 +7,7 @@ use sliceprof_core::HostInstant;
 use super::edit::{Line, Offsets, Plane, Span};
 use super::leaf::{self, Metadata};
 use crate::error::Malformed;
+use crate::names;
 use crate::wire::Header::{Delimited, Varint};
 use crate::wire::decode::{Payload, field};
 use crate::wire::{Header, Stream};
@@ -23,6 +24,7 @@ const MAX_PLANE_STATS: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TraceInfo {
+    /// Without the threads of the hook of `sliceprof run`, and zero if all are its events: it records a hung job too.
     pub events: u64,
     /// When the profiler really started and stopped. Some traces do not say.
     pub start: Option<HostInstant>,
@@ -86,6 +88,8 @@ impl<R: BufRead> Scanner<R> {
         let mut plane = Plane { header, length, lines: Vec::new() };
         let (mut name, mut events) = (String::new(), None);
         let (mut stats, mut known_stats) = (Vec::new(), Vec::new());
+        // A plane names only the events that it holds.
+        let mut is_all_hook = None;
         while let Some((span, number, value)) = self.field(end)? {
             let Delimited(length) = value else { continue };
             match number {
@@ -96,10 +100,13 @@ impl<R: BufRead> Scanner<R> {
                     events = union(events, of_line);
                 }
                 4 => {
-                    let dropped = |entry: &[u8]| {
-                        Some(leaf::metadata_entry(Metadata::Event, entry)?.1.ends_with("Buffers Dropped"))
+                    let kind = |entry: &[u8]| {
+                        let (_, name) = leaf::metadata_entry(Metadata::Event, entry)?;
+                        Some((name.ends_with("Buffers Dropped"), names::from_hook(name).is_some()))
                     };
-                    self.info.dropped_events |= self.leaf(length, dropped)? == Some(true);
+                    let (dropped, from_hook) = self.leaf(length, kind)?.unwrap_or_default();
+                    self.info.dropped_events |= dropped;
+                    is_all_hook = Some(is_all_hook.unwrap_or(true) && from_hook);
                 }
                 5 => {
                     let known = |entry: &[u8]| {
@@ -127,6 +134,9 @@ impl<R: BufRead> Scanner<R> {
                 _ => {}
             }
         }
+        if is_all_hook == Some(true) {
+            self.info.events = events_before;
+        }
         if name.starts_with("/device:") && self.info.events > events_before {
             self.info.device_planes += 1;
             self.info.device_span_ns = union(self.info.device_span_ns, events);
@@ -142,7 +152,7 @@ impl<R: BufRead> Scanner<R> {
         self.count_part()?;
         let end = header.end + length;
         let mut line = Line { timestamp_field: header.end..header.end, header, length, timestamp: 0 };
-        let mut events = None;
+        let (mut events, events_before, mut is_hook_thread) = (None, self.info.events, false);
         loop {
             events = union(events, self.buffered_events(end)?);
             let Some((span, number, value)) = self.field(end)? else { break };
@@ -152,10 +162,13 @@ impl<R: BufRead> Scanner<R> {
                     events = union(events, self.leaf(length, leaf::event_span)?);
                     self.info.events += 1;
                 }
-                (2 | 11, Delimited(length)) => _ = self.text(length)?,
+                (2 | 11, Delimited(length)) => is_hook_thread |= names::is_hook_thread(&self.text(length)?),
                 (_, Delimited(length)) => self.stream.skip(length)?,
                 _ => {}
             }
+        }
+        if is_hook_thread {
+            self.info.events = events_before;
         }
         let nanos = |picos: u64| line.timestamp.saturating_add(picos as i64 / 1000);
         let events = events.map(|(first, last)| (nanos(first), nanos(last)));

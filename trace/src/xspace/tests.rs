@@ -106,3 +106,18 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_hooks_events_alone_are_no_events() {
+    let events = |names: &[&str], lines: &[(&str, u64)]| {
+        let lines: Vec<_> =
+            lines.iter().flat_map(|(name, id)| line(name, 0, &event(*id, 5, 5, &[]))).collect();
+        scanned(&plane("/host:CPU", &lines, names, &[]), 64).unwrap().0.events
+    };
+    assert_eq!(
+        events(&["sliceprof: CPU", "sliceprof: garbage collection"], &[("sliceprof", 1), ("python", 2)]),
+        0
+    );
+    assert_eq!(events(&["sliceprof: CPU", "$time sleep"], &[("sliceprof", 1), ("sliceprof", 2)]), 0);
+    assert_eq!(events(&["sliceprof: CPU", "train"], &[("sliceprof", 1), ("python", 2)]), 1);
+}

@@ -5,7 +5,7 @@ use sliceprof_trace::statistics::{mean, median, quantile};
 use sliceprof_trace::summary::{CostCategory, Step};
 
 use super::{LateHost, MIN_SHARE};
-use crate::analysis::cause::{Cause, Side, TypicalHost, likeliest};
+use crate::analysis::cause::{Side, TypicalHost};
 use crate::analysis::table::StepTable;
 
 /// Every host then only looks idle. The late one still
@@ -50,12 +50,11 @@ pub(super) fn detect(table: &StepTable, usual: &[TypicalHost]) -> Vec<LateHost> 
                 )
             };
             let is_hidden = mean(table.excess_ns[row].iter().copied()) < Some(lost_ns / 2.0);
-            let event = || likeliest(costs.iter().map(|cost| usual.suspect(cost, side)), side, lost_ns);
             (lost_ns >= least && rest >= Some(0.8 * lost_ns) && is_hidden).then(|| LateHost {
                 row,
                 lost_ns,
                 steps: table.steps().collect(),
-                cause: Cause { side, event: event() },
+                cause: usual.cause(table, row, side, lost_ns),
             })
         };
         let odd: Vec<_> = rows.iter().filter_map(odd_one).collect();

@@ -1,16 +1,18 @@
 //! `host_bound`: on every host the devices are idle for much of the step.
 
 use sliceprof_trace::statistics::median;
+use sliceprof_trace::summary::Cost;
 
 use super::late::Late;
 use super::{Detections, MIN_SHARE};
-use crate::analysis::cause::{Side, TypicalHost, UNANNOTATED, sample};
+use crate::analysis::cause::{MAX_QUOTED, Side, Suspect, TypicalHost, UNANNOTATED, sample};
 use crate::analysis::table::StepTable;
-use crate::analysis::{Finding, FindingKind};
+use crate::analysis::{Finding, FindingKind, samples};
 use crate::words::{clip, percent, time};
 
 /// Launching a program leaves the devices idle for about this long in any loop.
 const LAUNCH_NS: f64 = 100e3;
+const STARVED: &str = "The input pipeline is slower than the devices. Give it more workers, or less to do.";
 
 pub(super) fn detect(table: &StepTable, late: &Late, found: &mut Detections) {
     // Where no op was recorded, idle devices cannot be told from busy ones.
@@ -37,6 +39,7 @@ pub(super) fn detect(table: &StepTable, late: &Late, found: &mut Detections) {
     let is_steady = median(idle.iter().copied()) >= Some(lost_ns / 2.0);
     let steps: Vec<_> = table.steps().filter(|step| idle[*step] >= lost_ns / 2.0).collect();
     let event = TypicalHost::of(table, &table.rows().collect::<Vec<_>>()).idle_in(lost_ns);
+    let event = samples::refine(event, idle_samples(table, late), lost_ns, table.steps().len());
     let is_starved = table.rows().filter(|row| table.summary(*row).loop_stats().self_paced).count() * 2
         > table.rows().len();
     let (cause, advice) = match event {
@@ -44,22 +47,20 @@ pub(super) fn detect(table: &StepTable, late: &Late, found: &mut Detections) {
             event.map(|event| event.name),
             "All hosts stop together, as for logging or a checkpoint. Do that less often, or in the background.",
         ),
+        Some(event) if event.name.contains(") waiting for ") => (Some(event.name), STARVED),
         Some(event) => (
             Some(event.name),
             "Make that faster, or overlap it with the devices: prefetch batches in a thread, and fetch results a step late.",
         ),
-        None if is_starved => (
-            Some("the wait for input".into()),
-            "The input pipeline is slower than the devices. Give it more workers, or less to do.",
-        ),
+        None if is_starved => (Some("the wait for input".into()), STARVED),
         None => (
             None,
-            "Prefetch batches in a thread, and fetch results a step late. To name the code, wrap it, and any barrier, in jax.profiler.TraceAnnotation.",
+            "Prefetch batches in a thread, and fetch results a step late. To name the code, start the job with `sliceprof run`, or wrap it, and any barrier, in jax.profiler.TraceAnnotation.",
         ),
     };
     let cause = cause.unwrap_or(UNANNOTATED.into());
     let finding = table.finding(FindingKind::HostBound, &[], lost_ns, table.middling(steps.iter().copied()));
-    let (share, within) = (percent(finding.share), clip(&cause, 48));
+    let (share, within) = (percent(finding.share), clip(&cause, MAX_QUOTED));
     let how_long = if is_steady {
         format!("for {} a step ({share} of the time)", time(lost_ns))
     } else {
@@ -78,6 +79,17 @@ pub(super) fn detect(table: &StepTable, late: &Late, found: &mut Detections) {
         advice: advice.into(),
         ..finding
     });
+}
+
+/// Where the host that idles most does so, of those that no other finding names. A host that is ready early
+/// waits in a collective, and its samples show nothing.
+fn idle_samples<'a>(table: &StepTable<'a>, late: &Late) -> impl Iterator<Item = Suspect> + use<'a> {
+    let is_named = table.flags(late.slow.iter().chain(&late.paused).map(|host| host.row));
+    let sampled = table.rows().filter(|row| !is_named[*row] && !table.summary(*row).samples.is_empty());
+    let idle = |row: usize| table.per_step(|step| table.cell(row, step).rest_ns() as f64) as u64;
+    let idlest = sampled.max_by_key(|row| idle(*row)).map(|row| table.summary(row));
+    let suspect = |cost: &Cost| Suspect::alone(cost, cost.ns_per_step as f64, cost.idle_ns_per_step as f64);
+    idlest.into_iter().flat_map(|summary| &summary.samples).map(suspect)
 }
 
 /// The idle time of the host that the step waits for, less what it has beyond its peers. Theirs would not

@@ -1,7 +1,7 @@
 //! `pause`: one host stops the job once, or now and then.
 
 use super::{Detections, LateHost, slow_host};
-use crate::analysis::cause::Side;
+use crate::analysis::cause::{MAX_QUOTED, Side};
 use crate::analysis::table::StepTable;
 use crate::analysis::{Finding, FindingKind};
 use crate::words::{clip, milliseconds, percent, time};
@@ -49,15 +49,16 @@ pub(super) fn describe(table: &StepTable, paused: &[LateHost], found: &mut Detec
             "Move that work off the training thread, or do it less often. If it compiles, pad inputs to fixed shapes."
         }
         (Side::Host, None) => {
-            "Suspect a checkpoint, a garbage collection or a slow read. To name it, wrap them in jax.profiler.TraceAnnotation."
+            "Suspect a checkpoint, a garbage collection or a slow read. To name it, start the job with `sliceprof run`, or wrap them in jax.profiler.TraceAnnotation."
         }
     };
+    let delay = worst.cause.cpu_delay.map(|delay| delay.sentence()).unwrap_or_default();
     found.findings.push(Finding {
         cause: worst.cause.name(),
-        advice: advice.into(),
+        advice: worst.cause.cpu_delay.map_or(advice, |delay| delay.advice()).into(),
         summary: format!(
-            "{who} pauses the job {when} ({share} of the time), in {}.{also}",
-            clip(&worst.cause.name(), 48)
+            "{who} pauses the job {when} ({share} of the time), in {}.{delay}{also}",
+            clip(&worst.cause.name(), MAX_QUOTED)
         ),
         title: format!("{who} pauses for {length}"),
         duration_ms: Some(milliseconds(lost[longest])),

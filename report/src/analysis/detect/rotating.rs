@@ -1,14 +1,15 @@
 //! `rotating_pauses`: the late host differs from step to step.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use sliceprof_trace::statistics::median;
+use sliceprof_trace::summary::{Cost, Summary};
 
 use super::late::Late;
 use super::{Detections, MIN_SHARE, SENSITIVITY};
-use crate::analysis::cause::{DEVICE_COMPUTE, Side, Suspect, UNANNOTATED, likeliest, sample};
+use crate::analysis::cause::{DEVICE_COMPUTE, MAX_QUOTED, Side, Suspect, UNANNOTATED, likeliest, sample};
 use crate::analysis::table::StepTable;
-use crate::analysis::{Finding, FindingKind};
+use crate::analysis::{Finding, FindingKind, samples};
 use crate::words::{clip, milliseconds, percent, time};
 
 /// The host that a step waited for, beyond those that a finding names already.
@@ -59,7 +60,7 @@ pub(super) fn detect(table: &StepTable, late: &Late, is_uneven: bool, found: &mu
             table.steps().len(),
             by_row.values().filter(|own| **own > 0.0).count(),
             time(length),
-            clip(&cause, 48),
+            clip(&cause, MAX_QUOTED),
         ),
         title: "hosts take turns to be late".into(),
         cause,
@@ -92,15 +93,19 @@ fn turns(table: &StepTable, late: &Late) -> Vec<Turn> {
 
 /// An event that is now and then about as long as the pauses, on most of the hosts that had one.
 fn event(table: &StepTable, rows: &[usize], length_ns: f64) -> Option<Suspect> {
-    let rows = sample(rows);
-    let mut spikes = HashMap::<_, Vec<f64>>::new();
-    for cost in rows.iter().flat_map(|row| &table.summary(*row).costs) {
+    let hosts: Vec<_> = sample(rows).into_iter().map(|row| table.summary(row)).collect();
+    let event = likeliest(spikes(&hosts, |host| &host.costs), Side::Host, 1.5 * length_ns);
+    samples::refine(event, spikes(&hosts, |host| &host.samples), length_ns, 1)
+}
+
+fn spikes<'a>(hosts: &[&'a Summary], costs: fn(&Summary) -> &[Cost]) -> impl Iterator<Item = Suspect> {
+    let mut spikes = BTreeMap::<_, (&'a Cost, Vec<f64>)>::new();
+    for cost in hosts.iter().flat_map(|host| costs(host)) {
         let spike = cost.longest_idle_ns.saturating_sub(cost.idle_ns_per_step) as f64;
-        spikes.entry((cost.category(), &cost.name)).or_default().push(spike);
+        spikes.entry((cost.category(), &cost.name)).or_insert((cost, Vec::new())).1.push(spike);
     }
-    let suspect = |((category, name), spikes): ((_, &String), Vec<f64>)| {
-        let spike = median(spikes.iter().copied()).filter(|_| spikes.len() * 2 >= rows.len())?;
-        Some(Suspect { name: name.clone(), category, own_ns: spike, usual_ns: 0.0, explains_ns: spike })
-    };
-    likeliest(spikes.into_iter().filter_map(suspect), Side::Host, 1.5 * length_ns)
+    spikes.into_values().filter_map(|(cost, spikes)| {
+        let spike = median(spikes.iter().copied()).filter(|_| spikes.len() * 2 >= hosts.len())?;
+        Some(Suspect::alone(cost, spike, spike))
+    })
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Detections, LateHost};
-use crate::analysis::cause::{Cause, Side};
+use crate::analysis::cause::{Cause, MAX_QUOTED, Side};
 use crate::analysis::table::StepTable;
 use crate::analysis::{Finding, FindingKind, Straggler};
 use crate::words::{clip, count, milliseconds, percent, time};
@@ -33,18 +33,19 @@ pub(super) fn describe(table: &StepTable, slow: &[LateHost], found: &mut Detecti
         worst.cause.event.as_ref().map_or(format!("the difference is {}", worst.cause.name()), |event| {
             let usual =
                 if has_peers { format!(", {} on its peers", time(event.usual_ns)) } else { String::new() };
-            format!("{} takes {} there{usual}", clip(&event.name, 48), time(event.own_ns))
+            format!("{} takes {} there{usual}", clip(&event.name, MAX_QUOTED), time(event.own_ns))
         });
     let also = match others[..] {
         [] => String::new(),
         [next] => format!(" Also slow: {} ({}).", name(next), time(next.lost_ns)),
         [next, ..] => format!(" Also slow: {} and {} more.", name(next), others.len() - 1),
     };
+    let delay = worst.cause.cpu_delay.map(|delay| delay.sentence()).unwrap_or_default();
     let rows: Vec<_> = slow.iter().map(|host| host.row).collect();
     found.findings.push(Finding {
         cause: worst.cause.name(),
-        advice: advice(&worst.cause).into(),
-        summary: format!("{who} holds the job up {cost}: {why}.{also}"),
+        advice: worst.cause.cpu_delay.map_or(advice(&worst.cause), |delay| delay.advice()).into(),
+        summary: format!("{who} holds the job up {cost}: {why}.{delay}{also}"),
         title: format!("{who} holds the job up by {} a step", time(lost)),
         ..table.finding(FindingKind::SlowHost, &rows, lost, table.middling(worst.steps.iter().copied()))
     });
@@ -56,10 +57,10 @@ fn advice(cause: &Cause) -> &'static str {
             "Check that it gets the same work as its peers, and that its chips are not throttled. If so, replace it."
         }
         (Side::Host, Some(_)) => {
-            "Look at what that event does on this host: its data shard, its disk and network, and what shares its CPUs."
+            "Look at what that code does on this host: its data shard, its disk and network, and what shares its CPUs."
         }
         (Side::Host, None) => {
-            "Its devices wait for their host, most often for input. To name the code, wrap the suspects in jax.profiler.TraceAnnotation."
+            "Its devices wait for their host, most often for input. To name the code, start the job with `sliceprof run`, or wrap the suspects in jax.profiler.TraceAnnotation."
         }
     }
 }
@@ -72,6 +73,7 @@ pub(super) fn straggler(table: &StepTable, host: &LateHost) -> Straggler {
         cause_side: host.cause.side,
         cause_ms: host.cause.event.as_ref().map(|event| milliseconds(event.own_ns)),
         cause_peer_ms: host.cause.event.as_ref().map(|event| milliseconds(event.usual_ns)),
+        cpu_delay: host.cause.cpu_delay,
         slow_steps: host.steps.len(),
         index: table.grid.rows[host.row].host,
     }

@@ -200,6 +200,7 @@ impl HostEventType {
         let (name, class) = match names::launched(name) {
             Some(function) => (function, EventClass::Launch),
             None if name == "sliceprof.Profiler" => (String::new(), EventClass::Drained),
+            None if names::from_hook(name).is_some() => (String::new(), EventClass::Irrelevant),
             None if names::is_fetch(name) => (String::new(), EventClass::Fetch),
             None if names::is_device_put(name) => (String::new(), EventClass::Put),
             // A name that starts with a dollar sign is a Python frame.
