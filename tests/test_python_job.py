@@ -226,7 +226,7 @@ def test_the_job_runs_on_while_agents_and_coordinator_are_killed_and_reports_aga
 
 def test_with_no_agent_all_processes_meet_in_a_shared_folder_and_no_session_is_reused(job, lab, sliceprof):
     logdir = lab.folder / "shared"
-    job.run("import os; door = os.environ.pop('SLICEPROF_AGENT')")
+    job.run("import os; endpoint = os.environ.pop('SLICEPROF_AGENT')")
     try:
         for _ in range(2):
             job.run(f"profiler = sliceprof.Profiler('xplane', {str(logdir)!r}, all_processes=True)")
@@ -234,7 +234,7 @@ def test_with_no_agent_all_processes_meet_in_a_shared_folder_and_no_session_is_r
             job.take_steps(4)
             job.run("profiler.close()")
     finally:
-        job.run("os.environ['SLICEPROF_AGENT'] = door")
+        job.run("os.environ['SLICEPROF_AGENT'] = endpoint")
 
     sessions = [folder for folder in logdir.glob("plugins/profile/*") if folder.is_dir()]
     assert [len(list(session.iterdir())) for session in sessions] == [3, 3]

@@ -1,4 +1,4 @@
-"""The slow-step trigger, given made-up step times through the agent's door, and on a real job."""
+"""The slow-step trigger, given made-up step times through the agent's endpoint, and on a real job."""
 
 import contextlib
 import itertools
@@ -99,8 +99,8 @@ def test_a_rule_that_cannot_work_is_refused_before_any_slowdown(job, rule, cause
 
 
 def test_a_real_job_that_waits_every_tenth_step_is_captured_only_when_its_device_slows(lab, tmp_path):
-    coordinator, port, door = Coordinator(lab), free_port(), f"127.0.0.1:{free_port()}"
-    listening_agents(coordinator, [f"127.0.0.1:{port}"], [door])
+    coordinator, port, endpoint = Coordinator(lab), free_port(), f"127.0.0.1:{free_port()}"
+    listening_agents(coordinator, [f"127.0.0.1:{port}"], [endpoint])
     code = f"""
         import itertools, pathlib, jax
         from corpus import device
@@ -122,7 +122,7 @@ def test_a_real_job_that_waits_every_tenth_step_is_captured_only_when_its_device
                 chip.configure(0, dict(train=120, eval=150))
     """
     path = f"{ROOT / 'python'}:{ROOT / 'lab'}"
-    script(lab, code, {"SLICEPROF_AGENT": door, "SLICEPROF_PORT": str(port), "PYTHONPATH": path})
+    script(lab, code, {"SLICEPROF_AGENT": endpoint, "SLICEPROF_PORT": str(port), "PYTHONPATH": path})
     (manifest,) = manifests(coordinator.logdir)
 
     said = re.search(r"3 cycles of 10 steps .* up to step (\d+) they took (\d+) ms", manifest["trigger"])

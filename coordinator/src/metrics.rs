@@ -1,6 +1,7 @@
 //! Prometheus metrics. They are for people to read: no decision depends on one.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use axum::Router;
@@ -17,7 +18,6 @@ use sliceprof_core::Manifest;
 use sliceprof_core::capture::Phase;
 use sliceprof_core::monitor::{IncidentKind, JobState};
 use sliceprof_core::spec::JobRef;
-use std::sync::atomic::AtomicU64;
 
 type Label = [(&'static str, String); 1];
 

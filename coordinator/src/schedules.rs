@@ -28,7 +28,7 @@ const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum CreateScheduleError {
-    #[error("job {0} reports no steps; report them with the sliceprof Python package, or schedule by time")]
+    #[error("job {0} reports no steps; start it with `sliceprof run`, or schedule by time")]
     NoStepReports(JobRef),
     #[error(transparent)]
     Other(#[from] ApiError),
@@ -125,7 +125,7 @@ impl Schedules {
         get(&*self.all.lock().await, id)
     }
 
-    /// In the assignment of their ids.
+    /// In the order of their ids.
     pub async fn list(&self) -> Vec<Schedule> {
         self.all.lock().await.values().cloned().collect()
     }

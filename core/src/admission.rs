@@ -3,7 +3,7 @@
 use crate::capture::{Kind, Phase, Record, Request};
 use crate::spec::{Length, Limits};
 use crate::time::human;
-use crate::{ApiError, ErrorCode};
+use crate::{ApiError, ErrorCode, Reason};
 
 /// For each tenant.
 const MAX_WAITING: usize = 256;
@@ -53,7 +53,7 @@ impl Limits {
             let message = format!(
                 "capture {id} of {job} is already started and open-ended; `sliceprof stop {id}` first"
             );
-            return Err(ApiError::new(ErrorCode::Precondition, message));
+            return Err(ApiError::new(ErrorCode::Precondition, message).because(Reason::JobBusy));
         }
         match others.iter().find(|other| self.is_too_soon(request, other)) {
             Some(recent) => limit(format!(

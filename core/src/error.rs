@@ -1,9 +1,13 @@
+use crate::Reason;
+
 /// Why a request was turned down. The message names the thing, the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
     pub kind: ErrorCode,
     pub message: String,
+    /// Set where a capture that ended for the same cause would give one.
+    pub reason: Option<Reason>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +28,11 @@ pub enum ErrorCode {
 
 impl ApiError {
     pub fn new(kind: ErrorCode, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), reason: None }
+    }
+
+    pub fn because(self, reason: Reason) -> Self {
+        Self { reason: Some(reason), ..self }
     }
 
     pub fn unavailable(message: impl Into<String>) -> Self {

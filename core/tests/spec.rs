@@ -17,7 +17,7 @@ use sliceprof_core::{Address, ApiError, Spec};
 fn reads_back<T: FromStr<Err = ApiError> + Display + PartialEq + Debug>(text: &str) {
     match text.parse::<T>() {
         Ok(value) => assert_eq!(value.to_string().parse(), Ok(value)),
-        Err(refusal) => assert!(refusal.message.contains([';', ' ']), "{refusal}"),
+        Err(error) => assert!(error.message.contains([';', ' ']), "{error}"),
     }
 }
 

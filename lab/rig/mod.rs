@@ -165,7 +165,7 @@ impl Rig {
         let request_id = crate::client::request_id_or_new(None);
         loop {
             match self.client.create(&spec, Some(&request_id)).await {
-                Err(refusal) if refusal.kind == ErrorCode::Unavailable => {}
+                Err(error) if error.kind == ErrorCode::Unavailable => {}
                 answer => return answer.map(|view| view.manifest.id),
             }
         }

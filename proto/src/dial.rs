@@ -94,7 +94,7 @@ impl Dialer {
                     return Ok(channel);
                 }
                 Err(failure) if failure.kind == ErrorCode::Unavailable => failures.push(failure.message),
-                Err(refusal) => return Err(refusal),
+                Err(error) => return Err(error),
             }
         }
         Err(ApiError::unavailable(failures.join("; ")))

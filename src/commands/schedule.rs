@@ -73,7 +73,7 @@ struct CreateArgs {
     /// Run this often, as in 90s or 30m
     #[arg(long, value_parser = parse_duration, allow_hyphen_values = true, value_name = "TIME")]
     every: Option<Duration>,
-    /// Run every N steps, which the job must report with the Python package
+    /// Run every N steps, of a job that runs under `sliceprof run` or uses the Python package
     #[arg(long, value_name = "N")]
     every_steps: Option<u32>,
     /// End after this many captures [default: never]

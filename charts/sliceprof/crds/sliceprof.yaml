@@ -751,8 +751,8 @@ spec:
                 type: string
               everySteps:
                 description: >-
-                  The steps between runs, in place of every. The job must report its steps with
-                  the Python package.
+                  The steps between runs, in place of every. The job must run under `sliceprof
+                  run`, or use the Python package.
                 maximum: 2147483647
                 minimum: 1
                 type: integer

@@ -149,7 +149,7 @@ impl Engine {
     pub async fn check_job(&self, spec: &Spec) -> Result<(), ApiError> {
         match self.targets(spec).await {
             Err(failure) if failure.reason == Reason::JobNotFound && spec.wait_for_job.is_none() => {
-                Err(ApiError::new(ErrorCode::NotFound, failure.message))
+                Err(ApiError::new(ErrorCode::NotFound, failure.message).because(failure.reason))
             }
             Err(failure) if failure.reason == Reason::InvalidSpec => Err(ApiError::invalid(failure.message)),
             _ => Ok(()),

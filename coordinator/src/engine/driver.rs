@@ -39,7 +39,7 @@ pub enum Input {
         report: StatusReport,
         summary: Bytes,
     },
-    /// The agent came or went. The registry knows which, whatever assignment these arrive in.
+    /// The agent came or went. The registry knows which, whatever order these arrive in.
     Presence(String),
     View(oneshot::Sender<View>),
     Submit(Submission, oneshot::Sender<Option<Slot>>),
@@ -255,7 +255,7 @@ impl Driver {
                     self.chunks = chunks;
                     return began.elapsed();
                 }
-                Err(refusal) => tracing::error!(capture = self.id, "cannot save: {refusal}"),
+                Err(error) => tracing::error!(capture = self.id, "cannot save: {error}"),
             }
             sleep(SAVE_RETRY).await;
         }

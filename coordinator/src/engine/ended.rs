@@ -74,8 +74,8 @@ impl Engine {
             // Until the agents are back it is not known what their spools hold.
             let due = if self.registry.is_warming_up() { Vec::new() } else { self.expired() };
             for id in due {
-                if let Err(refusal) = self.forget(&id).await {
-                    tracing::warn!(capture = id, "cannot forget it yet: {refusal}");
+                if let Err(error) = self.forget(&id).await {
+                    tracing::warn!(capture = id, "cannot forget it yet: {error}");
                     break;
                 }
             }

@@ -113,7 +113,7 @@ impl Engine {
     }
 
     async fn look_up(&self, spec: &Spec) -> Result<Vec<ExpectedTarget>, CaptureError> {
-        let invalid = |refusal: ApiError| CaptureError::new(Reason::InvalidSpec, refusal.message);
+        let invalid = |error: ApiError| CaptureError::new(Reason::InvalidSpec, error.message);
         let declared = self.registry.job(&spec.job);
         let mut targets = match (&spec.job, &self.workloads, declared) {
             (JobRef::Named(job), _, None) => return Err(unknown_job(job)),

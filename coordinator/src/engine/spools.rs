@@ -98,8 +98,8 @@ impl Engine {
             sleep(BATCH).await;
             let captures = std::mem::take(&mut self.spools.inner.lock().to_review);
             for id in captures {
-                if let Err(refusal) = self.answer_spools(&id).await {
-                    tracing::warn!(capture = id, "cannot answer for its spooled traces yet: {refusal}");
+                if let Err(error) = self.answer_spools(&id).await {
+                    tracing::warn!(capture = id, "cannot answer for its spooled traces yet: {error}");
                     self.spools.review(id);
                     sleep(BATCH * 20).await;
                 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 use sliceprof_core::capture::{Phase, Record, View};
 use sliceprof_core::spec::Length;
-use sliceprof_core::{ApiError, ErrorCode, Manifest, Spec};
+use sliceprof_core::{ApiError, ErrorCode, Manifest, Reason, Spec};
 use sliceprof_proto::link::{CaptureJson, CaptureQuery, JobCapture};
 use sliceprof_proto::v1::CaptureSpec;
 use tokio::time::{sleep, timeout};
@@ -45,8 +45,8 @@ pub async fn start(
         asked.trigger.map(|text| text.chars().filter(|c| !c.is_control()).take(MAX_TRIGGER).collect());
     let id = match engine.create(NewCapture { caller, request_id, trigger, spec }).await {
         // Another of its processes was first. Every process runs the same lines, so that must not raise in the rest.
-        Err(refusal) if is_open_ended && refusal.kind == ErrorCode::Precondition => {
-            return Err(ApiError::new(ErrorCode::Conflict, refusal.message));
+        Err(error) if is_open_ended && error.reason == Some(Reason::JobBusy) => {
+            return Err(ApiError::new(ErrorCode::Conflict, error.message));
         }
         created => created?,
     };

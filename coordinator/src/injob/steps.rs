@@ -77,7 +77,7 @@ impl Steps {
                 NewCapture { caller: member.caller(), request_id: None, trigger: Some(why.clone()), spec };
             let note = match engine.capture_slowdown(new).await {
                 Ok(id) => format!("{why}; taking capture {id}"),
-                Err(refusal) => format!("{why}; cannot capture: {refusal}"),
+                Err(error) => format!("{why}; cannot capture: {error}"),
             };
             tracing::info!(job = %member.job, "{note}");
             reply.notes.push(note);

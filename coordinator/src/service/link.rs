@@ -159,7 +159,7 @@ impl Service {
                                 .tell(&capture, Input::Report { agent: agent.into(), report, summary })
                                 .await
                         }
-                        Err(refusal) => tracing::warn!(agent, "ignored a report: {refusal}"),
+                        Err(error) => tracing::warn!(agent, "ignored a report: {error}"),
                     }
                 }
                 Some(from_agent::Message::Progress(progress)) => {

@@ -11,7 +11,7 @@ use kube::runtime::events::EventType;
 use sliceprof_coordinator::access::audit;
 use sliceprof_coordinator::{Engine, NewCapture};
 use sliceprof_core::capture::{Phase, View};
-use sliceprof_core::{ErrorCode, Outcome, Reason};
+use sliceprof_core::{ErrorCode, Reason};
 
 use super::object::{Object, ReconcileError};
 use super::rejection::Rejection;
@@ -129,8 +129,7 @@ impl CaptureReconciler {
     /// By target: what happened to its pod, if the capture lost any target.
     async fn disruptions(&self, view: &View) -> HashMap<String, String> {
         let targets = &view.manifest.targets;
-        let lost_any =
-            targets.iter().any(|target| matches!(target.outcome, Outcome::Lost | Outcome::TimedOut));
+        let lost_any = targets.iter().any(|target| target.outcome.may_be_spooled());
         let start = view.manifest.window.as_ref().and_then(|window| window.start.parse().ok());
         let Some(start) = start.filter(|_| lost_any) else { return HashMap::new() };
         tokio::time::sleep(KUBELET_LAG).await;

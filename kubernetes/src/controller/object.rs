@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sliceprof_core::ApiError;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
 use super::rejection::Rejection;
 use crate::client::{KubeClient, KubeError};
-use tokio::time::timeout;
 
 /// Progress within a phase is written at most this often.
 pub const STATUS_INTERVAL: Duration = Duration::from_secs(2);

@@ -15,14 +15,9 @@ pub struct Rejection {
 impl From<ApiError> for Rejection {
     fn from(error: ApiError) -> Self {
         let reason = match error.kind {
-            ErrorCode::NotFound => StatusReason::Capture(Reason::JobNotFound),
-            ErrorCode::Forbidden => StatusReason::Capture(Reason::LogdirForbidden),
-            ErrorCode::Precondition => StatusReason::Capture(Reason::JobBusy),
             ErrorCode::Limit => StatusReason::LimitReached,
             ErrorCode::Unavailable => StatusReason::Unavailable,
-            ErrorCode::Invalid | ErrorCode::Conflict | ErrorCode::Unauthenticated => {
-                StatusReason::Capture(Reason::InvalidSpec)
-            }
+            _ => StatusReason::Capture(error.reason.unwrap_or(Reason::InvalidSpec)),
         };
         Self { reason, message: error.message }
     }

@@ -37,7 +37,7 @@ pub struct ProfileScheduleSpec {
     capture: CaptureRequest,
     /// The time between runs, such as 30m. The first comes after one interval.
     every: Option<Span>,
-    /// The steps between runs, in place of every. The job must report its steps with the Python package.
+    /// The steps between runs, in place of every. The job must run under `sliceprof run`, or use the Python package.
     #[schemars(range(min = 1, max = i32::MAX))]
     every_steps: Option<u32>,
     /// How many captures to start. Unset means no end.

@@ -127,14 +127,14 @@ async fn fetch_reaches_the_traces_of_a_capture_whose_state_was_wiped() {
     };
 
     let waiting = crate::follow::until(&rig.client, &id, sliceprof_core::capture::Phase::Done, &progress);
-    let refusal = tokio::join!(waiting, wipe).0.unwrap_err();
+    let error = tokio::join!(waiting, wipe).0.unwrap_err();
     pass(MINUTE).await;
     let without_one = rig.fetch(&id).await;
     rig.hosts[2].link.health.set(Health::Up);
     pass(MINUTE).await;
 
-    assert_eq!(refusal.kind, sliceprof_core::ErrorCode::Unavailable);
-    assert!(refusal.message.contains(&format!("sliceprof fetch {id}")), "{refusal}");
+    assert_eq!(error.kind, sliceprof_core::ErrorCode::Unavailable);
+    assert!(error.message.contains(&format!("sliceprof fetch {id}")), "{error}");
     assert_eq!(without_one.outcomes(), [Captured, Captured, Lost]);
     assert_eq!(without_one.view.manifest.state, State::Partial);
     assert!(without_one.view.manifest.targets[0].warnings[0].contains("ended early"));

@@ -1,7 +1,7 @@
 //! One capture for each seed, under faults that the seed chooses. Then everything heals, and the promises are checked.
 //!
 //! `SIMULATION_SEED=N` repeats one seed, and `SIMULATION_SEEDS=N` runs that many. A seed fixes the faults and their
-//! times. The product's own jitter and the assignment of tasks that wake together are left to chance.
+//! times. The product's own jitter and the order of tasks that wake together are left to chance.
 
 mod faults;
 mod promises;

@@ -16,7 +16,7 @@ pub struct Args {
     state_dir: PathBuf,
     #[arg(long)]
     job: String,
-    /// A comma list, in rank assignment
+    /// A comma list, in rank order
     #[arg(long)]
     addresses: String,
 }

@@ -25,10 +25,10 @@ const CODES: [(ErrorCode, Code); 8] = [
     (ErrorCode::Unavailable, Code::Unavailable),
 ];
 
-pub fn status_from(refusal: ApiError) -> Status {
-    let code = CODES.iter().find(|(kind, _)| *kind == refusal.kind).map_or(Code::Unknown, |(_, code)| *code);
+pub fn status_from(error: ApiError) -> Status {
+    let code = CODES.iter().find(|(kind, _)| *kind == error.kind).map_or(Code::Unknown, |(_, code)| *code);
     // The message travels in a header, and may quote a caller's text of any length.
-    Status::new(code, refusal.message.chars().take(1500).collect::<String>())
+    Status::new(code, error.message.chars().take(1500).collect::<String>())
 }
 
 /// Any status that no refusal maps to comes from the transport, and so is worth another try.
