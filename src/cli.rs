@@ -6,13 +6,15 @@ use clap::{Parser, Subcommand};
 
 use crate::capture_tpu_profile;
 use crate::commands::{
-    agent, capture, compare, coordinator, crd, doctor, export, fetch, manage, query, report, schedule, status,
+    agent, capture, compare, coordinator, crd, doctor, export, fetch, manage, query, report, run, schedule,
+    status,
 };
 use crate::exit::Exit;
 use crate::logging::Logging;
 
 const AFTER_HELP: &str = "\
 Examples:
+  sliceprof run -- python train.py
   sliceprof capture --service_addr host-0:9012,host-1:9012 --logdir logs --duration 2s
   sliceprof capture --coordinator http://127.0.0.1:7450 --job train --steps 5 --logdir logs
   sliceprof report logs
@@ -35,6 +37,8 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Run a job's own command, so that it can be captured and its hangs and slowdowns are recorded
+    Run(Box<run::Args>),
     /// Record one window on every host of a job, into one XProf logdir
     Capture(Box<capture::Args>),
     /// Say, host by host, whether a capture would work; record nothing
@@ -89,6 +93,7 @@ impl Cli {
 impl Command {
     pub async fn run(self) -> anyhow::Result<Exit> {
         match self {
+            Self::Run(args) => run::run_sidecar(*args).await,
             Self::Capture(args) => capture::run(*args).await,
             Self::Doctor(args) => doctor::run(*args).await,
             Self::Report(args) => report::run(args).await,

@@ -14,6 +14,8 @@ pub enum Exit {
     Regression,
     Failed,
     Refused,
+    CommandNotRunnable,
+    CommandNotFound,
     Interrupted,
 }
 
@@ -57,6 +59,8 @@ impl From<Exit> for ExitCode {
             Exit::Refused => 2,
             Exit::Partial => 3,
             Exit::Regression => 4,
+            Exit::CommandNotRunnable => 126,
+            Exit::CommandNotFound => 127,
             Exit::Interrupted => 130,
         })
     }

@@ -33,13 +33,18 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> anyhow::Result<Exit> {
+    match &cli.command {
+        Command::Run(_) if commands::run::is_launcher() => return Ok(commands::run::launch()),
+        Command::Run(args) if !commands::run::is_sidecar() => return Ok(commands::run::run(args)),
+        _ => {}
+    }
     cli.logging.install(matches!(cli.command, Command::Coordinator(_) | Command::Agent(_)));
     // Fails only if a provider is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     direct::raise_open_file_limit();
 
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    if matches!(cli.command, Command::Agent(_)) {
+    if matches!(cli.command, Command::Agent(_) | Command::Run(_)) {
         // A training host has hundreds of cores, and they are the job's.
         runtime.worker_threads(2);
     }

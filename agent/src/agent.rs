@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use sliceprof_core::link::Declared;
 use sliceprof_core::time::WallClock;
 use sliceprof_core::{ApiError, check_name};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use crate::backend::{self, Backends};
 use crate::clock::LinkClock;
 use crate::config::{Behavior, Config};
+use crate::hooks::Hooks;
 use crate::leases::Leases;
 use crate::outbox::StatusOutbox;
 use crate::spool::Spool;
@@ -22,6 +24,9 @@ const DELIVERIES_AT_ONCE: usize = 8;
 pub struct Agent {
     pub(crate) config: Config,
     pub(crate) behavior: Behavior,
+    /// Those of the configuration, or under `sliceprof run` those that the hooks make.
+    pub(crate) targets: watch::Sender<Vec<Declared>>,
+    pub(crate) hooks: Hooks,
     pub(crate) spool: Spool,
     pub(crate) outbox: StatusOutbox,
     pub(crate) uplink: Arc<Uplink>,
@@ -47,6 +52,8 @@ impl Agent {
         check_name("agent name", &config.name)?;
         let (behavior, uplink) = (config.behavior(), Arc::<Uplink>::default());
         Ok(Self {
+            targets: watch::Sender::new(config.targets.clone()),
+            hooks: Hooks::default(),
             spool: Spool::open(&config.state_dir, config.spool)?,
             outbox: StatusOutbox::default(),
             clock: LinkClock::new(uplink.clone(), wall, behavior.shares_coordinator_clock),

@@ -10,6 +10,7 @@ mod clock_step;
 mod config;
 mod deliver;
 mod error;
+mod hooks;
 mod injob;
 mod inspect;
 mod leases;
@@ -28,10 +29,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sliceprof_core::ApiError;
+use tokio::net::TcpListener;
 
 pub use self::agent::Agent;
 pub use self::config::{Config, Placement};
 pub use self::error::TargetError;
+pub use self::hooks::{RunSettings, say};
 pub use self::spool::SpoolLimits;
 
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(20);
@@ -40,10 +43,19 @@ impl Agent {
     /// Serves until `shutdown`, or until the coordinator turns this agent away for good. Every profiler is
     /// released before it returns; spooled traces stay for the next start.
     pub async fn run(self: &Arc<Self>, shutdown: impl Future<Output = ()>) -> Result<(), ApiError> {
+        self.run_with(None, shutdown).await
+    }
+
+    /// `api` takes the place of [`Config::listen`].
+    async fn run_with(
+        self: &Arc<Self>,
+        api: Option<TcpListener>,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), ApiError> {
         let mut tasks = tasks::Tasks::new(self.clone());
         let result = tokio::select! {
             refusal = link::keep_attached(self, &mut tasks) => Err(refusal),
-            refusal = injob::serve(self) => Err(refusal),
+            refusal = injob::serve(self, api) => Err(refusal),
             () = self.spool.expire_forever(&self.clock.wall) => Ok(()),
             () = shutdown => Ok(()),
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use sliceprof_core::link::SpoolEntry;
+use sliceprof_core::link::{Declared, SpoolEntry};
 use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::error_from_status;
 use sliceprof_proto::link::link_client::LinkClient;
@@ -16,6 +16,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use crate::agent::Agent;
+use crate::hooks;
 use crate::spool::Key;
 use crate::tasks::Tasks;
 
@@ -25,6 +26,7 @@ const MIN_BACKOFF: Duration = Duration::from_millis(25);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 /// A name or rank can be held by a dead connection for as long as the coordinator takes to notice.
 const CONFLICT_TIMEOUT: Duration = Duration::from_secs(45);
+const REFUSED_PAUSE: Duration = Duration::from_secs(10);
 const MAX_ASSIGNMENT_BYTES: usize = 64 << 20;
 /// As many as fit in a message. Any others are listed once these have gone.
 const MAX_LISTED_ENTRIES: usize = 1024;
@@ -40,15 +42,21 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
         .with_jitter()
         .without_max_times();
     let (mut was_accepted, mut pauses, mut last_complaint) = (false, backoff.build(), String::new());
+    let mut targets = agent.targets.subscribe();
     loop {
-        let broken = match attach(agent, process).await {
+        let declared = targets.borrow_and_update().clone();
+        let broken = match attach(agent, process, declared).await {
             Ok((outbound, inbound)) => {
                 tracing::info!(agent = agent.config.name, "attached to the coordinator");
                 (was_accepted, pauses, last_complaint) = (true, backoff.build(), String::new());
                 agent.uplink.set(Some(outbound.clone()));
-                let broken = serve(agent, tasks, outbound, inbound).await;
+                let broken = tokio::select! {
+                    broken = serve(agent, tasks, outbound, inbound) => Some(broken),
+                    _ = targets.changed() => None,
+                };
                 agent.uplink.set(None);
-
+                // Only a hello declares targets.
+                let Some(broken) = broken else { continue };
                 broken
             }
             Err(refusal) => refusal,
@@ -58,7 +66,13 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
             ErrorCode::Conflict => started.elapsed() < CONFLICT_TIMEOUT,
             _ => false,
         };
-        if !may_pass && !was_accepted {
+        if agent.hooks.settings().is_some() {
+            // Nobody would start this agent again.
+            agent.hooks.say_once("link", &format!("{broken}; the job runs on, and the agent keeps trying"));
+            if !may_pass {
+                let _ = timeout(REFUSED_PAUSE, targets.changed()).await;
+            }
+        } else if !may_pass && !was_accepted {
             return broken;
         }
         if broken.message != last_complaint {
@@ -73,13 +87,14 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
 async fn attach(
     agent: &Agent,
     process: u64,
+    targets: Vec<Declared>,
 ) -> Result<(mpsc::Sender<FromAgent>, Streaming<ToAgent>), ApiError> {
     let hello = Hello {
         name: agent.config.name.clone(),
         instance: agent.spool.instance().into(),
         process,
         version: env!("CARGO_PKG_VERSION").into(),
-        targets: agent.config.targets.iter().cloned().map(Into::into).collect(),
+        targets: targets.into_iter().map(Into::into).collect(),
     };
     let (outbound, messages) = mpsc::channel(32);
     let _ = outbound.try_send(FromAgent { message: Some(from_agent::Message::Hello(hello)) });
@@ -143,6 +158,7 @@ async fn serve(
         broken = send_reports => broken,
         broken = obey => broken,
         _ = list_spool(agent, assigned.subscribe(), &outbound) => closed(),
+        _ = hooks::send_progress(agent, &outbound) => closed(),
     }
 }
 

@@ -23,6 +23,10 @@ impl Uplink {
         self.awaiting_turns.lock().clear();
     }
 
+    pub fn is_attached(&self) -> bool {
+        self.current.borrow().is_some()
+    }
+
     /// Waits for a link.
     pub async fn attached(&self) -> Option<mpsc::Sender<FromAgent>> {
         self.current.subscribe().wait_for(Option::is_some).await.ok()?.clone()

@@ -120,6 +120,7 @@ class Lab:
         self.binaries = binaries or Path(os.environ.get("SLICEPROF_BINARIES", ROOT / "target/debug"))
         self.standin = self.binaries / "examples/standin"
         self.processes: list[Process] = []
+        self.cleanups: list[Callable[[Lab], None]] = []
         self._serial = itertools.count()
         (folder / "processes").mkdir(parents=True, exist_ok=True)
         inherited = {
@@ -146,6 +147,8 @@ class Lab:
     def __exit__(self, *_: object) -> None:
         for process in reversed(self.processes):
             process.kill()
+        for cleanup in self.cleanups:
+            cleanup(self)
 
     def spawn(
         self, name: str, *argv: Arg, env: Mapping[str, str] | None = None, stdin: bytes | None = None

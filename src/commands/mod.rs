@@ -11,6 +11,7 @@ pub mod fetch;
 pub mod manage;
 pub mod query;
 pub mod report;
+pub mod run;
 pub mod schedule;
 mod series;
 pub mod status;

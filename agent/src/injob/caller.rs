@@ -84,7 +84,8 @@ impl FromRequestParts<Arc<JobApi>> for Caller {
             header.split(',').filter_map(|port| port.trim().parse().ok()).take(MAX_PORTS).collect();
 
         let process = Process { agent: config.name.clone(), ..Process::default() };
-        for target in config.targets.iter().filter(|target| ports.contains(&target.address.port.into())) {
+        let targets = api.agent.targets.borrow().clone();
+        for target in targets.iter().filter(|target| ports.contains(&target.address.port.into())) {
             if peer.is_at(&target.address).await {
                 peer.standing.prove(&target.address.to_string());
                 let process = Process { declared: target.address.to_string(), ..process };

@@ -24,8 +24,9 @@ use crate::agent::Agent;
 const MAX_CONNECTIONS: usize = 1024;
 
 /// Returns only if it cannot serve.
-pub(crate) async fn serve(agent: &Arc<Agent>) -> ApiError {
-    let Some(address) = agent.config.listen else { return std::future::pending().await };
+pub(crate) async fn serve(agent: &Arc<Agent>, bound: Option<TcpListener>) -> ApiError {
+    let address = bound.as_ref().and_then(|bound| bound.local_addr().ok()).or(agent.config.listen);
+    let Some(address) = address else { return std::future::pending().await };
     let routes = Router::new()
         .route("/v1/steps", post(steps::report))
         .route("/v1/lease", post(lease::take))
@@ -37,7 +38,11 @@ pub(crate) async fn serve(agent: &Arc<Agent>) -> ApiError {
         .with_state(Arc::new(JobApi { agent: agent.clone(), reporting: parking_lot::Mutex::default() }));
     let served = async {
         let capacity = MAX_CONNECTIONS.min(connections_that_fit() / 2);
-        let listener = BoundedListener::new(TcpListener::bind(address).await?, capacity);
+        let listener = match bound {
+            Some(bound) => bound,
+            None => TcpListener::bind(address).await?,
+        };
+        let listener = BoundedListener::new(listener, capacity);
         tracing::info!(%address, "listening for the job");
         axum::serve(listener, routes.into_make_service_with_connect_info::<caller::Peer>()).await
     };

@@ -177,9 +177,14 @@ impl TargetTask {
 
     async fn prepare(&self, address: &Address) -> Result<(Lease, Prepared), TargetError> {
         let config = &self.agent.config;
-        if self.agent.behavior.locality == Locality::Declared
-            && !config.targets.iter().any(|target| target.address == *address)
-        {
+        let declared = self.agent.targets.borrow().iter().find(|target| target.address == *address).cloned();
+        // Another process may have the port by now.
+        if declared.as_ref().is_some_and(|target| target.has_ended) {
+            let message =
+                format!("the process at {address} has ended; capture again when the job is running");
+            return Err(TargetError::new(Outcome::Unreachable, message));
+        }
+        if self.agent.behavior.locality == Locality::Declared && declared.is_none() {
             return Err(TargetError::failed(format!(
                 "agent {} has no target at {address}; add it with --target",
                 config.name

@@ -6,6 +6,7 @@
 mod history;
 mod incident;
 mod pauses;
+mod step_times;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,7 @@ pub use self::history::Sample;
 pub use self::incident::{Diagnosis, Incident, IncidentKind, JobLog};
 pub use self::pauses::Pause;
 use self::pauses::Pauses;
+pub use self::step_times::StepTimes;
 use crate::RefInstant;
 use crate::link::Declared;
 use crate::time::human;

@@ -2,7 +2,7 @@
 
 #[cfg(test)]
 mod tests;
-mod wait_cycle;
+pub(crate) mod wait_cycle;
 
 use std::collections::VecDeque;
 use std::time::Duration;

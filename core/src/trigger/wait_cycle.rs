@@ -16,7 +16,7 @@ const MIN_BASELINE_CYCLES: usize = 3;
 const BASELINE_CYCLES: usize = 10;
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct WaitCycle {
+pub(crate) struct WaitCycle {
     /// In seconds, newest first.
     times: VecDeque<f64>,
     /// Steps from one wait to the next. It is kept while a checkpoint or a slowdown hides the waits.
@@ -76,7 +76,7 @@ fn cycle(times: &[f64]) -> Option<usize> {
 }
 
 /// Of at least `least` values.
-pub(super) fn median<T: Ord + Copy>(values: impl Iterator<Item = T>, least: usize) -> Option<T> {
+pub(crate) fn median<T: Ord + Copy>(values: impl Iterator<Item = T>, least: usize) -> Option<T> {
     let mut values: Vec<_> = values.collect();
     let middle = values.len() / 2;
     (values.len() >= least).then(|| *values.select_nth_unstable(middle).1)

@@ -1,0 +1,81 @@
+//! Decides which hooked processes are the job, and declares them. Others may use JAX on the side.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use serde_json::Value;
+use sliceprof_core::link::Declared;
+use tokio::time::timeout;
+
+use super::{Hook, RunSettings};
+use crate::agent::Agent;
+
+/// A process that looks like a helper is the job after all if it steps for this long with no better one about.
+const PROBATION: Duration = Duration::from_secs(3);
+const SERVE_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub async fn run_forever(agent: &Agent, settings: &RunSettings) {
+    let mut _immunities = Vec::new();
+    loop {
+        let hooks = agent.hooks.all.lock().clone();
+        let mut chosen = choose(&hooks);
+        for hook in chosen.iter().filter(|hook| hook.address().is_none()) {
+            if let Ok(port) = hook.ask("serve", Value::Null, SERVE_TIMEOUT).await {
+                hook.state.lock().port = Some(port);
+            }
+        }
+        chosen.retain(|hook| hook.address().is_some());
+        for hook in &hooks {
+            hook.is_target.store(chosen.iter().any(|other| Arc::ptr_eq(hook, other)), Ordering::Relaxed);
+        }
+        agent.hooks.all.lock().retain(|hook| hook.is_target() || hook.end().is_none());
+
+        chosen.sort_by_key(|hook| hook.rank);
+        let targets: Vec<_> = chosen.iter().filter_map(|hook| declare(hook, settings)).collect();
+        let living = targets.iter().filter(|target| !target.has_ended);
+        _immunities = living.map(|target| agent.backends.declare_immune(target.address.clone())).collect();
+        agent.targets.send_if_modified(|known| std::mem::replace(known, targets.clone()) != targets);
+        let _ = timeout(PROBATION / 4, agent.hooks.changed.notified()).await;
+    }
+}
+
+/// At most one process for each rank, all of one job size.
+fn choose(hooks: &[Arc<Hook>]) -> Vec<Arc<Hook>> {
+    let is_proven = |hook: &Hook| {
+        !hook.is_helper || hook.connected.elapsed() > PROBATION && hook.progress().step.is_some()
+    };
+    let may_stand = |hook: &&Arc<Hook>| {
+        hook.is_target()
+            || hook.end().is_none() && is_proven(hook) && !hook.was_passed_over.load(Ordering::Relaxed)
+    };
+    let mut candidates: Vec<_> = hooks.iter().filter(may_stand).cloned().collect();
+    // The sort is stable, so among equals the one that came first keeps its rank.
+    candidates.sort_by_key(|hook| (hook.end().is_some(), Reverse(hook.size), hook.is_helper));
+    let Some(best) = candidates.first().cloned() else { return candidates };
+    if best.end().is_none() && !best.is_helper {
+        for other in hooks.iter().filter(|hook| hook.size == 1 && !Arc::ptr_eq(hook, &best)) {
+            other.was_passed_over.store(true, Ordering::Relaxed);
+        }
+    }
+    // A target that has ended gives up its port too: the address is all that a capture knows it by.
+    let (mut ranks, mut addresses) = (HashSet::new(), HashSet::new());
+    candidates
+        .retain(|hook| hook.size == best.size && ranks.insert(hook.rank) && addresses.insert(hook.address()));
+    candidates
+}
+
+fn declare(hook: &Hook, settings: &RunSettings) -> Option<Declared> {
+    let declared = Declared {
+        job: settings.job.clone(),
+        rank: hook.rank,
+        size: hook.size,
+        slice: hook.slice,
+        address: hook.address()?,
+        name: Some(format!("{}-rank{}", settings.host, hook.rank)),
+        has_ended: hook.end().is_some(),
+    };
+    declared.checked().ok()
+}

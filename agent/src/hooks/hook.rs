@@ -1,0 +1,189 @@
+//! One hooked process, as the agent knows it.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use sliceprof_core::Address;
+use sliceprof_core::monitor::{Life, Pause, Progress};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, timeout};
+
+use super::progress::Steps;
+
+const MAX_PAUSES: usize = 16;
+
+/// A hook's first line.
+#[derive(Deserialize)]
+pub(super) struct Hello {
+    pid: u32,
+    rank: u32,
+    size: u32,
+    slice: Option<u32>,
+    /// It looks like a data loader or a script's one-liner, and has started no profiler server.
+    is_helper: bool,
+    port: Option<u16>,
+}
+
+/// How a process, or its program, ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum End {
+    Orderly,
+    /// What it did, as in "raised ValueError" or "exited with status 3".
+    Failed(String),
+    /// It went without a word: by a signal, or a crash.
+    Killed,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum AskError {
+    #[error("the hook did not answer in time")]
+    Silent,
+    #[error("the process has ended")]
+    Ended,
+    #[error("the hook failed: {0}")]
+    Failed(String),
+}
+
+pub(super) type Answer = Result<Value, AskError>;
+
+pub struct Hook {
+    pub pid: u32,
+    pub rank: u32,
+    pub size: u32,
+    pub(super) slice: Option<u32>,
+    pub(super) is_helper: bool,
+    pub(super) connected: Instant,
+    pub(super) state: Mutex<State>,
+    pub(super) steps: Mutex<Steps>,
+    pub(super) is_target: AtomicBool,
+    /// Another process had its rank, so it is no part of the job.
+    pub(super) was_passed_over: AtomicBool,
+    end: watch::Sender<Option<End>>,
+    requests: mpsc::Sender<String>,
+    next_id: AtomicU64,
+}
+
+pub(super) struct State {
+    pub port: Option<u16>,
+    pub heard: Instant,
+    /// How its program ended. The process may take long to follow.
+    pub exit: Option<End>,
+    pub waiting: HashMap<u64, oneshot::Sender<Answer>>,
+    pauses: Vec<(Instant, Pause)>,
+}
+
+impl Hook {
+    pub(super) fn new(hello: Hello, requests: mpsc::Sender<String>) -> Self {
+        let (Hello { pid, rank, size, slice, is_helper, port }, now) = (hello, Instant::now());
+        Self {
+            pid,
+            rank,
+            size,
+            slice,
+            is_helper,
+            connected: now,
+            state: Mutex::new(State {
+                port,
+                heard: now,
+                exit: None,
+                waiting: HashMap::new(),
+                pauses: Vec::new(),
+            }),
+            steps: Mutex::new(Steps::new(now)),
+            is_target: AtomicBool::new(false),
+            was_passed_over: AtomicBool::new(false),
+            end: watch::Sender::new(None),
+            requests,
+            next_id: AtomicU64::new(0),
+        }
+    }
+
+    /// Sends `{"ask": name}` with the fields of the object `args`, and waits for the handler's result.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        name: &str,
+        args: Value,
+        limit: Duration,
+    ) -> Result<T, AskError> {
+        let (id, (waiter, answer)) = (self.next_id.fetch_add(1, Ordering::Relaxed), oneshot::channel());
+        {
+            let waiting = &mut self.state.lock().waiting;
+            waiting.retain(|_, waiter| !waiter.is_closed());
+            waiting.insert(id, waiter);
+        }
+        let asked = async {
+            self.requests.send(request(id, name, args)).await.map_err(|_| AskError::Ended)?;
+            answer.await.map_err(|_| AskError::Ended)?
+        };
+        let reply = timeout(limit, asked).await.map_err(|_| AskError::Silent)??;
+        serde_json::from_value(reply).map_err(|cause| AskError::Failed(cause.to_string()))
+    }
+
+    /// Asks, and waits for nothing. A hook that is far behind with its requests misses this one.
+    pub fn tell(&self, name: &str, args: Value) {
+        let _ = self.requests.try_send(request(self.next_id.fetch_add(1, Ordering::Relaxed), name, args));
+    }
+
+    /// As of now, without pauses.
+    pub fn progress(&self) -> Progress {
+        let life = match (self.end(), self.exit()) {
+            (Some(_), _) => Life::Ended,
+            (None, Some(End::Orderly)) => Life::Exiting,
+            (None, _) => Life::Running,
+        };
+        Progress { life, ..self.steps.lock().progress() }
+    }
+
+    /// A hook that can take the GIL speaks at least twice a second.
+    #[allow(dead_code)]
+    pub fn silent_for(&self) -> Duration {
+        self.state.lock().heard.elapsed()
+    }
+
+    /// How its program ended, even if the process is still shutting down.
+    pub fn exit(&self) -> Option<End> {
+        self.state.lock().exit.clone()
+    }
+
+    /// Unset while the process lives. Once it is set, `pid` and the port may be another's.
+    pub fn end(&self) -> Option<End> {
+        self.end.borrow().clone()
+    }
+
+    /// Adds to the next report.
+    pub fn add_pause(&self, pause: Pause) {
+        let pauses = &mut self.state.lock().pauses;
+        if pauses.len() < MAX_PAUSES {
+            pauses.push((Instant::now(), pause));
+        }
+    }
+
+    pub(super) fn take_pauses(&self) -> Vec<Pause> {
+        let aged = |(added, pause): (Instant, Pause)| Pause { age: pause.age + added.elapsed(), ..pause };
+        std::mem::take(&mut self.state.lock().pauses).into_iter().map(aged).collect()
+    }
+
+    pub(super) fn address(&self) -> Option<Address> {
+        Some(Address { host: "127.0.0.1".into(), port: self.state.lock().port? })
+    }
+
+    pub(super) fn is_target(&self) -> bool {
+        self.is_target.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn mark_ended(&self) {
+        self.end.send_replace(Some(self.exit().unwrap_or(End::Killed)));
+        self.state.lock().waiting.clear();
+    }
+}
+
+fn request(id: u64, name: &str, args: Value) -> String {
+    let mut fields = if let Value::Object(fields) = args { fields } else { Default::default() };
+    fields.extend([("id".into(), id.into()), ("ask".into(), name.into())]);
+    format!("{}\n", Value::Object(fields))
+}

@@ -1,0 +1,139 @@
+"""The hook's one thread, and its connection to the agent: lines of JSON over a Unix socket.
+
+The agent sends `{"id", "ask", …}` and gets `{"id", "reply"}` or `{"id", "error"}`. The hook sends
+`{"notice", …}`, which nothing answers.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from . import say_once
+
+# The job's thread never wakes this one: that would cost it a system call a step.
+TICK_SECS = 0.1
+LOCK_TIMEOUT_SECS = 0.2
+THREAD_NAME = "sliceprof-hook"
+
+Message = dict[str, Any]
+
+_handlers: dict[str, Callable[[Message], object]] = {}
+_tickers: list[tuple[str, Callable[[], Message | None]]] = []
+_socket: socket.socket | None = None
+_sending = threading.Lock()
+
+
+def on_ask(name: str, handler: Callable[[Message], object]) -> None:
+    """`handler` gets the request, on the hook's thread, and returns the reply."""
+    _handlers[name] = handler
+
+
+def on_tick(notice: str, ticker: Callable[[], Message | None]) -> None:
+    """`ticker` is called every tick, on the hook's thread. What it returns is sent as that notice."""
+    _tickers.append((notice, ticker))
+
+
+def notify(notice: str, fields: Message) -> bool:
+    """Sends a short notice from any thread, unless that would make it wait. Says whether it did."""
+    connection = _socket
+    if connection is None or not _sending.acquire(timeout=LOCK_TIMEOUT_SECS):
+        return False
+    try:
+        connection.send(_line({"notice": notice, **fields}), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+    except OSError:
+        return False
+    finally:
+        _sending.release()
+    return True
+
+
+def start(path: str, hello: Message) -> None:
+    global _socket
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(LOCK_TIMEOUT_SECS)
+        # By its descriptor the folder's path is short enough for a socket, however long TMPDIR is.
+        folder = os.open(os.path.dirname(path), os.O_PATH)
+        try:
+            connection.connect(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
+        finally:
+            os.close(folder)
+        connection.sendall(_line(hello), socket.MSG_NOSIGNAL)
+        connection.settimeout(None)
+    except OSError as error:
+        connection.close()
+        return _lose_agent(error)
+    _socket = connection
+    os.register_at_fork(after_in_child=_leave_to_parent)
+    threading.Thread(target=_run, args=[connection], name=THREAD_NAME, daemon=True).start()
+
+
+def _run(connection: socket.socket) -> None:
+    # A signal that came to this thread would not interrupt the job's system call.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
+    poll, unread, next_tick = select.poll(), b"", 0.0
+    poll.register(connection, select.POLLIN)
+    try:
+        while True:
+            if poll.poll(max(next_tick - time.monotonic(), 0) * 1000):
+                if not (received := connection.recv(1 << 16)):
+                    raise EOFError("it closed the connection")
+                *lines, unread = (unread + received).split(b"\n")
+                for line in lines:
+                    _send(connection, _answer(json.loads(line)))
+            if time.monotonic() >= next_tick:
+                _tick(connection)
+                next_tick = time.monotonic() + TICK_SECS
+    except Exception as error:
+        _lose_agent(error)
+
+
+def _answer(request: Message) -> bytes:
+    try:
+        return _line({"id": request["id"], "reply": _handlers[request["ask"]](request)})
+    except Exception as error:
+        return _line({"id": request["id"], "error": repr(error)})
+
+
+def _tick(connection: socket.socket) -> None:
+    for notice, ticker in _tickers:
+        try:
+            fields = ticker()
+            line = None if fields is None else _line({"notice": notice, **fields})
+        except Exception as error:
+            say_once(notice, f"the hook cannot report {notice} ({error!r}); the job runs on")
+        else:
+            if line:
+                _send(connection, line)
+
+
+def _send(connection: socket.socket, line: bytes) -> None:
+    with _sending:
+        connection.sendall(line, socket.MSG_NOSIGNAL)
+
+
+def _line(message: Message) -> bytes:
+    # Paths may hold lone surrogates, which the agent's parser would refuse.
+    return json.dumps(message, ensure_ascii=False).encode(errors="replace") + b"\n"
+
+
+def _lose_agent(error: Exception) -> None:
+    global _socket
+    _socket = None
+    say_once("agent", f"the agent has gone ({error}); the job runs on, and only direct captures reach it")
+
+
+def _leave_to_parent() -> None:
+    """A forked data loader must neither speak for its parent nor keep the connection open after it."""
+    global _socket
+    if _socket is not None:
+        with contextlib.suppress(OSError):
+            os.close(_socket.detach())
+    _socket = None

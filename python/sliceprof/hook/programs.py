@@ -1,0 +1,137 @@
+"""Tells the job's main program from the others that it dispatches, and sees its results become ready."""
+
+import collections
+import contextlib
+import functools
+import re
+import sys
+import weakref
+from typing import Any
+
+MAX_PROGRAMS = 4096
+MIN_RUNS = 2
+HALF_LIFE_NS = 600_000_000_000
+# A training step returns as much as it takes. An evaluation takes as much, and returns next to nothing.
+INPUT_DISCOUNT = 16
+MAX_RESULTS = 64
+MAX_RESULT_BYTES = 1024
+MAX_RESULT_DEPTH = 3
+MAX_RESULT_WIDTH = 8
+
+
+class Program:
+    def __init__(self) -> None:
+        self.runs = 0
+        self.weight = 1.0
+        self.score = 0.0
+        self.result_path: tuple[Any, ...] | None = None
+
+
+class Programs:
+    """The host cannot see which program takes most of the time, so the main one is that with most data."""
+
+    def __init__(self) -> None:
+        self.main: Program | None = None
+        self._by_id: dict[int, tuple[Program, object]] = {}
+        self._by_name: dict[str, Program] = {}
+        self._others = Program()
+        self._others.weight = 0
+        self._aged_ns = 0
+
+    def count(self, function: Any, args: Any, output: Any) -> Program:
+        known = self._by_id.get(id(function))
+        program = known[0] if known else self._meet(function, args, output)
+        program.runs += 1
+        program.score += program.weight
+        main = self.main
+        # The margin keeps two programs of one size from taking turns.
+        if (
+            program is not main
+            and program.runs >= MIN_RUNS
+            and program.score > (2 * main.score if main else 0)
+        ):
+            self.main = program
+        return program
+
+    def age(self, now: int) -> None:
+        """Lets the main program of a later phase take over."""
+        if now - self._aged_ns > HALF_LIFE_NS:
+            self._aged_ns = now
+            for program in list(self._by_name.values()):
+                program.score /= 2
+
+    def _meet(self, function: Any, args: Any, output: Any) -> Program:
+        # An executable is named `jit(f)` or `jit_f`, and its function `f`. They are one program.
+        name = getattr(function, "__name__", None) or re.sub(
+            r"^p?jit[(_]|\)$", "", getattr(function, "name", "")
+        )
+        program = self._by_name.get(name)
+        if program is None:
+            program = self._others
+            if len(self._by_name) < MAX_PROGRAMS:
+                program = self._by_name[name] = Program()
+        if program is not self._others:
+            program.weight = 1 + _bytes(output) + _bytes(args) / INPUT_DISCOUNT
+            program.result_path = _path_to_small_array(output, MAX_RESULT_DEPTH)
+        key = id(function)
+        try:
+            alive: object = weakref.ref(function, functools.partial(self._by_id.pop, key))
+        except TypeError:
+            alive = None
+        if len(self._by_id) < MAX_PROGRAMS:
+            self._by_id[key] = (program, alive)
+        return program
+
+
+class Results:
+    """One small output, such as the loss, of each of the main program's latest runs."""
+
+    def __init__(self) -> None:
+        self._pending: collections.deque[Any] = collections.deque(maxlen=MAX_RESULTS)
+
+    def add(self, program: Program, output: Any) -> None:
+        if program.result_path is None:
+            return
+        try:
+            for key in program.result_path:
+                output = output[key]
+            # The same function may be called with other shapes, and a large array must not be kept alive.
+            if output.size <= MAX_RESULT_BYTES:
+                self._pending.append(output)
+        except (LookupError, TypeError, AttributeError):
+            program.result_path = None
+
+    def poll(self) -> tuple[int, int]:
+        """How many have become ready since the last call, and how many have not."""
+        finished = 0
+        with contextlib.suppress(IndexError):
+            while True:
+                oldest = self._pending[0]
+                with contextlib.suppress(RuntimeError):
+                    if not oldest.is_deleted():
+                        if not oldest.is_ready():
+                            break
+                        finished += 1
+                self._pending.popleft()
+        return finished, len(self._pending)
+
+
+def _bytes(tree: Any) -> int:
+    """Goes by the pytree registry, as the call itself has just done."""
+    total = 0
+    with contextlib.suppress(Exception):
+        for leaf in sys.modules["jax._src.tree_util"].tree_leaves(tree):
+            total += getattr(leaf, "size", 0) * getattr(getattr(leaf, "dtype", None), "itemsize", 0)
+    return total
+
+
+def _path_to_small_array(tree: Any, depth: int) -> tuple[Any, ...] | None:
+    """Looks from the end, where metrics are. The state before them is donated to the next run."""
+    if hasattr(type(tree), "is_ready"):
+        return () if _bytes(tree) <= MAX_RESULT_BYTES else None
+    if depth and isinstance(tree, tuple | list | dict):
+        keys = list(tree) if isinstance(tree, dict) else range(len(tree))
+        for key in reversed(keys[-MAX_RESULT_WIDTH:]):
+            if (rest := _path_to_small_array(tree[key], depth - 1)) is not None:
+                return (key, *rest)
+    return None

@@ -1,0 +1,178 @@
+"""Follows the job's loop: its steps, and when it last did anything.
+
+Steps are the job's `StepTraceAnnotation`s, or else the dispatches of its main program. The functions that the
+job's thread calls here take a microsecond or two, and neither block nor raise.
+"""
+
+import collections
+import importlib
+import operator
+import sys
+from threading import get_ident
+from time import monotonic_ns
+from typing import Any
+
+from . import link, say_once
+from .programs import Program, Programs, Results
+
+MAX_BACKLOG = 1024
+MAX_MARKER_NAMES = 64
+HEARTBEAT_NS = 500_000_000
+# After this many runs of the main program with no marker, the markers belonged to something else.
+MAX_RUNS_UNMARKED = 1000
+# Results are looked at only in a wait this long, and in the first steps, which may all be mere dispatches.
+LONG_WAIT_NS = 1_000_000_000
+RUN_AHEAD_STEPS = 70
+
+
+class Loop:
+    """The job's thread writes the public fields, and any other may read them."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = None
+        """The thread that steps."""
+        self.step: int | None = None
+        """The step that began last."""
+        self.active_ns = monotonic_ns()
+        """When that thread last began a step or dispatched a program."""
+        self.step_time_ns: int | None = None
+        """As the agent has worked it out. It is unset until a few steps have been timed."""
+        self.usual_idle_ns = 0
+
+        self._programs, self._results = Programs(), Results()
+        self._source: str | Program | None = None
+        self._source_count = self._steps_of_source = self._runs_unmarked = 0
+        self._markers: dict[str, int] = {}
+        # Each step's number, its start, and the longest idle time in the step before.
+        self._begun: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=MAX_BACKLOG)
+        self._longest_idle = self._ready_ns = self._reported_ns = self._polled_after = 0
+
+    def marked(self, name: str, number: object) -> None:
+        now = self._note_activity(is_stepping=name == self._source)
+        count = self._markers.get(name, 0)
+        if count or len(self._markers) < MAX_MARKER_NAMES:
+            self._markers[name] = count + 1
+        if name != self._source:
+            if isinstance(self._source, str) and self._standing(name) <= self._standing(self._source):
+                return
+            self._follow(name)
+        self._runs_unmarked = 0
+        if type(number) is not int:
+            # Reading a JAX array would wait for its device.
+            is_numpy = type(number).__module__ == "numpy" and hasattr(type(number), "bit_count")
+            number = operator.index(number) if is_numpy else count  # type: ignore[arg-type]
+        self._begin(number, now)
+
+    def dispatched(self, function: Any, args: Any, kwargs: Any, output: Any) -> None:
+        """jaxlib calls this after each call of a jitted function."""
+        try:
+            program = self._programs.count(function, args, output)
+            now = self._note_activity(is_stepping=program is self._source)
+            if program is not self._programs.main:
+                return
+            self._results.add(program, output)
+            if isinstance(self._source, str):
+                self._runs_unmarked += 1
+                if self._runs_unmarked < MAX_RUNS_UNMARKED:
+                    return
+            if program is not self._source:
+                self._follow(program)
+            self._begin(program.runs - 1, now)
+        except Exception as error:
+            say_once("steps", f"the hook cannot follow the job's steps ({error!r}); the job runs on")
+
+    def _standing(self, name: str) -> tuple[bool, int]:
+        """An evaluation may mark steps of its own, and more of them."""
+        return "train" in name.lower(), self._markers.get(name, 0) // (1 if name == self._source else 2)
+
+    def _note_activity(self, is_stepping: bool) -> int:
+        """An input thread may go on dispatching while the loop hangs, so only the loop's thread counts."""
+        now = monotonic_ns()
+        if is_stepping or self.thread is None or self.thread == get_ident():
+            self._longest_idle = max(self._longest_idle, now - self.active_ns)
+            self.active_ns = now
+        return now
+
+    def _follow(self, source: str | Program) -> None:
+        self._begun.clear()
+        self._source, self._steps_of_source = source, 0
+        self._source_count += 1
+
+    def _begin(self, number: int, now: int) -> None:
+        self._begun.append((number, now, self._longest_idle))
+        self.thread, self.step, self.active_ns, self._longest_idle = get_ident(), number, now, 0
+        self._steps_of_source += 1
+
+    def report(self, is_last: bool = False) -> link.Message | None:
+        now, active, queued = monotonic_ns(), self.active_ns, 0
+        is_waiting = now - active > LONG_WAIT_NS
+        if not is_last and (is_waiting or self._steps_of_source < RUN_AHEAD_STEPS):
+            finished, queued = self._results.poll()
+            # At the first look in a wait, what has finished may have done so long before.
+            if finished and self._polled_after == active:
+                self._ready_ns = now
+            self._polled_after = active
+        if not (self._begun or is_last or now - self._reported_ns >= HEARTBEAT_NS):
+            return None
+        self._reported_ns = now
+        self._programs.age(now)
+        return {
+            "source": self._source_count,
+            "steps": [self._begun.popleft() for _ in range(len(self._begun))],
+            "idle_ns": max(now - max(self.active_ns, self._ready_ns), 0),
+            "queued": queued,
+        }
+
+    def set_pace(self, request: link.Message) -> None:
+        self.step_time_ns, self.usual_idle_ns = request["step_time_ns"], request["usual_idle_ns"]
+
+
+loop = Loop()
+
+
+def install() -> None:
+    link.on_tick("progress", loop.report)
+    link.on_ask("pace", loop.set_pace)
+    _watch_markers()
+    _watch_dispatches()
+
+
+def _watch_markers() -> None:
+    marker = importlib.import_module("jax._src.profiler").StepTraceAnnotation
+    original = marker.__init__
+
+    def __init__(self: Any, name: str, **kwargs: Any) -> None:  # noqa: N807
+        original(self, name, **kwargs)
+        try:
+            loop.marked(name, kwargs.get("step_num"))
+        except Exception as error:
+            say_once("steps", f"the hook cannot follow the job's steps ({error!r}); the job runs on")
+
+    marker.__init__ = __init__
+
+
+def _watch_dispatches() -> None:
+    """Takes the slot that `jax_debug_nans` uses, whenever that leaves it empty."""
+    api = importlib.import_module("jax._src.api")
+    slot = getattr(api, "_post_hook_state", None)
+    state = None if slot else sys.modules["jax._src.lib"].jax_jit.global_state()
+
+    def take_slot() -> None:
+        if slot and slot.get_global() is None:
+            slot.set_global(loop.dispatched)
+        elif state and state.post_hook is None:
+            state.post_hook = loop.dispatched
+
+    take_slot()
+    link.on_tick("dispatches", take_slot)
+
+    # A program's first run, and every run of one with host callbacks, go through Python and miss the slot.
+    executable = importlib.import_module("jax._src.interpreters.pxla").ExecuteReplicated
+    original = executable.__call__
+
+    def __call__(self: Any, *args: Any) -> Any:  # noqa: N807
+        output = original(self, *args)
+        loop.dispatched(self, args, None, output)
+        return output
+
+    executable.__call__ = __call__

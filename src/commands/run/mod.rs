@@ -1,0 +1,133 @@
+//! `sliceprof run`: becomes the job's command, with a hook in its Python and an agent beside it.
+//!
+//! This runs before the process has changed a limit, caught a signal or started a thread, so the job inherits none.
+
+mod folder;
+mod processes;
+mod sidecar;
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use sliceprof_agent::say;
+use sliceprof_core::spec::JobRef;
+
+use self::folder::Folder;
+pub use self::sidecar::{is_launcher, is_sidecar, launch, run as run_sidecar};
+use crate::exit::Exit;
+use crate::flags::connection::ConnectionFlags;
+use crate::terminal;
+
+/// The folder that holds the hook and the agent's socket. It is empty if there is none.
+const DIR_VARIABLE: &str = "SLICEPROF_HOOK_DIR";
+/// The command's own process.
+const PID_VARIABLE: &str = "SLICEPROF_HOOK_PID";
+const PORT_VARIABLE: &str = "SLICEPROF_RUN_PORT";
+const AGENT_VARIABLE: &str = "SLICEPROF_AGENT";
+
+const AFTER_HELP: &str = "\
+Examples:
+  sliceprof run -- python train.py
+  sliceprof run --coordinator http://127.0.0.1:7450 --job train -- python train.py
+
+The exit status is the command's own: 127 if it does not exist, and 126 if it cannot be run.";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct Args {
+    /// The job's name, the same on every host [default: the script's name]
+    #[arg(long, env = "SLICEPROF_JOB", value_name = "NAME")]
+    job: Option<JobRef>,
+    /// Each process's profiler server takes the first free port from this one
+    #[arg(long, env = PORT_VARIABLE, default_value_t = 9012, value_parser = clap::value_parser!(u16).range(1..))]
+    port: u16,
+    /// Capture the job when five steps in a row take this many times the median; 0 turns it off
+    #[arg(long, env = "SLICEPROF_SLOW_STEPS", default_value_t = 2.0, value_parser = parse_factor, value_name = "FACTOR")]
+    slow_steps: f64,
+    /// The job's own command, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    connection: ConnectionFlags,
+}
+
+/// Returns only if the command cannot be run.
+pub fn run(args: &Args) -> Exit {
+    let Some((program, arguments)) = args.command.split_first() else { return Exit::Refused };
+    let mut command = Command::new(program);
+    command.args(arguments).env(DIR_VARIABLE, "");
+    if let Err(error) = add_hook(args, &mut command) {
+        say(&format!("{error:#}; the job runs on, unwatched"));
+    }
+    let cause = command.exec();
+    let program = program.to_string_lossy();
+    if cause.kind() == ErrorKind::NotFound {
+        terminal::error(&format!("{program}: command not found; check its name, and PATH"));
+        return Exit::CommandNotFound;
+    }
+    terminal::error(&format!("cannot run {program}: {cause}"));
+    Exit::CommandNotRunnable
+}
+
+fn add_hook(args: &Args, command: &mut Command) -> anyhow::Result<()> {
+    let dialer = args.connection.coordinator.as_ref().map(|_| args.connection.dialer());
+    if let Some(Err(error)) = &dialer {
+        say(&format!("{error}; the job runs on, and only direct captures reach it"));
+    }
+    let folder = Folder::create()?;
+    let mut python_path = folder.python_path().into_os_string();
+    if let Some(theirs) = env::var_os("PYTHONPATH").filter(|path| !path.is_empty()) {
+        python_path.extend([OsStr::new(":"), &theirs]);
+    }
+    let api = sidecar::start(&folder, matches!(dialer, Some(Ok(_))))?;
+    if let Some(api) = api.filter(|_| env::var_os(AGENT_VARIABLE).is_none_or(|agent| agent.is_empty())) {
+        command.env(AGENT_VARIABLE, api.to_string());
+    }
+    command
+        .env("PYTHONPATH", python_path)
+        .env(DIR_VARIABLE, folder.keep())
+        .env(PID_VARIABLE, std::process::id().to_string())
+        .env(PORT_VARIABLE, args.port.to_string());
+    Ok(())
+}
+
+impl Args {
+    fn job(&self) -> JobRef {
+        self.job.clone().unwrap_or_else(|| JobRef::Named(name_of(&self.command)))
+    }
+}
+
+/// The first script or module that the command names, or else its program.
+fn name_of(command: &[OsString]) -> String {
+    let is_script =
+        |word: &&OsString| Path::new(word).extension().is_some_and(|end| end == "py" || end == "sh");
+    let module = command.iter().skip_while(|word| *word != "-m").nth(1).map(OsString::as_os_str);
+    let script = command.iter().take_while(|word| *word != "-m").find(is_script);
+    let stem = |word: &OsString| Path::new(word).file_stem().map(OsStr::to_owned);
+    let name = script.and_then(stem).or(module.map(OsStr::to_owned)).or(command.first().and_then(stem));
+    sliceprof_core::safe_host_name(&name.unwrap_or_default().to_string_lossy())
+}
+
+fn parse_factor(text: &str) -> Result<f64, &'static str> {
+    let factor =
+        text.parse().ok().filter(|factor: &f64| *factor == 0.0 || factor.is_finite() && *factor > 1.0);
+    factor.ok_or("give a number above 1, or 0 to turn the trigger off")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_is_named_after_its_script() {
+        let name = |command: &str| name_of(&command.split(' ').map(OsString::from).collect::<Vec<_>>());
+        assert_eq!(name("python -u src/train.py -m large"), "train");
+        assert_eq!(name("python3 -m maxtext.train config.py"), "maxtext.train");
+        assert_eq!(name("bash launch.sh"), "launch");
+        assert_eq!(name("/opt/bin/pretrain --fast"), "pretrain");
+    }
+}

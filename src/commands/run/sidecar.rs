@@ -1,0 +1,153 @@
+//! The agent beside the job. It is this binary again, with the same arguments and a variable that says what it is.
+//!
+//! A launcher in between starts it and exits, so that it is no child of the job. `run` binds its sockets and passes
+//! them as stdin and stdout, so the job never has to wait for it.
+
+use std::env;
+use std::fs::{self, File};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::Context;
+use sliceprof_agent::{Agent, Config, Placement, RunSettings, say};
+use sliceprof_proto::Dialer;
+use tokio::time::{Instant, sleep};
+
+use super::folder::{self, Folder};
+use super::processes::Process;
+use super::{Args, DIR_VARIABLE, PID_VARIABLE};
+use crate::exit::Exit;
+use crate::interrupts::Interrupts;
+
+const ROLE_VARIABLE: &str = "SLICEPROF_HOOK_ROLE";
+const POLL: Duration = Duration::from_millis(50);
+/// How long a process that the command left in the background has to bring up JAX.
+const BACKGROUND_GRACE: Duration = Duration::from_secs(60);
+const BACKGROUND_POLL: Duration = Duration::from_millis(500);
+
+pub fn is_launcher() -> bool {
+    env::var_os(ROLE_VARIABLE).is_some_and(|role| role == "launcher")
+}
+
+pub fn is_sidecar() -> bool {
+    env::var_os(ROLE_VARIABLE).is_some_and(|role| role == "agent")
+}
+
+fn this_command(role: &str) -> io::Result<Command> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args(env::args_os().skip(1)).env(ROLE_VARIABLE, role);
+    Ok(command)
+}
+
+/// Gives the address of the job's API, which only an agent with a coordinator serves.
+pub fn start(folder: &Folder, has_coordinator: bool) -> anyhow::Result<Option<SocketAddr>> {
+    let started = || {
+        let api = has_coordinator.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose()?;
+        let address = api.as_ref().map(TcpListener::local_addr).transpose()?;
+        let mut launcher = this_command("launcher")?
+            .env(DIR_VARIABLE, folder.path())
+            .env(PID_VARIABLE, std::process::id().to_string())
+            .stdin(OwnedFd::from(folder.listen()?))
+            .stdout(api.map_or_else(Stdio::null, |api| OwnedFd::from(api).into()))
+            .spawn()?;
+        // Where SIGCHLD is ignored, the wait fails once the launcher has gone.
+        match launcher.wait() {
+            Ok(status) if !status.success() => Err(io::Error::other(status.to_string())),
+            _ => Ok(address),
+        }
+    };
+    started().context("cannot start the agent")
+}
+
+/// The launcher's whole life.
+pub fn launch() -> Exit {
+    // Out of the job's session, neither Ctrl-C nor a closed terminal reaches the agent.
+    let _ = rustix::process::setsid();
+    // Whoever waits for the job to close a pipe or release a lock must not wait for the agent.
+    let open = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<RawFd> = open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for inherited in open.into_iter().filter(|descriptor| *descriptor > 2) {
+        let _ = nix::unistd::close(inherited);
+    }
+    let spawned = this_command("agent").and_then(|mut agent| agent.arg0("sliceprof-agent").spawn());
+    spawned.map_or(Exit::Failed, |_| Exit::Success)
+}
+
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
+    let folder = PathBuf::from(env::var_os(DIR_VARIABLE).context("the agent was given no folder")?);
+    let command = env::var(PID_VARIABLE).ok().and_then(|pid| Process::find(pid.parse().ok()?));
+    let keeps_state = serve(&args, &folder, command).await.unwrap_or_else(|error| {
+        say(&format!("the agent cannot start: {error:#}; the job runs on"));
+        false
+    });
+    folder::remove(&folder, keeps_state);
+    Ok(Exit::Success)
+}
+
+/// Says whether the spool still holds a trace.
+async fn serve(args: &Args, folder: &Path, command: Option<Process>) -> anyhow::Result<bool> {
+    let interrupts = Interrupts::catch()?;
+    let hooks = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+    hooks.set_nonblocking(true)?;
+    let api = TcpListener::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let api = api.local_addr().and_then(|_| api.set_nonblocking(true)).map(|()| api).ok();
+    let dialer = args.connection.dialer().ok().filter(|_| api.is_some());
+
+    let host = sliceprof_core::safe_host_name(&rustix::system::uname().nodename().to_string_lossy());
+    let settings = RunSettings {
+        job: args.job(),
+        slow_step_factor: Some(args.slow_steps).filter(|factor| *factor > 0.0),
+        has_coordinator: dialer.is_some(),
+        host: host.clone(),
+    };
+    let agent = Agent::open(Config {
+        // Containers can share a host name, and all have the same process ids.
+        name: format!("{host}-{:08x}", rand::random::<u32>()),
+        coordinator: dialer.unwrap_or_else(|| Dialer::in_process().0),
+        state_dir: folder::state_dir(folder),
+        targets: Vec::new(),
+        placement: Placement::Host,
+        always_relay: false,
+        spool: Default::default(),
+        backends: Default::default(),
+        listen: None,
+    })?;
+    let (hooks, api) = (hooks.try_into()?, api.map(TryInto::try_into).transpose()?);
+    let ended = async {
+        interrupts.unless(1, outlive_job(&agent, folder, command)).await;
+        release_stderr();
+    };
+    agent.run_beside_job(settings, hooks, api, ended).await;
+    Ok(agent.has_spooled_traces())
+}
+
+async fn outlive_job(agent: &Agent, folder: &Path, command: Option<Process>) {
+    while command.is_some_and(Process::is_alive) {
+        sleep(POLL).await;
+    }
+    release_stderr();
+    let (ended, own) = (Instant::now(), std::process::id());
+    let has_background = || Process::all_of_job(folder).iter().any(|process| process.pid != own);
+    loop {
+        if !agent.hooked_pids().is_empty() {
+            sleep(POLL).await;
+        } else if ended.elapsed() < BACKGROUND_GRACE && has_background() {
+            sleep(BACKGROUND_POLL).await;
+        } else {
+            return agent.linger().await;
+        }
+    }
+}
+
+/// Whoever reads the job's stderr to its end must not wait for the agent.
+fn release_stderr() {
+    if let Ok(null) = File::options().write(true).open("/dev/null") {
+        let _ = nix::unistd::dup2_stderr(null);
+    }
+}
