@@ -45,10 +45,11 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
     let mut targets = agent.targets.subscribe();
     loop {
         let declared = targets.borrow_and_update().clone();
-        let broken = match attach(agent, process, declared).await {
+        let broken = match attach(agent, process, declared.clone()).await {
             Ok((outbound, inbound)) => {
                 tracing::info!(agent = agent.config.name, "attached to the coordinator");
                 (was_accepted, pauses, last_complaint) = (true, backoff.build(), String::new());
+                agent.hooks.announced.send_replace(declared);
                 agent.uplink.set(Some(outbound.clone()));
                 let broken = tokio::select! {
                     broken = serve(agent, tasks, outbound, inbound) => Some(broken),

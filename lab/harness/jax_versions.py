@@ -17,6 +17,7 @@ NEWEST = "0.12.1"
 # The newest JAX needs a newer Python than the project does.
 PYTHON_FOR_NEWEST = "3.13"
 TESTED = ("0.4.30", "0.5.3", "0.6.2", "0.8.3", INSTALLED, NEWEST)
+TESTED_UNDER_RUN = ("0.4.38", "0.8.3", INSTALLED, NEWEST)
 
 
 def python_with_jax(version: str) -> tuple[str, list[Path]]:
@@ -47,5 +48,5 @@ def _install(version: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for tested in TESTED:
+    for tested in {*TESTED, *TESTED_UNDER_RUN}:
         python_with_jax(tested)

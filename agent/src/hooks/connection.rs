@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep};
 
 use super::hook::{AskError, End, Hook};
 use super::progress::Report;
+use super::{own_trace, step_reports};
 use crate::agent::Agent;
 
 const MAX_LINE: u64 = 16 << 20;
@@ -34,6 +35,10 @@ enum Notice {
     /// Its profiler server has left its port to the job.
     Moved {
         port: u16,
+    },
+    /// It begins or ends a trace of its own.
+    Tracing {
+        is_on: bool,
     },
     Exit {
         error: Option<String>,
@@ -88,6 +93,8 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
         () = write => {}
         () = read => {}
         () = died => {}
+        () = own_trace::serve_forever(&agent, &hook) => {}
+        () = step_reports::send_forever(&agent, &hook) => {}
     }
     drop(unsent);
     hook.mark_ended();
@@ -110,6 +117,7 @@ fn take(agent: &Agent, hook: &Hook, line: &[u8]) -> serde_json::Result<()> {
     match serde_json::from_slice(line)? {
         Notice::Progress(report) => {
             let pace = hook.steps.lock().take(report);
+            hook.has_steps.notify_one();
             if let Some(pace) = pace {
                 hook.tell("pace", pace);
             }
@@ -122,6 +130,7 @@ fn take(agent: &Agent, hook: &Hook, line: &[u8]) -> serde_json::Result<()> {
             hook.state.lock().port = Some(port);
             agent.hooks.changed.notify_one();
         }
+        Notice::Tracing { is_on } => drop(hook.tracing.send_replace(is_on)),
         Notice::Exit { error } => hook.state.lock().exit = Some(error.map_or(End::Orderly, End::Failed)),
     }
     Ok(())

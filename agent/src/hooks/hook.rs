@@ -10,10 +10,12 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sliceprof_core::Address;
 use sliceprof_core::monitor::{Life, Pause, Progress};
-use tokio::sync::{mpsc, oneshot, watch};
+use sliceprof_proto::link::Process;
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 
 use super::progress::Steps;
+use crate::agent::Agent;
 
 const MAX_PAUSES: usize = 16;
 
@@ -63,6 +65,11 @@ pub struct Hook {
     pub(super) is_target: AtomicBool,
     /// Another process had its rank, so it is no part of the job.
     pub(super) was_passed_over: AtomicBool,
+    /// The job reports its steps by itself.
+    pub has_step_reporter: AtomicBool,
+    pub(super) has_steps: Notify,
+    /// It is taking a trace of its own, or waiting to.
+    pub(super) tracing: watch::Sender<bool>,
     end: watch::Sender<Option<End>>,
     requests: mpsc::Sender<String>,
     next_id: AtomicU64,
@@ -97,6 +104,9 @@ impl Hook {
             steps: Mutex::new(Steps::new(now)),
             is_target: AtomicBool::new(false),
             was_passed_over: AtomicBool::new(false),
+            has_step_reporter: AtomicBool::new(false),
+            has_steps: Notify::new(),
+            tracing: watch::Sender::new(false),
             end: watch::Sender::new(None),
             requests,
             next_id: AtomicU64::new(0),
@@ -153,6 +163,17 @@ impl Hook {
     /// Unset while the process lives. Once it is set, `pid` and the port may be another's.
     pub fn end(&self) -> Option<End> {
         self.end.borrow().clone()
+    }
+
+    /// Completes when the process wants its profiler for a trace of its own.
+    pub async fn wants_profiler(&self) {
+        let _ = self.tracing.subscribe().wait_for(|is_tracing| *is_tracing).await;
+    }
+
+    /// How the coordinator knows it, if it does.
+    pub(super) fn as_process(&self, agent: &Agent) -> Option<Process> {
+        let declared = self.address().filter(|_| self.is_target() && agent.uplink.is_attached())?.to_string();
+        Some(Process { agent: agent.config.name.clone(), declared, ..Process::default() })
     }
 
     /// Adds to the next report.

@@ -5,7 +5,9 @@
 mod connection;
 mod election;
 mod hook;
+mod own_trace;
 mod progress;
+mod step_reports;
 
 use std::collections::HashSet;
 use std::io::Write;
@@ -14,11 +16,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sliceprof_core::Address;
+use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
 use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 #[allow(unused_imports)]
 pub(crate) use self::hook::{AskError, End, Hook};
@@ -32,6 +35,8 @@ const MAX_LINGER: Duration = Duration::from_secs(120);
 const MAX_DETACHED: Duration = Duration::from_secs(5);
 /// Enough to attach again and say that the processes have ended.
 const LAST_REPORT: Duration = Duration::from_millis(700);
+/// Less than the Python package waits for a lease.
+const ANNOUNCE_TIMEOUT: Duration = Duration::from_millis(800);
 const POLL: Duration = Duration::from_millis(50);
 
 /// What an agent under `sliceprof run` knows of its job.
@@ -51,6 +56,8 @@ pub(crate) struct Hooks {
     /// Those that are connected, and the targets that have ended, oldest first.
     all: Mutex<Vec<Arc<Hook>>>,
     changed: Notify,
+    /// The targets that the coordinator has accepted.
+    pub announced: watch::Sender<Vec<Declared>>,
     said: Mutex<HashSet<&'static str>>,
 }
 
@@ -69,6 +76,20 @@ impl Hooks {
     pub fn say_once(&self, kind: &'static str, text: &str) {
         if self.said.lock().insert(kind) {
             say(text);
+        }
+    }
+
+    /// A process may call the job's API the moment that its backend is up, before the coordinator knows of it.
+    pub async fn wait_until_announced(&self, ports: &[u32]) {
+        let is_it = |address: &Address| ports.contains(&address.port.into());
+        let is_old = |hook: &Arc<Hook>| {
+            hook.address().is_some_and(|address| is_it(&address)) && hook.connected.elapsed() > MAX_DETACHED
+        };
+        if self.settings().is_some() && !self.targets().iter().any(is_old) {
+            let mut announced = self.announced.subscribe();
+            let has_it =
+                |all: &Vec<Declared>| all.iter().any(|target| !target.has_ended && is_it(&target.address));
+            let _ = timeout(ANNOUNCE_TIMEOUT, announced.wait_for(has_it)).await;
         }
     }
 

@@ -8,6 +8,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::link::job_link_client::JobLinkClient;
+use sliceprof_proto::link::{Process, StepReply, StepReport, TracingNote};
 use sliceprof_proto::{Connection, error_from_status};
 use tokio::time::timeout;
 
@@ -21,14 +22,44 @@ type Client = JobLinkClient<Connection>;
 
 pub struct JobApi {
     pub agent: Arc<Agent>,
-    /// Kept only while a process here reports the job's steps, so that other hosts cost the coordinator nothing.
-    pub reporting: parking_lot::Mutex<Option<Client>>,
+    pub link: JobLink,
+}
+
+/// Kept only while a process here reports the job's steps, so that other hosts cost the coordinator nothing.
+#[derive(Default)]
+pub struct JobLink(parking_lot::Mutex<Option<Client>>);
+
+impl JobLink {
+    pub async fn report_steps(&self, agent: &Agent, report: StepReport) -> Result<StepReply, ApiError> {
+        let kept = self.0.lock().take();
+        let mut client = match kept {
+            Some(client) => client,
+            None => connect(agent).await?,
+        };
+        let reply = answer(client.report_steps(report)).await?;
+        if reply.pause_ms == 0 {
+            *self.0.lock() = Some(client);
+        }
+        Ok(reply)
+    }
 }
 
 impl JobApi {
-    /// A connection apart from the link, so that nothing a job does can delay a clock exchange.
     pub async fn connect(&self) -> Result<Client, ApiError> {
-        Ok(Client::new(self.agent.config.coordinator.connect().await?).max_decoding_message_size(MAX_REPLY))
+        connect(&self.agent).await
+    }
+}
+
+/// A connection apart from the link, so that nothing a job does can delay a clock exchange.
+async fn connect(agent: &Agent) -> Result<Client, ApiError> {
+    Ok(Client::new(agent.config.coordinator.connect().await?).max_decoding_message_size(MAX_REPLY))
+}
+
+/// Keeps the slow-step trigger from taking the trace's cost for a slowdown.
+pub async fn note_tracing(agent: &Agent, process: &Process, is_tracing: bool) {
+    let note = TracingNote { process: Some(process.clone()), is_tracing };
+    if let Err(refusal) = async { answer(connect(agent).await?.note_tracing(note)).await }.await {
+        tracing::debug!("could not tell the coordinator of the job's own trace: {refusal}");
     }
 }
 

@@ -84,6 +84,7 @@ impl FromRequestParts<Arc<JobApi>> for Caller {
             header.split(',').filter_map(|port| port.trim().parse().ok()).take(MAX_PORTS).collect();
 
         let process = Process { agent: config.name.clone(), ..Process::default() };
+        api.agent.hooks.wait_until_announced(&ports).await;
         let targets = api.agent.targets.borrow().clone();
         for target in targets.iter().filter(|target| ports.contains(&target.address.port.into())) {
             if peer.is_at(&target.address).await {
@@ -99,6 +100,10 @@ impl FromRequestParts<Arc<JobApi>> for Caller {
                 declared: None,
             });
         }
+        if api.agent.hooks.settings().is_some() {
+            let message = "this process is no target of `sliceprof run` yet; call once its JAX backend is up";
+            return Err(ApiError::new(ErrorCode::Forbidden, message).into());
+        }
         let message = format!(
             "agent {} has no target at {} on the ports that this process listens on, {ports:?}; start the profiler \
              server first, or set SLICEPROF_PORT to the port in the agent's --target",
@@ -109,6 +114,10 @@ impl FromRequestParts<Arc<JobApi>> for Caller {
 }
 
 impl Caller {
+    pub fn address(&self) -> Option<&Address> {
+        self.declared.as_ref().map(|(address, _)| address)
+    }
+
     /// The address of its profiler, and its rank. Only a pod needs the coordinator for that.
     pub async fn identify(&self, api: &JobApi) -> Result<(Address, u32), ApiError> {
         if let Some(declared) = self.declared.clone() {

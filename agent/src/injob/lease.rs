@@ -10,12 +10,11 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::State;
 use sliceprof_core::{ApiError, ErrorCode};
-use sliceprof_proto::link::{Process, TracingNote};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::api::{HttpError, JobApi, answer};
+use super::api::{HttpError, JobApi, note_tracing};
 use super::caller::Caller;
 use crate::leases::Holder;
 
@@ -38,8 +37,8 @@ pub async fn take(State(api): State<Arc<JobApi>>, caller: Caller) -> Result<Body
         drop(lease);
     };
     tokio::spawn(async move {
-        tokio::join!(hold, note_tracing(&api, &caller.process, true));
-        note_tracing(&api, &caller.process, false).await;
+        tokio::join!(hold, note_tracing(&api.agent, &caller.process, true));
+        note_tracing(&api.agent, &caller.process, false).await;
     });
     Ok(reply)
 }
@@ -65,12 +64,4 @@ fn open_reply() -> (Body, impl Future<Output = ()>) {
         }
     };
     (Body::from_stream(ReceiverStream::new(reply)), closed)
-}
-
-/// Keeps the slow-step trigger from taking the trace's cost for a slowdown.
-async fn note_tracing(api: &JobApi, process: &Process, is_tracing: bool) {
-    let note = TracingNote { process: Some(process.clone()), is_tracing };
-    if let Err(refusal) = async { answer(api.connect().await?.note_tracing(note)).await }.await {
-        tracing::debug!("could not tell the coordinator of the job's own trace: {refusal}");
-    }
 }

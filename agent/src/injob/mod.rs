@@ -18,6 +18,7 @@ use sliceprof_proto::{BoundedListener, connections_that_fit};
 use tokio::net::TcpListener;
 
 use self::api::JobApi;
+pub(crate) use self::api::{JobLink, note_tracing};
 use crate::agent::Agent;
 
 /// A process needs up to four.
@@ -35,7 +36,7 @@ pub(crate) async fn serve(agent: &Arc<Agent>, bound: Option<TcpListener>) -> Api
         .route("/v1/captures/{id}", get(captures::follow))
         .route("/v1/captures/{id}/stop", post(captures::stop))
         .route("/v1/traces", put(traces::receive))
-        .with_state(Arc::new(JobApi { agent: agent.clone(), reporting: parking_lot::Mutex::default() }));
+        .with_state(Arc::new(JobApi { agent: agent.clone(), link: JobLink::default() }));
     let served = async {
         let capacity = MAX_CONNECTIONS.min(connections_that_fit() / 2);
         let listener = match bound {

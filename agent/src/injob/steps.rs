@@ -1,6 +1,7 @@
 //! Passes a process's steps on to the coordinator.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use axum::Json;
 use axum::extract::State;
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sliceprof_proto::link::step_report::{SlowSteps, Step};
 use sliceprof_proto::link::{StepReply, StepReport};
 
-use super::api::{HttpError, JobApi, answer};
+use super::api::{HttpError, JobApi};
 use super::caller::Caller;
 
 const MAX_STEPS: usize = 1024;
@@ -40,6 +41,9 @@ pub async fn report(
     caller: Caller,
     Json(report): Json<Report>,
 ) -> Result<Json<Reply>, HttpError> {
+    if let Some(hook) = caller.address().and_then(|address| api.agent.hooks.get(address)) {
+        hook.has_step_reporter.store(true, Ordering::Relaxed);
+    }
     let newest = report.steps.iter().skip(report.steps.len().saturating_sub(MAX_STEPS));
     let report = StepReport {
         process: Some(caller.process),
@@ -48,14 +52,6 @@ pub async fn report(
             SlowSteps { factor, sustain, cooldown_ns, budget, window_ns }
         }),
     };
-    let kept = api.reporting.lock().take();
-    let mut client = match kept {
-        Some(client) => client,
-        None => api.connect().await?,
-    };
-    let StepReply { pause_ms, notes } = answer(client.report_steps(report)).await?;
-    if pause_ms == 0 {
-        *api.reporting.lock() = Some(client);
-    }
+    let StepReply { pause_ms, notes } = api.link.report_steps(&api.agent, report).await?;
     Ok(Json(Reply { pause_ms, notes }))
 }

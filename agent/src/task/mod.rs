@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sliceprof_core::link::{AssignedTarget, Readiness, Recovery, Stage, Status};
+use sliceprof_core::spec::Backend;
 use sliceprof_core::{Address, Outcome, TargetResult};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -128,10 +129,26 @@ impl TargetTask {
                 self.round.reached(|recording| recording.window.start - ahead).await,
             ))
         };
+        let ready = async {
+            tokio::select! {
+                ready = ready => ready,
+                busy = self.job_wants_profiler() => Err(busy),
+            }
+        };
         match self.withdrawn.run_until_cancelled(ready).await.transpose()? {
             Some((clocks, _lease, prepared, recording)) => self.record(prepared, clocks, recording).await,
             None => Ok(Collected::Settled(TargetResult::cancelled())),
         }
+    }
+
+    /// Completes if the target is to take a trace of its own, which comes before a capture.
+    async fn job_wants_profiler(&self) -> TargetError {
+        let hook = self.target.addresses.iter().find_map(|address| self.agent.hooks.get(address));
+        match hook.filter(|hook| self.round.assignment.backend == Backend::Xla && hook.end().is_none()) {
+            Some(hook) => hook.wants_profiler().await,
+            None => std::future::pending().await,
+        }
+        TargetError::new(Outcome::Busy, "the job is taking a trace of its own; capture again when it ends")
     }
 
     async fn get_ready(&self, stage: Stage) -> Result<(&ClockMap, Option<Lease>, Prepared), TargetError> {

@@ -1,7 +1,7 @@
 //! The middle of a task: from the assignment to record to a trace in the spool.
 
 use std::future::pending;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -41,14 +41,14 @@ impl TargetTask {
         let start = HostInstant(clocks.wall_time(window.start).0.saturating_add(prepared.clock.nanos));
         let shares_clock = self.agent.behavior.locality != Locality::Remote && prepared.clock.nanos == 0;
         let (step_before, step_after) = (clocks.step(), OnceLock::new());
-        let (received, was_cut) = (Arc::new(AtomicU64::new(0)), AtomicBool::new(false));
+        let (received, cut_by) = (Arc::new(AtomicU64::new(0)), OnceLock::new());
         let request = RecordRequest {
             assignment,
             target: &self.key.target,
             start,
             starts,
             duration,
-            stopped: self.stopped(window, ends, &was_cut).boxed(),
+            stopped: self.stopped(window, ends, &cut_by).boxed(),
             spool: &self.agent.spool,
             received: received.clone(),
         };
@@ -59,6 +59,10 @@ impl TargetTask {
                 pending().await
             }
         };
+        let displaced = async {
+            let busy = self.job_wants_profiler().await;
+            if Instant::now() < starts { busy } else { pending().await }
+        };
         let watch_clock = async {
             sleep_until(ends).await;
             step_after.get_or_init(|| clocks.step());
@@ -68,6 +72,7 @@ impl TargetTask {
         let (recorded, mut warnings) = tokio::select! {
             biased;
             () = abandoned => return Ok(Collected::Settled(TargetResult::cancelled())),
+            busy = displaced => return Err(busy),
             recorded = prepared.profiler.record(request) => recorded?,
             never = self.report_progress(&received) => never,
             never = watch_clock => never,
@@ -80,9 +85,7 @@ impl TargetTask {
 
         let window =
             if let Stage::Record(latest) = *self.round.stage.borrow() { latest.window } else { window };
-        if was_cut.into_inner() {
-            warnings.push("the window ended early on this host: the coordinator no longer knew of it".into());
-        }
+        warnings.extend(cut_by.get().map(|cause| format!("the window ended early on this host: {cause}")));
         let export_ms = Some(millis(clocks.instant(window.end()).elapsed()));
         let mut result =
             TargetResult { outcome: Outcome::Captured, export_ms, warnings, ..TargetResult::default() };
@@ -108,14 +111,14 @@ impl TargetTask {
         self.agent.spool.keep(&self.key, draft, result, scanned, origin).map(Collected::Spooled)
     }
 
-    /// Completes if the window is to end before `ends`: the caller has stopped it, or its assignment has gone.
-    async fn stopped(&self, window: Window, ends: Instant, was_cut: &AtomicBool) {
+    /// Completes if the window is to end before `ends`: the caller has stopped it, its assignment has gone, or
+    /// the job wants the profiler.
+    async fn stopped(&self, window: Window, ends: Instant, cut_by: &OnceLock<&'static str>) {
+        let cut = |cause| Instant::now() < ends && cut_by.set(cause).is_ok();
         let is_early = tokio::select! {
             latest = self.round.reached(|recording| recording.window.end()) => latest.window.end() < window.end(),
-            () = self.withdrawn.cancelled() => {
-                was_cut.store(Instant::now() < ends, Ordering::Relaxed);
-                was_cut.load(Ordering::Relaxed)
-            }
+            () = self.withdrawn.cancelled() => cut("the coordinator no longer knew of it"),
+            _ = self.job_wants_profiler() => cut("the job began a trace of its own"),
         };
         if !is_early {
             pending().await

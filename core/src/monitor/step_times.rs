@@ -12,6 +12,10 @@ use crate::trigger::wait_cycle::{WaitCycle, median};
 const WARM_UP_STEPS: usize = 2;
 const MIN_STEPS: usize = 3;
 const MAX_HISTORY: usize = 1024;
+const BURST_HISTORY: usize = 256;
+/// A loop that fetches its loss one step late has this many steps queued.
+const MAX_LAG: usize = 2;
+const WAIT_FACTOR: u32 = 4;
 const MEDIAN_OF: usize = 9;
 const MIN_CYCLES: usize = 3;
 /// JAX queues 32 programs before a dispatch blocks, so a longer run of quick steps is the real pace.
@@ -48,14 +52,18 @@ impl StepTimes {
         if let Some(cycle) = self.cycle.cycle() {
             return median(self.cycle.step_times().take(MIN_CYCLES.max(MEDIAN_OF / cycle)), 1);
         }
-        let (bursts, unfinished) = bursts(&times);
+        // Until the loop first waits for the devices that it runs ahead of, these are the times of dispatches.
+        let has_waited = || {
+            Some(times.iter().max().map_or(Duration::ZERO, |longest| *longest / WAIT_FACTOR))
+                > median(times.iter().copied(), 1)
+        };
+        if queued > MAX_LAG && times.len() < MAX_RUN_AHEAD && !has_waited() {
+            return None;
+        }
+        let (bursts, unfinished) = bursts(&times[times.len().saturating_sub(BURST_HISTORY)..]);
         let longest_burst = bursts.iter().map(|burst| burst.len()).max()?;
         if unfinished.len() > MAX_RUN_AHEAD.max(2 * longest_burst) {
             return median(unfinished.iter().rev().take(MEDIAN_OF).copied(), 1);
-        }
-        // If the devices have finished next to nothing, these are the times of dispatches.
-        if queued > 1 && queued >= times.len() {
-            return None;
         }
         median(bursts.iter().rev().take(MEDIAN_OF).map(|burst| mean(burst)), 1)
     }
@@ -75,7 +83,7 @@ fn bursts(times: &[Duration]) -> (Vec<&[Duration]>, &[Duration]) {
     let may_be_first_wait = at < MAX_RUN_AHEAD && times.len() <= 2 * (at + 1) + WARM_UP_STEPS;
     let total: Duration = times.iter().sum();
     let usual = if may_be_first_wait { mean(times) } else { (total - *longest) / (times.len() as u32 - 1) };
-    let is_wait = |time: &Duration| *time >= usual / 2;
+    let is_wait = |time: &Duration| *time >= usual * 4 / 5;
     let (whole, rest) = times.split_at(times.iter().rposition(is_wait).map_or(0, |last| last + 1));
     (whole.split_inclusive(is_wait).collect(), rest)
 }
@@ -124,7 +132,7 @@ mod tests {
         for (every, lag) in
             [(1, 0), (1, 1), (2, 0), (5, 0), (10, 0), (10, 1), (30, 0), (50, 0), (100, 0), (300, 0)]
         {
-            for host_ms in [1, 40] {
+            for host_ms in [1, 40, 100] {
                 let states = follow(&run_loop(650, every, lag, host_ms));
                 for (step, state) in states.iter().enumerate().skip(2 * every.min(40) + 5) {
                     let found = ms(state);

@@ -27,7 +27,7 @@ Message = dict[str, Any]
 _handlers: dict[str, Callable[[Message], object]] = {}
 _tickers: list[tuple[str, Callable[[], Message | None]]] = []
 _socket: socket.socket | None = None
-_sending = threading.Lock()
+_sending = threading.RLock()
 
 
 def on_ask(name: str, handler: Callable[[Message], object]) -> None:

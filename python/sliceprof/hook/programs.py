@@ -20,9 +20,9 @@ MAX_RESULT_WIDTH = 8
 
 
 class Program:
-    def __init__(self) -> None:
-        self.runs = 0
-        self.weight = 1.0
+    def __init__(self, runs: int = 0) -> None:
+        self.runs = runs
+        self.weight = 0.0
         self.score = 0.0
         self.result_path: tuple[Any, ...] | None = None
 
@@ -35,7 +35,6 @@ class Programs:
         self._by_id: dict[int, tuple[Program, object]] = {}
         self._by_name: dict[str, Program] = {}
         self._others = Program()
-        self._others.weight = 0
         self._aged_ns = 0
 
     def count(self, function: Any, args: Any, output: Any) -> Program:
@@ -61,18 +60,18 @@ class Programs:
                 program.score /= 2
 
     def _meet(self, function: Any, args: Any, output: Any) -> Program:
+        weight = 1 + _bytes(output) + _bytes(args) / INPUT_DISCOUNT
         # An executable is named `jit(f)` or `jit_f`, and its function `f`. They are one program.
-        name = getattr(function, "__name__", None) or re.sub(
-            r"^p?jit[(_]|\)$", "", getattr(function, "name", "")
-        )
-        program = self._by_name.get(name)
+        name = getattr(function, "__name__", None) or getattr(function, "name", "")
+        name = re.sub(r"^p?jit[(_]|\)$", "", name)
+        # One that was compiled ahead of time has no name after its first run.
+        program = self._by_name.get(name or str(weight))
+        if program is None and len(self._by_name) < MAX_PROGRAMS:
+            program = self._by_name[name or str(weight)] = Program(runs=0 if name else 1)
         if program is None:
             program = self._others
-            if len(self._by_name) < MAX_PROGRAMS:
-                program = self._by_name[name] = Program()
-        if program is not self._others:
-            program.weight = 1 + _bytes(output) + _bytes(args) / INPUT_DISCOUNT
-            program.result_path = _path_to_small_array(output, MAX_RESULT_DEPTH)
+        else:
+            program.weight, program.result_path = weight, _path_to_small_array(output, MAX_RESULT_DEPTH)
         key = id(function)
         try:
             alive: object = weakref.ref(function, functools.partial(self._by_id.pop, key))

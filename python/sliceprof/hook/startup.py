@@ -11,17 +11,20 @@ from . import link, say_once, server
 PARTS = (
     "steps",
     "exits",
+    "guard",
 )
 
 
 def start(bridge: Any) -> None:
-    rank, size = bridge.process_index(), bridge.process_count()
+    # JAX's own `process_index` would call `get_backend`, which is still on the stack and refuses that.
+    backend = bridge._default_backend
+    rank, size = backend.process_index(), 1 + max(device.process_index for device in backend.devices())
     is_helper = size == 1 and _looks_like_a_helper()
     hello = {
         "pid": os.getpid(),
         "rank": rank,
         "size": size,
-        "slice": getattr(bridge.local_devices()[0], "slice_index", None),
+        "slice": getattr(backend.local_devices()[0], "slice_index", None),
         "is_helper": is_helper,
         "port": server.install(is_wanted=not is_helper),
     }
@@ -38,7 +41,7 @@ def start(bridge: Any) -> None:
 
 def _looks_like_a_helper() -> bool:
     """A data loader or a script's one-liner. If it is the job after all, the agent asks it to serve."""
-    if os.environ.get("SLICEPROF_HOOK_PID") == str(os.getpid()):
+    if os.environ.get("SLICEPROF_HOOK_PID") == str(os.getpid()) and "SLICEPROF_RUN" not in os.environ:
         return False
     multiprocessing = sys.modules.get("multiprocessing")
     is_worker = multiprocessing is not None and multiprocessing.parent_process() is not None

@@ -45,7 +45,7 @@ class Loop:
         self._markers: dict[str, int] = {}
         # Each step's number, its start, and the longest idle time in the step before.
         self._begun: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=MAX_BACKLOG)
-        self._longest_idle = self._ready_ns = self._reported_ns = self._polled_after = 0
+        self._longest_idle = self._ready_ns = self._reported_ns = self._polled_after = self._ready_looks = 0
 
     def marked(self, name: str, number: object) -> None:
         now = self._note_activity(is_stepping=name == self._source)
@@ -89,9 +89,20 @@ class Loop:
         """An input thread may go on dispatching while the loop hangs, so only the loop's thread counts."""
         now = monotonic_ns()
         if is_stepping or self.thread is None or self.thread == get_ident():
-            self._longest_idle = max(self._longest_idle, now - self.active_ns)
+            idle = now - self.active_ns
+            if idle > self._longest_idle and (idle < LONG_WAIT_NS or self._was_waiting_for_queue()):
+                self._longest_idle = idle
             self.active_ns = now
         return now
+
+    def _was_waiting_for_queue(self) -> bool:
+        """A long wait belongs to the loop's rhythm if the devices worked through it, or that cannot be seen."""
+        main = self._programs.main
+        return (
+            main is None
+            or main.result_path is None
+            or (self._polled_after == self.active_ns and self._ready_looks > 1)
+        )
 
     def _follow(self, source: str | Program) -> None:
         self._begun.clear()
@@ -109,8 +120,10 @@ class Loop:
         if not is_last and (is_waiting or self._steps_of_source < RUN_AHEAD_STEPS):
             finished, queued = self._results.poll()
             # At the first look in a wait, what has finished may have done so long before.
-            if finished and self._polled_after == active:
-                self._ready_ns = now
+            if self._polled_after != active:
+                self._ready_looks = 0
+            elif finished:
+                self._ready_ns, self._ready_looks = now, self._ready_looks + 1
             self._polled_after = active
         if not (self._begun or is_last or now - self._reported_ns >= HEARTBEAT_NS):
             return None
@@ -141,7 +154,7 @@ def _watch_markers() -> None:
     marker = importlib.import_module("jax._src.profiler").StepTraceAnnotation
     original = marker.__init__
 
-    def __init__(self: Any, name: str, **kwargs: Any) -> None:  # noqa: N807
+    def __init__(self: Any, name: str, **kwargs: Any) -> None:
         original(self, name, **kwargs)
         try:
             loop.marked(name, kwargs.get("step_num"))
@@ -151,26 +164,42 @@ def _watch_markers() -> None:
     marker.__init__ = __init__
 
 
+class _SharedSlot:
+    """Stands for jaxlib's post-call hook, which JAX sets for `jax_debug_nans` and clears all the time."""
+
+    def __init__(self, slot: Any) -> None:
+        self._slot = slot
+        self.set_local(slot.value)
+        self.set_global(slot.get_global())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._slot, name)
+
+    def set_global(self, theirs: Any) -> None:
+        self._slot.set_global(theirs or loop.dispatched)
+
+    def set_local(self, theirs: Any) -> None:
+        self._slot.set_local(theirs or loop.dispatched)
+
+
 def _watch_dispatches() -> None:
-    """Takes the slot that `jax_debug_nans` uses, whenever that leaves it empty."""
-    api = importlib.import_module("jax._src.api")
-    slot = getattr(api, "_post_hook_state", None)
-    state = None if slot else sys.modules["jax._src.lib"].jax_jit.global_state()
+    api: Any = importlib.import_module("jax._src.api")
+    if hasattr(api, "_post_hook_state"):
+        api._post_hook_state = _SharedSlot(api._post_hook_state)
+    else:
+        state = sys.modules["jax._src.lib"].jax_jit.global_state()
 
-    def take_slot() -> None:
-        if slot and slot.get_global() is None:
-            slot.set_global(loop.dispatched)
-        elif state and state.post_hook is None:
-            state.post_hook = loop.dispatched
+        def take_slot() -> None:
+            state.post_hook = state.post_hook or loop.dispatched
 
-    take_slot()
-    link.on_tick("dispatches", take_slot)
+        take_slot()
+        link.on_tick("dispatches", take_slot)
 
     # A program's first run, and every run of one with host callbacks, go through Python and miss the slot.
     executable = importlib.import_module("jax._src.interpreters.pxla").ExecuteReplicated
     original = executable.__call__
 
-    def __call__(self: Any, *args: Any) -> Any:  # noqa: N807
+    def __call__(self: Any, *args: Any) -> Any:
         output = original(self, *args)
         loop.dispatched(self, args, None, output)
         return output

@@ -24,6 +24,7 @@ macro_rules! hook_files {
 const HOOK_FILES: &[(&str, &str)] = &hook_files![
     "__init__.py",
     "exits.py",
+    "guard.py",
     "link.py",
     "programs.py",
     "server.py",
@@ -61,10 +62,6 @@ impl Folder {
         self.0.path()
     }
 
-    pub fn python_path(&self) -> PathBuf {
-        self.path().join(PYTHON)
-    }
-
     /// By its descriptor the folder's path is short enough for a socket, however long TMPDIR is.
     pub fn listen(&self) -> io::Result<UnixListener> {
         let folder = File::open(self.path())?;
@@ -75,6 +72,15 @@ impl Folder {
     pub fn keep(self) -> PathBuf {
         self.0.keep()
     }
+}
+
+pub fn python_path(folder: &Path) -> PathBuf {
+    folder.join(PYTHON)
+}
+
+/// Whether the wheel's `.pth` file has loaded the hook into a process that PYTHONPATH did not reach.
+pub fn was_loaded_by_wheel(folder: &Path) -> bool {
+    python_path(folder).join("loaded-by-wheel").exists()
 }
 
 pub fn state_dir(folder: &Path) -> PathBuf {

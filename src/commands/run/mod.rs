@@ -79,7 +79,7 @@ fn add_hook(args: &Args, command: &mut Command) -> anyhow::Result<()> {
         say(&format!("{error}; the job runs on, and only direct captures reach it"));
     }
     let folder = Folder::create()?;
-    let mut python_path = folder.python_path().into_os_string();
+    let mut python_path = folder::python_path(folder.path()).into_os_string();
     if let Some(theirs) = env::var_os("PYTHONPATH").filter(|path| !path.is_empty()) {
         python_path.extend([OsStr::new(":"), &theirs]);
     }

@@ -36,6 +36,23 @@ impl Process {
         pids.filter_map(Self::find).filter(is_of_job).collect()
     }
 
+    /// Why a process that has loaded JAX cannot have found the hook at `python_path`, if so.
+    pub fn why_unhooked(self, python_path: &Path) -> Option<&'static str> {
+        let command = fs::read(format!("/proc/{}/cmdline", self.pid)).ok()?;
+        let flags = command.split(|byte| *byte == 0).skip(1).map_while(|word| word.strip_prefix(b"-"));
+        let mut letters = flags.flat_map(|flag| flag.iter().take_while(|letter| !b"-cmWX".contains(letter)));
+        let is_ours = |entry: &[u8]| entry == python_path.as_os_str().as_bytes();
+        let cause = if letters.any(|letter| b"IES".contains(letter)) {
+            "Python runs with -I, -E or -S; leave that out"
+        } else if !self.variable("PYTHONPATH").unwrap_or_default().split(|byte| *byte == b':').any(is_ours) {
+            "its PYTHONPATH was overwritten; add to it, as in PYTHONPATH=$PYTHONPATH:DIR"
+        } else {
+            return None;
+        };
+        let maps = fs::read(format!("/proc/{}/maps", self.pid)).ok()?;
+        String::from_utf8_lossy(&maps).contains("/jaxlib/").then_some(cause)
+    }
+
     /// As it was when the process started.
     fn variable(self, name: &str) -> Option<Vec<u8>> {
         let environment = fs::read(format!("/proc/{}/environ", self.pid)).ok()?;

@@ -128,8 +128,18 @@ async fn serve(args: &Args, folder: &Path, command: Option<Process>) -> anyhow::
 }
 
 async fn outlive_job(agent: &Agent, folder: &Path, command: Option<Process>) {
-    while command.is_some_and(Process::is_alive) {
-        sleep(POLL).await;
+    let command_ended = async {
+        while command.is_some_and(Process::is_alive) {
+            sleep(POLL).await;
+        }
+    };
+    let watch = async {
+        warn_if_unhooked(agent, folder, command).await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = command_ended => {}
+        () = watch => {}
     }
     release_stderr();
     let (ended, own) = (Instant::now(), std::process::id());
@@ -142,6 +152,21 @@ async fn outlive_job(agent: &Agent, folder: &Path, command: Option<Process>) {
         } else {
             return agent.linger().await;
         }
+    }
+}
+
+/// Looks less and less often, until a hook has connected.
+async fn warn_if_unhooked(agent: &Agent, folder: &Path, command: Option<Process>) {
+    let (began, python_path) = (Instant::now(), folder::python_path(folder));
+    while agent.hooked_pids().is_empty() {
+        let mut processes = Process::all_of_job(folder).into_iter().chain(command);
+        let found = processes.find_map(|process| Some((process.pid, process.why_unhooked(&python_path)?)));
+        if let Some((pid, cause)) = found.filter(|_| !folder::was_loaded_by_wheel(folder)) {
+            return say(&format!(
+                "process {pid} runs JAX unwatched, because {cause}, or install the sliceprof wheel"
+            ));
+        }
+        sleep(BACKGROUND_POLL.max(began.elapsed() / 4)).await;
     }
 }
 
