@@ -6,11 +6,11 @@ from harness import JaxJob, Lab, MissingToolError, Outcome
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
-    """A missing outside program skips a test. Under CI, any skip is a failure."""
+    """A missing outside program skips a test. Under CI a skip fails, unless it is for want of rights."""
     report = yield
     if call.excinfo and call.excinfo.errisinstance(MissingToolError):
         report.outcome, report.longrepr = "skipped", (str(item.path), 0, str(call.excinfo.value))
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("privileged"):
         report.outcome, report.longrepr = "failed", f"skipped under CI: {report.longrepr}"
     return report
 

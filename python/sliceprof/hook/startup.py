@@ -12,6 +12,7 @@ PARTS = (
     "steps",
     "exits",
     "guard",
+    "window",
 )
 
 

@@ -51,6 +51,11 @@ impl Suspect {
 }
 
 impl Cause {
+    /// `usual`, after what a CPU delay calls for.
+    pub fn advice(&self, usual: &str) -> String {
+        self.cpu_delay.map_or(usual.into(), |delay| format!("{} {usual}", delay.advice()))
+    }
+
     pub fn name(&self) -> String {
         match (&self.event, self.side) {
             (Some(event), _) => clip(&event.name, MAX_CAUSE),

@@ -52,14 +52,13 @@ impl CpuDelay {
 pub(super) struct UsualDelays {
     throttled: Option<f64>,
     queued: Option<f64>,
-    contention: Option<f64>,
 }
 
 impl UsualDelays {
     pub fn of<'a>(hosts: impl Iterator<Item = &'a Summary>) -> Self {
         let hosts: Vec<_> = hosts.filter_map(|summary| summary.cpu_delays.as_ref()).collect();
         let usual = |figure: fn(&CpuDelays) -> Option<f64>| median(hosts.iter().copied().filter_map(figure));
-        Self { throttled: usual(throttled), queued: usual(queued), contention: usual(contention) }
+        Self { throttled: usual(throttled), queued: usual(queued) }
     }
 
     pub fn exceeded_by(&self, host: &Summary, step_ns: f64, lost_ns: f64) -> Option<CpuDelay> {
@@ -72,8 +71,8 @@ impl UsualDelays {
                 peer_ms_per_step: milliseconds(usual_ns.min(step_ns)),
             })
         };
-        // On equally busy machines, the host that asks for more CPU time also waits more. That is no cause.
-        let is_crowded = contention(own).zip(self.contention).is_some_and(|(own, usual)| own >= 2.0 * usual);
+        // A thread that only works more also waits a little more. That is no cause.
+        let is_crowded = own.run_queue_ns >= own.running_ns.map(|ns| ns / 2);
         // A throttled thread counts as queued too.
         apart(DelayKind::Throttling, throttled(own), self.throttled)
             .or_else(|| apart(DelayKind::RunQueue, queued(own), self.queued).filter(|_| is_crowded))
@@ -86,9 +85,4 @@ fn throttled(delays: &CpuDelays) -> Option<f64> {
 
 fn queued(delays: &CpuDelays) -> Option<f64> {
     Some(delays.run_queue_ns? as f64 / delays.measured_ns.max(1) as f64)
-}
-
-/// The wait for each unit of CPU time.
-fn contention(delays: &CpuDelays) -> Option<f64> {
-    Some(delays.run_queue_ns? as f64 / delays.running_ns?.max(1) as f64)
 }

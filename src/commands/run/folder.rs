@@ -23,14 +23,19 @@ macro_rules! hook_files {
 
 const HOOK_FILES: &[(&str, &str)] = &hook_files![
     "__init__.py",
+    "cpu.py",
     "exits.py",
     "guard.py",
+    "feeders.py",
+    "interruptions.py",
     "link.py",
     "programs.py",
+    "samples.py",
     "server.py",
     "sitecustomize.py",
     "startup.py",
     "steps.py",
+    "window.py",
 ];
 
 /// Removed when dropped, unless it is kept.

@@ -55,7 +55,7 @@ pub(super) fn describe(table: &StepTable, paused: &[LateHost], found: &mut Detec
     let delay = worst.cause.cpu_delay.map(|delay| delay.sentence()).unwrap_or_default();
     found.findings.push(Finding {
         cause: worst.cause.name(),
-        advice: worst.cause.cpu_delay.map_or(advice, |delay| delay.advice()).into(),
+        advice: worst.cause.advice(advice),
         summary: format!(
             "{who} pauses the job {when} ({share} of the time), in {}.{delay}{also}",
             clip(&worst.cause.name(), MAX_QUOTED)

@@ -44,7 +44,7 @@ pub(super) fn describe(table: &StepTable, slow: &[LateHost], found: &mut Detecti
     let rows: Vec<_> = slow.iter().map(|host| host.row).collect();
     found.findings.push(Finding {
         cause: worst.cause.name(),
-        advice: worst.cause.cpu_delay.map_or(advice(&worst.cause), |delay| delay.advice()).into(),
+        advice: worst.cause.advice(advice(&worst.cause)),
         summary: format!("{who} holds the job up {cost}: {why}.{delay}{also}"),
         title: format!("{who} holds the job up by {} a step", time(lost)),
         ..table.finding(FindingKind::SlowHost, &rows, lost, table.middling(worst.steps.iter().copied()))

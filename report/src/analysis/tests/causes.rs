@@ -85,8 +85,8 @@ fn a_cpu_delay_is_told_only_where_it_sets_the_host_apart() {
         line([0, 25, 10], [0, 1, 10]),
         " It waits for a free CPU for 38.0 ms a step (peers: 1.52 ms)."
     );
-    // Its peers have as much; it only asks for more; it is too little to matter.
+    // Its peers have as much; it only works more; it is too little to matter.
     assert_eq!(line([25, 25, 10], [20, 20, 10]), "");
-    assert_eq!(line([0, 30, 30], [0, 3, 3]), "");
+    assert_eq!(line([0, 20, 60], [0, 1, 3]), "");
     assert_eq!(line([2, 2, 1], [0, 0, 1]), "");
 }

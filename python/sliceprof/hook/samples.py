@@ -1,0 +1,118 @@
+"""Samples of the stepping thread's stack, as nested events: one for each stay of a frame at a line."""
+
+import gc
+import operator
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from .feeders import Feeders
+
+MAX_DEPTH, MAX_WALK = 12, 512
+# An event that has not ended when the window closes is lost, so all of them are begun anew this often.
+RENEW_NS = 100_000_000
+STANDARD_LIBRARY, HOOK = os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep
+# A frame of these says how the job waits, and not for what.
+PLUMBING = {"jax", "jaxlib", "numpy", "absl"}
+# These releases can deadlock if a garbage collection begins while they list the frames.
+COLLECTS_UNDER_LOCK = (3, 11) <= sys.version_info < (3, 11, 9)
+
+
+def current_frames() -> dict[int, FrameType]:
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        return {}
+    if COLLECTS_UNDER_LOCK and gc.isenabled():
+        # No bytecode runs between the three calls, so no other thread ever sees the collector off.
+        calls = (gc.disable, sys._current_frames, gc.enable)
+        frames: dict[int, FrameType] = tuple(map(operator.methodcaller("__call__"), calls))[1]
+        return frames
+    return sys._current_frames()
+
+
+class Files(dict[str, str]):
+    """How a file is shown: the job's own by name, a library's with its package, plumbing not at all."""
+
+    def __missing__(self, path: str) -> str:
+        _, installed, within = path.rpartition("-packages" + os.sep)
+        if path.startswith(HOOK):
+            shown = ""
+        elif installed:
+            package = within.partition(os.sep)[0]
+            shown = "" if package in PLUMBING else f"{package.removesuffix('.py')}/{os.path.basename(path)}"
+        elif path.startswith((STANDARD_LIBRARY, "<frozen ")) or _is_jax(path):
+            shown = ""
+        else:
+            shown = os.path.basename(path)
+        self[path] = shown
+        return shown
+
+
+def _is_jax(path: str) -> bool:
+    """Also in a checkout, or in a folder on PYTHONPATH."""
+    return "/jax/_src/" in path or "/jax/experimental/" in path or "/jaxlib/" in path
+
+
+class Sampler:
+    def __init__(self, begin: Callable[..., Any], feeders: Feeders, late_secs: float) -> None:
+        self._begin, self._feeders, self._late_ns = begin, feeders, int(late_secs * 1e9)
+        self._files = Files()
+        self._open: list[tuple[str, Any]] = []
+        self._sampled_ns = self._renewed_ns = time.monotonic_ns()
+
+    def sample(self, thread: int | None) -> None:
+        names = self._look(thread)
+        now = time.monotonic_ns()
+        gap, self._sampled_ns = now - self._sampled_ns, now
+        # A call that keeps the GIL is seen only as it returns, and an event cannot begin in the past. So the
+        # events say by how much their edge is late.
+        is_late = gap > self._late_ns
+        kept = 0
+        if now - self._renewed_ns >= RENEW_NS:
+            self._renewed_ns = now
+        else:
+            while kept < min(len(names), len(self._open)) and names[kept] == self._open[kept][0]:
+                kept += 1
+        while len(self._open) > kept:
+            _, event = self._open.pop()
+            if is_late:
+                event.set_metadata(ended_late_ns=gap)
+            event.__exit__(None, None, None)
+        for name in names[kept:]:
+            event = self._begin(name, began_late_ns=gap) if is_late else self._begin(name)
+            self._open.append((name, event))
+
+    def _look(self, thread: int | None) -> list[str]:
+        """No frame outlives this call: it would keep the job's arrays alive."""
+        frames = current_frames()
+        # That one is this call's own, and would make a cycle.
+        frames.pop(threading.get_ident(), None)
+        top = frames.get(thread or 0)
+        if top is None:
+            return []
+        names = self._sites(top)
+        feeder = self._feeders.find(top, frames)
+        if feeder is not None and (sites := self._sites(feeder)):
+            own = [site for site in sites if "/" not in site]
+            names.append(f"waiting for {(own or sites)[-1]}")
+        return names
+
+    def _sites(self, frame: FrameType | None) -> list[str]:
+        """Outermost first. Of a library's frames in a row, only the innermost."""
+        sites, last_package = [], ""
+        for _ in range(MAX_WALK):
+            if frame is None:
+                break
+            code = frame.f_code
+            if file := self._files[code.co_filename]:
+                package = file.rpartition("/")[0]
+                if not package or package != last_package:
+                    sites.append(f"{code.co_name} ({file}:{frame.f_lineno or code.co_firstlineno})")
+                last_package = package
+            frame = frame.f_back
+        sites.reverse()
+        del sites[MAX_DEPTH - 1 : -1]
+        return sites

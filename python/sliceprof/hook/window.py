@@ -1,0 +1,75 @@
+"""While a window is open, adds events to the job's own trace that say where the host's time goes.
+
+The profiler itself says whether one is open, so this works whoever asked for the capture. Outside a window
+that question, on each tick, is all: no thread runs, and nothing of the job is wrapped.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from typing import Any
+
+from . import cpu, feeders, interruptions, link, say_once, server
+from .samples import Sampler
+from .steps import loop
+
+# Readers of the trace know the hook's events and threads by these: trace/src/names.rs.
+EVENT_PREFIX, LINE_NAME = "sliceprof: ", "sliceprof"
+SAMPLE_SECS, MAX_SAMPLE_SECS, CPU_SECS = 0.01, 0.1, 0.25
+# Samples are spaced out until they take no more of the time than this.
+MAX_LOAD = 0.005
+GOLDEN_RATIO = 0.618034
+
+
+class Recorder:
+    def __init__(self, trace_me: Any) -> None:
+        self._trace_me, self._is_open = trace_me, trace_me.is_enabled
+        self._thread: threading.Thread | None = None
+        # Undoes what was wrapped for the window.
+        self._changes = contextlib.ExitStack()
+        os.register_at_fork(after_in_child=self._changes.close)
+
+    def tick(self) -> None:
+        if self._is_open() and not (self._thread and self._thread.is_alive()):
+            # A trace names a line after its thread. The new thread inherits this name.
+            with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
+                name.write(LINE_NAME)
+            self._begin("sampling begins").__exit__(None, None, None)
+            self._thread = threading.Thread(target=self._run, name="sliceprof-window", daemon=True)
+            self._thread.start()
+
+    def _begin(self, name: str, **stats: int) -> Any:
+        # To the profiler, a name ends at "#". And it takes only UTF-8, which a file's name need not be.
+        text = name.replace("#", "_").encode(errors="replace").decode()
+        event = self._trace_me(EVENT_PREFIX + text, **stats)
+        event.__enter__()
+        return event
+
+    def _run(self) -> None:
+        try:
+            with self._changes as changes:
+                changes.enter_context(interruptions.garbage_collections(self._begin))
+                changes.enter_context(interruptions.compilations(self._begin))
+                self._sample(Sampler(self._begin, changes.enter_context(feeders.watching()), 3 * SAMPLE_SECS))
+        except Exception as error:
+            say_once("window", f"the hook cannot add its events to a trace ({error!r}); the job runs on")
+
+    def _sample(self, sampler: Sampler) -> None:
+        meter, period, period_ends = cpu.Meter(), self._begin("CPU"), time.monotonic() + CPU_SECS
+        cost = phase = 0.0
+        while self._is_open():
+            began = time.thread_time()
+            sampler.sample(loop.thread or threading.main_thread().ident)
+            cost += (time.thread_time() - began - cost) / 8
+            if time.monotonic() >= period_ends:
+                period.set_metadata(**meter.advance())
+                period.__exit__(None, None, None)
+                period, period_ends = self._begin("CPU"), time.monotonic() + CPU_SECS
+            # Even gaps could keep step with the job's loop, and always meet it at the same line.
+            phase = (phase + GOLDEN_RATIO) % 1
+            time.sleep(min(max(SAMPLE_SECS, cost / MAX_LOAD), MAX_SAMPLE_SECS) * (0.5 + phase))
+
+
+def install() -> None:
+    link.on_tick("window", Recorder(server.profiler().TraceMe).tick)
