@@ -15,6 +15,7 @@ import analysis
 import footprint
 import scale
 import skew
+import stacks
 import throughput
 from harness import ROOT, Lab, MissingToolError
 from measure import Row
@@ -24,6 +25,7 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "jitter": skew.over_slow_links,
     "throughput": throughput.one_large_trace,
     "agents": scale.agents,
+    "stacks": stacks.hooked_slice,
     "direct": scale.direct,
     "machine": scale.machine,
     "failover": scale.failover,

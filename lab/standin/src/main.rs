@@ -1,5 +1,6 @@
 //! Stand-ins for what real parts cannot do here: profiler servers with chosen faults, and thousands of hosts.
 
+mod hook;
 mod machine;
 mod profiler;
 mod swarm;
