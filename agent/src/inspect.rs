@@ -5,9 +5,11 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
+use sliceprof_core::artifact::Format;
 use sliceprof_core::link::TraceStats;
 use sliceprof_core::time::{human, nanos};
 use sliceprof_core::{HostInstant, Outcome, TargetResult};
+use sliceprof_trace::stacks::Stacks;
 use sliceprof_trace::xspace::TraceInfo;
 
 use crate::agent::Agent;
@@ -117,7 +119,10 @@ pub async fn read(agent: &Agent, trace: &Spooled) -> (TraceStats, Bytes) {
         ..TraceStats::default()
     };
     let (bare, format) = (trace.scanned.as_ref().map(counted).unwrap_or_default(), trace.format());
-    if !sliceprof_trace::can_read(format) {
+    if format == Format::Stacks {
+        let stacks = File::open(&trace.path).and_then(Stacks::read);
+        return (bare, stacks.map(|stacks| stacks.summary().to_json().into()).unwrap_or_default());
+    } else if !sliceprof_trace::can_read(format) {
         return (bare, Bytes::new());
     }
     let _turn = agent.summaries.acquire().await;

@@ -28,6 +28,13 @@ pub enum Error {
     NotATrace(String),
     #[error("{0} has too many folders to search, and no session was among the first; give the logdir itself")]
     TooWide(String),
+    #[error(
+        "{0} holds stacks, which have no steps and no timeline; `sliceprof report` with no other option reads them, \
+         and a capture without --backend stacks records traces"
+    )]
+    OnlyStacks(String),
+    #[error("{stacks} holds stacks and {traces} holds traces; give one at a time")]
+    StacksAndTraces { stacks: String, traces: String },
     #[error("no trace in {session} can be read. {causes}")]
     NoTrace { session: String, causes: String },
     #[error(

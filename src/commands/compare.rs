@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use sliceprof_logdir::{Session, is_trace_file};
-use sliceprof_report::{Report, SessionSummary};
+use sliceprof_report::{Report, SessionSummary, StacksReport};
 
 use crate::exit::Exit;
 use crate::terminal;
@@ -59,10 +59,14 @@ pub(super) async fn load(source: &str, step_name: Option<&str>) -> anyhow::Resul
 
     if path.exists() && !path.is_dir() && !is_trace_file(source) {
         let json = std::fs::read(path).with_context(|| format!("cannot read {source}"))?;
+        ensure!(
+            !StacksReport::is_json(&json),
+            "{source} is a report of stacks, which have no steps to compare"
+        );
         let advice = || format!("{source} is not a report; save one with `sliceprof report --json`");
         return Report::from_json(&json).with_context(advice);
     }
-    Ok(SessionSummary::read(Session::find(source).await?, step_name).await?.report())
+    Ok(SessionSummary::read(Session::find_traces(&[source]).await?, step_name).await?.report())
 }
 
 /// The sign is required, since a bare 0.05 could mean either 5% or a twentieth of one.

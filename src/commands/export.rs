@@ -39,7 +39,7 @@ pub async fn whole_session(session: &str, file: &Path) -> anyhow::Result<Exit> {
 
 async fn export(sessions: &[String], hosts: &[String], output: &Path) -> anyhow::Result<Exit> {
     let out = OutputFile::create(output)?;
-    let session = Session::find_all(sessions).await?;
+    let session = Session::find_traces(sessions).await?;
     session.notes().iter().for_each(|note| terminal::note(note));
     let exported = match sliceprof_report::export(session, hosts, out.file()?).await {
         Err(Error::Write(cause)) => return Err(cause).context(out.cannot_write()),

@@ -1,10 +1,12 @@
 //! `sliceprof report`.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use anyhow::Context;
+use serde::Serialize;
 use sliceprof_logdir::Session;
-use sliceprof_report::{Peers, SessionSummary};
+use sliceprof_report::{Peers, SessionSummary, StacksReport, Unreadable};
 
 use super::export::OutputFile;
 use crate::exit::Exit;
@@ -28,7 +30,7 @@ pub struct Args {
     /// Print everything as one JSON object, which `compare` takes as a baseline
     #[arg(long)]
     json: bool,
-    /// Also write one self-contained page, with a heat map and a timeline
+    /// Also write one self-contained page, with a heat map and a timeline, or with the groups of stacks
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 }
@@ -37,7 +39,19 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
     // A page that cannot be written should fail before the traces are read, not after.
     let page = args.html.as_deref().map(OutputFile::create).transpose()?;
     let step_name = args.step_name.as_deref();
-    let mut summaries = SessionSummary::read(Session::find_all(&args.sessions).await?, step_name).await?;
+    let session = match step_name.is_some() || args.peers.is_some() || args.baseline.is_some() {
+        true => Session::find_traces(&args.sessions).await?,
+        false => Session::find_all(&args.sessions).await?,
+    };
+    if session.is_stacks() {
+        let report = StacksReport::read(&session).await?;
+        if let Some(page) = page {
+            report.write_html(page.file()?).with_context(|| page.cannot_write())?;
+            page.publish()?;
+        }
+        return Ok(print(&report, &report.unreadable, args.json));
+    }
+    let mut summaries = SessionSummary::read(session, step_name).await?;
     if let Some(peers) = &args.peers {
         summaries.set_peers(peers)?;
     }
@@ -49,11 +63,15 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
         page.publish()?;
     }
     let report = summaries.report();
-    if args.json {
-        report.unreadable.iter().for_each(|file| terminal::error(&file.to_string()));
-        terminal::json(&report);
+    Ok(print(&report, &report.unreadable, args.json))
+}
+
+fn print(report: &(impl Display + Serialize), unreadable: &[Unreadable], json: bool) -> Exit {
+    if json {
+        unreadable.iter().for_each(|file| terminal::error(&file.to_string()));
+        terminal::json(report);
     } else {
         terminal::out(report.to_string().trim_end());
     }
-    Ok(if report.unreadable.is_empty() { Exit::Success } else { Exit::Partial })
+    if unreadable.is_empty() { Exit::Success } else { Exit::Partial }
 }

@@ -8,6 +8,7 @@ use indicatif::HumanBytes;
 use serde::Serialize;
 use sliceprof_core::artifact::Format;
 use sliceprof_core::capture::View;
+use sliceprof_core::spec::Backend;
 use sliceprof_core::time::human;
 use sliceprof_core::{Manifest, Outcome, Reason, State, TargetResult};
 
@@ -40,6 +41,10 @@ pub fn print_manifest(manifest: &Manifest, path: Option<&str>, audience: Audienc
     }
     match manifest.targets.len() {
         0 => {}
+        // A snapshot has no start to align.
+        1..=MAX_TABLE if !manifest.backend.abilities().window => {
+            table(&["HOST", "OUTCOME", ">SIZE"], &Vec::from_iter(manifest.targets.iter().map(row)))
+        }
         1..=MAX_TABLE => table(
             &["HOST", "OUTCOME", ">SIZE", ">START", ">CLOCK"],
             &Vec::from_iter(manifest.targets.iter().map(row)),
@@ -140,7 +145,10 @@ fn headline(manifest: &Manifest) -> String {
         let bytes =
             manifest.captured().filter_map(|target| target.artifacts.bytes()).fold(0, u64::saturating_add);
         let length = human(Duration::from_millis(window.duration_ms));
-        parts.push(format!("{length} window, {}", HumanBytes(bytes)));
+        parts.push(match manifest.backend.abilities().window {
+            true => format!("{length} window, {}", HumanBytes(bytes)),
+            false => HumanBytes(bytes).to_string(),
+        });
     }
     if let Some((skew, uncertainty)) =
         manifest.start_skew_us.zip(manifest.start_skew_uncertainty_us).filter(|_| captured > 1)
@@ -169,6 +177,13 @@ fn print_directions(manifest: &Manifest, path: &str, remote: Option<&str>) {
         line("fetch", &format!("sliceprof fetch {what} --logdir logs"));
     }
     let logdir = if fetch.is_some() { "logs" } else { &logdir };
+    if manifest.backend == Backend::Stacks {
+        let copy = format!("logs/plugins/profile/{}", manifest.session);
+        return line(
+            "view",
+            &format!("sliceprof report {}", quoted(if fetch.is_some() { &copy } else { path })),
+        );
+    }
     if is_nsys {
         return line("view", &format!("nsys-ui {logdir}/plugins/profile/{}/HOST.nsys-rep", manifest.session));
     }

@@ -7,6 +7,7 @@
 mod error;
 pub mod events;
 pub mod names;
+pub mod stacks;
 pub mod statistics;
 pub mod summary;
 pub mod wire;

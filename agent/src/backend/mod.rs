@@ -4,6 +4,7 @@
 
 mod nsys;
 mod pathways;
+pub(crate) mod stacks;
 mod xla;
 
 use std::sync::Arc;
@@ -34,7 +35,7 @@ pub(crate) const NO_EVENTS: &str = "the profiler answered with no events: the pr
 
 type Result<T, E = TargetError> = std::result::Result<T, E>;
 
-pub(crate) const NO_HOOK: &str = "stacks come from sliceprof's hook, and this process has none; start the job with `sliceprof run -- COMMAND`";
+pub(crate) const NO_HOOK: &str = "stacks come from sliceprof's hook, and this process has none; start the job with `sliceprof run --coordinator URL --job NAME -- COMMAND`, and capture through that coordinator";
 
 /// What the backends need to know of this host.
 #[derive(Clone, Debug, Default)]

@@ -65,6 +65,7 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     let mut hook = Hook::new(hello, requests);
     hook.pid = peer.map_or(hook.pid, |pid| pid.as_raw_nonzero().get().unsigned_abs());
     let hook = Arc::new(hook);
+    crate::backend::stacks::allow_reading(&hook);
     agent.hooks.all.lock().push(hook.clone());
     agent.hooks.changed.notify_one();
 

@@ -150,7 +150,6 @@ impl Hook {
     }
 
     /// A hook that can take the GIL speaks at least twice a second.
-    #[allow(dead_code)]
     pub fn silent_for(&self) -> Duration {
         self.state.lock().heard.elapsed()
     }

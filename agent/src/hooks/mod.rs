@@ -23,7 +23,6 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-#[allow(unused_imports)]
 pub(crate) use self::hook::{AskError, End, Hook};
 pub(crate) use self::progress::send_forever as send_progress;
 use crate::agent::Agent;

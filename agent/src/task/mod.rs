@@ -1,6 +1,7 @@
 //! One target in one round: prepare, wait for the window, record, deliver.
 
 mod delivery;
+mod snapshot;
 mod window;
 
 use std::sync::Arc;
@@ -69,8 +70,11 @@ impl TargetTask {
                 &first_stage,
                 self.agent.spool.holds(&self.key),
             ) {
+                Recovery::Prepare if !self.round.assignment.backend.abilities().window => {
+                    self.check_snapshot().await
+                }
                 Recovery::Prepare => self.prepare_and_record(first_stage).await,
-                Recovery::Snapshot => Err(TargetError::failed(crate::backend::NO_HOOK)),
+                Recovery::Snapshot => self.snapshot().await,
                 Recovery::Resume => self.agent.spool.reopen(&self.key).await.map(Collected::Spooled),
                 Recovery::ReportCancelled => Ok(Collected::Settled(TargetResult::cancelled())),
                 Recovery::ReportLost => Err(TargetError::new(

@@ -125,7 +125,7 @@ impl TargetTask {
         }
     }
 
-    fn origin(&self, window: Window) -> Origin {
+    pub(super) fn origin(&self, window: Window) -> Origin {
         let (assignment, target) = (&self.round.assignment, &self.target);
         Origin {
             job: assignment.job.clone(),

@@ -88,7 +88,8 @@ impl Engine {
             let created = now();
             let (id, session) = loop {
                 let id = new_id();
-                let session = format!("{}_{}", created.session_stamp(), &id[..4]);
+                let prefix = request.spec.backend.session_prefix();
+                let session = format!("{prefix}{}_{}", created.session_stamp(), &id[..4]);
                 if engine.records(|record| record.request.session == session).is_empty() {
                     break (id, session);
                 }

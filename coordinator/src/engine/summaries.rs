@@ -4,11 +4,13 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sliceprof_core::capture::{Capture, Target};
+use sliceprof_core::capture::{Capture, ExpectedTarget, Target};
 use sliceprof_core::link::StatusReport;
+use sliceprof_core::spec::Backend;
 use sliceprof_core::steps::Assessment;
-use sliceprof_report::{Host, Job};
+use sliceprof_report::{Host, Job, Process, assess_stacks};
 use sliceprof_trace::Summary;
+use sliceprof_trace::stacks::Stacks;
 use tokio::time::timeout;
 
 const ASSESSMENT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -43,6 +45,9 @@ impl Summaries {
         self.turn_to(capture.record().round);
         let mut targets: Vec<_> = capture.targets().iter().collect();
         targets.sort_by_key(|target| target.expected.rank);
+        if capture.record().request.spec.backend == Backend::Stacks {
+            return self.assess_stacks(&targets).await;
+        }
         let input = |target: &&Target| {
             let expected = target.expected.clone();
             let summary = self.encoded.get(&(expected.agent.clone(), expected.name.clone()));
@@ -68,6 +73,26 @@ impl Summaries {
             return assessment;
         }
         Assessment { common_steps: capture.listed_common_steps(), ..assessment }
+    }
+
+    async fn assess_stacks(&self, targets: &[&Target]) -> Assessment {
+        let input = |target: &&Target| {
+            let ExpectedTarget { agent, name, rank, .. } = &target.expected;
+            // Stacks that could not be stored still say who hangs.
+            let summary = self.encoded.get(&(agent.clone(), name.clone())).cloned();
+            (name.clone(), *rank, summary, target.status.outcome().unwrap_or_default())
+        };
+        let inputs: Vec<_> = targets.iter().map(input).collect();
+        let analyse = move || {
+            let process = |(name, rank, summary, outcome): (_, _, Option<Bytes>, _)| {
+                let stacks = summary.and_then(|bytes| Stacks::read(&bytes[..]).ok()).ok_or(outcome);
+                Process { name, rank: Some(rank), stacks }
+            };
+            let processes: Vec<_> = inputs.into_iter().map(process).collect();
+            processes.iter().any(|process| process.stacks.is_ok()).then(|| assess_stacks(&processes))
+        };
+        let analysed = timeout(ASSESSMENT_TIMEOUT, tokio::task::spawn_blocking(analyse)).await;
+        analysed.ok().and_then(Result::ok).flatten().unwrap_or_default()
     }
 }
 

@@ -61,6 +61,14 @@ impl Backend {
         }
     }
 
+    /// XProf lists every session's folder and opens the last by name, so one that it cannot show must sort first.
+    pub fn session_prefix(self) -> &'static str {
+        match self {
+            Self::Xla | Self::Pathways | Self::Nsys => "",
+            Self::Stacks => "0_stacks_",
+        }
+    }
+
     /// Pathways writes its own files, and only to Cloud Storage.
     pub fn check_logdir(self, logdir: &str) -> Result<(), ApiError> {
         if self == Self::Pathways && !logdir.starts_with("gs://") {

@@ -12,7 +12,19 @@ use crate::Error;
 const MAX_DISK_LISTINGS: usize = 20_000;
 const MAX_BUCKET_LISTINGS: usize = 300;
 
-pub(super) async fn folder(path: StorePath, notes: &mut Vec<String>) -> Result<Folder, Error> {
+/// Which sessions of a logdir count.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wanted {
+    Any,
+    /// One of stacks is found only where there is no other.
+    Traces,
+}
+
+pub(super) async fn folder(
+    path: StorePath,
+    wanted: Wanted,
+    notes: &mut Vec<String>,
+) -> Result<Folder, Error> {
     if !path.is_bucket() || split_name(&path.name()).is_some() {
         let entry = path.entry().await?;
         if !matches!(entry.kind, EntryKind::Folder { .. }) {
@@ -29,7 +41,7 @@ pub(super) async fn folder(path: StorePath, notes: &mut Vec<String>) -> Result<F
         return Ok(here);
     }
     let own = if path.name() == "profile" { path.clone() } else { path.join("plugins").join("profile") };
-    if let Some(newest) = newest(own.subfolders().await?, notes).await? {
+    if let Some(newest) = newest(own.subfolders().await?, wanted, notes).await? {
         return Ok(newest);
     }
 
@@ -38,7 +50,7 @@ pub(super) async fn folder(path: StorePath, notes: &mut Vec<String>) -> Result<F
     for logdir in &logdirs {
         sessions.extend(logdir.subfolders().await?);
     }
-    let Some(newest) = newest(sessions, notes).await? else {
+    let Some(newest) = newest(sessions, wanted, notes).await? else {
         return Err(if is_complete {
             Error::NoSession(path.to_string())
         } else {
@@ -81,12 +93,16 @@ async fn search(root: &StorePath) -> (Vec<StorePath>, bool) {
 }
 
 /// Names outlive copying, which file times do not. Times decide within a second, and among other names.
-async fn newest(mut paths: Vec<StorePath>, notes: &mut Vec<String>) -> Result<Option<Folder>, Error> {
+async fn newest(
+    mut paths: Vec<StorePath>,
+    wanted: Wanted,
+    notes: &mut Vec<String>,
+) -> Result<Option<Folder>, Error> {
     let all_stamped = paths.iter().all(|path| stamp(path).is_some());
     let rank = |path: &StorePath| stamp(path).filter(|_| all_stamped);
     paths.sort_by_cached_key(|path| Reverse(rank(path)));
 
-    let (mut newest, mut empty) = (None::<Folder>, Vec::new());
+    let (mut newest, mut stacks, mut empty) = (None::<Folder>, None, Vec::new());
     for path in &paths {
         if newest.as_ref().is_some_and(|best| rank(&best.path) > rank(path)) {
             break;
@@ -94,11 +110,14 @@ async fn newest(mut paths: Vec<StorePath>, notes: &mut Vec<String>) -> Result<Op
         let folder = Folder::list(path.clone()).await?;
         if !folder.is_session() {
             empty.push(path);
+        } else if wanted == Wanted::Traces && folder.is_stacks() {
+            empty.push(path);
+            stacks.get_or_insert(folder);
         } else if newest.as_ref().is_none_or(|best| folder.modified > best.modified) {
             newest = Some(folder);
         }
     }
-    let Some(newest) = newest else { return Ok(None) };
+    let Some(newest) = newest else { return Ok(stacks) };
     if paths.len() - empty.len() > 1 {
         let (name, count) = (newest.path.name(), paths.len() - empty.len());
         notes.push(format!("{name} is the newest of {count} session folders."));

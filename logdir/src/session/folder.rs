@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use sliceprof_core::Manifest;
 use sliceprof_core::artifact::Format;
+use sliceprof_core::spec::Backend;
 
 use super::path::{Entry, EntryKind, StorePath};
 use super::{TraceFile, Unread, first_few};
@@ -30,7 +31,7 @@ pub(super) struct Folder {
 /// The format of a trace that nothing but its name describes, if it is one that can be read.
 fn guess_format(name: &str) -> Option<Format> {
     Some(Format::from_file_name(name.strip_suffix(".gz").unwrap_or(name)))
-        .filter(|format| sliceprof_trace::can_read(*format))
+        .filter(|format| sliceprof_trace::can_read(*format) || *format == Format::Stacks)
 }
 
 /// Whether a file of this name is meant as a trace, readable or not.
@@ -52,7 +53,11 @@ impl Folder {
     }
 
     /// `entries` are in order of name, which puts a trace before its gzipped copy.
-    pub fn new(path: StorePath, entries: Vec<Entry>) -> Self {
+    pub fn new(path: StorePath, mut entries: Vec<Entry>) -> Self {
+        // A session is of traces or of stacks. Where both were copied into one folder, the traces count.
+        if entries.iter().any(|entry| entry.path.name().contains(Format::XSpace.suffix())) {
+            entries.retain(|entry| guess_format(&entry.path.name()) != Some(Format::Stacks));
+        }
         let (mut traces, mut unread, mut subfolders) = (Vec::new(), Vec::new(), Vec::new());
         let (mut hosts, mut modified, mut manifest, mut newest) = (HashSet::new(), None, None, None);
         for entry in entries {
@@ -111,6 +116,10 @@ impl Folder {
         self.hosts().next().is_some()
     }
 
+    pub fn is_stacks(&self) -> bool {
+        self.traces.iter().any(|file| file.format == Format::Stacks)
+    }
+
     pub fn has_manifest(&self) -> bool {
         self.manifest.is_some()
     }
@@ -151,5 +160,7 @@ impl Folder {
 
 /// The time that a session's name starts with, as in `2026_12_25_05_01_38`.
 pub(super) fn stamp(path: &StorePath) -> Option<jiff::civil::DateTime> {
-    jiff::civil::DateTime::strptime("%Y_%m_%d_%H_%M_%S", path.name().get(..19)?).ok()
+    let name = path.name();
+    let name = name.strip_prefix(Backend::Stacks.session_prefix()).unwrap_or(&name);
+    jiff::civil::DateTime::strptime("%Y_%m_%d_%H_%M_%S", name.get(..19)?).ok()
 }

@@ -182,7 +182,9 @@ async fn siblings(folders: &[Folder], notes: &mut Vec<String>) -> Vec<Folder> {
     let mut siblings = Vec::new();
     for (_, path) in near {
         match Folder::list(path).await {
-            Ok(folder) if folder.is_session() && !folder.has_manifest() => siblings.push(folder),
+            Ok(folder) if folder.is_session() && !folder.is_stacks() && !folder.has_manifest() => {
+                siblings.push(folder)
+            }
             Ok(_) => {}
             Err(error) => {
                 notes.push(format!("A folder that may be part of this capture was not read: {error}."))

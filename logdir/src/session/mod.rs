@@ -8,12 +8,14 @@ mod reader;
 
 use std::collections::HashMap;
 
+use find::Wanted;
 use folder::Folder;
 pub use folder::is_trace_file;
 use path::StorePath;
 use sliceprof_core::Manifest;
 use sliceprof_core::artifact::Format;
 use sliceprof_trace::events::{Contents, Trace};
+use sliceprof_trace::stacks::Stacks;
 
 use crate::Error;
 
@@ -53,12 +55,30 @@ impl Session {
 
     /// Opens each path as [`Session::find`] does, and reads them all as one capture.
     pub async fn find_all(paths: &[impl AsRef<str>]) -> Result<Self, Error> {
+        Self::open(paths, Wanted::Any).await
+    }
+
+    /// As [`Session::find_all`], but passes over a logdir's sessions of stacks, and refuses one that is named.
+    pub async fn find_traces(paths: &[impl AsRef<str>]) -> Result<Self, Error> {
+        let session = Self::open(paths, Wanted::Traces).await?;
+        if session.is_stacks() { Err(Error::OnlyStacks(session.path)) } else { Ok(session) }
+    }
+
+    async fn open(paths: &[impl AsRef<str>], wanted: Wanted) -> Result<Self, Error> {
         let (mut folders, mut notes) = (Vec::<Folder>::new(), Vec::new());
         for path in paths {
-            let folder = find::folder(StorePath::parse(path.as_ref())?, &mut notes).await?;
+            let folder = find::folder(StorePath::parse(path.as_ref())?, wanted, &mut notes).await?;
             if folders.iter().all(|known| known.path != folder.path) {
                 folders.push(folder);
             }
+        }
+        if let Some(stacks) = folders.iter().find(|folder| folder.is_stacks())
+            && let Some(traces) = folders.iter().find(|folder| !folder.is_stacks())
+        {
+            return Err(Error::StacksAndTraces {
+                stacks: stacks.path.to_string(),
+                traces: traces.path.to_string(),
+            });
         }
         let manifest = merge::check_named(&mut folders).await?;
         if let [first, rest @ ..] = &folders[..]
@@ -67,7 +87,7 @@ impl Session {
             let rest = first_few(rest.iter().map(|folder| folder.path.to_string()));
             notes.push(format!("{} was read together with {rest}.", first.path));
         }
-        if matches!(manifest, Ok(None)) {
+        if matches!(manifest, Ok(None)) && !folders.iter().any(Folder::is_stacks) {
             merge::add_siblings(&mut folders, &mut notes).await;
         }
         let path = folders.first().map(|folder| folder.path.to_string()).unwrap_or_default();
@@ -108,6 +128,11 @@ impl Session {
         &self.traces
     }
 
+    /// Whether its files are stacks, in place of traces.
+    pub fn is_stacks(&self) -> bool {
+        self.traces.iter().any(|file| file.format == Format::Stacks)
+    }
+
     pub fn unread(&self) -> &[Unread] {
         &self.unread
     }
@@ -127,6 +152,11 @@ impl TraceFile {
     /// This and the trace's methods block. Call them on a blocking thread of a tokio runtime.
     pub fn open(&self) -> Result<(Trace<'static>, Contents), sliceprof_trace::Error> {
         sliceprof_trace::open(self.format, reader::open(&self.path, self.bytes)?)
+    }
+
+    /// Blocks, as [`TraceFile::open`] does.
+    pub fn read_stacks(&self) -> std::io::Result<Stacks> {
+        Stacks::read(reader::open(&self.path, self.bytes)?)
     }
 
     pub fn file(&self) -> String {

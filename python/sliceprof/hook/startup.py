@@ -13,6 +13,8 @@ PARTS = (
     "exits",
     "guard",
     "window",
+    "stacks",
+    "pauses",
 )
 
 

@@ -38,6 +38,8 @@ class Loop:
         self.step_time_ns: int | None = None
         """As the agent has worked it out. It is unset until a few steps have been timed."""
         self.usual_idle_ns = 0
+        self.queued = 0
+        """In a long wait, how many runs of the main program are known to be unfinished."""
 
         self._programs, self._results = Programs(), Results()
         self._source: str | Program | None = None
@@ -125,6 +127,7 @@ class Loop:
             elif finished:
                 self._ready_ns, self._ready_looks = now, self._ready_looks + 1
             self._polled_after = active
+        self.queued = queued
         if not (self._begun or is_last or now - self._reported_ns >= HEARTBEAT_NS):
             return None
         self._reported_ns = now

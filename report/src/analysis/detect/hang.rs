@@ -46,7 +46,7 @@ pub(super) fn detect(hosts: &[Host], job: &Job, step_times: &StepTimes) -> Optio
     let after = step.map(|number| format!(" after step {number}")).unwrap_or_default();
     Some(Finding {
         cause: cause.into(),
-        advice: "Take the stacks of the job's processes, with `py-spy dump --pid PID`. If a new capture shows steps, it was a long pause.".into(),
+        advice: "Take every rank's stack with `sliceprof capture --backend stacks`, which needs a job under `sliceprof run`, or else with `py-spy dump --pid PID`. If a new capture shows steps, it was a long pause.".into(),
         summary: format!(
             "The job hangs: its steps of {} stopped{after}, {} before the window closed. {whom}",
             time(step_ns),

@@ -1,0 +1,68 @@
+//! One frame of a stack, and whose code it is.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+const MAX_FUNCTION_BYTES: usize = 80;
+const MAX_FILE_BYTES: usize = 200;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Frame {
+    pub function: String,
+    pub file: String,
+    pub line: u32,
+}
+
+impl Frame {
+    /// Equal on hosts that have the same code in different folders.
+    pub fn site(&self) -> (&str, &str, u32) {
+        (&self.function, self.file.rsplit('/').next().unwrap_or_default(), self.line)
+    }
+
+    pub fn is_jax(&self) -> bool {
+        ["/jax/_src/", "/jax/experimental/", "/jaxlib/"].iter().any(|folder| self.file.contains(folder))
+    }
+
+    fn is_installed(&self) -> bool {
+        self.file.contains("/site-packages/") || self.file.contains("/dist-packages/")
+    }
+
+    fn is_standard(&self) -> bool {
+        let folders = ["/lib/python3", "/lib64/python3", "<frozen "];
+        folders.iter().any(|folder| self.file.contains(folder)) && !self.is_installed()
+    }
+
+    /// Of a path, the end says most.
+    pub(super) fn shorten(&mut self) {
+        keep_start(&mut self.function, MAX_FUNCTION_BYTES);
+        self.file.drain(..self.file.ceil_char_boundary(self.file.len().saturating_sub(MAX_FILE_BYTES)));
+        keep_start(&mut self.file, MAX_FILE_BYTES);
+    }
+}
+
+/// `function (file.py:12)`
+impl fmt::Display for Frame {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let (function, file, line) = self.site();
+        write!(out, "{function} ({file}:{line})")
+    }
+}
+
+/// The innermost frame of the job's own code, or failing that of a library other than JAX.
+pub fn own_frame(frames: &[Frame]) -> Option<&Frame> {
+    let candidates = || frames.iter().filter(|frame| !frame.is_jax() && !frame.is_standard());
+    // A job that is itself installed has nothing else but its launcher.
+    let is_launcher = |frame: &Frame| frame.function == "<module>" && !frame.file.ends_with(".py");
+    candidates().find(|frame| !frame.is_installed() && !is_launcher(frame)).or_else(|| candidates().next())
+}
+
+/// Also replaces what a terminal would act on, and what would grow when written as JSON.
+pub(super) fn keep_start(text: &mut String, bytes: usize) {
+    text.truncate(text.floor_char_boundary(bytes));
+    let is_special = |c: char| c.is_control() || c == '"' || c == '\\';
+    if text.contains(is_special) {
+        *text = text.replace(is_special, " ");
+    }
+}
