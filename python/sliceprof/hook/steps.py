@@ -98,7 +98,7 @@ class Loop:
         return now
 
     def _was_waiting_for_queue(self) -> bool:
-        """A long wait belongs to the loop's rhythm if the devices worked through it, or that cannot be seen."""
+        """A long wait is usual if the devices worked through it, or if that cannot be seen."""
         main = self._programs.main
         return (
             main is None
