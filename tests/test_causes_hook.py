@@ -61,10 +61,8 @@ def test_a_direct_capture_holds_the_hooks_events_and_the_job_is_as_it_was_afterw
     assert {"waiting for fetch_shard (job.py:10)", "compilation of fresh_shape"} <= set(names)
     assert names["garbage collection"] and names["CPU"]
     assert not [name for name in names if "(threading.py:" in name]
-    late = [
-        dict(e.stats).get("began_late_ns", 0) for e in events if e.name == "sliceprof: decode (job.py:13)"
-    ]
-    assert max(late) >= 200e6
+    kept = [dict(event.stats) for event in events if event.name == "sliceprof: a call that keeps the GIL"]
+    assert max(stats["began_late_ns"] for stats in kept) >= 200e6
     job.wait_to_say("restored")
     assert "sliceprof:" not in job.stderr
 

@@ -3,6 +3,7 @@
 import gc
 import operator
 import os
+import resource
 import sys
 import threading
 import time
@@ -11,10 +12,12 @@ from types import FrameType
 from typing import Any
 
 from .feeders import Feeders
+from .steps import loop
 
 MAX_DEPTH, MAX_WALK = 12, 512
 # An event that has not ended when the window closes is lost, so all of them are begun anew this often.
 RENEW_NS = 100_000_000
+LATE_NS = 30_000_000
 STANDARD_LIBRARY, HOOK = os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep
 # A frame of these says how the job waits, and not for what.
 PLUMBING = {"jax", "jaxlib", "numpy", "absl"}
@@ -57,19 +60,34 @@ def _is_jax(path: str) -> bool:
 
 
 class Sampler:
-    def __init__(self, begin: Callable[..., Any], feeders: Feeders, late_secs: float) -> None:
-        self._begin, self._feeders, self._late_ns = begin, feeders, int(late_secs * 1e9)
-        self._files = Files()
+    def __init__(self, begin: Callable[..., Any], feeders: Feeders) -> None:
+        self._begin, self._feeders, self._files = begin, feeders, Files()
         self._open: list[tuple[str, Any]] = []
         self._sampled_ns = self._renewed_ns = time.monotonic_ns()
+        self._switches = _context_switches()
+        self._glimpse: tuple[int, list[str]] = (0, [])
 
-    def sample(self, thread: int | None) -> None:
-        names = self._look(thread)
+    def glimpse(self) -> None:
+        """For the hook's other thread. If that gets the GIL first, the job may run on before the sample."""
         now = time.monotonic_ns()
+        if now - self._sampled_ns > LATE_NS:
+            self._glimpse = (now, self._look())
+
+    def sample(self) -> None:
+        now, (glimpsed_ns, names) = time.monotonic_ns(), self._glimpse
+        if glimpsed_ns <= self._sampled_ns or now - glimpsed_ns > LATE_NS:
+            names = self._look()
         gap, self._sampled_ns = now - self._sampled_ns, now
+        before, self._switches = self._switches, _context_switches()
+        # A thread that waits for the GIL wakes once every switch interval. One that lacks a CPU does not.
+        if gap > LATE_NS and self._switches - before >= max(4, gap / 1e9 / sys.getswitchinterval() / 4):
+            names = [*names, "a call that keeps the GIL"]
+        self._show(names, now, gap)
+
+    def _show(self, names: list[str], now: int, gap: int) -> None:
         # A call that keeps the GIL is seen only as it returns, and an event cannot begin in the past. So the
         # events say by how much their edge is late.
-        is_late = gap > self._late_ns
+        is_late = gap > LATE_NS
         kept = 0
         if now - self._renewed_ns >= RENEW_NS:
             self._renewed_ns = now
@@ -85,12 +103,12 @@ class Sampler:
             event = self._begin(name, began_late_ns=gap) if is_late else self._begin(name)
             self._open.append((name, event))
 
-    def _look(self, thread: int | None) -> list[str]:
+    def _look(self) -> list[str]:
         """No frame outlives this call: it would keep the job's arrays alive."""
         frames = current_frames()
         # That one is this call's own, and would make a cycle.
         frames.pop(threading.get_ident(), None)
-        top = frames.get(thread or 0)
+        top = frames.get(loop.thread or threading.main_thread().ident or 0)
         if top is None:
             return []
         names = self._sites(top)
@@ -116,3 +134,7 @@ class Sampler:
         sites.reverse()
         del sites[MAX_DEPTH - 1 : -1]
         return sites
+
+
+def _context_switches() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw

@@ -9,10 +9,11 @@ from . import link, say_once, server
 
 # Modules with an `install()`. One that fails leaves the others working.
 PARTS = (
+    # Its tick must come before any that gives up the GIL.
+    "window",
     "steps",
     "exits",
     "guard",
-    "window",
     "stacks",
     "pauses",
 )

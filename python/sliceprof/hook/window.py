@@ -12,7 +12,6 @@ from typing import Any
 
 from . import cpu, feeders, interruptions, link, say_once, server
 from .samples import Sampler
-from .steps import loop
 
 # Readers of the trace know the hook's events and threads by these: trace/src/names.rs.
 EVENT_PREFIX, LINE_NAME = "sliceprof: ", "sliceprof"
@@ -26,12 +25,15 @@ class Recorder:
     def __init__(self, trace_me: Any) -> None:
         self._trace_me, self._is_open = trace_me, trace_me.is_enabled
         self._thread: threading.Thread | None = None
+        self._sampler: Sampler | None = None
         # Undoes what was wrapped for the window.
         self._changes = contextlib.ExitStack()
         os.register_at_fork(after_in_child=self._changes.close)
 
     def tick(self) -> None:
-        if self._is_open() and not (self._thread and self._thread.is_alive()):
+        if sampler := self._sampler:
+            sampler.glimpse()
+        elif self._is_open() and not (self._thread and self._thread.is_alive()):
             # A trace names a line after its thread. The new thread inherits this name.
             with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
                 name.write(LINE_NAME)
@@ -51,7 +53,9 @@ class Recorder:
             with self._changes as changes:
                 changes.enter_context(interruptions.garbage_collections(self._begin))
                 changes.enter_context(interruptions.compilations(self._begin))
-                self._sample(Sampler(self._begin, changes.enter_context(feeders.watching()), 3 * SAMPLE_SECS))
+                self._sampler = Sampler(self._begin, changes.enter_context(feeders.watching()))
+                changes.callback(setattr, self, "_sampler", None)
+                self._sample(self._sampler)
         except Exception as error:
             say_once("window", f"the hook cannot add its events to a trace ({error!r}); the job runs on")
 
@@ -60,7 +64,7 @@ class Recorder:
         cost = phase = 0.0
         while self._is_open():
             began = time.thread_time()
-            sampler.sample(loop.thread or threading.main_thread().ident)
+            sampler.sample()
             cost += (time.thread_time() - began - cost) / 8
             if time.monotonic() >= period_ends:
                 period.set_metadata(**meter.advance())

@@ -27,7 +27,8 @@ pub(super) fn refine(
         .iter()
         .filter(|sample| is_interruption(sample))
         .filter(|sample| sample.explains_ns >= least_ns.max(0.6 * frame_ns))
-        .max_by(|a, b| a.explains_ns.total_cmp(&b.explains_ns));
+        // A collection keeps the GIL too, and says more.
+        .max_by_key(|sample| (Sampled::of(&sample.name) != Sampled::GilHeld, sample.explains_ns as u64));
 
     let says_less = |event: &Suspect| match event.category {
         CostCategory::Device | CostCategory::Collective => false,
@@ -41,7 +42,8 @@ pub(super) fn refine(
     }
     match (interruption, frame) {
         (Some(what), Some(frame)) => {
-            Some(Suspect { name: format!("{} at {}", what.name, frame.name), ..what.clone() })
+            let at = if Sampled::of(&what.name) == Sampled::GilHeld { "at or before" } else { "at" };
+            Some(Suspect { name: format!("{} {at} {}", what.name, frame.name), ..what.clone() })
         }
         (Some(what), None) => Some(what.clone()),
         (None, Some(mut frame)) => {
@@ -57,7 +59,7 @@ pub(super) fn refine(
 }
 
 pub(super) fn is_interruption(sample: &Suspect) -> bool {
-    matches!(Sampled::of(&sample.name), Sampled::GarbageCollection | Sampled::Compilation)
+    matches!(Sampled::of(&sample.name), Sampled::GarbageCollection | Sampled::Compilation | Sampled::GilHeld)
 }
 
 /// Of the frames that explain about as much as any, the innermost of the job's own. A library's file has a slash.

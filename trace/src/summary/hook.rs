@@ -23,12 +23,15 @@ pub enum Sampled<'a> {
     Feeder(&'a str),
     GarbageCollection,
     Compilation,
+    /// No sample could be taken, for some thread kept the GIL. The frame is the first that was seen afterwards.
+    GilHeld,
 }
 
 impl<'a> Sampled<'a> {
     pub fn of(name: &'a str) -> Self {
         match name {
             "garbage collection" => Self::GarbageCollection,
+            "a call that keeps the GIL" => Self::GilHeld,
             _ if name.starts_with("compilation of ") => Self::Compilation,
             _ => name.strip_prefix("waiting for ").map_or(Self::Frame(name), Self::Feeder),
         }
@@ -84,7 +87,7 @@ impl Joiner {
         let [began, ended] = event.stats.pick(ids.lateness).map(|late| nanoseconds(late).unwrap_or(0));
         let start_ns = event.start_ns.saturating_sub_unsigned(began);
         let end_ns = event.end_ns.saturating_sub_unsigned(ended).max(start_ns);
-        let is_cut = matches!(Sampled::of(name), Sampled::Frame(_) | Sampled::Feeder(_));
+        let is_cut = !matches!(Sampled::of(name), Sampled::GarbageCollection | Sampled::Compilation);
         match self.latest.get_mut(&activity) {
             Some(latest) if is_cut && latest.end_ns.abs_diff(start_ns) <= MAX_SEAM_NS => {
                 latest.end_ns = latest.end_ns.max(end_ns);

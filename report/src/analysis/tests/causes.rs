@@ -55,6 +55,13 @@ fn samples_replace_a_wait_or_a_stage_of_the_compiler_but_no_annotation() {
 }
 
 #[test]
+fn a_frame_that_was_seen_only_after_the_gil_was_kept_is_named_with_that_doubt() {
+    let own = [("parse (t.py:4)", 50), ("a call that keeps the GIL", 50), ("garbage collection", 45)];
+    assert_eq!(cause(&[], &own[..2], &[]), "a call that keeps the GIL at or before parse (t.py:4)");
+    assert_eq!(cause(&[], &own, &[]), "garbage collection at parse (t.py:4)");
+}
+
+#[test]
 fn a_collection_explains_slow_ops_on_a_cpu_and_not_on_an_accelerator() {
     let cause = |device: Device| {
         let mut hosts = sampled(&[], &[("garbage collection", 50)], &[]);
