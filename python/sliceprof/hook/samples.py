@@ -1,7 +1,5 @@
 """Samples of the stepping thread's stack, as nested events: one for each stay of a frame at a line."""
 
-import gc
-import operator
 import os
 import resource
 import sys
@@ -12,51 +10,30 @@ from types import FrameType
 from typing import Any
 
 from .feeders import Feeders
+from .frames import Frame, current_frames
 from .steps import loop
 
 MAX_DEPTH, MAX_WALK = 12, 512
 # An event that has not ended when the window closes is lost, so all of them are begun anew this often.
 RENEW_NS = 100_000_000
 LATE_NS = 30_000_000
-STANDARD_LIBRARY, HOOK = os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep
+HOOK = os.path.dirname(__file__) + os.sep
 # A frame of these says how the job waits, and not for what.
-PLUMBING = {"jax", "jaxlib", "numpy", "absl"}
-# These releases can deadlock if a garbage collection begins while they list the frames.
-COLLECTS_UNDER_LOCK = (3, 11) <= sys.version_info < (3, 11, 9)
-
-
-def current_frames() -> dict[int, FrameType]:
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():
-        return {}
-    if COLLECTS_UNDER_LOCK and gc.isenabled():
-        # No bytecode runs between the three calls, so no other thread ever sees the collector off.
-        calls = (gc.disable, sys._current_frames, gc.enable)
-        frames: dict[int, FrameType] = tuple(map(operator.methodcaller("__call__"), calls))[1]
-        return frames
-    return sys._current_frames()
+PLUMBING = {"jax", "numpy", "absl"}
 
 
 class Files(dict[str, str]):
     """How a file is shown: the job's own by name, a library's with its package, plumbing not at all."""
 
     def __missing__(self, path: str) -> str:
-        _, installed, within = path.rpartition("-packages" + os.sep)
-        if path.startswith(HOOK):
+        frame, shown = Frame("", path, 0), os.path.basename(path)
+        if path.startswith(HOOK) or frame.is_jax or frame.is_standard:
             shown = ""
-        elif installed:
-            package = within.partition(os.sep)[0]
-            shown = "" if package in PLUMBING else f"{package.removesuffix('.py')}/{os.path.basename(path)}"
-        elif path.startswith((STANDARD_LIBRARY, "<frozen ")) or _is_jax(path):
-            shown = ""
-        else:
-            shown = os.path.basename(path)
+        elif frame.is_installed:
+            package = path.rpartition("-packages/")[2].partition("/")[0].removesuffix(".py")
+            shown = "" if package in PLUMBING else f"{package}/{shown}"
         self[path] = shown
         return shown
-
-
-def _is_jax(path: str) -> bool:
-    """Also in a checkout, or in a folder on PYTHONPATH."""
-    return "/jax/_src/" in path or "/jax/experimental/" in path or "/jaxlib/" in path
 
 
 class Sampler:
@@ -105,18 +82,15 @@ class Sampler:
 
     def _look(self) -> list[str]:
         """No frame outlives this call: it would keep the job's arrays alive."""
-        frames = current_frames()
-        # That one is this call's own, and would make a cycle.
-        frames.pop(threading.get_ident(), None)
-        top = frames.get(loop.thread or threading.main_thread().ident or 0)
-        if top is None:
-            return []
-        names = self._sites(top)
-        feeder = self._feeders.find(top, frames)
-        if feeder is not None and (sites := self._sites(feeder)):
-            own = [site for site in sites if "/" not in site]
-            names.append(f"waiting for {(own or sites)[-1]}")
-        return names
+        with current_frames() as frames:
+            # That one leads to this call's variables, which would make a cycle.
+            frames.pop(threading.get_ident(), None)
+            top = frames.get(loop.thread or threading.main_thread().ident or 0)
+            if top is None:
+                return []
+            names, feeder = self._sites(top), self._sites(self._feeders.find(top, frames))
+        own = [site for site in feeder if "/" not in site]
+        return names + [f"waiting for {site}" for site in (own or feeder)[-1:]]
 
     def _sites(self, frame: FrameType | None) -> list[str]:
         """Outermost first. Of a library's frames in a row, only the innermost."""
