@@ -1,23 +1,49 @@
-"""The README's demo: an asynchronous job with wrong clocks and one slow host, captured through agents."""
+"""The README's demo: a job that nobody edited, with wrong clocks and one slow host, which then hangs."""
 
+import itertools
+import json
 import shlex
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from corpus.job import CorpusJob
-from corpus.plan import Plan
-from harness import Coordinator, Lab
+from harness import ROOT, Coordinator, Lab, free_port
+from harness.lab import Arg
+from harness.run import run, wait_for_status
 
 CLOCK_ERRORS_MS = [0, 40, -25, 100]
-# A loop written as MaxText's is. The devices need 200 ms for a step, and rank 2's reader 300 ms for a batch.
-PLAN = Plan("maxtext", device_ms=200, fault="input", rank=2, fault_ms=300, annotate=True)
+# The devices need 100 ms for a step, and rank 2's reader 500 ms for a batch.
+SLOW_READER = ["--device-ms", "100", "--fault", "input", "--fault-ms", "500", "--fault-from", "0"]
 
 
 def say(text: str) -> None:
     print(f"\n==> {text}", file=sys.stderr, flush=True)
+
+
+def start_job(coordinator: Coordinator, control: Path) -> None:
+    lab, log = coordinator.lab, control.with_name("steps.jsonl")
+    script: list[Arg] = [sys.executable, ROOT / "lab/jobs/transformer.py", *SLOW_READER]
+    script += ["--control", control, "--peers", f"127.0.0.1:{free_port()}"]
+    ranks = []
+    for rank, error_ms in enumerate(CLOCK_ERRORS_MS):
+        own: list[Arg] = ["--rank", rank, "--truth", log if rank == 2 else "/dev/null"]
+        ranks.append(run(lab, *script, *own, coordinator=coordinator, env=lab.wrong_clock(error_ms)))
+    for process in ranks:
+        process.wait_to_say("ready", 300)
+    coordinator.wait_for_agents(len(ranks))
+
+
+def own_step_ms(log: Path) -> float:
+    times = [json.loads(line)["time"] for line in log.read_text().split("\n")[:-1]][-11:]
+    return 1000 * float(statistics.median(after - before for before, after in itertools.pairwise(times)))
+
+
+def has_named_a_hang(status: Any) -> bool:
+    return any(incident["kind"] == "hang" and incident["ranks"] for incident in status["incidents"])
 
 
 def main(logdir: str) -> int:
@@ -25,25 +51,27 @@ def main(logdir: str) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="sliceprof-demo-") as folder, Lab(Path(folder)) as lab:
-        errors = CLOCK_ERRORS_MS if sys.platform == "linux" else [0] * 4
-        say("starting 4 JAX processes on CPU; their clocks disagree, and one has a slow input pipeline")
-        job = CorpusJob(lab, errors)
-        say(f"by its own clock the job takes a step every {job.pace_ms(PLAN):.0f} ms")
-        say("starting a coordinator, and an agent for each process")
-        coordinator = Coordinator(lab)
-        coordinator.agents(job.addresses, envs=job.envs)
+        binary, control = lab.binaries / "sliceprof", lab.folder / "control.json"
+        coordinator = Coordinator(lab, "--stall-after", "5s")
 
-        target = ["--coordinator", coordinator.url, "--job", "train"]
-        line = ["capture", *target, "--steps", "10", "--logdir", logdir]
-        say(f"sliceprof {shlex.join(line)}")
-        status = subprocess.run([lab.binaries / "sliceprof", *line], env=lab.env, check=False).returncode
-    if status != 0:
-        return status
-    binary, xprof = lab.binaries / "sliceprof", Path(sys.executable).with_name("xprof")
+        def sliceprof(command: str, *flags: str) -> int:
+            line = [command, "--coordinator", coordinator.url, "--job", "train", *flags]
+            say(f"sliceprof {shlex.join(line)}")
+            return subprocess.run([binary, *line], env=lab.env, check=False).returncode
+
+        say("starting 4 JAX processes under `sliceprof run`; their clocks disagree, and one reads slowly")
+        start_job(coordinator, control)
+        if status := sliceprof("capture", "--steps", "10", "--logdir", logdir):
+            return status
+        say(f"by its own clock the job takes a step every {own_step_ms(lab.folder / 'steps.jsonl'):.0f} ms")
+
+        say("rank 1 now deadlocks, and nobody asks for a capture")
+        control.write_text(json.dumps({"fault": "hang-lock", "fault_rank": 1}))
+        wait_for_status(coordinator, has_named_a_hang, "the hang to be named")
+        sliceprof("status")
+    xprof = Path(sys.executable).with_name("xprof")
     say(f"the job is ended. To look further:\n    {shlex.join([str(xprof), '--logdir', logdir])}")
     print(f"    {shlex.join([str(binary), 'report', logdir, '--html', 'report.html'])}\n", file=sys.stderr)
-    report = subprocess.run([binary, "report", logdir], check=True, stdout=subprocess.PIPE, text=True)
-    print(report.stdout.splitlines()[0])
     return 0
 
 
