@@ -56,7 +56,7 @@ class Job(RunJob):
         def new(now):
             return [incident for incident in now["incidents"] if incident["time"] not in known]
 
-        status = self.wait_for_status(lambda now: any(map(is_it, new(now))), "the incident", 150)
+        status = self.wait_for_status(lambda now: any(map(is_it, new(now))), "the incident")
         return next(filter(is_it, new(status))), status
 
     def stall(self, action):
@@ -73,11 +73,6 @@ class Job(RunJob):
         finally:
             for rank in range(len(self.ranks)) if order.startswith("all ") else ranks:
                 self.ranks[rank].signal(signal.SIGUSR2)
-
-    def forget_stalls(self):
-        self.step_on(2)
-        self.order("forget", range(len(self.ranks)))
-        self.step_on(1000)
 
     def stacks(self):
         return report_of(self.coordinator, self.coordinator.run("capture", *STACKS, "--json").json["id"])
@@ -113,15 +108,9 @@ def assert_hang(found, ranks, *words):
 
 
 @pytest.fixture(scope="module")
-def blocking_job(tmp_path_factory):
+def job(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("blocking")) as lab:
         yield Job(lab, "blocking")
-
-
-@pytest.fixture
-def job(blocking_job):
-    blocking_job.forget_stalls()
-    return blocking_job
 
 
 @pytest.mark.parametrize("stall", ["sleep", "lock", "pipe", "iterate"])
@@ -198,7 +187,7 @@ def test_in_an_asynchronous_loop_the_rarest_stack_is_innocent(lab):
 
 
 def test_a_rank_that_was_killed_is_named_and_not_those_that_raise_for_want_of_it(lab):
-    job = Job(lab, "async")
+    job = Job(lab, "blocking")
     assert_hang(job.stall(lambda: job.ranks[2].signal(signal.SIGKILL)), [2], "gone")
 
 

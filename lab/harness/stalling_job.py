@@ -121,10 +121,9 @@ def main(args: argparse.Namespace) -> None:
     split, whole = NamedSharding(mesh, PartitionSpec("x")), NamedSharding(mesh, PartitionSpec())
     x: jax.Array = jax.make_array_from_callback((args.size,), split, lambda _: np.ones(1, "f4"))
     train_step = jax.jit(lambda x: (x / x * dear_one(x), x.sum()), out_shardings=(split, whole))
-    numbers = itertools.count()
     for count in itertools.count():
         if args.loop == "blocking":
-            with jax.profiler.StepTraceAnnotation("train", step_num=next(numbers)):
+            with jax.profiler.StepTraceAnnotation("train", step_num=count):
                 x, loss = train_step(x)
                 loss.block_until_ready()
             if float(loss) > args.size:
@@ -142,11 +141,6 @@ def main(args: argparse.Namespace) -> None:
         elif order and order.startswith("all "):
             # The loss passes it on, so that all ranks obey after the same step.
             x = change_own_part(x, lambda part: part + 1)
-        elif order == "forget":
-            # A wait that has come twice in the last thousand steps counts as the loop's habit.
-            for _ in range(1100):
-                with jax.profiler.StepTraceAnnotation("train", step_num=next(numbers)):
-                    time.sleep(0.0002)
         elif order == "raise":
             raise KeyError("a secret")  # the line of main
         elif order == "finish":

@@ -1,12 +1,14 @@
 //! From every rank's stacks to the rank that holds up the job.
 //!
-//! `standing` says what each rank is doing, `judge` decides from that, and `report` shows both. The coordinator and
-//! `sliceprof report` judge the same summaries, so they agree.
+//! `standing` says what each rank is doing, `suspects` who is at fault, and `judge` whether it is a hang.
+//! The coordinator and `sliceprof report` judge the same summaries, so they agree.
 
+mod groups;
 mod judge;
 mod render;
 mod report;
 mod standing;
+mod suspects;
 #[cfg(test)]
 mod tests;
 

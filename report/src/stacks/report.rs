@@ -12,7 +12,7 @@ use sliceprof_trace::stacks::{Frame, ProcessState, Source, Stacks};
 use sliceprof_trace::statistics::median;
 
 use super::standing::{self, Rank, Standing};
-use super::{Process, judge};
+use super::{Process, groups, judge};
 use crate::analysis::{Finding, FindingKind, Verdict};
 use crate::report::Absent;
 use crate::session::{host_of, in_rank_order, manifest, targets, unopened};
@@ -122,7 +122,7 @@ impl StacksReport {
         let (guilty, innocent): (Vec<_>, Vec<_>) =
             ranks.iter().partition(|r| at_fault.contains(&r.process.name));
         let groups = |ranks, is_at_fault| {
-            standing::groups(ranks).into_iter().map(move |group| Group::new(&group, is_at_fault))
+            groups::groups(ranks).into_iter().map(move |group| Group::new(&group, is_at_fault))
         };
         let findings = Vec::from_iter(hang);
         Self {

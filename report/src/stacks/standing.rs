@@ -1,6 +1,6 @@
-//! What each rank is doing, as far as that bears on a hang, and the groups of ranks that do the same.
+//! What each rank is doing, as far as that bears on a hang.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use serde::Serialize;
 use sliceprof_core::Outcome;
@@ -60,21 +60,6 @@ pub(super) fn of_all(processes: &[Process]) -> Vec<Rank<'_>> {
         }
     }
     processes.iter().map(|process| Rank::new(process, &normal)).collect()
-}
-
-/// Ranks with equal stacks: the most suspect first, and then the smallest.
-pub(super) fn groups<'r, 'a>(ranks: impl IntoIterator<Item = &'r Rank<'a>>) -> Vec<Vec<&'r Rank<'a>>> {
-    let (mut groups, mut indexes) = (Vec::<Vec<_>>::new(), HashMap::new());
-    for rank in ranks {
-        let key = (rank.standing, sites(rank.frames), rank.blocker.map(|thread| sites(&thread.frames)));
-        let index = *indexes.entry(key).or_insert(groups.len());
-        if index == groups.len() {
-            groups.push(Vec::new());
-        }
-        groups[index].push(rank);
-    }
-    groups.sort_by_key(|group| (group[0].standing, group.len()));
-    groups
 }
 
 impl<'a> Rank<'a> {
@@ -144,14 +129,17 @@ impl<'a> Rank<'a> {
             (Standing::Compiling, _) => format!("compiling{within}"),
             (Standing::Exiting, _) => "at the end of its program".into(),
             (Standing::Unheard, _) => "not heard from".into(),
-            (Standing::WaitingOnJax, _) => format!("waiting on JAX{within}"),
+            (Standing::WaitingOnJax, _) => match own_frame(self.frames) {
+                Some(own) => format!("waiting on JAX in {own}"),
+                None => "waiting on JAX".into(),
+            },
             (Standing::Unread, _) => "not read".into(),
         }
     }
 }
 
 /// The job's own innermost frame, and the library's that it has called.
-pub(super) fn place(frames: &[Frame]) -> Option<String> {
+fn place(frames: &[Frame]) -> Option<String> {
     let innermost = frames.first()?;
     Some(match own_frame(frames).filter(|own| *own != innermost) {
         Some(own) => format!("{own}, at {innermost}"),
@@ -159,7 +147,7 @@ pub(super) fn place(frames: &[Frame]) -> Option<String> {
     })
 }
 
-fn sites(frames: &[Frame]) -> Vec<Site<'_>> {
+pub(super) fn sites(frames: &[Frame]) -> Vec<Site<'_>> {
     frames.iter().map(Frame::site).collect()
 }
 

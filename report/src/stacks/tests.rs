@@ -56,6 +56,7 @@ fn the_rarest_stack_is_not_blamed_among_ranks_that_all_wait() {
     assert_eq!(hang([rank(Activity::WaitingOnJax, "log"), waiter(), waiter(), waiter()]), Some(vec![]));
     assert_eq!(hang([rank(Activity::Unknown, "log"), waiter(), waiter(), waiter()]), Some(vec![]));
     assert_eq!(hang([waiter(), outside("load"), outside("load"), outside("load")]), Some(vec![1, 2, 3]));
+    assert_eq!(hang([waiter(), outside("barrier"), outside("load"), outside("barrier")]), Some(vec![2]));
 }
 
 #[test]
@@ -95,8 +96,19 @@ fn what_all_ranks_do_is_a_hang_after_ten_minutes_unless_a_compiler_is_at_work() 
 
 #[test]
 fn ranks_that_finish_a_shared_task_first_do_not_make_culprits_of_the_rest() {
-    let (compiling, barrier) =
-        (|| rank(Activity::Compiling, "step"), || rank(Activity::WaitingOnJax, "save"));
+    let compiling = || rank(Activity::Compiling, "step");
+    let barrier = || {
+        let mut stacks = rank(Activity::WaitingOnJax, "save");
+        let file = "/jax/experimental/multihost_utils.py".into();
+        stacks.threads[0].frames.insert(0, Frame { file, ..Frame::default() });
+        stacks
+    };
+    let first = |stacks| Stacks { step_time_ms: None, ..stacks };
+    assert_eq!(hang([waiter(), waiter(), compiling(), waiter()].map(first)), None);
+    let late = |stacks| Stacks { idle_ms: Some(601e3), ..stacks };
+    assert_eq!(hang([outside("save"), barrier(), barrier(), barrier()].map(late)), Some(vec![0]));
+    let looping = || rank(Activity::WaitingOnJax, "train_and_save");
+    assert_eq!(hang([outside("train_and_save"), looping(), looping(), looping()]), Some(vec![0]));
     assert_eq!(hang([waiter(), compiling(), compiling(), compiling()]), None);
     assert_eq!(hang([outside("save"), barrier(), barrier(), barrier()]), None);
     assert_eq!(hang([outside("load"), barrier(), barrier(), barrier()]), Some(vec![0]));
