@@ -143,7 +143,7 @@ def test_what_every_rank_does_is_no_hang(job, stall, words):
 @pytest.mark.parametrize(("pause", "words"), [("nap", place("nap")), ("collect", "garbage collection")])
 def test_a_pause_too_short_for_a_capture_has_its_rank_its_length_and_its_place(job, pause, words):
     incident, _ = job.incident_after(lambda: job.order(pause, [2]), lambda new: words in new["cause"])
-    assert incident["ranks"] == [2] and incident["duration_ms"] > 600
+    assert incident["ranks"] == [2] and incident["duration_ms"] > 400
 
 
 def test_a_job_that_steps_is_no_hang(job):

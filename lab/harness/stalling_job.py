@@ -86,12 +86,14 @@ def compile_often() -> None:
 
 
 def nap() -> None:
-    time.sleep(1)  # the line of nap
+    time.sleep(0.8)  # the line of nap
 
 
 def collect() -> None:
-    """One collection that keeps the GIL for a second, however fast the machine is."""
-    cycle = type("Cycle", (), {"__del__": staticmethod(functools.partial(ctypes.PyDLL(None).sleep, 1))})()
+    """One collection that keeps the GIL for 0.8 s, however fast the machine is."""
+    cycle = type(
+        "Cycle", (), {"__del__": staticmethod(functools.partial(ctypes.PyDLL(None).usleep, 800_000))}
+    )()
     cycle.itself = cycle
     del cycle
     gc.collect()

@@ -46,17 +46,19 @@ pub(super) fn judge<'a>(ranks: &[Rank<'a>]) -> Judgement<'a> {
         return no_hang(cause.clone(), format!("No hang: {cause}."));
     }
     let step = alive().filter_map(|stacks| stacks.step).max();
-    if let Some(step) = step.filter(|_| alive().any(is_stepping)) {
+    let is_stepping = alive().any(is_stepping);
+    // A rank that never fetches a result goes on dispatching programs that fail for want of a peer.
+    let has_lost_a_rank = matches!(read(ranks, true), Reading::Culprits(lost) if matches!(lost[0].standing, Standing::Gone | Standing::Failed));
+    if let Some(step) = step.filter(|_| is_stepping && !has_lost_a_rank) {
         let lost = select(ranks, &[Standing::Gone, Standing::Stopped, Standing::Failed]);
         let but = if lost.is_empty() { String::new() } else { format!(" But {}.", describe(lost)) };
-        return no_hang(
-            "the job is stepping".into(),
-            format!("No hang: the job is stepping, at step {step}.{but}"),
-        );
+        let line = format!("No hang: the job is stepping, at step {step}.{but}");
+        return no_hang("the job is stepping".into(), line);
     }
 
     let idle = idle_ms.unwrap_or(0.0);
     let since = match human(Duration::from_secs((idle / 1e3).round() as u64)) {
+        _ if is_stepping && has_lost_a_rank => "steps still being dispatched".into(),
         idle if step.is_some() => format!("no step for {idle}"),
         idle => format!("no first step after {idle}"),
     };

@@ -133,6 +133,8 @@ fn ranks_that_a_lost_peer_took_down_are_innocent() {
         |is_from_jax| Stacks { failure: Some(Failure { is_from_jax, ..Failure::default() }), ..waiter() };
     assert_eq!(hang([raised(true), gone(2e3), gone(9e3), waiter()]), Some(vec![2]));
     assert_eq!(hang([raised(true), raised(true), raised(false), waiter()]), Some(vec![2]));
+    let dispatching = || Stacks { idle_ms: Some(20.0), ..outside("main") };
+    assert_eq!(hang([raised(true), dispatching(), gone(2e3), dispatching()]), Some(vec![2]));
     assert_eq!(hang([raised(true), raised(true), waiter(), waiter()]), Some(vec![]));
 }
 
