@@ -34,7 +34,7 @@ fn main() -> ExitCode {
 
 fn run(cli: Cli) -> anyhow::Result<Exit> {
     match &cli.command {
-        Command::Run(_) if commands::run::is_launcher() => return Ok(commands::run::launch()),
+        Command::Run(args) if commands::run::is_launcher() => return Ok(commands::run::launch(args)),
         Command::Run(args) if !commands::run::is_sidecar() => return Ok(commands::run::run(args)),
         _ => {}
     }

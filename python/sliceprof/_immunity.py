@@ -60,7 +60,9 @@ def _immunize() -> bool:
         if _is_immune or "jax" not in sys.modules:
             return _is_immune
         try:
-            if FREEZING_FROM <= _jax.version() < FREEZING_UNTIL:
+            # The hook of `sliceprof run` has done it, and a second trace would cut a capture short.
+            is_hooked = "_sliceprof_hook.guard" in sys.modules
+            if FREEZING_FROM <= _jax.version() < FREEZING_UNTIL and not is_hooked:
                 _jax.profiler().ProfilerSession(_jax.options(Tracer(host_level=1, hlo_protos=False))).stop()
             _is_immune = True
         except Exception as error:

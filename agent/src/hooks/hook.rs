@@ -164,9 +164,10 @@ impl Hook {
         self.end.borrow().clone()
     }
 
-    /// Completes when the process wants its profiler for a trace of its own.
-    pub async fn wants_profiler(&self) {
+    /// Completes when the process wants its profiler back, and says why.
+    pub async fn wants_profiler(&self) -> &'static str {
         let _ = self.tracing.subscribe().wait_for(|is_tracing| *is_tracing).await;
+        if self.exit().is_some() { "the job is exiting" } else { "the job began a trace of its own" }
     }
 
     /// How the coordinator knows it, if it does.

@@ -1,4 +1,4 @@
-//! Gives a process its profiler for a trace of its own. A capture that has it ends early.
+//! Gives a process its profiler for a trace of its own, or as it exits. A capture that has it ends early.
 
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ pub async fn serve_forever(agent: &Agent, hook: &Hook) {
     let note = async {
         while noted.changed().await.is_ok() {
             let is_tracing = *noted.borrow_and_update();
-            if let Some(process) = hook.as_process(agent) {
+            if let Some(process) = hook.as_process(agent).filter(|_| hook.exit().is_none()) {
                 let _ = timeout(NOTE_TIMEOUT, injob::note_tracing(agent, &process, is_tracing)).await;
             }
         }

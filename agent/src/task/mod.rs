@@ -136,7 +136,7 @@ impl TargetTask {
         let ready = async {
             tokio::select! {
                 ready = ready => ready,
-                busy = self.job_wants_profiler() => Err(busy),
+                cause = self.job_wants_profiler() => Err(displaced(cause)),
             }
         };
         match self.withdrawn.run_until_cancelled(ready).await.transpose()? {
@@ -145,14 +145,13 @@ impl TargetTask {
         }
     }
 
-    /// Completes if the target is to take a trace of its own, which comes before a capture.
-    async fn job_wants_profiler(&self) -> TargetError {
+    /// Completes if the target wants its profiler back, and says why. The job comes before a capture.
+    async fn job_wants_profiler(&self) -> &'static str {
         let hook = self.target.addresses.iter().find_map(|address| self.agent.hooks.get(address));
         match hook.filter(|hook| self.round.assignment.backend == Backend::Xla && hook.end().is_none()) {
             Some(hook) => hook.wants_profiler().await,
             None => std::future::pending().await,
         }
-        TargetError::new(Outcome::Busy, "the job is taking a trace of its own; capture again when it ends")
     }
 
     async fn get_ready(&self, stage: Stage) -> Result<(&ClockMap, Option<Lease>, Prepared), TargetError> {
@@ -227,4 +226,8 @@ impl TargetTask {
         }
         Ok((lease, self.agent.backends.prepare(&self.round.assignment, address).await?))
     }
+}
+
+fn displaced(cause: &str) -> TargetError {
+    TargetError::new(Outcome::Busy, format!("{cause}; capture again when its profiler is free"))
 }

@@ -60,8 +60,8 @@ impl TargetTask {
             }
         };
         let displaced = async {
-            let busy = self.job_wants_profiler().await;
-            if Instant::now() < starts { busy } else { pending().await }
+            let cause = self.job_wants_profiler().await;
+            if Instant::now() < starts { super::displaced(cause) } else { pending().await }
         };
         let watch_clock = async {
             sleep_until(ends).await;
@@ -118,7 +118,7 @@ impl TargetTask {
         let is_early = tokio::select! {
             latest = self.round.reached(|recording| recording.window.end()) => latest.window.end() < window.end(),
             () = self.withdrawn.cancelled() => cut("the coordinator no longer knew of it"),
-            _ = self.job_wants_profiler() => cut("the job began a trace of its own"),
+            cause = self.job_wants_profiler() => cut(cause),
         };
         if !is_early {
             pending().await

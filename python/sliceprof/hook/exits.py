@@ -33,6 +33,8 @@ def install() -> None:
             _requested = (status, loop.active_ns)
         raise_exit(status)
 
+    # So that pickle finds it under its name.
+    _exit.__module__ = "os"
     os._exit, sys.exit = _exit, exit
     # Handlers run last to first, so this precedes JAX's own, which waits for the other ranks.
     atexit.register(_at_exit)

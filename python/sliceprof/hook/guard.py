@@ -4,6 +4,7 @@ A process has one profiler. A trace that begins while a capture has it seems to 
 stopped. The job comes first: the agent ends its capture early. A direct capture can only be waited for.
 """
 
+import atexit
 import sys
 import threading
 import time
@@ -61,6 +62,8 @@ def install() -> None:
 
     profiler.ProfilerSession = ProfilerSession
     link.on_ask("profiler", _note_answer)
+    # The server's end waits for a capture's window. Ended early, the capture also keeps its trace.
+    atexit.register(_end_capture)
 
 
 def _note_answer(request: link.Message) -> None:
@@ -69,11 +72,15 @@ def _note_answer(request: link.Message) -> None:
         _free.set()
 
 
-def _wait_for_profiler(is_recording: Any) -> None:
+def _end_capture() -> None:
     _answered.clear()
     _free.clear()
     if link.notify("tracing", {"is_on": True}) and _answered.wait(AGENT_ANSWER_SECS):
         _free.wait(AGENT_TIMEOUT_SECS)
+
+
+def _wait_for_profiler(is_recording: Any) -> None:
+    _end_capture()
     if is_recording():
         deadline = time.monotonic() + DIRECT_TIMEOUT_SECS
         while is_recording() and time.monotonic() < deadline:

@@ -12,8 +12,8 @@ PARTS = (
     # Its tick must come before any that gives up the GIL.
     "window",
     "steps",
-    "exits",
     "guard",
+    "exits",
     "stacks",
     "pauses",
 )

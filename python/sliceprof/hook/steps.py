@@ -44,6 +44,7 @@ class Loop:
         self._programs, self._results = Programs(), Results()
         self._source: str | Program | None = None
         self._source_count = self._steps_of_source = self._runs_unmarked = 0
+        self._has_ended = False
         self._markers: dict[str, int] = {}
         # Each step's number, its start, and the longest idle time in the step before.
         self._begun: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=MAX_BACKLOG)
@@ -61,7 +62,7 @@ class Loop:
         self._runs_unmarked = 0
         if type(number) is not int:
             # Reading a JAX array would wait for its device.
-            is_numpy = type(number).__module__ == "numpy" and hasattr(type(number), "bit_count")
+            is_numpy = type(number).__module__ == "numpy" and hasattr(type(number), "denominator")
             number = operator.index(number) if is_numpy else count  # type: ignore[arg-type]
         self._begin(number, now)
 
@@ -119,7 +120,9 @@ class Loop:
     def report(self, is_last: bool = False) -> link.Message | None:
         now, active, queued = monotonic_ns(), self.active_ns, 0
         is_waiting = now - active > LONG_WAIT_NS
-        if not is_last and (is_waiting or self._steps_of_source < RUN_AHEAD_STEPS):
+        # A daemon thread that is inside jaxlib when the interpreter ends aborts the process.
+        self._has_ended |= is_last
+        if not self._has_ended and (is_waiting or self._steps_of_source < RUN_AHEAD_STEPS):
             finished, queued = self._results.poll()
             # At the first look in a wait, what has finished may have done so long before.
             if self._polled_after != active:
@@ -157,10 +160,10 @@ def _watch_markers() -> None:
     marker = importlib.import_module("jax._src.profiler").StepTraceAnnotation
     original = marker.__init__
 
-    def __init__(self: Any, name: str, **kwargs: Any) -> None:
-        original(self, name, **kwargs)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
         try:
-            loop.marked(name, kwargs.get("step_num"))
+            loop.marked(args[0] if args else kwargs["name"], kwargs.get("step_num"))
         except Exception as error:
             say_once("steps", f"the hook cannot follow the job's steps ({error!r}); the job runs on")
 

@@ -26,6 +26,7 @@ use crate::terminal;
 const DIR_VARIABLE: &str = "SLICEPROF_HOOK_DIR";
 /// The command's own process.
 const PID_VARIABLE: &str = "SLICEPROF_HOOK_PID";
+const JOB_VARIABLE: &str = "SLICEPROF_JOB";
 const PORT_VARIABLE: &str = "SLICEPROF_RUN_PORT";
 const AGENT_VARIABLE: &str = "SLICEPROF_AGENT";
 
@@ -40,7 +41,7 @@ The exit status is the command's own: 127 if it does not exist, and 126 if it ca
 #[command(after_help = AFTER_HELP)]
 pub struct Args {
     /// The job's name, the same on every host [default: the script's name]
-    #[arg(long, env = "SLICEPROF_JOB", value_name = "NAME")]
+    #[arg(long, env = JOB_VARIABLE, value_name = "NAME")]
     job: Option<JobRef>,
     /// Each process's profiler server takes the first free port from this one
     #[arg(long, env = PORT_VARIABLE, default_value_t = 9012, value_parser = clap::value_parser!(u16).range(1..))]
@@ -49,7 +50,7 @@ pub struct Args {
     #[arg(long, env = "SLICEPROF_SLOW_STEPS", default_value_t = 2.0, value_parser = parse_factor, value_name = "FACTOR")]
     slow_steps: f64,
     /// The job's own command, and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    #[arg(required = true, last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     #[command(flatten)]
     connection: ConnectionFlags,
@@ -83,7 +84,7 @@ fn add_hook(args: &Args, command: &mut Command) -> anyhow::Result<()> {
     if let Some(theirs) = env::var_os("PYTHONPATH").filter(|path| !path.is_empty()) {
         python_path.extend([OsStr::new(":"), &theirs]);
     }
-    let api = sidecar::start(&folder, matches!(dialer, Some(Ok(_))))?;
+    let api = sidecar::start(args, &folder, matches!(dialer, Some(Ok(_))))?;
     if let Some(api) = api.filter(|_| env::var_os(AGENT_VARIABLE).is_none_or(|agent| agent.is_empty())) {
         command.env(AGENT_VARIABLE, api.to_string());
     }

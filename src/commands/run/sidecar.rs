@@ -1,4 +1,4 @@
-//! The agent beside the job. It is this binary again, with the same arguments and a variable that says what it is.
+//! The agent beside the job. It is this binary again, with the same flags and a variable that says what it is.
 //!
 //! A launcher in between starts it and exits, so that it is no child of the job. `run` binds its sockets and passes
 //! them as stdin and stdout, so the job never has to wait for it.
@@ -21,7 +21,7 @@ use tokio::time::{Instant, sleep};
 
 use super::folder::{self, Folder};
 use super::processes::Process;
-use super::{Args, DIR_VARIABLE, PID_VARIABLE};
+use super::{Args, DIR_VARIABLE, JOB_VARIABLE, PID_VARIABLE};
 use crate::exit::Exit;
 use crate::interrupts::Interrupts;
 
@@ -39,18 +39,20 @@ pub fn is_sidecar() -> bool {
     env::var_os(ROLE_VARIABLE).is_some_and(|role| role == "agent")
 }
 
-fn this_command(role: &str) -> io::Result<Command> {
+/// Without the job's command, so that a search for the job's processes does not find the agent.
+fn this_command(args: &Args, role: &str) -> io::Result<Command> {
     let mut command = Command::new(env::current_exe()?);
-    command.args(env::args_os().skip(1)).env(ROLE_VARIABLE, role);
+    let flags = env::args_os().skip(1).take_while(|word| word != "--");
+    command.args(flags).args(["--", role]).env(ROLE_VARIABLE, role).env(JOB_VARIABLE, args.job().to_string());
     Ok(command)
 }
 
 /// Gives the address of the job's API, which only an agent with a coordinator serves.
-pub fn start(folder: &Folder, has_coordinator: bool) -> anyhow::Result<Option<SocketAddr>> {
+pub fn start(args: &Args, folder: &Folder, has_coordinator: bool) -> anyhow::Result<Option<SocketAddr>> {
     let started = || {
         let api = has_coordinator.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose()?;
         let address = api.as_ref().map(TcpListener::local_addr).transpose()?;
-        let mut launcher = this_command("launcher")?
+        let mut launcher = this_command(args, "launcher")?
             .env(DIR_VARIABLE, folder.path())
             .env(PID_VARIABLE, std::process::id().to_string())
             .stdin(OwnedFd::from(folder.listen()?))
@@ -66,7 +68,7 @@ pub fn start(folder: &Folder, has_coordinator: bool) -> anyhow::Result<Option<So
 }
 
 /// The launcher's whole life.
-pub fn launch() -> Exit {
+pub fn launch(args: &Args) -> Exit {
     // Out of the job's session, neither Ctrl-C nor a closed terminal reaches the agent.
     let _ = rustix::process::setsid();
     // Whoever waits for the job to close a pipe or release a lock must not wait for the agent.
@@ -75,7 +77,7 @@ pub fn launch() -> Exit {
     for inherited in open.into_iter().filter(|descriptor| *descriptor > 2) {
         let _ = nix::unistd::close(inherited);
     }
-    let spawned = this_command("agent").and_then(|mut agent| agent.arg0("sliceprof-agent").spawn());
+    let spawned = this_command(args, "agent").and_then(|mut agent| agent.arg0("sliceprof-agent").spawn());
     spawned.map_or(Exit::Failed, |_| Exit::Success)
 }
 
