@@ -13,6 +13,7 @@ from pathlib import Path
 
 import analysis
 import footprint
+import run_overhead
 import scale
 import skew
 import stacks
@@ -33,6 +34,7 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "report": analysis.report_on_a_large_session,
     "hosts": analysis.report_on_many_hosts,
     "overhead": footprint.step_time,
+    "run": run_overhead.beside_a_plain_job,
     "soak": footprint.soak,
 }
 

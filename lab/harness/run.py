@@ -68,7 +68,9 @@ class RunJob:
         self.ranks = [
             run(
                 coordinator.lab,
-                *[python, script, "--rank", rank, "--size", size, "--peers", peers],
+                python,
+                script,
+                *["--rank", str(rank), "--size", str(size), "--peers", peers],
                 *(args(rank) if callable(args) else args),
                 coordinator=coordinator,
                 job=job,

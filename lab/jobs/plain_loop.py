@@ -94,7 +94,7 @@ def main() -> None:
             float(eval_step(weights, batch))
             time.sleep(0.01)
         if traced_from is not None and step == traced_from + 2:
-            jax.profiler.stop_trace()
+            jax.profiler.stop_trace()  # type: ignore[no-untyped-call]
             os.write(1, b"traced\n")
         os.write(1, f"step {step}\n".encode() + (b"ready\n" if step == 5 else b""))
 

@@ -10,6 +10,8 @@ from typing import Any
 
 MAX_PROGRAMS = 4096
 MIN_RUNS = 2
+ESTABLISHED_RUNS = 10
+MUCH_HEAVIER = 4
 HALF_LIFE_NS = 600_000_000_000
 # A training step returns as much as it takes. An evaluation takes as much, and returns next to nothing.
 INPUT_DISCOUNT = 16
@@ -36,27 +38,40 @@ class Programs:
         self._by_name: dict[str, Program] = {}
         self._others = Program()
         self._aged_ns = 0
+        self._aged_runs: dict[Program, int] = {}
+        # The main program, if it did not run in the last half-life.
+        self._stopped: Program | None = None
 
     def count(self, function: Any, args: Any, output: Any) -> Program:
         known = self._by_id.get(id(function))
         program = known[0] if known else self._meet(function, args, output)
         program.runs += 1
         program.score += program.weight
-        main = self.main
-        # The margin keeps two programs of one size from taking turns.
-        if (
-            program is not main
-            and program.runs >= MIN_RUNS
-            and program.score > (2 * main.score if main else 0)
-        ):
+        if program is not self.main and program.runs >= MIN_RUNS and self._should_lead(program):
             self.main = program
         return program
+
+    def _should_lead(self, program: Program) -> bool:
+        main = self.main
+        if main is None:
+            return program.weight > 0
+        # However long an evaluation is, and whether it comes first or later, it is the lighter program.
+        recent_runs = program.runs - self._aged_runs.get(program, 0)
+        if program.weight > main.weight * MUCH_HEAVIER and recent_runs >= ESTABLISHED_RUNS:
+            return True
+        is_held = main.runs >= ESTABLISHED_RUNS and main is not self._stopped
+        if is_held and main.weight > program.weight * MUCH_HEAVIER:
+            return False
+        # The margin keeps two programs of one size from taking turns.
+        return program.score > 2 * main.score
 
     def age(self, now: int) -> None:
         """Lets the main program of a later phase take over."""
         if now - self._aged_ns > HALF_LIFE_NS:
-            self._aged_ns = now
-            for program in list(self._by_name.values()):
+            main, programs = self.main, list(self._by_name.values())
+            self._stopped = main if main and self._aged_runs.get(main) == main.runs else None
+            self._aged_ns, self._aged_runs = now, {program: program.runs for program in programs}
+            for program in programs:
                 program.score /= 2
 
     def _meet(self, function: Any, args: Any, output: Any) -> Program:

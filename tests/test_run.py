@@ -1,0 +1,166 @@
+"""`sliceprof run` leaves a command as it is, whatever becomes of hook, agent and coordinator."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import ROOT, Coordinator, Outcome, free_port, wait_for
+from harness.run import agent_pids, run
+
+LOOP = ROOT / "lab/jobs/plain_loop.py"
+INHERITED = "grep -E '^Sig(Blk|Ign)' /proc/self/status; cat /proc/self/limits; ls /proc/self/fd; umask; pwd"
+
+
+def ours(process):
+    return [line for line in process.stderr.splitlines() if line.startswith("sliceprof")]
+
+
+def steps_on(job):
+    seen = job.stdout.count("step")
+    wait_for(lambda: job.stdout.count("step") > seen + 20, "more steps")
+    return job.alive
+
+
+def test_pid_streams_and_exit_status_are_the_commands_own(lab):
+    job = run(lab, "sh", "-c", 'echo $$ "$1"; cat; echo said >&2; exit 7', "sh", "--a_b", stdin=b"input")
+    assert (job.wait(), job.stdout, job.stderr) == (7, f"{job.child.pid} --a_b\ninput", "said\n")
+    wait_for(lambda: not agent_pids(lab), "the agent to end")
+    assert not list(lab.folder.glob("sliceprof-run-*"))
+
+
+def test_a_command_that_cannot_be_run_exits_as_in_a_shell(lab):
+    (lab.folder / "data").touch()
+    missing, plain = Outcome(run(lab, "no-such-command")), Outcome(run(lab, lab.folder / "data"))
+    assert (missing.status, plain.status) == (127, 126)
+    assert "no-such-command: command not found" in missing.stderr
+    assert Outcome(run(lab, "true", flags=["--slow-steps", "0.5"])).status == 2
+    wait_for(lambda: not list(lab.folder.glob("sliceprof-run-*")), "the folders to go")
+
+
+def test_the_command_inherits_what_it_would_have(lab):
+    def inherited(*prefix):
+        script = f'ulimit -Sn 512; trap \'\' HUP; exec 7</dev/null; exec "$@" bash -c "{INHERITED}"'
+        return Outcome(lab.spawn("shell", "bash", "-c", script, "bash", *prefix)).stdout
+
+    reach = ["--coordinator", f"127.0.0.1:{free_port()}"]
+    assert inherited(lab.binaries / "sliceprof", "run", *reach, "--") == inherited() != ""
+
+
+def test_the_job_has_no_child_that_it_did_not_start(lab):
+    result = Outcome(run(lab, sys.executable, "-c", "import os; os.wait()"))
+    assert "ChildProcessError" in result.stderr
+
+
+def test_the_agent_keeps_none_of_the_jobs_pipes_open(lab):
+    # A process left in the background keeps the agent for a minute.
+    read_end, write_end = os.pipe()
+    script = f"sleep 100 >/dev/null 2>&1 {write_end}>&- & echo $!"
+    command = [lab.binaries / "sliceprof", "run", "--", "bash", "-c", script]
+    done = subprocess.run(command, env=lab.env, capture_output=True, pass_fds=[write_end], timeout=50)
+    os.close(write_end)
+    with open(read_end) as pipe:
+        assert pipe.read() == ""
+    assert len(agent_pids(lab)) == 1
+    os.kill(int(done.stdout), signal.SIGKILL)
+    wait_for(lambda: not agent_pids(lab), "the agent to end")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_group_ends_the_command_and_the_agent_tidies_up(lab, number):
+    job = run(lab, "sh", "-c", "echo ready; exec sleep 100")
+    job.wait_to_say("ready")
+    (agent,) = agent_pids(lab)
+    assert os.getsid(agent) != os.getsid(job.child.pid)
+    os.killpg(job.child.pid, number)
+    assert job.wait() == -number
+    wait_for(lambda: not list(lab.folder.glob("sliceprof-run-*")), "the folder to go")
+
+
+def test_bad_surroundings_cost_one_line(lab):
+    reach = ["--coordinator", f"127.0.0.1:{free_port()}"]
+    for cause, options in {
+        "TMPDIR": {"env": {"TMPDIR": "/no/such/folder"}},
+        "/no/token": {"flags": [*reach, "--token-file", "/no/token"]},
+    }.items():
+        job = run(lab, "echo", "ran", **options)
+        assert (job.wait(), job.stdout) == (0, "ran\n")
+        (line,) = job.stderr.splitlines()
+        assert cause in line
+
+
+def test_another_sitecustomize_still_runs_and_the_path_is_the_jobs_own(lab):
+    (lab.folder / "sitecustomize.py").write_text("THEIRS = True")
+    program = [sys.executable, "-c", "import sitecustomize, sys; print(sitecustomize.THEIRS, sys.path)"]
+    env = {"PYTHONPATH": str(lab.folder)}
+    hooked, plain = Outcome(run(lab, *program, env=env)), Outcome(lab.spawn("plain", *program, env=env))
+    assert (hooked.stdout, hooked.stderr) == (plain.stdout, "")
+    assert hooked.stdout.startswith("True")
+
+
+@pytest.mark.parametrize("bridge", ["", "def backends(): return {}"])
+def test_an_unknown_jax_costs_one_line(lab, bridge):
+    (lab.folder / "jax/_src").mkdir(parents=True)
+    (lab.folder / "jax/__init__.py").touch()
+    (lab.folder / "jax/_src/xla_bridge.py").write_text(bridge)
+    program = "from jax._src import xla_bridge as b; print([getattr(b, 'backends', dict)() for _ in 'ab'])"
+    job = run(lab, sys.executable, "-c", program, env={"PYTHONPATH": str(lab.folder)})
+    assert (job.wait(), job.stdout, len(job.stderr.splitlines())) == (0, "[{}, {}]\n", 1)
+
+
+def test_the_job_outlives_its_coordinator_and_its_agent(lab, direct):
+    coordinator, port = Coordinator(lab), free_port()
+    long_folder = lab.folder / ("long" * 30)
+    long_folder.mkdir()
+    options = {"flags": ["--port", port], "env": {"TMPDIR": str(long_folder)}}
+    job = run(lab, sys.executable, LOOP, coordinator=coordinator, **options)
+    coordinator.wait_for_agents(1)
+    coordinator.process.kill()
+    job.wait_to_say("the agent keeps trying")
+    assert steps_on(job)
+    coordinator.process.start()
+    coordinator.process.wait_to_say("listening")
+    coordinator.wait_for_agents(1)
+
+    (agent,) = agent_pids(lab)
+    os.kill(agent, signal.SIGSTOP)
+    assert steps_on(job)
+    os.kill(agent, signal.SIGKILL)
+    job.wait_to_say("the agent has gone")
+    assert steps_on(job)
+    assert direct([f"127.0.0.1:{port}"]).outcomes == ["captured"]
+    assert len(ours(job)) == 2
+
+
+@pytest.mark.parametrize(("how", "cause"), [("PYTHONPATH=/opt $0", "overwritten"), ("$0 -I", "-I")])
+def test_a_python_that_the_hook_cannot_reach_is_named(lab, how, cause):
+    job = run(lab, "sh", "-c", f"{how} -c 'import jaxlib.utils, time; time.sleep(100)'; :", sys.executable)
+    job.wait_to_say("unwatched")
+    assert cause in job.stderr
+
+
+def test_the_wheels_variable_does_what_run_does(lab):
+    coordinator, venv = Coordinator(lab), lab.folder / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    (packages,) = venv.glob("lib/*/site-packages")
+    for file in (ROOT / "python/wheel-data/purelib").glob("*.p*"):
+        (packages / file.name).symlink_to(file)
+    (packages / "jax.pth").write_text(next(path for path in sys.path if Path(path, "jax").is_dir()))
+    (venv / "bin/sliceprof").symlink_to(lab.binaries / "sliceprof")
+    python = venv / "bin/python"
+    loaded = [python, "-c", "import sys; print(sorted(name for name in sys.modules if 'sliceprof' in name))"]
+    assert Outcome(lab.spawn("unset", *loaded)).stdout == "[]\n"
+    assert "_sliceprof_hook" in Outcome(run(lab, python, "-I", *loaded[1:])).stdout
+
+    env = {
+        "SLICEPROF_RUN": "1",
+        "SLICEPROF_COORDINATOR": coordinator.url,
+        "SLICEPROF_RUN_PORT": str(free_port()),
+    }
+    job = lab.spawn("wheel", python, LOOP, env=env)
+    job.wait_to_say("ready")
+    coordinator.wait_for_agents(1, "plain_loop")
+    assert coordinator.capture(job="plain_loop").outcomes == ["captured"]
+    assert not ours(job)

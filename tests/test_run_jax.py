@@ -1,0 +1,213 @@
+"""What the hook gives a real JAX job that nobody edited."""
+
+import os
+import shlex
+import signal
+import socket
+import sys
+import time
+
+import pytest
+from harness import ROOT, Coordinator, Outcome, free_port, wait_for
+from harness.jax_versions import NEWEST, TESTED_UNDER_RUN, python_with_jax
+from harness.run import agent_pids, run, status, wait_for_status
+
+LOOP = ROOT / "lab/jobs/plain_loop.py"
+USES_THE_PACKAGE = """
+import time, jax, sliceprof
+step = jax.jit(lambda x: x + 1)
+x, reporter = step(0), sliceprof.StepReporter()
+asked = sliceprof.capture(0.5)
+profiler = sliceprof.Profiler("xplane", skip_first_steps=110, steps=3)
+for number in range(1000, 9000):
+    reporter.step(number)
+    x = step(x)
+    time.sleep(0.01)
+    if number == 1100:
+        print(asked.wait()["state"], flush=True)
+    profiler.step(number)
+"""
+
+
+def printed_step(job):
+    return job.stdout.count("step") - 1
+
+
+def wait_for_steps(job):
+    begun = printed_step(job)
+    wait_for(lambda: printed_step(job) > begun + 40, "more steps")
+
+
+def has_pace(now):
+    return now["ranks"] and all(rank["step_time_ms"] for rank in now["ranks"])
+
+
+def assert_follows(coordinator, job, first=0):
+    """The job prints a step as it ends it, so the status lies between two readings of its output."""
+    before = printed_step(job)
+    now = wait_for_status(coordinator, lambda now: (now["ranks"][0]["step"] or 0) >= first + before, "steps")
+    assert now["ranks"][0]["step"] <= first + printed_step(job) + 1
+
+
+def captures(coordinator):
+    return coordinator.run("list", "--json").lines
+
+
+@pytest.mark.parametrize("version", TESTED_UNDER_RUN)
+def test_every_jax_is_captured_and_followed_and_keeps_its_own_trace(lab, version):
+    (python, path), coordinator, own = python_with_jax(version), Coordinator(lab), lab.folder / "own"
+    env = {"PYTHONPATH": os.pathsep.join(map(str, path))}
+    job = run(lab, python, LOOP, "--trace-on", own, coordinator=coordinator, env=env)
+    job.wait_to_say("ready")
+    wait_for_status(coordinator, has_pace, "a step time")
+    whole = coordinator.capture("--duration", "1s")
+    assert whole.outcomes == ["captured"]
+    assert "freeze" not in whole.stdout
+    assert b"PjitFunction(train_step)" in next(whole.session.glob("*.xplane.pb")).read_bytes()
+    assert_follows(coordinator, job)
+
+    long = coordinator.start("capture", "--job", "train", "--duration", "100s")
+    long.wait_to_say("recording")
+    wait_for_steps(job)
+    own.mkdir()
+    job.wait_to_say("traced")
+    assert b"train_step" in next(own.rglob("*.xplane.pb")).read_bytes()
+    cut = Outcome(long)
+    assert cut.status == 0
+    assert "the job began a trace of its own" in cut.stdout + cut.stderr
+    assert "sliceprof:" not in job.stderr
+
+
+@pytest.mark.parametrize("version", ["0.4.38", NEWEST])
+def test_with_no_coordinator_a_direct_capture_cannot_crash_the_jobs_own_trace(lab, version):
+    (python, path), own = python_with_jax(version), lab.folder / "own"
+    with socket.create_server(("127.0.0.1", free_port())) as taken:
+        first, env = taken.getsockname()[1], {"PYTHONPATH": os.pathsep.join(map(str, path))}
+        free_port()
+        job = run(lab, python, LOOP, "--trace-on", own, flags=["--port", first], env=env)
+        job.wait_to_say("ready")
+    port = first + 1
+    flags = ["--service_addr", f"127.0.0.1:{port}", "--logdir", lab.folder / "logs"]
+    lab.start("capture", *flags, "--duration", "100s").wait_to_say("recording")
+    wait_for_steps(job)
+    own.mkdir()
+    job.wait_to_say("traced")
+    assert "the job's own trace is empty" in job.stderr
+
+
+def test_a_script_with_two_ranks_loaders_helpers_and_servers_of_its_own(lab, direct):
+    coordinator, peers = Coordinator(lab), f"127.0.0.1:{free_port()}"
+    port, *_ = [free_port() for _ in range(5)]
+    rank = f"{shlex.join([sys.executable, str(LOOP)])} --size 2 --peers {peers}"
+    # Rank 1 wants --port for a server of its own. If rank 0's hook has taken it, both hooks must move.
+    script = f"""
+        {sys.executable} -c 'import jax; print(jax.device_count())'
+        {rank} --rank 0 --loader spawn --server {port + 1} --markers-from 5000 &
+        {rank} --rank 1 --loader fork --server {port} --ahead-of-time > /dev/null &
+        wait"""
+    job = run(lab, "bash", "-c", script, coordinator=coordinator, flags=["--port", port])
+    job.wait_to_say("ready")
+    now = wait_for_status(coordinator, lambda now: len(now["ranks"]) == 2 and has_pace(now), "both ranks")
+    assert now["ranks"][1]["step"] < 5000 <= now["ranks"][0]["step"]
+    assert_follows(coordinator, job, first=5000)
+    assert [(known["expected"], known["connected"]) for known in coordinator.run("jobs", "--json").lines] == [
+        (2, 2)
+    ]
+
+    for _ in range(3):
+        result = coordinator.capture("--duration", "500ms")
+        assert result.outcomes == ["captured"] * 2
+        traces = [file.read_bytes() for file in sorted(result.session.glob("*-rank?.xplane.pb"))]
+        assert [b"step_num" in trace for trace in traces] == [True, False]
+    assert direct([f"127.0.0.1:{port}", f"127.0.0.1:{port + 1}"]).outcomes == ["captured"] * 2
+    assert "sliceprof:" not in job.stderr
+
+
+def test_schedules_and_the_trigger_need_no_code_and_an_evaluation_is_no_stall(lab):
+    coordinator = Coordinator(lab, "--stall-after", "2s")
+    control, evaluate = lab.folder / "extra", lab.folder / "evaluate"
+    flags = ["--control", control, "--eval-on", evaluate, "--step-secs", 0.05]
+    job = run(lab, sys.executable, LOOP, *flags, coordinator=coordinator, flags=["--slow-steps", 8])
+    wait_for(lambda: printed_step(job) > 30, "a usual step time")
+    evaluate.touch()
+    time.sleep(5)
+    evaluate.unlink()
+    assert not status(coordinator)["incidents"]
+    assert_follows(coordinator, job)
+
+    control.write_text("0.8")
+    wait_for(lambda: "slow steps" in str(captures(coordinator)), "the trigger", every=0.3)
+    control.unlink()
+    every = ["--every-steps", 10, "--count", 1, "--duration", "300ms"]
+    schedule = coordinator.run("schedule", "create", "--job", "train", *every, "--json").json["id"]
+    wait_for(lambda: schedule in str(captures(coordinator)), "the schedule", every=0.3)
+
+
+def test_a_capture_does_not_hold_up_the_jobs_end_and_keeps_its_trace(lab):
+    coordinator = Coordinator(lab)
+    job = run(lab, sys.executable, LOOP, coordinator=coordinator)
+    job.wait_to_say("ready")
+    coordinator.wait_for_agents(1)
+    capture = coordinator.start("capture", "--job", "train", "--duration", "200s")
+    capture.wait_to_say("recording")
+    wait_for_steps(job)
+    job.signal(signal.SIGINT)
+    assert job.wait(100) == -signal.SIGINT
+    assert capture.wait() == 0
+    assert "the job is exiting" in capture.stdout + capture.stderr
+
+
+def test_the_python_package_needs_no_set_up(lab):
+    coordinator, script = Coordinator(lab), lab.folder / "train.py"
+    script.write_text(USES_THE_PACKAGE)
+    job = run(lab, sys.executable, script, coordinator=coordinator, env={"PYTHONPATH": str(ROOT / "python")})
+    job.wait_to_say("succeeded")
+    wait_for(lambda: [c["state"] for c in captures(coordinator)] == ["succeeded"] * 2, "its trace", every=0.3)
+
+    # The hook counts from 0 and the job from 1000. Both at once would look like thousands of steps.
+    every = ["--every-steps", 50, "--count", 1, "--duration", "300ms"]
+    coordinator.run("schedule", "create", "--job", "train", *every)
+    (scheduled,) = wait_for(lambda: captures(coordinator)[:-2], "the schedule", every=0.3)
+    assert int(scheduled["trigger"].split("step ")[1].split()[0]) > 1100
+
+
+ENDINGS = {
+    "pass": 0,
+    "sys.exit(0)": 0,
+    "os._exit(0)": 0,
+    "sys.exit(3)": 3,
+    "1 / 0": 1,
+    "os.kill(os.getpid(), 9)": -9,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_only_after_an_abrupt_end_does_the_agent_stay_for_the_other_ranks(lab, ending):
+    coordinator, go = Coordinator(lab), lab.folder / "go"
+    # A backend with no JAX behind it, so that each way to end costs no start of a two-process job.
+    (lab.folder / "jax/_src").mkdir(parents=True)
+    (lab.folder / "jax/version.py").write_text("__version__ = '0.10.2'")
+    (lab.folder / "jax/__init__.py").write_text("from . import version")
+    (lab.folder / "jax/_src/lib.py").write_text("class _profiler: start_server = int")
+    (lab.folder / "jax/_src/xla_bridge.py").write_text(
+        "class Device: process_index = 1\n"
+        "class _default_backend: process_index = int; devices = local_devices = lambda: [Device]\n"
+        "def backends(): pass"
+    )
+    program = (
+        "import os, sys, time; from jax._src import xla_bridge; xla_bridge.backends()\n"
+        f"while not os.path.exists('{go}'): time.sleep(0.01)\n{ending}"
+    )
+    job = run(
+        lab, sys.executable, "-c", program, coordinator=coordinator, env={"PYTHONPATH": str(lab.folder)}
+    )
+    coordinator.wait_for_agents(1)
+    go.touch()
+    assert job.wait() == ENDINGS[ending]
+    wait_for_status(coordinator, lambda now: now["state"] == "gone", "the end")
+    if ENDINGS[ending]:
+        with pytest.raises(TimeoutError):
+            wait_for(lambda: not agent_pids(lab), "the agent to end", seconds=1.5)
+        assert "has ended" in coordinator.capture().stdout
+    else:
+        wait_for(lambda: not agent_pids(lab), "the agent to end", seconds=30)
