@@ -18,8 +18,10 @@ const MAX_LAG: usize = 2;
 const WAIT_FACTOR: u32 = 4;
 const MEDIAN_OF: usize = 9;
 const MIN_CYCLES: usize = 3;
-/// JAX queues 32 programs before a dispatch blocks, so a longer run of quick steps is the real pace.
+/// JAX queues 32 programs before a dispatch blocks.
 const MAX_RUN_AHEAD: usize = 40;
+/// The devices finish some while that queue fills. A longer run of quick steps is the real pace.
+const MAX_QUICK_RUN: usize = 64;
 
 #[derive(Clone, Debug, Default)]
 pub struct StepTimes {
@@ -61,11 +63,13 @@ impl StepTimes {
             return None;
         }
         let (bursts, unfinished) = bursts(&times[times.len().saturating_sub(BURST_HISTORY)..]);
+        // The first may have lost its beginning, and its wait would then be shared among too few steps.
+        let bursts = &bursts[usize::from(bursts.len() > 1).max(bursts.len().saturating_sub(MEDIAN_OF))..];
         let longest_burst = bursts.iter().map(|burst| burst.len()).max()?;
-        if unfinished.len() > MAX_RUN_AHEAD.max(2 * longest_burst) {
+        if unfinished.len() > MAX_QUICK_RUN.max(2 * longest_burst) {
             return median(unfinished.iter().rev().take(MEDIAN_OF).copied(), 1);
         }
-        median(bursts.iter().rev().take(MEDIAN_OF).map(|burst| mean(burst)), 1)
+        median(bursts.iter().map(|burst| mean(burst)), 1)
     }
 
     /// The longest idle time that has come twice. Once is a pause.
@@ -171,6 +175,6 @@ mod tests {
     #[test]
     fn a_new_pace_is_followed() {
         let states = follow(&[vec![100; 100], vec![900; 100], vec![100; 100]].concat());
-        assert_eq!([99, 110, 199, 250].map(|step| ms(&states[step])), [100, 900, 900, 100]);
+        assert_eq!([99, 110, 199, 270].map(|step| ms(&states[step])), [100, 900, 900, 100]);
     }
 }
