@@ -8,20 +8,25 @@ import signal
 import time
 from collections.abc import Iterator
 
-from harness import Coordinator, Lab, Process, StandIn
+from harness import Coordinator, Lab, Process, StandIn, wait_for
 from harness.lab import Arg
 from measure import Row, cpu_seconds
 from scale import SLICE
 
 RANKS = int(os.environ.get("RANKS", SLICE))
 CULPRIT = RANKS // 3
-SETTLE_SECONDS, WATCH_SECONDS = 10, 20
+SETTLE_SECONDS, WATCH_SECONDS = 8, 15
 
 
-def swarm(coordinator: Coordinator, *flags: Arg) -> Process:
-    lab, addresses = coordinator.lab, StandIn(coordinator.lab, "--count", RANKS).address
-    job: list[Arg] = ["--job", "train", "--addresses", addresses, "--state-dir", lab.folder / "agents"]
-    process = lab.spawn("swarm", lab.standin, "swarm", *coordinator.reach, *job, *flags)
+def swarm(coordinator: Coordinator, is_hooked: bool) -> Process:
+    """Gives the hooks' process, or else the agents'."""
+    lab, folder = coordinator.lab, coordinator.lab.folder / "agents"
+    job: list[Arg] = ["--addresses", StandIn(lab, "--count", RANKS).address, "--state-dir", folder]
+    flags: list[Arg] = [*coordinator.reach, "--job", "train", *(["--hooked"] if is_hooked else [])]
+    process = lab.spawn("swarm", lab.standin, "swarm", *job, *flags)
+    if is_hooked:
+        wait_for((folder / f"{RANKS - 1}.sock").exists, "the agents' sockets")
+        process = lab.spawn("hooks", lab.standin, "hooks", *job, "--culprit", CULPRIT)
     coordinator.wait_for_agents(RANKS)
     time.sleep(SETTLE_SECONDS)
     return process
@@ -36,12 +41,12 @@ def cores(process: Process) -> float:
 def hooked_slice(parent: Lab) -> Iterator[Row]:
     with Lab(parent.folder / "idle", parent.binaries) as lab:
         coordinator = Coordinator(lab)
-        swarm(coordinator)
+        swarm(coordinator, is_hooked=False)
         idle = cores(coordinator.process)
 
     # The stall is left to the request, whose time is what is measured.
     coordinator = Coordinator(parent, "--stall-after", "1h")
-    ranks = swarm(coordinator, "--hooked", CULPRIT)
+    ranks = swarm(coordinator, is_hooked=True)
     stepping = cores(coordinator.process)
     status = coordinator.run("status", "--job", "train", "--json").json
     heard = sum(bool(rank["step"]) for rank in status["ranks"])

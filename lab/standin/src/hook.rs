@@ -1,27 +1,66 @@
-//! A stand-in for the hook of one rank, which speaks to a real agent as `python/sliceprof/hook/link.py` does.
+//! Stand-ins for the hooks of many ranks, which speak to real agents as `python/sliceprof/hook/link.py` does.
+//!
+//! They have a process of their own: among thousands of busy agents they would answer too late, and count as silent.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use sliceprof_core::Address;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, interval};
 
 /// It is also how often a real hook speaks when it has nothing to say.
 const STEP_TIME: Duration = Duration::from_millis(500);
 
-pub struct Rank {
-    pub rank: u32,
-    pub size: u32,
-    pub port: u16,
+#[derive(clap::Args)]
+pub struct Args {
+    /// As for `standin swarm --hooked`, whose sockets must exist
+    #[arg(long)]
+    state_dir: PathBuf,
+    #[arg(long)]
+    addresses: String,
+    /// The rank that hangs the job at SIGUSR1
+    #[arg(long)]
+    culprit: u32,
+}
+
+pub fn socket(state_dir: &Path, rank: u32) -> PathBuf {
+    state_dir.join(format!("{rank}.sock"))
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let addresses = Address::parse_list(&args.addresses)?;
+    let size = addresses.len().try_into()?;
+    let (mut hang_signal, (hang, is_hung)) = (signal(SignalKind::user_defined1())?, watch::channel(false));
+    tokio::spawn(async move { hang.send_replace(hang_signal.recv().await.is_some()) });
+
+    let mut ranks = JoinSet::new();
+    for (rank, Address { port, .. }) in (0..).zip(addresses) {
+        let stream = UnixStream::connect(socket(&args.state_dir, rank)).await?;
+        ranks.spawn(Rank { rank, size, port, culprit: args.culprit, is_hung: is_hung.clone() }.run(stream));
+    }
+    while let Some(ended) = ranks.join_next().await {
+        ended??;
+    }
+    Ok(())
+}
+
+struct Rank {
+    rank: u32,
+    size: u32,
+    port: u16,
     /// In a hang, this rank blocks in a read and the others wait for it.
-    pub culprit: u32,
-    pub is_hung: watch::Receiver<bool>,
+    culprit: u32,
+    is_hung: watch::Receiver<bool>,
 }
 
 impl Rank {
-    pub async fn run(self, stream: UnixStream) -> anyhow::Result<()> {
+    async fn run(self, stream: UnixStream) -> anyhow::Result<()> {
         let (reader, mut writer) = stream.into_split();
         let (mut requests, mut ticks) = (BufReader::new(reader).lines(), interval(STEP_TIME));
         let (began, mut active, mut step) = (Instant::now(), Instant::now(), 0);

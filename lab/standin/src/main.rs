@@ -14,6 +14,8 @@ enum Command {
     Profilers(profiler::Args),
     /// Run one real agent for each address, all in this process
     Swarm(swarm::Args),
+    /// Connect a hook that steps to each agent of a swarm
+    Hooks(hook::Args),
     /// Take one capture through the state machine alone, and print the seconds that took
     Machine { targets: u32 },
 }
@@ -28,6 +30,7 @@ async fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Profilers(args) => profiler::run(args).await,
         Command::Swarm(args) => swarm::run(args).await,
+        Command::Hooks(args) => hook::run(args).await,
         Command::Machine { targets } => machine::run(targets),
     }
 }

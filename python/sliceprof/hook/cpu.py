@@ -54,7 +54,7 @@ class Meter:
 
 def cpu_cgroups(proc: str) -> list[str]:
     """The folders of the process's CPU cgroup and of its parents, any of which may hold the quota."""
-    paths = {}
+    paths: dict[str, str] = {}
     for line in _read(f"{proc}/cgroup").splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         paths |= dict.fromkeys(controllers.split(","), path)
