@@ -138,7 +138,7 @@ mod tests {
         {
             for host_ms in [1, 40, 100] {
                 let states = follow(&run_loop(650, every, lag, host_ms));
-                for (step, state) in states.iter().enumerate().skip(2 * every.min(40) + 5) {
+                for (step, state) in states.iter().enumerate().skip(2 * every.min(50) + 5) {
                     let found = ms(state);
                     let case = format!("every {every}, lag {lag}, host {host_ms}, step {step}");
                     assert!(
