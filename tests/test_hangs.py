@@ -120,6 +120,14 @@ def test_a_rank_that_waits_outside_jax_is_named_with_its_line(job, stall):
         assert activities(found[2]) == ["waiting_on_jax", "waiting_on_jax", "outside_jax", "waiting_on_jax"]
 
 
+@pytest.mark.parametrize("barrier", ["device_barrier", "service_barrier"])
+def test_ranks_at_a_barrier_are_waiting_on_jax(job, barrier):
+    found = job.stall(lambda: job.order(f"all {barrier}", [0]))
+    job.ranks[2].signal(signal.SIGUSR2)
+    assert_hang(found, [2], place("sleep"))
+    assert activities(found[2]).count("waiting_on_jax") == 3
+
+
 def test_a_rank_that_alone_compiles_is_named(job):
     with job.stalled("compile_often", [2]) as found:
         assert_hang(found, [2], "compiling")

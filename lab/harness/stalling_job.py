@@ -21,6 +21,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 orders: list[str] = []
@@ -60,6 +62,22 @@ def keep_gil() -> None:
 
 def write_out() -> None:
     time.sleep(3600)  # the line of write_out
+
+
+def late_for_barrier(wait: Callable[[str], object]) -> None:
+    if jax.process_index() == 2:
+        with contextlib.suppress(ReleasedError):
+            sleep()
+    wait("barrier")
+
+
+def device_barrier() -> None:
+    late_for_barrier(multihost_utils.sync_global_devices)
+
+
+def service_barrier() -> None:
+    client: Any = distributed.global_state.client
+    late_for_barrier(lambda name: client.wait_at_barrier(name, 600_000))
 
 
 def trace() -> None:
