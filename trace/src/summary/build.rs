@@ -1,6 +1,7 @@
 //! Makes a summary in two passes: the steps first, then what lies within them.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use prost::Message;
 
@@ -136,14 +137,18 @@ fn measure(
     if let Some(running) = running.as_ref().filter(|_| is_cpu) {
         track.add_runs(running);
     }
+    let mut first_ns = BTreeMap::new();
     let mut sampled = Track::of_host(steps, main.marker.as_ref(), running.as_ref());
     for plane in contents.planes.iter().filter(|plane| accelerator(plane).is_none()) {
         reader.plane(trace, plane, &mut |line, span| match span.kind {
-            SpanKind::Sample => sampled.add(line.id, Span { kind: SpanKind::Host, ..span }),
+            SpanKind::Sample => {
+                first_ns.entry(span.activity).or_insert(span.start_ns);
+                sampled.add(line.id, Span { kind: SpanKind::Host, ..span });
+            }
             _ => track.add(line.id, span),
         })?;
     }
-    totals.samples = hook::costs(&sampled, reader, steps, main.marker.is_some());
+    totals.samples = hook::costs(&sampled, &first_ns, reader, steps, main.marker.is_some());
     if is_cpu {
         // The ops of several CPU devices are taken together, and so belong to no one replica group.
         let id = prepass.cpu_devices.first().copied().filter(|_| prepass.cpu_devices.len() == 1);

@@ -138,8 +138,14 @@ impl WindowFacts {
     }
 }
 
-/// The time per step of each sampled name, in a track that holds nothing else.
-pub(super) fn costs(track: &Track, reader: &SpanReader, steps: &[Step], knows_thread: bool) -> Vec<Cost> {
+/// The time per step of each sampled name, in a track that holds nothing else. `first_ns` is when each began.
+pub(super) fn costs(
+    track: &Track,
+    first_ns: &BTreeMap<usize, i64>,
+    reader: &SpanReader,
+    steps: &[Step],
+    knows_thread: bool,
+) -> Vec<Cost> {
     // The hook notices a window up to a tenth of a second late.
     let from_ns = reader.hook.sampled_from_ns.unwrap_or(i64::MIN);
     let seen = |step: &Step| step.end_ns.saturating_sub(from_ns) as f64 / step.period_ns.max(1) as f64;
@@ -161,7 +167,11 @@ pub(super) fn costs(track: &Track, reader: &SpanReader, steps: &[Step], knows_th
             longest_idle_ns: time.longest_idle_ns.min(idle),
         })
     };
-    let mut costs: Vec<_> = track.costs.iter().zip(&reader.activities).filter_map(cost).collect();
+    // Frames that fill every step have equal times. The inner one began later, and is put first.
+    let mut activities: Vec<_> = first_ns.keys().copied().collect();
+    activities.sort_by_key(|activity| Reverse(first_ns[activity]));
+    let times = activities.into_iter().filter_map(|at| track.costs.get(at).zip(reader.activities.get(at)));
+    let mut costs: Vec<_> = times.filter_map(cost).collect();
     costs.sort_by_key(|cost| {
         Reverse(cost.idle_ns_per_step.saturating_mul(8).saturating_add(cost.ns_per_step))
     });

@@ -35,6 +35,7 @@ fn the_cause_is_the_innermost_line_of_the_jobs_own_that_its_peers_do_not_share()
     let own =
         [("main (t.py:9)", 52), ("save (t.py:4)", 51), ("write (orbax/io.py:1)", 50), ("log (t.py:7)", 45)];
     assert_eq!(cause(&[], &own, &[("log (t.py:7)", 45)]), "save (t.py:4)");
+    assert_eq!(cause(&[], &[("save (t.py:4)", 50), ("main (t.py:9)", 50)], &[]), "save (t.py:4)");
     assert_eq!(cause(&[], &own[2..], &[("log (t.py:7)", 45)]), "write (orbax/io.py:1)");
     assert_eq!(cause(&[], &own[3..], &[("log (t.py:7)", 45)]), UNANNOTATED);
 }
