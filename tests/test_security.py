@@ -88,6 +88,8 @@ def test_callers_reach_only_their_own_jobs_reads_included(secured):
 
     commands = [
         ["capture", "--job", "train"],
+        ["capture", "--job", "train", "--backend", "stacks"],
+        ["status", "--job", "train"],
         ["doctor", "--job", "train"],
         ["fetch", capture, "--logdir", "x"],
     ]

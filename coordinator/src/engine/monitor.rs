@@ -120,16 +120,19 @@ impl Engine {
         let _gauges = scopeguard::guard((), |()| self.metrics.forget_jobs());
         loop {
             sleep(TICK).await;
-            for change in self.tick_monitors() {
+            let mut news = Vec::new();
+            for change in self.tick_monitors(&mut news) {
                 if let Err(cause) = async { self.store.commit(vec![change?]).await }.await {
                     tracing::warn!("cannot save a job's history: {cause}");
                 }
             }
+            // Only now, so that a restart does not find an incident again and announce it twice.
+            news.into_iter().for_each(|(job, incident)| self.announce_incident(&job, incident));
         }
     }
 
-    /// Gives what is to be saved.
-    fn tick_monitors(self: &Arc<Self>) -> Vec<Result<Change, ApiError>> {
+    /// Gives what is to be saved, and adds the new incidents to `news`.
+    fn tick_monitors(self: &Arc<Self>, news: &mut Vec<(JobRef, Incident)>) -> Vec<Result<Change, ApiError>> {
         let (mut jobs, now, mut changes) = (self.monitors.0.lock(), now(), Vec::new());
         for (job, Monitored { monitor, saved, is_urgent }) in jobs.iter_mut() {
             if let Some(why) = monitor.tick(now, self.policy.stall_after) {
@@ -137,7 +140,7 @@ impl Engine {
             }
             for incident in monitor.take_news() {
                 *is_urgent = true;
-                self.announce_incident(job, incident);
+                news.push((job.clone(), incident));
             }
             self.metrics.set_job(job, monitor.state(now), monitor.pace(now));
             let log = monitor.log();

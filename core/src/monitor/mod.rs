@@ -24,6 +24,7 @@ use crate::time::human;
 
 /// A stall lasts at least this many steps.
 const STALL_STEPS: u32 = 10;
+const MAX_WAIT_WITHOUT_A_RANK: Duration = Duration::from_secs(60);
 const MIN_REPORT_INTERVAL: Duration = Duration::from_millis(500);
 const MIN_SILENCE: Duration = Duration::from_secs(5);
 
@@ -263,8 +264,12 @@ impl JobMonitor {
     fn stall_threshold(&self, now: RefInstant, stall_after: Duration) -> Option<Duration> {
         let running =
             self.live(now).map(|rank| &rank.progress).filter(|progress| progress.life == Life::Running);
+        // JAX aborts the survivors of a rank that has ended within about 90 s, whatever the loop's rhythm.
+        let is_whole = self.ranks.values().all(|rank| rank.progress.life != Life::Ended);
         let own = |progress: &Progress| {
-            Some(progress.step_time?.saturating_mul(STALL_STEPS).max(progress.usual_idle.saturating_mul(2)))
+            let usual =
+                progress.step_time?.saturating_mul(STALL_STEPS).max(progress.usual_idle.saturating_mul(2));
+            Some(if is_whole { usual } else { usual.min(MAX_WAIT_WITHOUT_A_RANK) })
         };
         Some(running.filter_map(own).max().filter(|_| !stall_after.is_zero())?.max(stall_after))
     }

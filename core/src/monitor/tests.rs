@@ -123,6 +123,18 @@ fn compiling_long_steps_a_slow_rhythm_and_an_orderly_end_are_no_stall() {
 }
 
 #[test]
+fn the_stacks_of_long_steps_are_taken_before_jax_aborts_the_survivors_of_a_dead_rank() {
+    let mut job = Job::stepping();
+    let waiting = Progress { step_time: Some(20 * SECOND), idle: 61 * SECOND, ..job.progress.clone() };
+    (0..4)
+        .for_each(|rank| job.monitor.report(job.now, &format!("w{rank}"), &declared(rank), waiting.clone()));
+    assert_eq!(job.monitor.tick(job.now, STALL_AFTER), None);
+
+    job.monitor.report(job.now, "w2", &declared(2), Progress { life: Life::Ended, ..waiting });
+    assert!(job.monitor.tick(job.now, STALL_AFTER).is_some());
+}
+
+#[test]
 fn ranks_that_are_not_heard_are_gone_and_not_stalled() {
     let mut job = Job::stepping();
     job.now = job.now + 100 * SECOND;
