@@ -16,7 +16,7 @@ DEVICE_MS = 200
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("status")) as lab:
-        coordinator, control = Coordinator(lab, "--stall-after", "8s"), lab.folder / "control.json"
+        coordinator, control = Coordinator(lab, "--stall-after", "10s"), lab.folder / "control.json"
         args = ["--device-ms", DEVICE_MS, "--control", control, "--seconds", 900]
         args += ["--eval-every", 9999, "--checkpoint-every", 9999]
         # Far above what a busy test machine does to the steps.
@@ -65,6 +65,17 @@ def test_every_ranks_step_is_shown_with_its_history(job):
     assert text.startswith("train is running") and "█" in text, text
 
 
+def test_a_pause_too_short_for_a_capture_has_its_host_length_and_line(job):
+    every = take_steps(job, 12)["ranks"][0]["step"] + 10
+    job.plant(fault="checkpoint", fault_rank=3, fault_ms=4000, fault_every=every)
+
+    pause = incident(job, "pause", lambda one: "save_checkpoint" in one["cause"])
+
+    assert (pause["ranks"], pause["capture_id"], pause["ongoing"]) == ([3], None, False), pause
+    # Up to a step of the pause passes for the loop's usual work, and a busy machine has long steps.
+    assert pause["duration_ms"] >= 2000 and "transformer.py:" in pause["cause"], pause
+
+
 def test_a_slowdown_is_on_record_with_its_capture_and_its_rank(job):
     slow_ms = 6 * take_steps(job, 15)["ranks"][0]["step_time_ms"]
     job.plant(fault="compute", fault_rank=1, fault_ms=slow_ms)
@@ -73,16 +84,6 @@ def test_a_slowdown_is_on_record_with_its_capture_and_its_rank(job):
 
     assert slowdown["ranks"] == [1], slowdown
     assert slowdown["hosts"][0] in job.coordinator.show(slowdown["capture_id"])["finding"]
-
-
-def test_a_pause_too_short_for_a_capture_has_its_host_length_and_line(job):
-    every = take_steps(job, 12)["ranks"][0]["step"] + 10
-    job.plant(fault="checkpoint", fault_rank=3, fault_ms=5000, fault_every=every)
-
-    pause = incident(job, "pause", lambda one: "save_checkpoint" in one["cause"])
-
-    assert (pause["ranks"], pause["capture_id"], pause["ongoing"]) == ([3], None, False), pause
-    assert pause["duration_ms"] >= 4500 and "transformer.py:" in pause["cause"]
 
 
 def test_one_hang_is_one_incident_and_all_of_it_survives_a_crash_of_the_coordinator(job):

@@ -25,6 +25,8 @@ use crate::time::human;
 /// A stall lasts at least this many steps.
 const STALL_STEPS: u32 = 10;
 const MAX_WAIT_WITHOUT_A_RANK: Duration = Duration::from_secs(60);
+/// JAX has aborted the survivors of a lost rank by then. Any that still step do without it.
+const MAX_SURVIVAL: Duration = Duration::from_secs(180);
 const MIN_REPORT_INTERVAL: Duration = Duration::from_millis(500);
 const MIN_SILENCE: Duration = Duration::from_secs(5);
 
@@ -97,6 +99,8 @@ pub struct JobMonitor {
     examining: Option<RefInstant>,
     /// A stall that was no hang is examined again once it has lasted this long.
     examine_after: Duration,
+    /// The stacks have shown that the job does without the ranks that had ended by then.
+    ends_excused: Option<RefInstant>,
     news: Vec<Incident>,
 }
 
@@ -144,7 +148,9 @@ impl JobMonitor {
             }
         }
 
-        let idle = self.live(now).map(|rank| rank.progress.idle).min()?;
+        // The survivors of a lost rank may go on dispatching programs that fail, which is no progress.
+        let loss = self.first_loss(now).filter(|(_, since)| Some(*since) > self.idle(now));
+        let idle = self.idle(now)?.max(loss.map_or(Duration::ZERO, |(_, since)| since));
         if let Some(stall) = self.log.ongoing_stall() {
             if has_resumed(now, stall.time, idle) {
                 (stall.is_ongoing, self.examine_after) = (false, Duration::ZERO);
@@ -160,14 +166,18 @@ impl JobMonitor {
             return None;
         }
         self.examining = Some(now - idle);
-        Some(format!("no rank has stepped for {}", human(Duration::from_secs(idle.as_secs().max(1)))))
+        let time = human(Duration::from_secs(idle.as_secs().max(1)));
+        Some(match loss {
+            Some((rank, _)) => format!("rank {rank} ended {time} ago"),
+            None => format!("no rank has stepped for {time}"),
+        })
     }
 
     /// The stacks that [`Self::tick`] asked for say this.
     pub fn examined(&mut self, now: RefInstant, capture_id: Option<String>, diagnosis: Diagnosis) {
         let Some(began) = self.examining.take() else { return };
-        let idle = self.live(now).map(|rank| rank.progress.idle).min();
-        if !diagnosis.is_hang && idle.is_none_or(|idle| has_resumed(now, began, idle)) {
+        if !diagnosis.is_hang && self.idle(now).is_none_or(|idle| has_resumed(now, began, idle)) {
+            self.ends_excused = Some(now);
             return;
         }
         let kind = if diagnosis.is_hang { IncidentKind::Hang } else { IncidentKind::Pause };
@@ -272,6 +282,19 @@ impl JobMonitor {
             Some(if is_whole { usual } else { usual.min(MAX_WAIT_WITHOUT_A_RANK) })
         };
         Some(running.filter_map(own).max().filter(|_| !stall_after.is_zero())?.max(stall_after))
+    }
+
+    /// Since any rank that is heard last stepped or dispatched.
+    fn idle(&self, now: RefInstant) -> Option<Duration> {
+        self.live(now).map(|rank| rank.progress.idle).min()
+    }
+
+    /// The first of the ranks that have lately ended, and how long ago.
+    fn first_loss(&self, now: RefInstant) -> Option<(u32, Duration)> {
+        let is_lost = |rank: &Rank| rank.progress.life == Life::Ended && Some(rank.heard) > self.ends_excused;
+        let lost = self.ranks.iter().filter(|(_, rank)| is_lost(rank));
+        let ages = lost.map(|(number, rank)| (*number, now.since(rank.heard)));
+        ages.filter(|(_, age)| *age < MAX_SURVIVAL).max_by_key(|(_, age)| *age)
     }
 
     fn live(&self, now: RefInstant) -> impl Iterator<Item = &Rank> {

@@ -8,6 +8,8 @@ struct Job {
     monitor: JobMonitor,
     now: RefInstant,
     progress: Progress,
+    /// This rank has ended, and reports no more.
+    ended: Option<u32>,
     /// When stacks were asked for, in seconds of idling.
     asked: Vec<u64>,
 }
@@ -15,15 +17,15 @@ struct Job {
 impl Job {
     fn stepping() -> Self {
         let progress = Progress { step: Some(0), step_time: Some(SECOND), ..Progress::default() };
-        let mut job =
-            Self { monitor: JobMonitor::default(), now: RefInstant(0), progress, asked: Vec::new() };
+        let (monitor, now) = (JobMonitor::default(), RefInstant(0));
+        let mut job = Self { monitor, now, progress, ended: None, asked: Vec::new() };
         job.step(20);
         job
     }
 
     fn second(&mut self, stacks_say: &Diagnosis) {
         self.now = self.now + SECOND;
-        for rank in 0..4 {
+        for rank in (0..4).filter(|rank| Some(*rank) != self.ended) {
             self.monitor.report(self.now, &format!("w{rank}"), &declared(rank), self.progress.clone());
         }
         if self.monitor.tick(self.now, STALL_AFTER).is_some() {
@@ -45,6 +47,12 @@ impl Job {
             self.progress.idle += SECOND;
             self.second(stacks_say);
         }
+    }
+
+    fn end(&mut self, rank: u32) {
+        let ended = Progress { life: Life::Ended, ..self.progress.clone() };
+        self.monitor.report(self.now, &format!("w{rank}"), &declared(rank), ended);
+        self.ended = Some(rank);
     }
 
     fn pause(&mut self, rank: u32, duration: Duration) {
@@ -132,6 +140,24 @@ fn the_stacks_of_long_steps_are_taken_before_jax_aborts_the_survivors_of_a_dead_
 
     job.monitor.report(job.now, "w2", &declared(2), Progress { life: Life::Ended, ..waiting });
     assert!(job.monitor.tick(job.now, STALL_AFTER).is_some());
+}
+
+#[test]
+fn a_lost_rank_is_one_hang_even_if_the_survivors_go_on_dispatching_for_a_while() {
+    let mut job = Job::stepping();
+    job.end(2);
+    job.step(40);
+    job.idle(60, &hang());
+    assert_eq!((job.asked.len(), job.status().state), (1, JobState::Stalled));
+    assert_eq!(job.incidents(), [(IncidentKind::Hang, vec![2], 100)]);
+}
+
+#[test]
+fn a_rank_that_the_job_does_without_is_examined_once() {
+    let mut job = Job::stepping();
+    job.end(2);
+    (0..200).for_each(|_| job.second(&Diagnosis::default()));
+    assert_eq!((job.asked.len(), job.incidents(), job.status().state), (1, vec![], JobState::Running));
 }
 
 #[test]
