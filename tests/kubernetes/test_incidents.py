@@ -6,7 +6,7 @@ from harness import Coordinator, wait_for
 from harness.run import run
 from tenant import indexed_job
 
-HANGS = """
+STALLS = """
 import threading, jax
 
 step, x = jax.jit(lambda x: x @ x), jax.numpy.eye(64)
@@ -16,16 +16,17 @@ threading.Event().wait()
 """
 
 
-def test_a_hang_is_an_event_of_its_workload(installed, team, lab):
+def test_a_stall_is_an_event_of_its_workload(installed, team, lab):
     team.create("Job", "train", indexed_job(1))
     coordinator = Coordinator(lab, "--kubernetes", "--stall-after", "3s", env=installed.env)
-    (script := lab.folder / "train.py").write_text(HANGS)
+    (script := lab.folder / "train.py").write_text(STALLS)
     job = run(lab, sys.executable, script, coordinator=coordinator, job=f"{team.name}/job/train")
 
-    def hangs():
-        return [event for event in team.items("events") if event["reason"] == "Hang"]
+    def pauses():
+        """With no rank waiting for another, it is a hang only after ten minutes."""
+        return [event for event in team.items("events") if event["reason"] == "Pause"]
 
-    (event,) = wait_for(hangs, "an Event", 120, every=0.5)
+    (event,) = wait_for(pauses, "an Event", 120, every=0.5)
 
-    assert (event["type"], event["involvedObject"]["name"]) == ("Warning", "train"), job.stderr
+    assert (event["type"], event["involvedObject"]["name"]) == ("Normal", "train"), job.stderr
     assert "train.py:7" in event["message"] and "sliceprof show" in event["message"], event

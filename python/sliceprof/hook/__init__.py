@@ -3,7 +3,7 @@
 The binary carries a copy, which it unpacks as `_sliceprof_hook`. So this package uses only the standard
 library and relative imports. No exception of its own may reach the job.
 
-Every Python process of the job runs this file. The other modules are loaded only once a JAX backend is up.
+Every Python process of the job runs this file. The other modules are loaded only once a backend is up.
 """
 
 from __future__ import annotations
@@ -12,20 +12,22 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
 
-BRIDGE = "jax._src.xla_bridge"
+BRIDGE, TORCH_XLA = "jax._src.xla_bridge", "torch_xla"
 
 _said: set[str] = set()
+# Popped by the first framework to come up. PyTorch/XLA may use JAX on the side.
+_unstarted = [True]
 
 
 def install() -> None:
-    """Waits for JAX to be imported. A second call does nothing."""
+    """Waits for JAX or PyTorch/XLA to be imported. A second call does nothing."""
     if BRIDGE in sys.modules:
-        _watch_backends(sys.modules[BRIDGE])
+        _watch(sys.modules[BRIDGE])
     elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
 
@@ -44,12 +46,12 @@ def say_once(kind: str, text: str) -> None:
 
 
 class _Finder:
-    """Finds nothing by itself. It only adds a step to the import of JAX's backend module."""
+    """Finds nothing by itself. It only adds a step to the import of a framework's backend."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != BRIDGE:
+        if name not in (BRIDGE, TORCH_XLA):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -69,29 +71,45 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _watch_backends(module)
+        _watch(module)
 
 
-def _watch_backends(bridge: Any) -> None:
-    """The first return of `backends` is the earliest safe moment: ranks are known, and its lock is free."""
-    original = getattr(bridge, "backends", None)
+def _watch(module: Any) -> None:
+    """These first returns are the earliest safe moments: ranks are known, and the backend's lock is free."""
+    if module.__name__ == BRIDGE:
+        _after_first_call(module, "backends", _start_jax)
+    else:
+        _after_first_call(getattr(module, "_XLAC", None), "_xla_step_marker", _start_pytorch)
+
+
+def _start_jax(bridge: Any) -> None:
+    from . import startup
+
+    startup.start_jax(bridge)
+
+
+def _start_pytorch(native: Any) -> None:
+    from . import pytorch
+
+    pytorch.start(native)
+
+
+def _after_first_call(owner: Any, name: str, start: Callable[[Any], None]) -> None:
+    original = getattr(owner, name, None)
     if original is None:
-        return say_once("start", "this JAX is unknown to the hook; the job runs on, unwatched")
-    first = [True]
+        return say_once("start", "this JAX or PyTorch/XLA is unknown to the hook; the job runs on, unwatched")
 
-    def backends(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         found = original(*args, **kwargs)
         try:
-            first.pop()
+            _unstarted.pop()
         except IndexError:
             return found
-        bridge.backends = original
+        setattr(owner, name, original)
         try:
-            from . import startup
-
-            startup.start(bridge)
+            start(owner)
         except Exception as error:
             say_once("start", f"the hook did not start ({error!r}); the job runs on, unwatched")
         return found
 
-    bridge.backends = backends
+    setattr(owner, name, call)

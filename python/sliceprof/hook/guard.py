@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any
 
-from . import link, say_once, server
+from . import link, say_once
 
 AGENT_TIMEOUT_SECS = 30.0
 AGENT_ANSWER_SECS = 1.0
@@ -23,9 +23,8 @@ CLASH = "Another profiling session active"
 _answered, _free = threading.Event(), threading.Event()
 
 
-def install() -> None:
-    profiler = server.profiler()
-    real, is_recording = profiler.ProfilerSession, profiler.TraceMe.is_enabled
+def install(profiler: Any, session_class: str) -> None:
+    real, is_recording = getattr(profiler, session_class), profiler.TraceMe.is_enabled
 
     class ProfilerSession:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -60,7 +59,7 @@ def install() -> None:
 
         __del__ = _end
 
-    profiler.ProfilerSession = ProfilerSession
+    setattr(profiler, session_class, ProfilerSession)
     link.on_ask("profiler", _note_answer)
     # The server's end waits for a capture's window. Ended early, the capture also keeps its trace.
     atexit.register(_end_capture)

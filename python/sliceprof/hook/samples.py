@@ -19,7 +19,7 @@ RENEW_NS = 100_000_000
 LATE_NS = 30_000_000
 HOOK = os.path.dirname(__file__) + os.sep
 # A frame of these says how the job waits, and not for what.
-PLUMBING = {"jax", "numpy", "absl"}
+PLUMBING = {"jax", "numpy", "absl", "torch", "torch_xla"}
 
 
 class Files(dict[str, str]):

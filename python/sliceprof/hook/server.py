@@ -19,29 +19,28 @@ MAX_MOVES = 64
 FREEZING_FROM, FREEZING_UNTIL = (0, 5), (0, 9)
 
 
-def profiler() -> Any:
+def jax_profiler() -> Any:
     """jaxlib's own profiler. Unlike `jax.profiler`, it lets the job start a server as well."""
     lib = importlib.import_module("jax._src.lib")
     return getattr(lib, "_profiler", None) or lib.xla_client.profiler
 
 
-def install(is_wanted: bool) -> int | None:
+def install(profiler: Any, is_wanted: bool) -> int | None:
     """Gives the port. A server that is not wanted yet starts when the agent asks."""
-    _immunize()
-    server = _Server(profiler().start_server)
-    profiler().start_server = server.start_for_the_job
+    server = _Server(profiler.start_server)
+    profiler.start_server = server.start_for_the_job
     link.on_ask("serve", lambda _: server.port or server.start())
     link.on_tick("moved", server.give_way)
     return server.start() if is_wanted else None
 
 
-def _immunize() -> None:
+def immunize(profiler: Any) -> None:
     """In these releases a host tracer that first runs on the server's thread deadlocks on the GIL."""
     version = tuple(map(int, re.findall(r"\d+", sys.modules["jax.version"].__version__)[:2]))
     if FREEZING_FROM <= version < FREEZING_UNTIL:
-        options = profiler().ProfileOptions()
+        options = profiler.ProfileOptions()
         options.host_tracer_level, options.python_tracer_level, options.enable_hlo_proto = 1, 0, False
-        profiler().ProfilerSession(options).stop()
+        profiler.ProfilerSession(options).stop()
 
 
 class _Server:

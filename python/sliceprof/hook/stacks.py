@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 from . import BRIDGE, link
-from .activity import activity, at_instruction
+from .activity import Activity, activity, at_instruction
 from .frames import Frame, current_frames, is_ours, walk
 from .steps import loop
 
@@ -18,13 +19,15 @@ MAX_THREADS = 512
 MAX_FRAMES = 400
 PR_SET_PTRACER = 0x59616D61
 
+Classifier = Callable[[FrameType, Sequence[Frame]], Activity]
 
-def install() -> None:
-    link.on_ask("stacks", _answer)
+
+def install(classify: Classifier = activity) -> None:
+    link.on_ask("stacks", lambda _: _answer(classify))
     link.on_ask("allow_reader", _allow_reader)
 
 
-def _answer(_: link.Message) -> link.Message:
+def _answer(classify: Classifier) -> link.Message:
     main = threading.main_thread()
     # `threading.enumerate` takes a lock that a stuck thread may hold.
     started = dict(vars(threading)["_active"])
@@ -43,7 +46,7 @@ def _answer(_: link.Message) -> link.Message:
                     "name": thread and thread.name,
                     "id": thread and thread.native_id,
                     "is_stepping": ident == stepping,
-                    "activity": activity(tops[ident], frames),
+                    "activity": classify(tops[ident], frames),
                     "frames": _encode(frames),
                     "omitted_frames": max(len(frames) - MAX_FRAMES, 0),
                 }

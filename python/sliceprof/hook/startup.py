@@ -1,45 +1,51 @@
-"""Starts the hook's parts, in a process whose JAX backend has just come up."""
+"""Starts the hook's parts, in a process whose backend has just come up."""
 
-import importlib
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
-from . import link, say_once, server
+from . import exits, guard, link, pauses, say_once, server, stacks, steps, window
 
-# Modules with an `install()`. One that fails leaves the others working.
-PARTS = (
-    # Its tick must come before any that gives up the GIL.
-    "window",
-    "steps",
-    "guard",
-    "exits",
-    "stacks",
-    "pauses",
-)
+Parts = dict[str, Callable[[], None]]
 
 
-def start(bridge: Any) -> None:
+def start_jax(bridge: Any) -> None:
+    profiler = server.jax_profiler()
+    server.immunize(profiler)
+    parts: Parts = {
+        # Its tick must come before any that gives up the GIL.
+        "window": lambda: window.install(profiler),
+        "steps": steps.install,
+        "guard": lambda: guard.install(profiler, "ProfilerSession"),
+        "stacks": stacks.install,
+        "pauses": pauses.install,
+    }
     # JAX's own `process_index` would call `get_backend`, which is still on the stack and refuses that.
     backend = bridge._default_backend
     rank, size = backend.process_index(), 1 + max(device.process_index for device in backend.devices())
+    start(profiler, parts, rank, size, getattr(backend.local_devices()[0], "slice_index", None))
+
+
+def start(profiler: Any, parts: Parts, rank: int, size: int, slice_index: int | None = None) -> None:
+    """A part that fails leaves the others working."""
     is_helper = size == 1 and _looks_like_a_helper()
     hello = {
         "pid": os.getpid(),
         "rank": rank,
         "size": size,
-        "slice": getattr(backend.local_devices()[0], "slice_index", None),
+        "slice": slice_index,
         "is_helper": is_helper,
-        "port": server.install(is_wanted=not is_helper),
+        "port": server.install(profiler, is_wanted=not is_helper),
     }
     failures = []
-    for part in PARTS:
+    for name, install in (parts | {"exits": exits.install}).items():
         try:
-            importlib.import_module(f".{part}", __package__).install()
+            install()
         except Exception as error:
-            failures.append(f"{part} ({error!r})")
+            failures.append(f"{name} ({error!r})")
     if failures:
-        say_once("start", f"with this JAX the hook lacks {', '.join(failures)}; the job runs on")
+        say_once("start", f"with this release the hook lacks {', '.join(failures)}; the job runs on")
     link.start(os.path.join(os.environ["SLICEPROF_HOOK_DIR"], "agent.sock"), hello)
 
 

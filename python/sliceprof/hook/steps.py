@@ -42,6 +42,7 @@ class Loop:
         """In a long wait, how many runs of the main program are known to be unfinished."""
 
         self._programs, self._results = Programs(), Results()
+        self._syncs = Program(runs=1)
         self._source: str | Program | None = None
         self._source_count = self._steps_of_source = self._runs_unmarked = 0
         self._has_ended = False
@@ -83,6 +84,15 @@ class Loop:
             self._begin(program.runs - 1, now)
         except Exception as error:
             say_once("steps", f"the hook cannot follow the job's steps ({error!r}); the job runs on")
+
+    def synced(self) -> None:
+        """PyTorch/XLA has dispatched what the job had traced."""
+        now = self._note_activity(is_stepping=self._source is self._syncs)
+        if not isinstance(self._source, str):
+            if self._source is not self._syncs:
+                self._follow(self._syncs)
+            self._syncs.runs += 1
+            self._begin(self._syncs.runs, now)
 
     def _standing(self, name: str) -> tuple[bool, int]:
         """An evaluation may mark steps of its own, and more of them."""
@@ -150,14 +160,14 @@ loop = Loop()
 
 
 def install() -> None:
-    link.on_tick("progress", loop.report)
-    link.on_ask("pace", loop.set_pace)
-    _watch_markers()
+    follow(importlib.import_module("jax._src.profiler").StepTraceAnnotation)
     _watch_dispatches()
 
 
-def _watch_markers() -> None:
-    marker = importlib.import_module("jax._src.profiler").StepTraceAnnotation
+def follow(marker: Any) -> None:
+    """Reports the loop to the agent. `marker` is the framework's class of step markers."""
+    link.on_tick("progress", loop.report)
+    link.on_ask("pace", loop.set_pace)
     original = marker.__init__
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any
 
-from . import cpu, feeders, interruptions, link, say_once, server
+from . import cpu, feeders, interruptions, link, say_once
 from .samples import Sampler
 
 # Readers of the trace know the hook's events and threads by these: trace/src/names.rs.
@@ -75,5 +75,5 @@ class Recorder:
             time.sleep(min(max(SAMPLE_SECS, cost / MAX_LOAD), MAX_SAMPLE_SECS) * (0.5 + phase))
 
 
-def install() -> None:
-    link.on_tick("window", Recorder(server.profiler().TraceMe).tick)
+def install(profiler: Any) -> None:
+    link.on_tick("window", Recorder(profiler.TraceMe).tick)

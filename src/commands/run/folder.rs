@@ -34,6 +34,7 @@ const HOOK_FILES: &[(&str, &str)] = &hook_files![
     "link.py",
     "pauses.py",
     "programs.py",
+    "pytorch.py",
     "samples.py",
     "server.py",
     "sitecustomize.py",

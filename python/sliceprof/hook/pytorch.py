@@ -1,0 +1,44 @@
+"""The hook's parts for PyTorch/XLA, whose steps are its `StepTrace`s, or else its calls of `sync`."""
+
+import importlib
+from typing import Any
+
+from . import guard, say_once, stacks, startup, steps, window
+from .activity import Activity
+
+
+def start(native: Any) -> None:
+    """`native` is `torch_xla._XLAC`, just after the first `sync`."""
+    profiler = native.profiler
+    # Pauses are left out: a wait for the devices cannot be told from the rank's own work.
+    parts = {
+        "window": lambda: window.install(profiler),
+        "steps": lambda: _watch_steps(native),
+        "guard": lambda: guard.install(profiler, "TslProfilerSessionWrapper"),
+        "stacks": lambda: stacks.install(lambda *_: _activity(native)),
+    }
+    startup.start(profiler, parts, native._xla_get_process_index(), native._xla_get_num_processes())
+
+
+def _watch_steps(native: Any) -> None:
+    steps.follow(importlib.import_module("torch_xla.debug.profiler").StepTrace)
+    original = native._xla_step_marker
+
+    def sync(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        try:
+            steps.loop.synced()
+        except Exception as error:
+            say_once("steps", f"the hook cannot follow the job's steps ({error!r}); the job runs on")
+        return result
+
+    native._xla_step_marker = sync
+
+
+def _activity(native: Any) -> Activity:
+    """Any operation on a lazy tensor may wait for another rank. But a compilation is counted at both ends."""
+    begun, (ended, *_) = (
+        native._xla_counter_value("UncachedCompile"),
+        native._xla_metric_data("CompileTime") or [0],
+    )
+    return "compiling" if (begun or 0) > ended else "unknown"
