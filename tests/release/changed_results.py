@@ -21,7 +21,8 @@ CHANGED = {
         "The page's timeline draws the cause in a class of its own, where the test does not look for it."
     ),
     "test_the_charts_crds_are_what_the_binary_prints": (
-        "The CRDs have gained the optional field freezeImmune and the backend stacks. The test compares all their text."
+        "The CRDs have gained the optional field freezeImmune and the backend stacks. "
+        "The test compares all their text."
     ),
     "test_a_coordinator_waits_for_etcd_and_outlasts_its_restart": (
         "A save that fails ends the term before the lease lapses, and the test waits for that log line."
