@@ -8,6 +8,7 @@ import atexit
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from . import link, say_once
@@ -23,13 +24,16 @@ CLASH = "Another profiling session active"
 _answered, _free = threading.Event(), threading.Event()
 
 
-def install(profiler: Any, session_class: str) -> None:
-    real, is_recording = getattr(profiler, session_class), profiler.TraceMe.is_enabled
+def install(profiler: Any, session_class: str, is_recording: Callable[[], bool]) -> None:
+    real = getattr(profiler, session_class)
 
     class ProfilerSession:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             self._has_ended = False
-            _wait_for_profiler(is_recording)
+            try:
+                _wait_for_profiler(is_recording)
+            except Exception as error:
+                say_once("guard", f"the hook cannot guard the job's own trace ({error!r}); the job runs on")
             self._session = real(*args, **kwargs)
 
         def __getattr__(self, name: str) -> Any:
@@ -78,7 +82,7 @@ def _end_capture() -> None:
         _free.wait(AGENT_TIMEOUT_SECS)
 
 
-def _wait_for_profiler(is_recording: Any) -> None:
+def _wait_for_profiler(is_recording: Callable[[], bool]) -> None:
     _end_capture()
     if is_recording():
         deadline = time.monotonic() + DIRECT_TIMEOUT_SECS

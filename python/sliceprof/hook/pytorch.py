@@ -1,5 +1,6 @@
 """The hook's parts for PyTorch/XLA, whose steps are its `StepTrace`s, or else its calls of `sync`."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -10,11 +11,12 @@ from .activity import Activity
 def start(native: Any) -> None:
     """`native` is `torch_xla._XLAC`, just after the first `sync`."""
     profiler = native.profiler
+    is_recording = functools.partial(profiler.TraceMe.is_enabled, 1)
     # Pauses are left out: a wait for the devices cannot be told from the rank's own work.
     parts = {
-        "window": lambda: window.install(profiler),
+        "window": lambda: window.install(profiler, is_recording),
         "steps": lambda: _watch_steps(native),
-        "guard": lambda: guard.install(profiler, "TslProfilerSessionWrapper"),
+        "guard": lambda: guard.install(profiler, "TslProfilerSessionWrapper", is_recording),
         "stacks": lambda: stacks.install(lambda *_: _activity(native)),
     }
     startup.start(profiler, parts, native._xla_get_process_index(), native._xla_get_num_processes())

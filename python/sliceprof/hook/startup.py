@@ -15,9 +15,9 @@ def start_jax(bridge: Any) -> None:
     server.immunize(profiler)
     parts: Parts = {
         # Its tick must come before any that gives up the GIL.
-        "window": lambda: window.install(profiler),
+        "window": lambda: window.install(profiler, profiler.TraceMe.is_enabled),
         "steps": steps.install,
-        "guard": lambda: guard.install(profiler, "ProfilerSession"),
+        "guard": lambda: guard.install(profiler, "ProfilerSession", profiler.TraceMe.is_enabled),
         "stacks": stacks.install,
         "pauses": pauses.install,
     }

@@ -8,6 +8,7 @@ import contextlib
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from . import cpu, feeders, interruptions, link, say_once
@@ -22,8 +23,8 @@ GOLDEN_RATIO = 0.618034
 
 
 class Recorder:
-    def __init__(self, trace_me: Any) -> None:
-        self._trace_me, self._is_open = trace_me, trace_me.is_enabled
+    def __init__(self, trace_me: Any, is_open: Callable[[], bool]) -> None:
+        self._trace_me, self._is_open = trace_me, is_open
         self._thread: threading.Thread | None = None
         self._sampler: Sampler | None = None
         # Undoes what was wrapped for the window.
@@ -75,5 +76,5 @@ class Recorder:
             time.sleep(min(max(SAMPLE_SECS, cost / MAX_LOAD), MAX_SAMPLE_SECS) * (0.5 + phase))
 
 
-def install(profiler: Any) -> None:
-    link.on_tick("window", Recorder(profiler.TraceMe).tick)
+def install(profiler: Any, is_recording: Callable[[], bool]) -> None:
+    link.on_tick("window", Recorder(profiler.TraceMe, is_recording).tick)
