@@ -53,7 +53,7 @@ def test_it_has_steps_captures_its_own_trace_and_stacks(lab, loop):
     job.signal(signal.SIGUSR1)
     job.wait_to_say("traced")
     assert Outcome(capture, 60).outcomes == ["captured"]
-    assert list(lab.folder.glob("own/**/*.xplane.pb"))
+    assert list(lab.folder.glob("**/own/**/*.xplane.pb"))
 
     job.signal(signal.SIGUSR2)
     status = wait_for_status(coordinator, lambda now: now["state"] == "stalled", "the hang")
