@@ -1,7 +1,13 @@
 import os
+import signal
 
 import pytest
 from harness import JaxJob, Lab, MissingToolError, Outcome
+
+
+def pytest_configure():
+    """A shell starts a background command with SIGINT ignored, and every job of a test would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

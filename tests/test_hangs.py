@@ -128,6 +128,13 @@ def test_ranks_at_a_barrier_are_waiting_on_jax(job, barrier):
     assert activities(found[2]).count("waiting_on_jax") == 3
 
 
+def test_a_capture_of_a_hung_job_takes_the_stacks_for_its_finding(job):
+    with job.stalled("sleep", [2]):
+        result = job.coordinator.capture()
+    assert result.outcomes == ["empty"] * 4, result
+    assert "(rank 2) is in " + place("sleep") in result.json["finding"], result
+
+
 def test_a_rank_that_alone_compiles_is_named(job):
     with job.stalled("compile_often", [2]) as found:
         assert_hang(found, [2], "compiling")

@@ -36,15 +36,22 @@ class Collections:
 
     def __init__(self) -> None:
         self._began_ns = self._total_ns = 0
+        # The loop's last activity before a collection, and the total at that time.
+        self._mark = (0, 0)
 
     def on_phase(self, phase: str, _: object) -> None:
         if phase == "start":
             self._began_ns = monotonic_ns()
+            if self._mark[0] != loop.active_ns:
+                self._mark = (loop.active_ns, self._total_ns)
         elif self._began_ns:
             self._total_ns, self._began_ns = self._total_ns + monotonic_ns() - self._began_ns, 0
 
-    def total_ns(self) -> int:
-        began, total = self._began_ns, self._total_ns
+    def total_at(self, active_ns: int) -> int:
+        """The hook's thread may see that activity only after a later collection has given up the GIL."""
+        began, total, (marked_ns, marked_total) = self._began_ns, self._total_ns, self._mark
+        if marked_ns == active_ns:
+            return marked_total
         return total + monotonic_ns() - began if began else total
 
 
@@ -97,7 +104,7 @@ class Pauses:
     def tick(self) -> link.Message | None:
         active_ns, step_ns, gap = loop.active_ns, loop.step_time_ns, self._gap
         if active_ns != gap.began_ns:
-            self._gap = Gap(active_ns, self.collections.total_ns())
+            self._gap = Gap(active_ns, self.collections.total_at(active_ns))
             if step_ns is None:
                 return None
             return gap.pause(active_ns, self._gap.collected_ns, max(MIN_PAUSE_NS, step_ns))
