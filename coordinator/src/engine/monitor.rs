@@ -185,3 +185,15 @@ impl Engine {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_of_state_format_1_opens_whole() {
+        let stored = include_str!("../../fixtures/job-log-1.json");
+        let log: JobLog = decode("jobs/train", stored.as_bytes()).unwrap();
+        assert_eq!(serde_json::to_string(&log).unwrap(), stored);
+    }
+}

@@ -196,10 +196,3 @@ fn a_long_run_keeps_a_bounded_history_and_its_hang() {
     assert!(history.len() < 600 && history[0].step < 20, "{} from {:?}", history.len(), history[0]);
     assert_eq!((incidents.len(), incidents[0].kind), (200, IncidentKind::Hang));
 }
-
-#[test]
-fn a_log_of_state_format_1_opens_whole() {
-    let stored = include_str!("../../fixtures/job-log-1.json");
-    let log: JobLog = serde_json::from_str(stored).unwrap();
-    assert_eq!(serde_json::to_string(&log).unwrap(), stored);
-}
