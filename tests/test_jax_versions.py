@@ -76,8 +76,21 @@ def test_jax_0_5_cannot_be_told_from_0_4_so_it_is_warned_of_and_named_when_it_ti
     result = direct([job.address], "--export-timeout", "3s")
 
     assert -1 < result.stderr.find("can freeze the job") < result.stderr.find("recording 1"), result
-    # Whether it freezes depends on where the allocator puts one object.
+    # Whether it freezes, crashes or goes on depends on where the allocator puts one object.
     assert "JAX 0.5" in result.json["targets"][0].get("message", warnings(result))
+
+
+def test_a_job_that_may_be_jax_0_5_and_dies_in_the_window_is_told_that_the_tracer_can_do_that(lab):
+    """JAX 0.5.3 crashes only now and then, so this kills 0.4.38, which looks the same."""
+    job = LoneJob(lab, "0.4.38")
+    capture = lab.start("capture", "--service_addr", job.address, "--logdir", "logs", "--duration", "60s")
+    capture.wait_to_say("recording 1")
+    steps = job.steps
+    wait_for(lambda: job.steps > steps + 20, "the window to open")
+    job.process.kill()
+
+    assert capture.wait() == 1
+    assert "the host tracer may have crashed it" in capture.stdout + capture.stderr
 
 
 @pytest.mark.parametrize("version", ["0.5.3", "0.8.3"])

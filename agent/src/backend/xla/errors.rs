@@ -10,6 +10,8 @@ use crate::error::TargetError;
 
 pub const FREEZE_HINT: &str = "if this is JAX 0.5 to 0.8 and the job no longer steps, the host tracer has frozen it; \
                                restart it, and upgrade to JAX 0.9 or start its server with sliceprof.start_server";
+pub const CRASH_HINT: &str = "if this is JAX 0.5 to 0.8, the host tracer may have crashed it; \
+                              upgrade to JAX 0.9, or start the job with `sliceprof run`";
 pub const GIL_HINT: &str = "a job that keeps the GIL, as in a long C call, holds up the host tracer and leaves the \
                             profiler locked until it lets go; --host-tracer-level 0 needs no GIL";
 

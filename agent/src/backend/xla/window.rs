@@ -14,7 +14,7 @@ use sliceprof_proto::xla::profile_options::{self, setting};
 use sliceprof_proto::xla::{ProfileOptions, ProfileRequest, TerminateRequest};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::errors::{FREEZE_HINT, GIL_HINT, call_failed};
+use super::errors::{CRASH_HINT, FREEZE_HINT, GIL_HINT, call_failed};
 use super::readers::Readers;
 use super::reply;
 use super::rpc::{Body, Client, RpcError};
@@ -90,7 +90,12 @@ impl Profiler for Server {
         if let Some(why) = why_empty.or(self.freeze_risk.why_empty()).filter(|_| is_empty) {
             return Err(TargetError::new(Outcome::Empty, why));
         }
-        let (recorded, start_failure) = recorded?;
+        let (recorded, start_failure) = recorded.map_err(|mut error| {
+            if error.outcome == Outcome::Lost && self.may_harm(&assignment.tracer) {
+                error.message += &format!(". Or: {CRASH_HINT}");
+            }
+            error
+        })?;
         warnings.extend(start_failure);
         Ok((recorded, warnings))
     }
@@ -99,14 +104,17 @@ impl Profiler for Server {
         if !self.adapt(&assignment.tracer).0.needs_gil() {
             return String::new();
         }
-        // The caller may have been wrong that the job is immune.
-        let may_be_frozen = self.freeze_risk == FreezeRisk::Possible || assignment.tracer.freeze_immune;
-        let hints = may_be_frozen.then_some(FREEZE_HINT).into_iter().chain([GIL_HINT]);
+        let hints = self.may_harm(&assignment.tracer).then_some(FREEZE_HINT).into_iter().chain([GIL_HINT]);
         hints.map(|hint| format!(". Or: {hint}")).collect()
     }
 }
 
 impl Server {
+    /// The caller may have been wrong that the job is immune.
+    fn may_harm(&self, tracer: &Tracer) -> bool {
+        self.adapt(tracer).0.needs_gil() && (self.freeze_risk == FreezeRisk::Possible || tracer.freeze_immune)
+    }
+
     /// What of `asked` this server can be given without harm, and the warnings that its trace then carries.
     fn adapt(&self, asked: &Tracer) -> (Tracer, Vec<String>) {
         let (mut tracer, mut warnings) = (asked.clone(), Vec::from_iter(self.freeze_risk.warning()));
