@@ -1,15 +1,20 @@
-# From source:      docker build -t sliceprof .
-# From a binary:    docker build -t sliceprof --build-arg BINARY=prebuilt DIR_WITH_THE_BINARY -f Dockerfile
-# BASE needs glibc, libgcc and CA certificates.
+# The image:        docker build -t sliceprof .
+# The binary alone: docker build --target binary --output . .
+# From a binary:    docker build -t sliceprof --build-arg BINARY=prebuilt -f Dockerfile DIR_WITH_THE_BINARY
+# The compiled binary is static. BASE needs CA certificates, and glibc only for a prebuilt binary that is not.
+ARG RUST=rust:1.95-slim-bookworm
 ARG BASE=gcr.io/distroless/cc-debian12:nonroot
 ARG BINARY=compiled
 
-FROM rust:1.95-bookworm AS compiled
+FROM ${RUST} AS compile
 # etcd-client's protos import descriptor.proto, which is in libprotobuf-dev.
 RUN apt-get update && apt-get install -y --no-install-recommends protobuf-compiler libprotobuf-dev
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --all-features --bin sliceprof && mv target/release/sliceprof /sliceprof
+RUN scripts/static-binary /sliceprof && rm -r target
+
+FROM scratch AS compiled
+COPY --from=compile /sliceprof /sliceprof
 
 FROM scratch AS prebuilt
 COPY --chmod=755 sliceprof /sliceprof

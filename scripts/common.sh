@@ -19,15 +19,16 @@ python_with() {
   export PATH=$venv/bin:$PATH PYTHONPATH=$PWD/lab
 }
 
+# --install-system-packages, as the first argument, allows apt. Nothing else changes the machine outside the checkout.
+may_install=
+if [[ ${1:-} == --install-system-packages ]]; then may_install=1 && shift; fi
+
 # outside_programs DEBIAN_PACKAGE...: etcd, Kubernetes, MinIO and more. What needs one that cannot be had says so.
 outside_programs() {
-  step "installing outside programs"
+  step "installing outside programs in .tools"
   local exports
   if exports=$(lab/cluster/tools up); then eval "$exports"; else step "some are missing; what needs them is skipped"; fi
-  if ((EUID == 0)) && command -v apt-get >/dev/null && ! dpkg --status "$@" &>/dev/null; then
-    { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@"; } >&2 ||
-      step "could not install $*"
-  fi
+  [[ -z $may_install ]] || lab/cluster/tools system "$@" || step "could not install the system packages"
 }
 
 everything=(--locked --workspace --all-features)

@@ -2,12 +2,12 @@
 
 use std::ffi::OsString;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::capture_tpu_profile;
 use crate::commands::{
-    agent, capture, compare, coordinator, crd, doctor, export, fetch, manage, query, report, run, schedule,
-    status,
+    agent, capture, compare, completions, coordinator, crd, doctor, export, fetch, manage, query, report,
+    run, schedule, status,
 };
 use crate::exit::Exit;
 use crate::logging::Logging;
@@ -24,6 +24,15 @@ Every flag works with - and with _. Exit status: 0 all captured, 1 failed, 2 bad
 
 /// The switches of capture_tpu_profile.
 const NEGATABLE: [&str; 2] = ["include-dataset-ops", "display-timestamp"];
+
+/// What `-h` shows of the commands that have many flags.
+const COMMON_FLAGS: [(&str, &str); 5] = [
+    ("run", "command coordinator job port"),
+    ("capture", "service_addr coordinator job logdir duration steps backend hosts json"),
+    ("doctor", "service_addr coordinator job logdir json"),
+    ("coordinator", "listen logdir state_dir access_file kubernetes stall_after"),
+    ("agent", "coordinator name state_dir target token_file"),
+];
 
 /// Profile every host of a training job over the same instant.
 #[derive(Debug, Parser)]
@@ -73,20 +82,39 @@ pub enum Command {
     Agent(Box<agent::Args>),
     /// Print the Kubernetes CustomResourceDefinitions
     Crd(crd::Args),
+    /// Print a script that completes commands and flags in your shell
+    Completions(completions::Args),
 }
 
 impl Cli {
     /// Bad usage is a [`clap::Error`], and so is a request for the help or the version.
     pub fn from_args(args: Vec<OsString>) -> anyhow::Result<Self> {
         if !args.first().is_some_and(|program| capture_tpu_profile::is_our_name(program)) {
-            return Ok(Self::try_parse_from(with_hyphens(args))?);
+            return Ok(Self::from_words(args)?);
         }
-        let mut cli =
-            Self::try_parse_from(with_hyphens(capture_tpu_profile::from_absl(args.into_iter().skip(1))?))?;
+        let mut cli = Self::from_words(capture_tpu_profile::from_absl(args.into_iter().skip(1))?)?;
         if let Command::Capture(args) = &mut cli.command {
             capture_tpu_profile::apply_defaults(&mut args.target.spec);
         }
         Ok(cli)
+    }
+
+    fn from_words(words: Vec<OsString>) -> Result<Self, clap::Error> {
+        Self::from_arg_matches(&Self::with_short_help().try_get_matches_from(with_hyphens(words))?)
+    }
+
+    /// Puts each command's common flags first, and leaves the others to `--help`.
+    fn with_short_help() -> clap::Command {
+        COMMON_FLAGS.iter().fold(Self::command(), |all, (name, common)| {
+            let arrange = |flag: clap::Arg| match common.split(' ').position(|id| flag.get_id() == id) {
+                Some(place) => flag.help_heading(None).display_order(place),
+                None => {
+                    let place = flag.get_display_order() + common.len();
+                    flag.display_order(place).hide_short_help(true)
+                }
+            };
+            all.mut_subcommand(name, |command| command.mut_args(arrange))
+        })
     }
 }
 
@@ -111,6 +139,7 @@ impl Command {
             Self::Coordinator(args) => coordinator::run(*args).await,
             Self::Agent(args) => agent::run(*args).await,
             Self::Crd(args) => crd::run(args),
+            Self::Completions(args) => Ok(completions::run(&args, Cli::with_short_help())),
         }
     }
 }
@@ -136,13 +165,18 @@ fn with_hyphens(args: impl IntoIterator<Item = OsString>) -> impl Iterator<Item 
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]
     fn the_flags_are_consistent() {
-        Cli::command().debug_assert();
+        for (name, common) in COMMON_FLAGS {
+            let command = Cli::command().find_subcommand(name).unwrap().clone();
+            assert!(
+                common.split(' ').all(|id| command.get_arguments().any(|flag| flag.get_id() == id)),
+                "{name}"
+            );
+        }
+        Cli::with_short_help().debug_assert();
     }
 
     #[test]

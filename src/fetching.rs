@@ -18,10 +18,12 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// Opens a logdir and proves that it can be written, before anything is recorded for it.
 pub async fn writable_logdir(text: &str) -> Result<Logdir, ApiError> {
     let refuse = |cause| {
-        ApiError::invalid(format!("this command {cause}; grant write access, or choose another --logdir"))
+        ApiError::invalid(format!(
+            "this command {cause}; grant it the rights to write and read there, or choose another --logdir"
+        ))
     };
     let logdir = Logdir::open(Location::parse(text)?.as_logdir()?).map_err(refuse)?;
-    logdir.check_writable().await.map_err(refuse)?;
+    logdir.check_writable(|delay| terminal::note(&delay)).await.map_err(refuse)?;
     Ok(logdir)
 }
 

@@ -10,7 +10,14 @@ use tracing_subscriber::prelude::*;
 #[command(next_help_heading = "Logging")]
 pub struct Logging {
     /// error, warn, info or debug [default: info for coordinator and agent, otherwise error]
-    #[arg(long, global = true, env = "SLICEPROF_LOG_LEVEL", value_name = "LEVEL", display_order = 900)]
+    #[arg(
+        long,
+        global = true,
+        env = "SLICEPROF_LOG_LEVEL",
+        value_name = "LEVEL",
+        display_order = 900,
+        hide_short_help = true
+    )]
     log_level: Option<Level>,
     /// How log lines are written
     #[arg(
@@ -19,7 +26,8 @@ pub struct Logging {
         env = "SLICEPROF_LOG_FORMAT",
         value_name = "FORMAT",
         default_value = "text",
-        display_order = 901
+        display_order = 901,
+        hide_short_help = true
     )]
     log_format: Format,
 }

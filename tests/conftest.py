@@ -1,8 +1,9 @@
+import collections
 import os
 import signal
 
 import pytest
-from harness import JaxJob, Lab, MissingToolError, Outcome
+from harness import CannotRunHereError, JaxJob, Lab, MissingToolError, Outcome
 
 
 def pytest_configure():
@@ -12,13 +13,30 @@ def pytest_configure():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
-    """A missing outside program skips a test. Under CI a skip fails, unless it is for want of rights."""
+    """A missing program skips a test. Under CI a skip fails, unless this machine cannot run the test."""
     report = yield
     if call.excinfo and call.excinfo.errisinstance(MissingToolError):
         report.outcome, report.longrepr = "skipped", (str(item.path), 0, str(call.excinfo.value))
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("privileged"):
+    is_excused = call.excinfo and call.excinfo.errisinstance(CannotRunHereError)
+    if report.skipped and os.environ.get("CI") and not is_excused:
         report.outcome, report.longrepr = "failed", f"skipped under CI: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_unconfigure(config):
+    """The last thing that a run says is what it left out, and why."""
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    if not terminal or not terminal.stats or hasattr(config, "workerinput"):
+        return
+    skipped = collections.defaultdict(collections.Counter)
+    for report in terminal.stats.get("skipped", []):
+        skipped[report.longrepr[2].removeprefix("Skipped: ")][report.nodeid.partition("::")[0]] += 1
+    terminal.write_line("Skipped:" if skipped else "Nothing was skipped.")
+    for reason, files in skipped.items():
+        terminal.write_line(
+            f"  {reason}: " + ", ".join(f"{count} in {file}" for file, count in files.items())
+        )
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Coordinator, Lab, wait_for
+from harness import ROOT, CannotRunHereError, Coordinator, Lab, wait_for
 from harness.run import RunJob
 
 from sliceprof.hook.cpu import cpu_cgroups
@@ -132,11 +132,12 @@ def cpu_limit(pid, share):
             (group / "cgroup.procs").write_text(str(pid))
             undo.callback((parent / "cgroup.procs").write_text, str(pid))
         except OSError as error:
-            pytest.skip(f"this machine does not let the test limit a cgroup's CPU: {error}")
+            raise CannotRunHereError(
+                f"this machine does not let the test limit a cgroup's CPU: {error}"
+            ) from error
         yield
 
 
-@pytest.mark.privileged
 def test_a_rank_at_its_cpu_limit_is_said_to_be_throttled(job):
     with cpu_limit(job.ranks[2].child.pid, 0.15):
         job.plant(fault="gc", fault_ms=100, fault_every=1)

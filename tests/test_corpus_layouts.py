@@ -1,10 +1,10 @@
 """`sliceprof report` on raw TPU and GPU layouts, and on recorded jobs, whose answers are known."""
 
-import os
 from pathlib import Path
 
 import pytest
 from corpus.layouts import LAYOUTS
+from harness.tools import real_traces
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -32,10 +32,8 @@ def test_a_raw_device_layout_gets_its_step_time_and_its_slow_host(sliceprof, tmp
     ],
 )
 def test_bytedances_jobs_get_their_authors_answers(sliceprof, job, kind, hosts, lost_ms):
-    if "SLICEPROF_TRACES" not in os.environ:
-        pytest.skip("SLICEPROF_TRACES is not set")
 
-    report = sliceprof("report", Path(os.environ["SLICEPROF_TRACES"], "bytedance", job), "--json").json
+    report = sliceprof("report", Path(real_traces(), "bytedance", job), "--json").json
 
     first = report["findings"][0]
     assert (first["kind"], first["hosts"]) == (kind, hosts)

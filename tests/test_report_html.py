@@ -1,13 +1,13 @@
 """The HTML report, in headless Chromium."""
 
 import collections
-import os
 import re
 from pathlib import Path
 
 import pytest
 from harness import need
 from harness.made_up import manifest, session
+from harness.tools import real_traces
 from jax.profiler import ProfileData
 from playwright.sync_api import sync_playwright
 
@@ -99,9 +99,7 @@ def test_the_page_leads_with_the_finding_and_draws_the_wait(show, tmp_path):
 
 
 def test_every_label_is_true_of_a_real_tpu_trace(show):
-    if "SLICEPROF_TRACES" not in os.environ:
-        pytest.skip("SLICEPROF_TRACES is not set")
-    trace = Path(os.environ["SLICEPROF_TRACES"], "tpu-v6e-inference.xplane.pb")
+    trace = Path(real_traces(), "tpu-v6e-inference.xplane.pb")
     durations = collections.defaultdict(list)
     for plane in ProfileData.from_file(str(trace)).planes:
         for event in (event for line in plane.lines for event in line.events):

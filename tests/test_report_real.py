@@ -4,12 +4,12 @@ SLICEPROF_TRACES names a folder of public traces from real accelerators. They ar
 """
 
 import json
-import os
 import shutil
 from pathlib import Path
 
 import pytest
 from harness.exports import assert_same_events
+from harness.tools import real_traces
 from xprof.convert.raw_to_tool_data import xspace_to_tool_data
 
 READABLE = ["tpu-v6e-inference", "amd-mi300-conv", "amd-mi300-attention", "nvidia-gpu-tf-one-step"]
@@ -18,9 +18,7 @@ READABLE = ["tpu-v6e-inference", "amd-mi300-conv", "amd-mi300-attention", "nvidi
 @pytest.fixture
 def real(tmp_path):
     """Copies a trace, because XProf writes caches beside what it reads."""
-    if "SLICEPROF_TRACES" not in os.environ:
-        pytest.skip("SLICEPROF_TRACES is not set")
-    return lambda name: Path(shutil.copy(Path(os.environ["SLICEPROF_TRACES"], f"{name}.xplane.pb"), tmp_path))
+    return lambda name: Path(shutil.copy(Path(real_traces(), f"{name}.xplane.pb"), tmp_path))
 
 
 def xprof(tool, trace):

@@ -16,20 +16,20 @@ jobs:
           - {arch: amd64, runner: ubuntu-24.04}
           - {arch: arm64, runner: ubuntu-24.04-arm}
     runs-on: ${{ matrix.runner }}
-    # Its glibc is old enough for TPU VMs and for the image's base.
+    # Its glibc is old enough for the wheel to work on TPU VMs.
     container: ubuntu:22.04
     timeout-minutes: 60
     steps:
-      - run: apt-get update && apt-get install -y build-essential curl git protobuf-compiler python3-pip
+      - run: apt-get update && apt-get install -y build-essential curl git protobuf-compiler libprotobuf-dev python3-pip
       - uses: actions/checkout@v4
       - uses: dtolnay/rust-toolchain@master
         with: {toolchain: "1.95"}
-      - name: Build the wheel, and with it the binary
+      - name: Build the wheel and the static binary
         run: |
           pip install 'maturin>=1.9,<2'
           maturin build --release --locked --all-features --out dist
           pip install dist/*.whl
-          install -D "$(command -v sliceprof)" "dist/${{ matrix.arch }}/sliceprof"
+          scripts/static-binary "dist/${{ matrix.arch }}/sliceprof"
       - name: Check that tag, binary, chart and CRDs agree
         run: |
           test "$(sliceprof --version)" = "sliceprof ${GITHUB_REF_NAME#v}"

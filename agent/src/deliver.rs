@@ -9,14 +9,14 @@ use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 use sliceprof_core::link::Assignment;
 use sliceprof_core::{ApiError, Outcome, TargetResult, check_name};
-use sliceprof_logdir::{Hasher, Location, Stored};
+use sliceprof_logdir::{Hasher, Location, Logdir, StoreFault, Stored};
 use sliceprof_proto::error_from_status;
 use sliceprof_proto::link::link_client::LinkClient;
 use sliceprof_proto::link::relay_part::{Begin, Part};
 use sliceprof_proto::link::{Recover, RelayPart, RelayReply};
 use tokio::sync::mpsc;
 use tokio::time::error::Elapsed;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
@@ -31,6 +31,8 @@ const CHUNK: usize = 512 << 10;
 const RELAY_MESSAGE: usize = 32 << 10;
 /// How long a relay may wait for its turn, or for the store, before it starts over.
 const RELAY_TIMEOUT: Duration = Duration::from_secs(600);
+/// A host that has not reached the bucket for this long is taken to have no route to it, as behind a firewall.
+const NO_ROUTE_AFTER: Duration = Duration::from_secs(120);
 
 /// Why one try failed. The text says who was writing where, for the caller to see while the agent tries again.
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +44,8 @@ pub enum DeliveryError {
     #[error(transparent)]
     Logdir(#[from] sliceprof_logdir::Error),
     #[error(transparent)]
+    Setup(ApiError),
+    #[error(transparent)]
     Coordinator(#[from] ApiError),
     #[error("through the coordinator: {0}")]
     Relay(Box<Self>),
@@ -49,19 +53,45 @@ pub enum DeliveryError {
     Both { agent: String, direct: Box<Self>, relayed: Box<Self> },
 }
 
+impl DeliveryError {
+    /// Relaying an overloaded bucket's load would only overload the coordinator too.
+    fn calls_for_relay(&self, failing_for: Duration) -> bool {
+        match self {
+            Self::Logdir(sliceprof_logdir::Error::Store { fault: StoreFault::Overloaded, .. }) => false,
+            Self::Logdir(sliceprof_logdir::Error::Store { fault: StoreFault::Denied, .. })
+            | Self::Setup(_) => true,
+            _ => failing_for >= NO_ROUTE_AFTER,
+        }
+    }
+}
+
+/// `failing_since` is the time of the first try. `on_delay` is told while the bucket makes this one wait.
 pub async fn once(
     agent: &Agent,
     assignment: &Assignment,
     key: &Key,
     trace: &Spooled,
+    failing_since: Instant,
+    on_delay: impl Fn(String),
 ) -> Result<TargetResult, DeliveryError> {
     let _turn = agent.deliveries.acquire().await;
-    let (direct, relayed) = (store(agent, assignment, key, trace), relay(agent, key, None, Ok(trace)));
+    let direct = async {
+        let logdir = agent.logdirs.open(&assignment.logdir).map_err(DeliveryError::Setup)?;
+        let mut store = pin!(store(&logdir, assignment, key, trace));
+        loop {
+            tokio::select! {
+                biased;
+                delay = logdir.next_delay() => on_delay(delay),
+                stored = &mut store => return stored,
+            }
+        }
+    };
+    let relayed = relay(agent, key, None, Ok(trace));
     let direct = match agent.behavior.route {
         Route::Direct => return direct.await,
         Route::Either if Location::is_url(&assignment.logdir) => match direct.await {
-            Ok(result) => return Ok(result),
-            Err(cause) => cause,
+            Err(cause) if cause.calls_for_relay(failing_since.elapsed()) => cause,
+            result => return result,
         },
         Route::Either | Route::Relay => {
             return relayed.await.map_err(|cause| DeliveryError::Relay(cause.into()));
@@ -96,13 +126,13 @@ pub async fn recover(agent: Arc<Agent>, Recover { ticket, capture, round, target
 }
 
 async fn store(
-    agent: &Agent,
+    logdir: &Logdir,
     assignment: &Assignment,
     key: &Key,
     trace: &Spooled,
 ) -> Result<TargetResult, DeliveryError> {
     let file = trace.result.artifacts.file().unwrap_or(&key.target);
-    let mut upload = agent.logdirs.open(&assignment.logdir)?.upload(&assignment.session, file);
+    let mut upload = logdir.upload(&assignment.session, file);
     let mut chunks = pin!(chunks(trace, &key.target)?);
     while let Some(chunk) = chunks.try_next().await? {
         upload.write(chunk).await?;

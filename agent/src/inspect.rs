@@ -1,21 +1,13 @@
 //! What a trace says about itself: is it worth keeping, when did it start, and what should the user know?
 
-use std::fs::File;
-use std::io;
 use std::time::Duration;
 
-use bytes::Bytes;
-use sliceprof_core::artifact::Format;
-use sliceprof_core::link::TraceStats;
 use sliceprof_core::time::{human, nanos};
 use sliceprof_core::{HostInstant, Outcome, TargetResult};
-use sliceprof_trace::stacks::Stacks;
 use sliceprof_trace::xspace::TraceInfo;
 
-use crate::agent::Agent;
 use crate::backend::NO_EVENTS;
 use crate::error::TargetError;
-use crate::spool::Spooled;
 
 /// A profiler that is on time starts about 0.2 ms late, and a few more on a busy host.
 const LATE: Duration = Duration::from_millis(10);
@@ -109,50 +101,4 @@ fn coverage_warning(info: &TraceInfo, device_lag: i64, window: Duration) -> Opti
         }
         (false, _) => None,
     }
-}
-
-/// The trace's evidence and its encoded summary. An analysis that fails leaves them bare, and fails nothing else.
-pub async fn read(agent: &Agent, trace: &Spooled) -> (TraceStats, Bytes) {
-    let counted = |(info, _): &(TraceInfo, _)| TraceStats {
-        events: info.events,
-        device_planes: info.device_planes,
-        ..TraceStats::default()
-    };
-    let (bare, format) = (trace.scanned.as_ref().map(counted).unwrap_or_default(), trace.format());
-    if format == Format::Stacks {
-        let stacks = File::open(&trace.path).and_then(Stacks::read);
-        return (bare, stacks.map(|stacks| stacks.summary().to_json().into()).unwrap_or_default());
-    } else if !sliceprof_trace::can_read(format) {
-        return (bare, Bytes::new());
-    }
-    let _turn = agent.summaries.acquire().await;
-    let path = trace.path.clone();
-    let summarize =
-        move || sliceprof_trace::summarize(format, File::open(path)?, None).map_err(io::Error::other);
-    match in_the_background(summarize).await.unwrap_or_else(|| Err(io::Error::other("its thread failed"))) {
-        Ok(summary) => {
-            let evidence =
-                TraceStats { whole_steps: summary.whole_steps(), step_period: summary.step_period(), ..bare };
-            (evidence, summary.to_bytes().into())
-        }
-        Err(cause) => {
-            tracing::warn!("could not summarize {}: {cause}", trace.path.display());
-            (bare, Bytes::new())
-        }
-    }
-}
-
-/// Runs `work` on a thread that yields to the job, and to our own deliveries. A thread cannot get its priority
-/// back, so it is not one from the pool.
-async fn in_the_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
-    let run = move || {
-        // Elsewhere this would slow the whole process.
-        if cfg!(target_os = "linux") {
-            let _ = rustix::process::nice(10);
-        }
-        work()
-    };
-    let thread = std::thread::Builder::new().name("summary".into()).spawn(run).ok()?;
-    // Through the pool, so that a runtime on paused time knows that work is under way.
-    tokio::task::spawn_blocking(|| thread.join().ok()).await.ok()?
 }

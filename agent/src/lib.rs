@@ -21,6 +21,7 @@ pub mod rig;
 mod round;
 mod sampler;
 mod spool;
+mod summary;
 mod task;
 mod tasks;
 mod uplink;

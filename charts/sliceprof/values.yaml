@@ -1,5 +1,5 @@
 image:
-  # A released chart names its own image. From a checkout, build the Dockerfile and name the result here.
+  # Build the Dockerfile, push the result, and name it here.
   repository: sliceprof
   # Empty means the chart's appVersion.
   tag: ""
@@ -15,6 +15,11 @@ logdirRoots: []
 namespaces: []
 # Ports to dial on hostNetwork pods that do not declare them. Only for nodes that tenants do not share.
 hostNetworkPorts: []
+
+run:
+  # Let jobs under `sliceprof run` find the coordinator, and prove themselves with their pod's own token. That token
+  # is also good at the API server, so set tls.secretName if the jobs' service accounts have rights there.
+  enabled: false
 
 log:
   level: info
@@ -58,7 +63,7 @@ coordinator:
   extraVolumeMounts: []
 
 agent:
-  # Turn this off where DaemonSets are not allowed, and give each job a sidecar.
+  # For jobs that start their own profiler server. Those under `sliceprof run` or with a sidecar do not need it.
   enabled: true
   # The most that traces may take on a node's disk while they wait to be stored.
   spoolSize: 16GiB
@@ -81,6 +86,10 @@ agent:
     - {key: google.com/tpu, operator: Exists, effect: NoSchedule}
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
     - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
+    - {key: cloud.google.com/gke-queued, operator: Exists, effect: NoSchedule}
+    - {key: cloud.google.com/gke-spot, operator: Exists, effect: NoSchedule}
+    - {key: cloud.google.com/gke-preemptible, operator: Exists, effect: NoSchedule}
+    - {key: cloud.google.com/compute-class, operator: Exists, effect: NoSchedule}
   affinity: {}
   extraArgs: []
   extraEnv: []
@@ -102,7 +111,8 @@ rbac:
 
 networkPolicy:
   enabled: false
-  # NetworkPolicy peers that may call the coordinator, besides this release's own pods. Sidecars need an entry.
+  # NetworkPolicy peers that may call the coordinator, besides this release's own pods. Sidecars and jobs under
+  # `sliceprof run` need an entry; for hostNetwork pods that is an ipBlock of the nodes.
   callers: []
   # Peers that may read the metrics. Empty means any.
   scrapers: []

@@ -28,7 +28,7 @@ pub struct Registry(Mutex<Inner>);
 
 impl Default for Registry {
     fn default() -> Self {
-        let (agents, jobs, opened) = (HashMap::new(), BTreeMap::new(), Instant::now());
+        let (agents, jobs, opened) = (BTreeMap::new(), BTreeMap::new(), Instant::now());
         Self(Mutex::new(Inner { opened, warm_at: opened + WARM_UP_QUIET, agents, jobs, connected: 0 }))
     }
 }
@@ -36,7 +36,7 @@ impl Default for Registry {
 struct Inner {
     opened: Instant,
     warm_at: Instant,
-    agents: HashMap<String, AgentEntry>,
+    agents: BTreeMap<String, AgentEntry>,
     /// By job and rank: the agent that declared it last, and what it said.
     jobs: BTreeMap<JobRef, BTreeMap<u32, (String, Declared)>>,
     connected: usize,
@@ -161,6 +161,14 @@ impl Registry {
         self.0.lock().is_connected(agent)
     }
 
+    /// Whether any connected agent's name begins so.
+    pub fn is_any_connected(&self, prefix: &str) -> bool {
+        let inner = self.0.lock();
+        let mut named =
+            inner.agents.range(prefix.to_owned()..).take_while(|(name, _)| name.starts_with(prefix));
+        named.any(|(_, entry)| entry.link.is_some())
+    }
+
     pub fn outbound(&self, agent: &str) -> Option<Outbound> {
         Some(self.0.lock().agents.get(agent)?.link.as_ref()?.outbound.clone())
     }
@@ -213,13 +221,15 @@ impl Registry {
                 slice: declared.slice,
                 addresses: vec![declared.address.clone()],
                 agent: agent.clone(),
-                missing: None,
+                missing: (!inner.is_connected(agent))
+                    .then(|| format!("agent {agent} is not connected; start it, or check its log")),
+                stays_missing: false,
             },
             None => ExpectedTarget {
                 name: format!("rank-{rank}"),
                 rank,
                 missing: Some(format!(
-                    "no agent stands for this rank; start one with --target job={job},rank={rank},size={size},addr=HOST:PORT"
+                    "no process has this rank; start it under `sliceprof run`, or give its agent --target job={job},rank={rank},size={size},addr=HOST:PORT"
                 )),
                 ..ExpectedTarget::default()
             },

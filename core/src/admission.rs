@@ -29,8 +29,12 @@ impl Limits {
         let is_waiting = |record: &&Record| {
             record.round == 0 && (record.note.is_some() || record.request.spec.wait_for_job.is_some())
         };
-        let in_flight =
-            others.iter().filter(|other| other.phase != Phase::Done && other.request.tenant() == tenant);
+        // Checks are counted apart: a capture that waits for its profilers makes them, and must hold no slot.
+        let in_flight = others.iter().filter(|other| {
+            other.phase != Phase::Done
+                && other.request.tenant() == tenant
+                && other.request.dry_run == request.dry_run
+        });
         let (waiting, running): (Vec<_>, Vec<_>) = in_flight.partition(is_waiting);
         let may_wait = at_limit == AtLimit::Queue
             || request.spec.wait_for_job.is_some()

@@ -38,10 +38,6 @@ spec:
             - --peers=train-0.train:8482
             - --port=9999
             - --seconds=1800
-          # Makes waitForJob wait for the profiler server, and not just for the container.
-          readinessProbe:
-            tcpSocket: {port: 9999}
-            periodSeconds: 2
           volumeMounts:
             - {name: app, mountPath: /app}
       volumes:

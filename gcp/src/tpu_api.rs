@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use object_store::RetryConfig;
-use object_store::gcp::GoogleCloudStorageBuilder;
 use reqwest::{Client, StatusCode};
 use serde::Deserialize;
 use sliceprof_core::{ApiError, ErrorCode};
 
+use crate::credentials::storage_builder;
 use crate::http::{TIMEOUT, client, get, root_cause, variable};
 use crate::metadata::{Metadata, MetadataError};
 
@@ -110,8 +110,7 @@ async fn token() -> Result<String, ApiError> {
         RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(5), ..RetryConfig::default() };
     let fetch = async {
         // The builder wants a bucket's name. No request goes to it.
-        let store =
-            GoogleCloudStorageBuilder::from_env().with_bucket_name("unused").with_retry(retry).build()?;
+        let store = storage_builder().with_bucket_name("unused").with_retry(retry).build()?;
         store.credentials().get_credential().await
     };
     let cause = match tokio::time::timeout(TIMEOUT * 2, fetch).await {

@@ -10,13 +10,14 @@ use kube::Api;
 use kube::api::PostParams;
 use moka::future::Cache;
 use sliceprof_coordinator::access::{Authority, Presented, Principal, Rights};
+use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{ApiError, ErrorCode};
+use sliceprof_core::{ApiError, ErrorCode, safe_host_name};
 
 use crate::cache;
 use crate::client::{KubeClient, KubeError};
 use crate::crd::GROUP;
-use crate::discovery::sidecar_name;
+use crate::discovery::{Discovery, PodRef, sidecar_name};
 use crate::settings::Settings;
 
 /// The two differ, so that an agent's token is worth nothing as a caller's, nor either at the API server.
@@ -25,6 +26,7 @@ const CALLER_AUDIENCE: &str = "sliceprof";
 /// How long a revoked token, and a revoked right, may still work.
 const TOKEN_TTL: Duration = Duration::from_secs(60);
 const RIGHT_TTL: Duration = Duration::from_secs(5);
+const SERVICE_ACCOUNT: &str = "system:serviceaccount:";
 const MAX_TOKEN_BYTES: usize = 16 << 10;
 
 /// A token's digest, and the audience that it was reviewed for.
@@ -46,6 +48,10 @@ enum NotThatAgent {
     NamespaceNotServed,
     #[error("its token is that of agent {0}; check --name and --kubernetes-agent-account")]
     Another(String),
+    #[error(
+        "pods' own tokens are not accepted; have the operator set the chart's run.enabled (--kubernetes-pod-tokens)"
+    )]
+    PodTokensOff,
 }
 
 impl User {
@@ -54,33 +60,45 @@ impl User {
         self.info.extra.as_ref()?.get(&format!("authentication.kubernetes.io/{key}"))?.first()
     }
 
-    /// A user may be one agent: its node's if the operator chose its service account, or else its own pod's.
-    fn check_agent(&self, claimed: &str, settings: &Settings) -> Result<(), NotThatAgent> {
-        let account = self.name.strip_prefix("system:serviceaccount:").and_then(|name| name.split_once(':'));
-        let ((namespace, account), pod) = account.zip(self.claim("pod-name")).ok_or(NotThatAgent::Unbound)?;
-        let own = if settings.agent_account == Some((namespace.into(), account.into())) {
+    fn pod(&self) -> Option<PodRef> {
+        let (namespace, _) = self.name.strip_prefix(SERVICE_ACCOUNT)?.split_once(':')?;
+        let (name, uid) = (self.claim("pod-name")?.clone(), self.claim("pod-uid")?.clone());
+        Some(PodRef { namespace: namespace.into(), name, uid })
+    }
+
+    /// A user may be its node's agent if the operator chose its service account, or else an agent of its own pod.
+    /// Gives the pod for an agent under `sliceprof run`.
+    fn check_agent(&self, claimed: &str, settings: &Settings) -> Result<Option<PodRef>, NotThatAgent> {
+        let pod = self.pod().ok_or(NotThatAgent::Unbound)?;
+        let is_node_agent = settings.agent_account.as_ref().is_some_and(|(namespace, account)| {
+            self.name == format!("{SERVICE_ACCOUNT}{namespace}:{account}")
+        });
+        let own = if is_node_agent {
             self.claim("node-name").ok_or(NotThatAgent::NoNode)?.clone()
-        } else if settings.serves(namespace) {
-            sidecar_name(namespace, pod)
-        } else {
+        } else if !settings.serves(&pod.namespace) {
             return Err(NotThatAgent::NamespaceNotServed);
+        } else if pod.has_run_agent(claimed) {
+            return Ok(Some(pod));
+        } else {
+            sidecar_name(&pod.namespace, &pod.name)
         };
-        if own == claimed { Ok(()) } else { Err(NotThatAgent::Another(own)) }
+        if own == claimed { Ok(None) } else { Err(NotThatAgent::Another(own)) }
     }
 }
 
 pub struct Reviews {
     client: KubeClient,
     settings: Settings,
+    discovery: Arc<Discovery>,
     users: Cache<TokenKey, Option<Arc<User>>>,
     /// By token and namespace.
     rights: Cache<(TokenKey, String), bool>,
 }
 
 impl Reviews {
-    pub fn new(client: KubeClient, settings: Settings) -> Self {
+    pub fn new(client: KubeClient, settings: Settings, discovery: Arc<Discovery>) -> Self {
         let users = cache::with_negative_ttl(TOKEN_TTL, RIGHT_TTL);
-        Self { client, settings, users, rights: cache::with_ttl(RIGHT_TTL) }
+        Self { client, settings, discovery, users, rights: cache::with_ttl(RIGHT_TTL) }
     }
 
     /// With no `audience`, the token must be one for the API server itself.
@@ -131,11 +149,27 @@ impl Authority for Reviews {
     }
 
     async fn agent(&self, presented: &Presented, name: &str) -> Result<Option<Principal>, ApiError> {
-        let Some(user) = self.user(presented, Some(AGENT_AUDIENCE)).await? else { return Ok(None) };
-        user.check_agent(name, &self.settings).map_err(|cause| {
+        let refuse = |user: &User, cause| {
             ApiError::new(ErrorCode::Forbidden, format!("{} may not be agent {name}: {cause}", user.name))
-        })?;
-        Ok(Some(Principal { name: name.into(), rights: Some(Arc::new(PodsOnly)) }))
+        };
+        let user = match self.user(presented, Some(AGENT_AUDIENCE)).await? {
+            Some(user) => user,
+            // A token for the API server is good only for `run`, whose users can mount no other.
+            None => match self.user(presented, None).await? {
+                Some(user) if user.pod().is_some_and(|pod| name.is_empty() || pod.has_run_agent(name)) => {
+                    Some(user.clone())
+                        .filter(|_| self.settings.pod_tokens)
+                        .ok_or_else(|| refuse(&user, NotThatAgent::PodTokensOff))?
+                }
+                _ => return Ok(None),
+            },
+        };
+        let rights: Arc<dyn Rights> =
+            match user.check_agent(name, &self.settings).map_err(|cause| refuse(&user, cause))? {
+                Some(pod) => Arc::new(OwnWorkload { discovery: self.discovery.clone(), pod }),
+                None => Arc::new(PodsOnly),
+            };
+        Ok(Some(Principal { name: name.into(), rights: Some(rights) }))
     }
 }
 
@@ -189,7 +223,32 @@ impl Rights for Rbac {
     }
 }
 
-/// An agent in the cluster is told its targets, and declares none.
+/// An agent under `sliceprof run`. The API server says which job and host its targets are of, whatever it claims.
+struct OwnWorkload {
+    discovery: Arc<Discovery>,
+    pod: PodRef,
+}
+
+#[async_trait::async_trait]
+impl Rights for OwnWorkload {
+    async fn cover(&self, job: &JobRef) -> Result<bool, ApiError> {
+        Ok(self.discovery.place_of(&self.pod).await?.0 == *job)
+    }
+
+    fn remedy(&self, _: &JobRef) -> String {
+        "a pod speaks only for its own workload".into()
+    }
+
+    async fn rename(&self, targets: &mut [Declared]) -> Result<(), ApiError> {
+        for target in targets {
+            let (job, host) = self.discovery.place_of(&self.pod).await?;
+            (target.job, target.name) = (job, Some(format!("{}-rank{}", safe_host_name(&host), target.rank)));
+        }
+        Ok(())
+    }
+}
+
+/// A node's agent or a sidecar is told its targets, and declares none.
 struct PodsOnly;
 
 #[async_trait::async_trait]

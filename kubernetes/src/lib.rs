@@ -6,6 +6,7 @@ mod client;
 mod controller;
 mod crd;
 mod discovery;
+pub mod in_pod;
 mod settings;
 mod text;
 
@@ -27,7 +28,7 @@ pub async fn connect(settings: Settings) -> Result<Cluster, ApiError> {
     let discovery = Arc::new(Discovery::new(client.with_own_queue(), settings.clone()));
     Ok(Cluster {
         workloads: discovery.clone(),
-        authority: Arc::new(Reviews::new(client.with_own_queue(), settings.clone())),
+        authority: Arc::new(Reviews::new(client.with_own_queue(), settings.clone(), discovery.clone())),
         controllers: Arc::new(Controllers { client, discovery, settings }),
     })
 }

@@ -8,6 +8,8 @@ pub struct Settings {
     pub agent_account: Option<(String, String)>,
     /// Ports that may be dialled on a hostNetwork pod that does not declare them.
     pub host_ports: Vec<u16>,
+    /// `sliceprof run` may prove itself with the token that every pod has, which is for the API server.
+    pub pod_tokens: bool,
 }
 
 impl Settings {

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from harness import Lab, MissingToolError, need
+from harness import CannotRunHereError, Lab, MissingToolError, need
 from harness.namespaces import Namespace
 
 ESTABLISHED = "01"
@@ -27,7 +27,7 @@ def own_network(lab: Lab, label: str) -> Iterator[Lab]:
 def throttled(lab: Lab, pid: int, bits_per_second: int, spared_ports: Collection[int]) -> Iterator[None]:
     """Both directions of all the process's present connections share the rate."""
     if not isinstance(lab, Namespace):
-        raise MissingToolError("slowing a link needs root, for a network namespace")
+        raise CannotRunHereError("slowing a link needs root, for a network namespace")
     tc = [need("tc"), "-n", lab.name]
     commands = [
         "qdisc add dev lo root handle 1: htb",

@@ -3,11 +3,12 @@
 from harness.lab import ROOT, Lab, Process, free_port, wait_for
 from harness.product import Agent, Coordinator, Outcome
 from harness.profilers import JaxJob, StandIn
-from harness.tools import MissingToolError, need
+from harness.tools import CannotRunHereError, MissingToolError, need
 
 __all__ = [
     "ROOT",
     "Agent",
+    "CannotRunHereError",
     "Coordinator",
     "JaxJob",
     "Lab",

@@ -64,8 +64,8 @@ class Cloud(Mock):
         super().__init__()
         self.metadata = {"project/project-id": self.project, "instance/zone": f"projects/1/zones/{self.zone}"}
         self.nodes: dict[str, tuple[int, object]] = {}
-        # How many more requests get a 503.
-        self.outage = 0
+        # How many more requests are refused, and with what.
+        self.outage, self.outage_status = 0, 503
         self.env = {
             "GCE_METADATA_HOST": self.address,
             "GCE_METADATA_IP": self.address,
@@ -95,7 +95,7 @@ class Cloud(Mock):
     def answer(self, path: str, headers: Mapping[str, str], body: bytes) -> tuple[int, object]:
         if self.outage:
             self.outage -= 1
-            return 503, "starting"
+            return self.outage_status, "starting"
         if path.startswith("/v2/"):
             if headers.get("authorization") != f"Bearer {self.token}":
                 return 401, {"error": {"message": "no valid credentials"}}

@@ -3,14 +3,12 @@
 `python -m harness.jax_versions` installs those that the tests use.
 """
 
-import fcntl
 import importlib.metadata
-import shutil
-import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
-from harness.tools import CACHE, MissingToolError, need
+from harness.tools import TOOLS, installed_once, need
 
 INSTALLED = importlib.metadata.version("jax")
 NEWEST = "0.12.1"
@@ -24,27 +22,26 @@ def python_with_jax(version: str) -> tuple[str, list[Path]]:
     """An interpreter, and what to put on its PYTHONPATH."""
     if version == INSTALLED:
         return sys.executable, []
-    folder = CACHE / f"sliceprof-lab/jax/{version}-{sys.implementation.cache_tag}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{folder}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / ".installed").exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            _install(version, folder)
-            (folder / ".installed").touch()
+    folder = installed_once(f"jax-{version}-{sys.implementation.cache_tag}", partial(_commands, version))
     return (str(folder / "bin/python"), []) if version == NEWEST else (sys.executable, [folder])
 
 
-def _install(version: str, folder: Path) -> None:
+def _commands(version: str, folder: Path) -> list[list[object]]:
     pip = ["-m", "pip", "install", "--quiet", f"jax=={version}", f"jaxlib=={version}"]
-    commands = [[sys.executable, *pip, "--no-deps", "--target", str(folder)]]
-    if version == NEWEST:
-        create = [need("micromamba"), "create", "--quiet", "--yes", "--prefix", str(folder)]
-        create += ["--override-channels", "--channel", "conda-forge", f"python={PYTHON_FOR_NEWEST}", "pip"]
-        commands = [create, [str(folder / "bin/python"), *pip]]
-    for command in commands:
-        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-            raise MissingToolError(f"cannot install JAX {version}: {done.stderr[-1000:]}")
+    if version != NEWEST:
+        return [[sys.executable, *pip, "--no-deps", "--target", folder]]
+    create = [
+        need("micromamba"),
+        "create",
+        "--quiet",
+        "--yes",
+        "--root-prefix",
+        TOOLS / "mamba",
+        "--prefix",
+        folder,
+    ]
+    create += ["--override-channels", "--channel", "conda-forge", f"python={PYTHON_FOR_NEWEST}", "pip"]
+    return [create, [folder / "bin/python", *pip]]
 
 
 if __name__ == "__main__":

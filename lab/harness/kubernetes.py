@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import ssl
 import subprocess
 import tempfile
@@ -12,7 +11,7 @@ from typing import Any, Self
 
 from harness.lab import ROOT, Arg, Lab, free_port, wait_for
 from harness.product import Agent, Coordinator
-from harness.tools import MissingToolError, need
+from harness.tools import CannotRunHereError, need, need_root
 
 CHART = ROOT / "charts/sliceprof"
 CRDS = CHART / "crds/sliceprof.yaml"
@@ -20,6 +19,7 @@ SYSTEM = "sliceprof"
 ROOTS = {
     "pods": "api/v1",
     "events": "api/v1",
+    "services": "api/v1",
     "namespaces": "api/v1",
     "serviceaccounts": "api/v1",
     "jobs": "apis/batch/v1",
@@ -43,8 +43,12 @@ class Kubernetes:
     def __init__(self, lab: Lab, nodes: int = 0) -> None:
         self.lab, self.nodes = lab, nodes
         need("kube-apiserver")
-        if nodes and not (os.geteuid() == 0 and Path("/sys/fs/cgroup/memory").is_dir()):
-            raise MissingToolError("the lab's kubelets need root and cgroup v1")
+        if nodes:
+            need_root("the lab's kubelets")
+            if not Path("/sys/fs/cgroup/memory").is_dir():
+                raise CannotRunHereError("the lab's kubelets need cgroup v1, and this machine has v2")
+            for program in ["buildah", "containerd", "catatonit", "busybox", "nft", "socat"]:
+                need(program)
         # A short path: it will hold Unix sockets.
         self.folder = Path(tempfile.mkdtemp(prefix="k8s-"))
         self.port = _adjacent_ports(3)
@@ -55,8 +59,7 @@ class Kubernetes:
             "KUBECACHEDIR": str(self.pki / "cache"),
         }
         if nodes:
-            need("buildah")
-            self.env.setdefault("LAB_NET", _unused_network())
+            self.env.setdefault("LAB_NET", _unused_network(self.port))
 
     def __enter__(self) -> Self:
         try:
@@ -150,15 +153,20 @@ def _adjacent_ports(count: int) -> int:
             return first
 
 
-def _unused_network() -> str:
+def _unused_network(port: int) -> str:
+    """Goes by the cluster's port, so that two clusters that start together choose differently."""
     routes = subprocess.run([need("ip"), "route"], capture_output=True, text=True, check=True).stdout
-    return next(f"10.{n}" for n in range(77, 100) if f"10.{n}." not in routes)
+    networks = (f"10.{100 + number % 149}" for number in range(port, port + 149))
+    return next(network for network in networks if f"{network}." not in routes)
 
 
 class Namespace:
-    def __init__(self, cluster: Kubernetes, name: str, labels: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, cluster: Kubernetes, name: str, labels: Mapping[str, str] | None = None, exists: bool = False
+    ) -> None:
         self.cluster, self.name = cluster, name
-        cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+        if not exists:
+            cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
         wait_for(lambda: self.items("serviceaccounts"), "the default service account", every=0.05)
 
     def path(self, plural: str, *rest: str) -> str:
@@ -207,7 +215,9 @@ class Namespace:
         self.cluster.kubectl("create", "-n", self.name, *binding)
         return self.token("default", audience)
 
-    def status_when(self, name: str, plural: str = "profilecaptures", **wanted: object) -> Any:
+    def status_when(
+        self, name: str, plural: str = "profilecaptures", seconds: float = 120, **wanted: object
+    ) -> Any:
         """Waits for a status with these values. With none given, waits for the last status."""
 
         def reached() -> Any:
@@ -218,7 +228,7 @@ class Namespace:
                 raise ApiError(f"{name} ended without reaching {wanted}: {status}")
             return "conditions" in status and status
 
-        return wait_for(reached, f"{name} to reach {wanted or 'its end'}", 120, every=0.1)
+        return wait_for(reached, f"{name} to reach {wanted or 'its end'}", seconds, every=0.1)
 
     def events(self, name: str) -> list[str]:
         return [event["reason"] for event in self.items("events") if event["involvedObject"]["name"] == name]
@@ -230,6 +240,7 @@ class Installation:
     def __init__(self, cluster: Kubernetes, *flags: Arg, values: Mapping[str, Any] | None = None) -> None:
         self.cluster, lab = cluster, cluster.lab
         self.system = Namespace(cluster, SYSTEM)
+        self.tokens: dict[str, Path] = {}
         roles = cluster.helm("template", "--show-only", "templates/rbac.yaml", values=values)
         cluster.kubectl("apply", "--server-side", "--warnings-as-errors", "-f", CRDS, "-f", "-", stdin=roles)
         cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
@@ -250,7 +261,8 @@ class Installation:
     def node_token(self, node: str) -> Path:
         spec = POD_SPEC | {"nodeName": node, "serviceAccountName": "sliceprof-agent"}
         self.system.create("Pod", f"agent-{node}", spec)
-        return self.system.token("sliceprof-agent", "sliceprof-agent", f"agent-{node}")
+        self.tokens[node] = self.system.token("sliceprof-agent", "sliceprof-agent", f"agent-{node}")
+        return self.tokens[node]
 
     def agent(self, name: str, token: Path, *flags: Arg) -> Agent:
         return Agent(self.coordinator, name, "--kubernetes", "--token-file", token, *flags)

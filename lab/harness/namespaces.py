@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Self
 
 from harness.lab import Arg, Lab, Process, wait_for
-from harness.tools import MissingToolError, need
+from harness.tools import need, need_root
 
 
 class Namespace(Lab):
@@ -37,9 +37,8 @@ class SlowNetwork:
     """A hub, and one link from it to each host that delays both directions."""
 
     def __init__(self, lab: Lab, hosts: int, delay_ms: float, jitter_ms: float) -> None:
+        need_root("network namespaces")
         self._switch, self._filter = need("vde_switch"), need("wirefilter")
-        if os.geteuid() != 0:
-            raise MissingToolError("network namespaces need root")
         self._delay = f"{delay_ms}+{jitter_ms}"
         self.hub = Namespace(lab, "hub")
         self.hosts = [Namespace(lab, f"host{n}", f"10.99.{n}") for n in range(hosts)]

@@ -84,4 +84,16 @@ class Gcs:
         account = {"gcs_base_url": f"http://127.0.0.1:{self.port}", "disable_oauth": True}
         account |= dict.fromkeys(["client_email", "private_key", "private_key_id"], "")
         self.env = {"GOOGLE_ALLOW_HTTP": "true", "GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(account)}
+        # For a process that is to find its own credentials. HOME keeps a developer's login out.
+        self.endpoint = {"GOOGLE_BASE_URL": f"http://127.0.0.1:{self.port}", "HOME": str(lab.folder)}
+        self._faults = data / "faults.json"
         wait_for(lambda: listens(self.port), "the GCS endpoint")
+
+    def set_faults(self, **faults: object) -> None:
+        draft = self._faults.with_suffix(".tmp")
+        draft.write_text(json.dumps(faults))
+        draft.replace(self._faults)
+
+    def throttled(self) -> list[float]:
+        """When it answered 429."""
+        return [float(line) for line in self.process.stdout.split("\n")[:-1]]

@@ -16,6 +16,7 @@ pub struct Logdirs {
 
 impl Default for Logdirs {
     fn default() -> Self {
+        std::sync::LazyLock::force(&crate::bucket::STARTED);
         Self { open: Cache::new(MAX_OPEN), substitute: None }
     }
 }

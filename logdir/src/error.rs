@@ -3,6 +3,9 @@
 use std::fmt::Write;
 
 use sliceprof_core::ApiError;
+use sliceprof_gcp::TokenError;
+
+use crate::bucket::Rejection;
 
 /// Variables whose values a store or a parser might echo back.
 const SECRET_VARIABLES: [&str; 4] =
@@ -11,7 +14,7 @@ const SECRET_VARIABLES: [&str; 4] =
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot {verb} {path}: {cause}")]
-    Store { verb: &'static str, path: String, cause: String },
+    Store { verb: &'static str, path: String, cause: String, fault: StoreFault },
     #[error(
         "{0} already exists with other content, and nothing in a logdir is overwritten; use another logdir"
     )]
@@ -44,6 +47,28 @@ pub enum Error {
     DifferentCaptures { first: String, second: String, cause: String },
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StoreFault {
+    /// This process has no credentials, or they lack the right.
+    Denied,
+    /// The bucket has asked for minutes that we slow down.
+    Overloaded,
+    Other,
+}
+
+type Cause<'a> = &'a (dyn std::error::Error + 'static);
+
+impl StoreFault {
+    fn of(error: Cause) -> Self {
+        if let Some(rejection) = error.downcast_ref::<Rejection>() {
+            return if let Rejection::Overloaded(_) = rejection { Self::Overloaded } else { Self::Denied };
+        } else if error.downcast_ref::<TokenError>().is_some_and(|error| !error.may_pass) {
+            return Self::Denied;
+        }
+        error.source().map_or(Self::Other, Self::of)
+    }
+}
+
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         Self::unavailable(error.to_string())
@@ -51,8 +76,8 @@ impl From<Error> for ApiError {
 }
 
 impl Error {
-    pub(crate) fn store(verb: &'static str, path: impl ToString, cause: &dyn std::error::Error) -> Self {
-        Self::Store { verb, path: path.to_string(), cause: describe(cause) }
+    pub(crate) fn store(verb: &'static str, path: impl ToString, cause: Cause) -> Self {
+        Self::Store { verb, path: path.to_string(), cause: describe(cause), fault: StoreFault::of(cause) }
     }
 }
 

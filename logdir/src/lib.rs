@@ -4,6 +4,7 @@
 //! `manifest.json`. Nothing here holds a trace in memory.
 
 mod backdate;
+mod bucket;
 mod cache;
 mod error;
 mod hasher;
@@ -14,7 +15,7 @@ mod session;
 mod upload;
 
 pub use cache::Logdirs;
-pub use error::Error;
+pub use error::{Error, StoreFault};
 pub use hasher::{Hasher, Stored, sha256_of};
 pub use location::Location;
 pub use logdir::Logdir;

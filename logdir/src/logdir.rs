@@ -1,18 +1,20 @@
 //! One logdir, on disk or in a bucket.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
-use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ObjectStore, ObjectStoreExt};
+use tokio::sync::watch;
+use tokio::time::timeout;
 
 use crate::backdate::can_draft_above;
+use crate::bucket::{self, Delay};
 use crate::location::SESSIONS;
 use crate::{Error, Hasher, Location, Stored};
 
@@ -28,26 +30,30 @@ pub struct Logdir {
     location: Location,
     pub(crate) store: Arc<dyn ObjectStore>,
     pub(crate) root: Path,
+    delays: watch::Sender<Delay>,
 }
 
 impl Logdir {
     /// Does no IO. Buckets get their credentials from the cloud's usual chain when they are first used.
     pub fn open(location: Location) -> Result<Self, Error> {
+        let delays = watch::Sender::default();
         let opened = || -> object_store::Result<(Arc<dyn ObjectStore>, Path)> {
             Ok(match &location {
                 Location::Disk(path) => {
                     (Arc::new(LocalFileSystem::new().with_fsync(true)), Path::from_absolute_path(path)?)
                 }
-                Location::Bucket { scheme, bucket, prefix } => (open_bucket(scheme, bucket)?, prefix.clone()),
+                Location::Bucket { scheme, bucket, prefix } => {
+                    (bucket::open(scheme, bucket, delays.clone())?, prefix.clone())
+                }
             })
         };
         let (store, root) = opened().map_err(|cause| Error::store("open", &location, &cause))?;
-        Ok(Self { location, store, root })
+        Ok(Self { location, store, root, delays })
     }
 
     /// A logdir at the root of `store`, which tests can make fail.
     pub fn in_store(location: Location, store: Arc<dyn ObjectStore>) -> Self {
-        Self { location, store, root: Path::default() }
+        Self { location, store, root: Path::default(), delays: watch::Sender::default() }
     }
 
     pub fn location(&self) -> &Location {
@@ -80,18 +86,51 @@ impl Logdir {
         sessions.parts().take(sessions.parts().count() - usize::from(is_above)).chain([name.into()]).collect()
     }
 
-    /// Proves that sessions can be written here, so that nobody learns otherwise after the window.
-    pub async fn check_writable(&self) -> Result<(), Error> {
+    /// Waits until a bucket next makes a request wait, and says why.
+    pub async fn next_delay(&self) -> String {
+        self.delay().await.cause
+    }
+
+    async fn delay(&self) -> Delay {
+        let mut delays = self.delays.subscribe();
+        // We hold the sender, so this cannot fail.
+        let _ = delays.changed().await;
+        let Delay { cause, pause } = delays.borrow().clone();
+        Delay { cause: format!("waiting for {}: {cause}", self.location), pause }
+    }
+
+    /// Time for which the bucket makes us wait does not count towards the timeout.
+    async fn check_step<T>(
+        &self,
+        verb: &'static str,
+        step: impl Future<Output = object_store::Result<T>>,
+        on_delay: &impl Fn(String),
+    ) -> Result<T, Error> {
+        let (mut step, mut limit) = (pin!(step), WRITE_CHECK_TIMEOUT);
+        loop {
+            tokio::select! {
+                biased;
+                delay = timeout(limit, self.delay()) => {
+                    let Delay { cause, pause } = delay.map_err(|cause| Error::store(verb, &self.location, &cause))?;
+                    on_delay(cause);
+                    limit = pause + WRITE_CHECK_TIMEOUT;
+                }
+                done = &mut step => return done.map_err(|cause| Error::store(verb, &self.location, &cause)),
+            }
+        }
+    }
+
+    /// Proves that a file can be written here and read back, so that nobody learns otherwise after the window.
+    pub async fn check_writable(&self, on_delay: impl Fn(String)) -> Result<(), Error> {
         let scratch = self.scratch();
-        match tokio::time::timeout(WRITE_CHECK_TIMEOUT, self.store.put(&scratch, "".into())).await {
-            Ok(written) => written.map_err(|cause| Error::store("write to", &self.location, &cause))?,
-            Err(elapsed) => return Err(Error::store("write to", &self.location, &elapsed)),
-        };
-        // A role that may only create objects leaves this empty one behind.
-        let _ = tokio::time::timeout(WRITE_CHECK_TIMEOUT, self.store.delete(&scratch)).await;
+        self.check_step("write to", self.store.put(&scratch, "".into()), &on_delay).await?;
+        let read = self.check_step("read from", self.store.get(&scratch), &on_delay).await.map(drop);
+        // A role that may not delete leaves this empty object behind.
+        let _ = timeout(WRITE_CHECK_TIMEOUT, self.store.delete(&scratch)).await;
+        read?;
         if let Location::Disk(path) = &self.location {
             let sessions = path.join(SESSIONS);
-            let _ = tokio::time::timeout(WRITE_CHECK_TIMEOUT, tokio::fs::create_dir_all(&sessions)).await;
+            let _ = timeout(WRITE_CHECK_TIMEOUT, tokio::fs::create_dir_all(&sessions)).await;
             tokio::task::spawn_blocking(move || {
                 sessions.ancestors().take(2).for_each(remove_abandoned_scratch)
             });
@@ -105,7 +144,7 @@ impl Logdir {
         file: &str,
     ) -> Result<BoxStream<'static, Result<Bytes, Error>>, Error> {
         let path = self.file_path(session, file);
-        let failed = move |cause: &dyn std::error::Error| Error::store("read", &path, cause);
+        let failed = move |cause: &(dyn std::error::Error + 'static)| Error::store("read", &path, cause);
         let chunks = self.stream(&self.key(session, file)).await.map_err(|cause| failed(&cause))?;
         Ok(chunks.map_err(move |cause| failed(&cause)).boxed())
     }
@@ -155,27 +194,6 @@ impl Logdir {
         });
         found.try_collect().await.map_err(|cause| Error::store("list", &self.location, &cause))
     }
-}
-
-fn open_bucket(scheme: &str, bucket: &str) -> object_store::Result<Arc<dyn ObjectStore>> {
-    // Few retries here: callers retry whole files, and say meanwhile what is wrong.
-    let retry =
-        RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
-    // The default of 30 s covers a whole request, which a slice's worth of hosts on one uplink can exceed.
-    let (timeout, seconds) = (ClientConfigKey::Timeout, "120s");
-    Ok(if scheme == "s3" {
-        let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
-        if std::env::var_os("AWS_TIMEOUT").is_none() {
-            builder = builder.with_config(AmazonS3ConfigKey::Client(timeout), seconds);
-        }
-        Arc::new(builder.build()?)
-    } else {
-        let mut builder = GoogleCloudStorageBuilder::from_env().with_bucket_name(bucket).with_retry(retry);
-        if std::env::var_os("GOOGLE_TIMEOUT").is_none() {
-            builder = builder.with_config(GoogleConfigKey::Client(timeout), seconds);
-        }
-        Arc::new(builder.build()?)
-    })
 }
 
 fn remove_abandoned_scratch(sessions: &std::path::Path) {

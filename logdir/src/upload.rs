@@ -158,7 +158,7 @@ impl Upload {
         }
     }
 
-    fn failed(&self, cause: &dyn std::error::Error) -> Error {
+    fn failed(&self, cause: &(dyn std::error::Error + 'static)) -> Error {
         Error::store("write", &self.path, cause)
     }
 }

@@ -28,6 +28,10 @@ pub struct Credentials {
     pub token_file: Option<PathBuf>,
     /// Whom to trust in place of the system's roots.
     pub ca_file: Option<PathBuf>,
+    /// The same as PEM text, if there is no file.
+    pub ca: Option<String>,
+    /// The name in the certificate, where the address is not it.
+    pub server_name: Option<String>,
     /// Our certificate and its key.
     pub identity_files: Option<(PathBuf, PathBuf)>,
 }
@@ -44,6 +48,13 @@ pub struct Dialer {
 enum Route {
     Network { endpoints: Arc<[Endpoint]>, next: Arc<AtomicUsize> },
     InProcess(mpsc::Sender<DuplexStream>),
+    Located(Arc<dyn Locator>),
+}
+
+/// Finds a coordinator whose address is not known beforehand. It is asked for every connection.
+#[tonic::async_trait]
+pub trait Locator: std::fmt::Debug + Send + Sync {
+    async fn locate(&self) -> Result<Dialer, ApiError>;
 }
 
 impl Dialer {
@@ -68,11 +79,16 @@ impl Dialer {
         (Self { route: Route::InProcess(sender), credentials: Credentials::default() }, receiver)
     }
 
+    pub fn located_by(locator: impl Locator + 'static) -> Self {
+        Self { route: Route::Located(Arc::new(locator)), credentials: Credentials::default() }
+    }
+
     /// Opens a new connection to the address that answered last, or else to the first that answers.
     pub async fn connect(&self) -> Result<Connection, ApiError> {
         let channel = match &self.route {
             Route::Network { endpoints, next } => self.connect_to_any(endpoints, next).await?,
             Route::InProcess(server) => connect_in_process(server.clone()).await?,
+            Route::Located(locator) => return Box::pin(locator.locate().await?.connect()).await,
         };
         Ok(InterceptedService::new(channel, Bearer(self.credentials.token_file.clone())))
     }
@@ -167,10 +183,14 @@ pub(crate) fn transport_failure(whom: &str, error: &(dyn Error + 'static)) -> Ap
 
 impl Credentials {
     fn tls(&self) -> Result<ClientTlsConfig, ApiError> {
-        let mut tls = match &self.ca_file {
-            Some(ca) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read("CA", ca)?)),
+        let ca = self.ca_file.as_ref().map(|file| read("CA", file)).transpose()?;
+        let mut tls = match ca.as_ref().or(self.ca.as_ref()) {
+            Some(ca) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca)),
             None => ClientTlsConfig::new().with_native_roots(),
         };
+        if let Some(name) = &self.server_name {
+            tls = tls.domain_name(name);
+        }
         if let Some((certificate, key)) = &self.identity_files {
             tls = tls.identity(Identity::from_pem(read("certificate", certificate)?, read("key", key)?));
         }

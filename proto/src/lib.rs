@@ -6,7 +6,7 @@ mod dial;
 
 pub use accept::{Accepted, BoundedListener, Standing, connections_that_fit};
 pub use convert::{error_from_status, status_from};
-pub use dial::{Connection, Credentials, Dialer};
+pub use dial::{Connection, Credentials, Dialer, Locator};
 
 #[allow(clippy::large_enum_variant, reason = "generated code")]
 mod generated {

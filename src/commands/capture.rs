@@ -23,8 +23,7 @@ const AFTER_HELP: &str = "\
 Examples:
   sliceprof capture --service_addr host-0:9012,host-1:9012 --logdir logs --duration 2s
   sliceprof capture --coordinator http://127.0.0.1:7450 --job train --steps 5 --logdir logs
-  sliceprof capture --service_addr localhost:9012 --logdir gs://bucket/run --automatic 10 60
-  sliceprof capture --tpu my-tpu --ports 9012 --logdir logs
+  sliceprof capture --tpu my-tpu --ports 9012 --logdir gs://bucket/run
 
 The first Ctrl-C ends the window early and keeps the data; a second cancels.";
 

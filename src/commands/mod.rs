@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod capture;
 pub mod compare;
+pub mod completions;
 pub mod coordinator;
 pub mod crd;
 pub mod doctor;

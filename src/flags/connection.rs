@@ -33,12 +33,16 @@ impl ConnectionFlags {
         let missing = || {
             ApiError::invalid("no coordinator is given; add --coordinator URL, or set SLICEPROF_COORDINATOR")
         };
-        let credentials = Credentials {
+        Dialer::new(self.coordinator.as_ref().ok_or_else(missing)?, self.credentials())
+    }
+
+    pub fn credentials(&self) -> Credentials {
+        Credentials {
             token_file: self.token_file.clone(),
             ca_file: self.tls_ca.clone(),
             identity_files: self.tls_cert.clone().zip(self.tls_key.clone()),
-        };
-        Dialer::new(self.coordinator.as_ref().ok_or_else(missing)?, credentials)
+            ..Credentials::default()
+        }
     }
 
     pub fn client(&self) -> Result<Client, ApiError> {

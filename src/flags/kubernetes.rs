@@ -24,6 +24,9 @@ pub struct KubernetesFlags {
         requires = "kubernetes"
     )]
     kubernetes_host_port: Vec<u16>,
+    /// Let `sliceprof run` prove itself with its pod's own token, which is also good at the API server
+    #[arg(long, requires = "kubernetes")]
+    kubernetes_pod_tokens: bool,
 }
 
 fn parse_account(text: &str) -> Result<(String, String), ApiError> {
@@ -45,6 +48,7 @@ impl KubernetesFlags {
             namespaces,
             agent_account: self.kubernetes_agent_account.clone(),
             host_ports: self.kubernetes_host_port.clone(),
+            pod_tokens: self.kubernetes_pod_tokens,
         }))
     }
 }

@@ -3,6 +3,7 @@
 pub mod addresses;
 pub mod backends;
 pub mod connection;
+mod host_list;
 pub mod injob;
 pub mod kubernetes;
 pub mod spec;
@@ -17,6 +18,14 @@ pub enum BadNumber {
     Seconds,
     #[error("give a size such as 512MiB or 8GiB")]
     Size,
+}
+
+/// A shell leaves the `~` of `--logdir=~/logs` and of `@~/hosts` as it is.
+fn expand_home(text: &str) -> String {
+    match text.strip_prefix("~/").zip(std::env::home_dir()) {
+        Some((rest, home)) => home.join(rest).to_string_lossy().into(),
+        None => text.into(),
+    }
 }
 
 /// Seconds with a fraction, as the tools that we replace take them.

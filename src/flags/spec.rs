@@ -41,7 +41,7 @@ pub struct SpecFlags {
     /// Wait this long for all of the job's hosts to be there
     #[arg(long, value_parser = parse_duration, value_name = "TIME", help_heading = "Hosts")]
     wait_for_job: Option<Duration>,
-    /// The profiler ports on each pod of a Kubernetes workload, or each worker of a TPU
+    /// The profiler ports on each pod of a workload, each worker of a TPU, or each host that is listed without one
     #[arg(long, value_delimiter = ',', value_name = "PORT,…", help_heading = "Hosts")]
     pub ports: Vec<u16>,
 

@@ -7,9 +7,10 @@ use sliceprof_core::spec::{JobRef, Limits};
 use sliceprof_core::{Address, ApiError, Spec};
 use sliceprof_logdir::{Location, Logdir};
 
-use super::addresses::{AddressFlags, HEADING};
+use super::addresses::AddressFlags;
 use super::backends::BackendFlags;
 use super::connection::ConnectionFlags;
+use super::expand_home;
 use super::spec::SpecFlags;
 use crate::client::Client;
 use crate::direct::{self, BuiltIn};
@@ -18,10 +19,10 @@ use crate::fetching::writable_logdir;
 #[derive(Clone, Debug, clap::Args)]
 pub struct TargetFlags {
     /// A job to capture through --coordinator: NAME, or NAMESPACE/KIND/NAME on Kubernetes
-    #[arg(long, value_name = "NAME", help_heading = HEADING, display_order = 1)]
+    #[arg(long, value_name = "NAME")]
     job: Option<JobRef>,
     /// A folder on this machine, gs://… or s3://… [default with --job: the coordinator's own]
-    #[arg(long, value_parser = expand_home, value_name = "DIR|URL", help_heading = HEADING, display_order = 2)]
+    #[arg(long, value_parser = |text: &str| Ok::<_, Infallible>(expand_home(text)), value_name = "DIR|URL")]
     pub logdir: Option<String>,
     #[command(flatten)]
     pub spec: SpecFlags,
@@ -31,14 +32,6 @@ pub struct TargetFlags {
     addresses: AddressFlags,
     #[command(flatten)]
     pub backends: BackendFlags,
-}
-
-/// A shell leaves the `~` of `--logdir=~/logs` as it is.
-fn expand_home(text: &str) -> Result<String, Infallible> {
-    Ok(match text.strip_prefix("~/").zip(std::env::home_dir()) {
-        Some((rest, home)) => home.join(rest).to_string_lossy().into(),
-        None => text.into(),
-    })
 }
 
 /// A checked request, and the way to a coordinator that will take it.

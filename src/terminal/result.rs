@@ -43,10 +43,10 @@ pub fn print_manifest(manifest: &Manifest, path: Option<&str>, audience: Audienc
         0 => {}
         // A snapshot has no start to align.
         1..=MAX_TABLE if !manifest.backend.abilities().window => {
-            table(&["HOST", "OUTCOME", ">SIZE"], &Vec::from_iter(manifest.targets.iter().map(row)))
+            table(&["HOST", ">RANK", "OUTCOME", ">SIZE"], &Vec::from_iter(manifest.targets.iter().map(row)))
         }
         1..=MAX_TABLE => table(
-            &["HOST", "OUTCOME", ">SIZE", ">START", ">CLOCK"],
+            &["HOST", ">RANK", "OUTCOME", ">SIZE", ">START", ">CLOCK"],
             &Vec::from_iter(manifest.targets.iter().map(row)),
         ),
         _ => print_counts(manifest),
@@ -67,6 +67,7 @@ fn row(target: &TargetResult) -> Vec<String> {
     let clock = target.clock_offset_us.zip(target.clock_uncertainty_us);
     vec![
         plain(&target.name),
+        target.rank.to_string(),
         outcome(target.outcome).to_string(),
         target.artifacts.bytes().map(|bytes| HumanBytes(bytes).to_string()).unwrap_or_default(),
         target.start_delay_us.map(signed).unwrap_or_default(),

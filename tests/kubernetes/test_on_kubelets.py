@@ -9,32 +9,29 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Lab, Outcome, need, wait_for
+from harness import ROOT, Lab, Outcome, wait_for
 from harness.certificates import Authority
 from harness.kubernetes import SYSTEM, ApiError, Kubernetes, Namespace
 from harness.services import Etcd
 from harness.viewer import XProf
+from kubelets import BASE, prebuilt_image, show_logs, with_this_machines_python
 
 EXAMPLES = ROOT / "examples/kubernetes"
-BASE = "localhost/lab-base:1"
 IMAGE = {"repository": "localhost/sliceprof", "tag": "test"}
 IMAGE_NAME = "{repository}:{tag}".format(**IMAGE)
 COORDINATOR = "sliceprof-coordinator"
 
 
 def example(cluster, name):
-    """An example's objects, its Job last. Nodes cannot pull images, so the pods get this machine's JAX."""
+    """An example's objects, its Job last."""
     text = cluster.kubectl("create", "--dry-run=client", "-o", "json", "-f", EXAMPLES / name)
     *rest, job = json.loads("[" + text.replace("}\n{", "},{") + "]")
     pod = job["spec"]["template"]["spec"]
     (main,) = pod["containers"]
     main |= {"image": BASE, "command": [sys.executable], "env": [{"name": "JAX_PLATFORMS", "value": "cpu"}]}
-    for place, path in enumerate(sorted({"/usr", sys.prefix, sys.base_prefix, str(ROOT / "python")})):
-        pod["volumes"].append({"name": f"host-{place}", "hostPath": {"path": path}})
-        main["volumeMounts"].append({"name": f"host-{place}", "mountPath": path, "readOnly": True})
+    with_this_machines_python(pod, ROOT / "python")
     for sidecar in pod.get("initContainers", []):
         sidecar |= {"image": IMAGE_NAME, "args": [*sidecar["args"], "--listen=127.0.0.1:7451"]}
-    pod["terminationGracePeriodSeconds"] = 1
     for one in [*rest, job]:
         del one["metadata"]["namespace"]
     return [*rest, job]
@@ -49,11 +46,7 @@ def team(tmp_path_factory):
         )
         cluster.apply(*example(cluster, "job.yaml"), namespace=team.name)
 
-        context = lab.folder / "image"
-        context.mkdir()
-        cluster.run(need("strip"), "-o", context / "sliceprof", lab.binaries / "sliceprof")
-        arguments = ["--build-arg", f"BASE={BASE}", "--build-arg", "BINARY=prebuilt"]
-        cluster.script("nodes", "build", IMAGE_NAME, *arguments, "--file", ROOT / "Dockerfile", context)
+        cluster.script("nodes", "build", IMAGE_NAME, *prebuilt_image(cluster))
         Namespace(cluster, SYSTEM, {"pod-security.kubernetes.io/enforce": "restricted"})
         try:
             cluster.helm("install", "--wait", "--timeout", "3m", values={"image": IMAGE})
@@ -61,12 +54,6 @@ def team(tmp_path_factory):
             yield team
         finally:
             show_logs(cluster)
-
-
-def show_logs(cluster):
-    print(cluster.kubectl("get", "pods", "-A", "-o", "wide"), cluster.kubectl("get", "events", "-A")[-5000:])
-    for log in cluster.folder.glob("nodes/node-?/log/pods/*/*/*.log"):
-        print(f"--- {log.parent.parent.name}\n{log.read_text()[-1500:]}")
 
 
 def pods_of(team, job):

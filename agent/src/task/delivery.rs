@@ -8,11 +8,12 @@ use bytes::Bytes;
 use futures::FutureExt;
 use sliceprof_core::TargetResult;
 use sliceprof_core::link::{Status, TraceStats};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::TargetTask;
 use crate::spool::{Key, Spooled};
-use crate::{deliver, inspect};
+use crate::{deliver, summary};
 
 const MIN_BACKOFF: Duration = Duration::from_millis(125);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
@@ -22,9 +23,10 @@ const CANCEL_GRACE: Duration = Duration::from_secs(1);
 impl TargetTask {
     /// Takes a spooled trace to its outcome. Its summary is made meanwhile, unless the coordinator waits for it.
     pub(super) async fn finish(&self, trace: &Spooled) -> (Status, Bytes) {
-        let reading = inspect::read(&self.agent, trace).boxed().shared();
+        let delivered = CancellationToken::new();
+        let reading = summary::read(&self.agent, trace, &delivered).boxed().shared();
         let spooled = |problem| {
-            let (evidence, summary) = reading.peek().cloned().unwrap_or_default();
+            let summary::Reading { evidence, summary, .. } = reading.peek().cloned().unwrap_or_default();
             let evidence = TraceStats { start_delay_ns: trace.result.start_delay_ns(), ..evidence };
             let status = Status::Spooled { bytes: trace.bytes, evidence, problem };
             self.post_with(status, summary);
@@ -40,26 +42,30 @@ impl TargetTask {
             self.deliver(trace, spooled).await
         };
         let delivery_or_cancel = async {
+            let _at_the_end = delivered.drop_guard_ref();
             tokio::select! {
                 result = delivery => result,
                 () = self.round.cancelled().then(|()| sleep(CANCEL_GRACE)) => TargetResult::cancelled(),
             }
         };
-        let (result, (evidence, summary)) = tokio::join!(delivery_or_cancel, reading.clone());
-        (Status::Settled { result: Box::new(result), evidence }, summary)
+        let (mut result, reading) = tokio::join!(delivery_or_cancel, reading.clone());
+        result.warnings.extend(reading.warning);
+        (Status::Settled { result: Box::new(result), evidence: reading.evidence }, reading.summary)
     }
 
     /// Tries for as long as the assignment stands. The deadline is the coordinator's to keep: it may have been away itself.
     async fn deliver(&self, trace: &Spooled, report_problem: impl Fn(Option<String>)) -> TargetResult {
         let Key { capture, target, .. } = &self.key;
         let backoff = ExponentialBuilder::new().with_min_delay(MIN_BACKOFF).with_max_delay(MAX_BACKOFF);
-        let mut pauses = backoff.with_jitter().without_max_times().build();
+        let (mut pauses, began) = (backoff.with_jitter().without_max_times().build(), Instant::now());
         loop {
             if let Err(damage) = trace.check() {
                 self.agent.spool.discard(&self.key);
                 return damage.into();
             }
-            match deliver::once(&self.agent, &self.round.assignment, &self.key, trace).await {
+            let on_delay = |delay| report_problem(Some(delay));
+            match deliver::once(&self.agent, &self.round.assignment, &self.key, trace, began, on_delay).await
+            {
                 Ok(result) => {
                     self.delivered.store(true, Ordering::Relaxed);
                     return result;

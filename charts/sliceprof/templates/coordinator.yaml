@@ -50,6 +50,9 @@ spec:
             {{- range .Values.hostNetworkPorts }}
             - --kubernetes-host-port={{ int . }}
             {{- end }}
+            {{- if (.Values.run).enabled }}
+            - --kubernetes-pod-tokens
+            {{- end }}
             {{- if .Values.agent.enabled }}
             - --kubernetes-agent-account={{ .Release.Namespace }}/{{ $name }}-agent
             {{- end }}
@@ -123,7 +126,17 @@ apiVersion: v1
 kind: Service
 metadata:
   {{- include "sliceprof.metadata" $this | nindent 2 }}
-  annotations: {{- toYaml $values.service.annotations | nindent 4 }}
+  {{- /* `sliceprof run` reads these two. It can mount no Secret, and a CA's certificate is none. */}}
+  {{- $forRun := dict }}
+  {{- if (.Values.run).enabled }}
+  {{- $_ := set $forRun "sliceprof.dev/run-url" (include "sliceprof.url" .) }}
+  {{- with .Values.tls.secretName }}
+  {{- with dig "data" "ca.crt" "" (lookup "v1" "Secret" $.Release.Namespace .) }}
+  {{- $_ := set $forRun "sliceprof.dev/ca" (b64dec .) }}
+  {{- end }}
+  {{- end }}
+  {{- end }}
+  annotations: {{- merge (dict) $values.service.annotations $forRun | toYaml | nindent 4 }}
 spec:
   type: {{ $values.service.type }}
   selector: {{- include "sliceprof.selector" $this | nindent 4 }}

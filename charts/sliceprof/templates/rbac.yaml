@@ -58,6 +58,23 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "{{ $prefix }}-coordinator"}
 subjects: {{- toYaml $account | nindent 2 }}
 {{- end }}
+{{- if (.Values.run).enabled }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "sliceprof.metadata" (list . "run") | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [services], resourceNames: [{{ $name }}-coordinator], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{- include "sliceprof.metadata" (list . "run") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-run}
+subjects:
+  {{- range default (list "") .Values.namespaces }}
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: {{ printf "system:serviceaccounts:%s" . | trimSuffix ":" | quote }}}
+  {{- end }}
+{{- end }}
 {{- $read := list "get" "list" "watch" }}
 {{- range $role, $verbs := dict "view" $read "edit" (concat $read (list "create" "update" "patch" "delete" "deletecollection")) }}
 ---

@@ -5,6 +5,7 @@ pub(crate) mod file;
 use std::sync::Arc;
 
 use axum::http::{Extensions, HeaderMap};
+use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::Standing;
@@ -52,6 +53,10 @@ pub trait Rights: Send + Sync {
     async fn cover(&self, job: &JobRef) -> Result<bool, ApiError>;
     /// What somebody who was refused `job` should do.
     fn remedy(&self, job: &JobRef) -> String;
+    /// Where the credentials themselves say whose targets these are, puts that in place of the agent's word.
+    async fn rename(&self, _targets: &mut [Declared]) -> Result<(), ApiError> {
+        Ok(())
+    }
 }
 
 #[derive(Clone)]

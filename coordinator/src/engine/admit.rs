@@ -149,7 +149,10 @@ impl Engine {
     /// Refuses a job that does not exist, unless the spec waits for it.
     pub async fn check_job(&self, spec: &Spec) -> Result<(), ApiError> {
         match self.targets(spec).await {
-            Err(failure) if failure.reason == Reason::JobNotFound && spec.wait_for_job.is_none() => {
+            Err(failure)
+                if failure.reason == Reason::JobNotFound
+                    && (spec.wait_for_job.is_none() || failure.is_final) =>
+            {
                 Err(ApiError::new(ErrorCode::NotFound, failure.message).because(failure.reason))
             }
             Err(failure) if failure.reason == Reason::InvalidSpec => Err(ApiError::invalid(failure.message)),

@@ -48,6 +48,9 @@ pub trait Workloads: Send + Sync {
         agents: &Registry,
     ) -> Result<Vec<ExpectedTarget>, CaptureError>;
 
+    /// Holds the targets that a workload has declared under `sliceprof run` against its pods, and adds those it lacks.
+    async fn account_for_pods(&self, workload: &Workload, targets: &mut Vec<ExpectedTarget>);
+
     /// The workload of the pod that calls `agent` from `ip`, and that pod's own targets. `None` unless exactly one
     /// pod that `agent` serves has that address. Answers are cached for a few seconds.
     async fn pod_targets(

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Replies, Service};
-use crate::access::{Presented, Principal};
+use crate::access::{Presented, Principal, denied};
 use crate::engine::{Input, Spooled};
 use crate::now;
 use crate::registry::{self, Assignments, Outbound, Process};
@@ -93,8 +93,11 @@ impl Service {
     ) -> Result<(Principal, Vec<Declared>), ApiError> {
         check_name("agent name", &hello.name)?;
         let agent = self.access.agent(presented, &hello.name).await?;
-        let declared: Vec<Declared> =
+        let mut declared: Vec<Declared> =
             hello.targets.iter().cloned().map(TryInto::try_into).collect::<Result<_, _>>()?;
+        if let Some(rights) = &agent.rights {
+            rights.rename(&mut declared).await.map_err(denied)?;
+        }
         let mut ranks = HashSet::new();
         if let Some(Declared { job, rank, .. }) =
             declared.iter().find(|target| !ranks.insert((&target.job, target.rank)))
@@ -163,10 +166,7 @@ impl Service {
                     }
                 }
                 Some(from_agent::Message::Progress(progress)) => {
-                    let is_it = |target: &&Declared| {
-                        target.rank == progress.rank && target.job.to_string() == progress.job
-                    };
-                    if let Some(target) = declared.iter().find(is_it) {
+                    if let Some(target) = declared.iter().find(|target| target.rank == progress.rank) {
                         self.engine.report_progress(agent, target, progress.into());
                     }
                 }

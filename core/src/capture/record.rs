@@ -146,6 +146,9 @@ pub struct ExpectedTarget {
     pub agent: String,
     /// Why nothing stands for this target, and what to do.
     pub missing: Option<String>,
+    /// No wait would end that. It matters only while the job is resolved, and is not stored.
+    #[serde(skip)]
+    pub stays_missing: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -182,11 +185,14 @@ pub struct Tally {
 pub struct CaptureError {
     pub reason: Reason,
     pub message: String,
+    /// As [`ExpectedTarget::stays_missing`].
+    #[serde(skip)]
+    pub is_final: bool,
 }
 
 impl CaptureError {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into() }
+        Self { reason, message: message.into(), is_final: false }
     }
 
     pub(super) fn cancelled() -> Self {

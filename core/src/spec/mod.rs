@@ -181,6 +181,11 @@ impl Spec {
         self.tracer.validate()?;
         self.backend.check(self)
     }
+
+    /// Whether it is for the targets that `sliceprof run` declares, where there are any.
+    pub fn suits_run(&self) -> bool {
+        matches!(self.backend, Backend::Xla | Backend::Stacks) && self.ports.is_empty()
+    }
 }
 
 fn check_span(what: &str, span: Duration, most: Duration) -> Result<(), ApiError> {

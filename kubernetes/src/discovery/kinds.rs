@@ -198,7 +198,7 @@ fn ray_cluster(cluster: &DynamicObject, _: Backend) -> Result<DesiredPods, SpecE
 fn worth_profiling<'a, T>(mut parts: Vec<T>, template: impl Fn(&T) -> &'a Value) -> Vec<T> {
     let score = |part: &T| match Pod::deserialize(template(part)).unwrap_or_default() {
         pod if pod.has_opted_out => 0,
-        pod if pod.has_accelerator || ports::are_declared(&pod) => 2,
+        pod if pod.accelerator_containers > 0 || ports::are_declared(&pod) => 2,
         _ => 1,
     };
     let best = parts.iter().map(score).max();

@@ -3,6 +3,8 @@
 pub const PROFILE_ANNOTATION: &str = "sliceprof.dev/profile";
 pub const PORTS_ANNOTATION: &str = "sliceprof.dev/ports";
 
+pub const KUEUE_QUEUE: &str = "kueue.x-k8s.io/queue-name";
+
 pub const JOB_NAME: &str = "batch.kubernetes.io/job-name";
 pub const JOB_UID: &str = "batch.kubernetes.io/controller-uid";
 pub const JOB_INDEX: &str = "batch.kubernetes.io/job-completion-index";

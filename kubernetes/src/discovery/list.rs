@@ -6,10 +6,11 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1 as core;
-use kube::Resource;
 use kube::api::ListParams;
 use kube::core::{ListMeta, Request};
+use kube::{Resource, ResourceExt};
 use serde::Deserialize;
+use serde_json::Value;
 use sliceprof_core::Reason;
 use sliceprof_core::capture::CaptureError;
 use sliceprof_core::spec::{Backend, Workload};
@@ -17,6 +18,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::kinds::{self, SpecError};
+use super::labels::KUEUE_QUEUE;
 use super::pod::Pod;
 use super::slots::{Host, live_hosts};
 use crate::client::{KubeClient, KubeError};
@@ -36,8 +38,19 @@ pub enum ListError {
         "no live pod in namespace {namespace} matches {selector}; see `kubectl get pods -n {namespace} --show-labels`"
     )]
     NoMatch { namespace: String, selector: String },
-    #[error("there is no {workload}; see `kubectl get {plural} -n {namespace}`")]
-    NoWorkload { workload: String, plural: String, namespace: String },
+    #[error(
+        "there is no {workload} ({resource} {name:?} not found); see `kubectl get {resource} -n {namespace}`"
+    )]
+    NoWorkload { workload: String, resource: String, name: String, namespace: String },
+    #[error("{workload} is suspended{}", match queue {
+        Some(queue) => format!(
+            ": Kueue has not admitted it from LocalQueue {queue}, or has preempted it; see `kubectl get workloads -n {namespace}`"
+        ),
+        None => "; set its spec.suspend to false".into(),
+    })]
+    Suspended { workload: String, namespace: String, queue: Option<String> },
+    #[error("{workload} has finished ({state}), so there is no process to profile; start it again")]
+    Finished { workload: String, state: String },
     #[error("{0} has no workers; scale it up")]
     NoWorkers(String),
     #[error("{0} {1}")]
@@ -52,11 +65,25 @@ impl From<ListError> for CaptureError {
             ListError::NamespaceNotServed(_)
             | ListError::Spec(..)
             | ListError::Kube(KubeError::BadRequest(_)) => Reason::InvalidSpec,
-            ListError::NoMatch { .. } | ListError::NoWorkload { .. } => Reason::JobNotFound,
-            ListError::NoWorkers(_) | ListError::Kube(_) => Reason::JobNotReady,
+            ListError::NoMatch { .. } | ListError::NoWorkload { .. } | ListError::Finished { .. } => {
+                Reason::JobNotFound
+            }
+            ListError::NoWorkers(_) | ListError::Suspended { .. } | ListError::Kube(_) => Reason::JobNotReady,
         };
-        Self::new(reason, error.to_string())
+        Self { is_final: matches!(error, ListError::Finished { .. }), ..Self::new(reason, error.to_string()) }
     }
+}
+
+/// A JobSet names it, and a Job has it as a condition.
+fn terminal_state(status: &Value) -> Option<&str> {
+    let held = status["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter(|condition| condition["status"] == "True");
+    let mut states =
+        held.map(|condition| &condition["type"]).chain([&status["terminalState"]]).filter_map(Value::as_str);
+    states.find(|state| ["Complete", "Completed", "Failed"].contains(state))
 }
 
 pub struct Lister {
@@ -87,10 +114,17 @@ impl Lister {
             let object =
                 match self.client.call(self.client.objects(&resource, Some(&namespace)).get(&name)).await {
                     Err(KubeError::NotFound(_)) => {
-                        return Err(ListError::NoWorkload { workload, plural: resource.plural, namespace });
+                        let resource = format!("{}.{}", resource.plural, resource.group);
+                        return Err(ListError::NoWorkload { workload, resource, name, namespace });
                     }
                     found => found?,
                 };
+            if let Some(state) = terminal_state(&object.data["status"]) {
+                return Err(ListError::Finished { workload, state: state.into() });
+            } else if object.data["spec"]["suspend"] == true {
+                let queue = object.labels().get(KUEUE_QUEUE).cloned();
+                return Err(ListError::Suspended { workload, namespace, queue });
+            }
             let desired =
                 desired_pods(&object, backend).map_err(|cause| ListError::Spec(workload.clone(), cause))?;
             if desired.slots.is_empty() {

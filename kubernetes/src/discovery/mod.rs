@@ -8,6 +8,7 @@ mod pod;
 mod ports;
 mod ranks;
 mod slots;
+mod under_run;
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -21,12 +22,13 @@ use sliceprof_coordinator::{Registry, Workloads};
 use sliceprof_core::capture::{CaptureError, ExpectedTarget};
 use sliceprof_core::monitor::Incident;
 use sliceprof_core::spec::{Backend, JobRef, Workload};
-use sliceprof_core::{ApiError, Spec, TargetResult};
+use sliceprof_core::{ApiError, ErrorCode, Spec, TargetResult};
 use tokio::time::{Instant, sleep_until};
 
+use self::labels::PROFILE_ANNOTATION;
 use self::list::{ListError, Lister};
 use self::pod::Pod;
-pub use self::pod::sidecar_name;
+pub use self::pod::{PodRef, run_agent_prefix, sidecar_name};
 use self::ranks::DialPolicy;
 use self::slots::Host;
 use crate::cache;
@@ -59,6 +61,7 @@ pub struct Discovery {
     /// By agent and address.
     callers: Cache<(String, IpAddr), Option<Membership>>,
     indexes: Cache<Workload, Arc<PodIndex>>,
+    places: Cache<PodRef, (JobRef, String)>,
 }
 
 #[async_trait::async_trait]
@@ -74,14 +77,19 @@ impl Workloads for Discovery {
             sleep_until(allowed).await;
         }
         let hosts = self.hosts(workload, spec.backend).await?;
-        let is_connected = &|agent: &str| agents.is_connected(agent);
         let targets =
-            DialPolicy { waits, is_connected, ..self.dial_policy(&spec.ports) }.targets(&hosts).concat();
-        if waits && targets.iter().any(|target| target.missing.is_some()) {
+            DialPolicy { spec, settings: &self.settings, agents: Some(agents) }.targets(&hosts).concat();
+        if waits && targets.iter().any(|target| target.missing.is_some() && !target.stays_missing) {
             let delay = RELIST_DELAY_PER_POD.saturating_mul(hosts.len() as u32).min(MAX_RELIST_DELAY);
             self.next_list.insert(workload.clone(), Instant::now() + delay).await;
         }
         Ok(targets)
+    }
+
+    async fn account_for_pods(&self, workload: &Workload, targets: &mut Vec<ExpectedTarget>) {
+        if let Ok(hosts) = self.hosts(workload, Backend::Xla).await {
+            under_run::account_for_pods(targets, &hosts);
+        }
     }
 
     async fn pod_targets(&self, agent: &str, ip: IpAddr) -> Result<Option<Membership>, ApiError> {
@@ -117,16 +125,33 @@ impl Discovery {
             next_list: cache::with_ttl(MAX_RELIST_DELAY),
             callers: cache::with_negative_ttl(CALLER_TTL, NEGATIVE_TTL),
             indexes: cache::with_ttl(INDEX_TTL),
+            places: cache::with_ttl(INDEX_TTL),
         }
     }
 
-    fn dial_policy<'a>(&'a self, requested_ports: &'a [u16]) -> DialPolicy<'a> {
-        DialPolicy {
-            requested_ports,
-            host_ports: &self.settings.host_ports,
-            waits: false,
-            is_connected: &|_| true,
-        }
+    /// The targets that `spec` would have if every agent were there.
+    fn possible_targets(&self, spec: &Spec, hosts: &[Host]) -> Vec<Vec<ExpectedTarget>> {
+        let spec = &Spec { wait_for_job: None, ..spec.clone() };
+        DialPolicy { spec, settings: &self.settings, agents: None }.targets(hosts)
+    }
+
+    /// The workload and the host name of a pod under `sliceprof run`.
+    pub async fn place_of(&self, wanted: &PodRef) -> Result<(JobRef, String), ApiError> {
+        let look_up = async {
+            let by_name = ListParams::default().fields(&format!("metadata.name={}", wanted.name));
+            let pod = self.lister.pods(Some(&wanted.namespace), by_name).await?.pop();
+            let refuse =
+                |why: &str| ApiError::new(ErrorCode::Forbidden, format!("pod {} {why}", wanted.name));
+            let pod = pod.filter(|pod| pod.uid == wanted.uid).ok_or_else(|| refuse("is gone"))?;
+            if pod.has_opted_out {
+                return Err(refuse(&format!("is annotated {PROFILE_ANNOTATION}: \"false\"; remove that")));
+            }
+            let workload = pod.workload().ok_or_else(|| {
+                refuse("is in no JobSet, Job, StatefulSet, LeaderWorkerSet or RayCluster; run it as one")
+            })?;
+            Ok((JobRef::Workload(workload), pod.hostname))
+        };
+        self.places.try_get_with_by_ref(wanted, look_up).await.map_err(Arc::unwrap_or_clone)
     }
 
     async fn hosts(&self, workload: &Workload, backend: Backend) -> Result<Vec<Host>, ListError> {
@@ -149,21 +174,26 @@ impl Discovery {
             Ok(hosts) => (hosts, "its pod has ended or is gone"),
             Err(ListError::NoMatch { .. }) => (Vec::new(), "its pod has ended or is gone"),
             Err(ListError::NoWorkload { .. }) => (Vec::new(), "its workload was deleted"),
+            Err(ListError::Suspended { .. }) => {
+                (Vec::new(), "its workload was suspended, as Kueue does to preempt it")
+            }
+            Err(ListError::Finished { .. }) => (Vec::new(), "its workload has finished"),
             Err(_) => return HashMap::new(),
         };
-        let mut disruptions: HashMap<_, _> =
-            results.iter().map(|target| (target.name.clone(), if_unlisted.into())).collect();
-        for (host, targets) in hosts.iter().zip(self.dial_policy(&spec.ports).targets(&hosts)) {
+        let mut by_name = HashMap::new();
+        for (host, targets) in hosts.iter().zip(self.possible_targets(spec, &hosts)) {
             let disruption =
                 host.pod.as_ref().map_or(Some("its pod is gone".into()), |pod| pod.disruption_since(start));
-            for target in targets {
-                match &disruption {
-                    Some(disruption) => disruptions.insert(target.name, disruption.clone()),
-                    None => disruptions.remove(&target.name),
-                };
-            }
+            let names = targets.into_iter().map(|target| target.name).chain([host.name.clone()]);
+            let names = names.chain(host.pod.as_ref().map(|pod| pod.hostname.clone()));
+            by_name.extend(names.map(|name| (name, disruption.clone())));
         }
-        disruptions
+        let disruption = |TargetResult { name, .. }: &TargetResult| {
+            let under_run = || by_name.get(name.rsplit_once("-rank")?.0);
+            let found = by_name.get(name).or_else(under_run).cloned();
+            Some((name.clone(), found.unwrap_or_else(|| Some(if_unlisted.into()))?))
+        };
+        results.iter().filter_map(disruption).collect()
     }
 
     /// The one pod that `agent` serves at `ip` and could profile.
@@ -197,7 +227,7 @@ impl Discovery {
             }
             found => found.unwrap_or_default(),
         };
-        let targets = self.dial_policy(&[]).targets(&hosts);
+        let targets = self.possible_targets(&Spec::new(JobRef::Workload(workload.clone())), &hosts);
         let present = hosts.into_iter().zip(targets).filter_map(|(host, mut targets)| {
             let pod = host.pod?;
             // Other causes pass, so such a pod is left out and looked for again.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ContainerPort, PodCondition, PodSpec, PodStatus};
+use k8s_openapi::api::core::v1::{Container, ContainerPort, PodCondition, PodSpec, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use serde::Deserialize;
 use sliceprof_core::spec::{Workload, WorkloadKind};
@@ -18,10 +18,34 @@ use crate::text::clip;
 /// A pod with a container of this name has its own agent.
 pub const SIDECAR: &str = "sliceprof-agent";
 const MAX_DETAIL: usize = 200;
+/// Leaves room in a name of 128 characters for what tells a pod's agents apart.
+const MAX_AGENT_PREFIX: usize = 112;
 
 /// No node's name has an underscore, so no sidecar has the name of a node's agent.
 pub fn sidecar_name(namespace: &str, pod: &str) -> String {
     format!("{namespace}_{pod}")
+}
+
+/// Each container under `run` has an agent, whose name begins so. No pod's name has an underscore.
+pub fn run_agent_prefix(namespace: &str, pod: &str, uid: &str) -> String {
+    let readable = format!("{namespace}_{pod}_");
+    if readable.len() <= MAX_AGENT_PREFIX { readable } else { format!("{uid}_") }
+}
+
+/// The pod that a token is bound to.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct PodRef {
+    pub namespace: String,
+    pub name: String,
+    pub uid: String,
+}
+
+impl PodRef {
+    pub fn has_run_agent(&self, agent: &str) -> bool {
+        agent
+            .strip_prefix(&run_agent_prefix(&self.namespace, &self.name, &self.uid))
+            .is_some_and(|rest| !rest.contains('_'))
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -52,6 +76,8 @@ pub struct Pod {
     pub name: String,
     pub namespace: String,
     pub uid: String,
+    /// Where its controller gives it one, this is the same after a restart. Otherwise it is `name`.
+    pub hostname: String,
     pub created: Option<Timestamp>,
     labels: BTreeMap<String, String>,
     /// The Job or StatefulSet that made it.
@@ -64,7 +90,8 @@ pub struct Pod {
     pub ports_annotation: Option<String>,
     pub has_opted_out: bool,
     pub has_sidecar: bool,
-    pub has_accelerator: bool,
+    /// Each runs a process of the job.
+    pub accelerator_containers: usize,
     /// Running or still to run.
     pub is_live: bool,
     pub is_ready: bool,
@@ -86,11 +113,11 @@ impl From<PodJson> for Pod {
             }
         });
         let ports = spec.containers.iter().flat_map(|container| container.ports.iter().flatten());
-        let mut limits = spec
-            .containers
-            .iter()
-            .filter_map(|container| container.resources.as_ref()?.limits.as_ref())
-            .flatten();
+        let has_accelerator = |container: &&Container| {
+            let mut limits =
+                container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
+            limits.any(|(name, count)| (name.ends_with("/tpu") || name.ends_with("/gpu")) && count.0 != "0")
+        };
         let ip = status.pod_ip.as_ref().and_then(|ip| ip.parse().ok());
         let (state, is_live) = match status.phase.as_deref() {
             _ if metadata.deletion_timestamp.is_some() => (Some("is terminating"), false),
@@ -131,12 +158,12 @@ impl From<PodJson> for Pod {
                 .flatten()
                 .chain(&spec.containers)
                 .any(|one| one.name == SIDECAR),
-            has_accelerator: limits
-                .any(|(resource, _)| resource.ends_with("/tpu") || resource.ends_with("/gpu")),
+            accelerator_containers: spec.containers.iter().filter(has_accelerator).count(),
             is_live,
             is_ready: condition(&status, "Ready", "True").is_some(),
             not_running: state.map(|state| format!("pod {name} {state}{}", cause(&status))),
             last_exit: exits.max(),
+            hostname: spec.hostname.unwrap_or_else(|| name.clone()),
             node: spec.node_name.unwrap_or_default(),
             name,
         }
@@ -203,6 +230,10 @@ impl Pod {
     /// The name of the one agent that serves it.
     pub fn agent(&self) -> String {
         if self.has_sidecar { sidecar_name(&self.namespace, &self.name) } else { self.node.clone() }
+    }
+
+    pub fn run_agent_prefix(&self) -> String {
+        run_agent_prefix(&self.namespace, &self.name, &self.uid)
     }
 
     /// What has ended the process that this pod, or the one before it, ran at `start`.

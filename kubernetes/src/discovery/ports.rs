@@ -20,7 +20,8 @@ pub enum PortError {
     TooMany(usize),
     #[error(
         "uses hostNetwork and does not declare port {}, which may be another tenant's; \
-         add it as a containerPort, or have the operator allow it with --kubernetes-host-port",
+         have the operator allow it with the chart's hostNetworkPorts (--kubernetes-host-port), or add it as a \
+         containerPort. A job under `sliceprof run` needs neither, only the chart's run.enabled",
         .0.iter().map(u16::to_string).collect::<Vec<_>>().join(" or ")
     )]
     NotDeclared(Candidates),

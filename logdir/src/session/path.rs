@@ -138,7 +138,7 @@ impl StorePath {
         }
     }
 
-    pub fn failed(&self, cause: &dyn std::error::Error) -> Error {
+    pub fn failed(&self, cause: &(dyn std::error::Error + 'static)) -> Error {
         Error::store("read", self, cause)
     }
 

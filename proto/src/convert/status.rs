@@ -16,14 +16,13 @@ same_variants!(IncidentKind, incident::Kind, Pause, [Hang, Pause, Slowdown]);
 same_variants!(Life, progress::Life, Running, [Running, Exiting, Ended]);
 
 impl link::Progress {
-    pub fn new(job: String, rank: u32, progress: Progress) -> Self {
+    pub fn new(rank: u32, progress: Progress) -> Self {
         let pause = |Pause { age, duration, place }| progress::Pause {
             age_ns: wire_nanos(age),
             duration_ns: wire_nanos(duration),
             place,
         };
         Self {
-            job,
             rank,
             step: progress.step,
             step_time_ns: progress.step_time.map(wire_nanos),

@@ -14,7 +14,10 @@ use std::path::Path;
 use std::process::Command;
 
 use sliceprof_agent::say;
+use sliceprof_core::ApiError;
 use sliceprof_core::spec::JobRef;
+use sliceprof_kubernetes::in_pod;
+use sliceprof_proto::Dialer;
 
 use self::folder::Folder;
 pub use self::sidecar::{is_launcher, is_sidecar, launch, run as run_sidecar};
@@ -35,12 +38,13 @@ Examples:
   sliceprof run -- python train.py
   sliceprof run --coordinator http://127.0.0.1:7450 --job train -- python train.py
 
+In a Kubernetes pod it finds the coordinator and its own workload, and needs no flag.
 The exit status is the command's own: 127 if it does not exist, and 126 if it cannot be run.";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Args {
-    /// The job's name, the same on every host [default: the script's name]
+    /// The job's name, the same on every host [default: the script's name; in a pod, its workload]
     #[arg(long, env = JOB_VARIABLE, value_name = "NAME")]
     job: Option<JobRef>,
     /// Each process's profiler server takes the first free port from this one
@@ -75,7 +79,7 @@ pub fn run(args: &Args) -> Exit {
 }
 
 fn add_hook(args: &Args, command: &mut Command) -> anyhow::Result<()> {
-    let dialer = args.connection.coordinator.as_ref().map(|_| args.connection.dialer());
+    let dialer = args.dialer();
     if let Some(Err(error)) = &dialer {
         say(&format!("{error}; the job runs on, and only direct captures reach it"));
     }
@@ -97,6 +101,13 @@ fn add_hook(args: &Args, command: &mut Command) -> anyhow::Result<()> {
 }
 
 impl Args {
+    /// `None` if there is no coordinator to dial.
+    fn dialer(&self) -> Option<Result<Dialer, ApiError>> {
+        let url = self.connection.coordinator.as_deref();
+        let in_cluster = in_pod::dialer(url, &self.connection.credentials());
+        in_cluster.map(Ok).or_else(|| url.map(|_| self.connection.dialer()))
+    }
+
     fn job(&self) -> JobRef {
         self.job.clone().unwrap_or_else(|| JobRef::Named(name_of(&self.command)))
     }

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use sliceprof_agent::{Agent, Config, Placement, RunSettings, say};
+use sliceprof_kubernetes::in_pod;
 use sliceprof_proto::Dialer;
 use tokio::time::{Instant, sleep};
 
@@ -99,7 +100,7 @@ async fn serve(args: &Args, folder: &Path, command: Option<Process>) -> anyhow::
     hooks.set_nonblocking(true)?;
     let api = TcpListener::from(io::stdout().as_fd().try_clone_to_owned()?);
     let api = api.local_addr().and_then(|_| api.set_nonblocking(true)).map(|()| api).ok();
-    let dialer = args.connection.dialer().ok().filter(|_| api.is_some());
+    let dialer = args.dialer().and_then(Result::ok).filter(|_| api.is_some());
 
     let host = sliceprof_core::safe_host_name(&rustix::system::uname().nodename().to_string_lossy());
     let settings = RunSettings {
@@ -108,9 +109,10 @@ async fn serve(args: &Args, folder: &Path, command: Option<Process>) -> anyhow::
         has_coordinator: dialer.is_some(),
         host: host.clone(),
     };
+    let prefix = in_pod::agent_name_prefix(&args.connection.credentials());
     let agent = Agent::open(Config {
         // Containers can share a host name, and all have the same process ids.
-        name: format!("{host}-{:08x}", rand::random::<u32>()),
+        name: format!("{}{:08x}", prefix.unwrap_or(host + "-"), rand::random::<u32>()),
         coordinator: dialer.unwrap_or_else(|| Dialer::in_process().0),
         state_dir: folder::state_dir(folder),
         targets: Vec::new(),

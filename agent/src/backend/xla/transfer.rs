@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
+use object_store::gcp::GoogleConfigKey;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
 use rustix::fs::{Mode, OFlags};
 use sliceprof_logdir::Location;
@@ -109,7 +109,7 @@ fn open_bucket(name: &str) -> Option<Arc<dyn ObjectStore>> {
     let retry =
         RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
     // The timeout covers a whole download, which may be of 2 GiB.
-    let builder = GoogleCloudStorageBuilder::from_env()
+    let builder = sliceprof_gcp::storage_builder()
         .with_bucket_name(name)
         .with_retry(retry)
         .with_config(GoogleConfigKey::Client(ClientConfigKey::Timeout), "600s");

@@ -1,0 +1,148 @@
+//! `sliceprof run` in a pod: it has only what every pod has, a token and the API server's address.
+//!
+//! The coordinator's Service says whether it takes pods' own tokens. Asking the API server for it needs no cluster DNS,
+//! which a hostNetwork pod may lack, and keeps the token from going to any address that the cluster does not vouch for.
+
+use std::path::Path;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use k8s_openapi::api::core::v1::Service;
+use kube::{Api, Client, Config, ResourceExt};
+use serde_json::Value;
+use sliceprof_core::{Address, ApiError};
+use sliceprof_proto::{Credentials, Dialer, Locator};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, timeout};
+
+use crate::client::KubeError;
+use crate::discovery::run_agent_prefix;
+
+const TOKEN_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+/// Where `helm install sliceprof --namespace sliceprof` puts it.
+const USUAL_SERVICE: (&str, &str) = ("sliceprof-coordinator", "sliceprof");
+const URL_ANNOTATION: &str = "sliceprof.dev/run-url";
+const CA_ANNOTATION: &str = "sliceprof.dev/ca";
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+/// Every pod of a job asks, so an answer is kept long.
+const ANSWER_TTL: Duration = Duration::from_secs(120);
+const OUTAGE_TTL: Duration = Duration::from_secs(5);
+
+/// How the agent's name must begin, if its token is a pod's. Only the coordinator verifies the token.
+pub fn agent_name_prefix(credentials: &Credentials) -> Option<String> {
+    let token =
+        std::fs::read_to_string(credentials.token_file.as_deref().unwrap_or(Path::new(TOKEN_FILE))).ok()?;
+    let claims: Value =
+        serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?).ok()?;
+    let claim = |path| claims["kubernetes.io"].pointer(path)?.as_str();
+    Some(run_agent_prefix(claim("/namespace")?, claim("/pod/name")?, claim("/pod/uid")?))
+}
+
+/// `None` outside a pod, with credentials of the user's own, or for a `url` that is no Service of this cluster.
+pub fn dialer(url: Option<&str>, credentials: &Credentials) -> Option<Dialer> {
+    let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && Path::new(TOKEN_FILE).exists();
+    if !is_in_pod || credentials.token_file.is_some() || credentials.identity_files.is_some() {
+        return None;
+    }
+    let (name, namespace) = url.map_or(Some(USUAL_SERVICE), service_in)?;
+    Some(Dialer::located_by(ServiceLocator {
+        name: name.into(),
+        namespace: namespace.into(),
+        credentials: credentials.clone(),
+        as_given: url.and_then(|url| Dialer::new(url, credentials.clone()).ok()),
+        last: Mutex::default(),
+    }))
+}
+
+/// The name and namespace in `[SCHEME://]NAME.NAMESPACE.svc[.DOMAIN][:PORT]`.
+fn service_in(url: &str) -> Option<(&str, &str)> {
+    match host_in(url).split('.').collect::<Vec<_>>()[..] {
+        [name, namespace, "svc", ..] => Some((name, namespace)),
+        _ => None,
+    }
+}
+
+fn host_in(url: &str) -> &str {
+    url.trim().rsplit("://").next().and_then(|rest| rest.split([':', '/']).next()).unwrap_or_default()
+}
+
+#[derive(Debug)]
+struct ServiceLocator {
+    name: String,
+    namespace: String,
+    credentials: Credentials,
+    /// For a coordinator that takes no pod's token, and perhaps needs none.
+    as_given: Option<Dialer>,
+    /// The last answer, and until when it holds.
+    last: Mutex<Option<(Result<Dialer, ApiError>, Instant)>>,
+}
+
+#[async_trait::async_trait]
+impl Locator for ServiceLocator {
+    async fn locate(&self) -> Result<Dialer, ApiError> {
+        let mut last = self.last.lock().await;
+        let (answer, expires) = match last.take() {
+            Some(known) if Instant::now() < known.1 => known,
+            expired => match self.service().await {
+                Ok(service) => (self.dialer(service), Instant::now() + ANSWER_TTL),
+                Err(outage) => {
+                    let earlier = expired.and_then(|(answer, _)| answer.ok());
+                    (earlier.ok_or_else(|| outage.into()), Instant::now() + OUTAGE_TTL)
+                }
+            },
+        };
+        last.insert((answer, expires)).0.clone()
+    }
+}
+
+impl ServiceLocator {
+    /// `None` if there is none that pods may read.
+    async fn service(&self) -> Result<Option<Service>, KubeError> {
+        let config = Config::incluster().map_err(|cause| KubeError::Unreachable(cause.to_string()))?;
+        let services = Api::namespaced(Client::try_from(config)?, &self.namespace);
+        match timeout(REQUEST_TIMEOUT, services.get(&self.name)).await?.map_err(KubeError::from) {
+            Err(KubeError::Forbidden(_) | KubeError::NotFound(_)) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    fn dialer(&self, service: Option<Service>) -> Result<Dialer, ApiError> {
+        let Self { name, namespace, .. } = self;
+        let Some((service, url)) =
+            service.as_ref().and_then(|service| Some((service, service.annotations().get(URL_ANNOTATION)?)))
+        else {
+            return self.as_given.clone().ok_or_else(|| {
+                ApiError::unavailable(format!(
+                    "no coordinator at Service {name} in namespace {namespace} takes this pod's token; have the operator \
+                     set the chart's run.enabled, or set SLICEPROF_COORDINATOR to another NAME.NAMESPACE.svc"
+                ))
+            });
+        };
+        let ip = service.spec.as_ref().and_then(|spec| spec.cluster_ip.clone()).filter(|ip| ip != "None");
+        let by_address = ip.zip(url.split_once("://")).and_then(|(host, (scheme, rest))| {
+            Some(format!("{scheme}://{}", Address { host, port: rest.parse::<Address>().ok()?.port }))
+        });
+        let credentials = Credentials {
+            token_file: Some(TOKEN_FILE.into()),
+            ca: service.annotations().get(CA_ANNOTATION).cloned(),
+            server_name: Some(host_in(url).into()),
+            ..self.credentials.clone()
+        };
+        Dialer::new(by_address.as_ref().unwrap_or(url), credentials)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_name_of_a_service_is_looked_up() {
+        for url in ["c.ops.svc", "https://c.ops.svc:7450/", "c.ops.svc.cluster.local:7450"] {
+            assert_eq!(service_in(url), Some(("c", "ops")), "{url}");
+        }
+        for url in ["http://10.0.0.2:7450", "c.ops.example.com:7450", "svc", ""] {
+            assert_eq!(service_in(url), None, "{url}");
+        }
+    }
+}

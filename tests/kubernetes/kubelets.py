@@ -1,0 +1,43 @@
+"""What the tests on real kubelets share."""
+
+import sys
+
+from harness import ROOT, need
+
+BASE = "localhost/lab-base:1"
+
+
+def with_this_machines_python(pod, *folders):
+    """Nodes cannot pull images, so the pods get this machine's programs and its JAX."""
+    paths = sorted(
+        {"/usr/bin", "/usr/lib", "/etc/alternatives", sys.prefix, sys.base_prefix, *map(str, folders)}
+    )
+    paths = [path for path in paths if path != "/usr"]
+    pod["volumes"] = pod.get("volumes") or []
+    pod["volumes"] += [{"name": f"host-{n}", "hostPath": {"path": path}} for n, path in enumerate(paths)]
+    mounts = [{"name": f"host-{n}", "mountPath": path, "readOnly": True} for n, path in enumerate(paths)]
+    for container in pod["containers"]:
+        container["volumeMounts"] = (container.get("volumeMounts") or []) + mounts
+    pod["terminationGracePeriodSeconds"] = 1
+
+
+def prebuilt_image(cluster):
+    """The arguments that build the Dockerfile around the binary under test."""
+    context = cluster.lab.folder / "image"
+    context.mkdir()
+    cluster.run(need("strip"), "-o", context / "sliceprof", cluster.lab.binaries / "sliceprof")
+    return [
+        "--build-arg",
+        f"BASE={BASE}",
+        "--build-arg",
+        "BINARY=prebuilt",
+        "--file",
+        ROOT / "Dockerfile",
+        context,
+    ]
+
+
+def show_logs(cluster):
+    print(cluster.kubectl("get", "pods", "-A", "-o", "wide"), cluster.kubectl("get", "events", "-A")[-5000:])
+    for log in cluster.folder.glob("nodes/node-?/log/pods/*/*/*.log"):
+        print(f"--- {log.parent.parent.name}\n{log.read_text()[-1500:]}")

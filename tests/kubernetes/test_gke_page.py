@@ -1,0 +1,178 @@
+"""docs/gke.md as it is written, on two real kubelets, with pods as XPK renders them.
+
+The tests share one cluster, and each builds on those before it.
+"""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from harness import ROOT, Lab, Outcome, need, wait_for, xpk
+from harness.certificates import Authority
+from harness.kubernetes import SYSTEM, Kubernetes, Namespace
+from kubelets import BASE, prebuilt_image, show_logs, with_this_machines_python
+
+TRAIN_IMAGE = "localhost/maxtext"
+TAINTS = ["google.com/tpu", "cloud.google.com/gke-queued", "cloud.google.com/gke-spot"]
+# On a TPU the runtime gives each process its rank and its peers.
+LAUNCH = f"""
+mkdir /dev/shm/first 2>/dev/null; rank=$((2 * JOB_COMPLETION_INDEX + $?))
+peers=llama-slice-job-0-0.llama
+until getent hosts $peers; do sleep 1; done
+exec {sys.executable} {ROOT}/lab/jobs/transformer.py --rank $rank --peers $peers:8482 --seconds 900 "$@"
+"""
+# The page's cloud programs. Only the commands' arguments come from the page.
+STAND_INS = """
+docker() {
+  [[ $1 == build ]] || return 0
+  if [[ $6 == - ]]; then mkdir from-stdin && cat >from-stdin/Dockerfile && context=(from-stdin); fi
+  "$NODES" build "$5" "${context[@]}"
+}
+xpk() { printf '%s\\0' "$@" >xpk-arguments; }
+"""
+
+
+class Page:
+    def __init__(self, cluster):
+        self.cluster, self.folder = cluster, cluster.lab.folder / "processes"
+        (self.folder / "charts").symlink_to(ROOT / "charts")
+        self.team, self.app = Namespace(cluster, "default", exists=True), cluster.lab.folder / "app"
+        self.app.mkdir()
+        (self.app / "launch.sh").write_text(LAUNCH)
+        self.prelude = f"{STAND_INS}context=({shlex.join(map(str, prebuilt_image(cluster)))})\n"
+        programs = [cluster.lab.binaries, Path(need("kubectl")).parent, cluster.env["PATH"]]
+        self.env = cluster.env | {
+            "PATH": ":".join(map(str, programs)),
+            "NODES": str(ROOT / "lab/cluster/nodes"),
+        }
+        self.env |= {"PROJECT": "lab", "CLUSTER": "lab", "ZONE": "us-east5-a", "TPU_TYPE": "tpu7x-16"}
+        self.env |= {"LOGDIR": "", "IMAGE": "localhost/sliceprof", "TRAIN_IMAGE": TRAIN_IMAGE}
+        self.env["TRAIN"] = f"bash {self.app}/launch.sh --control {self.app}/control.json"
+
+    def run(self, step):
+        section = (ROOT / "docs/gke.md").read_text().partition(f"\n## {step}. ")[2].partition("\n## ")[0]
+        (commands,) = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+        script = f"set -e; trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n{self.prelude}{commands}"
+        done = Outcome(self.cluster.lab.spawn(f"step-{step}", "bash", "-c", script, env=self.env), 300)
+        assert done.status == 0, done
+        return done.stdout
+
+    def admit(self, jobset):
+        """Does the part of Kueue, and of GKE's node pool."""
+        pod = xpk.pod_spec(jobset)
+        labels = [f"{key}={value}" for key, value in pod["nodeSelector"].items()]
+        self.cluster.kubectl("label", "nodes", "--all", "--overwrite", *labels)
+        pod["tolerations"] += [{"key": key, "operator": "Exists"} for key in TAINTS[1:]]
+        with_this_machines_python(pod, self.app, ROOT / "lab/jobs", ROOT / "examples")
+        xpk.start(self.team, jobset)
+
+    def start(self, name, tpu_type, command, **pod):
+        flags = ["--docker-image", f"{TRAIN_IMAGE}:sliceprof", "--command", command]
+        jobset = xpk.workload(self.cluster, name, tpu_type, *flags)
+        xpk.pod_spec(jobset).update(pod)
+        self.admit(jobset)
+
+    def capture(self, name, workload, **spec):
+        self.team.create("ProfileCapture", name, {"target": {"jobSet": workload}, "waitForJob": "3m"} | spec)
+        return self.team.status_when(name, seconds=240)
+
+    def end(self, workload):
+        self.cluster.kubectl("delete", "jobs,pods", "-l", f"{xpk.JOBSET}jobset-name={workload}")
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("gke")) as lab, Kubernetes(lab, nodes=2) as cluster:
+        xpk.prepare(cluster)
+        for node in ["node-1", "node-2"]:
+            cluster.call(
+                "PATCH", f"/api/v1/nodes/{node}/status", {"status": {"capacity": {"google.com/tpu": "4"}}}
+            )
+        cluster.kubectl("taint", "node", "node-2", *(f"{key}=true:NoSchedule" for key in TAINTS))
+        (disk := lab.folder / "disk").mkdir()
+        disk.chmod(0o777)
+        volume = {
+            "accessModes": ["ReadWriteOnce"],
+            "capacity": {"storage": "50Gi"},
+            "hostPath": {"path": str(disk)},
+        }
+        cluster.apply(
+            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "disk"}, "spec": volume}
+        )
+        (image := lab.folder / "train-image").mkdir()
+        (image / "Dockerfile").write_text(
+            f"FROM {BASE}\nENV PATH=/usr/local/bin:/usr/bin JAX_PLATFORMS=cpu\n"
+        )
+        cluster.script("nodes", "build", f"{TRAIN_IMAGE}:latest", image)
+        try:
+            page = Page(cluster)
+            page.run(1)
+            yield page
+        finally:
+            show_logs(cluster)
+
+
+def test_with_no_chart_installed_a_pod_under_run_runs_on_and_says_so_once(page):
+    page.start("early", "v6e-4", "sliceprof run -- sh -c 'sleep 4; echo trained'")
+    page.cluster.kubectl("wait", "--for=condition=Complete", "--timeout=2m", "job/early-slice-job-0")
+
+    log = page.cluster.kubectl("logs", "job/early-slice-job-0")
+
+    assert "trained" in log and log.count("sliceprof:") == 1 and "run.enabled" in log, log
+
+
+def test_two_containers_on_the_hosts_network_give_a_session_with_every_process(page):
+    page.run(3)
+    page.run(4)
+    jobset = xpk.render(page.cluster, *(page.folder / "xpk-arguments").read_text().split("\0")[:-1])
+    pod = xpk.pod_spec(jobset)
+    assert pod["hostNetwork"] and len(pod["containers"]) == 2
+    assert not any({"ports", "readinessProbe"} & set(container) for container in pod["containers"])
+    page.admit(jobset)
+
+    assert "Succeeded" in page.run(5)
+    assert page.team.status_when("first")["outcomes"] == {"captured": 4}
+    assert "running" in page.run(6)
+    (session,) = page.folder.glob("logs/plugins/profile/*")
+    names = [f"llama-slice-job-0-{rank // 2}-rank{rank}.xplane.pb" for rank in range(4)]
+    assert sorted(file.name for file in session.glob("*.pb")) == names
+
+
+def test_a_hang_is_an_event_of_the_job_set_and_its_stacks_can_be_asked_for(page):
+    (page.app / "control.json").write_text(json.dumps({"fault": "hang-lock", "fault_rank": 2}))
+    wait_for(lambda: "Hang" in page.team.events("llama"), "the Event", 150, every=1)
+
+    (event,) = [line for line in page.run(7).splitlines() if "Hang" in line]
+    assert re.findall(r"rank \d \(.*?\)", event) == ["rank 2 (llama-slice-job-0-1-rank2)"], event
+    assert "pause (transformer.py:" in event
+    assert "llama-slice-job-0-1-rank2 " in page.capture("stacks", "llama", backend="stacks")["finding"]
+
+
+def test_the_same_install_waits_for_and_captures_a_job_that_listens_on_a_queued_spot_node(page):
+    page.end("llama")
+    page.start(
+        "listens", "v4-16", f"sleep 5; {sys.executable} {ROOT}/examples/train.py --port 9012 --seconds 300"
+    )
+
+    assert page.capture("listens", "listens", duration="1s")["outcomes"] == {"captured": 2}
+
+
+def test_run_needs_no_daemon_set_and_no_cluster_dns_and_finds_the_ca(page):
+    page.end("listens")
+    cluster, authority = page.cluster, Authority(page.cluster.lab.folder / "tls")
+    certificate, key = authority.issue(f"sliceprof-coordinator.{SYSTEM}.svc")
+    files = [
+        f"--from-file=tls.crt={certificate}",
+        f"--from-file=tls.key={key}",
+        f"--from-file=ca.crt={authority.file}",
+    ]
+    cluster.kubectl("create", "secret", "generic", "tls", "-n", SYSTEM, *files)
+    values = {"tls": {"secretName": "tls"}, "agent": {"enabled": False}, "hostNetworkPorts": []}
+    cluster.helm("upgrade", "--reuse-values", "--wait", "--timeout", "3m", values=values)
+    command = f"sliceprof run -- {sys.executable} {ROOT}/lab/jobs/plain_loop.py"
+    page.start("alone", "v6e-4", command, dnsPolicy="Default")
+
+    assert page.capture("alone", "alone", steps=3)["outcomes"] == {"captured": 1}
