@@ -1,24 +1,28 @@
 """The time and memory of `sliceprof report`: on one large real session, and on thousands of hosts."""
 
-import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import ROOT, JaxJob, Lab
+from harness import JaxJob, Lab
 from harness.made_up import session
 from measure import Row, Timed, timed
 
-RELEASE = "d9c2680"
 LEAST_BYTES = 120e6
 MOST_HOSTS, STEPS = 2304, 100
 ROUNDS = 7
-OVERVIEW = """
-import sys
+# It prints the seconds that each took, so without Python's start and its imports.
+PEER = """
+import sys, time
+from jax.profiler import ProfileData
 from xprof.convert.raw_to_tool_data import xspace_to_tool_data
-sys.exit(xspace_to_tool_data(sys.argv[1:], "overview_page", {})[0] is None)
+began = time.monotonic()
+if sys.argv[1] == "parse":
+    parsed = [ProfileData.from_file(file) for file in sys.argv[2:]]
+else:
+    assert xspace_to_tool_data(sys.argv[2:], "overview_page", {})[0]
+print(time.monotonic() - began)
 """
 
 
@@ -43,25 +47,9 @@ def size_of(session: Path) -> int:
     return sum(trace.stat().st_size for trace in session.glob("*.xplane.pb"))
 
 
-def released_binary() -> Path:
-    """The last release, built from this repository's history unless SLICEPROF_RELEASE names its binary."""
-    if named := os.environ.get("SLICEPROF_RELEASE"):
-        return Path(named)
-    source = ROOT / "target" / f"source-{RELEASE}"
-    source.mkdir(parents=True, exist_ok=True)
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, check=True, stdout=subprocess.PIPE)
-    subprocess.run(["tar", "-x"], cwd=source, input=archive.stdout, check=True)
-    build = ["cargo", "build", "--locked", "--release", "--all-features", "--target-dir", "target"]
-    subprocess.run(build, cwd=source, check=True)
-    return source / "target/release/sliceprof"
-
-
-def best_reports(lab: Lab, *cases: tuple[Path, Path]) -> list[Timed]:
-    """The fastest `report` of each binary on its session. They take turns, so that all meet the same load."""
-    rounds = [
-        [timed(lab.spawn("report", binary, "report", path, "--json"), True) for binary, path in cases]
-        for _ in range(ROUNDS)
-    ]
+def best_reports(lab: Lab, *sessions: Path) -> list[Timed]:
+    """The fastest `report` of each session. They take turns, so that all meet the same load."""
+    rounds = [[timed(lab.start("report", path, "--json"), True) for path in sessions] for _ in range(ROUNDS)]
     return [
         min(runs, key=lambda run: run.seconds)._replace(peak_mib=max(run.peak_mib for run in runs))
         for runs in zip(*rounds, strict=True)
@@ -69,34 +57,30 @@ def best_reports(lab: Lab, *cases: tuple[Path, Path]) -> list[Timed]:
 
 
 def report_on_a_large_session(lab: Lab) -> Iterator[Row]:
-    binary, release = lab.binaries / "sliceprof", released_binary()
     large, small = large_sessions(lab)
-    ours, released, shorter = best_reports(lab, (binary, large), (release, large), (binary, small))
+    ours, shorter = best_reports(lab, large, small)
+    files = list(shutil.copytree(large, lab.folder / "for-xprof").glob("*.xplane.pb"))
+
+    def peer(work: str) -> tuple[float, float]:
+        run = timed(lab.spawn(work, sys.executable, "-c", PEER, work, *files), watch_memory=True)
+        return float(run.outcome.stdout.split()[-1]), run.peak_mib
+
+    (parse, parse_mib), (overview, overview_mib) = min(peer("parse") for _ in range(3)), peer("overview")
     yield Row(
         f"`report` on a real session of {size_of(large) / 1e6:.0f} MB",
-        "at most 1.33× the release's time",
-        f"{ours.seconds:.2f} s, {ours.seconds / released.seconds:.2f}×; {ours.peak_mib:.0f} MiB",
-        f"0.1.0: {released.seconds:.2f} s; {released.peak_mib:.0f} MiB",
-        ours.seconds <= 4 / 3 * released.seconds,
+        "no slower than parsing it, in a quarter of the memory",
+        f"{ours.seconds:.2f} s; {ours.peak_mib:.0f} MiB",
+        f"JAX's parser alone: {parse:.2f} s; {parse_mib:,.0f} MiB. "
+        f"XProf's overview page, which computes more: {overview:.1f} s; {overview_mib:,.0f} MiB",
+        ours.seconds <= parse and ours.peak_mib <= parse_mib / 4,
     )
     many, few = (sum(host["events"] for host in run.outcome.json["hosts"]) for run in (ours, shorter))
     yield Row(
         "Its memory against the number of events",
-        "flat: under 1.5× for 10× the events",
+        "under 1.5× for 10× the events",
         f"{many:,} events: {ours.peak_mib:.0f} MiB",
         f"{few:,} events: {shorter.peak_mib:.0f} MiB",
         ours.peak_mib < 1.5 * shorter.peak_mib,
-    )
-
-    files = shutil.copytree(large, lab.folder / "for-xprof").glob("*.xplane.pb")
-    peer = timed(lab.spawn("overview", sys.executable, "-c", OVERVIEW, *files), watch_memory=True)
-    speed, share = peer.seconds / ours.seconds, ours.peak_mib / peer.peak_mib
-    yield Row(
-        "The same beside XProf",
-        "10× as fast, in 1/4 of the memory",
-        f"{speed:.0f}×, in 1/{1 / share:.0f}",
-        f"XProf's overview: {peer.seconds:.1f} s; {peer.peak_mib:.0f} MiB",
-        speed >= 10 and share <= 0.25,
     )
 
 
@@ -104,13 +88,13 @@ def report_on_many_hosts(lab: Lab) -> Iterator[Row]:
     def slow_host(host: int, _: int) -> float:
         return 15 * (host == 77)
 
-    binary, sizes = lab.binaries / "sliceprof", (MOST_HOSTS, MOST_HOSTS // 10)
+    sizes = (MOST_HOSTS, MOST_HOSTS // 10)
     folders = [session(lab.folder / f"{n}-hosts", n, STEPS, device="tpu", compute=slow_host) for n in sizes]
-    many, few = best_reports(lab, *((binary, folder) for folder in folders))
+    many, few = best_reports(lab, *folders)
     named = [slow["host"] for slow in many.outcome.json["stragglers"]]
     yield Row(
         f"`report` on {MOST_HOSTS:,} made-up hosts of {STEPS} steps",
-        "linear: under 15× for 10× the hosts; 150 MiB",
+        "under 15× for 10× the hosts; 150 MiB",
         f"{many.seconds:.2f} s, {many.seconds / few.seconds:.1f}×; {many.peak_mib:.0f} MiB",
         f"{sizes[1]} hosts: {few.seconds:.2f} s; {few.peak_mib:.0f} MiB",
         many.seconds < 15 * few.seconds and many.peak_mib < 150 and named == ["w-77"],

@@ -3,8 +3,9 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from harness import Coordinator, JaxJob, Lab, Process, StandIn, wait_for
 from measure import Row, cpu_seconds, timed, xprof_client
@@ -33,42 +34,49 @@ def idle_agent(lab: Lab) -> Iterator[Row]:
 
 
 def step_time(lab: Lab) -> Iterator[Row]:
+    """The job never sleeps, and its two processes fill both cores."""
     log = lab.folder / "steps"
-    job, coordinator = JaxJob(lab, 4, rank_flags={0: ["--step-log", log]}), Coordinator(lab)
+    job = JaxJob(lab, 2, "--input-ms", 0, "--extra-compute", 8, rank_flags={0: ["--step-log", log]})
+    coordinator = Coordinator(lab)
     coordinator.agents(job.addresses)
 
-    def steps_ms(began: float) -> list[float]:
-        ends = [
-            end
-            for end in map(float, log.read_text().split("\n")[:-1])
-            if began <= end <= began + SPAN_SECONDS
-        ]
-        return [(later - earlier) * 1000 for earlier, later in itertools.pairwise(ends)]
+    def steps_ms(began: float, ended: float) -> list[float]:
+        ends = map(float, log.read_text().split("\n")[:-1])
+        return [(end - start) * 1000 for start, end in itertools.pairwise(ends) if began <= end <= ended]
 
-    def around(capture: Callable[[], float]) -> list[float]:
-        spans: list[list[float]] = [[], [], []]
-        for _ in range(ROUNDS):
-            before = time.monotonic()
-            time.sleep(SPAN_SECONDS)
-            # Both clients return soon after their window ends.
-            after = capture()
-            time.sleep(SPAN_SECONDS)
-            for span, began in zip(spans, [before, after - SPAN_SECONDS, after], strict=True):
-                span += steps_ms(began)
-        return [median(span) for span in spans]
+    def ours() -> float:
+        flags = ["--job", "train", "--duration", f"{SPAN_SECONDS}s", "--json"]
+        start = timed(coordinator.start("capture", *flags)).outcome.json["window"]["start"]
+        return datetime.fromisoformat(start).timestamp() - time.time() + time.monotonic()
 
-    def our_capture() -> float:
-        timed(coordinator.start("capture", "--job", "train", "--duration", f"{SPAN_SECONDS}s"))
-        return time.monotonic()
+    def xprofs() -> float:
+        window = SPAN_SECONDS * 1000
+        return xprof_client(lab, job.service_addr, lab.folder / "peer", window, delay_ms=100)[0] + 0.1
 
-    ours = around(our_capture)
-    peer = around(lambda: xprof_client(lab, job.service_addr, lab.folder / "peer", SPAN_SECONDS * 1000)[1])
+    # For each client: the mean step before, in and after a window, and the longest before and in export.
+    figures: dict[Callable[[], float], list[list[float]]] = {ours: [], xprofs: []}
+    for _, (capture, rounds) in itertools.product(range(ROUNDS), figures.items()):
+        began = time.monotonic()
+        time.sleep(SPAN_SECONDS)
+        opened, ended = capture(), time.monotonic()
+        time.sleep(SPAN_SECONDS)
+        closed = opened + SPAN_SECONDS
+        spans = [(began, began + SPAN_SECONDS), (opened, closed), (ended, ended + SPAN_SECONDS)]
+        before, during, after = (steps_ms(*span) for span in spans)
+        rounds.append(
+            [mean(before), mean(during), mean(after), max(before), max(steps_ms(closed, ended + 0.1))]
+        )
+    mine, peer = ([median(column) for column in zip(*rounds, strict=True)] for rounds in figures.values())
     yield Row(
-        "The job's median step before, during and after a capture",
-        f"no change after (within {NOISE:.0%})",
-        "{:.2f}, {:.2f}, {:.2f} ms".format(*ours),
+        "A busy job's mean step before, in and after a window",
+        f"no change after, within {NOISE:.0%}",
+        "{:.2f}, {:.2f}, {:.2f} ms".format(*mine),
         "xprof's client: {:.2f}, {:.2f}, {:.2f} ms".format(*peer),
-        abs(ours[2] / ours[0] - 1) <= NOISE,
+        abs(mine[2] / mine[0] - 1) <= NOISE,
+    )
+    what, beside = "Its longest step during the export", "xprof's client: {4:.0f} ms; before: {3:.0f} ms"
+    yield Row(
+        what, "at most twice the peer's", f"{mine[4]:.0f} ms", beside.format(*peer), mine[4] <= 2 * peer[4]
     )
 
 

@@ -4,24 +4,19 @@ Discovery is set against the same list read raw, and the agents' return against 
 made directly. Each pod is padded to the size of a real training pod.
 """
 
-import argparse
 import asyncio
 import json
-import sys
-import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "lab"))
-
 from harness import Lab
 from harness.kubernetes import POD_SPEC, Installation, Kubernetes, Namespace
+from measure import Row
+from scale import POD
 
 T = TypeVar("T")
 Call = Callable[[str, str, object], Any]
@@ -50,7 +45,7 @@ def field(number: int, value: bytes) -> bytes:
 
 
 async def attach(address: str, agents: list[tuple[str, str]]) -> None:
-    """Opens every agent's link at once, each on its own connection, and waits for its first orders."""
+    """Opens every agent's link at once, each on its own connection, and waits for its first assignments."""
 
     async def one(name: str, token: str) -> object:
         channel = grpc.aio.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
@@ -63,7 +58,7 @@ async def attach(address: str, agents: list[tuple[str, str]]) -> None:
     await asyncio.gather(*(one(*agent) for agent in agents))
 
 
-def measure(cluster: Kubernetes, size: int) -> dict[str, float]:
+def measure(cluster: Kubernetes, size: int) -> Iterator[Row]:
     installed, team = Installation(cluster), Namespace(cluster, "training")
     coordinator = installed.coordinator
     cluster.install_crds("JobSet")
@@ -92,29 +87,25 @@ def measure(cluster: Kubernetes, size: int) -> dict[str, float]:
             raise RuntimeError(f"not every pod was found: {team.status_when('all')}")
 
     agents = in_parallel(cluster, size, add_pod)
-    figures = {"raw_list_s": timed(lambda: cluster.kubectl("get", "--raw", team.path("pods")))}
-    figures["create_to_last_status_s"] = timed(capture)
-    figures["peak_after_discovery_mib"] = coordinator.process.memory_mib("VmHWM")
-    figures["agents_attached_s"] = timed(lambda: asyncio.run(attach(coordinator.address, agents)))
-    figures["peak_with_agents_mib"] = coordinator.process.memory_mib("VmHWM")
+    raw, ours = timed(lambda: cluster.kubectl("get", "--raw", team.path("pods"))), timed(capture)
+    pod_kb = len(json.dumps(team.get("pods", "worker-0"), separators=(",", ":"))) / 1000
+    yield Row(
+        f"A ProfileCapture of {size:,} Pending pods of {pod_kb:.0f} kB, to its last status",
+        "under 5 raw lists",
+        f"{ours:.1f} s; {coordinator.process.memory_mib('VmHWM'):.0f} MiB",
+        f"one raw list of the pods: {raw:.1f} s",
+        ours < 5 * raw,
+    )
+    ours = timed(lambda: asyncio.run(attach(coordinator.address, agents)))
     # The API server remembers a review for 10 s.
     time.sleep(10)
-    figures["raw_reviews_s"] = timed(lambda: in_parallel(cluster, size, review))
-    return figures | {
-        "discovery_ratio": figures["create_to_last_status_s"] / figures["raw_list_s"],
-        "attach_ratio": figures["agents_attached_s"] / figures["raw_reviews_s"],
-        "pod_bytes": len(json.dumps(team.get("pods", "worker-0"), separators=(",", ":"))),
-        "status_bytes": len(json.dumps(team.status_when("all"), separators=(",", ":"))),
-    }
+    raw = timed(lambda: in_parallel(cluster, size, review))
+    what = f"{size:,} bare links connecting at once, each with its pod's token"
+    yield Row(
+        what, "under 3× the reviews", f"{ours:.1f} s", f"the reviews alone: {raw:.1f} s", ours < 3 * raw
+    )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pods", type=int, default=2304)
-    size = parser.parse_args().pods
-    with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab, Kubernetes(lab) as cluster:
-        print(json.dumps({name: round(figure, 2) for name, figure in measure(cluster, size).items()}))
-
-
-if __name__ == "__main__":
-    main()
+def one_pod(lab: Lab) -> Iterator[Row]:
+    with Kubernetes(lab) as cluster:
+        yield from measure(cluster, POD)

@@ -1,19 +1,21 @@
 """What the benchmarks share."""
 
 import contextlib
+import json
 import os
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from harness import Lab, Outcome, Process
 
 XPROF_CLIENT = """
-import sys, time
+import json, sys, time
 from xprof.convert import _pywrap_profiler_plugin as plugin
 began = time.monotonic()
-plugin.trace(sys.argv[1], sys.argv[2], "", True, int(sys.argv[3]), 1, {})
+plugin.trace(sys.argv[1], sys.argv[2], "", True, int(sys.argv[3]), 1, json.loads(sys.argv[4]))
 print(began, time.monotonic())
 """
 
@@ -46,13 +48,30 @@ def timed(process: Process, watch_memory: bool = False) -> Timed:
     return Timed(outcome, seconds, peak)
 
 
+def spread(figures: Sequence[float], form: str) -> str:
+    """The range of several runs, as in "1.2 to 1.4 s"."""
+    low, high = form.format(min(figures)), form.format(max(figures))
+    return low if low == high else f"{low.split()[0]} to {high}"
+
+
 def cpu_seconds(process: Process) -> float:
     fields = Path(f"/proc/{process.child.pid}/stat").read_text().rsplit(")", 1)[1].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def xprof_client(lab: Lab, addresses: str, logdir: Path, duration_ms: int) -> tuple[float, float]:
+def xprof_client(
+    lab: Lab, addresses: str, logdir: Path, duration_ms: int, **options: int
+) -> tuple[float, float]:
     """Captures with xprof's own client. Gives when its call began and ended, so without Python's start."""
-    client = lab.spawn("xprof-client", sys.executable, "-c", XPROF_CLIENT, addresses, logdir, duration_ms)
+    client = lab.spawn(
+        "xprof-client",
+        sys.executable,
+        "-c",
+        XPROF_CLIENT,
+        addresses,
+        logdir,
+        duration_ms,
+        json.dumps(options),
+    )
     began, ended = map(float, timed(client).outcome.stdout.splitlines()[-1].split())
     return began, ended

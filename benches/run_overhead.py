@@ -15,8 +15,12 @@ from harness import Coordinator, Lab, Process, free_port, wait_for
 from harness.run import agent_pids, run
 from measure import Row
 
-PAIRS = 15
+PAIRS = 41
 STARTS = 9
+# By default the number of page faults in a traced step differs by chance between two equal processes, and
+# moves the step by up to half. With these settings of glibc's both have the same number.
+STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+STEADY_HEAP["MALLOC_ARENA_MAX"] = "1"
 
 # It reads the number of steps to run from a FIFO, and prints the mean seconds that they took.
 JOB = """
@@ -57,9 +61,9 @@ class Job:
         command = [sys.executable, "-c", JOB, str(self.orders)]
         if coordinator:
             flags = ["--port", str(self.port), "--slow-steps", "1000"]
-            self.process = run(lab, *command, 0, coordinator=coordinator, flags=flags)
+            self.process = run(lab, *command, 0, coordinator=coordinator, flags=flags, env=STEADY_HEAP)
         else:
-            self.process = lab.spawn("plain", *command, self.port)
+            self.process = lab.spawn("plain", *command, self.port, env=STEADY_HEAP)
         self.process.wait_to_say("ready")
 
     def block(self, size: str, count: int) -> float:
@@ -111,7 +115,7 @@ def beside_a_plain_job(lab: Lab) -> Iterator[Row]:
 
     hooked, plain = Job(lab, coordinator), Job(lab, None)
     coordinator.wait_for_agents(1)
-    usual, added, error = compare(hooked, plain, "small", 10_000)
+    usual, added, error = compare(hooked, plain, "small", 4000)
     measured = f"{added:.1f} ± {error:.1f} µs a step"
     yield Row("`run`: idle", "≤ 20 µs or 0.2%", measured, f"a step of {usual:.0f} µs", added <= 20)
 

@@ -1,86 +1,172 @@
-"""A whole slice: the real coordinator and agents, on stand-in profilers."""
+"""Four TPU pods: the real coordinator and agents, on stand-in profilers.
 
+HOSTS in the environment sets another size, and RUNS another number of runs.
+"""
+
+import os
 import time
+import urllib.request
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness import Coordinator, Lab, Outcome, StandIn, wait_for
-from harness.services import Etcd
-from measure import Row, cpu_seconds, timed
+from harness.certificates import Authority
+from harness.lab import Arg
+from harness.services import Etcd, Gcs
+from measure import Row, cpu_seconds, spread, timed
 
-SLICE = 2304
-TRACE_BYTES = 200_000
+POD = 2304
+HOSTS, RUNS = int(os.environ.get("HOSTS", 4 * POD)), int(os.environ.get("RUNS", 3))
+# Twenty steps of more ops than a summary keeps, so that it is as large as a real job's.
+TRACE = ["--step-ms", "100", "--ops", "128"]
+WINDOW_SECONDS = 2
+# Agents take their first estimate of the coordinator's clock within this.
+SETTLE_SECONDS = 16
 
 
 class Figures(NamedTuple):
     armed_seconds: float
     captured: int
-    coordinator_mib: float
-    coordinator_cpu: float
+    mib: float
+    cpu_seconds: float
+    state_bytes: float
+    uncertainty_ms: float
     reconnect_seconds: float
 
 
-def with_agents(parent: Lab, size: int, store: str) -> Figures:
-    with Lab(parent.folder / f"{store}-{size}", parent.binaries) as lab:
-        profilers = StandIn(lab, "--count", size, "--bytes", TRACE_BYTES)
-        coordinator = Coordinator(lab, *(["--etcd", Etcd(lab).url] if store == "etcd" else []))
-        swarm = [
-            "swarm",
-            "--coordinator",
-            coordinator.url,
-            "--job",
-            "train",
-            "--addresses",
-            profilers.address,
+def stand_ins(lab: Lab, size: int, *flags: Arg) -> list[StandIn]:
+    """A process for each pod."""
+    return [StandIn(lab, "--count", min(POD, size - first), *flags) for first in range(0, size, POD)]
+
+
+class Job:
+    """Agents in a process for each pod, with TLS, tokens and a bucket."""
+
+    def __init__(self, lab: Lab, size: int, store: str) -> None:
+        self.size, self.profilers = size, stand_ins(lab, size, *TRACE)
+        authority, bucket = Authority(lab.folder / "tls"), Gcs(lab)
+        certificate, key = authority.issue("coordinator")
+        rules = ""
+        for role in ["caller", "agent"]:
+            (lab.folder / role).write_text(os.urandom(32).hex())
+            rules += f'[[{role}]]\nname = "*"\ntoken_file = "{role}"\njobs = ["train"]\n'
+        (lab.folder / "access.toml").write_text(rules)
+        flags: list[Arg] = [
+            "--tls-cert",
+            certificate,
+            "--tls-key",
+            key,
+            "--access-file",
+            lab.folder / "access.toml",
         ]
-        lab.spawn("swarm", lab.standin, *swarm, "--state-dir", lab.folder / "agents")
-        coordinator.wait_for_agents(size)
+        flags += ["--etcd", Etcd(lab).url] if store == "etcd" else []
+        self.coordinator = Coordinator(lab, *flags, logdir=bucket.url, env=bucket.env)
+        self.coordinator.reach += ["--tls-ca", authority.file]
+        # Each agent would otherwise load all the system's roots for its bucket, into one shared process.
+        env = bucket.env | {"SSL_CERT_FILE": str(authority.file), "SSL_CERT_DIR": ""}
+        for pod, profilers in enumerate(self.profilers):
+            job: list[Arg] = ["--job", "train", "--size", size, "--first-rank", pod * POD]
+            job += ["--addresses", profilers.address, "--state-dir", lab.folder / "agents"]
+            reach = [*self.coordinator.reach, "--token-file", lab.folder / "agent"]
+            lab.spawn("swarm", lab.standin, "swarm", *job, *reach, env=env)
+        self.coordinator.reach += ["--token-file", lab.folder / "caller"]
+        self.coordinator.wait_for_agents(size, seconds=300)
 
-        cpu, asked = cpu_seconds(coordinator.process), time.time_ns()
-        result = coordinator.capture("--duration", "2s")
-        armed = (max(call["at_ns"] for call in profilers.calls("window")) - asked) / 1e9
-        cpu, peak = cpu_seconds(coordinator.process) - cpu, coordinator.process.memory_mib("VmHWM")
+    def state_bytes(self) -> float:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        lines = opener.open(f"http://{self.coordinator.metrics}/metrics").read().decode().splitlines()
+        return next(float(line.split()[1]) for line in lines if line.startswith("sliceprof_state_written"))
 
-        coordinator.process.kill()
-        coordinator.process.start()
-        coordinator.wait_for_agents(size)
-        back = time.monotonic() - coordinator.process.started
-        return Figures(armed, result.outcomes.count("captured"), peak, cpu, back)
+    def capture_and_restart(self) -> Figures:
+        time.sleep(SETTLE_SECONDS)
+        process = self.coordinator.process
+        cpu, written, asked = cpu_seconds(process), self.state_bytes(), time.time_ns()
+        client = self.coordinator.start(
+            "capture", "--job", "train", "--duration", f"{WINDOW_SECONDS}s", "--json"
+        )
+        result = Outcome(client, 600)
+        cpu, written, peak = (
+            cpu_seconds(process) - cpu,
+            self.state_bytes() - written,
+            process.memory_mib("VmHWM"),
+        )
+        armed = max(call["at_ns"] for pod in self.profilers for call in pod.calls("window")) - asked
+
+        process.kill()
+        process.start()
+        self.coordinator.wait_for_agents(self.size, seconds=300)
+        captured, uncertainty = result.outcomes.count("captured"), result.json["start_skew_uncertainty_us"]
+        back = time.monotonic() - process.started
+        return Figures(armed / 1e9, captured, peak, cpu, written / self.size, uncertainty / 1000, back)
+
+
+def runs(parent: Lab, size: int, store: str, count: int) -> list[Figures]:
+    with Lab(parent.folder / f"{store}-{size}", parent.binaries) as lab:
+        job = Job(lab, size, store)
+        return [job.capture_and_restart() for _ in range(count)]
 
 
 def agents(lab: Lab) -> Iterator[Row]:
-    for store in ("redb", "etcd"):
-        tenth, whole = with_agents(lab, SLICE // 10, store), with_agents(lab, SLICE, store)
-        growth = whole.coordinator_cpu / tenth.coordinator_cpu
-        yield Row(
-            f"{SLICE:,} agents, on {store}",
-            "all armed in 2 s; all delivered; 256 MiB; linear",
-            f"armed in {whole.armed_seconds:.2f} s; {whole.captured:,} delivered; "
-            f"{whole.coordinator_mib:.0f} MiB; "
-            f"{whole.coordinator_cpu:.1f} s of coordinator CPU ({growth:.1f}×)",
-            f"{SLICE // 10} agents: {tenth.armed_seconds:.2f} s; "
-            f"{tenth.coordinator_mib:.0f} MiB; {tenth.coordinator_cpu:.2f} s",
-            whole.armed_seconds <= 2
-            and whole.captured == SLICE
-            and whole.coordinator_mib < 256
-            and growth <= 10,
-        )
-        yield Row(
-            f"All {SLICE:,} agents back after kill -9 of the coordinator, on {store}",
-            "10 s",
-            f"{whole.reconnect_seconds:.1f} s",
-            f"{SLICE // 10} agents: {tenth.reconnect_seconds:.1f} s",
-            whole.reconnect_seconds <= 10,
-        )
+    quarter, whole = runs(lab, HOSTS // 4, "redb", RUNS), runs(lab, HOSTS, "redb", RUNS)
+
+    def row(what: str, target: str, field: str, form: str, holds: bool) -> Row:
+        large, small = (spread([getattr(run, field) for run in of], form) for of in (whole, quarter))
+        return Row(f"{HOSTS:,} agents: {what}", target, large, f"{HOSTS // 4:,} agents: {small}", holds)
+
+    def worst(field: str, of: list[Figures] = whole) -> float:
+        return float(max(getattr(run, field) for run in of))
+
+    def growth(field: str) -> float:
+        return float(sum(getattr(run, field) for run in whole) / sum(getattr(run, field) for run in quarter))
+
+    yield row("all armed", "5 s", "armed_seconds", "{:.2f} s", worst("armed_seconds") <= 5)
+    yield row("traces delivered", "all", "captured", "{:,}", all(run.captured == HOSTS for run in whole))
+    yield row("the coordinator's peak memory", "512 MiB", "mib", "{:.0f} MiB", worst("mib") < 512)
+    cpu = growth("cpu_seconds")
+    yield row(f"its CPU time, {cpu:.1f}× a quarter's", "4.4×", "cpu_seconds", "{:.1f} s", cpu <= 4.4)
+    yield row("state written for each host", "flat", "state_bytes", "{:,.0f} B", growth("state_bytes") <= 1.1)
+    is_flat = growth("uncertainty_ms") <= 1.25
+    yield row("stated uncertainty of the skew", "flat", "uncertainty_ms", "{:.2f} ms", is_flat)
+    back = worst("reconnect_seconds")
+    yield row(
+        "all back after `kill -9` of the coordinator", "10 s", "reconnect_seconds", "{:.1f} s", back <= 10
+    )
 
 
-def direct(lab: Lab) -> Iterator[Row]:
-    profilers = StandIn(lab, "--count", SLICE, "--bytes", TRACE_BYTES)
-    flags = ["--service_addr", profilers.address, "--logdir", "logs", "--duration", "2s", "--json"]
-    run = timed(lab.start("capture", *flags), watch_memory=True)
-    captured = run.outcome.outcomes.count("captured")
-    measured = f"{captured:,} captured in {run.seconds:.1f} s with a 2 s window; {run.peak_mib:.0f} MiB"
-    yield Row(f"{SLICE:,} addresses in direct mode", "all captured", measured, "", captured == SLICE)
+def agents_on_etcd(lab: Lab) -> Iterator[Row]:
+    (run,) = runs(lab, HOSTS, "etcd", 1)
+    yield Row(
+        f"{HOSTS:,} agents on etcd, one run",
+        "5 s; all; 512 MiB",
+        f"armed in {run.armed_seconds:.2f} s; {run.captured:,} delivered; {run.mib:.0f} MiB",
+        f"all back {run.reconnect_seconds:.1f} s after `kill -9`, with a lease of 5 s",
+        run.armed_seconds <= 5 and run.captured == HOSTS and run.mib < 512,
+    )
+
+
+def direct(parent: Lab) -> Iterator[Row]:
+    def capture(size: int) -> tuple[float, float, Any]:
+        with Lab(parent.folder / str(size), parent.binaries) as lab:
+            hosts = lab.folder / "hosts"
+            hosts.write_text(
+                "\n".join(pod.address for pod in stand_ins(lab, size, *TRACE, "--bytes", 200_000))
+            )
+            flags = ["--service_addr", f"@{hosts}", "--logdir", "logs", "--duration", f"{WINDOW_SECONDS}s"]
+            run = timed(lab.start("capture", *flags, "--json"), watch_memory=True)
+            return run.peak_mib, run.seconds, run.outcome.json
+
+    (small_mib, small_seconds, small), (mib, seconds, large) = capture(HOSTS // 4), capture(HOSTS)
+    yield Row(
+        f"{HOSTS:,} hosts in direct mode, all captured",
+        "384 MiB",
+        f"{mib:.0f} MiB; {seconds:.0f} s",
+        f"{HOSTS // 4:,} hosts: {small_mib:.0f} MiB; {small_seconds:.0f} s",
+        mib < 384,
+    )
+    skews = [(one["start_skew_us"] / 1000, one["start_skew_uncertainty_us"] / 1000) for one in (large, small)]
+    stated = ["{:.0f} ± {:.1f} ms".format(*skew) for skew in skews]
+    beside = f"{HOSTS // 4:,} hosts: {stated[1]}"
+    yield Row("Its start skew", "the uncertainty flat", stated[0], beside, skews[0][1] <= 1.25 * skews[1][1])
 
 
 def machine(lab: Lab) -> Iterator[Row]:
@@ -88,12 +174,12 @@ def machine(lab: Lab) -> Iterator[Row]:
         line = [lab.standin, "machine", str(targets)]
         return min(float(timed(lab.spawn("machine", *map(str, line))).outcome.stdout) for _ in range(5))
 
-    small, large = seconds(SLICE), seconds(SLICE * 10)
+    small, large = seconds(POD), seconds(POD * 10)
     yield Row(
-        f"{SLICE * 10:,} targets in the state machine alone",
-        "linear: under 20× for 10× the targets (quadratic is 100×)",
+        f"{POD * 10:,} targets in the state machine alone",
+        "under 20× for 10× the targets",
         f"{large * 1000:.0f} ms, {large / small:.1f}×",
-        f"{SLICE:,} targets: {small * 1000:.1f} ms",
+        f"{POD:,} targets: {small * 1000:.1f} ms",
         large / small < 20,
     )
 

@@ -1,5 +1,6 @@
 """True start skew and wall time on real JAX processes. The truth is known: we set the clocks wrong."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median
@@ -11,14 +12,16 @@ from jax.profiler import ProfileData
 from measure import Row, Timed, timed, xprof_client
 
 CLOCK_ERRORS_MS = [0, 40, -25, 100]
-RUNS, PEER_RUNS = 20, 3
+RUNS = 20
+# xprof's client starts its window this long after its call: 3,000 ms by default. This is our own least lead.
+PEER_DELAY_MS = 15
 WINDOW_MS = 300
 
 
-def true_skew_ms(files: Sequence[Path]) -> float:
+def true_skew_ms(files: Sequence[Path], errors_ms: Sequence[int]) -> float:
     """`files` are in rank order."""
     starts = []
-    for file, error_ms in zip(files, CLOCK_ERRORS_MS, strict=True):
+    for file, error_ms in zip(files, errors_ms, strict=True):
         (plane,) = (
             plane for plane in ProfileData.from_file(str(file)).planes if plane.name == "Task Environment"
         )
@@ -28,8 +31,8 @@ def true_skew_ms(files: Sequence[Path]) -> float:
     return (max(starts) - min(starts)) / 1e6
 
 
-def skew_of(run: Timed) -> float:
-    return true_skew_ms([run.outcome.session / target["file"] for target in run.outcome.json["targets"]])
+def skew_of(run: Timed, errors_ms: Sequence[int]) -> float:
+    return true_skew_ms([run.outcome.session / one["file"] for one in run.outcome.json["targets"]], errors_ms)
 
 
 def captures(coordinator: Coordinator, addresses: str) -> Iterator[tuple[str, list[Timed]]]:
@@ -39,34 +42,50 @@ def captures(coordinator: Coordinator, addresses: str) -> Iterator[tuple[str, li
     yield "through agents", [timed(coordinator.start(*shared, "--job", "train")) for _ in range(RUNS)]
 
 
-def on_loopback(lab: Lab) -> Iterator[Row]:
-    job, coordinator = JaxJob(lab, 4, clock_errors_ms=CLOCK_ERRORS_MS), Coordinator(lab)
-    coordinator.agents(job.addresses, envs=job.envs)
-    peer_walls, peer_skews = [], []
-    for run in range(PEER_RUNS):
-        logdir = lab.folder / f"peer-{run}"
-        began, ended = xprof_client(lab, job.service_addr, logdir, WINDOW_MS)
-        peer_walls.append(ended - began - WINDOW_MS / 1000)
-        ports = [address.split(":")[1] for address in job.addresses]
-        peer_skews.append(true_skew_ms([next(logdir.rglob(f"*{port}.xplane.pb")) for port in ports]))
+def on_loopback(parent: Lab) -> Iterator[Row]:
+    for clocks, errors_ms in [("equal clocks", [0] * 4), ("clocks wrong by up to 100 ms", CLOCK_ERRORS_MS)]:
+        with Lab(parent.folder / str(max(errors_ms)), parent.binaries) as lab:
+            job, coordinator = JaxJob(lab, 4, clock_errors_ms=errors_ms), Coordinator(lab)
+            coordinator.agents(job.addresses, envs=job.envs)
+            usual = by_xprof(lab, job, errors_ms, 1)
+            # With no time to cover the clocks' error, a short delay would make the peer's skew worse.
+            quickest = (
+                usual if any(errors_ms) else by_xprof(lab, job, errors_ms, RUNS, delay_ms=PEER_DELAY_MS)
+            )
+            for mode, runs in captures(coordinator, job.service_addr):
+                skews, theirs = [skew_of(run, errors_ms) for run in runs], [skew for _, skew in quickest]
+                yield Row(
+                    f"True start skew of 4 JAX processes, {clocks}, {mode}",
+                    f"median 0.25 ms, worst of {RUNS} 1 ms",
+                    f"median {median(skews):.2f} ms, worst {max(skews):.2f} ms",
+                    f"xprof's client: median {median(theirs):.2f} ms, "
+                    f"worst of {len(theirs)} {max(theirs):.2f} ms",
+                    median(skews) <= 0.25 and max(skews) <= 1,
+                )
+                if not any(errors_ms):
+                    wall = median(run.seconds for run in runs) * 1000 - WINDOW_MS
+                    best, default = (median(beyond for beyond, _ in peer) for peer in (quickest, usual))
+                    yield Row(
+                        f"The whole command's time beyond a {WINDOW_MS} ms window, {mode}",
+                        "50 ms",
+                        f"{wall:.0f} ms",
+                        f"xprof's call: {best:.0f} ms with `delay_ms` {PEER_DELAY_MS}; "
+                        f"{default:.0f} ms by default",
+                        wall <= 50,
+                    )
 
-    for mode, runs in captures(coordinator, job.service_addr):
-        skews = [skew_of(run) for run in runs]
-        yield Row(
-            f"True start skew, 4 JAX processes, clocks wrong by up to 100 ms, {mode}",
-            f"median 0.25 ms, worst of {RUNS} 1 ms",
-            f"median {median(skews):.2f} ms, worst {max(skews):.2f} ms",
-            f"xprof's client: {median(peer_skews):.0f} ms",
-            median(skews) <= 0.25 and max(skews) <= 1,
-        )
-        wall, peer = median(run.seconds for run in runs) - WINDOW_MS / 1000, median(peer_walls)
-        yield Row(
-            f"Wall time beyond a {WINDOW_MS} ms window, 4 hosts, {mode}",
-            "1/20 of the peer's",
-            f"{wall * 1000:.0f} ms, 1/{peer / wall:.0f}",
-            f"xprof's client: {peer:.2f} s",
-            wall <= peer / 20,
-        )
+
+def by_xprof(
+    lab: Lab, job: JaxJob, errors_ms: Sequence[int], count: int, **options: int
+) -> list[tuple[float, float]]:
+    """For each run, the time beyond the window and the true skew, in ms."""
+    runs = []
+    for _ in range(count):
+        began, ended = xprof_client(lab, job.service_addr, lab.folder / "peer", WINDOW_MS, **options)
+        files = [next(lab.folder.glob(f"peer/**/*{one.split(':')[1]}.xplane.pb")) for one in job.addresses]
+        runs.append(((ended - began) * 1000 - WINDOW_MS, true_skew_ms(files, errors_ms)))
+        shutil.rmtree(lab.folder / "peer")
+    return runs
 
 
 def over_slow_links(lab: Lab) -> Iterator[Row]:
@@ -89,12 +108,12 @@ def over_slow_links(lab: Lab) -> Iterator[Row]:
         coordinator.wait_for_agents(4)
 
         for mode, runs in captures(coordinator, ",".join(addresses)):
-            true = [skew_of(run) for run in runs]
+            true = [skew_of(run, CLOCK_ERRORS_MS) for run in runs]
             stated = [run.outcome.json["start_skew_us"] / 1000 for run in runs]
             margins = [run.outcome.json["start_skew_uncertainty_us"] / 1000 for run in runs]
             within = sum(abs(a - b) <= margin for a, b, margin in zip(true, stated, margins, strict=True))
             yield Row(
-                f"The same over links with 2 ms delay and 1 ms jitter, {mode}",
+                f"True start skew over links of 2 ± 1 ms, {mode}",
                 f"within the stated uncertainty in 19 of {RUNS}",
                 f"{within} of {RUNS}; median true skew {median(true):.2f} ms",
                 f"stated: {median(stated):.2f} ± {median(margins):.1f} ms",

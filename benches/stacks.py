@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from harness import Coordinator, Lab, Process, StandIn, wait_for
 from harness.lab import Arg
 from measure import Row, cpu_seconds
-from scale import SLICE
+from scale import POD
 
-RANKS = int(os.environ.get("RANKS", SLICE))
+RANKS = int(os.environ.get("RANKS", POD))
 CULPRIT = RANKS // 3
 SETTLE_SECONDS, WATCH_SECONDS = 8, 15
 

@@ -1,71 +1,48 @@
 """What `StepReporter.step` costs the loop, with the agent working, frozen and dead.
 
 The loop sleeps between calls, so that the reporting thread is at work and the caches are cold.
-Each is timed by itself, beside a method that does nothing. Exits 1 unless the mean is under 10 µs.
 """
 
-import argparse
-import logging
 import os
 import signal
-import statistics
 import sys
-import tempfile
-import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Iterator
 
-sys.path.extend(str(Path(__file__).resolve().parents[1] / folder) for folder in ["lab", "python"])
-
-from harness import Coordinator, Lab, free_port
+from harness import ROOT, Coordinator, Lab, free_port
 from harness.injob import listening_agents
-
-import sliceprof
+from measure import Row, timed
 
 TARGET_US = 10
-
-
-class Idle:
-    def step(self, number: int) -> None:
-        pass
-
-
-def measure(name: str, step: Callable[[int], None], count: int) -> float:
-    """Prints its row, and gives the mean in µs."""
-    times: tuple[list[float], list[float]] = ([], [])
-    for number in range(count):
-        for call, taken in zip((step, Idle().step), times, strict=True):
+# It prints the mean µs of a call and of an empty method, three times, and signals the agent in between.
+LOOP = """
+import os, statistics, sys, time, sliceprof
+class Empty:
+    def step(self, number): pass
+steps = sliceprof.StepReporter(sliceprof.SlowSteps(factor=1000)).step, Empty().step
+for signal in sys.argv[2:]:
+    os.kill(int(sys.argv[1]), int(signal))
+    times = [], []
+    for number in range(3000):
+        for step, taken in zip(steps, times):
             time.sleep(0.001)
             began = time.perf_counter_ns()
-            call(number)
-            taken.append((time.perf_counter_ns() - began) / 1000)
-    ours, empty = (
-        f"mean {statistics.mean(taken):5.2f}  median {statistics.median(taken):5.2f}"
-        f"  p99 {statistics.quantiles(taken, n=100)[-1]:5.2f} µs"
-        for taken in times
+            step(number)
+            taken.append(time.perf_counter_ns() - began)
+    print(*(statistics.mean(taken) / 1000 for taken in times))
+"""
+
+
+def per_call(lab: Lab) -> Iterator[Row]:
+    port, endpoint = free_port(), f"127.0.0.1:{free_port()}"
+    (agent,) = listening_agents(Coordinator(lab), [f"127.0.0.1:{port}"], [endpoint])
+    env = {"SLICEPROF_AGENT": endpoint, "SLICEPROF_PORT": str(port), "PYTHONPATH": os.fspath(ROOT / "python")}
+    signals = map(int, [0, signal.SIGSTOP, signal.SIGKILL])
+    loop = timed(lab.spawn("loop", sys.executable, "-c", LOOP, agent.process.child.pid, *signals, env=env))
+    means = list(map(float, loop.outcome.stdout.split()))
+    yield Row(
+        "A call of `StepReporter.step` with the agent working, frozen and dead",
+        f"{TARGET_US} µs",
+        "{:.1f}, {:.1f}, {:.1f} µs".format(*means[::2]),
+        "an empty method: {:.1f}, {:.1f}, {:.1f} µs".format(*means[1::2]),
+        max(means[::2]) < TARGET_US,
     )
-    print(f"{name:14} {ours}    empty method: {empty}")
-    return statistics.mean(times[0])
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=3000)
-    calls = parser.parse_args().calls
-    logging.getLogger("sliceprof").setLevel(logging.ERROR)
-
-    with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
-        port, endpoint = free_port(), f"127.0.0.1:{free_port()}"
-        (agent,) = listening_agents(Coordinator(lab), [f"127.0.0.1:{port}"], [endpoint])
-        os.environ.update(SLICEPROF_AGENT=endpoint, SLICEPROF_PORT=str(port))
-        reporter = sliceprof.StepReporter(sliceprof.SlowSteps(factor=1000))
-        means = [measure("agent working", reporter.step, calls)]
-        agent.process.signal(signal.SIGSTOP)
-        means.append(measure("agent frozen", reporter.step, calls))
-        agent.process.kill()
-        means.append(measure("agent dead", reporter.step, calls))
-    return int(max(means) >= TARGET_US)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -13,10 +13,12 @@ from pathlib import Path
 
 import analysis
 import footprint
+import kubernetes_scale
 import run_overhead
 import scale
 import skew
 import stacks
+import step_reporter
 import throughput
 from harness import ROOT, Lab, MissingToolError
 from measure import Row
@@ -26,6 +28,7 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "jitter": skew.over_slow_links,
     "throughput": throughput.one_large_trace,
     "agents": scale.agents,
+    "etcd": scale.agents_on_etcd,
     "stacks": stacks.hooked_slice,
     "direct": scale.direct,
     "machine": scale.machine,
@@ -35,6 +38,8 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "hosts": analysis.report_on_many_hosts,
     "overhead": footprint.step_time,
     "run": run_overhead.beside_a_plain_job,
+    "reporter": step_reporter.per_call,
+    "kubernetes": kubernetes_scale.one_pod,
     "soak": footprint.soak,
 }
 

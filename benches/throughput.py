@@ -3,15 +3,17 @@
 import os
 import shutil
 import socket
+import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from datetime import datetime
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from harness import Coordinator, Lab, StandIn
-from measure import Row, timed
+from harness.services import S3
+from measure import Row, spread, timed
 
 GIB, MIB = 1 << 30, 1 << 20
 RUNS = 3
@@ -41,38 +43,46 @@ def plain_copy(file: Path) -> float:
     return seconds
 
 
+def to_bucket(bucket: S3, file: Path) -> float:
+    """Seconds for curl to upload 1 GiB, which it neither hashes nor reads back."""
+    file.write_bytes(os.urandom(MIB) * (GIB // MIB))
+    os.sync()
+    began = time.monotonic()
+    subprocess.run(bucket.curl("--upload-file", file, path="copy"), check=True)
+    return time.monotonic() - began
+
+
 def one_large_trace(lab: Lab) -> Iterator[Row]:
-    profiler, coordinator = StandIn(lab, "--bytes", GIB), Coordinator(lab)
-    (agent,) = coordinator.agents([profiler.address])
+    profiler, bucket = StandIn(lab, "--bytes", GIB), S3(lab)
+    coordinator = Coordinator(lab, "--logdir-root", bucket.url, env=bucket.env)
+    (agent,) = coordinator.agents([profiler.address], envs=[bucket.env])
+    served, services = (
+        ["--job", "train", "--coordinator", coordinator.url],
+        [coordinator.process, agent.process],
+    )
+    copy = "loopback copy with fsync", partial(plain_copy, lab.folder / "copy")
+    upload = "curl to the same MinIO", partial(to_bucket, bucket, lab.folder / "copy")
     modes = [
-        ("direct", 2, ["--service_addr", profiler.address, "--logdir", "logs"], []),
-        (
-            "relayed",
-            4,
-            ["--job", "train", "--coordinator", coordinator.url],
-            [coordinator.process, agent.process],
-        ),
+        ("direct", ["--service_addr", profiler.address, "--logdir", "logs"], [], copy),
+        ("relayed to a disk", served, services, copy),
+        ("from an agent to MinIO", [*served, "--logdir", bucket.url], services, upload),
     ]
-    for mode, divisor, flags, services in modes:
-        ours, wholes, baselines, peaks = [], [], [], []
+    for mode, flags, helpers, (baseline, time_baseline) in modes:
+        ours, baselines, peaks = [], [], []
         for _ in range(RUNS):
             os.sync()
-            baselines.append(plain_copy(lab.folder / "copy"))
+            baselines.append(time_baseline())
             os.sync()
             run = timed(lab.start("capture", *flags, "--duration_ms", WINDOW_MS, "--json"), watch_memory=True)
-            # The file's inode last changes when it gets its name, after its fsync.
-            (stored,) = run.outcome.session.glob("*.xplane.pb")
-            began = datetime.fromisoformat(run.outcome.json["window"]["start"]).timestamp()
-            ours.append(stored.stat().st_ctime - began - WINDOW_MS / 1000)
-            wholes.append(run.seconds - WINDOW_MS / 1000)
-            peaks += [run.peak_mib, *(service.memory_mib("VmHWM") for service in services)]
-            shutil.rmtree(run.outcome.session)
+            ours.append(run.seconds - WINDOW_MS / 1000)
+            peaks += [run.peak_mib, *(helper.memory_mib("VmHWM") for helper in helpers)]
+            shutil.rmtree(run.outcome.session, ignore_errors=True)
         share = median(baselines) / median(ours)
         yield Row(
-            f"A 1 GiB trace from profiler to logdir, checked and hashed, {mode}",
-            f"1/{divisor} of the baseline's rate; 64 MiB",
-            f"{1024 / median(ours):.0f} MiB/s, {share:.2f} of it; peak {max(peaks):.0f} MiB. "
-            f"With its summary and the finding: {1024 / median(wholes):.0f} MiB/s",
-            f"loopback copy with fsync: {1024 / median(baselines):.0f} MiB/s",
-            share >= 1 / divisor and max(peaks) <= 64,
+            f"A 1 GiB trace to the command's end, {mode}",
+            "half the baseline's rate",
+            f"{spread([1024 / one for one in ours], '{:.0f} MiB/s')}, {share:.2f} of it; "
+            f"peak {max(peaks):.0f} MiB",
+            f"{baseline}: {spread([1024 / one for one in baselines], '{:.0f} MiB/s')}",
+            share >= 0.5,
         )

@@ -15,6 +15,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     std::fs::write(out.join("public.bin"), protox::compile([PUBLIC], ["."])?.encode_to_vec())?;
 
     let all = protox::compile(INTERNAL.iter().chain([&PUBLIC]), ["."])?;
-    tonic_prost_build::configure().bytes(".").btree_map(".").compile_fds(all)?;
+    let generator = tonic_prost_build::configure().codec_path("crate::codec::SmallBuffers");
+    generator.bytes(".").btree_map(".").compile_fds(all)?;
     Ok(())
 }

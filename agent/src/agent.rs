@@ -20,6 +20,7 @@ use crate::uplink::Uplink;
 /// Reading a trace for its summary takes a core, and the cores are the job's.
 const SUMMARIES_AT_ONCE: usize = 2;
 const DELIVERIES_AT_ONCE: usize = 8;
+const PREPARATIONS_AT_ONCE: usize = 4;
 
 pub struct Agent {
     pub(crate) config: Config,
@@ -34,6 +35,7 @@ pub struct Agent {
     pub(crate) leases: Leases,
     pub(crate) backends: Backends,
     pub(crate) logdirs: sliceprof_logdir::Logdirs,
+    pub(crate) preparations: Semaphore,
     pub(crate) summaries: Semaphore,
     pub(crate) deliveries: Semaphore,
     /// Takes the place of every backend.
@@ -65,6 +67,7 @@ impl Agent {
                 ..config.backends.clone()
             }),
             logdirs: Default::default(),
+            preparations: Semaphore::new(PREPARATIONS_AT_ONCE),
             summaries: Semaphore::new(SUMMARIES_AT_ONCE),
             deliveries: Semaphore::new(DELIVERIES_AT_ONCE),
             #[cfg(feature = "rig")]

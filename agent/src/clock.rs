@@ -10,10 +10,13 @@ use sliceprof_proto::link::{ClockQuery, ClockReply, FromAgent};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::sampler::Sampler;
+use crate::sampler::{CROWD, Sampler};
 use crate::uplink::Uplink;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
+const FIRST_ESTIMATE_WITHIN: Duration = Duration::from_secs(8);
+const ESTIMATE_EVERY: Duration = Duration::from_secs(30);
+const POOR_NANOS: i64 = 250_000;
 
 /// Places the coordinator's instants on this host, as of one measurement.
 #[derive(Clone)]
@@ -51,6 +54,24 @@ impl ClockMap {
     }
 }
 
+/// An estimate that was made between captures, when the link was quiet.
+struct Standing {
+    offset: ClockOffset,
+    taken: ClockMap,
+    /// It contradicts the one before, so the clocks move apart faster than an estimate allows for.
+    drifts: bool,
+}
+
+impl Standing {
+    fn aged(&self) -> ClockOffset {
+        self.offset.aged(self.taken.anchor.1.elapsed())
+    }
+
+    fn now(&self) -> Option<ClockOffset> {
+        (!self.drifts && self.taken.step() == 0).then(|| self.aged())
+    }
+}
+
 pub struct LinkClock {
     uplink: Arc<Uplink>,
     pub wall: WallClock,
@@ -58,11 +79,19 @@ pub struct LinkClock {
     reply: watch::Sender<(ClockReply, i64)>,
     /// The last serial used. Holding it is the turn to measure.
     serial: Mutex<u64>,
+    standing: parking_lot::Mutex<Option<Standing>>,
 }
 
 impl LinkClock {
     pub fn new(uplink: Arc<Uplink>, wall: WallClock, is_in_process: bool) -> Self {
-        Self { uplink, wall, is_in_process, reply: watch::Sender::default(), serial: Mutex::default() }
+        Self {
+            uplink,
+            wall,
+            is_in_process,
+            reply: watch::Sender::default(),
+            serial: Mutex::default(),
+            standing: Default::default(),
+        }
     }
 
     fn now(&self) -> i64 {
@@ -74,18 +103,14 @@ impl LinkClock {
     }
 
     /// Waits for a link if there is none. The caller's assignment bounds that: it ends with its capture.
-    pub async fn measure(&self) -> ClockMap {
+    /// In a large job one exchange is enough, to show that the standing estimate still holds.
+    pub async fn measure(&self, job_size: u32) -> ClockMap {
         let mut serial = self.serial.lock().await;
+        let is_in_a_crowd = job_size >= CROWD && !self.is_in_process;
         loop {
             let unmeasured = ClockMap::new(ClockOffset::default(), Duration::ZERO, self.wall.clone());
-            let mut sampler = Sampler::new();
-            while sampler.wants_more() {
-                *serial += 1;
-                match timeout(REPLY_TIMEOUT, self.exchange(*serial)).await {
-                    Ok(Some(exchange)) => sampler.add(exchange),
-                    _ => sleep(Duration::from_millis(50)).await,
-                }
-            }
+            let standing = self.standing.lock().as_ref().filter(|_| is_in_a_crowd).and_then(Standing::now);
+            let sampler = self.sample(&mut serial, Sampler::new(is_in_a_crowd, standing)).await;
             if let Some(offset) = sampler.estimate().filter(|_| unmeasured.step() == 0) {
                 let offset = offset.reversed().or_trust_host();
                 // In one process the two differ only by a step that the coordinator is sitting out.
@@ -96,6 +121,40 @@ impl LinkClock {
                 };
             }
         }
+    }
+
+    /// Keeps a standing estimate for as long as one link lasts: the next may lead to another coordinator's clock.
+    pub async fn keep_estimate<Never>(&self) -> Never {
+        let _with_the_link = scopeguard::guard((), |()| *self.standing.lock() = None);
+        sleep(FIRST_ESTIMATE_WITHIN.mul_f64(rand::random())).await;
+        loop {
+            let taken = ClockMap::new(ClockOffset::default(), Duration::ZERO, self.wall.clone());
+            let fresh =
+                self.sample(&mut *self.serial.lock().await, Sampler::new(false, None)).await.estimate();
+            let last = self.standing.lock().take();
+            let both = fresh.zip(last.as_ref()).map(|(fresh, last)| fresh.intersect(last.aged()));
+            let offset = both.flatten().or(fresh);
+            *self.standing.lock() =
+                offset.map(|offset| Standing { offset, taken, drifts: both == Some(None) });
+            // One that was taken while the coordinator was busy is soon taken again.
+            let is_poor = offset.is_none_or(|offset| offset.uncertainty_nanos > POOR_NANOS)
+                && last.is_none_or(|last| {
+                    offset.is_some_and(|offset| offset.uncertainty_nanos < last.offset.uncertainty_nanos)
+                });
+            let pause = if is_poor { FIRST_ESTIMATE_WITHIN } else { ESTIMATE_EVERY };
+            sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
+        }
+    }
+
+    async fn sample(&self, serial: &mut u64, mut sampler: Sampler) -> Sampler {
+        while sampler.wants_more() {
+            *serial += 1;
+            match timeout(REPLY_TIMEOUT, self.exchange(*serial)).await {
+                Ok(Some(exchange)) => sampler.add(exchange),
+                _ => sleep(Duration::from_millis(50)).await,
+            }
+        }
+        sampler
     }
 
     async fn exchange(&self, serial: u64) -> Option<Exchange> {

@@ -74,7 +74,6 @@ pub async fn once(
     failing_since: Instant,
     on_delay: impl Fn(String),
 ) -> Result<TargetResult, DeliveryError> {
-    let _turn = agent.deliveries.acquire().await;
     let direct = async {
         let logdir = agent.logdirs.open(&assignment.logdir).map_err(DeliveryError::Setup)?;
         let mut store = pin!(store(&logdir, assignment, key, trace));

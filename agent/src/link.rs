@@ -16,7 +16,9 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 
 use crate::agent::Agent;
+use crate::backend::Locality;
 use crate::hooks;
+use crate::sampler::CROWD;
 use crate::spool::Key;
 use crate::tasks::Tasks;
 
@@ -130,6 +132,11 @@ async fn serve(
             }
         }
     };
+    let may_be_in_a_crowd = match agent.behavior.locality {
+        Locality::Declared => agent.targets.borrow().iter().any(|target| target.size >= CROWD),
+        Locality::NodePods => true,
+        Locality::Remote => false,
+    };
     let assigned = watch::Sender::new(None);
     let obey = async {
         loop {
@@ -160,6 +167,7 @@ async fn serve(
         broken = obey => broken,
         _ = list_spool(agent, assigned.subscribe(), &outbound) => closed(),
         _ = hooks::send_progress(agent, &outbound) => closed(),
+        never = agent.clock.keep_estimate(), if may_be_in_a_crowd => never,
     }
 }
 

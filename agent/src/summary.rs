@@ -49,7 +49,8 @@ pub async fn read(agent: &Agent, trace: &Spooled, delivered: &CancellationToken)
     });
     tokio::select! {
         summary = summarize => match summary {
-            Ok(summary) => {
+            Ok(mut summary) => {
+                summary.ops.clear();
                 reading.evidence.whole_steps = summary.whole_steps();
                 reading.evidence.step_period = summary.step_period();
                 reading.summary = summary.to_bytes().into();

@@ -20,8 +20,8 @@ const MAX_AGENTS: usize = 100_000;
 const WARM_UP_QUIET: Duration = Duration::from_secs(4);
 const MAX_WARM_UP: Duration = Duration::from_secs(60);
 
-/// An agent's assignments, by capture.
-pub type Assignments = BTreeMap<String, Assignment>;
+/// An agent's assignments, by capture. Boxed, since the map sets aside room for eleven.
+pub type Assignments = BTreeMap<String, Box<Assignment>>;
 pub type Outbound = mpsc::Sender<Result<ToAgent, tonic::Status>>;
 
 pub struct Registry(Mutex<Inner>);
@@ -179,15 +179,15 @@ impl Registry {
     }
 
     pub fn assignment(&self, agent: &str, capture: &str) -> Option<Assignment> {
-        self.0.lock().agents.get(agent)?.assignments.borrow().get(capture).cloned()
+        self.0.lock().agents.get(agent)?.assignments.borrow().get(capture).map(|boxed| (**boxed).clone())
     }
 
     /// Sets or withdraws one assignment. An agent that is away gets it when it returns.
     pub fn assign(&self, agent: &str, capture: &str, assignment: Option<Assignment>) {
         self.0.lock().agents.entry(agent.into()).or_default().assignments.send_if_modified(|assignments| {
-            let changed = assignments.get(capture) != assignment.as_ref();
+            let changed = assignments.get(capture).map(Box::as_ref) != assignment.as_ref();
             match assignment {
-                Some(assignment) => assignments.insert(capture.into(), assignment),
+                Some(assignment) => assignments.insert(capture.into(), assignment.into()),
                 None => assignments.remove(capture),
             };
             changed

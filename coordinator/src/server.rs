@@ -62,7 +62,7 @@ pub(crate) async fn serve_in_process(
     store: Arc<dyn Store>,
     connections: mpsc::Receiver<DuplexStream>,
 ) -> Result<(), ApiError> {
-    let store = Guarded::new(store);
+    let store = Guarded::new(store, Default::default());
     let serve = async {
         let engine =
             Engine::open(store.clone(), policy, None, Metrics::new(), CancellationToken::new()).await?;
@@ -98,7 +98,7 @@ impl Server {
 
     /// Serves as the one coordinator that may write to `store`.
     pub async fn lead(&self, store: Arc<dyn Store>) -> Result<(), ApiError> {
-        let store = Guarded::new(store);
+        let store = Guarded::new(store, self.metrics.state_bytes.clone());
         let ended = until_a_save_fails(&store, self.serve_term(store.clone())).await;
         if store.has_failed() {
             self.health.set_cannot_save();

@@ -1,8 +1,14 @@
 //! Estimates how far another clock is from ours.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
+use crate::time::nanos;
 use crate::{HostInstant, RefInstant};
+
+/// The frequency tolerance that NTP assumes of a clock.
+const MAX_DRIFT: f64 = 15e-6;
 
 /// One question to another clock. All four are Unix nanoseconds: the outer two on ours, the inner two on theirs.
 #[derive(Clone, Copy, Debug)]
@@ -40,10 +46,26 @@ impl ClockOffset {
                 if both.0 <= both.1 { both } else { next }
             },
         )?;
-        Some(Self {
-            nanos: low.midpoint(high).try_into().ok()?,
-            uncertainty_nanos: ((high - low + 1) / 2).try_into().ok()?,
-        })
+        Self::between(low, high)
+    }
+
+    fn between(low: i128, high: i128) -> Option<Self> {
+        let uncertainty_nanos = ((high - low + 1) / 2).try_into().ok().filter(|_| low <= high)?;
+        Some(Self { nanos: low.midpoint(high).try_into().ok()?, uncertainty_nanos })
+    }
+
+    /// What both measurements allow. `None` if they contradict each other.
+    pub fn intersect(self, other: Self) -> Option<Self> {
+        let bound = |one: Self, sign| i128::from(one.nanos) + sign * i128::from(one.uncertainty_nanos);
+        Self::between(bound(self, -1).max(bound(other, -1)), bound(self, 1).min(bound(other, 1)))
+    }
+
+    /// The same measurement after `age`, in which the clocks may have drifted apart.
+    pub fn aged(self, age: Duration) -> Self {
+        Self {
+            uncertainty_nanos: self.uncertainty_nanos.saturating_add(nanos(age.mul_f64(MAX_DRIFT))),
+            ..self
+        }
     }
 
     /// Whether the two clocks may well agree.
@@ -108,6 +130,17 @@ mod tests {
     fn exchanges_before_a_clock_step_are_forgotten() {
         let estimate = ClockOffset::estimate(&[exchange(0, 0, 1, 1), exchange(5000, 90_000, 20, 20)]);
         assert_eq!(estimate, Some(ClockOffset { nanos: 90_000, uncertainty_nanos: 20 }));
+    }
+
+    #[test]
+    fn an_old_measurement_narrows_a_slow_one_unless_the_clock_has_moved() {
+        let old = ClockOffset { nanos: 40_000, uncertainty_nanos: 10 }.aged(Duration::from_secs(1));
+        let fresh = |offset| ClockOffset::estimate(&[exchange(0, offset, 900_000, 700_000)]).unwrap();
+        assert_eq!(
+            fresh(40_000).intersect(old),
+            Some(ClockOffset { nanos: 40_000, uncertainty_nanos: 15_010 })
+        );
+        assert_eq!(fresh(5_000_000).intersect(old), None);
     }
 
     proptest! {

@@ -100,14 +100,14 @@ class Coordinator:
         self.wait_for_agents(size)
         return agents
 
-    def wait_for_agents(self, count: int, job: str = "train") -> None:
+    def wait_for_agents(self, count: int, job: str = "train", seconds: float = 60) -> None:
         def connected() -> bool:
             return any(
                 known["name"] == job and known["connected"] == count
                 for known in self.run("jobs", "--json").lines
             )
 
-        wait_for(connected, f"{count} agents of {job}", every=0.05)
+        wait_for(connected, f"{count} agents of {job}", seconds, every=0.05)
 
 
 class Agent:

@@ -58,16 +58,14 @@ class S3:
             lab.folder / "minio",
         ]
         self.process = lab.spawn("minio", *serve, env=settings)
-        signed = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"lab:{self.secret}"]
-        create = [
-            need("curl"),
-            "-fs",
-            "-XPUT",
-            *signed,
-            "-Hx-amz-content-sha256:UNSIGNED-PAYLOAD",
-            f"{endpoint}/{BUCKET}",
-        ]
+        create = self.curl("-XPUT")
         wait_for(lambda: subprocess.run(create, env=lab.env, check=False).returncode == 0, "MinIO", every=0.2)
+
+    def curl(self, *flags: Arg, path: str = "") -> list[str]:
+        """The command for one signed request."""
+        signed = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"lab:{self.secret}"]
+        signed += ["-Hx-amz-content-sha256:UNSIGNED-PAYLOAD", f"http://127.0.0.1:{self.port}/{BUCKET}/{path}"]
+        return [need("curl"), "-fs", "--noproxy", "*", *map(str, flags), *signed]
 
 
 class Gcs:

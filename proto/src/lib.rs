@@ -1,6 +1,7 @@
 //! The wire: gRPC messages, their conversions to and from the core's types, dialling and accepting.
 
 mod accept;
+mod codec;
 mod convert;
 mod dial;
 

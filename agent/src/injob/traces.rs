@@ -72,7 +72,7 @@ pub async fn receive(
         .map_err(|cause| ApiError::invalid(format!("the trace is damaged: {cause}")))?;
     let facts = scanned.as_ref().map(|(facts, _)| facts);
 
-    let clocks = timeout(FAILOVER_TIMEOUT, agent.clock.measure()).await;
+    let clocks = timeout(FAILOVER_TIMEOUT, agent.clock.measure(1)).await;
     let clock = clocks.map_err(|_| ApiError::unavailable("the agent has no link to the coordinator"))?.offset;
     let offer = TraceOffer {
         process: Some(caller.process),

@@ -54,7 +54,7 @@ impl TargetTask {
     }
 
     /// Tries for as long as the assignment stands. The deadline is the coordinator's to keep: it may have been away itself.
-    async fn deliver(&self, trace: &Spooled, report_problem: impl Fn(Option<String>)) -> TargetResult {
+    async fn deliver(&self, trace: &Spooled, report_problem: impl Fn(Option<String>) + Sync) -> TargetResult {
         let Key { capture, target, .. } = &self.key;
         let backoff = ExponentialBuilder::new().with_min_delay(MIN_BACKOFF).with_max_delay(MAX_BACKOFF);
         let (mut pauses, began) = (backoff.with_jitter().without_max_times().build(), Instant::now());
@@ -64,8 +64,12 @@ impl TargetTask {
                 return damage.into();
             }
             let on_delay = |delay| report_problem(Some(delay));
-            match deliver::once(&self.agent, &self.round.assignment, &self.key, trace, began, on_delay).await
-            {
+            let turn = self.agent.deliveries.acquire().await;
+            let assignment = &self.round.assignment;
+            let tried =
+                deliver::once(&self.agent, assignment, &self.key, trace, began, on_delay).boxed().await;
+            drop(turn);
+            match tried {
                 Ok(result) => {
                     self.delivered.store(true, Ordering::Relaxed);
                     return result;

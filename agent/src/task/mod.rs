@@ -9,10 +9,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use sliceprof_core::link::{AssignedTarget, Readiness, Recovery, Stage, Status};
 use sliceprof_core::spec::Backend;
 use sliceprof_core::{Address, Outcome, TargetResult};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::agent::Agent;
@@ -28,6 +29,7 @@ use crate::spool::Spooled;
 /// The profiler is locked from the moment it has our request, so that goes out as late as is safe.
 const ARM_AHEAD: Duration = Duration::from_millis(100);
 const ARM_AHEAD_PER_TARGET: Duration = Duration::from_micros(300);
+const PREPARE_TURN: Duration = Duration::from_millis(8);
 const LEASE_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub struct TargetTask {
@@ -63,6 +65,7 @@ impl TargetTask {
         self.withdrawn.cancel();
     }
 
+    /// Each stage's future is boxed when it is reached: in direct mode thousands of these wait at once.
     pub async fn run(self: Arc<Self>, first_stage: Stage) {
         let collect = async {
             match Recovery::decide(
@@ -71,10 +74,10 @@ impl TargetTask {
                 self.agent.spool.holds(&self.key),
             ) {
                 Recovery::Prepare if !self.round.assignment.backend.abilities().window => {
-                    self.check_snapshot().await
+                    self.check_snapshot().boxed().await
                 }
-                Recovery::Prepare => self.prepare_and_record(first_stage).await,
-                Recovery::Snapshot => self.snapshot().await,
+                Recovery::Prepare => self.prepare_and_record(first_stage).boxed().await,
+                Recovery::Snapshot => self.snapshot().boxed().await,
                 Recovery::Resume => self.agent.spool.reopen(&self.key).await.map(Collected::Spooled),
                 Recovery::ReportCancelled => Ok(Collected::Settled(TargetResult::cancelled())),
                 Recovery::ReportLost => Err(TargetError::new(
@@ -89,7 +92,7 @@ impl TargetTask {
         };
         let (status, summary) = match collected {
             Ok(Collected::Spooled(trace)) => {
-                match self.withdrawn.run_until_cancelled(self.finish(&trace)).await {
+                match self.withdrawn.run_until_cancelled(self.finish(&trace).boxed()).await {
                     Some(settled) => settled,
                     None if self.delivered.load(Ordering::Relaxed) => return,
                     None => return trace.flush().await,
@@ -139,8 +142,10 @@ impl TargetTask {
                 cause = self.job_wants_profiler() => Err(displaced(cause)),
             }
         };
-        match self.withdrawn.run_until_cancelled(ready).await.transpose()? {
-            Some((clocks, _lease, prepared, recording)) => self.record(prepared, clocks, recording).await,
+        match self.withdrawn.run_until_cancelled(ready.boxed()).await.transpose()? {
+            Some((clocks, _lease, prepared, recording)) => {
+                self.record(prepared, clocks, recording).boxed().await
+            }
             None => Ok(Collected::Settled(TargetResult::cancelled())),
         }
     }
@@ -157,9 +162,10 @@ impl TargetTask {
     async fn get_ready(&self, stage: Stage) -> Result<(&ClockMap, Option<Lease>, Prepared), TargetError> {
         let spread = if let Stage::Prepare { spread } = stage { spread } else { Duration::ZERO };
         sleep(spread.mul_f64(rand::random())).await;
-        let clocks = self.round.clocks.get_or_init(|| self.agent.clock.measure()).await;
+        let clocks =
+            self.round.clocks.get_or_init(|| self.agent.clock.measure(self.round.assignment.size)).await;
         self.agent.spool.check_room(0)?;
-        let (address, lease, prepared) = self.find_profiler().await?;
+        let (address, lease, prepared) = self.find_profiler_in_turn().await?;
         // A check may wait long for a slow host, and must not keep captures from the others meanwhile.
         let lease = Some(lease).filter(|_| !self.round.assignment.dry_run);
         let clock = clocks.offset.then(prepared.clock);
@@ -170,6 +176,16 @@ impl TargetTask {
             freeze_risk: prepared.freeze_risk,
         }));
         Ok((clocks, lease, prepared))
+    }
+
+    /// In direct mode one process measures every host's clock, and doing all at once would measure its own backlog.
+    /// A host that is far away or silent costs no CPU, so it gives its turn to the next.
+    async fn find_profiler_in_turn(&self) -> Result<(Address, Lease, Prepared), TargetError> {
+        let turn = self.agent.preparations.acquire().await;
+        let mut prepare = self.find_profiler().boxed();
+        let early = timeout(PREPARE_TURN, &mut prepare).await;
+        drop(turn);
+        if let Ok(prepared) = early { prepared } else { prepare.await }
     }
 
     /// Tries each address in turn. If none will do, a profiler that is busy says more than one that is absent.

@@ -30,7 +30,12 @@ impl TargetTask {
     pub(super) async fn check_snapshot(&self) -> Result<Collected, TargetError> {
         let (address, _) = self.find_hook()?;
         self.agent.spool.check_room(0)?;
-        let clock = self.round.clocks.get_or_init(|| self.agent.clock.measure()).await.offset;
+        let clock = self
+            .round
+            .clocks
+            .get_or_init(|| self.agent.clock.measure(self.round.assignment.size))
+            .await
+            .offset;
         let freeze_risk = Default::default();
         self.post(Status::Ready(Readiness { address, clock, round_trip: Duration::ZERO, freeze_risk }));
         self.withdrawn.cancelled().await;

@@ -121,7 +121,7 @@ impl Engine {
         }
         limits.admit(request, at_limit, &self.records(|other| limits.bears_on(request, other)))?;
         let chunks =
-            captures::save(&*self.store, capture.record(), capture.targets(), Chunks::default()).await?;
+            captures::save(&*self.store, capture.record(), capture.targets(), &Chunks::default()).await?;
         audit(
             &request.caller,
             if request.dry_run { "check" } else { "create" },

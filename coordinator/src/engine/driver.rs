@@ -247,7 +247,7 @@ impl Driver {
                 &*self.engine.store,
                 self.capture.record(),
                 self.capture.targets(),
-                self.chunks,
+                &self.chunks,
             )
             .await
             {

@@ -47,7 +47,7 @@ impl Engine {
     pub(super) async fn save_ended(&self, capture: &Capture) -> Result<(), ApiError> {
         let (mut last, id) = (self.last_ended.0.lock().await, &capture.record().request.id);
         let chunks = captures::load_chunks(&*self.store, id).await?.unwrap_or_default();
-        captures::save(&*self.store, capture.record(), capture.targets(), chunks).await?;
+        captures::save(&*self.store, capture.record(), capture.targets(), &chunks).await?;
         *last = (id.clone(), capture.targets().into());
         self.remember(capture.record().clone());
         Ok(())

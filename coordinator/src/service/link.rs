@@ -171,7 +171,7 @@ impl Service {
                     }
                 }
                 Some(from_agent::Message::Spooled(spooled)) => {
-                    self.engine.note_spool(agent, vet_spool(principal, spooled).await);
+                    self.engine.note_spool(agent, Box::pin(vet_spool(principal, spooled)).await);
                 }
                 Some(from_agent::Message::TurnWanted(_)) => {
                     waiting.retain(|grant| !grant.is_finished());
@@ -200,7 +200,7 @@ async fn vet_spool(agent: &Principal, spooled: link::SpoolEntries) -> Vec<Spoole
 
 async fn send_assignments(mut assignments: watch::Receiver<Assignments>, outbound: &Outbound) -> Option<()> {
     loop {
-        let wire = assignments.borrow_and_update().values().cloned().map(Into::into).collect();
+        let wire = assignments.borrow_and_update().values().map(|boxed| (**boxed).clone().into()).collect();
         send(
             outbound,
             to_agent::Message::Assignments(link::Assignments { assignments: wire, releases: true }),

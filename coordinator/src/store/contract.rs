@@ -50,11 +50,24 @@ async fn no_value_grows_with_the_number_of_targets(store: &dyn Store) {
     let target = |rank| Target::new(ExpectedTarget { rank, ..ExpectedTarget::default() });
     let targets: Vec<_> = (0..23_040).map(target).collect();
 
-    let chunks = captures::save(store, &record, &targets, Chunks::default()).await.unwrap();
+    let chunks = captures::save(store, &record, &targets, &Chunks::default()).await.unwrap();
     assert_eq!(captures::load_targets(store, "big").await.unwrap(), targets);
     assert!(keys(store, "targets/").await.len() > 3);
 
-    captures::save(store, &record, &targets[..1], chunks).await.unwrap();
+    // A mark on a chunk that does not change shows that it is not written again.
+    let (untouched, mut targets) = ("targets/big/1/7", targets);
+    let marked = [store.get(untouched).await.unwrap().unwrap(), b" ".into()].concat();
+    store.commit(vec![put(untouched, &marked)]).await.unwrap();
+    targets[20_000].expected.name = "changed".into();
+    let chunks = captures::save(store, &record, &targets, &chunks).await.unwrap();
+    assert_eq!(store.get(untouched).await.unwrap(), Some(marked));
+    assert_eq!(captures::load_targets(store, "big").await.unwrap(), targets);
+
+    targets[3].expected.name = "x".repeat(2 << 20);
+    let chunks = captures::save(store, &record, &targets, &chunks).await.unwrap();
+    assert_eq!(captures::load_targets(store, "big").await.unwrap(), targets);
+
+    captures::save(store, &record, &targets[..1], &chunks).await.unwrap();
     assert_eq!(captures::load_targets(store, "big").await.unwrap(), targets[..1]);
     assert_eq!(captures::load_all(store).await.unwrap()[0].0, record);
     assert_eq!(keys(store, "targets/").await.len(), 1);

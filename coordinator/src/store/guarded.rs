@@ -6,22 +6,24 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use prometheus_client::metrics::counter::Counter;
 use sliceprof_core::{ApiError, ErrorCode};
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
-use super::{Change, Store};
+use super::{Change, Store, size};
 
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Guarded {
     store: Arc<dyn Store>,
     failure: SetOnce<ApiError>,
+    written_bytes: Counter,
 }
 
 impl Guarded {
-    pub fn new(store: Arc<dyn Store>) -> Arc<Self> {
-        Arc::new(Self { store, failure: SetOnce::new() })
+    pub fn new(store: Arc<dyn Store>, written_bytes: Counter) -> Arc<Self> {
+        Arc::new(Self { store, failure: SetOnce::new(), written_bytes })
     }
 
     pub async fn failed(&self) -> ApiError {
@@ -47,6 +49,7 @@ impl Store for Guarded {
         if let Some(failure) = self.failure.get() {
             return Err(failure.clone());
         }
+        self.written_bytes.inc_by(size(&changes) as u64);
         let silent =
             |_| Err(ApiError::unavailable("the coordinator's state store does not answer; check its disk"));
         let result = timeout(COMMIT_TIMEOUT, self.store.commit(changes)).await.unwrap_or_else(silent);

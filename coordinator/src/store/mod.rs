@@ -38,12 +38,16 @@ pub trait Store: Send + Sync {
     async fn commit(&self, changes: Vec<Change>) -> Result<(), ApiError>;
 }
 
-fn check_limits(changes: &[Change]) -> Result<(), ApiError> {
+fn size(changes: &[Change]) -> usize {
     let size = |change: &Change| match change {
         Change::Put(key, value) => key.len() + value.len(),
         Change::Delete(key) | Change::DeletePrefix(key) => key.len(),
     };
-    let bytes: usize = changes.iter().map(size).sum();
+    changes.iter().map(size).sum()
+}
+
+fn check_limits(changes: &[Change]) -> Result<(), ApiError> {
+    let bytes = size(changes);
     if bytes <= MAX_COMMIT_BYTES && changes.len() <= MAX_CHANGES {
         return Ok(());
     }

@@ -7,7 +7,7 @@ use crate::link::{Status, StatusReport};
 use crate::steps::Assessment;
 use crate::{ApiError, Outcome, Reason, RefInstant, State, TargetResult};
 
-/// Reports are saved together. Each save writes every target, so a larger job saves less often.
+/// Reports are saved together. Each save encodes every target, so a larger job saves less often.
 const SAVE_DELAY: Duration = Duration::from_secs(1);
 const SAVE_DELAY_PER_TARGET: Duration = Duration::from_millis(2);
 /// How long agents get to confirm a cancel. One that does not will find its assignment gone.

@@ -25,18 +25,29 @@ pub struct Args {
     /// Run the agents as `sliceprof run` does. Their targets then come from `standin hooks`
     #[arg(long)]
     hooked: bool,
+    /// Where several swarms make one job: the rank of the first address, and the job's size
+    #[arg(long, default_value_t = 0)]
+    first_rank: u32,
+    #[arg(long)]
+    size: Option<u32>,
+    #[arg(long)]
+    token_file: Option<PathBuf>,
+    #[arg(long)]
+    tls_ca: Option<PathBuf>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let addresses = Address::parse_list(&args.addresses)?;
-    let size = addresses.len().try_into()?;
+    let size = args.size.unwrap_or(addresses.len().try_into()?);
+    let credentials =
+        Credentials { token_file: args.token_file, ca_file: args.tls_ca, ..Credentials::default() };
     let mut tasks = JoinSet::<anyhow::Result<()>>::new();
-    for (rank, address) in (0..).zip(addresses) {
+    for (rank, address) in (args.first_rank..).zip(addresses) {
         let (name, job) = (format!("worker-{rank}"), JobRef::Named(args.job.clone()));
         let target =
             Declared { job: job.clone(), has_ended: false, rank, size, slice: None, address, name: None };
         let agent = Agent::open(Config {
-            coordinator: Dialer::new(&args.coordinator, Credentials::default())?,
+            coordinator: Dialer::new(&args.coordinator, credentials.clone())?,
             state_dir: args.state_dir.join(&name),
             name: name.clone(),
             targets: if args.hooked { Vec::new() } else { vec![target] },

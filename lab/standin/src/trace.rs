@@ -20,6 +20,9 @@ pub struct Shape {
     /// Add a device plane whose events cover this share of the window
     #[arg(long)]
     device_coverage: Option<f64>,
+    /// Add a device plane that runs this many different ops in each step
+    #[arg(long, default_value_t = 0)]
+    ops: u64,
     /// Say that events were dropped
     #[arg(long)]
     dropped: bool,
@@ -49,6 +52,9 @@ impl Shape {
             let line = build::line("XLA Ops", 0, &build::event(1, 0, busy_ps, &[]));
             pieces.push(build::plane("/device:TPU:0", &line, &["fusion"], &[]).into());
         }
+        if self.ops > 0 {
+            pieces.push(self.ops_plane(start_ns, stop_ns).into());
+        }
         if self.bytes > 0 {
             pieces.extend(filler(self.bytes));
         }
@@ -58,6 +64,21 @@ impl Shape {
         pieces.push(wire::delimited(FUTURE_FIELD, b"a field from a newer framework").into());
         pieces.push(bare(start_ns, stop_ns));
         pieces
+    }
+
+    fn ops_plane(&self, start_ns: u64, stop_ns: u64) -> Vec<u8> {
+        let (step_ns, op_ps) = (self.step_ms * 1_000_000, self.step_ms * 1_000_000_000 / self.ops);
+        let steps = (start_ns.div_ceil(step_ns)..stop_ns / step_ns).take(MAX_STEPS as usize);
+        let ops = |step: u64| {
+            let begins_ps = (step * step_ns - start_ns) * 1000;
+            (0..self.ops).flat_map(move |op| build::event(op + 1, begins_ps + op * op_ps, op_ps, &[]))
+        };
+        let name = |op: u64| {
+            format!("{}.{op}", if op.is_multiple_of(8) { "all-reduce" } else { "convolution_add_fusion" })
+        };
+        let names = Vec::from_iter((0..self.ops).map(name));
+        let line = build::line("XLA Ops", 0, &Vec::from_iter(steps.flat_map(ops)));
+        build::plane("/device:TPU:0", &line, &Vec::from_iter(names.iter().map(String::as_str)), &[])
     }
 }
 

@@ -24,7 +24,7 @@ pub struct Summary {
     /// The step time to size a window by. Zero where the trace shows too little of the job's loop.
     #[prost(uint64, tag = "7")]
     pub period_ns: u64,
-    /// Largest first.
+    /// Largest first. They are most of its size and no finding reads them, so agents leave them out.
     #[prost(message, repeated, tag = "8")]
     pub ops: Vec<Op>,
     /// Largest first.

@@ -27,7 +27,7 @@ use self::rpc::{Client, NOWHERE};
 use self::transfer::{SharedDir, Transfer};
 use self::window::Server;
 use super::{Locality, Prepared, REPLY_TIMEOUT, Result, Settings, no_answer};
-use crate::sampler::Sampler;
+use crate::sampler::{CROWD, Sampler};
 
 /// What all targets' replies together may buffer while they wait for a reader.
 const BUFFER_BUDGET: usize = 32 << 20;
@@ -35,6 +35,7 @@ const BUFFER_BUDGET: usize = 32 << 20;
 pub struct Xla {
     locality: Locality,
     receive_window: u32,
+    is_in_a_crowd: bool,
     readers: Arc<Readers>,
     /// Only for a server on this host.
     temporary: Option<SharedDir>,
@@ -47,10 +48,11 @@ impl Xla {
     pub fn new(settings: &Settings, cleanup: TaskTracker) -> Self {
         let Settings { shared_dir, logdir, .. } = settings;
         let temporary = std::path::absolute(std::env::temp_dir()).ok().filter(|_| shared_dir.is_none());
-        let share = (BUFFER_BUDGET / settings.target_count.max(1)).clamp(64 << 10, 4 << 20);
+        let share = (BUFFER_BUDGET / settings.target_count.max(1)).clamp(4 << 10, 4 << 20);
         Self {
             locality: settings.locality,
             receive_window: share as u32,
+            is_in_a_crowd: settings.target_count >= CROWD as usize,
             readers: Arc::default(),
             temporary: temporary.map(Location::Disk).map(SharedDir::new),
             shared: shared_dir.clone().or(logdir.clone()).map(SharedDir::new),
@@ -72,7 +74,7 @@ impl Xla {
             Preflight::NoFile(_) => self.find_transfer(&client).await?,
         };
 
-        let mut sampler = Sampler::new();
+        let mut sampler = Sampler::new(self.is_in_a_crowd, None);
         let clock = loop {
             let Some(exchange) = latest else { break ClockOffset::default() };
             sampler.add(exchange);

@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
-const READERS: usize = 32;
+const READERS: usize = 16;
 /// A reply that trickles in costs next to no memory or CPU, so it gives its turn to the next.
-const SLOW_READERS: usize = 224;
+const SLOW_READERS: usize = 240;
 const SLOW_BYTES: u64 = 128 << 10;
 const SLOW_PERIOD: Duration = Duration::from_millis(500);
 

@@ -10,10 +10,12 @@ use http::HeaderMap;
 use sliceprof_core::Address;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
 const MAX_FRAME: u32 = 256 << 10;
+const MIN_READING_WINDOW: u32 = 1 << 20;
 const MAX_SMALL_REPLY: usize = 1 << 20;
 /// Where a server is told to write until it is known to need a shared folder. One that replies with its trace ignores
 /// this. Any other fails, which shows what it is; with no folder named it would write into the job's own.
@@ -73,6 +75,7 @@ pub struct Client {
     /// Whether the server is on this host.
     pub is_local: bool,
     calls: SendRequest<Bytes>,
+    reading: CancellationToken,
     _driver: AbortOnDropHandle<Result<(), h2::Error>>,
 }
 
@@ -80,15 +83,32 @@ impl Client {
     pub async fn connect(address: &Address, receive_window: u32) -> io::Result<Self> {
         let socket = open(address).await?;
         let (here, there) = (socket.local_addr()?.ip(), socket.peer_addr()?.ip());
-        let (calls, connection) = h2::client::Builder::new()
+        let reading_window = receive_window.max(MIN_READING_WINDOW);
+        let (calls, mut connection) = h2::client::Builder::new()
             .initial_window_size(receive_window)
-            .initial_connection_window_size(receive_window)
-            .max_frame_size(MAX_FRAME.min(receive_window / 2))
+            .initial_connection_window_size(reading_window)
+            .max_frame_size(MAX_FRAME)
             .handshake(socket)
             .await
             .map_err(io::Error::other)?;
-        let _driver = AbortOnDropHandle::new(tokio::spawn(connection));
-        Ok(Self { address: address.clone(), is_local: there.is_loopback() || here == there, calls, _driver })
+        let reading = CancellationToken::new();
+        let has_reader = reading.clone();
+        let drive = async move {
+            if let Some(ended) = has_reader.run_until_cancelled(&mut connection).await {
+                return ended;
+            } else if reading_window > receive_window {
+                connection.set_initial_window_size(reading_window)?;
+            }
+            connection.await
+        };
+        let (is_local, _driver) =
+            (there.is_loopback() || here == there, AbortOnDropHandle::new(tokio::spawn(drive)));
+        Ok(Self { address: address.clone(), is_local, calls, reading, _driver })
+    }
+
+    /// Lets the reply come at full speed. Until then the server sends only what `receive_window` allows.
+    pub fn begin_reading(&self) {
+        self.reading.cancel();
     }
 
     /// Whether the server's network thread is alive. The profiler itself is not touched.

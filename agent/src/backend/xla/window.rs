@@ -58,6 +58,7 @@ impl Profiler for Server {
             let (body, start_failure) = self.profile(request.clone(), starts, ends, &is_stopped).await?;
             let (spool, counter) = (spool.clone(), received.clone());
             let read = async {
+                self.client.begin_reading();
                 match &self.transfer {
                     None => reply::receive(body, spool, counter, address.clone()).await,
                     Some(transfer) => reply::receive_file(body, transfer, spool, counter, address).await,
