@@ -44,7 +44,7 @@ def timed(process: Process, watch_memory: bool = False) -> Timed:
     process.child.wait()
     seconds, outcome = time.monotonic() - process.started, Outcome(process)
     if outcome.status != 0:
-        raise ChildProcessError(repr(outcome))
+        raise ChildProcessError(f"exit {outcome.status}: {outcome.stderr[-2000:]}")
     return Timed(outcome, seconds, peak)
 
 

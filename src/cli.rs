@@ -46,17 +46,17 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Run a job's own command, so that it can be captured and its hangs and slowdowns are recorded
+    /// Start a job so that it can be profiled, and record its hangs and slowdowns
     Run(Box<run::Args>),
-    /// Record one window on every host of a job, into one XProf logdir
+    /// Profile every host of a job at the same time, into one XProf logdir
     Capture(Box<capture::Args>),
-    /// Say, host by host, whether a capture would work; record nothing
+    /// Check that each host can be profiled, without recording
     Doctor(Box<doctor::Args>),
-    /// Name the slow host of a session, and say why it is slow
+    /// Analyse a session: why the job is slow or hangs, and on which hosts
     Report(report::Args),
     /// Write a session as one Perfetto trace
     Export(export::Args),
-    /// Fail if one session's step time is worse than another's
+    /// Compare two sessions, and fail if steps have become slower
     Compare(compare::Args),
     /// Show a job's steps now, its step time over the last hours, and its hangs, pauses and slowdowns
     Status(status::Args),
@@ -64,21 +64,21 @@ pub enum Command {
     Jobs(query::JobsArgs),
     /// List captures, newest first
     List(query::ListArgs),
-    /// Show a capture as it stands
+    /// Show one capture's state and its hosts' outcomes
     Show(manage::Args),
-    /// Wait for a capture to end, and exit as `capture` would
+    /// Wait for a capture to end, and exit with its status
     Wait(manage::Args),
     /// End a capture's window now, and keep the data
     Stop(manage::Args),
     /// End a capture, and discard what is not stored yet
     Cancel(manage::Args),
-    /// Copy a capture to a logdir, with any traces still in spools
+    /// Download a capture, including traces that agents could not upload
     Fetch(fetch::Args),
-    /// Capture a job again and again, by time or by steps
+    /// Capture a job at regular intervals of time or steps
     Schedule(Box<schedule::Args>),
-    /// Run the service that agents dial and callers ask
+    /// Run the central service, which schedules captures and monitors jobs
     Coordinator(Box<coordinator::Args>),
-    /// Run beside a job on each host, and drive its profiler
+    /// Run the per-host service, for a job that does not use `run`
     Agent(Box<agent::Args>),
     /// Print the Kubernetes CustomResourceDefinitions
     Crd(crd::Args),

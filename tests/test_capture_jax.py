@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from statistics import median
 
-from harness import Coordinator, JaxJob, Outcome, free_port, wait_for
+from harness import Coordinator, JaxJob, Outcome, StandIn, free_port, wait_for
 from harness.viewer import XProf
 from jax.profiler import ProfileData
 
@@ -129,6 +129,15 @@ def test_direct_mode_reads_the_clocks_through_the_profilers(direct, jax_job):
         assert abs(target["clock_offset_us"] - clock_error_ms * 1000) <= target["clock_uncertainty_us"] + 1
         assert target["file"] == target["address"].replace(":", "_") + ".xplane.pb"
         assert not [warning for warning in target.get("warnings", []) if "device" in warning]
+
+
+def test_a_real_server_among_hundreds_sends_its_trace_through_a_small_receive_window(lab, direct, jax_job):
+    # The more targets there are, the less each may send before its turn. gRPC must follow when that is raised.
+    others = StandIn(lab, "--count", 400)
+    result = direct(others.addresses + jax_job.addresses, "--duration", "1s")
+
+    assert result.outcomes == ["captured"] * 404
+    assert all(target["bytes"] > (32 << 20) / 404 for target in result.json["targets"][-4:])
 
 
 def test_an_idle_host_is_empty_and_a_dead_port_is_unreachable_and_the_rest_are_kept(lab, direct, jax_job):

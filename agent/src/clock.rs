@@ -16,7 +16,7 @@ use crate::uplink::Uplink;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 const FIRST_ESTIMATE_WITHIN: Duration = Duration::from_secs(8);
 const ESTIMATE_EVERY: Duration = Duration::from_secs(30);
-const POOR_NANOS: i64 = 250_000;
+const POOR_NANOS: i64 = 400_000;
 
 /// Places the coordinator's instants on this host, as of one measurement.
 #[derive(Clone)]
@@ -127,21 +127,19 @@ impl LinkClock {
     pub async fn keep_estimate<Never>(&self) -> Never {
         let _with_the_link = scopeguard::guard((), |()| *self.standing.lock() = None);
         sleep(FIRST_ESTIMATE_WITHIN.mul_f64(rand::random())).await;
+        let mut quick_pauses = [FIRST_ESTIMATE_WITHIN / 2; 4].into_iter();
         loop {
             let taken = ClockMap::new(ClockOffset::default(), Duration::ZERO, self.wall.clone());
             let fresh =
                 self.sample(&mut *self.serial.lock().await, Sampler::new(false, None)).await.estimate();
             let last = self.standing.lock().take();
-            let both = fresh.zip(last.as_ref()).map(|(fresh, last)| fresh.intersect(last.aged()));
+            let both = fresh.zip(last).map(|(fresh, last)| fresh.intersect(last.aged()));
             let offset = both.flatten().or(fresh);
             *self.standing.lock() =
                 offset.map(|offset| Standing { offset, taken, drifts: both == Some(None) });
-            // One that was taken while the coordinator was busy is soon taken again.
-            let is_poor = offset.is_none_or(|offset| offset.uncertainty_nanos > POOR_NANOS)
-                && last.is_none_or(|last| {
-                    offset.is_some_and(|offset| offset.uncertainty_nanos < last.offset.uncertainty_nanos)
-                });
-            let pause = if is_poor { FIRST_ESTIMATE_WITHIN } else { ESTIMATE_EVERY };
+            // One that was taken while either side was busy is soon taken again. On a slow path none will do.
+            let is_poor = offset.is_none_or(|offset| offset.uncertainty_nanos > POOR_NANOS);
+            let pause = quick_pauses.next().filter(|_| is_poor).unwrap_or(ESTIMATE_EVERY);
             sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
         }
     }

@@ -25,26 +25,26 @@ Example:
 #[derive(Debug, clap::Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Args {
-    /// This agent's name, and by default that of its trace [default: the host's name]
+    /// The agent's name, which also names its trace [default: the host's name]
     #[arg(long)]
     name: Option<String>,
-    /// Where traces wait until they are delivered
+    /// The folder for the spool, which holds traces until they are uploaded
     #[arg(long, value_name = "DIR")]
     state_dir: PathBuf,
     /// A process to profile; repeat for each on this host. May also have slice=S and name=NAME
     #[arg(long, value_name = "job=J,rank=R,size=N,addr=HOST:PORT")]
     target: Vec<Declared>,
-    /// Serve the pods that the coordinator finds on this node, or this sidecar's own pod
+    /// Profile the pods on this node, or in a sidecar its own pod
     #[arg(long)]
     kubernetes: bool,
-    /// Send traces through the coordinator even to a bucket, as a host with no credentials should
+    /// Always upload through the coordinator, for a host with no bucket credentials
     #[arg(long)]
     relay: bool,
 
-    /// The most that waiting traces may take
+    /// The most disk space that spooled traces may use
     #[arg(long, value_parser = parse_size, default_value = "16GiB", value_name = "SIZE", help_heading = "Spool")]
     spool_size: u64,
-    /// Refuse a trace that would leave the disk less than this
+    /// Refuse a trace that would leave less than this free on the disk
     #[arg(long, value_parser = parse_size, default_value = "256MiB", value_name = "SIZE", help_heading = "Spool")]
     spool_min_free: u64,
     /// How long an undelivered trace is kept for `fetch`

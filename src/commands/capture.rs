@@ -39,7 +39,7 @@ pub struct Args {
     /// Print the capture's id and leave it running; `wait`, `stop` and `fetch` take the id
     #[arg(long, conflicts_with_all = ["automatic", "interactive", "export"])]
     detach: bool,
-    /// Make the command safe to repeat: the same id gives the same capture
+    /// An idempotency key: repeating the command with it returns the same capture
     #[arg(long, value_name = "TEXT", conflicts_with_all = ["automatic", "interactive"])]
     request_id: Option<String>,
     #[command(flatten)]

@@ -13,7 +13,7 @@ use crate::terminal;
 pub struct Args {
     /// The baseline: a session, a logdir (its newest session), or a file saved from `report --json`
     base: String,
-    /// What is compared with it, in any of the same forms
+    /// The session to check, in any of the same forms
     new: String,
     /// Exit 4 when steps are slower by more than this, and by more than their noise
     #[arg(long, value_name = "P%", default_value = "5%", value_parser = percentage)]
@@ -21,7 +21,7 @@ pub struct Args {
     /// The loop to compare, by the name of its step marker or its program [default: the one that takes most time]
     #[arg(long, value_name = "NAME")]
     step_name: Option<String>,
-    /// Exit 1 when the noise could hide a regression of that size
+    /// Exit 1 when the steps are too noisy to rule out a regression; use it in CI
     #[arg(long)]
     strict: bool,
     /// Print one JSON object

@@ -25,7 +25,7 @@ On any address but loopback it needs --access-file, --kubernetes or --insecure."
 #[derive(Debug, clap::Args)]
 #[command(after_help = AFTER_HELP, group(clap::ArgGroup::new("state").required(true).args(["state_dir", "etcd"])))]
 pub struct Args {
-    /// Where callers and agents connect
+    /// The address for clients and agents
     #[arg(long, value_parser = parse_listen, default_value = "127.0.0.1:7450", value_name = "ADDR")]
     listen: SocketAddr,
     /// Where sessions go unless a request says otherwise: a folder, gs://… or s3://…; may contain {namespace}
@@ -53,19 +53,19 @@ pub struct Args {
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Security")]
 struct SecurityFlags {
-    /// Who may call and who may be an agent; read again when it changes
+    /// The access rules for clients and agents; reloaded when it changes
     #[arg(long, value_name = "FILE")]
     access_file: Option<PathBuf>,
-    /// Serve anyone, even beyond loopback
+    /// Require no credentials, even on an address other than loopback
     #[arg(long, conflicts_with = "access_file")]
     insecure: bool,
-    /// Another place under which requests may put their logdir; NAMESPACE=ROOT is for one namespace
+    /// Also allow logdirs under this root; NAMESPACE=ROOT allows it for one namespace
     #[arg(long, value_name = "DIR|URL")]
     logdir_root: Vec<String>,
-    /// Our certificate chain; read again when it changes
+    /// The server's certificate chain; reloaded when it changes
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
-    /// Its private key
+    /// The certificate's private key
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
     /// The CA of the client certificates that the access file names
@@ -88,19 +88,19 @@ struct LimitFlags {
     /// The minimum time between two requests for one job
     #[arg(long, value_parser = parse_span, default_value = "0s", value_name = "TIME")]
     min_gap: Duration,
-    /// How long past the window an agent may stay away before its targets are lost
+    /// Mark a disconnected agent's targets `lost` this long after the window
     #[arg(long, value_parser = parse_span, default_value = "30s", value_name = "TIME")]
     agent_grace: Duration,
-    /// How long a spooled trace may take to be stored before it is undelivered
+    /// Mark a trace `undelivered` if its upload has not succeeded within this
     #[arg(long, value_parser = parse_span, default_value = "1h", value_name = "TIME")]
     delivery_timeout: Duration,
-    /// How long a capture that has ended stays in the state; its traces stay for good
+    /// How long ended captures stay in `list`; their traces are never deleted
     #[arg(long, value_parser = parse_duration, default_value = "7d", value_name = "TIME")]
     retention: Duration,
-    /// The most ended captures to keep in the state
+    /// How many ended captures stay in `list`
     #[arg(long, default_value_t = 1000, value_name = "N")]
     history: usize,
-    /// Take the stacks of a job under `sliceprof run` once it has not stepped for this long, and for ten of its steps; 0 turns that off
+    /// Take a job's stacks after this long without a step, or ten step times if that is longer; 0 turns it off
     #[arg(long, value_parser = parse_duration, default_value = "30s", value_name = "TIME")]
     stall_after: Duration,
 }
@@ -114,7 +114,7 @@ struct EtcdFlags {
     /// Where the other replicas reach this one [default: --listen, with the host's name for 0.0.0.0]
     #[arg(long, value_name = "HOST:PORT", requires = "etcd")]
     advertise: Option<Address>,
-    /// The prefix of our keys
+    /// The prefix of sliceprof's keys in etcd
     #[arg(long, default_value = "/sliceprof", value_name = "KEY")]
     etcd_prefix: String,
     /// How long the leader's etcd lease lasts without renewal
@@ -123,13 +123,13 @@ struct EtcdFlags {
     /// The CA that signed etcd's certificate
     #[arg(long, value_name = "FILE", requires = "etcd")]
     etcd_ca: Option<PathBuf>,
-    /// Our client certificate for etcd
+    /// A client certificate for etcd
     #[arg(long, value_name = "FILE", requires_all = ["etcd", "etcd_key"])]
     etcd_cert: Option<PathBuf>,
-    /// Its private key
+    /// The certificate's private key
     #[arg(long, value_name = "FILE", requires = "etcd_cert")]
     etcd_key: Option<PathBuf>,
-    /// Our user in etcd
+    /// The user name for etcd
     #[arg(long, value_name = "NAME", requires_all = ["etcd", "etcd_password_file"])]
     etcd_user: Option<String>,
     /// A file that holds that user's password

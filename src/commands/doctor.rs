@@ -5,8 +5,8 @@ use crate::flags::target::TargetFlags;
 use crate::terminal::{self, Audience};
 
 const AFTER_HELP: &str = "\
-It checks the logdir, the spools, the clocks, and that each profiler answers and is free. That takes each
-profiler's lock for an instant. The exit status is the one that a capture would have.";
+It checks the logdir, the spools, the clocks, and that each profiler answers and is free.
+It holds each profiler's lock for an instant. The exit status is what a capture's would be.";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = AFTER_HELP)]

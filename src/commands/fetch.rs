@@ -9,7 +9,7 @@ use crate::terminal::{self, Audience, Progress};
 use crate::{fetching, follow};
 
 const AFTER_HELP: &str = "\
-Traces that never reached the logdir are taken from their agents' spools, and the copy is then a new session.
+Traces that never reached the logdir come from their agents' spools, into a new session.
 The exit status is that of the copy: 0 whole, 3 partial, 1 nothing.";
 
 #[derive(Debug, clap::Args)]

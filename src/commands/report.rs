@@ -24,7 +24,7 @@ pub struct Args {
     /// The ranks that do the same work, as in 0-3,4-7 or 0+2,1+3 [default: inferred from the traces]
     #[arg(long, value_name = "GROUPS")]
     peers: Option<Peers>,
-    /// A healthy run of the same job, to hold each host against itself: a session, or a saved `report --json`
+    /// Compare each host with itself in a healthy run of the job: a session, or a saved `report --json`
     #[arg(long, value_name = "SESSION_OR_JSON")]
     baseline: Option<String>,
     /// Print everything as one JSON object, which `compare` takes as a baseline

@@ -20,10 +20,10 @@ pub struct ConnectionFlags {
     /// The CA that signed the coordinator's certificate [default: the system's]
     #[arg(long, env = "SLICEPROF_TLS_CA", value_name = "FILE")]
     tls_ca: Option<PathBuf>,
-    /// Our certificate, for mutual TLS
+    /// A client certificate, for mutual TLS
     #[arg(long, env = "SLICEPROF_TLS_CERT", value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
-    /// Its private key
+    /// The certificate's private key
     #[arg(long, env = "SLICEPROF_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
 }

@@ -6,7 +6,7 @@ use sliceprof_kubernetes::Settings;
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Kubernetes")]
 pub struct KubernetesFlags {
-    /// Serve the cluster of KUBECONFIG, or the one that this pod is in
+    /// Watch the Kubernetes cluster of KUBECONFIG, or the one that this pod runs in
     #[arg(long)]
     kubernetes: bool,
     /// Serve only these namespaces [default: all]
@@ -15,7 +15,7 @@ pub struct KubernetesFlags {
     /// The service account of the agents' DaemonSet; without it, only sidecars are admitted
     #[arg(long, value_parser = parse_account, value_name = "NAMESPACE/NAME", requires = "kubernetes")]
     kubernetes_agent_account: Option<(String, String)>,
-    /// Dial this port on hostNetwork pods that do not declare it; only for nodes that tenants do not share
+    /// Allow this port on hostNetwork pods that do not declare it; unsafe if tenants share nodes
     #[arg(
         long,
         value_delimiter = ',',
@@ -24,7 +24,7 @@ pub struct KubernetesFlags {
         requires = "kubernetes"
     )]
     kubernetes_host_port: Vec<u16>,
-    /// Let `sliceprof run` prove itself with its pod's own token, which is also good at the API server
+    /// Let `sliceprof run` authenticate with its pod's token. The API server accepts that token too, so use TLS
     #[arg(long, requires = "kubernetes")]
     kubernetes_pod_tokens: bool,
 }

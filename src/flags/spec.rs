@@ -13,7 +13,7 @@ pub struct SpecFlags {
     /// How long to record, as in 500ms or 2s [default: 10s]
     #[arg(long, value_parser = parse_duration, allow_hyphen_values = true, value_name = "TIME")]
     pub duration: Option<Duration>,
-    /// The same, in milliseconds
+    /// How long to record, in milliseconds
     #[arg(long, conflicts_with = "duration", allow_negative_numbers = true, value_name = "N")]
     pub duration_ms: Option<i64>,
     /// Record the same N whole steps on every host, in place of a duration
@@ -25,10 +25,11 @@ pub struct SpecFlags {
     /// Record until `sliceprof stop` or Ctrl-C, and at most for --duration [default: 5m]
     #[arg(long)]
     open_ended: bool,
-    /// How many windows to try when all come back empty, or with the wrong steps [default: 1; 3 with --steps]
+    /// How many times to record if every trace is empty, or has too few or too many steps [default: 1; 3 with
+    /// --steps]
     #[arg(long, visible_alias = "num-tracing-attempts", value_name = "N")]
     pub attempts: Option<u32>,
-    /// How long a profiler may take to hand over its trace [default: 5m plus ten windows]
+    /// How long a profiler may take to export its trace [default: 5m plus ten windows]
     #[arg(long, value_parser = parse_duration, value_name = "TIME")]
     export_timeout: Option<Duration>,
 
@@ -38,7 +39,7 @@ pub struct SpecFlags {
     /// Succeed once this many hosts are captured: a count, or a share such as 90% [default: all]
     #[arg(long, value_name = "N|P%", help_heading = "Hosts")]
     min_hosts: Option<MinHosts>,
-    /// Wait this long for all of the job's hosts to be there
+    /// Wait up to this long for all of the job's hosts to start
     #[arg(long, value_parser = parse_duration, value_name = "TIME", help_heading = "Hosts")]
     wait_for_job: Option<Duration>,
     /// The profiler ports on each pod of a workload, each worker of a TPU, or each host that is listed without one
@@ -65,8 +66,8 @@ pub struct SpecFlags {
     /// One of XLA's advanced settings; true, false and whole numbers get their type unless in "quotes"
     #[arg(long, value_parser = Setting::parse_pair, value_name = "KEY=VALUE", help_heading = "Profiler")]
     advanced: Vec<(String, Setting)>,
-    /// Keep the host tracer on for JAX 0.5 to 0.8, which it freezes for good unless the job has TensorFlow
-    /// installed or has taken a trace of its own
+    /// Keep the host tracer on for JAX 0.5 to 0.8. This freezes the job for good, unless it runs under `sliceprof
+    /// run`, has TensorFlow installed or has traced itself
     #[arg(long, help_heading = "Profiler")]
     freeze_immune: bool,
 }

@@ -17,8 +17,8 @@ pub enum FreezeRisk {
     Likely,
 }
 
-const REMEDIES: &str = "upgrade to JAX 0.9, or start the server with sliceprof.start_server, which makes the job \
-                        immune and tells its agent. Give --freeze-immune for such a job in a direct capture, or one \
+const REMEDIES: &str = "upgrade to JAX 0.9, or use `sliceprof run` or sliceprof.start_server, which make the job \
+                        immune and tell its agent. Give --freeze-immune for such a job in a direct capture, or one \
                         that has TensorFlow installed or has taken a trace of its own";
 
 impl FreezeRisk {

@@ -1,6 +1,12 @@
 //! The trace that a stand-in returns: a few steps, and as much filler as was asked for.
+//!
+//! Events are encoded once for the process: thousands of stand-ins share its cores with what is being measured.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use sliceprof_trace::wire;
 use sliceprof_trace::xspace::build;
 
@@ -67,17 +73,21 @@ impl Shape {
     }
 
     fn ops_plane(&self, start_ns: u64, stop_ns: u64) -> Vec<u8> {
+        static EVENTS_BY_STEP_COUNT: Mutex<BTreeMap<u64, Bytes>> = Mutex::new(BTreeMap::new());
         let (step_ns, op_ps) = (self.step_ms * 1_000_000, self.step_ms * 1_000_000_000 / self.ops);
-        let steps = (start_ns.div_ceil(step_ns)..stop_ns / step_ns).take(MAX_STEPS as usize);
+        let first = start_ns.div_ceil(step_ns);
+        let count = (stop_ns / step_ns).saturating_sub(first).min(MAX_STEPS);
         let ops = |step: u64| {
-            let begins_ps = (step * step_ns - start_ns) * 1000;
+            let begins_ps = step * step_ns * 1000;
             (0..self.ops).flat_map(move |op| build::event(op + 1, begins_ps + op * op_ps, op_ps, &[]))
         };
+        let events = || (0..count).flat_map(ops).collect();
+        let events = EVENTS_BY_STEP_COUNT.lock().entry(count).or_insert_with(events).clone();
         let name = |op: u64| {
             format!("{}.{op}", if op.is_multiple_of(8) { "all-reduce" } else { "convolution_add_fusion" })
         };
         let names = Vec::from_iter((0..self.ops).map(name));
-        let line = build::line("XLA Ops", 0, &Vec::from_iter(steps.flat_map(ops)));
+        let line = build::line("XLA Ops", first * step_ns - start_ns, &events);
         build::plane("/device:TPU:0", &line, &Vec::from_iter(names.iter().map(String::as_str)), &[])
     }
 }
@@ -89,9 +99,11 @@ pub fn bare(start_ns: u64, stop_ns: u64) -> Bytes {
 
 /// One plane of many identical lines.
 fn filler(bytes: u64) -> Vec<Bytes> {
+    static LINE: OnceLock<Bytes> = OnceLock::new();
     let event =
         |n: u64| build::event(1 + n % 2, 1_000_000_000 + n * 4_000_000, 3_000_000, &[(1, n), (2, 1 << 40)]);
-    let line = Bytes::from(build::line("worker", 1000, &Vec::from_iter((0..FILLER_EVENTS).flat_map(event))));
+    let line = || build::line("worker", 1000, &Vec::from_iter((0..FILLER_EVENTS).flat_map(event))).into();
+    let line = LINE.get_or_init(line).clone();
     let lines = bytes.div_ceil(line.len() as u64);
     let plane = build::plane("/host:filler", &[], &["dispatch", "transfer"], &["index", "address"]);
     // The plane is short, so its header is one byte of tag and one of length.

@@ -53,7 +53,7 @@ pub struct Args {
     /// Capture the job when five steps in a row take this many times the median; 0 turns it off
     #[arg(long, env = "SLICEPROF_SLOW_STEPS", default_value_t = 2.0, value_parser = parse_factor, value_name = "FACTOR")]
     slow_steps: f64,
-    /// The job's own command, and its arguments
+    /// The job's command and arguments
     #[arg(required = true, last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     #[command(flatten)]

@@ -9,7 +9,7 @@ use crate::backend::{NO_EVENTS, no_answer, went_away};
 use crate::error::TargetError;
 
 pub const FREEZE_HINT: &str = "if this is JAX 0.5 to 0.8 and the job no longer steps, the host tracer has frozen it; \
-                               restart it, and upgrade to JAX 0.9 or start its server with sliceprof.start_server";
+                               restart it with `sliceprof run` or sliceprof.start_server, or upgrade to JAX 0.9";
 pub const CRASH_HINT: &str = "if this is JAX 0.5 to 0.8, the host tracer may have crashed it; \
                               upgrade to JAX 0.9, or start the job with `sliceprof run`";
 pub const GIL_HINT: &str = "a job that keeps the GIL, as in a long C call, holds up the host tracer and leaves the \
@@ -19,8 +19,8 @@ pub fn not_listening(address: &Address, cause: &io::Error) -> TargetError {
     let port = address.port;
     let message = match cause.kind() {
         io::ErrorKind::ConnectionRefused => format!(
-            "nothing listens on {address}; call jax.profiler.start_server({port}) in the job, after any \
-             jax.distributed.initialize (PyTorch/XLA: server = xp.start_server({port}))"
+            "nothing listens on {address}; start the job with `sliceprof run --`, and wait until JAX is up. Or call \
+             jax.profiler.start_server({port}) in the job, after any jax.distributed.initialize (PyTorch/XLA: server = xp.start_server({port}))"
         ),
         _ => format!("cannot connect to {address}: {cause}; check the name and the network"),
     };
