@@ -153,6 +153,7 @@ def test_what_every_rank_does_is_no_hang(job, stall, words):
         assert (state, incident["kind"], incident["ranks"]) == ("running", "pause", [])
         assert words in incident["cause"] and "4 ranks" in incident["cause"]
         assert (report["verdict"], report["findings"]) == ("inconclusive", [])
+        assert job.coordinator.run("status", "--job", "train").stdout.startswith("train is paused")
 
 
 @pytest.mark.parametrize(("pause", "words"), [("nap", place("nap")), ("collect", "garbage collection")])

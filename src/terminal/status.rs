@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use console::style;
-use sliceprof_core::monitor::{Incident, JobState, JobStatus, RankStatus, Sample};
+use sliceprof_core::monitor::{Incident, IncidentKind, JobState, JobStatus, RankStatus, Sample};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::time::human;
 
@@ -17,7 +17,9 @@ const MAX_INCIDENTS: usize = 20;
 
 /// `flags` reach the same coordinator again.
 pub fn print_status(job: &JobRef, status: &JobStatus, flags: &str) {
+    let is_paused = status.incidents.iter().any(|one| one.is_ongoing && one.kind == IncidentKind::Pause);
     let state = match status.state {
+        JobState::Running if is_paused => style("paused: its steps have stopped").yellow(),
         JobState::Running => style("running").green(),
         JobState::Stalled => style("stalled").red(),
         JobState::Gone => style("gone: no rank reports").yellow(),

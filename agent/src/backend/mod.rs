@@ -31,7 +31,8 @@ use crate::spool::{Draft, Spool};
 /// How long a profiler, a name server or a shared folder may take over a trivial request.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) const NO_EVENTS: &str = "the profiler answered with no events: the process was idle, compiling or waiting \
-    for input throughout the window, or the tracer levels are 0; capture a longer window while it is stepping";
+    for input throughout the window, or the tracer levels are 0; capture a longer window while it is stepping, \
+    or if it hangs, take its stacks with --backend stacks";
 
 type Result<T, E = TargetError> = std::result::Result<T, E>;
 

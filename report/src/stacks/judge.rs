@@ -67,7 +67,9 @@ pub(super) fn judge<'a>(ranks: &[Rank<'a>]) -> Judgement<'a> {
         let culprits = culprits.iter().map(|rank| rank.process).collect();
         Judgement { is_hang: true, culprits, cause, advice, line, idle_ms }
     };
-    let not_yet = |cause: String| no_hang(cause.clone(), format!("No hang so far, with {since}: {cause}."));
+    let not_yet = |cause: String| {
+        no_hang(cause.clone(), format!("The job is paused, with {since}, and may still go on: {cause}."))
+    };
     // A compiler that is at work will finish, however long it has taken.
     let is_compiling = ranks.iter().any(|rank| rank.standing == Standing::Compiling && is_busy(rank));
     let is_patient = idle < SHARED_GRACE_MS || is_compiling;
