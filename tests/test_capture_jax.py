@@ -131,13 +131,13 @@ def test_direct_mode_reads_the_clocks_through_the_profilers(direct, jax_job):
         assert not [warning for warning in target.get("warnings", []) if "device" in warning]
 
 
-def test_a_real_server_among_hundreds_sends_its_trace_through_a_small_receive_window(lab, direct, jax_job):
-    # The more targets there are, the less each may send before its turn. gRPC must follow when that is raised.
-    others = StandIn(lab, "--count", 400)
-    result = direct(others.addresses + jax_job.addresses, "--duration", "1s")
+def test_a_real_server_among_hundreds_sends_its_trace_through_a_small_receive_window(lab, direct):
+    # The more targets there are, the less each may send before its turn. gRPC must follow a raise.
+    _, address = python_server(lab, ONLY_ANNOTATES.replace('"waiting"', '"waiting" * 300_000'))
+    result = direct([*StandIn(lab, "--count", 200).addresses, address], "--duration", "2s")
 
-    assert result.outcomes == ["captured"] * 404
-    assert all(target["bytes"] > (32 << 20) / 404 for target in result.json["targets"][-4:])
+    assert result.outcomes == ["captured"] * 201
+    assert result.json["targets"][-1]["bytes"] > 2_000_000
 
 
 def test_an_idle_host_is_empty_and_a_dead_port_is_unreachable_and_the_rest_are_kept(lab, direct, jax_job):

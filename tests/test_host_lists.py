@@ -87,7 +87,7 @@ def test_bash_completes_a_flag(sliceprof):
 
 
 def test_the_short_help_fits_a_screen_and_begins_with_what_to_capture(sliceprof):
-    short, whole = sliceprof("capture", "-h").stdout, sliceprof("capture", "--help").stdout
+    short, whole = (sliceprof("capture", flag, env={"COLUMNS": "100"}).stdout for flag in ["-h", "--help"])
 
     assert len(short.splitlines()) <= 32 and short.partition("Options:")[2].split()[0] == "--service-addr"
     assert "--nsys-session" in whole and "--nsys-session" not in short

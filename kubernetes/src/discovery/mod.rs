@@ -177,6 +177,9 @@ impl Discovery {
             Err(ListError::Suspended { .. }) => {
                 (Vec::new(), "its workload was suspended, as Kueue does to preempt it")
             }
+            Err(ListError::Finished { state, .. }) if state == "Failed" => {
+                (Vec::new(), "its workload has failed")
+            }
             Err(ListError::Finished { .. }) => (Vec::new(), "its workload has finished"),
             Err(_) => return HashMap::new(),
         };

@@ -45,7 +45,8 @@ enum Missing<'a> {
     NoSidecar(&'a Pod),
     #[error(
         "no agent is connected on node {}, which runs pod {}; check the chart's agent.enabled, and that \
-         agent.tolerations has the node's taints. Or start the job under `sliceprof run`, with the chart's run.enabled",
+         the agent tolerates the node's taints (agent.tolerations). Or start the job under \
+         `sliceprof run`, with the chart's run.enabled",
         .0.node, .0.name
     )]
     NoNodeAgent(&'a Pod),
