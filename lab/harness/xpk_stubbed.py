@@ -21,7 +21,7 @@ FORBIDDEN = {"socket.connect", "socket.getaddrinfo", "socket.sendto", "subproces
 
 
 class Stubs(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         is_stubbed = name.partition(".")[0] in STUBBED
         return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_stubbed else None
 

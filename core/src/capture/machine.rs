@@ -83,7 +83,7 @@ impl Capture {
             Event::Cancel if phase < Phase::Cancelling => self.cancel(now),
             Event::Saved(took) => {
                 self.save_time = took;
-                vec![]
+                self.postpone_if_overdue(now)
             }
             Event::Assessed(assessment) => return self.then_advance(now, vec![], Some(assessment)),
             Event::Published(written) if phase == Phase::Finalizing => self.published(written),

@@ -33,6 +33,8 @@ pub struct Capture {
     timing: Timing,
     /// How long the last save took; a window must start later than the next one ends.
     save_time: Duration,
+    /// How often the window may still be moved. Zero once the agents may have heard of it.
+    postponements_left: u8,
     /// Set while reports are waiting to be saved together.
     save_at: Option<RefInstant>,
     /// Since when the coordinator has been able to hear its agents. Deadlines allow for the time before.
@@ -115,6 +117,7 @@ impl Capture {
             targets: TargetSet::new(targets),
             timing,
             save_time: Duration::ZERO,
+            postponements_left: 0,
             save_at: None,
             listening_since: RefInstant::default(),
             unheard: HashSet::new(),

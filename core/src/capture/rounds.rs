@@ -14,6 +14,7 @@ use crate::{Outcome, Reason, RefInstant, TargetResult, Window, steps};
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(15);
 const MIN_LEAD: Duration = Duration::from_millis(15);
 const MAX_LEAD: Duration = Duration::from_secs(10);
+const MAX_POSTPONEMENTS: u8 = 2;
 const LEAD_PER_TARGET: Duration = Duration::from_micros(200);
 
 const FIRST_PROBE: Duration = Duration::from_millis(500);
@@ -111,6 +112,20 @@ impl Capture {
             }
         }
         self.record.note = self.freeze_warning().or(self.record.note.take());
+        self.postponements_left = MAX_POSTPONEMENTS;
+        SAVE_AND_ANNOUNCE.into()
+    }
+
+    /// If saving the window used up its lead, every host would start late. Nobody knows of it yet, so it can move.
+    /// After an outage it stays, since the clocks were measured too long ago.
+    pub(super) fn postpone_if_overdue(&mut self, now: RefInstant) -> Vec<Action> {
+        let left = std::mem::take(&mut self.postponements_left);
+        let is_overdue = |window: &Window| window.start < now + MIN_LEAD / 2 && self.save_time < MAX_LEAD;
+        let Some(window) = self.record.window.filter(|window| left > 0 && is_overdue(window)) else {
+            return vec![];
+        };
+        self.record.window = Some(Window { start: now + self.lead(), ..window });
+        self.postponements_left = left - 1;
         SAVE_AND_ANNOUNCE.into()
     }
 

@@ -39,6 +39,25 @@ async fn a_store_that_is_frozen_or_full_past_every_deadline_loses_no_trace() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn one_slow_save_never_makes_the_hosts_miss_their_window() {
+    for saves_before in 1..5 {
+        let rig = Rig::start(Setup::default()).await;
+        let stall_one = async {
+            for _ in 0..saves_before {
+                rig.store.landed.notified().await;
+            }
+            rig.store.health.set(Health::Stalled);
+            pass(SECOND).await;
+            rig.store.health.set(Health::Up);
+        };
+
+        let (view, ()) = tokio::join!(rig.capture(window(SECOND / 10)), stall_one);
+
+        assert_eq!(view.outcomes(), [Captured, Captured], "after {saves_before} saves");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_restart_does_not_change_the_finding() {
     let rig = Rig::start(Setup::default()).await;
     rig.hosts[1].profiler.export_in(10 * SECOND);
