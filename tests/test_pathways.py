@@ -115,7 +115,7 @@ def test_an_older_server_is_captured_and_each_window_has_its_own_folder(old, cap
     results = [capture(old.address, token="") for _ in range(2)]
 
     assert [len(result.json["targets"][0]["files"]) for result in results] == [2, 2]
-    assert [window["duration_ms"] for window in old.windows] == [300, 300]
+    assert [0 < window["duration_ms"] <= 300 for window in old.windows] == [True, True]
     assert old.windows[0]["repository_path"] != old.windows[1]["repository_path"]
 
 

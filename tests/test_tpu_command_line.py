@@ -129,7 +129,8 @@ def test_under_the_old_name_the_defaults_are_two_seconds_and_three_attempts(lab,
     result = old_name(f"--service_addr={profiler.address}", "--logdir=logs", "--duration_ms=0")
 
     assert result.status == 1, result
-    assert [call["duration_ms"] for call in profiler.calls("window")] == [2000] * 3
+    # A host that hears of the window late is asked only for the rest of it.
+    assert [1000 < call["duration_ms"] <= 2000 for call in profiler.calls("window")] == [True] * 3
 
 
 def test_the_old_name_takes_absls_syntax_and_repeats_the_whole_window(lab, old_name):
@@ -139,7 +140,7 @@ def test_the_old_name_takes_absls_syntax_and_repeats_the_whole_window(lab, old_n
     switches = ["--noinclude_dataset_ops", "-nodisplay_timestamp", "--alsologtostderr"]
     numbers = [
         "-duration_ms",
-        100,
+        900,
         "--host_tracer_level=3",
         "--num_tracing_attempts=2",
         "--monitoring_level=0",
@@ -151,9 +152,10 @@ def test_the_old_name_takes_absls_syntax_and_repeats_the_whole_window(lab, old_n
     assert len(list(lab.folder.glob("logs/plugins/profile/*/*.xplane.pb"))) == 2
     for profiler in profilers:
         asked = [
-            (call["duration_ms"], call["levels"], call["dataset_ops"]) for call in profiler.calls("window")
+            (0 < call["duration_ms"] <= 900, call["levels"], call["dataset_ops"])
+            for call in profiler.calls("window")
         ]
-        assert asked == [(100, [3, 1, 0], False)] * 2
+        assert asked == [(True, [3, 1, 0], False)] * 2
 
 
 def test_the_same_switches_work_on_capture_which_tries_once(lab, capture):

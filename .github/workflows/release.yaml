@@ -64,7 +64,7 @@ jobs:
         run: |
           image=$OWNER/sliceprof:$VERSION
           for arch in amd64 arm64; do
-            docker buildx build --push --platform "linux/$arch" --build-arg BINARY=prebuilt \
+            docker buildx build --push --platform "linux/$arch" --target prebuilt \
               --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" \
               --tag "$image-$arch" --file Dockerfile "dist/$arch"
           done

@@ -29,8 +29,8 @@ def prebuilt_image(cluster):
     return [
         "--build-arg",
         f"BASE={BASE}",
-        "--build-arg",
-        "BINARY=prebuilt",
+        "--target",
+        "prebuilt",
         "--file",
         ROOT / "Dockerfile",
         context,

@@ -12,7 +12,7 @@ use crate::time::human;
 use crate::{Outcome, Reason, RefInstant, TargetResult, Window, steps};
 
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(15);
-const MIN_LEAD: Duration = Duration::from_millis(15);
+const MIN_LEAD: Duration = Duration::from_millis(30);
 const MAX_LEAD: Duration = Duration::from_secs(10);
 const MAX_POSTPONEMENTS: u8 = 2;
 const LEAD_PER_TARGET: Duration = Duration::from_micros(200);
