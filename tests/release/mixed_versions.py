@@ -79,12 +79,14 @@ def run_job(lab, start_agents):
     return run
 
 
-def assert_is_whole(manifest):
+def assert_is_whole(manifest, agents):
     assert manifest["state"] == "succeeded", manifest
-    for name, entry in zip(WORKERS, manifest["targets"], strict=True):
+    for name, age, entry in zip(WORKERS, agents.split("+"), manifest["targets"], strict=True):
         stored = Path(manifest["path"], entry["file"]).read_bytes()
         assert (len(stored), hashlib.sha256(stored).hexdigest()) == (entry["bytes"], entry["sha256"])
-        assert (entry["file"], entry["artifacts"][0]["format"]) == (f"{name}.xplane.pb", "xspace")
+        assert entry["file"] == f"{name}.xplane.pb"
+        formats = [artifact["format"] for artifact in entry.get("artifacts", [])]
+        assert formats == (["xspace"] if age == "current" else [])
 
 
 @pytest.mark.parametrize("agents", AGENTS[:2])
@@ -95,7 +97,7 @@ def test_the_releases_agents_record_a_window(lab, job, start_agents, agents):
     result = coordinator.capture("--duration", "1s")
 
     assert result.status == 0, result
-    assert_is_whole(result.json)
+    assert_is_whole(result.json, agents)
     assert result.json["start_skew_us"] is not None
 
 
@@ -108,7 +110,7 @@ def test_the_jobs_own_traces_make_one_listed_session(lab, run_job, agents, packa
     run_job(coordinator, agents, package)
 
     (session,) = manifests(coordinator.logdir)
-    assert_is_whole(session)
+    assert_is_whole(session, agents)
     assert [capture["id"] for capture in coordinator.run("list", "--json").lines] == [session["id"]]
 
 
@@ -122,4 +124,4 @@ def test_the_releases_agents_store_the_jobs_own_traces_in_a_bucket(lab, run_job)
     wait_for(lambda: coordinator.show(capture)["state"] == "succeeded", "the session to end")
     fetched = coordinator.run("fetch", capture, "--logdir", lab.folder / "fetched")
     assert fetched.status == 0, fetched
-    assert_is_whole(manifests(lab.folder / "fetched")[0])
+    assert_is_whole(manifests(lab.folder / "fetched")[0], AGENTS[0])
