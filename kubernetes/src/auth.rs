@@ -157,9 +157,10 @@ impl Authority for Reviews {
             // A token for the API server is good only for `run`, whose users can mount no other.
             None => match self.user(presented, None).await? {
                 Some(user) if user.pod().is_some_and(|pod| name.is_empty() || pod.has_run_agent(name)) => {
-                    Some(user.clone())
-                        .filter(|_| self.settings.pod_tokens)
-                        .ok_or_else(|| refuse(&user, NotThatAgent::PodTokensOff))?
+                    if !self.settings.pod_tokens {
+                        return Err(refuse(&user, NotThatAgent::PodTokensOff));
+                    }
+                    user
                 }
                 _ => return Ok(None),
             },

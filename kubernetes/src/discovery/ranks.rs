@@ -80,7 +80,7 @@ impl DialPolicy<'_> {
                     None => {
                         let missing =
                             Missing::TooFewPorts { host: &host.name, containers, ports: processes.len() };
-                        (format!("{}-process-{}", host.name, process + 1), Err(missing))
+                        (host.process_name(process), Err(missing))
                     }
                 };
                 let (agent, addresses, missing) = match found {

@@ -39,6 +39,13 @@ pub struct Host {
     pub pod: Option<Pod>,
 }
 
+impl Host {
+    /// Names a process that the host should have, and that has no port or rank to be named by.
+    pub fn process_name(&self, index: usize) -> String {
+        format!("{}-process-{}", self.name, index + 1)
+    }
+}
+
 impl DesiredPods {
     pub fn fill(self, mut pods: Vec<Pod>) -> Vec<Host> {
         pods.sort_by_key(|pod| Reverse((pod.is_live, pod.created)));

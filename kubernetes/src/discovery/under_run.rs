@@ -31,8 +31,7 @@ pub fn account_for_pods(targets: &mut Vec<ExpectedTarget>, hosts: &[Host]) {
         *missing = format!("no process has this rank now, and {}", state(host));
     }
     for ((host, process), rank) in absent.zip(targets.len() as u32..) {
-        let name =
-            if process == 0 { host.name.clone() } else { format!("{}-process-{}", host.name, process + 1) };
+        let name = if process == 0 { host.name.clone() } else { host.process_name(process) };
         let missing = Some(format!(
             "{}; JAX's ranks do not cover the workload, so choose them with hosts",
             state(host)
