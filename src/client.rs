@@ -36,14 +36,16 @@ impl Client {
         Self { dialer, flags, stub: Mutex::default(), has_answered: AtomicBool::new(false) }
     }
 
-    /// Repeats `call`, which must be safe to repeat, for as long as the coordinator is merely unavailable.
-    pub async fn call<T>(
+    /// Repeats `request`, which must be safe to repeat, for as long as the coordinator is merely unavailable.
+    pub async fn call<R: Clone, T>(
         &self,
-        call: impl AsyncFn(&mut Stub) -> Result<Response<T>, Status>,
+        method: impl AsyncFn(&mut Stub, R) -> Result<Response<T>, Status>,
+        request: R,
     ) -> Result<T, ApiError> {
         let attempt = || async {
             let answer = async {
-                call(&mut self.stub().await?).await.map(Response::into_inner).map_err(error_from_status)
+                let answer = method(&mut self.stub().await?, request.clone()).await;
+                answer.map(Response::into_inner).map_err(error_from_status)
             };
             let silent = |_| Err(ApiError::unavailable("the coordinator does not answer"));
             let answer = timeout(CALL_TIMEOUT, answer).await.unwrap_or_else(silent);
@@ -84,30 +86,24 @@ impl Client {
             request_id: request_id_or_new(request_id),
             spec: Some(spec.clone().into()),
         };
-        self.call(async |stub| stub.create_capture(request.clone()).await).await?.try_into()
+        self.call(Stub::create_capture, request).await?.try_into()
     }
 
     pub async fn check(&self, spec: &Spec) -> Result<View, ApiError> {
         let request = v1::CheckCaptureRequest { spec: Some(spec.clone().into()) };
-        self.call(async |stub| stub.check_capture(request.clone()).await).await?.try_into()
+        self.call(Stub::check_capture, request).await?.try_into()
     }
 
     pub async fn get(&self, id: &str) -> Result<View, ApiError> {
-        self.call(async |stub| stub.get_capture(v1::GetCaptureRequest { id: id.into() }).await)
-            .await?
-            .try_into()
+        self.call(Stub::get_capture, v1::GetCaptureRequest { id: id.into() }).await?.try_into()
     }
 
     pub async fn stop(&self, id: &str) -> Result<View, ApiError> {
-        self.call(async |stub| stub.stop_capture(v1::StopCaptureRequest { id: id.into() }).await)
-            .await?
-            .try_into()
+        self.call(Stub::stop_capture, v1::StopCaptureRequest { id: id.into() }).await?.try_into()
     }
 
     pub async fn cancel(&self, id: &str) -> Result<View, ApiError> {
-        self.call(async |stub| stub.cancel_capture(v1::CancelCaptureRequest { id: id.into() }).await)
-            .await?
-            .try_into()
+        self.call(Stub::cancel_capture, v1::CancelCaptureRequest { id: id.into() }).await?.try_into()
     }
 
     /// Shows each update to `seen`, or `None` when the stream breaks, until `seen` returns true.
@@ -117,9 +113,8 @@ impl Client {
         mut seen: impl FnMut(Option<&View>) -> bool,
     ) -> Result<View, ApiError> {
         loop {
-            let mut updates = self
-                .call(async |stub| stub.watch_capture(v1::WatchCaptureRequest { id: id.into() }).await)
-                .await?;
+            let mut updates =
+                self.call(Stub::watch_capture, v1::WatchCaptureRequest { id: id.into() }).await?;
             while let Ok(Some(update)) = updates.message().await {
                 let view = update.try_into()?;
                 if seen(Some(&view)) {

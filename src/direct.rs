@@ -10,14 +10,14 @@ use sliceprof_coordinator::{Policy, Roots};
 use sliceprof_core::capture::Timing;
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::{JobRef, Limits};
-use sliceprof_core::{Address, ApiError, ErrorCode, safe_host_name};
+use sliceprof_core::{Address, ApiError, safe_host_name};
 use sliceprof_logdir::Location;
 use sliceprof_proto::{Dialer, v1};
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::client::Client;
+use crate::client::{Client, Stub};
 
 pub const JOB: &str = "direct";
 /// Open files beyond one socket for each address: traces being spooled, read and stored.
@@ -79,12 +79,7 @@ impl BuiltIn {
 
         let client = Client::new(dialer, None);
         let attached = async {
-            while client
-                .call(async |stub| stub.list_jobs(v1::ListJobsRequest::default()).await)
-                .await?
-                .jobs
-                .is_empty()
-            {
+            while client.call(Stub::list_jobs, v1::ListJobsRequest::default()).await?.jobs.is_empty() {
                 tokio::task::yield_now().await;
             }
             anyhow::Ok(())
@@ -131,12 +126,9 @@ pub fn raise_open_file_limit() {
 fn check_open_file_limit(addresses: usize) -> Result<(), ApiError> {
     let needed = addresses as u64 + SPARE_FILES.min(32 + 4 * addresses as u64);
     match getrlimit(Resource::Nofile).current.filter(|limit| *limit < needed) {
-        Some(limit) => Err(ApiError::new(
-            ErrorCode::Limit,
-            format!(
-                "{addresses} addresses need {needed} open files, and the limit is {limit}; raise it (ulimit -n), or use agents"
-            ),
-        )),
+        Some(limit) => Err(ApiError::limit(format!(
+            "{addresses} addresses need {needed} open files, and the limit is {limit}; raise it (ulimit -n), or use agents"
+        ))),
         None => Ok(()),
     }
 }

@@ -8,7 +8,7 @@ use sliceprof_logdir::{Location, Logdir, Session};
 use sliceprof_proto::{error_from_status, v1};
 use tokio::time::{Duration, timeout};
 
-use crate::client::Client;
+use crate::client::{Client, Stub};
 use crate::terminal::{self, Progress};
 
 const FILES_AT_ONCE: usize = 4;
@@ -91,10 +91,8 @@ async fn download(
     check_name("target", name)?;
     let request = v1::DownloadTraceRequest { id: manifest.id.clone(), target: name.into() };
     // Not passed on as a refusal: the request was sound, and the exit status should say that it failed.
-    let mut parts = client
-        .call(async |stub| stub.download_trace(request.clone()).await)
-        .await
-        .map_err(|r| anyhow::anyhow!(r.message))?;
+    let mut parts =
+        client.call(Stub::download_trace, request).await.map_err(|r| anyhow::anyhow!(r.message))?;
     let mut upload = logdir.upload(session, &manifest.backend.format().file_name(name));
     loop {
         let part = match timeout(STALL_TIMEOUT, parts.message()).await {

@@ -39,7 +39,7 @@ impl Sampler {
     }
 
     /// `None` unless there is a prior, and the exchanges bear it out.
-    pub fn narrowed(&self) -> Option<ClockOffset> {
+    fn narrowed(&self) -> Option<ClockOffset> {
         ClockOffset::estimate(&self.exchanges)?.intersect(self.prior?)
     }
 

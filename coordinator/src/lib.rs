@@ -88,8 +88,3 @@ pub struct Etcd {
     /// A user's name, and the file that holds the password.
     pub user: Option<(String, PathBuf)>,
 }
-
-/// Something is set up wrongly, and waiting will not mend it.
-fn misconfigured(message: impl Into<String>) -> sliceprof_core::ApiError {
-    sliceprof_core::ApiError::new(sliceprof_core::ErrorCode::Precondition, message)
-}

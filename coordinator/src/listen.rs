@@ -19,7 +19,6 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_rustls::TlsAcceptor;
 
-use crate::misconfigured;
 use crate::reloading::Reloading;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -44,7 +43,7 @@ impl TlsFiles {
 
     fn load(&self) -> Result<ServerConfig, ApiError> {
         let unusable = |file: &Path, cause: &dyn std::fmt::Display| {
-            misconfigured(format!("cannot use {} for TLS: {cause}", file.display()))
+            ApiError::precondition(format!("cannot use {} for TLS: {cause}", file.display()))
         };
         let certificates = |file: &Path| {
             CertificateDer::pem_file_iter(file)
@@ -85,7 +84,7 @@ pub fn bind(address: SocketAddr) -> Result<std::net::TcpListener, ApiError> {
         socket.listen(BACKLOG)?.into_std()
     };
     bound().map_err(|cause| {
-        misconfigured(format!("cannot listen on {address}: {cause}; choose another address"))
+        ApiError::precondition(format!("cannot listen on {address}: {cause}; choose another address"))
     })
 }
 

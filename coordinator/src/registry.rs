@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use sliceprof_core::capture::ExpectedTarget;
 use sliceprof_core::link::{Assignment, Declared};
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{ApiError, ErrorCode};
-use sliceprof_proto::link::ToAgent;
+use sliceprof_core::{ApiError, process_name};
+use sliceprof_proto::link::{ToAgent, to_agent};
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -215,7 +215,7 @@ impl Registry {
             Some((agent, declared)) => ExpectedTarget {
                 name: declared.name.clone().unwrap_or_else(|| match siblings.get(agent.as_str()) {
                     Some(1) => agent.clone(),
-                    _ => format!("{agent}-rank{rank}"),
+                    _ => process_name(agent, rank),
                 }),
                 rank,
                 slice: declared.slice,
@@ -272,7 +272,7 @@ impl Inner {
     }
 
     fn check_free(&self, name: &str, process: &Process, declared: &[Declared]) -> Result<(), ApiError> {
-        let conflict = |message| Err(ApiError::new(ErrorCode::Conflict, message));
+        let conflict = |message| Err(ApiError::conflict(message));
         match self.agents.get(name) {
             Some(entry) if entry.link.is_some() && entry.process.instance != process.instance => {
                 return conflict(format!(
@@ -283,10 +283,7 @@ impl Inner {
                 return conflict(copied_state(name));
             }
             None if self.agents.len() >= MAX_AGENTS => {
-                return Err(ApiError::new(
-                    ErrorCode::Limit,
-                    format!("the coordinator has {MAX_AGENTS} agents already"),
-                ));
+                return Err(ApiError::limit(format!("the coordinator has {MAX_AGENTS} agents already")));
             }
             _ => {}
         }
@@ -324,4 +321,8 @@ impl Inner {
             present.iter().copied().max().or_else(|| claims().map(|(_, target)| target.size).max())?;
         Some(JobSummary { job: job.clone(), expected, connected: present.len() as u32 })
     }
+}
+
+pub async fn send(outbound: &Outbound, message: to_agent::Message) -> Option<()> {
+    outbound.send(Ok(ToAgent { message: Some(message) })).await.ok()
 }

@@ -1,7 +1,7 @@
 //! Where callers may have their traces written.
 
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{ApiError, ErrorCode, Reason, Spec};
+use sliceprof_core::{ApiError, Reason, Spec};
 use sliceprof_logdir::{Location, Logdir, Logdirs};
 
 const NAMESPACE: &str = "{namespace}";
@@ -56,7 +56,7 @@ impl Roots {
             "logdir {wanted} is not allowed for {}; choose one under {roots}, or have the operator add a --logdir-root",
             spec.job
         );
-        Err(ApiError::new(ErrorCode::Forbidden, message).because(Reason::LogdirForbidden))
+        Err(ApiError::forbidden(message).because(Reason::LogdirForbidden))
     }
 
     /// Opens a logdir that [`Self::logdir_for`] has allowed.

@@ -82,11 +82,7 @@ impl Schedules {
                 "the request id belongs to schedule {}, which has another spec; use a new id",
                 earlier.id
             );
-            Some(if earlier.spec == spec {
-                Ok(earlier)
-            } else {
-                Err(ApiError::new(ErrorCode::Conflict, message).into())
-            })
+            Some(if earlier.spec == spec { Ok(earlier) } else { Err(ApiError::conflict(message).into()) })
         };
         if let Some(earlier) = repeated(&*self.all.lock().await) {
             return earlier;
@@ -107,7 +103,7 @@ impl Schedules {
             return Err(CreateScheduleError::NoStepReports(job));
         } else if of_tenant.count() >= MAX_SCHEDULES {
             let message = format!("{tenant} has {MAX_SCHEDULES} schedules already; delete one");
-            return Err(ApiError::new(ErrorCode::Limit, message).into());
+            return Err(ApiError::limit(message).into());
         }
         let mut schedule =
             Schedule { suspended, ..Schedule::new(new_id(), caller.into(), request_id, spec, now()) };
@@ -283,12 +279,8 @@ fn find(all: &BTreeMap<String, Schedule>, caller: &str, request_id: &str) -> Opt
 }
 
 fn get(all: &BTreeMap<String, Schedule>, id: &str) -> Result<Schedule, ApiError> {
-    let unknown = || {
-        ApiError::new(
-            ErrorCode::NotFound,
-            format!("there is no schedule {id:?}; `sliceprof schedule list` shows them"),
-        )
-    };
+    let unknown =
+        || ApiError::not_found(format!("there is no schedule {id:?}; `sliceprof schedule list` shows them"));
     all.get(id).cloned().ok_or_else(unknown)
 }
 

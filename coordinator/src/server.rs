@@ -26,7 +26,7 @@ use crate::reloading::Reloading;
 use crate::schedules::Schedules;
 use crate::service::Service;
 use crate::store::{Embedded, Guarded, Store};
-use crate::{Config, Policy, injob, misconfigured, pathways};
+use crate::{Config, Policy, injob, pathways};
 
 /// Captures get this long to end after a signal. Any that do not are resumed by the next coordinator.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -92,7 +92,9 @@ impl Server {
     /// The listening socket, for the runtime that calls this.
     pub fn listener(&self) -> Result<TcpListener, ApiError> {
         asynchronous(
-            self.socket.try_clone().map_err(|cause| misconfigured(format!("cannot listen: {cause}")))?,
+            self.socket
+                .try_clone()
+                .map_err(|cause| ApiError::precondition(format!("cannot listen: {cause}")))?,
         )
     }
 
@@ -164,7 +166,7 @@ fn with_reflection(routes: Routes) -> Result<Routes, ApiError> {
             .register_encoded_file_descriptor_set(sliceprof_proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let failed = |cause| misconfigured(format!("cannot describe the API: {cause}"));
+    let failed = |cause| ApiError::precondition(format!("cannot describe the API: {cause}"));
     Ok(routes
         .add_service(described().build_v1().map_err(failed)?)
         .add_service(described().build_v1alpha().map_err(failed)?))
@@ -184,9 +186,9 @@ async fn serve_routes(
         .max_frame_size(MAX_FRAME)
         .serve_with_incoming(routes.prepare(), sockets.map(Ok::<_, Infallible>))
         .await
-        .map_err(|cause| misconfigured(format!("the server failed: {cause}")))
+        .map_err(|cause| ApiError::precondition(format!("the server failed: {cause}")))
 }
 
 pub fn asynchronous(listener: std::net::TcpListener) -> Result<TcpListener, ApiError> {
-    TcpListener::from_std(listener).map_err(|cause| misconfigured(format!("cannot listen: {cause}")))
+    TcpListener::from_std(listener).map_err(|cause| ApiError::precondition(format!("cannot listen: {cause}")))
 }

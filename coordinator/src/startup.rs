@@ -51,7 +51,7 @@ pub async fn serve(
         #[cfg(feature = "etcd")]
         State::Etcd(settings) => crate::replica::run(server.clone(), settings).await,
         #[cfg(not(feature = "etcd"))]
-        State::Etcd(_) => Err(crate::misconfigured(
+        State::Etcd(_) => Err(ApiError::precondition(
             "this sliceprof was built without etcd; use a release, or build with protoc and `--features etcd`",
         )),
     }

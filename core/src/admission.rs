@@ -3,7 +3,7 @@
 use crate::capture::{Kind, Phase, Record, Request};
 use crate::spec::{Length, Limits};
 use crate::time::human;
-use crate::{ApiError, ErrorCode, Reason};
+use crate::{ApiError, Reason};
 
 /// For each tenant.
 const MAX_WAITING: usize = 256;
@@ -25,7 +25,7 @@ impl Limits {
     /// `others` are the captures that bear on the request, newest first.
     pub fn admit(&self, request: &Request, at_limit: AtLimit, others: &[Record]) -> Result<(), ApiError> {
         let (job, tenant) = (&request.spec.job, request.tenant());
-        let limit = |message| Err(ApiError::new(ErrorCode::Limit, message));
+        let limit = |message| Err(ApiError::limit(message));
         let is_waiting = |record: &&Record| {
             record.round == 0 && (record.note.is_some() || record.request.spec.wait_for_job.is_some())
         };
@@ -57,7 +57,7 @@ impl Limits {
             let message = format!(
                 "capture {id} of {job} is already started and open-ended; `sliceprof stop {id}` first"
             );
-            return Err(ApiError::new(ErrorCode::Precondition, message).because(Reason::JobBusy));
+            return Err(ApiError::precondition(message).because(Reason::JobBusy));
         }
         match others.iter().find(|other| self.is_too_soon(request, other)) {
             Some(recent) => limit(format!(

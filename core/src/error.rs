@@ -1,4 +1,4 @@
-use crate::Reason;
+use serde::{Deserialize, Serialize};
 
 /// Why a request was turned down. The message names the thing, the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,4 +42,40 @@ impl ApiError {
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorCode::Invalid, message)
     }
+
+    pub fn not_found(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::NotFound, message)
+    }
+
+    pub fn forbidden(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::Forbidden, message)
+    }
+
+    pub fn conflict(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::Conflict, message)
+    }
+
+    pub fn limit(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::Limit, message)
+    }
+
+    pub fn precondition(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::Precondition, message)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString)]
+pub enum Reason {
+    Partial,
+    NothingCaptured,
+    TooFewHosts,
+    TooFewSteps,
+    NoStepMarkers,
+    Cancelled,
+    InvalidSpec,
+    JobNotFound,
+    JobNotReady,
+    JobBusy,
+    LogdirForbidden,
+    LogdirUnwritable,
 }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::artifact::Artifacts;
+use crate::error::Reason;
 use crate::spec::Backend;
 use crate::{ClockOffset, Outcome};
 
@@ -104,22 +105,6 @@ pub enum State {
     Partial,
     Failed,
     Cancelled,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumString)]
-pub enum Reason {
-    Partial,
-    NothingCaptured,
-    TooFewHosts,
-    TooFewSteps,
-    NoStepMarkers,
-    Cancelled,
-    InvalidSpec,
-    JobNotFound,
-    JobNotReady,
-    JobBusy,
-    LogdirForbidden,
-    LogdirUnwritable,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -28,6 +28,16 @@ pub fn safe_host_name(text: &str) -> String {
     if name.is_empty() || name.starts_with('.') { format!("host{name}") } else { name }
 }
 
+/// For a host with several processes.
+pub fn process_name(host: &str, rank: u32) -> String {
+    format!("{host}-rank{rank}")
+}
+
+/// The host in a [`process_name`].
+pub fn host_of_process(name: &str) -> Option<&str> {
+    name.rsplit_once("-rank").map(|(host, _)| host)
+}
+
 /// Makes each name safe and distinct, also on a file system that ignores case.
 pub fn unique_host_names<'a>(names: impl IntoIterator<Item = &'a mut String>) {
     let mut taken = HashSet::new();

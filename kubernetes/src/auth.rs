@@ -12,7 +12,7 @@ use moka::future::Cache;
 use sliceprof_coordinator::access::{Authority, Presented, Principal, Rights};
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{ApiError, ErrorCode, safe_host_name};
+use sliceprof_core::{ApiError, process_name, safe_host_name};
 
 use crate::cache;
 use crate::client::{KubeClient, KubeError};
@@ -150,7 +150,7 @@ impl Authority for Reviews {
 
     async fn agent(&self, presented: &Presented, name: &str) -> Result<Option<Principal>, ApiError> {
         let refuse = |user: &User, cause| {
-            ApiError::new(ErrorCode::Forbidden, format!("{} may not be agent {name}: {cause}", user.name))
+            ApiError::forbidden(format!("{} may not be agent {name}: {cause}", user.name))
         };
         let user = match self.user(presented, Some(AGENT_AUDIENCE)).await? {
             Some(user) => user,
@@ -243,7 +243,7 @@ impl Rights for OwnWorkload {
     async fn rename(&self, targets: &mut [Declared]) -> Result<(), ApiError> {
         for target in targets {
             let (job, host) = self.discovery.place_of(&self.pod).await?;
-            (target.job, target.name) = (job, Some(format!("{}-rank{}", safe_host_name(&host), target.rank)));
+            (target.job, target.name) = (job, Some(process_name(&safe_host_name(&host), target.rank)));
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use kube::api::{ApiResource, DynamicObject};
 use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Api, Client, Config};
-use sliceprof_core::{ApiError, ErrorCode};
+use sliceprof_core::ApiError;
 use tokio::sync::Semaphore;
 use tokio::time::error::Elapsed;
 use tokio::time::timeout;
@@ -81,9 +81,8 @@ impl From<KubeError> for ApiError {
 
 impl KubeClient {
     pub async fn connect() -> Result<Self, ApiError> {
-        let misconfigured = |message| ApiError::new(ErrorCode::Precondition, message);
         let no_cluster = |cause: &dyn Error| {
-            misconfigured(format!(
+            ApiError::precondition(format!(
                 "cannot find a Kubernetes cluster: {cause}; run in a pod, or set KUBECONFIG"
             ))
         };
@@ -102,7 +101,7 @@ impl KubeClient {
                 }
             })
             .await
-            .map_err(|error| misconfigured(format!("{error}; check the credentials for {url}")))?;
+            .map_err(|error| ApiError::precondition(format!("{error}; check the credentials for {url}")))?;
         Ok(client)
     }
 

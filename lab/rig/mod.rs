@@ -150,7 +150,7 @@ impl Rig {
             loop {
                 sleep(200 * MILLISECOND).await;
                 let jobs =
-                    self.client.call(async |stub| stub.list_jobs(v1::ListJobsRequest::default()).await).await;
+                    self.client.call(crate::client::Stub::list_jobs, v1::ListJobsRequest::default()).await;
                 if jobs.is_ok_and(|all| all.jobs.iter().any(|job| job.connected as usize == self.hosts.len()))
                 {
                     return;

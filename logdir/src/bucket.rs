@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use http::StatusCode;
+use object_store::ClientConfigKey::Timeout;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
     ReqwestConnector,
 };
 use object_store::gcp::GoogleConfigKey;
-use object_store::{ClientConfigKey, ClientOptions, ObjectStore, RetryConfig};
+use object_store::{ClientOptions, ObjectStore, RetryConfig};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
@@ -45,42 +46,30 @@ pub(crate) enum Rejection {
 
 /// A request is waiting to be sent again.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Delay {
+pub struct Delay {
     pub cause: String,
     pub pause: Duration,
 }
 
-pub(crate) fn open(
+/// `timeout` covers a whole request, unless the environment sets another. `delays` is told of each wait.
+pub fn open_bucket(
     scheme: &str,
     bucket: &str,
+    timeout: &str,
     delays: watch::Sender<Delay>,
 ) -> object_store::Result<Arc<dyn ObjectStore>> {
     // These are for broken connections, and few: callers retry whole files, and say meanwhile what is wrong.
     let retry =
         RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
-    // The default of 30 s covers a whole request, which a slice's worth of hosts on one uplink can exceed.
-    let timeout = |variable| std::env::var(variable).unwrap_or_else(|_| "120s".into());
-    Ok(if scheme == "s3" {
-        let builder = AmazonS3Builder::from_env()
-            .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), timeout("AWS_TIMEOUT"));
-        Arc::new(
-            builder
-                .with_bucket_name(bucket)
-                .with_retry(retry)
-                .with_http_connector(Connector(delays))
-                .build()?,
-        )
-    } else {
-        let builder = sliceprof_gcp::storage_builder()
-            .with_config(GoogleConfigKey::Client(ClientConfigKey::Timeout), timeout("GOOGLE_TIMEOUT"));
-        Arc::new(
-            builder
-                .with_bucket_name(bucket)
-                .with_retry(retry)
-                .with_http_connector(Connector(delays))
-                .build()?,
-        )
-    })
+    let timeout = |variable| std::env::var(variable).unwrap_or_else(|_| timeout.into());
+    if scheme == "s3" {
+        let builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
+        let builder = builder.with_config(AmazonS3ConfigKey::Client(Timeout), timeout("AWS_TIMEOUT"));
+        return Ok(Arc::new(builder.with_http_connector(Connector(delays)).build()?));
+    }
+    let builder = sliceprof_gcp::storage_builder().with_bucket_name(bucket).with_retry(retry);
+    let builder = builder.with_config(GoogleConfigKey::Client(Timeout), timeout("GOOGLE_TIMEOUT"));
+    Ok(Arc::new(builder.with_http_connector(Connector(delays)).build()?))
 }
 
 #[derive(Debug)]

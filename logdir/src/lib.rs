@@ -14,6 +14,7 @@ mod manifest;
 mod session;
 mod upload;
 
+pub use bucket::open_bucket;
 pub use cache::Logdirs;
 pub use error::{Error, StoreFault};
 pub use hasher::{Hasher, Stored, sha256_of};

@@ -14,12 +14,14 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::backdate::can_draft_above;
-use crate::bucket::{self, Delay};
+use crate::bucket::{Delay, open_bucket};
 use crate::location::SESSIONS;
 use crate::{Error, Hasher, Location, Stored};
 
 const SCRATCH: &str = ".sliceprof-";
 const WRITE_CHECK_TIMEOUT: Duration = Duration::from_secs(20);
+/// A slice's worth of hosts on one uplink can exceed the client's default of 30 s.
+const REQUEST_TIMEOUT: &str = "120s";
 /// A scratch file untouched for this long belongs to a process that was killed.
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 /// Every download in progress holds a few of these.
@@ -43,7 +45,7 @@ impl Logdir {
                     (Arc::new(LocalFileSystem::new().with_fsync(true)), Path::from_absolute_path(path)?)
                 }
                 Location::Bucket { scheme, bucket, prefix } => {
-                    (bucket::open(scheme, bucket, delays.clone())?, prefix.clone())
+                    (open_bucket(scheme, bucket, REQUEST_TIMEOUT, delays.clone())?, prefix.clone())
                 }
             })
         };

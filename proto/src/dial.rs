@@ -16,6 +16,8 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Request, Status};
 
+use crate::errors::transport_failure;
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// Finds a frozen or vanished coordinator soon enough for a failover to be followed within 15 s.
 const PING_EVERY: Duration = Duration::from_secs(4);
@@ -168,17 +170,6 @@ async fn connect_in_process(server: mpsc::Sender<DuplexStream>) -> Result<Channe
     });
     let connected = Endpoint::from_static("http://in-process").connect_with_connector(connector).await;
     connected.map_err(|cause| transport_failure("the built-in coordinator", &cause))
-}
-
-/// Words a transport error by its root cause. A rejected certificate will not get better by waiting.
-pub(crate) fn transport_failure(whom: &str, error: &(dyn Error + 'static)) -> ApiError {
-    let root =
-        std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string();
-    if root.to_ascii_lowercase().contains("certificate") || root.contains("fatal alert") {
-        let message = format!("TLS with {whom} failed: {root}; check --tls-ca, --tls-cert and --tls-key");
-        return ApiError::new(ErrorCode::Unauthenticated, message);
-    }
-    ApiError::unavailable(format!("cannot reach {whom}: {root}"))
 }
 
 impl Credentials {

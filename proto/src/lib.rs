@@ -4,10 +4,16 @@ mod accept;
 mod codec;
 mod convert;
 mod dial;
+mod errors;
 
-pub use accept::{Accepted, BoundedListener, Standing, connections_that_fit};
-pub use convert::{error_from_status, status_from};
-pub use dial::{Connection, Credentials, Dialer, Locator};
+/// Between agent and coordinator.
+pub use generated::link::v1 as link;
+/// The public API.
+pub use generated::v1;
+
+pub use self::accept::{Accepted, BoundedListener, Standing, connections_that_fit};
+pub use self::dial::{Connection, Credentials, Dialer, Locator};
+pub use self::errors::{error_from_status, status_from};
 
 #[allow(clippy::large_enum_variant, reason = "generated code")]
 mod generated {
@@ -20,11 +26,6 @@ mod generated {
         }
     }
 }
-
-/// Between agent and coordinator.
-pub use generated::link::v1 as link;
-/// The public API.
-pub use generated::v1;
 
 /// XLA's profiler server.
 pub mod xla {

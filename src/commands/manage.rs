@@ -1,7 +1,7 @@
 //! `sliceprof show`, `wait`, `stop` and `cancel`: the commands on one capture.
 
 use sliceprof_core::capture::{Phase, View};
-use sliceprof_core::{ApiError, ErrorCode, State};
+use sliceprof_core::{ApiError, State};
 
 use crate::client::Client;
 use crate::exit::Exit;
@@ -45,7 +45,7 @@ pub async fn cancel(args: Args) -> anyhow::Result<Exit> {
         Some(State::Cancelled) => Ok(Exit::Success),
         Some(state) => {
             let message = format!("capture {} had already ended as {state}; its traces are kept", args.id);
-            Err(ApiError::new(ErrorCode::Precondition, message).into())
+            Err(ApiError::precondition(message).into())
         }
     }
 }

@@ -5,6 +5,7 @@ use sliceprof_core::capture::{Phase, View};
 use sliceprof_core::spec::JobRef;
 use sliceprof_proto::v1;
 
+use crate::client::Stub;
 use crate::exit::Exit;
 use crate::flags::connection::ConnectionFlags;
 use crate::terminal::{self, Audience, plain};
@@ -39,7 +40,7 @@ pub async fn jobs(args: JobsArgs) -> anyhow::Result<Exit> {
     let client = args.connection.client()?;
     let jobs = all_pages(usize::MAX, async |page_size, page_token| {
         let request = v1::ListJobsRequest { page_size, page_token };
-        let page = client.call(async |stub| stub.list_jobs(request.clone()).await).await?;
+        let page = client.call(Stub::list_jobs, request).await?;
         Ok((page.jobs, page.next_page_token))
     });
     let jobs = jobs.await?;
@@ -61,7 +62,7 @@ pub async fn list(args: ListArgs) -> anyhow::Result<Exit> {
     let job = args.job.map(|job| job.to_string()).unwrap_or_default();
     let captures = all_pages(args.limit.unwrap_or(usize::MAX), async |page_size, page_token| {
         let request = v1::ListCapturesRequest { page_size, page_token, job: job.clone() };
-        let page = client.call(async |stub| stub.list_captures(request.clone()).await).await?;
+        let page = client.call(Stub::list_captures, request).await?;
         Ok((page.captures.into_iter().map(View::try_from).collect::<Result<_, _>>()?, page.next_page_token))
     });
     let captures: Vec<View> = captures.await?;

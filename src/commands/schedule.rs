@@ -12,7 +12,7 @@ use sliceprof_proto::v1::schedule::{Next, run};
 use sliceprof_proto::v1::{self, Schedule};
 
 use super::query::all_pages;
-use crate::client::{Client, request_id_or_new};
+use crate::client::{Client, Stub, request_id_or_new};
 use crate::exit::Exit;
 use crate::flags::connection::ConnectionFlags;
 use crate::flags::spec::SpecFlags;
@@ -126,41 +126,27 @@ impl Action {
         Ok(vec![match self {
             Self::Create(create) => {
                 let request = create.request()?;
-                client.call(async |stub| stub.create_schedule(request.clone()).await).await?
+                client.call(Stub::create_schedule, request).await?
             }
             Self::List(_) => {
                 let page = async |page_size, page_token| {
                     let request = v1::ListSchedulesRequest { page_size, page_token };
-                    let page = client.call(async |stub| stub.list_schedules(request.clone()).await).await?;
+                    let page = client.call(Stub::list_schedules, request).await?;
                     Ok((page.schedules, page.next_page_token))
                 };
                 return all_pages(usize::MAX, page).await;
             }
             Self::Show(OneArgs { id, .. }) => {
-                client
-                    .call(async |stub| stub.get_schedule(v1::GetScheduleRequest { id: id.clone() }).await)
-                    .await?
+                client.call(Stub::get_schedule, v1::GetScheduleRequest { id: id.clone() }).await?
             }
             Self::Suspend(OneArgs { id, .. }) => {
-                client
-                    .call(async |stub| {
-                        stub.suspend_schedule(v1::SuspendScheduleRequest { id: id.clone() }).await
-                    })
-                    .await?
+                client.call(Stub::suspend_schedule, v1::SuspendScheduleRequest { id: id.clone() }).await?
             }
             Self::Resume(OneArgs { id, .. }) => {
-                client
-                    .call(async |stub| {
-                        stub.resume_schedule(v1::ResumeScheduleRequest { id: id.clone() }).await
-                    })
-                    .await?
+                client.call(Stub::resume_schedule, v1::ResumeScheduleRequest { id: id.clone() }).await?
             }
             Self::Delete(OneArgs { id, .. }) => {
-                client
-                    .call(async |stub| {
-                        stub.delete_schedule(v1::DeleteScheduleRequest { id: id.clone() }).await
-                    })
-                    .await?
+                client.call(Stub::delete_schedule, v1::DeleteScheduleRequest { id: id.clone() }).await?
             }
         }])
     }

@@ -9,6 +9,7 @@ use sliceprof_core::spec::JobRef;
 use sliceprof_core::time::parse_duration;
 use sliceprof_proto::v1;
 
+use crate::client::Stub;
 use crate::exit::Exit;
 use crate::flags::connection::ConnectionFlags;
 use crate::terminal;
@@ -34,7 +35,7 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let client = args.connection.client()?;
     let request = v1::GetJobStatusRequest { job: args.job.to_string(), since: args.since.try_into().ok() };
-    let status = JobStatus::from(client.call(async |stub| stub.get_job_status(request.clone()).await).await?);
+    let status = JobStatus::from(client.call(Stub::get_job_status, request).await?);
     if args.json {
         terminal::json(&to_json(&args.job, &status));
     } else {

@@ -18,6 +18,7 @@ pub struct Progress {
     bar: ProgressBar,
     phase: Cell<Option<Phase>>,
     note: RefCell<Option<String>>,
+    phase_began: Cell<Instant>,
     written: Cell<Instant>,
     fetched: Cell<u64>,
 }
@@ -30,7 +31,8 @@ impl Progress {
             bar.enable_steady_tick(Duration::from_millis(80));
         }
         let (phase, note, fetched) = Default::default();
-        Self { bar, phase, note, written: Cell::new(Instant::now()), fetched }
+        let now = Cell::new(Instant::now());
+        Self { bar, phase, note, phase_began: now.clone(), written: now, fetched }
     }
 
     pub fn say(&self, text: &str) {
@@ -50,6 +52,7 @@ impl Progress {
         let is_new = self.phase.replace(Some(view.phase)) != Some(view.phase);
         let window = view.manifest.window.as_ref().map(|window| Duration::from_millis(window.duration_ms));
         if is_new {
+            self.phase_began.set(Instant::now());
             self.restyle(window.filter(|_| matches!(view.phase, Phase::Recording | Phase::Probing)));
         }
         self.update(&describe(view, window.unwrap_or_default()), is_new);
@@ -78,7 +81,8 @@ impl Progress {
         if self.bar.is_hidden() && !line.is_empty() && (is_new || self.written.get().elapsed() >= PLAIN_EVERY)
         {
             self.written.set(Instant::now());
-            note(&line);
+            let so_far = self.phase_began.get().elapsed().as_secs();
+            note(&if is_new { line } else { format!("{line} ({so_far} s so far)") });
         }
     }
 

@@ -2,8 +2,10 @@
 //!
 //! What each can honour is stated in [`sliceprof_core::spec::Abilities`], where requests are checked against it.
 
+mod dispatch;
 mod nsys;
 mod pathways;
+mod settings;
 pub(crate) mod stacks;
 mod xla;
 
@@ -14,16 +16,16 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use sliceprof_core::artifact::{Artifact, Format};
 use sliceprof_core::link::Assignment;
-use sliceprof_core::spec::{Backend, FreezeRisk};
+use sliceprof_core::spec::FreezeRisk;
 use sliceprof_core::time::human;
 use sliceprof_core::{Address, ClockOffset, HostInstant, Outcome};
-use sliceprof_logdir::Location;
 use sliceprof_trace::xspace::{Offsets, TraceInfo};
 use tokio::time::Instant;
-use tokio_util::task::TaskTracker;
 
+pub(crate) use self::dispatch::Backends;
 pub use self::nsys::Settings as NsysSettings;
 pub use self::pathways::Token as PathwaysToken;
+pub use self::settings::Settings;
 pub use self::xla::monitor;
 use crate::error::TargetError;
 use crate::spool::{Draft, Spool};
@@ -37,32 +39,6 @@ pub(crate) const NO_EVENTS: &str = "the profiler answered with no events: the pr
 type Result<T, E = TargetError> = std::result::Result<T, E>;
 
 pub(crate) const NO_HOOK: &str = "stacks come from sliceprof's hook, and this process has none; start the job with `sliceprof run --coordinator URL --job NAME -- COMMAND`, and capture through that coordinator";
-
-/// What the backends need to know of this host.
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    pub locality: Locality,
-    /// How many profilers may be recorded at once, if that is known.
-    pub target_count: usize,
-    /// Where an XLA server that cannot return its trace writes it. Unset means `TMPDIR`, for one on this host.
-    pub shared_dir: Option<Location>,
-    /// A direct capture's logdir, where such a server writes if no other folder works.
-    pub logdir: Option<Location>,
-    pub pathways_token: PathwaysToken,
-    pub nsys: NsysSettings,
-}
-
-/// Where the profilers are, seen from this process.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Locality {
-    /// At addresses that the operator declared, usually this host's.
-    #[default]
-    Declared,
-    /// In pods on this Kubernetes node. They share its clock, and may be any tenant's.
-    NodePods,
-    /// On other hosts, as in a direct capture.
-    Remote,
-}
 
 /// One profiler, found free and ready to record one window.
 #[async_trait::async_trait]
@@ -116,40 +92,6 @@ pub(crate) enum Recorded {
     Stored(Vec<Artifact>),
 }
 
-pub(crate) struct Backends {
-    xla: xla::Xla,
-    settings: Settings,
-    /// Tasks that stop a profiler after its recording was dropped. The agent waits for them before it exits.
-    cleanup: TaskTracker,
-}
-
-impl Backends {
-    pub fn new(settings: Settings) -> Self {
-        let cleanup = TaskTracker::new();
-        Self { xla: xla::Xla::new(&settings, cleanup.clone()), settings, cleanup }
-    }
-
-    /// Checks that the profiler at `address` answers and is free, in bounded time.
-    pub async fn prepare(&self, assignment: &Assignment, address: &Address) -> Result<Prepared> {
-        match assignment.backend {
-            Backend::Xla => self.xla.prepare(address, &assignment.tracer).await,
-            Backend::Pathways => pathways::prepare(&self.settings, address).await,
-            Backend::Stacks => Err(TargetError::failed(NO_HOOK)),
-            Backend::Nsys => nsys::prepare(&self.settings.nsys, address, &self.cleanup).await,
-        }
-    }
-
-    /// Records that the host tracer cannot freeze the process at `address`, until the result is dropped.
-    pub fn declare_immune(&self, address: Address) -> Arc<()> {
-        self.xla.immune.declare(address)
-    }
-
-    pub async fn cleaned_up(&self) {
-        self.cleanup.close();
-        self.cleanup.wait().await;
-    }
-}
-
 fn task_failed(cause: tokio::task::JoinError) -> TargetError {
     TargetError::failed(cause.to_string())
 }
@@ -172,4 +114,16 @@ fn went_away(address: &Address, cause: &str) -> TargetError {
 async fn is_this_host(address: &Address) -> bool {
     let bind = tokio::net::UdpSocket::bind((address.host.as_str(), 0));
     matches!(tokio::time::timeout(REPLY_TIMEOUT, bind).await, Ok(Ok(_)))
+}
+
+/// Where the profilers are, seen from this process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Locality {
+    /// At addresses that the operator declared, usually this host's.
+    #[default]
+    Declared,
+    /// In pods on this Kubernetes node. They share its clock, and may be any tenant's.
+    NodePods,
+    /// On other hosts, as in a direct capture.
+    Remote,
 }

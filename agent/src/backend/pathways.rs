@@ -11,8 +11,10 @@ use sliceprof_core::{Address, ApiError, Outcome};
 use sliceprof_logdir::{Location, Logdir};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Locality, Prepared, Profiler, REPLY_TIMEOUT, RecordRequest, Recorded, Result, Settings};
-use super::{is_this_host, no_answer, went_away};
+use super::Locality;
+use super::{
+    Prepared, Profiler, REPLY_TIMEOUT, RecordRequest, Recorded, Result, is_this_host, no_answer, went_away,
+};
 use crate::error::TargetError;
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -66,10 +68,10 @@ impl Token {
 }
 
 /// A request with no fields records nothing, and the server checks the token before it misses them.
-pub async fn prepare(settings: &Settings, address: &Address) -> Result<Prepared> {
+pub async fn prepare(token: &Token, locality: Locality, address: &Address) -> Result<Prepared> {
     // A node's agent dials any tenant's pods, and none of them may learn another's token.
-    let is_trusted = settings.locality != Locality::NodePods || is_this_host(address).await;
-    let token = if is_trusted { settings.pathways_token.read() } else { Ok(None) };
+    let is_trusted = locality != Locality::NodePods || is_this_host(address).await;
+    let token = if is_trusted { token.read() } else { Ok(None) };
     let token = token.map_err(|error| TargetError::failed(error.to_string()))?;
     let server = Box::new(Server { http: client()?, address: address.clone(), token });
 

@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
 use super::hook::{AskError, End, Hook};
-use super::progress::Report;
+use super::steps::Report;
 use super::{own_trace, step_reports};
 use crate::agent::Agent;
 

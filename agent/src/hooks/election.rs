@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 use sliceprof_core::link::Declared;
+use sliceprof_core::process_name;
 use tokio::time::timeout;
 
 use super::{Hook, RunSettings};
@@ -74,7 +75,7 @@ fn declare(hook: &Hook, settings: &RunSettings) -> Option<Declared> {
         size: hook.size,
         slice: hook.slice,
         address: hook.address()?,
-        name: Some(format!("{}-rank{}", settings.host, hook.rank)),
+        name: Some(process_name(&settings.host, hook.rank)),
         has_ended: hook.end().is_some(),
     };
     declared.checked().ok()

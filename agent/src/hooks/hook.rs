@@ -10,12 +10,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sliceprof_core::Address;
 use sliceprof_core::monitor::{Life, Pause, Progress};
-use sliceprof_proto::link::Process;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 
-use super::progress::Steps;
-use crate::agent::Agent;
+use super::steps::Steps;
 
 const MAX_PAUSES: usize = 16;
 
@@ -168,12 +166,6 @@ impl Hook {
     pub async fn wants_profiler(&self) -> &'static str {
         let _ = self.tracing.subscribe().wait_for(|is_tracing| *is_tracing).await;
         if self.exit().is_some() { "the job is exiting" } else { "the job began a trace of its own" }
-    }
-
-    /// How the coordinator knows it, if it does.
-    pub(super) fn as_process(&self, agent: &Agent) -> Option<Process> {
-        let declared = self.address().filter(|_| self.is_target() && agent.uplink.is_attached())?.to_string();
-        Some(Process { agent: agent.config.name.clone(), declared, ..Process::default() })
     }
 
     /// Adds to the next report.

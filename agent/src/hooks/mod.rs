@@ -7,7 +7,9 @@ mod election;
 mod hook;
 mod own_trace;
 mod progress;
+mod serve;
 mod step_reports;
+mod steps;
 
 use std::collections::HashSet;
 use std::io::Write;
@@ -18,25 +20,16 @@ use parking_lot::Mutex;
 use sliceprof_core::Address;
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
-use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::{Notify, watch};
-use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::timeout;
 
 pub(crate) use self::hook::{AskError, End, Hook};
 pub(crate) use self::progress::send_forever as send_progress;
-use crate::agent::Agent;
 
-const MAX_CONNECTIONS: usize = 1024;
-/// JAX aborts the other ranks about 100 s after one has died. Until then their stacks may be taken.
-const MAX_LINGER: Duration = Duration::from_secs(120);
 /// With no coordinator for this long, there is nobody to linger for.
 const MAX_DETACHED: Duration = Duration::from_secs(5);
-/// Enough to attach again and say that the processes have ended.
-const LAST_REPORT: Duration = Duration::from_millis(700);
 /// Less than the Python package waits for a lease.
 const ANNOUNCE_TIMEOUT: Duration = Duration::from_millis(800);
-const POLL: Duration = Duration::from_millis(50);
 
 /// What an agent under `sliceprof run` knows of its job.
 #[derive(Clone, Debug)]
@@ -107,72 +100,4 @@ impl Hooks {
 pub fn say(text: &str) {
     let line = format!("sliceprof: {}\n", text.replace(char::is_control, " "));
     let _ = std::io::stderr().write_all(line.as_bytes());
-}
-
-impl Agent {
-    /// Serves the hooks that connect to `hooks`, and the Python package on `api`, until `shutdown`.
-    pub async fn run_beside_job(
-        self: &Arc<Self>,
-        settings: RunSettings,
-        hooks: UnixListener,
-        api: Option<TcpListener>,
-        shutdown: impl Future<Output = ()>,
-    ) {
-        let settings = self.hooks.settings.get_or_init(|| settings);
-        let serve = async {
-            if settings.has_coordinator {
-                // It retries whatever the coordinator says, so only the job's API can fail.
-                if let Err(error) = self.run_with(api, shutdown).await {
-                    say(&format!("{error}; the job runs on"));
-                }
-            } else {
-                shutdown.await;
-            }
-        };
-        tokio::select! {
-            () = serve => {}
-            () = self.accept_forever(hooks) => {}
-            () = election::run_forever(self, settings) => {}
-        }
-    }
-
-    async fn accept_forever(self: &Arc<Self>, listener: UnixListener) {
-        let mut connections = JoinSet::new();
-        loop {
-            while connections.try_join_next().is_some() {}
-            match listener.accept().await {
-                Ok((stream, _)) if connections.len() < MAX_CONNECTIONS => {
-                    connections.spawn(connection::serve(self.clone(), stream));
-                }
-                _ => sleep(POLL).await,
-            }
-        }
-    }
-
-    /// The processes whose hooks are connected.
-    pub fn hooked_pids(&self) -> Vec<u32> {
-        self.hooks.all.lock().iter().filter(|hook| hook.end().is_none()).map(|hook| hook.pid).collect()
-    }
-
-    pub fn has_spooled_traces(&self) -> bool {
-        !self.spool.entries().borrow().is_empty()
-    }
-
-    /// Call once the job has ended here. Completes when the coordinator has no more use for this agent.
-    pub async fn linger(&self) {
-        if self.hooks.targets().is_empty() || self.hooks.settings().is_none_or(|run| !run.has_coordinator) {
-            return;
-        }
-        let (began, mut attached) = (Instant::now(), Instant::now());
-        sleep(LAST_REPORT).await;
-        while (self.hooks.has_left_peers_waiting() || self.has_spooled_traces())
-            && began.elapsed() < MAX_LINGER
-            && attached.elapsed() < MAX_DETACHED
-        {
-            sleep(POLL).await;
-            if self.uplink.is_attached() {
-                attached = Instant::now();
-            }
-        }
-    }
 }

@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use sliceprof_proto::link::StepReport;
 use sliceprof_proto::link::step_report::SlowSteps;
+use sliceprof_proto::link::{Process, StepReport};
 use tokio::time::sleep;
 
-use super::Hook;
+use super::hook::Hook;
 use crate::agent::Agent;
 use crate::injob::JobLink;
 
@@ -39,5 +39,13 @@ pub async fn send_forever(agent: &Agent, hook: &Hook) {
             tracing::debug!("could not report steps: {error}");
             sleep(RETRY).await;
         }
+    }
+}
+
+impl Hook {
+    /// How the coordinator knows it, if it does.
+    pub(super) fn as_process(&self, agent: &Agent) -> Option<Process> {
+        let declared = self.address().filter(|_| self.is_target() && agent.uplink.is_attached())?.to_string();
+        Some(Process { agent: agent.config.name.clone(), declared, ..Process::default() })
     }
 }

@@ -8,7 +8,7 @@ use axum::extract::connect_info::Connected;
 use axum::extract::{ConnectInfo, FromRequestParts};
 use axum::http::request::Parts;
 use axum::serve::IncomingStream;
-use sliceprof_core::{Address, ApiError, ErrorCode};
+use sliceprof_core::{Address, ApiError};
 use sliceprof_proto::link::Process;
 use sliceprof_proto::{BoundedListener, Standing};
 use tokio::net::lookup_host;
@@ -102,14 +102,14 @@ impl FromRequestParts<Arc<JobApi>> for Caller {
         }
         if api.agent.hooks.settings().is_some() {
             let message = "this process is no target of `sliceprof run` yet; call once its JAX backend is up";
-            return Err(ApiError::new(ErrorCode::Forbidden, message).into());
+            return Err(ApiError::forbidden(message).into());
         }
         let message = format!(
             "agent {} has no target at {} on the ports that this process listens on, {ports:?}; start the profiler \
              server first, or set SLICEPROF_PORT to the port in the agent's --target",
             config.name, peer.ip
         );
-        Err(ApiError::new(ErrorCode::Forbidden, message).into())
+        Err(ApiError::forbidden(message).into())
     }
 }
 

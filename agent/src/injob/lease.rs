@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::State;
-use sliceprof_core::{ApiError, ErrorCode};
+use sliceprof_core::ApiError;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
@@ -28,9 +28,8 @@ const MAX_LEASE: Duration = Duration::from_secs(3600);
 pub async fn take(State(api): State<Arc<JobApi>>, caller: Caller) -> Result<Body, HttpError> {
     let (address, _) = caller.identify(&api).await?;
     let lease = api.agent.leases.take(&address, Holder::Job, LEASE_TIMEOUT).await;
-    let lease = lease.map_err(|holder| {
-        ApiError::new(ErrorCode::Conflict, format!("{holder} is using the profiler at {address}"))
-    })?;
+    let lease =
+        lease.map_err(|holder| ApiError::conflict(format!("{holder} is using the profiler at {address}")))?;
     let (reply, closed) = open_reply();
     let hold = async move {
         let _ = timeout(MAX_LEASE, closed).await;

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::routing::{get, post, put};
-use sliceprof_core::{ApiError, ErrorCode};
+use sliceprof_core::ApiError;
 use sliceprof_proto::{BoundedListener, connections_that_fit};
 use tokio::net::TcpListener;
 
@@ -48,8 +48,5 @@ pub(crate) async fn serve(agent: &Arc<Agent>, bound: Option<TcpListener>) -> Api
         axum::serve(listener, routes.into_make_service_with_connect_info::<caller::Peer>()).await
     };
     let cause = served.await.map_or_else(|cause| cause.to_string(), |()| "the server ended".into());
-    ApiError::new(
-        ErrorCode::Precondition,
-        format!("cannot listen on {address}: {cause}; choose another --listen"),
-    )
+    ApiError::precondition(format!("cannot listen on {address}: {cause}; choose another --listen"))
 }

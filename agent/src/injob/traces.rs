@@ -88,8 +88,7 @@ pub async fn receive(
         why_empty: facts.and_then(|facts| inspect::check_events(facts).err()).map(|error| error.message),
     };
     let slot = make_offer(&api, &offer).await?;
-    let too_old =
-        || ApiError::new(ErrorCode::Precondition, "the coordinator is older than this agent; upgrade it");
+    let too_old = || ApiError::precondition("the coordinator is older than this agent; upgrade it");
     let SpoolEntry { capture, round, target, origin } = slot.entry.clone().ok_or_else(too_old)?.try_into()?;
     let key = Key { capture, round, target };
 
@@ -113,7 +112,7 @@ pub async fn receive(
 }
 
 async fn write_draft(spool: &Spool, bytes: u64, body: Body) -> Result<Draft, ApiError> {
-    let draft = spool.draft(bytes).map_err(|error| ApiError::new(ErrorCode::Limit, error.message))?;
+    let draft = spool.draft(bytes).map_err(|error| ApiError::limit(error.message))?;
     let unwritable = |cause| ApiError::unavailable(spool.unwritable(&cause).message);
     let mut file = tokio::fs::File::from_std(draft.file.reopen().map_err(unwritable)?);
     let (mut body, mut left) = (body.into_data_stream(), bytes);

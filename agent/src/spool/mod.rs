@@ -16,7 +16,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sliceprof_core::link::Origin;
 use sliceprof_core::time::WallClock;
-use sliceprof_core::{ApiError, ErrorCode, TargetResult};
+use sliceprof_core::{ApiError, TargetResult};
 use sliceprof_trace::xspace::{Offsets, TraceInfo};
 use tempfile::NamedTempFile;
 use tokio::sync::watch;
@@ -101,10 +101,7 @@ impl Spool {
             })
         };
         opened().map(Arc::new).map(Self).map_err(|cause| {
-            ApiError::new(
-                ErrorCode::Precondition,
-                format!("cannot use --state-dir {}: {cause}", state_dir.display()),
-            )
+            ApiError::precondition(format!("cannot use --state-dir {}: {cause}", state_dir.display()))
         })
     }
 

@@ -6,12 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::Deserialize;
+use sliceprof_core::ApiError;
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{ApiError, ErrorCode};
 use wildmatch::WildMatch;
 
 use super::{Authority, Presented, Principal, Rights};
-use crate::misconfigured;
 use crate::reloading::Reloading;
 
 const MIN_TOKEN: usize = 16;
@@ -69,7 +68,7 @@ impl AccessFile {
                 return Ok(AccessRules::default());
             }
             load(&file, &is_running).map_err(|cause| {
-                misconfigured(format!("cannot use the access file {}: {cause}", file.display()))
+                ApiError::precondition(format!("cannot use the access file {}: {cause}", file.display()))
             })
         })?;
         has_started.store(true, Ordering::Relaxed);
@@ -101,7 +100,7 @@ fn load(file: &Path, is_running: &Arc<AtomicBool>) -> Result<AccessRules, FileEr
                     );
                     Ok(None)
                 }
-                Err(cause) => Err(misconfigured(format!("the token_file of {label}: {cause}"))),
+                Err(cause) => Err(ApiError::precondition(format!("the token_file of {label}: {cause}"))),
             });
             rule.token = Some(token.map_err(FileError::TokenFile)?);
         }
@@ -172,12 +171,11 @@ impl Authority for AccessFile {
         };
         match rules.agent.iter().find(is_for_name) {
             Some(rule) => Ok(Some(rule.principal(name))),
-            None if rules.agent.iter().any(|rule| rule.is_proved_by(presented, "*")) => Err(ApiError::new(
-                ErrorCode::Forbidden,
-                format!(
+            None if rules.agent.iter().any(|rule| rule.is_proved_by(presented, "*")) => {
+                Err(ApiError::forbidden(format!(
                     "these credentials are another agent's, not those of {name}; check --name and the access file"
-                ),
-            )),
+                )))
+            }
             None => Ok(None),
         }
     }

@@ -78,7 +78,7 @@ impl Principal {
         match &self.rights {
             Some(rights) if !rights.cover(job).await? => {
                 let message = format!("{} has no rights to job {job}; {}", self.name, rights.remedy(job));
-                Err(denied(ApiError::new(ErrorCode::Forbidden, message)))
+                Err(denied(ApiError::forbidden(message)))
             }
             _ => Ok(()),
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rand::seq::IndexedRandom;
 use sliceprof_core::admission::AtLimit;
 use sliceprof_core::capture::{Capture, Kind, Record, Request, View};
-use sliceprof_core::{ApiError, ErrorCode, Reason, Spec};
+use sliceprof_core::{ApiError, Reason, Spec};
 
 use super::Engine;
 use super::driver::Driver;
@@ -136,12 +136,9 @@ impl Engine {
         let Some(request_id) = &request.request_id else { return Ok(None) };
         check_request_id(request_id)?;
         match self.find(&request.caller, request_id).map(|record| record.request) {
-            Some(Request { id, spec, .. }) if spec != request.spec => Err(ApiError::new(
-                ErrorCode::Conflict,
-                format!(
-                    "request id {request_id:?} belongs to capture {id}, which has another spec; use a new id"
-                ),
-            )),
+            Some(Request { id, spec, .. }) if spec != request.spec => Err(ApiError::conflict(format!(
+                "request id {request_id:?} belongs to capture {id}, which has another spec; use a new id"
+            ))),
             earlier => Ok(earlier.map(|request| request.id)),
         }
     }
@@ -153,7 +150,7 @@ impl Engine {
                 if failure.reason == Reason::JobNotFound
                     && (spec.wait_for_job.is_none() || failure.is_final) =>
             {
-                Err(ApiError::new(ErrorCode::NotFound, failure.message).because(failure.reason))
+                Err(ApiError::not_found(failure.message).because(failure.reason))
             }
             Err(failure) if failure.reason == Reason::InvalidSpec => Err(ApiError::invalid(failure.message)),
             _ => Ok(()),

@@ -5,17 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
-use bytes::Bytes;
-use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, Request, Slot, Submission, View};
-use sliceprof_core::link::StatusReport;
+use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, Request};
 use sliceprof_core::steps::Assessment;
 use sliceprof_core::{ApiError, Manifest};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::summaries::Summaries;
-use super::{Engine, Entry};
+use super::{Engine, Entry, Input};
 use crate::clock::{self, Steady};
 use crate::now;
 use crate::store::captures::{self, Chunks};
@@ -31,19 +29,6 @@ const STACKS_TIMEOUT: Duration = Duration::from_secs(12);
 const HEARTBEAT: Duration = Duration::from_secs(5);
 /// A wake this late, or actions this slow, mean that the agents went unheard meanwhile.
 const INTERRUPTION: Duration = Duration::from_secs(2);
-
-pub enum Input {
-    Event(Event),
-    Report {
-        agent: String,
-        report: StatusReport,
-        summary: Bytes,
-    },
-    /// The agent came or went. The registry knows which, whatever order these arrive in.
-    Presence(String),
-    View(oneshot::Sender<View>),
-    Submit(Submission, oneshot::Sender<Option<Slot>>),
-}
 
 pub struct Driver {
     engine: Arc<Engine>,

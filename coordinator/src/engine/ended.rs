@@ -6,17 +6,11 @@ use std::time::Duration;
 use sliceprof_core::ApiError;
 use sliceprof_core::capture::{Capture, Phase, Target, View};
 use sliceprof_core::retention::{self, Ended};
-use tokio::sync::Mutex;
 use tokio::time::sleep;
 
 use super::{Engine, Entry};
 use crate::now;
 use crate::store::captures;
-
-/// The targets of the capture last asked about: a fetch asks once for each. Its lock keeps a reader from meeting an
-/// amendment halfway.
-#[derive(Default)]
-pub(super) struct LastEnded(Mutex<(String, Arc<[Target]>)>);
 
 impl Engine {
     pub async fn ended_targets(&self, id: &str) -> Result<Arc<[Target]>, ApiError> {

@@ -3,64 +3,19 @@
 //! An agent that was given up on may have stored its trace, or may still. So the coordinator looks in the session
 //! before it writes the manifest, and again at growing intervals for as long as it keeps the capture.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use parking_lot::Mutex;
 use sliceprof_core::ApiError;
-use sliceprof_core::capture::{Capture, LateTrace, Record, Target};
-use tokio::sync::Notify;
-use tokio::time::{Instant, timeout, timeout_at};
+use sliceprof_core::capture::{Capture, LateTrace, Target};
+use tokio::time::timeout;
 
 use super::Engine;
 
-const FIRST_INTERVAL: Duration = Duration::from_secs(2);
-const MAX_INTERVAL: Duration = Duration::from_secs(900);
 const LIST_TIMEOUT: Duration = Duration::from_secs(5);
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(1800);
 const READS_AT_ONCE: usize = 4;
-
-/// The ended captures whose sessions may lack a manifest, or hold more than it lists.
-#[derive(Default)]
-pub(super) struct Searches {
-    /// By capture: when to look next, and how long to wait after that.
-    due: Mutex<HashMap<String, (Instant, Duration)>>,
-    changed: Notify,
-}
-
-impl Searches {
-    pub fn consider(&self, record: &Record) {
-        if record.attempts > 0 && !record.rebuilt && (record.tally.failed > 0 || record.lacks_manifest()) {
-            self.due.lock().insert(record.request.id.clone(), (Instant::now(), FIRST_INTERVAL));
-            self.changed.notify_one();
-        }
-    }
-
-    pub fn is_open(&self, id: &str) -> bool {
-        self.due.lock().contains_key(id)
-    }
-
-    pub fn end(&self, id: &str) {
-        self.due.lock().remove(id);
-    }
-
-    async fn next(&self) -> String {
-        loop {
-            let first = self.due.lock().iter().map(|(id, (at, _))| (*at, id.clone())).min();
-            let Some((at, id)) = first else {
-                self.changed.notified().await;
-                continue;
-            };
-            if timeout_at(at, self.changed.notified()).await.is_err()
-                && let Some((at, interval)) = self.due.lock().get_mut(&id)
-            {
-                (*at, *interval) = (Instant::now() + *interval, MAX_INTERVAL.min(*interval * 2));
-                return id;
-            }
-        }
-    }
-}
 
 impl Engine {
     pub(super) async fn search_forever(&self) {

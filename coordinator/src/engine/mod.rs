@@ -3,9 +3,13 @@
 mod admit;
 mod driver;
 mod ended;
+mod jobs;
 mod late;
 mod monitor;
+mod open;
 mod resolve;
+mod searches;
+mod spool_index;
 mod spools;
 mod submitted;
 mod summaries;
@@ -15,24 +19,26 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
-use sliceprof_core::capture::{Capture, CaptureError, Event, ExpectedTarget, Phase, Record, View};
+use sliceprof_core::capture::{
+    CaptureError, Event, ExpectedTarget, Phase, Record, Slot, Submission, Target, View,
+};
+use sliceprof_core::link::StatusReport;
 use sliceprof_core::monitor::Incident;
 use sliceprof_core::queue::Queue;
 use sliceprof_core::spec::{JobRef, Workload};
-use sliceprof_core::{ApiError, ErrorCode, Spec};
+use sliceprof_core::{ApiError, Spec};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use self::admit::{NewCapture, check_request_id, new_id};
-use self::driver::Driver;
-pub use self::driver::Input;
-pub use self::spools::Spooled;
+pub use self::spool_index::Spooled;
 use crate::Policy;
 use crate::metrics::Metrics;
 use crate::registry::Registry;
-use crate::store::{self, Store, captures};
+use crate::store::Store;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -74,10 +80,10 @@ pub struct Engine {
     captures: Mutex<HashMap<String, Entry>>,
     queue: Mutex<Queue>,
     admission: tokio::sync::Mutex<()>,
-    last_ended: ended::LastEnded,
-    spools: spools::Spools,
-    searches: late::Searches,
-    monitors: monitor::Monitors,
+    last_ended: LastEnded,
+    spools: spool_index::Spools,
+    searches: searches::Searches,
+    monitors: jobs::Monitors,
 }
 
 #[derive(Clone)]
@@ -89,47 +95,6 @@ struct Entry {
 }
 
 impl Engine {
-    /// Restores every capture. Those in flight have their assignments out again before any agent can ask for them.
-    pub async fn open(
-        store: Arc<dyn Store>,
-        policy: Policy,
-        workloads: Option<Arc<dyn Workloads>>,
-        metrics: Arc<Metrics>,
-        shutdown: CancellationToken,
-    ) -> Result<Arc<Self>, ApiError> {
-        store::check_format(&*store).await?;
-        metrics.in_flight.set(0);
-        let engine = Arc::new(Self {
-            monitors: monitor::Monitors::load(&*store).await?,
-            policy,
-            store,
-            registry: Registry::default(),
-            metrics,
-            shutdown,
-            workloads,
-            captures: Mutex::default(),
-            queue: Mutex::default(),
-            admission: tokio::sync::Mutex::new(()),
-            last_ended: Default::default(),
-            spools: Default::default(),
-            searches: Default::default(),
-        });
-        let mut in_flight = Vec::new();
-        for (record, chunks) in captures::load_all(&*engine.store).await? {
-            if record.phase == Phase::Done {
-                engine.remember(record);
-            } else {
-                let targets = captures::load_targets(&*engine.store, &record.request.id).await?;
-                in_flight.push((Capture::restore(record, targets, engine.policy.timing), chunks));
-            }
-        }
-        for (capture, chunks) in in_flight {
-            tracing::info!(capture = capture.record().request.id, phase = %capture.record().phase, "resuming");
-            Driver::start(engine.clone(), capture, chunks).await;
-        }
-        Ok(engine)
-    }
-
     /// Replaces a capture's entry with one that holds nothing but its last record.
     fn remember(&self, record: Record) {
         let id = record.request.id.clone();
@@ -142,7 +107,7 @@ impl Engine {
     fn entry(&self, id: &str) -> Result<Entry, ApiError> {
         self.captures.lock().get(id).cloned().ok_or_else(|| {
             let message = format!("there is no capture {id:?}, or it has passed its retention; `sliceprof list` shows those kept");
-            ApiError::new(ErrorCode::NotFound, message)
+            ApiError::not_found(message)
         })
     }
 
@@ -205,7 +170,7 @@ impl Engine {
             let message = format!(
                 "the {backend} backend cannot be stopped early; wait for the window to end, or cancel"
             );
-            return Err(ApiError::new(ErrorCode::Precondition, message));
+            return Err(ApiError::precondition(message));
         }
         self.steer(id, Event::Stop).await
     }
@@ -233,14 +198,22 @@ impl Engine {
             sleep(Duration::from_millis(50)).await;
         }
     }
-
-    /// Looks after the captures that have ended, and the monitored jobs.
-    pub async fn run_forever(self: &Arc<Self>) {
-        tokio::join!(
-            self.forget_forever(),
-            self.answer_spools_forever(),
-            self.search_forever(),
-            self.monitor_forever()
-        );
-    }
 }
+
+pub enum Input {
+    Event(Event),
+    Report {
+        agent: String,
+        report: StatusReport,
+        summary: Bytes,
+    },
+    /// The agent came or went. The registry knows which, whatever order these arrive in.
+    Presence(String),
+    View(oneshot::Sender<View>),
+    Submit(Submission, oneshot::Sender<Option<Slot>>),
+}
+
+/// The targets of the capture last asked about: a fetch asks once for each. Its lock keeps a reader from meeting an
+/// amendment halfway.
+#[derive(Default)]
+struct LastEnded(tokio::sync::Mutex<(String, Arc<[Target]>)>);

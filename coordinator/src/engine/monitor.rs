@@ -1,46 +1,23 @@
 //! The thin shell around the jobs' monitors: it feeds in reports, takes stacks, saves, and tells of incidents.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
 use sliceprof_core::capture::{Phase, Record};
 use sliceprof_core::link::Declared;
-use sliceprof_core::monitor::{Diagnosis, Incident, JobLog, JobMonitor, JobState, JobStatus, Progress};
+use sliceprof_core::monitor::{Diagnosis, Incident, JobMonitor, JobState, JobStatus, Progress};
 use sliceprof_core::spec::{Backend, JobRef};
-use sliceprof_core::{ApiError, ErrorCode, RefInstant, Spec};
+use sliceprof_core::{ApiError, RefInstant, Spec};
 use tokio::time::sleep;
 
+use super::jobs::{KEYS, Monitored};
 use super::{Engine, NewCapture};
 use crate::now;
-use crate::store::{Change, Store, decode, put};
+use crate::store::{Change, put};
 
 const TICK: Duration = Duration::from_millis(250);
 const MAX_JOBS: usize = 1000;
-const KEYS: &str = "jobs/";
-
-#[derive(Default)]
-pub(super) struct Monitors(Mutex<HashMap<JobRef, Monitored>>);
-
-#[derive(Default)]
-struct Monitored {
-    monitor: JobMonitor,
-    saved: RefInstant,
-    is_urgent: bool,
-}
-
-impl Monitors {
-    pub async fn load(store: &dyn Store) -> Result<Self, ApiError> {
-        let mut jobs = HashMap::new();
-        for (key, bytes) in store.list(KEYS).await? {
-            let monitor = JobMonitor::restore(decode::<JobLog>(&key, &bytes)?);
-            jobs.insert(key[KEYS.len()..].parse()?, Monitored { monitor, saved: now(), is_urgent: false });
-        }
-        Ok(Self(Mutex::new(jobs)))
-    }
-}
 
 impl Engine {
     /// `target` is one that the reporting agent has declared.
@@ -55,12 +32,9 @@ impl Engine {
             _ if self.registry.is_warming_up() => {
                 Err(ApiError::unavailable("the coordinator has just started; try again"))
             }
-            _ => Err(ApiError::new(
-                ErrorCode::NotFound,
-                format!(
-                    "no process of job {job} has reported; start it with `sliceprof run --job {job} -- COMMAND`, or see `sliceprof jobs`"
-                ),
-            )),
+            _ => Err(ApiError::not_found(format!(
+                "no process of job {job} has reported; start it with `sliceprof run --job {job} -- COMMAND`, or see `sliceprof jobs`"
+            ))),
         }
     }
 
@@ -183,17 +157,5 @@ impl Engine {
         if let (JobRef::Workload(workload), Some(workloads)) = (job.clone(), self.workloads.clone()) {
             tokio::spawn(async move { workloads.publish_incident(&workload, &incident).await });
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_log_of_state_format_1_opens_whole() {
-        let stored = include_str!("../../fixtures/job-log-1.json");
-        let log: JobLog = decode("jobs/train", stored.as_bytes()).unwrap();
-        assert_eq!(serde_json::to_string(&log).unwrap(), stored);
     }
 }

@@ -6,16 +6,14 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use sliceprof_core::capture::{Capture, Event, Phase};
-use sliceprof_core::link::SpoolEntry;
 use sliceprof_core::retention::MAX_UNRECOVERED;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, Spec};
 use sliceprof_proto::link::{SpoolEntries, ToAgent, to_agent};
-use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use super::spool_index::Spooled;
 use super::{Engine, Input};
 use crate::now;
 
@@ -23,81 +21,15 @@ use crate::now;
 const BATCH: Duration = Duration::from_millis(50);
 const SEND_TIMEOUT: Duration = Duration::from_secs(60);
 
-#[derive(Clone)]
-pub struct Spooled {
-    pub entry: SpoolEntry,
-    /// The job that the entry names, and whether the agent's credentials cover it.
-    pub job: Option<JobRef>,
-    pub has_rights: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Spools {
-    inner: Mutex<Inner>,
-    changed: Notify,
-}
-
-#[derive(Default)]
-struct Inner {
-    /// By capture, then by agent.
-    entries: HashMap<String, BTreeMap<String, Vec<Spooled>>>,
-    captures_of: HashMap<String, HashSet<String>>,
-    to_review: HashSet<String>,
-}
-
-impl Inner {
-    fn clear(&mut self, agent: &str) {
-        for id in self.captures_of.remove(agent).unwrap_or_default() {
-            if self
-                .entries
-                .get_mut(&id)
-                .is_some_and(|agents| agents.remove(agent).is_some() && agents.is_empty())
-            {
-                self.entries.remove(&id);
-            }
-        }
-    }
-}
-
-impl Spools {
-    pub fn hold(&self, id: &str) -> bool {
-        self.inner.lock().entries.contains_key(id)
-    }
-
-    pub fn review(&self, id: String) {
-        if self.hold(&id) {
-            self.inner.lock().to_review.insert(id);
-            self.changed.notify_one();
-        }
-    }
-
-    pub fn keep_agents(&self, is_kept: impl Fn(&str) -> bool) {
-        let mut inner = self.inner.lock();
-        let gone: Vec<_> = inner.captures_of.keys().filter(|agent| !is_kept(agent)).cloned().collect();
-        gone.iter().for_each(|agent| inner.clear(agent));
-    }
-}
-
 impl Engine {
     /// Replaces what is known of `agent`'s spool.
     pub fn note_spool(&self, agent: &str, entries: Vec<Spooled>) {
-        let mut inner = self.spools.inner.lock();
-        inner.clear(agent);
-        for spooled in entries {
-            let id = spooled.entry.capture.clone();
-            inner.captures_of.entry(agent.into()).or_default().insert(id.clone());
-            inner.to_review.insert(id.clone());
-            inner.entries.entry(id).or_default().entry(agent.into()).or_default().push(spooled);
-        }
-        self.spools.changed.notify_one();
+        self.spools.replace(agent, entries);
     }
 
     pub(super) async fn answer_spools_forever(&self) {
         loop {
-            self.spools.changed.notified().await;
-            sleep(BATCH).await;
-            let captures = std::mem::take(&mut self.spools.inner.lock().to_review);
-            for id in captures {
+            for id in self.spools.next_to_review(BATCH).await {
                 if let Err(error) = self.answer_spools(&id).await {
                     tracing::warn!(capture = id, "cannot answer for its spooled traces yet: {error}");
                     self.spools.review(id);
@@ -108,7 +40,7 @@ impl Engine {
     }
 
     async fn answer_spools(&self, id: &str) -> Result<(), ApiError> {
-        let mut spools = self.spools.inner.lock().entries.get(id).cloned().unwrap_or_default();
+        let mut spools = self.spools.of_capture(id);
         let record = match self.record(id).ok() {
             // It is reviewed again when it ends.
             Some(record) if record.phase != Phase::Done => {

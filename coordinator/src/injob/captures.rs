@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 use sliceprof_core::capture::{Phase, Record, View};
 use sliceprof_core::spec::Length;
-use sliceprof_core::{ApiError, ErrorCode, Manifest, Reason, Spec};
+use sliceprof_core::{ApiError, Manifest, Reason, Spec};
 use sliceprof_proto::link::{CaptureJson, CaptureQuery, JobCapture};
 use sliceprof_proto::v1::CaptureSpec;
 use tokio::time::{sleep, timeout};
@@ -38,7 +38,7 @@ pub async fn start(
     let is_open_ended = matches!(spec.length, Length::OpenEnded(_));
     if is_open_ended && let Some(Record { request, .. }) = engine.records(is_in_the_way).pop() {
         let message = format!("capture {} by {} is using the job's profilers", request.id, request.caller);
-        return Err(ApiError::new(ErrorCode::Conflict, message));
+        return Err(ApiError::conflict(message));
     }
     let request_id = Some(asked.request_id).filter(|id| !id.is_empty());
     let trigger =
@@ -46,7 +46,7 @@ pub async fn start(
     let id = match engine.create(NewCapture { caller, request_id, trigger, spec }).await {
         // Another of its processes was first. Every process runs the same lines, so that must not raise in the rest.
         Err(error) if is_open_ended && error.reason == Some(Reason::JobBusy) => {
-            return Err(ApiError::new(ErrorCode::Conflict, error.message));
+            return Err(ApiError::conflict(error.message));
         }
         created => created?,
     };

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use sliceprof_core::capture::ExpectedTarget;
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{Address, ApiError, ErrorCode, check_name};
+use sliceprof_core::{Address, ApiError, check_name};
 use sliceprof_proto::link::Process;
 
 use crate::access::{Presented, denied};
@@ -86,5 +86,5 @@ impl Members {
 }
 
 pub fn forbidden(message: String) -> ApiError {
-    denied(ApiError::new(ErrorCode::Forbidden, message))
+    denied(ApiError::forbidden(message))
 }

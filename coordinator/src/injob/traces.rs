@@ -5,7 +5,7 @@ use std::time::Duration;
 use sliceprof_core::capture::{Kind, Record, Request, Submission};
 use sliceprof_core::link::{Status, StatusReport};
 use sliceprof_core::spec::{HostChoice, JobRef, Length};
-use sliceprof_core::{ApiError, ErrorCode, Outcome, RefInstant, Spec, TargetResult, Window, check_name};
+use sliceprof_core::{ApiError, Outcome, RefInstant, Spec, TargetResult, Window, check_name};
 use sliceprof_proto::link::hand_in_part::Part;
 use sliceprof_proto::link::{HandInPart, TraceOffer, TraceSlot};
 use tonic::Streaming;
@@ -83,8 +83,7 @@ impl JobService {
 
         // Those who find no turn come back, so that waiting costs the coordinator no buffers.
         let turn = begin.has_data.then(|| self.service.relays.try_acquire()).transpose();
-        let turn =
-            turn.map_err(|_| ApiError::new(ErrorCode::Conflict, "the coordinator is storing other traces"))?;
+        let turn = turn.map_err(|_| ApiError::conflict("the coordinator is storing other traces"))?;
         let name = request.spec.backend.format().file_name(&target.name);
         let create = |_: &_| RelayedFile::create(engine, &request.logdir, &request.session, &name);
         let mut file = turn.as_ref().map(create).transpose()?;

@@ -1,60 +1,28 @@
 //! Streams a trace to a caller: from the logdir, or from the spool of an agent that could not deliver it.
 
-use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use parking_lot::Mutex;
 use sliceprof_core::capture::{Phase, Record, Target};
 use sliceprof_core::{ApiError, ErrorCode, Outcome, TargetResult};
 use sliceprof_proto::link::relay_part::Part;
 use sliceprof_proto::link::{Recover, to_agent};
 use sliceprof_proto::v1::{self, DownloadTraceResponse};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
+use super::tickets::MAX_DOWNLOADS;
 use super::{Replies, Service};
+use crate::registry::send;
 
 /// Long enough for an agent to check a trace of 2 GiB again before it sends the first byte.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(60);
 /// A caller who takes nothing for this long is dropped, with the file and the buffers that it held.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(60);
-const MAX_DOWNLOADS: usize = 512;
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
-
-/// A random number, and the one agent that may present it.
-type Ticket = (u64, String);
-
-#[derive(Clone)]
-pub struct Downloads {
-    slots: Arc<Semaphore>,
-    /// Callers who wait for an agent to send a spooled trace.
-    waiting: Arc<Mutex<HashMap<Ticket, mpsc::Sender<Part>>>>,
-}
-
-impl Default for Downloads {
-    fn default() -> Self {
-        Self { slots: Arc::new(Semaphore::new(MAX_DOWNLOADS)), waiting: Arc::default() }
-    }
-}
-
-impl Downloads {
-    fn issue(&self, agent: &str) -> (u64, mpsc::Receiver<Part>) {
-        let (ticket, (sender, receiver)) = (rand::random(), mpsc::channel(2));
-        let mut waiting = self.waiting.lock();
-        waiting.retain(|_, caller| !caller.is_closed());
-        waiting.insert((ticket, agent.into()), sender);
-        (ticket, receiver)
-    }
-
-    pub fn redeem(&self, ticket: u64, agent: &str) -> Option<mpsc::Sender<Part>> {
-        self.waiting.lock().remove(&(ticket, agent.into()))
-    }
-}
 
 impl Service {
     pub(super) async fn download(
@@ -89,24 +57,21 @@ impl Service {
         let request = &record.request;
         let id = &request.id;
         if record.phase != Phase::Done {
-            return Err(ApiError::new(
-                ErrorCode::Precondition,
-                format!("capture {id} has not ended; `sliceprof wait {id}` first"),
-            ));
+            return Err(ApiError::precondition(format!(
+                "capture {id} has not ended; `sliceprof wait {id}` first"
+            )));
         }
         let targets = self.engine.ended_targets(id).await?;
         let target = targets.iter().find(|target| target.expected.name == name);
-        let target = target.ok_or_else(|| {
-            ApiError::new(ErrorCode::NotFound, format!("capture {id} has no target {name:?}"))
-        })?;
+        let target =
+            target.ok_or_else(|| ApiError::not_found(format!("capture {id} has no target {name:?}")))?;
         let result = target.result();
         match result.outcome {
             Outcome::Captured if result.artifacts.file().is_some() => {
                 // The name is made here: what an agent reported must not choose which file is read.
                 let file = request.spec.backend.format().file_name(name);
                 let logdir = self.engine.policy.roots.open(&request.logdir)?;
-                let gone =
-                    |cause: sliceprof_logdir::Error| ApiError::new(ErrorCode::NotFound, cause.to_string());
+                let gone = |cause: sliceprof_logdir::Error| ApiError::not_found(cause.to_string());
                 let chunks = logdir.read(&request.session, &file).await.map_err(gone)?;
                 let chunks = chunks
                     .map_err(|cause| Status::unavailable(cause.to_string()))
@@ -117,10 +82,9 @@ impl Service {
             outcome if outcome.may_be_spooled() && !target.expected.agent.is_empty() => {
                 self.recover(record, target).await
             }
-            outcome => Err(ApiError::new(
-                ErrorCode::NotFound,
-                format!("{name} is {outcome}, and has no file in the session"),
-            )),
+            outcome => {
+                Err(ApiError::not_found(format!("{name} is {outcome}, and has no file in the session")))
+            }
         }
     }
 
@@ -144,7 +108,7 @@ impl Service {
             round: record.round,
             target: target.expected.name.clone(),
         };
-        timeout(AGENT_TIMEOUT, super::link::send(&outbound, to_agent::Message::Recover(wanted)))
+        timeout(AGENT_TIMEOUT, send(&outbound, to_agent::Message::Recover(wanted)))
             .await
             .ok()
             .flatten()

@@ -21,7 +21,7 @@ use super::{Replies, Service};
 use crate::access::{Presented, Principal, denied};
 use crate::engine::{Input, Spooled};
 use crate::now;
-use crate::registry::{self, Assignments, Outbound, Process};
+use crate::registry::{self, Assignments, Outbound, Process, send};
 
 const MAX_TURNS_WANTED: usize = 256;
 const MAX_SPOOL_ENTRIES: usize = 2048;
@@ -208,8 +208,4 @@ async fn send_assignments(mut assignments: watch::Receiver<Assignments>, outboun
         .await?;
         assignments.changed().await.ok()?;
     }
-}
-
-pub(super) async fn send(outbound: &Outbound, message: to_agent::Message) -> Option<()> {
-    outbound.send(Ok(ToAgent { message: Some(message) })).await.ok()
 }

@@ -5,6 +5,8 @@ mod download;
 mod link;
 mod paging;
 pub(crate) mod relay;
+mod tickets;
+mod turns;
 
 use std::sync::Arc;
 
@@ -38,8 +40,8 @@ pub struct Service {
     pub access: Access,
     /// The turns to write a trace to a logdir for an agent.
     pub relays: Arc<Semaphore>,
-    downloads: download::Downloads,
-    turns: relay::Turns,
+    downloads: tickets::Downloads,
+    turns: turns::Turns,
 }
 
 impl Service {
@@ -49,8 +51,8 @@ impl Service {
             schedules,
             access,
             relays: Arc::new(Semaphore::new(RELAYS_AT_ONCE)),
-            downloads: download::Downloads::default(),
-            turns: relay::Turns::default(),
+            downloads: tickets::Downloads::default(),
+            turns: turns::Turns::default(),
         }
     }
 

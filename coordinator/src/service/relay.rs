@@ -1,65 +1,31 @@
 //! Stores a trace for an agent that cannot reach the logdir itself.
 
-use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::StreamExt;
-use parking_lot::Mutex;
 use sliceprof_core::link::{Assignment, Stage};
-use sliceprof_core::{ApiError, ErrorCode, check_name};
+use sliceprof_core::{ApiError, check_name};
 use sliceprof_logdir::Upload;
 use sliceprof_proto::link::relay_part::{Begin, Part};
-use sliceprof_proto::link::{RelayPart, RelayReply, Turn, to_agent};
+use sliceprof_proto::link::{RelayPart, RelayReply};
 use sliceprof_proto::status_from;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-use super::link::{OPENING_TIMEOUT, send};
+use super::link::OPENING_TIMEOUT;
 use super::{Replies, Service};
 use crate::access::Presented;
 use crate::engine::Engine;
-use crate::registry::Outbound;
 
-const TURNS: usize = 32;
-const TURN_LIFETIME: Duration = Duration::from_secs(5);
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 /// Above any trace or report, and below most disks.
 const MAX_FILE: u64 = 32 << 30;
 
 type Replier = mpsc::Sender<Result<RelayReply, Status>>;
-
-/// Paces the agents that want to relay: only so many have a connection open for it.
-#[derive(Clone)]
-pub struct Turns {
-    free: Arc<Semaphore>,
-    granted: Arc<Mutex<HashMap<u64, OwnedSemaphorePermit>>>,
-}
-
-impl Default for Turns {
-    fn default() -> Self {
-        Self { free: Arc::new(Semaphore::new(TURNS)), granted: Arc::default() }
-    }
-}
-
-impl Turns {
-    /// A turn that no relay takes up soon is passed on.
-    pub async fn grant(self, agent: Outbound) {
-        let Ok(permit) = self.free.acquire_owned().await else { return };
-        let number = rand::random();
-        self.granted.lock().insert(number, permit);
-        if let Ok(Some(())) =
-            timeout(TURN_LIFETIME, send(&agent, to_agent::Message::Turn(Turn { number }))).await
-        {
-            tokio::time::sleep(TURN_LIFETIME).await;
-        }
-        self.granted.lock().remove(&number);
-    }
-}
 
 impl Service {
     pub(super) async fn begin_relay(
@@ -130,10 +96,7 @@ impl Service {
         };
         self.engine.registry.assignment(&begin.agent, &begin.capture).filter(is_due).ok_or_else(|| {
             let Begin { agent, capture, target, .. } = begin;
-            ApiError::new(
-                ErrorCode::Forbidden,
-                format!("capture {capture} expects no trace of {target} from agent {agent}"),
-            )
+            ApiError::forbidden(format!("capture {capture} expects no trace of {target} from agent {agent}"))
         })
     }
 
@@ -145,7 +108,7 @@ impl Service {
         mut parts: Streaming<RelayPart>,
         replier: &Replier,
     ) -> Result<(), ApiError> {
-        let gone = || ApiError::new(ErrorCode::NotFound, "nobody is waiting for this trace");
+        let gone = || ApiError::not_found("nobody is waiting for this trace");
         let caller = self.downloads.redeem(ticket, &begin.agent).ok_or_else(gone)?;
         let _ = replier.send(Ok(RelayReply::default())).await;
         loop {

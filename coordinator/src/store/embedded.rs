@@ -9,7 +9,6 @@ use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefini
 use sliceprof_core::ApiError;
 
 use super::{Change, Store, check_limits};
-use crate::misconfigured;
 
 const TABLE: TableDefinition<&str, &[u8]> = TableDefinition::new("state");
 const HEADER_BYTES: u64 = 4096;
@@ -41,7 +40,7 @@ impl Embedded {
             }
             Err(_) => "it is damaged; restore it, or move it away to start afresh".into(),
         };
-        Err(misconfigured(format!("cannot open the state file {}: {cause}", file.display())))
+        Err(ApiError::precondition(format!("cannot open the state file {}: {cause}", file.display())))
     }
 
     /// State that ends with the process, for direct mode.

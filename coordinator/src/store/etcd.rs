@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Change, Store, check_limits};
-use crate::{Etcd, misconfigured};
+use crate::Etcd;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 const PAGE: i64 = 100;
@@ -172,7 +172,7 @@ impl Store for Fenced {
 fn options(settings: &Etcd) -> Result<ConnectOptions, ApiError> {
     let read = |file: &Path| {
         std::fs::read_to_string(file)
-            .map_err(|cause| misconfigured(format!("cannot read {}: {cause}", file.display())))
+            .map_err(|cause| ApiError::precondition(format!("cannot read {}: {cause}", file.display())))
     };
     let mut options = ConnectOptions::new()
         .with_connect_timeout(CALL_TIMEOUT)
@@ -211,14 +211,14 @@ fn failed(error: etcd_client::Error) -> ApiError {
             root.map_or_else(|| status.message().to_owned(), ToString::to_string)
         }
         etcd_client::Error::InvalidArgs(_) | etcd_client::Error::InvalidUri(_) => {
-            return misconfigured(format!("--etcd is not usable: {error}"));
+            return ApiError::precondition(format!("--etcd is not usable: {error}"));
         }
         _ => error.to_string(),
     };
     let is_refusal =
         ["authentication", "permission denied", "user name is empty", "certificate", "fatal alert"];
     if is_refusal.iter().any(|sign| text.to_ascii_lowercase().contains(sign)) {
-        return misconfigured(format!("etcd refused us: {text}; check the --etcd-* credentials"));
+        return ApiError::precondition(format!("etcd refused us: {text}; check the --etcd-* credentials"));
     }
     ApiError::unavailable(format!("etcd failed: {text}"))
 }

@@ -10,11 +10,10 @@ mod guarded;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sliceprof_core::{ApiError, ErrorCode};
+use sliceprof_core::ApiError;
 
 pub use self::embedded::Embedded;
 pub use self::guarded::Guarded;
-use crate::misconfigured;
 
 const FORMAT: u32 = 1;
 const FORMAT_KEY: &str = "format";
@@ -55,7 +54,7 @@ fn check_limits(changes: &[Change]) -> Result<(), ApiError> {
         "{} changes of {bytes} bytes pass the state store's limit of {MAX_CHANGES} and 1.5 MiB",
         changes.len()
     );
-    Err(ApiError::new(ErrorCode::Limit, message))
+    Err(ApiError::limit(message))
 }
 
 /// Refuses a store that a newer release has marked. Marks any other with our format, which proves that it can save.
@@ -63,14 +62,14 @@ pub async fn check_format(store: &dyn Store) -> Result<(), ApiError> {
     let marked = store.get(FORMAT_KEY).await?.map(|marked| decode(FORMAT_KEY, &marked)).transpose()?;
     match marked.unwrap_or(FORMAT) {
         FORMAT => store.commit(vec![put(FORMAT_KEY.into(), &FORMAT)?]).await,
-        newer => Err(misconfigured(format!(
+        newer => Err(ApiError::precondition(format!(
             "the state was written by a newer sliceprof (format {newer}; this one reads {FORMAT}); upgrade, or start with empty state"
         ))),
     }
 }
 
 pub fn encode(value: &impl Serialize) -> Result<Vec<u8>, ApiError> {
-    serde_json::to_vec(value).map_err(|cause| misconfigured(format!("cannot encode state: {cause}")))
+    serde_json::to_vec(value).map_err(|cause| ApiError::precondition(format!("cannot encode state: {cause}")))
 }
 
 pub fn put(key: String, value: &impl Serialize) -> Result<Change, ApiError> {
@@ -79,7 +78,7 @@ pub fn put(key: String, value: &impl Serialize) -> Result<Change, ApiError> {
 
 pub fn decode<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T, ApiError> {
     serde_json::from_slice(bytes).map_err(|cause| {
-        misconfigured(format!(
+        ApiError::precondition(format!(
             "the state is damaged at {key}: {cause}; restore it, or start with empty state"
         ))
     })

@@ -5,9 +5,8 @@
 
 use std::time::Duration;
 
-use super::machine::SAVE_AND_ANNOUNCE;
 use super::submitted::{SUBMIT_TIMEOUT, never_spooled};
-use super::{Action, Capture, Phase, Target};
+use super::{Action, Capture, Phase, SAVE_AND_ANNOUNCE, Target};
 use crate::link::{Recording, Status};
 use crate::time::human;
 use crate::{Outcome, RefInstant, TargetResult};

@@ -1,20 +1,12 @@
 //! What can still happen to a capture that has ended: traces turn up in the logdir, or in spools.
 
 use super::targets::TargetSet;
-use super::{Capture, CaptureError, ExpectedTarget, Phase, Record, Request, Target, Timing};
+use super::{Capture, CaptureError, ExpectedTarget, LateTrace, Phase, Record, Request, Target, Timing};
 use crate::artifact::Artifacts;
 use crate::link::{Origin, Status};
 use crate::spec::{JobRef, Length};
 use crate::steps::{self, Runs};
 use crate::{Outcome, Reason, RefInstant, Spec, State, TargetResult};
-
-/// A file in the session whose agent never reported it. A file gets its name only once it is whole and checked.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LateTrace {
-    pub target: String,
-    pub bytes: u64,
-    pub sha256: String,
-}
 
 impl Target {
     /// It was given up on, and its agent may have stored the trace without our hearing of it.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Action, Capture, CaptureError, Event, JOIN_TIMEOUT, Phase};
+use super::{Action, Capture, CaptureError, Event, JOIN_TIMEOUT, Phase, SAVE_AND_ANNOUNCE};
 use crate::link::{Status, StatusReport};
 use crate::steps::Assessment;
 use crate::{ApiError, Outcome, Reason, RefInstant, State, TargetResult};
@@ -12,8 +12,6 @@ const SAVE_DELAY: Duration = Duration::from_secs(1);
 const SAVE_DELAY_PER_TARGET: Duration = Duration::from_millis(2);
 /// How long agents get to confirm a cancel. One that does not will find its assignment gone.
 const CANCEL_WAIT: Duration = Duration::from_secs(3);
-
-pub(super) const SAVE_AND_ANNOUNCE: [Action; 2] = [Action::Save, Action::Announce];
 
 impl Capture {
     /// Sets a new capture going, or carries on with one that was restored after a restart or failover.

@@ -6,6 +6,7 @@
 mod assignments;
 mod deadlines;
 mod ended;
+mod expected;
 mod machine;
 mod record;
 mod rounds;
@@ -16,15 +17,15 @@ mod verdict;
 use std::collections::HashSet;
 use std::time::Duration;
 
-pub use self::ended::LateTrace;
-pub use self::record::{
-    CaptureError, Conclusion, ExpectedTarget, Kind, Phase, Plan, Record, Request, Tally, Target, View,
-};
-pub use self::submitted::{JOIN_TIMEOUT, Slot, Submission};
+pub use self::expected::ExpectedTarget;
+pub use self::record::{CaptureError, Conclusion, Kind, Phase, Plan, Record, Request, Tally, Target, View};
+pub use self::submitted::{JOIN_TIMEOUT, Slot};
 use self::targets::TargetSet;
 use crate::link::{SpoolEntry, StatusReport};
 use crate::steps::Assessment;
-use crate::{ApiError, RefInstant};
+use crate::{Address, ApiError, RefInstant, TargetResult, Window};
+
+const SAVE_AND_ANNOUNCE: [Action; 2] = [Action::Save, Action::Announce];
 
 #[derive(Clone, Debug)]
 pub struct Capture {
@@ -132,4 +133,23 @@ impl Capture {
     pub fn targets(&self) -> &[Target] {
         self.targets.targets()
     }
+}
+
+/// A file in the session whose agent never reported it. A file gets its name only once it is whole and checked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LateTrace {
+    pub target: String,
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+/// One process's offer of a trace.
+#[derive(Clone, Debug)]
+pub struct Submission {
+    pub agent: String,
+    pub rank: u32,
+    pub address: Address,
+    pub window: Window,
+    /// Why the trace is not worth storing.
+    pub failure: Option<TargetResult>,
 }

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::expected::ExpectedTarget;
 use crate::link::{Readiness, Status};
 use crate::monitor::Diagnosis;
 use crate::steps::Runs;
-use crate::{Address, Manifest, Reason, RefInstant, Spec, State, Window};
+use crate::{Manifest, Reason, RefInstant, Spec, State, Window};
 
 /// An accepted request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -132,23 +133,6 @@ pub enum Phase {
 pub enum Plan {
     Probe(Duration),
     Record(Duration),
-}
-
-/// A target that the job should have.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ExpectedTarget {
-    pub name: String,
-    pub rank: u32,
-    pub slice: Option<u32>,
-    /// Where its profiler may listen; the first that answers is the one.
-    pub addresses: Vec<Address>,
-    /// The agent that serves it.
-    pub agent: String,
-    /// Why nothing stands for this target, and what to do.
-    pub missing: Option<String>,
-    /// No wait would end that. It matters only while the job is resolved, and is not stored.
-    #[serde(skip)]
-    pub stays_missing: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

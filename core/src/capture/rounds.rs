@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use super::machine::SAVE_AND_ANNOUNCE;
 use super::targets::TargetSet;
-use super::{Action, Capture, CaptureError, ExpectedTarget, Phase, Plan, Target};
+use super::{Action, Capture, CaptureError, ExpectedTarget, Phase, Plan, SAVE_AND_ANNOUNCE, Target};
 use crate::link::{Status, TraceStats};
 use crate::spec::Length;
-use crate::steps::Assessment;
+use crate::steps::{self, Assessment};
 use crate::time::human;
-use crate::{Outcome, Reason, RefInstant, TargetResult, Window, steps};
+use crate::{Outcome, Reason, RefInstant, TargetResult, Window};
 
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(15);
 const MIN_LEAD: Duration = Duration::from_millis(30);

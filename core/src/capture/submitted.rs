@@ -5,10 +5,12 @@
 
 use std::time::Duration;
 
-use super::machine::SAVE_AND_ANNOUNCE;
-use super::{Action, Capture, ExpectedTarget, Kind, Phase, Record, Request, Target, Timing};
+use super::{
+    Action, Capture, ExpectedTarget, Kind, Phase, Record, Request, SAVE_AND_ANNOUNCE, Submission, Target,
+    Timing,
+};
 use crate::link::{Origin, SpoolEntry, Status, TraceStats};
-use crate::{Address, Outcome, RefInstant, TargetResult, Window};
+use crate::{Outcome, RefInstant, TargetResult, Window};
 
 /// How long the first trace waits for the others before time zero is fixed.
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -16,17 +18,6 @@ pub const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) const SUBMIT_TIMEOUT: Duration = Duration::from_secs(300);
 /// Traces of the same steps overlap, or nearly. Any further apart come from different runs of the job.
 const MAX_GAP: Duration = Duration::from_secs(30);
-
-/// One process's offer of a trace.
-#[derive(Clone, Debug)]
-pub struct Submission {
-    pub agent: String,
-    pub rank: u32,
-    pub address: Address,
-    pub window: Window,
-    /// Why the trace is not worth storing.
-    pub failure: Option<TargetResult>,
-}
 
 /// A submitted trace's place in a capture.
 #[derive(Clone, Debug, PartialEq)]

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Length, Spec, Tracer};
 use crate::ApiError;
 use crate::artifact::Format;
 
@@ -90,21 +89,5 @@ impl Backend {
                 Some("nsys takes no start time and its reports are not read, so no skew is measured")
             }
         }
-    }
-
-    pub(super) fn check(self, spec: &Spec) -> Result<(), ApiError> {
-        let can = self.abilities();
-        let cannot = match spec.length {
-            Length::Steps { .. } | Length::OpenEnded(_) if !can.window => {
-                "record a window; leave the length out"
-            }
-            Length::Steps { .. } if !can.steps => "count steps; give a duration",
-            Length::OpenEnded(_) if !can.early_stop => "be stopped early; give a fixed duration",
-            _ if !can.tracer_options && spec.tracer != Tracer::default() => {
-                "take tracer options; leave them out"
-            }
-            _ => return Ok(()),
-        };
-        Err(ApiError::invalid(format!("the {self} backend cannot {cannot}")))
     }
 }

@@ -15,8 +15,8 @@ pub use self::freeze::FreezeRisk;
 pub use self::hosts::{HostChoice, MinHosts};
 pub use self::job::{JobRef, Workload, WorkloadKind};
 pub use self::tracer::{Setting, Tracer};
+use crate::ApiError;
 use crate::time::human;
-use crate::{ApiError, ErrorCode};
 
 pub const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 /// The safety net of an open-ended capture that names none.
@@ -116,7 +116,7 @@ impl Limits {
             "{job} has {count} targets, over the limit of {}; choose fewer with --hosts, or raise --max-targets",
             self.max_targets
         );
-        Err(ApiError::new(ErrorCode::Limit, message))
+        Err(ApiError::limit(message))
     }
 }
 
@@ -220,3 +220,21 @@ macro_rules! serde_as_text {
 serde_as_text!(JobRef);
 serde_as_text!(HostChoice);
 serde_as_text!(MinHosts);
+
+impl Backend {
+    fn check(self, spec: &Spec) -> Result<(), ApiError> {
+        let can = self.abilities();
+        let cannot = match spec.length {
+            Length::Steps { .. } | Length::OpenEnded(_) if !can.window => {
+                "record a window; leave the length out"
+            }
+            Length::Steps { .. } if !can.steps => "count steps; give a duration",
+            Length::OpenEnded(_) if !can.early_stop => "be stopped early; give a fixed duration",
+            _ if !can.tracer_options && spec.tracer != Tracer::default() => {
+                "take tracer options; leave them out"
+            }
+            _ => return Ok(()),
+        };
+        Err(ApiError::invalid(format!("the {self} backend cannot {cannot}")))
+    }
+}

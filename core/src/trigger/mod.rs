@@ -7,15 +7,13 @@ pub(crate) mod wait_cycle;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use wait_cycle::WaitCycle;
-
+use self::wait_cycle::{MEDIAN_OF, WaitCycle};
 use crate::time::human;
 use crate::{ApiError, RefInstant};
 
 /// A budget is so many captures in any stretch of this length.
 pub const BUDGET_PERIOD: Duration = Duration::from_secs(24 * 3600);
 
-const MEDIAN_OF: usize = 100;
 /// A median of fewer steps could be that of compilation and warm-up.
 const MIN_HISTORY: usize = 10;
 /// A step this many times the median shows that the median times a dispatch, not a step.

@@ -6,6 +6,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+pub(super) const MEDIAN_OF: usize = 100;
+
 /// Enough for the cycles that are judged and their baseline, with a wait every 1,000 steps.
 const MAX_HISTORY: usize = 8192;
 /// A step is a wait if it takes over this multiple of the mean.

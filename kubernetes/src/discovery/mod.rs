@@ -22,7 +22,7 @@ use sliceprof_coordinator::{Registry, Workloads};
 use sliceprof_core::capture::{CaptureError, ExpectedTarget};
 use sliceprof_core::monitor::Incident;
 use sliceprof_core::spec::{Backend, JobRef, Workload};
-use sliceprof_core::{ApiError, ErrorCode, Spec, TargetResult};
+use sliceprof_core::{ApiError, Spec, TargetResult, host_of_process};
 use tokio::time::{Instant, sleep_until};
 
 use self::labels::PROFILE_ANNOTATION;
@@ -140,8 +140,7 @@ impl Discovery {
         let look_up = async {
             let by_name = ListParams::default().fields(&format!("metadata.name={}", wanted.name));
             let pod = self.lister.pods(Some(&wanted.namespace), by_name).await?.pop();
-            let refuse =
-                |why: &str| ApiError::new(ErrorCode::Forbidden, format!("pod {} {why}", wanted.name));
+            let refuse = |why: &str| ApiError::forbidden(format!("pod {} {why}", wanted.name));
             let pod = pod.filter(|pod| pod.uid == wanted.uid).ok_or_else(|| refuse("is gone"))?;
             if pod.has_opted_out {
                 return Err(refuse(&format!("is annotated {PROFILE_ANNOTATION}: \"false\"; remove that")));
@@ -192,7 +191,7 @@ impl Discovery {
             by_name.extend(names.map(|name| (name, disruption.clone())));
         }
         let disruption = |TargetResult { name, .. }: &TargetResult| {
-            let under_run = || by_name.get(name.rsplit_once("-rank")?.0);
+            let under_run = || by_name.get(host_of_process(name)?);
             let found = by_name.get(name).or_else(under_run).cloned();
             Some((name.clone(), found.unwrap_or_else(|| Some(if_unlisted.into()))?))
         };

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 
-use super::first_few;
+use super::files::first_few;
 use super::folder::{Folder, split_name, stamp};
 use super::path::{EntryKind, StorePath};
 use crate::Error;

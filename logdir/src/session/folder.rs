@@ -8,8 +8,8 @@ use sliceprof_core::Manifest;
 use sliceprof_core::artifact::Format;
 use sliceprof_core::spec::Backend;
 
+use super::files::{TraceFile, Unread, first_few};
 use super::path::{Entry, EntryKind, StorePath};
-use super::{TraceFile, Unread, first_few};
 use crate::Error;
 use crate::manifest::{MAX_MANIFEST_BYTES, manifest_revision};
 

@@ -8,8 +8,8 @@ use std::collections::HashSet;
 use jiff::SignedDuration;
 use sliceprof_core::Manifest;
 
+use super::files::{TraceFile, Unread, first_few};
 use super::folder::{Folder, stamp};
-use super::{TraceFile, Unread, first_few};
 use crate::Error;
 
 const MAX_STAMP_GAP: SignedDuration = SignedDuration::from_secs(120);

@@ -1,5 +1,6 @@
 //! Reads a session that exists, ours or another tool's.
 
+mod files;
 mod find;
 mod folder;
 mod merge;
@@ -8,15 +9,15 @@ mod reader;
 
 use std::collections::HashMap;
 
-use find::Wanted;
-use folder::Folder;
-pub use folder::is_trace_file;
-use path::StorePath;
 use sliceprof_core::Manifest;
 use sliceprof_core::artifact::Format;
-use sliceprof_trace::events::{Contents, Trace};
-use sliceprof_trace::stacks::Stacks;
 
+use self::files::first_few;
+pub use self::files::{TraceFile, Unread};
+use self::find::Wanted;
+use self::folder::Folder;
+pub use self::folder::is_trace_file;
+use self::path::StorePath;
 use crate::Error;
 
 /// The traces of one capture, from one folder or several.
@@ -27,23 +28,6 @@ pub struct Session {
     unread: Vec<Unread>,
     notes: Vec<String>,
     manifest: Result<Option<Manifest>, Error>,
-}
-
-#[derive(Clone, Debug)]
-pub struct TraceFile {
-    /// The file's name without its suffix.
-    pub host: String,
-    pub format: Format,
-    pub bytes: u64,
-    path: StorePath,
-}
-
-/// A host whose file is there, but is not one that can be opened as a trace.
-#[derive(Clone, Debug)]
-pub struct Unread {
-    pub host: String,
-    pub file: String,
-    pub cause: String,
 }
 
 impl Session {
@@ -145,31 +129,5 @@ impl Session {
     /// `None` for another tool's session; an error for a manifest that is there but cannot be read.
     pub fn manifest(&self) -> Result<Option<&Manifest>, &Error> {
         self.manifest.as_ref().map(Option::as_ref)
-    }
-}
-
-impl TraceFile {
-    /// This and the trace's methods block. Call them on a blocking thread of a tokio runtime.
-    pub fn open(&self) -> Result<(Trace<'static>, Contents), sliceprof_trace::Error> {
-        sliceprof_trace::open(self.format, reader::open(&self.path, self.bytes)?)
-    }
-
-    /// Blocks, as [`TraceFile::open`] does.
-    pub fn read_stacks(&self) -> std::io::Result<Stacks> {
-        Stacks::read(reader::open(&self.path, self.bytes)?)
-    }
-
-    pub fn file(&self) -> String {
-        self.path.name()
-    }
-}
-
-/// Lists the first three, and counts the rest.
-fn first_few(items: impl IntoIterator<Item = String>) -> String {
-    let mut items = items.into_iter();
-    let shown = items.by_ref().take(3).collect::<Vec<_>>().join(", ");
-    match items.count() {
-        0 => shown,
-        more => format!("{shown} and {more} more"),
     }
 }

@@ -10,44 +10,9 @@ mod target;
 
 use std::time::Duration;
 
-use sliceprof_core::{ApiError, ErrorCode, RefInstant};
-use tonic::{Code, Status};
+use sliceprof_core::{ApiError, RefInstant};
 
 const SECOND: i64 = 1_000_000_000;
-const CODES: [(ErrorCode, Code); 8] = [
-    (ErrorCode::Invalid, Code::InvalidArgument),
-    (ErrorCode::NotFound, Code::NotFound),
-    (ErrorCode::Unauthenticated, Code::Unauthenticated),
-    (ErrorCode::Forbidden, Code::PermissionDenied),
-    (ErrorCode::Conflict, Code::AlreadyExists),
-    (ErrorCode::Limit, Code::ResourceExhausted),
-    (ErrorCode::Precondition, Code::FailedPrecondition),
-    (ErrorCode::Unavailable, Code::Unavailable),
-];
-
-pub fn status_from(error: ApiError) -> Status {
-    let code = CODES.iter().find(|(kind, _)| *kind == error.kind).map_or(Code::Unknown, |(_, code)| *code);
-    // The message travels in a header, and may quote a caller's text of any length.
-    Status::new(code, error.message.chars().take(1500).collect::<String>())
-}
-
-/// Any status that no refusal maps to comes from the transport, and so is worth another try.
-pub fn error_from_status(status: Status) -> ApiError {
-    let kind = match (CODES.iter().find(|(_, code)| *code == status.code()), status.code()) {
-        (Some((kind, _)), _) => *kind,
-        (None, Code::OutOfRange) => ErrorCode::Limit,
-        (None, Code::Unimplemented) => {
-            let message =
-                "the server lacks this call; check that it is a sliceprof coordinator, and upgrade it";
-            return ApiError::new(ErrorCode::Precondition, message);
-        }
-        (None, _) => ErrorCode::Unavailable,
-    };
-    match std::error::Error::source(&status) {
-        Some(cause) => crate::dial::transport_failure("the coordinator", cause),
-        None => ApiError::new(kind, status.message()),
-    }
-}
 
 /// Converts between a core enum and the wire enum with the same variants. Unknown values become `$unknown`.
 macro_rules! same_variants {
@@ -64,6 +29,7 @@ macro_rules! same_variants {
         }
     };
 }
+
 use same_variants;
 
 /// proto3 has no unset string: empty stands for it.

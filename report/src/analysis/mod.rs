@@ -16,20 +16,21 @@ mod roles;
 mod samples;
 #[cfg(test)]
 mod simulation;
+mod suspect;
 mod table;
 #[cfg(test)]
 mod tests;
 
-use align::Grid;
-pub(crate) use cause::{Side, UNANNOTATED};
-pub(crate) use finding::{Finding, FindingKind, Straggler, Verdict};
-pub(crate) use job::{BaselineStep, Hints};
-pub use job::{Host, Job};
 use sliceprof_core::monitor::Diagnosis;
 use sliceprof_core::steps::{self, Assessment, Runs};
 use sliceprof_trace::summary::runs_of;
-use table::StepTable;
 
+use self::align::Grid;
+pub(crate) use self::cause::{Side, UNANNOTATED};
+pub(crate) use self::finding::{Finding, FindingKind, Straggler, Verdict};
+pub(crate) use self::job::{BaselineStep, Hints};
+pub use self::job::{Host, Job};
+use self::table::StepTable;
 use crate::words::{clip, count, percent, time};
 
 const MAX_LINE: usize = 299;

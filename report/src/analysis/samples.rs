@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sliceprof_trace::names;
 use sliceprof_trace::summary::{CostCategory, Sampled};
 
-use super::cause::Suspect;
+use super::suspect::Suspect;
 
 /// Three samples. Less time than this, over the whole window, may be chance.
 const MIN_EVIDENCE_NS: f64 = 30e6;

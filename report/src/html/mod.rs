@@ -12,11 +12,11 @@ mod timeline;
 use std::io::{self, BufWriter, Write};
 
 use askama::Template;
-use plan::Plan;
 use sliceprof_trace::statistics::mean;
 use sliceprof_trace::summary::CostCategory;
-use table::{HostTable, Part};
 
+use self::plan::Plan;
+use self::table::{HostTable, Part, title};
 use crate::analysis::{Analysis, Finding, FindingKind, Verdict};
 use crate::report::TopOp;
 use crate::words::{cell, count, percent, time};
@@ -93,18 +93,6 @@ impl<'a> FindingItem<'a> {
             advice: &finding.advice,
             step: plan::column_of(finding, analysis).map(|column| analysis.grid.numbers[column]),
         }
-    }
-}
-
-fn title(kind: FindingKind) -> &'static str {
-    match kind {
-        FindingKind::Hang => "Hang",
-        FindingKind::SlowHost => "Slow host",
-        FindingKind::Pause => "Pause",
-        FindingKind::SlowLink => "Slow link",
-        FindingKind::UnevenStages => "Uneven stages",
-        FindingKind::RotatingPauses => "Rotating pauses",
-        FindingKind::HostBound => "Host-bound",
     }
 }
 

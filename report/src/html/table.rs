@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 
 use sliceprof_trace::statistics::mean;
 
-use super::title;
 use crate::Report;
 use crate::analysis::{Analysis, FindingKind};
 use crate::report::HostReport;
@@ -168,4 +167,16 @@ fn drop_empty_columns(rows: &mut [Row]) -> Vec<(&'static str, &'static str)> {
         }
     }
     columns
+}
+
+pub(super) fn title(kind: FindingKind) -> &'static str {
+    match kind {
+        FindingKind::Hang => "Hang",
+        FindingKind::SlowHost => "Slow host",
+        FindingKind::Pause => "Pause",
+        FindingKind::SlowLink => "Slow link",
+        FindingKind::UnevenStages => "Uneven stages",
+        FindingKind::RotatingPauses => "Rotating pauses",
+        FindingKind::HostBound => "Host-bound",
+    }
 }

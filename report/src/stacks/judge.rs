@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use sliceprof_core::monitor::Diagnosis;
+use sliceprof_core::steps::Assessment;
 use sliceprof_core::time::human;
 use sliceprof_trace::stacks::{ProcessState, Source, Stacks};
 
 use super::Process;
 use super::groups::{Ranks, describe, groups, name};
-use super::standing::{Rank, Standing};
+use super::standing::{self, Rank, Standing};
 use super::suspects::{Reading, is_busy, is_lost, read, select};
 use crate::words::clip;
 
@@ -148,5 +150,16 @@ fn advice(standing: Standing) -> &'static str {
         Standing::OutsideJax | Standing::Unknown | Standing::WaitingOnJax | Standing::Unread => {
             "Find what that line waits for. The rank's `.stacks.json` in the session has all of its threads."
         }
+    }
+}
+
+/// The processes come in order of rank.
+pub fn assess_stacks(processes: &[Process]) -> Assessment {
+    let judgement = judge(&standing::of_all(processes));
+    let ranks: Vec<_> = judgement.culprits.iter().filter_map(|process| process.rank).collect();
+    Assessment {
+        diagnosis: Diagnosis::new(judgement.is_hang, &ranks, &judgement.cause),
+        finding: judgement.line,
+        common_steps: Vec::new(),
     }
 }

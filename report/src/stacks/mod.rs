@@ -12,11 +12,11 @@ mod suspects;
 #[cfg(test)]
 mod tests;
 
-pub use report::StacksReport;
 use sliceprof_core::Outcome;
-use sliceprof_core::monitor::Diagnosis;
-use sliceprof_core::steps::Assessment;
 use sliceprof_trace::stacks::Stacks;
+
+pub use self::judge::assess_stacks;
+pub use self::report::StacksReport;
 
 /// One target of a capture of stacks.
 pub struct Process {
@@ -25,15 +25,4 @@ pub struct Process {
     pub rank: Option<u32>,
     /// Its [summary](Stacks::summary), or its outcome where there is none.
     pub stacks: Result<Stacks, Outcome>,
-}
-
-/// The processes come in order of rank.
-pub fn assess_stacks(processes: &[Process]) -> Assessment {
-    let judgement = judge::judge(&standing::of_all(processes));
-    let ranks: Vec<_> = judgement.culprits.iter().filter_map(|process| process.rank).collect();
-    Assessment {
-        diagnosis: Diagnosis::new(judgement.is_hang, &ranks, &judgement.cause),
-        finding: judgement.line,
-        common_steps: Vec::new(),
-    }
 }

@@ -2,28 +2,22 @@
 //!
 //! This runs before the process has changed a limit, caught a signal or started a thread, so the job inherits none.
 
+mod exec;
 mod folder;
 mod processes;
 mod sidecar;
 
-use std::env;
 use std::ffi::{OsStr, OsString};
-use std::io::ErrorKind;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
 
-use sliceprof_agent::say;
 use sliceprof_core::ApiError;
 use sliceprof_core::spec::JobRef;
 use sliceprof_kubernetes::in_pod;
 use sliceprof_proto::Dialer;
 
-use self::folder::Folder;
+pub use self::exec::run;
 pub use self::sidecar::{is_launcher, is_sidecar, launch, run as run_sidecar};
-use crate::exit::Exit;
 use crate::flags::connection::ConnectionFlags;
-use crate::terminal;
 
 /// The folder that holds the hook and the agent's socket. It is empty if there is none.
 const DIR_VARIABLE: &str = "SLICEPROF_HOOK_DIR";
@@ -58,46 +52,6 @@ pub struct Args {
     command: Vec<OsString>,
     #[command(flatten)]
     connection: ConnectionFlags,
-}
-
-/// Returns only if the command cannot be run.
-pub fn run(args: &Args) -> Exit {
-    let Some((program, arguments)) = args.command.split_first() else { return Exit::Refused };
-    let mut command = Command::new(program);
-    command.args(arguments).env(DIR_VARIABLE, "");
-    if let Err(error) = add_hook(args, &mut command) {
-        say(&format!("{error:#}; the job runs on, unwatched"));
-    }
-    let cause = command.exec();
-    let program = program.to_string_lossy();
-    if cause.kind() == ErrorKind::NotFound {
-        terminal::error(&format!("{program}: command not found; check its name, and PATH"));
-        return Exit::CommandNotFound;
-    }
-    terminal::error(&format!("cannot run {program}: {cause}"));
-    Exit::CommandNotRunnable
-}
-
-fn add_hook(args: &Args, command: &mut Command) -> anyhow::Result<()> {
-    let dialer = args.dialer();
-    if let Some(Err(error)) = &dialer {
-        say(&format!("{error}; the job runs on, and only direct captures reach it"));
-    }
-    let folder = Folder::create()?;
-    let mut python_path = folder::python_path(folder.path()).into_os_string();
-    if let Some(theirs) = env::var_os("PYTHONPATH").filter(|path| !path.is_empty()) {
-        python_path.extend([OsStr::new(":"), &theirs]);
-    }
-    let api = sidecar::start(args, &folder, matches!(dialer, Some(Ok(_))))?;
-    if let Some(api) = api.filter(|_| env::var_os(AGENT_VARIABLE).is_none_or(|agent| agent.is_empty())) {
-        command.env(AGENT_VARIABLE, api.to_string());
-    }
-    command
-        .env("PYTHONPATH", python_path)
-        .env(DIR_VARIABLE, folder.keep())
-        .env(PID_VARIABLE, std::process::id().to_string())
-        .env(PORT_VARIABLE, args.port.to_string());
-    Ok(())
 }
 
 impl Args {

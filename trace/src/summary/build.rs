@@ -6,14 +6,14 @@ use std::collections::BTreeMap;
 use prost::Message;
 
 use super::hlo::{self, Collectives};
-use super::hook;
 use super::prepass::{Prepass, Program};
 use super::sample::{runs_of, sample};
-use super::spans::{Span, SpanKind, SpanReader, accelerator};
+use super::span_types::{Span, SpanKind};
+use super::spans::{SpanReader, accelerator};
 use super::steps::Loop;
 use super::totals::Totals;
 use super::track::{Running, Track};
-use super::{Device, MAX_ENCODING, MAX_RUNS, RoleHints, Step, Summary};
+use super::{Device, MAX_ENCODING, MAX_RUNS, RoleHints, Step, Summary, hook_costs};
 use crate::Error;
 use crate::events::{Contents, Times, Trace};
 use crate::names::{self, shorten};
@@ -148,7 +148,7 @@ fn measure(
             _ => track.add(line.id, span),
         })?;
     }
-    totals.samples = hook::costs(&sampled, &first_ns, reader, steps, main.marker.is_some());
+    totals.samples = hook_costs::costs(&sampled, &first_ns, reader, steps, main.marker.is_some());
     if is_cpu {
         // The ops of several CPU devices are taken together, and so belong to no one replica group.
         let id = prepass.cpu_devices.first().copied().filter(|_| prepass.cpu_devices.len() == 1);

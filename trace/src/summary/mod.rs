@@ -8,9 +8,11 @@ mod cover;
 mod event_type;
 mod hlo;
 mod hook;
+mod hook_costs;
 mod message;
 mod prepass;
 mod sample;
+mod span_types;
 pub mod spans;
 mod steps;
 #[cfg(test)]
@@ -21,14 +23,14 @@ mod track;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-pub use build::build;
-pub use hook::{CpuDelays, Sampled};
-pub use message::*;
 use prost::Message;
-pub use sample::{MIN_PAUSE_NS, is_long, runs_of};
 use sliceprof_core::steps::Runs;
-pub use totals::{MAX_DEVICE_COSTS, MAX_TRANSFERS};
 
+pub use self::build::build;
+pub use self::hook::{CpuDelays, Sampled};
+pub use self::message::*;
+pub use self::sample::{MIN_PAUSE_NS, is_long, runs_of};
+pub use self::totals::{MAX_DEVICE_COSTS, MAX_TRANSFERS};
 use crate::statistics::{mean, median};
 
 /// The first byte of an encoded summary. Adding a field does not change it.

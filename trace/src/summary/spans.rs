@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::event_type::EventType;
 use super::hook::{self, WindowFacts};
+pub use super::span_types::{Span, SpanKind};
 use super::{Device, Op};
 use crate::Error;
 use crate::events::{Contents, Event, IdMap, Line, Plane, Trace, Value};
@@ -26,30 +27,6 @@ pub fn accelerator(plane: &Plane) -> Option<Device> {
 
 pub fn is_host(plane: &Plane) -> bool {
     plane.name.starts_with("/host:") && !plane.lines.is_empty()
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum SpanKind {
-    Compute,
-    Collective,
-    /// A program is running on the CPU, in whichever op.
-    Program,
-    /// An op in which the device waits for its own host.
-    Callback,
-    /// A host thread waits for the other hosts.
-    Barrier,
-    Host,
-    /// What the hook saw Python do. It names time that other spans already account for.
-    Sample,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub struct Span {
-    /// An index into [`SpanReader::activities`].
-    pub activity: usize,
-    pub kind: SpanKind,
-    pub start_ns: i64,
-    pub end_ns: i64,
 }
 
 #[derive(Clone, Copy)]

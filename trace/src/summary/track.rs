@@ -2,7 +2,7 @@
 
 use super::cover::{Cover, Watermark, Windows};
 use super::prepass::Program;
-use super::spans::{Span, SpanKind};
+use super::span_types::{Span, SpanKind};
 use super::{CostCategory, Device, Marker, Step};
 use crate::statistics::quantile;
 

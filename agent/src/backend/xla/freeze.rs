@@ -24,9 +24,10 @@ use sliceprof_proto::xla::ProfileOptions;
 use sliceprof_trace::wire::{self, Header, Stream};
 use tokio::time::timeout;
 
+use super::preflight;
+use super::request::request;
 use super::rpc::{Client, RpcError};
 use super::transfer::Transfer;
-use super::{preflight, request};
 use crate::backend::{REPLY_TIMEOUT, Result, no_answer};
 
 /// A string with a length that never ends. A well-formed `GetSnapshot` would take somebody's continuous recording.

@@ -6,6 +6,7 @@ mod monitor;
 mod preflight;
 mod readers;
 mod reply;
+mod request;
 mod rpc;
 mod transfer;
 mod window;
@@ -15,7 +16,6 @@ use std::sync::Arc;
 use sliceprof_core::spec::{FreezeRisk, Tracer};
 use sliceprof_core::{Address, ClockOffset, Exchange};
 use sliceprof_logdir::Location;
-use sliceprof_proto::xla::{ProfileOptions, ProfileRequest};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
@@ -23,10 +23,12 @@ use self::errors::{no_shared_dir, not_listening};
 pub use self::monitor::monitor;
 use self::preflight::{Preflight, preflight};
 use self::readers::Readers;
-use self::rpc::{Client, NOWHERE};
+use self::request::session_id;
+use self::rpc::Client;
 use self::transfer::{SharedDir, Transfer};
 use self::window::Server;
-use super::{Locality, Prepared, REPLY_TIMEOUT, Result, Settings, no_answer};
+use super::settings::Settings;
+use super::{Locality, Prepared, REPLY_TIMEOUT, Result, no_answer};
 use crate::sampler::{CROWD, Sampler};
 
 /// What all targets' replies together may buffer while they wait for a reader.
@@ -120,20 +122,4 @@ impl Xla {
 async fn connect(address: &Address, receive_window: u32) -> Result<Client> {
     let connected = timeout(REPLY_TIMEOUT, Client::connect(address, receive_window)).await;
     connected.map_err(|_| no_answer(address))?.map_err(|cause| not_listening(address, &cause))
-}
-
-fn request(options: ProfileOptions, transfer: Option<&Transfer>) -> ProfileRequest {
-    ProfileRequest {
-        duration_ms: options.duration_ms,
-        opts: Some(options),
-        emit_xspace: true,
-        repository_root: transfer.map_or(NOWHERE, |transfer| &transfer.root).into(),
-        session_id: transfer.map_or_else(session_id, |transfer| transfer.session_id.clone()),
-        host_name: transfer::HOST_NAME.into(),
-    }
-}
-
-/// Fresh for each window: a Terminate that comes too late would empty the next session with the same one.
-fn session_id() -> String {
-    format!("sliceprof-{:016x}", rand::random::<u64>())
 }

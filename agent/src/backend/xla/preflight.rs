@@ -12,9 +12,10 @@ use sliceprof_trace::xspace;
 use tokio::time::timeout;
 
 use super::errors::call_failed;
+use super::reply;
+use super::request::request;
 use super::rpc::{Client, RpcError};
 use super::transfer::{Transfer, TransferError};
-use super::{reply, request};
 use crate::backend::{REPLY_TIMEOUT, Result};
 use crate::error::TargetError;
 

@@ -8,12 +8,10 @@ use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use object_store::gcp::GoogleConfigKey;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ObjectStore, ObjectStoreExt};
 use rustix::fs::{Mode, OFlags};
-use sliceprof_logdir::Location;
+use sliceprof_logdir::{Location, open_bucket};
 use tempfile::TempDir;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
@@ -25,6 +23,8 @@ use super::rpc::RpcError;
 use crate::backend::REPLY_TIMEOUT;
 
 const DISK_CALLS_AT_ONCE: usize = 16;
+/// For a whole trace, which may be of 2 GiB.
+const DOWNLOAD_TIMEOUT: &str = "600s";
 const FOLDER: &str = ".sliceprof-handover";
 pub const HOST_NAME: &str = "trace";
 const FILE: &str = "trace.xplane.pb";
@@ -80,7 +80,10 @@ impl SharedDir {
                 (folder.path().to_string_lossy().into(), Storage::Disk { path, folder: Some(folder) })
             }
             Location::Bucket { scheme: "gs", bucket, prefix } => {
-                let store = self.bucket.get_or_init(|| open_bucket(bucket)).clone();
+                let store = self
+                    .bucket
+                    .get_or_init(|| open_bucket("gs", bucket, DOWNLOAD_TIMEOUT, Default::default()).ok())
+                    .clone();
                 let store = store.ok_or(TransferError::Credentials)?;
                 let key = prefix.parts().chain([FOLDER, &session_id, FILE].map(Into::into)).collect();
                 (format!("{}/{FOLDER}", self.location), Storage::Bucket { store, key })
@@ -103,17 +106,6 @@ impl SharedDir {
         };
         spawn_blocking(make).await?
     }
-}
-
-fn open_bucket(name: &str) -> Option<Arc<dyn ObjectStore>> {
-    let retry =
-        RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
-    // The timeout covers a whole download, which may be of 2 GiB.
-    let builder = sliceprof_gcp::storage_builder()
-        .with_bucket_name(name)
-        .with_retry(retry)
-        .with_config(GoogleConfigKey::Client(ClientConfigKey::Timeout), "600s");
-    Some(Arc::new(builder.build().ok()?))
 }
 
 impl Transfer {

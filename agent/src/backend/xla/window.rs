@@ -16,9 +16,9 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::errors::{CRASH_HINT, FREEZE_HINT, GIL_HINT, call_failed};
 use super::readers::Readers;
-use super::reply;
 use super::rpc::{Body, Client, RpcError};
 use super::transfer::Transfer;
+use super::{reply, request};
 use crate::backend::{Profiler, REPLY_TIMEOUT, RecordRequest, Recorded, Result};
 use crate::error::TargetError;
 
@@ -51,7 +51,7 @@ impl Profiler for Server {
             duration_ms: millis(duration),
             ..options(&tracer)
         };
-        let request = super::request(options, self.transfer.as_ref());
+        let request = request::request(options, self.transfer.as_ref());
         let (address, ends) = (&self.client.address, starts.max(Instant::now()) + duration);
         let is_stopped = AtomicBool::new(false);
         let record = async {

@@ -5,7 +5,8 @@ use sliceprof_trace::summary::Cost;
 
 use super::late::Late;
 use super::{Detections, MIN_SHARE};
-use crate::analysis::cause::{MAX_QUOTED, Side, Suspect, TypicalHost, UNANNOTATED, sample};
+use crate::analysis::cause::{MAX_QUOTED, Side, TypicalHost, UNANNOTATED, sample};
+use crate::analysis::suspect::Suspect;
 use crate::analysis::table::StepTable;
 use crate::analysis::{Finding, FindingKind, samples};
 use crate::words::{clip, percent, time};

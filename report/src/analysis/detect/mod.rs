@@ -1,5 +1,6 @@
-//! One detector for each kind of finding. Time that one of them has explained is left out by the next.
+//! One detector for each kind of finding.
 
+mod all;
 mod barrier;
 mod hang;
 mod host_bound;
@@ -10,10 +11,10 @@ mod slow_host;
 mod slow_link;
 mod stages;
 
-use super::align::Grid;
+pub(super) use self::all::all;
 use super::cause::Cause;
 use super::table::StepTable;
-use super::{Finding, FindingKind, Host, Job, Straggler};
+use super::{Finding, FindingKind, Host, Straggler};
 use crate::words::milliseconds;
 
 /// A job is called healthy only if a loss of this share would have been found.
@@ -39,25 +40,6 @@ struct LateHost {
     lost_ns: f64,
     steps: Vec<usize>,
     cause: Cause,
-}
-
-pub(super) fn all(hosts: &[Host], job: &Job, grid: &Grid, table: Option<&StepTable>) -> Detections {
-    let mut found = Detections::default();
-    found.findings.extend(hang::detect(hosts, job, &grid.times));
-    if let Some(table) = table {
-        let late = late::detect(table);
-        found.is_noisy = late.is_noisy;
-        slow_host::describe(table, &late.slow, &mut found);
-        pause::describe(table, &late.paused, &mut found);
-        found.findings.extend(slow_link::detect(table, job));
-        let stages = stages::detect(table, &late, &mut found.notes);
-        rotating::detect(table, &late, stages.is_some(), &mut found);
-        found.findings.extend(stages);
-        host_bound::detect(table, &late, &mut found);
-    }
-    found.findings.sort_by(|a, b| b.share.total_cmp(&a.share).then(a.kind.cmp(&b.kind)));
-    found.stragglers.sort_by(|a, b| b.lost_ms_per_step.total_cmp(&a.lost_ms_per_step));
-    found
 }
 
 impl Finding {

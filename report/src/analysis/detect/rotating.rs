@@ -7,7 +7,8 @@ use sliceprof_trace::summary::{Cost, Summary};
 
 use super::late::Late;
 use super::{Detections, MIN_SHARE, SENSITIVITY};
-use crate::analysis::cause::{DEVICE_COMPUTE, MAX_QUOTED, Side, Suspect, UNANNOTATED, likeliest, sample};
+use crate::analysis::cause::{DEVICE_COMPUTE, MAX_QUOTED, Side, UNANNOTATED, likeliest, sample};
+use crate::analysis::suspect::Suspect;
 use crate::analysis::table::StepTable;
 use crate::analysis::{Finding, FindingKind, samples};
 use crate::words::{clip, milliseconds, percent, time};

@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::MAX_DEVICES;
 use super::groups::{DeviceAssignment, Groups, Ids, Iota, List, Mesh, SubAxis};
 use crate::Error;
 use crate::events::{Extent, Field, Source};
+
+/// Far above the largest job. It bounds every list that is read.
+pub(super) const MAX_DEVICES: usize = 1 << 18;
 
 /// Of a mesh or a reshape.
 const MAX_AXES: usize = 64;

@@ -8,14 +8,11 @@ mod tests;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
-use decode::Instruction;
-use groups::{DeviceAssignment, Member, Members};
-
+use self::decode::Instruction;
+use self::groups::{DeviceAssignment, Member, Members};
 use crate::events::{Contents, Extent, Field, Plane, Source, Trace, Value};
 use crate::{Error, names};
 
-/// Far above the largest job. It bounds every list that is read.
-const MAX_DEVICES: usize = 1 << 18;
 /// Collectives past these two limits stay unknown, so that memory is bounded.
 const MAX_OPS: usize = 1 << 16;
 const MAX_MEMBERS: usize = 1 << 20;

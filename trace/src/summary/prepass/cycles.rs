@@ -4,7 +4,8 @@
 
 use std::collections::HashMap;
 
-use super::{MAX_KEPT, Program, Run};
+use super::runs::MAX_KEPT;
+use super::{Program, Run};
 
 /// How many start times, and how many stretches of activity, are kept for one device.
 const MAX_STARTS: usize = 16 * MAX_KEPT;

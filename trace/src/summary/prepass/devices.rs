@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::cycles::RunsByOp;
-use super::{DeviceRuns, MAX_KEPT, Mark, Prepass, Program, Run};
+use super::runs::MAX_KEPT;
+use super::{DeviceRuns, Mark, Prepass, Program, Run};
 use crate::events::{Line, Plane, Trace, Value};
 use crate::summary::Device;
 use crate::summary::spans::accelerator;

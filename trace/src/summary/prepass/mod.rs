@@ -2,19 +2,13 @@
 
 mod cycles;
 mod devices;
+mod read;
 mod runs;
 mod threads;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-pub(super) use runs::{Program, Run};
-
-use super::Device;
-use crate::Error;
-use crate::events::{Contents, Trace};
-
-/// Of each sort of event no more are kept: it is a step every 10 ms for over two minutes.
-pub(super) const MAX_KEPT: usize = 1 << 14;
+pub(super) use self::runs::{Program, Run};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Mark {
@@ -77,43 +71,6 @@ impl TimeRange {
     }
 }
 
-impl Prepass {
-    pub fn of(trace: &mut Trace, contents: &Contents, device: Device) -> Result<Self, Error> {
-        let mut prepass = Self::default();
-        for plane in &contents.planes {
-            devices::read(trace, plane, &mut prepass)?;
-        }
-        threads::read(trace, contents, device, &mut prepass)?;
-
-        if let Some((from, until)) = prepass.ops.0 {
-            prepass.activity.add(from, until);
-        }
-        let limit = prepass.overflow_ns.unwrap_or(i64::MAX);
-        for marks in prepass.markers.values_mut().chain(prepass.launches.values_mut()) {
-            marks.marks.retain(|mark| mark.end_ns <= limit);
-            outermost(&mut marks.marks);
-        }
-        for device in &mut prepass.devices {
-            outermost(&mut device.steps);
-            device.programs.iter_mut().for_each(|program| program.runs.retain(|run| run.end_ns <= limit));
-            device.programs = runs::tidy(std::mem::take(&mut device.programs));
-            let runs = device.programs.iter_mut().flat_map(|program| &mut program.runs);
-            // A TPU's runs are told to be cut by their length, which the first one's wait for its peers upsets.
-            let was_idle =
-                prepass.drained_ns.zip(prepass.ops.0).is_some_and(|(drained, (from, _))| drained < from);
-            runs.filter(|run| was_idle && run.id.is_some() && run.ops == 0)
-                .for_each(|run| run.is_cut = false);
-        }
-        prepass.fetches.sort_unstable();
-        prepass.puts.sort_unstable();
-        Ok(prepass)
-    }
-
-    fn overflow(&mut self, at_ns: i64) {
-        self.overflow_ns = Some(self.overflow_ns.map_or(at_ns, |known| known.min(at_ns)));
-    }
-}
-
 impl Mark {
     pub fn length(&self) -> u64 {
         self.end_ns.abs_diff(self.start_ns)
@@ -124,17 +81,4 @@ impl Mark {
 pub(super) fn holding(marks: &[Mark], at_ns: i64) -> Option<usize> {
     let index = marks.partition_point(|mark| mark.start_ns <= at_ns).checked_sub(1)?;
     (at_ns <= marks[index].end_ns).then_some(index)
-}
-
-/// JAX records a dispatch twice, one inside the other, and several threads may mark one step.
-fn outermost(marks: &mut Vec<Mark>) {
-    marks.sort_by_key(|mark| (mark.start_ns, std::cmp::Reverse(mark.end_ns)));
-    marks.dedup_by(|next, kept| {
-        let overlaps = next.number.is_some() && next.number == kept.number && next.start_ns < kept.end_ns;
-        let is_same = next.end_ns <= kept.end_ns || overlaps;
-        if is_same {
-            kept.end_ns = kept.end_ns.max(next.end_ns);
-        }
-        is_same
-    });
 }

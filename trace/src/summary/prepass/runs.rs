@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::MAX_KEPT;
 use crate::names;
 use crate::statistics::median;
+
+/// Of each sort of event no more are kept: it is a step every 10 ms for over two minutes.
+pub const MAX_KEPT: usize = 1 << 14;
 
 /// Programs of one name are the same step on other shapes if their sizes are within this ratio of the next.
 /// An evaluation that shares the name is about a third of the size.

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::cycles::RunsByOp;
 use super::devices::identity;
-use super::runs::RunsById;
-use super::{DeviceRuns, MAX_KEPT, Mark, Marks, Prepass};
+use super::runs::{MAX_KEPT, RunsById};
+use super::{DeviceRuns, Mark, Marks, Prepass};
 use crate::events::{Contents, Event, IdMap, Plane, Trace, Value};
 use crate::summary::Device;
 use crate::summary::spans::{MAX_PREFIX, is_host};

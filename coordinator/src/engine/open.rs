@@ -1,0 +1,68 @@
+//! Starts the engine from what the store holds.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sliceprof_core::ApiError;
+use sliceprof_core::capture::{Capture, Phase};
+use tokio_util::sync::CancellationToken;
+
+use super::driver::Driver;
+use super::{Engine, Workloads, jobs};
+use crate::Policy;
+use crate::metrics::Metrics;
+use crate::registry::Registry;
+use crate::store::{self, Store, captures};
+
+impl Engine {
+    /// Restores every capture. Those in flight have their assignments out again before any agent can ask for them.
+    pub async fn open(
+        store: Arc<dyn Store>,
+        policy: Policy,
+        workloads: Option<Arc<dyn Workloads>>,
+        metrics: Arc<Metrics>,
+        shutdown: CancellationToken,
+    ) -> Result<Arc<Self>, ApiError> {
+        store::check_format(&*store).await?;
+        metrics.in_flight.set(0);
+        let engine = Arc::new(Self {
+            monitors: jobs::Monitors::load(&*store).await?,
+            policy,
+            store,
+            registry: Registry::default(),
+            metrics,
+            shutdown,
+            workloads,
+            captures: Mutex::default(),
+            queue: Mutex::default(),
+            admission: tokio::sync::Mutex::new(()),
+            last_ended: Default::default(),
+            spools: Default::default(),
+            searches: Default::default(),
+        });
+        let mut in_flight = Vec::new();
+        for (record, chunks) in captures::load_all(&*engine.store).await? {
+            if record.phase == Phase::Done {
+                engine.remember(record);
+            } else {
+                let targets = captures::load_targets(&*engine.store, &record.request.id).await?;
+                in_flight.push((Capture::restore(record, targets, engine.policy.timing), chunks));
+            }
+        }
+        for (capture, chunks) in in_flight {
+            tracing::info!(capture = capture.record().request.id, phase = %capture.record().phase, "resuming");
+            Driver::start(engine.clone(), capture, chunks).await;
+        }
+        Ok(engine)
+    }
+
+    /// Looks after the captures that have ended, and the monitored jobs.
+    pub async fn run_forever(self: &Arc<Self>) {
+        tokio::join!(
+            self.forget_forever(),
+            self.answer_spools_forever(),
+            self.search_forever(),
+            self.monitor_forever()
+        );
+    }
+}

@@ -1,0 +1,56 @@
+//! Reads the planes of a trace into a [`Prepass`].
+
+use super::{Mark, Prepass, devices, runs, threads};
+use crate::Error;
+use crate::events::{Contents, Trace};
+use crate::summary::Device;
+
+impl Prepass {
+    pub fn of(trace: &mut Trace, contents: &Contents, device: Device) -> Result<Self, Error> {
+        let mut prepass = Self::default();
+        for plane in &contents.planes {
+            devices::read(trace, plane, &mut prepass)?;
+        }
+        threads::read(trace, contents, device, &mut prepass)?;
+
+        if let Some((from, until)) = prepass.ops.0 {
+            prepass.activity.add(from, until);
+        }
+        let limit = prepass.overflow_ns.unwrap_or(i64::MAX);
+        for marks in prepass.markers.values_mut().chain(prepass.launches.values_mut()) {
+            marks.marks.retain(|mark| mark.end_ns <= limit);
+            outermost(&mut marks.marks);
+        }
+        for device in &mut prepass.devices {
+            outermost(&mut device.steps);
+            device.programs.iter_mut().for_each(|program| program.runs.retain(|run| run.end_ns <= limit));
+            device.programs = runs::tidy(std::mem::take(&mut device.programs));
+            let runs = device.programs.iter_mut().flat_map(|program| &mut program.runs);
+            // A TPU's runs are told to be cut by their length, which the first one's wait for its peers upsets.
+            let was_idle =
+                prepass.drained_ns.zip(prepass.ops.0).is_some_and(|(drained, (from, _))| drained < from);
+            runs.filter(|run| was_idle && run.id.is_some() && run.ops == 0)
+                .for_each(|run| run.is_cut = false);
+        }
+        prepass.fetches.sort_unstable();
+        prepass.puts.sort_unstable();
+        Ok(prepass)
+    }
+
+    pub(super) fn overflow(&mut self, at_ns: i64) {
+        self.overflow_ns = Some(self.overflow_ns.map_or(at_ns, |known| known.min(at_ns)));
+    }
+}
+
+/// JAX records a dispatch twice, one inside the other, and several threads may mark one step.
+fn outermost(marks: &mut Vec<Mark>) {
+    marks.sort_by_key(|mark| (mark.start_ns, std::cmp::Reverse(mark.end_ns)));
+    marks.dedup_by(|next, kept| {
+        let overlaps = next.number.is_some() && next.number == kept.number && next.start_ns < kept.end_ns;
+        let is_same = next.end_ns <= kept.end_ns || overlaps;
+        if is_same {
+            kept.end_ns = kept.end_ns.max(next.end_ns);
+        }
+        is_same
+    });
+}
