@@ -8,7 +8,7 @@ from pathlib import Path
 
 import grpc
 import pytest
-from harness import Agent, Coordinator, Outcome, StandIn, free_port
+from harness import Agent, Coordinator, Outcome, StandIn, free_port, wait_for
 from harness.pathways import HTTP, object_url, read_object
 from harness.product import target
 from harness.services import Gcs
@@ -131,6 +131,27 @@ def test_a_bucket_will_do_and_the_jobs_copy_is_removed(lab, file_writer, direct)
     assert len(read_object(gcs, f"{result.json['path']}/{stored['file']}")) == stored["bytes"]
     with pytest.raises(OSError, match="404"):
         read_object(gcs, written[-1])
+
+
+def test_a_bucket_that_throttles_the_jobs_copy_is_waited_for(lab, file_writer):
+    gcs = Gcs(lab)
+
+    def save(path, trace):
+        if not path.startswith("gs://"):
+            return sharing_only("/nothing")(path, trace)
+        HTTP.open(urllib.request.Request(object_url(gcs, path), trace, method="PUT")).close()
+        if profiler.calls("window"):
+            gcs.set_faults(throttle=".sliceprof-handover", retry_after=1)
+
+    profiler = file_writer(save)
+    flags = ["--service_addr", profiler.address, "--logdir", f"{gcs.url}/logs", "--duration", "1s", "--json"]
+    client = lab.start("capture", *flags, env=gcs.env)
+    wait_for(
+        lambda: len(gcs.throttled()) > 5 or not client.alive, "more refusals than a client sits out", 120
+    )
+    gcs.set_faults()
+
+    assert Outcome(client).outcomes == ["captured"] and len(gcs.throttled()) > 5
 
 
 def test_having_no_folder_in_common_is_found_before_the_window(lab, file_writer, direct):
