@@ -135,6 +135,8 @@ def test_two_containers_on_the_hosts_network_give_a_session_with_every_process(p
 
     assert "Succeeded" in page.run(5)
     assert page.team.status_when("first")["outcomes"] == {"captured": 4}
+    logs = ["logs", "--all-containers", "-l", f"{xpk.JOBSET}jobset-name=llama"]
+    wait_for(lambda: "ready" in page.cluster.kubectl(*logs).split(), "the job to have compiled", 240, every=1)
     assert "running" in page.run(6)
     (session,) = page.folder.glob("logs/plugins/profile/*")
     names = [f"llama-slice-job-0-{rank // 2}-rank{rank}.xplane.pb" for rank in range(4)]
