@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import mean, median
 
 from harness import Coordinator, JaxJob, Lab, Process, StandIn, wait_for
-from measure import Row, cpu_seconds, timed, xprof_client
+from measure import XPROF_DELAY_SECONDS, Row, cpu_seconds, timed, xprof_client
 
 IDLE_SECONDS = 60
 ROUNDS, SPAN_SECONDS = 5, 2
@@ -51,7 +51,7 @@ def step_time(lab: Lab) -> Iterator[Row]:
 
     def xprofs() -> float:
         window = SPAN_SECONDS * 1000
-        return xprof_client(lab, job.service_addr, lab.folder / "peer", window, delay_ms=100)[0] + 0.1
+        return xprof_client(lab, job.service_addr, lab.folder / "peer", window)[0] + XPROF_DELAY_SECONDS
 
     # For each client: the mean step before, in and after a window, and the longest before and in export.
     figures: dict[Callable[[], float], list[list[float]]] = {ours: [], xprofs: []}

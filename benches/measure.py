@@ -1,7 +1,6 @@
 """What the benchmarks share."""
 
 import contextlib
-import json
 import os
 import sys
 import time
@@ -11,11 +10,13 @@ from typing import NamedTuple
 
 from harness import Lab, Outcome, Process
 
+# For several hosts the client opens its window this long after its call, whatever `delay_ms` says.
+XPROF_DELAY_SECONDS = 3
 XPROF_CLIENT = """
-import json, sys, time
+import sys, time
 from xprof.convert import _pywrap_profiler_plugin as plugin
 began = time.monotonic()
-plugin.trace(sys.argv[1], sys.argv[2], "", True, int(sys.argv[3]), 1, json.loads(sys.argv[4]))
+plugin.trace(sys.argv[1], sys.argv[2], "", True, int(sys.argv[3]), 1, {})
 print(began, time.monotonic())
 """
 
@@ -59,19 +60,8 @@ def cpu_seconds(process: Process) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def xprof_client(
-    lab: Lab, addresses: str, logdir: Path, duration_ms: int, **options: int
-) -> tuple[float, float]:
+def xprof_client(lab: Lab, addresses: str, logdir: Path, duration_ms: int) -> tuple[float, float]:
     """Captures with xprof's own client. Gives when its call began and ended, so without Python's start."""
-    client = lab.spawn(
-        "xprof-client",
-        sys.executable,
-        "-c",
-        XPROF_CLIENT,
-        addresses,
-        logdir,
-        duration_ms,
-        json.dumps(options),
-    )
+    client = lab.spawn("xprof-client", sys.executable, "-c", XPROF_CLIENT, addresses, logdir, duration_ms)
     began, ended = map(float, timed(client).outcome.stdout.splitlines()[-1].split())
     return began, ended

@@ -4,10 +4,11 @@ HOSTS in the environment sets another size, and RUNS another number of runs.
 """
 
 import os
+import shutil
 import time
 import urllib.request
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from harness import Coordinator, Lab, Outcome, StandIn, wait_for
 from harness.certificates import Authority
@@ -157,28 +158,32 @@ def agents_on_etcd(lab: Lab) -> Iterator[Row]:
 
 
 def direct(parent: Lab) -> Iterator[Row]:
-    def capture(size: int) -> tuple[float, float, Any]:
+    def captures(size: int) -> list[list[float]]:
+        """Memory, time, skew and its uncertainty, each for every run."""
         with Lab(parent.folder / str(size), parent.binaries) as lab:
-            hosts = lab.folder / "hosts"
+            hosts, figures = lab.folder / "hosts", []
             hosts.write_text(
                 "\n".join(pod.address for pod in stand_ins(lab, size, *TRACE, "--bytes", 200_000))
             )
             flags = ["--service_addr", f"@{hosts}", "--logdir", "logs", "--duration", f"{WINDOW_SECONDS}s"]
-            run = timed(lab.start("capture", *flags, "--json"), watch_memory=True)
-            return run.peak_mib, run.seconds, run.outcome.json
+            for _ in range(RUNS):
+                run = timed(lab.start("capture", *flags, "--json"), watch_memory=True)
+                skew = (run.outcome.json[f"start_skew{part}_us"] / 1000 for part in ["", "_uncertainty"])
+                figures.append([run.peak_mib, run.seconds, *skew])
+                shutil.rmtree(run.outcome.session)
+            return [list(column) for column in zip(*figures, strict=True)]
 
-    (small_mib, small_seconds, small), (mib, seconds, large) = capture(HOSTS // 4), capture(HOSTS)
-    yield Row(
-        f"{HOSTS:,} hosts in direct mode, all captured",
-        "384 MiB",
-        f"{mib:.0f} MiB; {seconds:.0f} s",
-        f"{HOSTS // 4:,} hosts: {small_mib:.0f} MiB; {small_seconds:.0f} s",
-        mib < 384,
-    )
-    skews = [(one["start_skew_us"] / 1000, one["start_skew_uncertainty_us"] / 1000) for one in (large, small)]
-    stated = ["{:.0f} ± {:.1f} ms".format(*skew) for skew in skews]
-    beside = f"{HOSTS // 4:,} hosts: {stated[1]}"
-    yield Row("Its start skew", "the uncertainty flat", stated[0], beside, skews[0][1] <= 1.25 * skews[1][1])
+    def cost(of: list[list[float]]) -> str:
+        return f"{spread(of[0], '{:.0f} MiB')}; {spread(of[1], '{:.0f} s')}"
+
+    def stated(of: list[list[float]]) -> str:
+        return f"{spread(of[2], '{:.0f} ms')}, ± {spread(of[3], '{:.1f} ms')}"
+
+    small, large, quarter = captures(HOSTS // 4), captures(HOSTS), f"{HOSTS // 4:,} hosts"
+    what = f"{HOSTS:,} hosts in direct mode, all captured"
+    yield Row(what, "384 MiB", cost(large), f"{quarter}: {cost(small)}", max(large[0]) < 384)
+    is_flat = sum(large[3]) <= 1.25 * sum(small[3])
+    yield Row("Its start skew", "the uncertainty flat", stated(large), f"{quarter}: {stated(small)}", is_flat)
 
 
 def machine(lab: Lab) -> Iterator[Row]:

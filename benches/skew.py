@@ -13,8 +13,6 @@ from measure import Row, Timed, timed, xprof_client
 
 CLOCK_ERRORS_MS = [0, 40, -25, 100]
 RUNS = 20
-# xprof's client starts its window this long after its call: 3,000 ms by default. This is our own least lead.
-PEER_DELAY_MS = 15
 WINDOW_MS = 300
 
 
@@ -47,13 +45,11 @@ def on_loopback(parent: Lab) -> Iterator[Row]:
         with Lab(parent.folder / str(max(errors_ms)), parent.binaries) as lab:
             job, coordinator = JaxJob(lab, 4, clock_errors_ms=errors_ms), Coordinator(lab)
             coordinator.agents(job.addresses, envs=job.envs)
-            usual = by_xprof(lab, job, errors_ms, 1)
-            # With no time to cover the clocks' error, a short delay would make the peer's skew worse.
-            quickest = (
-                usual if any(errors_ms) else by_xprof(lab, job, errors_ms, RUNS, delay_ms=PEER_DELAY_MS)
-            )
+            # Its skew on wrong clocks is the same every time.
+            peer = by_xprof(lab, job.addresses, errors_ms, 1 if any(errors_ms) else RUNS)
+            alone = by_xprof(lab, job.addresses[:1], errors_ms[:1], 5)
             for mode, runs in captures(coordinator, job.service_addr):
-                skews, theirs = [skew_of(run, errors_ms) for run in runs], [skew for _, skew in quickest]
+                skews, theirs = [skew_of(run, errors_ms) for run in runs], [skew for _, skew in peer]
                 yield Row(
                     f"True start skew of 4 JAX processes, {clocks}, {mode}",
                     f"median 0.25 ms, worst of {RUNS} 1 ms",
@@ -64,25 +60,24 @@ def on_loopback(parent: Lab) -> Iterator[Row]:
                 )
                 if not any(errors_ms):
                     wall = median(run.seconds for run in runs) * 1000 - WINDOW_MS
-                    best, default = (median(beyond for beyond, _ in peer) for peer in (quickest, usual))
+                    best, usual = (median(beyond for beyond, _ in calls) for calls in (alone, peer))
                     yield Row(
                         f"The whole command's time beyond a {WINDOW_MS} ms window, {mode}",
                         "50 ms",
                         f"{wall:.0f} ms",
-                        f"xprof's call: {best:.0f} ms with `delay_ms` {PEER_DELAY_MS}; "
-                        f"{default:.0f} ms by default",
+                        f"xprof's call: {best:.0f} ms for one host; {usual:.0f} ms for four",
                         wall <= 50,
                     )
 
 
 def by_xprof(
-    lab: Lab, job: JaxJob, errors_ms: Sequence[int], count: int, **options: int
+    lab: Lab, addresses: Sequence[str], errors_ms: Sequence[int], count: int
 ) -> list[tuple[float, float]]:
     """For each run, the time beyond the window and the true skew, in ms."""
     runs = []
     for _ in range(count):
-        began, ended = xprof_client(lab, job.service_addr, lab.folder / "peer", WINDOW_MS, **options)
-        files = [next(lab.folder.glob(f"peer/**/*{one.split(':')[1]}.xplane.pb")) for one in job.addresses]
+        began, ended = xprof_client(lab, ",".join(addresses), lab.folder / "peer", WINDOW_MS)
+        files = [next(lab.folder.glob(f"peer/**/*{one.split(':')[1]}.xplane.pb")) for one in addresses]
         runs.append(((ended - began) * 1000 - WINDOW_MS, true_skew_ms(files, errors_ms)))
         shutil.rmtree(lab.folder / "peer")
     return runs
