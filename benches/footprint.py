@@ -8,10 +8,10 @@ from pathlib import Path
 from statistics import mean, median
 
 from harness import Coordinator, JaxJob, Lab, Process, StandIn, wait_for
-from measure import XPROF_DELAY_SECONDS, Row, cpu_seconds, timed, xprof_client
+from measure import STEADY_HEAP, XPROF_DELAY_SECONDS, Row, cpu_seconds, timed, xprof_client
 
 IDLE_SECONDS = 60
-ROUNDS, SPAN_SECONDS = 5, 2
+ROUNDS, SPAN_SECONDS = 7, 2
 # Within this the job's own step time wanders from one span to the next.
 NOISE = 0.02
 WARM_UP, CAPTURES, HISTORY = 300, 1000, 100
@@ -36,7 +36,9 @@ def idle_agent(lab: Lab) -> Iterator[Row]:
 def step_time(lab: Lab) -> Iterator[Row]:
     """The job never sleeps, and its two processes fill both cores."""
     log = lab.folder / "steps"
-    job = JaxJob(lab, 2, "--input-ms", 0, "--extra-compute", 8, rank_flags={0: ["--step-log", log]})
+    job = JaxJob(
+        lab, 2, "--input-ms", 0, "--extra-compute", 8, rank_flags={0: ["--step-log", log]}, env=STEADY_HEAP
+    )
     coordinator = Coordinator(lab)
     coordinator.agents(job.addresses)
 

@@ -10,6 +10,11 @@ from typing import NamedTuple
 
 from harness import Lab, Outcome, Process
 
+# By default the number of page faults in a traced step differs by chance between two equal processes, and
+# moves the step by up to half. With these settings of glibc's both have the same number.
+STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+STEADY_HEAP["MALLOC_ARENA_MAX"] = "1"
+
 # For several hosts the client opens its window this long after its call, whatever `delay_ms` says.
 XPROF_DELAY_SECONDS = 3
 XPROF_CLIENT = """

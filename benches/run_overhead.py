@@ -13,15 +13,10 @@ from pathlib import Path
 
 from harness import Coordinator, Lab, Process, free_port, wait_for
 from harness.run import agent_pids, run
-from measure import Row
+from measure import STEADY_HEAP, Row
 
 PAIRS = 41
 STARTS = 9
-# By default the number of page faults in a traced step differs by chance between two equal processes, and
-# moves the step by up to half. With these settings of glibc's both have the same number.
-STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-STEADY_HEAP["MALLOC_ARENA_MAX"] = "1"
-
 # It reads the number of steps to run from a FIFO, and prints the mean seconds that they took.
 JOB = """
 import sys, time, jax, jax.numpy as jnp

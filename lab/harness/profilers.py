@@ -19,6 +19,7 @@ class JaxJob:
         rank_flags: Mapping[int, Sequence[Arg]] | None = None,
         clock_errors_ms: Sequence[float] = (),
         seconds: int = 900,
+        env: Mapping[str, str] = {},
     ) -> None:
         ports = [free_port() for _ in range(size)]
         self.addresses = [f"127.0.0.1:{port}" for port in ports]
@@ -43,9 +44,9 @@ class JaxJob:
                 "--port",
                 port,
                 *(rank_flags or {}).get(rank, []),
-                env=env,
+                env={**clock, **env},
             )
-            for rank, (port, env) in enumerate(zip(ports, self.envs, strict=True))
+            for rank, (port, clock) in enumerate(zip(ports, self.envs, strict=True))
         ]
         for process in self.processes:
             process.wait_to_say("ready", 240)
