@@ -5,6 +5,9 @@
 #
 # It leaves report.json, report.html and comparison.md in $OUT, and exits as `sliceprof compare`
 # does: 4 for a regression. With --record it writes the baseline instead. Needs grpcurl and jq.
+#
+# Optional: DURATION (10s), MAX_REGRESSION (5%), OUT (profile), STRICT (set it for --strict),
+# SLICEPROF_TOKEN_FILE and SLICEPROF_TLS_CA.
 set -euo pipefail
 
 record=false
