@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from statistics import median
 
-from harness import Coordinator, JaxJob, Outcome, StandIn, free_port, wait_for
+from harness import ROOT, Coordinator, JaxJob, Outcome, StandIn, free_port, wait_for
 from harness.viewer import XProf
 from jax.profiler import ProfileData
 
@@ -226,3 +226,13 @@ def test_steps_says_what_to_do_about_a_job_that_runs_no_program(lab, direct):
 
     assert (result.status, result.json["reason"], result.json["path"]) == (1, "NoStepMarkers", None), result
     assert "give a duration" in result.json["message"]
+
+
+def test_a_probe_with_one_whole_step_does_not_take_its_small_programs_for_another_loop(lab, direct):
+    port = free_port()
+    loop = [sys.executable, ROOT / "lab/jobs/plain_loop.py", "--server", port, "--step-secs", 1]
+    lab.spawn("job", *loop).wait_to_say("ready", 120)
+
+    result = direct([f"127.0.0.1:{port}"], "--steps", 2)
+
+    assert result.status == 0 and result.json["window"]["duration_ms"] > 2000, result

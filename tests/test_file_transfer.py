@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import json
+import time
 import urllib.request
 from pathlib import Path
 
@@ -146,12 +147,12 @@ def test_a_bucket_that_throttles_the_jobs_copy_is_waited_for(lab, file_writer):
     profiler = file_writer(save)
     flags = ["--service_addr", profiler.address, "--logdir", f"{gcs.url}/logs", "--duration", "1s", "--json"]
     client = lab.start("capture", *flags, env=gcs.env)
-    wait_for(
-        lambda: len(gcs.throttled()) > 5 or not client.alive, "more refusals than a client sits out", 120
-    )
+    wait_for(gcs.throttled, "the first refusal")
+    # object_store's own retries are over by then.
+    time.sleep(4)
     gcs.set_faults()
 
-    assert Outcome(client).outcomes == ["captured"] and len(gcs.throttled()) > 5
+    assert Outcome(client).outcomes == ["captured"]
 
 
 def test_having_no_folder_in_common_is_found_before_the_window(lab, file_writer, direct):

@@ -62,6 +62,14 @@ fn job(hosts: usize, steps: usize, mut late: impl FnMut(usize, usize) -> f64) ->
     (0..hosts).map(host).collect()
 }
 
+#[test]
+fn a_job_whose_program_is_only_a_collective_is_host_bound_and_not_healthy() {
+    let mut hosts = job(3, 7, |_, _| 0.0);
+    hosts.iter_mut().flat_map(|host| &mut host.summary.steps).for_each(|step| step.compute_ns = 0);
+
+    assert_eq!(kinds(&hosts), [(FindingKind::HostBound, String::new())]);
+}
+
 /// Mostly a fraction of a millisecond, with a tail that has no variance, as on a busy machine.
 fn jitter(seed: u64) -> impl FnMut() -> f64 {
     let mut random = StdRng::seed_from_u64(seed);

@@ -1,7 +1,7 @@
 //! `host_bound`: on every host the devices are idle for much of the step.
 
 use sliceprof_trace::statistics::median;
-use sliceprof_trace::summary::Cost;
+use sliceprof_trace::summary::{Cost, StepSource};
 
 use super::late::Late;
 use super::{Detections, MIN_SHARE};
@@ -17,7 +17,11 @@ const STARVED: &str = "The input pipeline is slower than the devices. Give it mo
 
 pub(super) fn detect(table: &StepTable, late: &Late, found: &mut Detections) {
     // Where no op was recorded, idle devices cannot be told from busy ones.
-    if table.rows().any(|row| table.typical(row, |step| step.compute_ns) == 0.0) {
+    let lacks_ops = |row: usize| {
+        table.summary(row).source() != StepSource::ProgramRuns
+            && table.typical(row, |step| step.compute_ns) == 0.0
+    };
+    if table.rows().any(lacks_ops) {
         return;
     }
     let worst = late.slow.first().filter(|host| host.cause.side == Side::Host);

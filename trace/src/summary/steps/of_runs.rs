@@ -214,8 +214,10 @@ fn add_other_loop(
     range: &mut TimeRange,
 ) -> bool {
     let place = |run: &Run| steps.partition_point(|step| step.end_ns < run.end_ns);
-    let bursts: Vec<_> =
-        runs.chunk_by(|a, b| place(a) == place(b)).map(|burst| (place(&burst[0]), burst)).collect();
+    // Runs before the first step belong to one that the window cut, and so to no burst within the first.
+    let is_early = |run: &Run| steps.first().is_some_and(|first| run.end_ns <= first.begin_ns());
+    let bursts = runs.chunk_by(|a, b| (place(a), is_early(a)) == (place(b), is_early(b)));
+    let bursts: Vec<_> = bursts.map(|burst| (place(&burst[0]), burst)).collect();
     let is_inside = |(index, burst): &&(usize, &[Run])| {
         steps.get(*index).is_some_and(|step| step.begin_ns() < burst[0].end_ns)
     };
