@@ -76,6 +76,28 @@ def test_a_job_that_is_slower_on_every_host_than_its_baseline_is_not_healthy(sli
     assert report["verdict"] == "inconclusive" and "300 ms more than in the baseline" in report["finding"]
 
 
+@pytest.mark.parametrize(("hosts", "were_slow"), [(2, {0}), (4, {1}), (4, {0, 1}), (4, {1, 2, 3})])
+def test_hosts_that_got_faster_than_their_baseline_put_no_blame_on_the_others(
+    sliceprof, tmp_path, hosts, were_slow
+):
+    before = session(
+        tmp_path / "before", hosts=hosts, compute=lambda host, _: 900 + 300 * (host in were_slow)
+    )
+    mended = session(tmp_path / "mended", hosts=hosts, compute=lambda *_: 900)
+    report = sliceprof("report", mended, "--baseline", before, "--json").json
+
+    assert (report["verdict"], report["findings"]) == ("inconclusive", [])
+    assert (
+        f"w-{min(were_slow)}" in report["finding"] and "300 ms less than in the baseline" in report["finding"]
+    )
+
+
+def test_a_host_that_is_slow_in_the_baseline_too_is_named(sliceprof, tmp_path):
+    slow = session(tmp_path / "slow", compute=lambda host, _: 900 + 300 * (host == 1))
+
+    assert "The baseline also waits for w-1" in sliceprof("report", slow, "--baseline", slow).stdout
+
+
 def test_a_baseline_of_another_job_is_refused(sliceprof, tmp_path):
     done = sliceprof("report", session(tmp_path / "s"), "--baseline", session(tmp_path / "other", hosts=8))
 

@@ -10,7 +10,7 @@ use crate::compare::likeness;
 use crate::error::Mismatch;
 use crate::report::HostReport;
 use crate::session::manifest;
-use crate::words::{clip, natural_order};
+use crate::words::{clip, natural_order, some_of};
 use crate::{Error, Report, SessionSummary};
 
 /// Groups of ranks, as in `0-3,4-7`. A plus sign joins ranks that are not neighbours: `0+2,1+3`.
@@ -92,6 +92,10 @@ impl SessionSummary {
         let twins = likeness::twins(baseline, &report);
         self.hints.baseline = twins.into_iter().zip(&report.hosts).map(healthy).collect::<Result<_, _>>()?;
         self.notes.push(format!("Each host is held against itself in {}.", clip(&baseline.session, 300)));
+        if !baseline.stragglers.is_empty() {
+            let late = some_of(&Vec::from_iter(baseline.stragglers.iter().map(|late| &late.host)));
+            self.notes.push(format!("The baseline also waits for {late}, and that is taken to be normal."));
+        }
         Ok(())
     }
 }

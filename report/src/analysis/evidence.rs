@@ -7,7 +7,7 @@ use super::align::{Grid, MIN_STEPS};
 use super::detect::{Detections, SENSITIVITY};
 use super::job::{Host, Job, missing_devices, window};
 use super::table::StepTable;
-use crate::words::{count, percent, some_of, time};
+use crate::words::{clip, count, percent, some_of, time};
 
 const MIN_ACCOUNTED: f64 = 0.9;
 /// Collectives that take this much of a step, with nobody late, may be hiding a slow link.
@@ -81,7 +81,7 @@ fn unexplained(table: &StepTable, found: &Detections) -> Option<String> {
     let transfer = table.rows().map(|row| table.typical(row, |step| step.wait_ns)).fold(f64::MAX, f64::min);
     let slower = |row: usize| {
         let healthy = table.baseline.get(row);
-        healthy.map_or(0.0, |usual| table.typical(row, Step::busy_ns) - usual.compute_ns - usual.rest_ns)
+        healthy.map_or(0.0, |usual| table.typical(row, Step::busy_ns) - usual.busy_ns())
     };
     let long = table.per_step(|step| (table.period_ns(step) - 2.0 * table.step_ns).max(0.0));
     if found.is_noisy {
@@ -90,6 +90,12 @@ fn unexplained(table: &StepTable, found: &Detections) -> Option<String> {
         Some(format!(
             "all need {} more than in the baseline; `sliceprof compare` says why",
             time(across(&slower))
+        ))
+    } else if let Some(row) = table.rows().find(|row| -slower(*row) >= SENSITIVITY * table.step_ns) {
+        Some(format!(
+            "{} needs {} less than in the baseline, so that is no healthy run of this job; give another, or none",
+            clip(&table.host(row).name, 64),
+            time(-slower(row))
         ))
     } else if found.findings.is_empty() && table.share(long) >= SENSITIVITY {
         Some(format!(

@@ -50,6 +50,12 @@ pub(crate) struct BaselineStep {
     pub rest_ns: f64,
 }
 
+impl BaselineStep {
+    pub fn busy_ns(&self) -> f64 {
+        self.compute_ns + self.rest_ns
+    }
+}
+
 /// How many devices the traces show and how many the job has, if they show fewer.
 pub(super) fn missing_devices(hosts: &[Host]) -> Option<(u64, u64)> {
     let roles = || hosts.iter().map(|host| &host.summary.role);

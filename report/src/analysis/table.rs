@@ -136,8 +136,10 @@ impl<'a> StepTable<'a> {
         let everyone: Vec<_> = self.rows().collect();
         let members = self.members.clone();
         if !self.baseline.is_empty() {
-            let usual = |row: usize| self.baseline[row].compute_ns + self.baseline[row].rest_ns;
-            let (_, excess) = self.against_peers(&everyone, |row, step| step.busy_ns() as f64 - usual(row));
+            // A host that has become faster must not make those that have not look slow.
+            let usual = |row: usize| self.baseline[row].busy_ns().min(self.typical(row, Step::busy_ns));
+            let usual: Vec<_> = self.rows().map(usual).collect();
+            let (_, excess) = self.against_peers(&everyone, |row, step| step.busy_ns() as f64 - usual[row]);
             (self.peers, self.excess_ns) = (members, excess);
             return;
         }
