@@ -1,7 +1,7 @@
 """`sliceprof report` on made-up sessions, where the right answer is known exactly."""
 
 import pytest
-from harness.made_up import Plane, manifest, session, trace
+from harness.made_up import Plane, manifest, many_ops, session, trace
 
 
 def report(sliceprof, path, exit_code=0):
@@ -27,6 +27,20 @@ def test_the_host_that_others_wait_for_is_named_with_its_cause(sliceprof, tmp_pa
         (70, 20), abs=0.01
     )
     assert (found["top_ops"][0]["name"], found["top_ops"][0]["occurrences"]) == ("dot.1", 48)
+
+
+def test_an_op_is_one_row_though_each_process_numbers_its_programs_itself(sliceprof, tmp_path):
+    found = report(sliceprof, many_ops(tmp_path / "s", [[3, 2], [3, 2]]))
+
+    assert [(op["name"], op["occurrences"]) for op in found["top_ops"][:2]] == [("op.0", 24), ("op.1", 24)]
+
+
+def test_an_op_too_small_for_the_peers_summaries_is_not_said_to_be_absent_there(sliceprof, tmp_path):
+    usual = [2 - op / 100 for op in range(60)]
+    slow = [1.3 * ms + 0.3 * (op == 45) for op, ms in enumerate(usual)]
+    straggler = report(sliceprof, many_ops(tmp_path / "s", [usual, usual, slow]))["straggler"]
+
+    assert straggler["host"] == "w-2" and straggler["cause_peer_ms"] != 0, straggler
 
 
 def test_a_healthy_job_blames_nobody(sliceprof, tmp_path):

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
-from harness.made_up import session
+from harness.made_up import many_ops, session
 
 BASELINE = Path(__file__).parent.parent / "report/fixtures/report-1.json"
 
@@ -17,6 +17,22 @@ def base(tmp_path):
 
 def compare(sliceprof, base, new, *flags):
     return sliceprof("compare", base, new, "--max-regression", "5%", *flags)
+
+
+@pytest.mark.parametrize("hosts_changed", [1, 2])
+def test_ops_that_swap_places_at_the_end_of_a_summary_have_not_moved(sliceprof, tmp_path, hosts_changed):
+    before = [2.0] * 39 + [1.99, 1.98]
+    after = [*before[:39], 1.98, 1.99]
+    new = many_ops(tmp_path / "new", [after, after if hosts_changed == 2 else before])
+
+    assert compare(sliceprof, many_ops(tmp_path / "base", [before] * 2), new, "--json").json["ops"] == []
+
+
+def test_a_large_op_that_is_new_to_a_full_summary_has_moved(sliceprof, tmp_path):
+    before = [0.5] * 50
+    base, new = many_ops(tmp_path / "base", [before] * 2), many_ops(tmp_path / "new", [[*before, 9]] * 2)
+
+    assert [op["name"] for op in compare(sliceprof, base, new, "--json").json["ops"]] == ["op.50"]
 
 
 def test_a_regression_exits_4_with_the_op_and_the_host_that_moved(sliceprof, base, tmp_path):

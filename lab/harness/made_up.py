@@ -247,6 +247,22 @@ def session(
     return folder
 
 
+def many_ops(folder: Path, op_ms: Sequence[Sequence[float]]) -> Path:
+    """Twelve steps on CPU, given the time of each op on each host. Each has its own id for the program."""
+    folder.mkdir(parents=True)
+    length = max(map(sum, op_ms)) + 1
+    for rank, times in enumerate(op_ms):
+        host = Host()
+        for step in range(12):
+            at = 1 + step * (length + DISPATCH_MS)
+            host.marker(step, at, DISPATCH_MS)
+            *starts, end = itertools.accumulate(times, initial=at)
+            ops = [Op(f"op.{op}", "", *span) for op, span in enumerate(zip(starts, times, strict=True))]
+            host.run("jit_step", 7 + rank, [*ops, Op("psum.2", "all-reduce", end, at + length - end)])
+        (folder / f"w-{rank}.xplane.pb").write_bytes(bytes(host) + environment(START))
+    return folder
+
+
 def manifest(folder: Path, targets: list[dict[str, Any]]) -> None:
     """Makes a session one of sliceprof's own. Targets are captured unless they say otherwise."""
     for rank, target in enumerate(targets):

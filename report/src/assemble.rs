@@ -1,11 +1,11 @@
 //! Makes a [`Report`] of a session's summaries and their analysis.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use sliceprof_core::{Outcome, TargetResult};
 use sliceprof_trace::statistics::{mean, median, quantile};
-use sliceprof_trace::summary::{CostCategory, Device, Step, Summary};
+use sliceprof_trace::summary::{CostCategory, Cutoffs, Device, Step, Summary};
 
 use crate::analysis::Analysis;
 use crate::report::{Absent, HostReport, Report, StepCost, TopOp};
@@ -15,7 +15,6 @@ use crate::words::milliseconds;
 use crate::{Host, SessionSummary};
 
 const MAX_OPS: usize = 50;
-const MAX_COSTS: usize = 100;
 
 impl SessionSummary {
     pub fn report(&self) -> Report {
@@ -132,10 +131,15 @@ impl HostReport {
 
 fn top_ops(hosts: &[Host]) -> Vec<TopOp> {
     let mut totals = BTreeMap::<_, (u128, u64)>::new();
-    for op in hosts.iter().flat_map(|host| &host.summary.ops) {
-        let (ps, occurrences) = totals.entry((&op.name, &op.module, op.program)).or_default();
-        *ps += u128::from(op.self_ps);
-        *occurrences += op.occurrences;
+    for ops in hosts.iter().map(|host| &host.summary.ops) {
+        // On a CPU or GPU each process numbers its programs itself, so namesakes are matched by their order.
+        let programs: BTreeSet<_> = ops.iter().map(|op| (&op.module, op.program)).collect();
+        for op in ops {
+            let nth = programs.range((&op.module, 0)..(&op.module, op.program)).count();
+            let (ps, occurrences) = totals.entry((&op.name, &op.module, nth)).or_default();
+            *ps += u128::from(op.self_ps);
+            *occurrences += op.occurrences;
+        }
     }
     let mut totals: Vec<_> = totals.into_iter().collect();
     totals.sort_by_key(|(_, (ps, _))| Reverse(*ps));
@@ -149,21 +153,27 @@ fn top_ops(hosts: &[Host]) -> Vec<TopOp> {
 }
 
 fn step_costs(hosts: &[Host]) -> Vec<StepCost> {
-    let stepping = hosts.iter().filter(|host| !host.summary.steps.is_empty()).count();
-    let mut means = BTreeMap::<_, [f64; 2]>::new();
+    let stepping = hosts.iter().filter(|host| !host.summary.steps.is_empty()).count().max(1);
+    let cutoffs = Cutoffs::typical(hosts.iter().map(|host| &host.summary.costs[..]));
+    let mut sums = BTreeMap::<_, (usize, f64, f64)>::new();
     for cost in hosts.iter().flat_map(|host| &host.summary.costs) {
-        let [all, idle] = means.entry((cost.category(), &cost.name)).or_default();
-        *all += cost.ns_per_step as f64 / stepping.max(1) as f64;
-        *idle += cost.idle_ns_per_step as f64 / stepping.max(1) as f64;
+        let (listed, ns, idle_ns) = sums.entry((cost.category(), &cost.name)).or_default();
+        *listed += 1;
+        *ns += cost.ns_per_step as f64;
+        *idle_ns += cost.idle_ns_per_step as f64;
     }
-    let cost = |((category, name), [ns, idle_ns]): ((CostCategory, &String), [f64; 2])| StepCost {
-        name: name.clone(),
-        category,
-        ms_per_step: milliseconds(ns),
-        idle_ms_per_step: Some(milliseconds(idle_ns)),
+    let cost = |((category, name), (listed, ns, idle_ns)): ((CostCategory, &String), (usize, f64, f64))| {
+        // A host that does not list a small cost may have it all the same.
+        let known = if cutoffs.may_hide(category, ns / listed as f64) { listed } else { stepping } as f64;
+        StepCost {
+            name: name.clone(),
+            category,
+            ms_per_step: milliseconds(ns / known),
+            idle_ms_per_step: Some(milliseconds(idle_ns / known)),
+        }
     };
-    let mut costs: Vec<_> = means.into_iter().map(cost).collect();
+    let mut costs: Vec<_> = sums.into_iter().map(cost).collect();
     costs.sort_by(|a, b| b.ms_per_step.total_cmp(&a.ms_per_step));
-    costs.truncate(MAX_COSTS);
+    costs.truncate(StepCost::MOST);
     costs
 }

@@ -92,6 +92,11 @@ pub(crate) struct StepCost {
     pub idle_ms_per_step: Option<f64>,
 }
 
+impl StepCost {
+    /// So many are kept, the largest first.
+    pub const MOST: usize = 100;
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Absent {
     pub host: String,

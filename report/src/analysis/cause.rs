@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 use sliceprof_trace::names;
 use sliceprof_trace::statistics::{mean, median};
-use sliceprof_trace::summary::{Cost, CostCategory, Device};
+use sliceprof_trace::summary::{Cost, CostCategory, Cutoffs, Device};
 
 use super::cpu_delay::{CpuDelay, UsualDelays};
 use super::samples;
@@ -54,6 +54,7 @@ pub(super) struct TypicalHost<'a> {
     /// By step. Empty without hosts.
     compute_ns: Vec<f64>,
     costs: TypicalCosts<'a>,
+    cutoffs: Cutoffs,
     /// Of those hosts that were sampled.
     samples: TypicalCosts<'a>,
     delays: UsualDelays,
@@ -104,6 +105,7 @@ impl<'a> TypicalHost<'a> {
         Self {
             compute_ns: table.steps().filter_map(compute).collect(),
             costs: TypicalCosts::of(&Vec::from_iter(summaries().map(|summary| &summary.costs[..]))),
+            cutoffs: Cutoffs::typical(summaries().map(|summary| &summary.costs[..])),
             samples: TypicalCosts::of(&Vec::from_iter(samples)),
             delays: UsualDelays::of(summaries()),
         }
@@ -147,7 +149,13 @@ impl<'a> TypicalHost<'a> {
     pub fn suspect(&self, cost: &Cost, side: Side) -> Suspect {
         let suspect = self.costs.suspect(cost, side);
         let is_effect = names::is_wait(&cost.name) && cost.idle_ns_per_step < cost.ns_per_step / 2;
-        if side == Side::Host && is_effect { Suspect { explains_ns: 0.0, ..suspect } } else { suspect }
+        let is_unknown = suspect.usual_ns < self.cutoffs.get(suspect.category)
+            && self.cutoffs.may_hide(suspect.category, suspect.own_ns);
+        if is_unknown || side == Side::Host && is_effect {
+            Suspect { explains_ns: 0.0, ..suspect }
+        } else {
+            suspect
+        }
     }
 
     /// The host event in which the devices of a typical host are idle.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use sliceprof_trace::names;
-use sliceprof_trace::summary::{Cost, CostCategory, MAX_DEVICE_COSTS, Summary};
+use sliceprof_trace::summary::{CostCategory, Cutoffs, Summary};
 
 use super::align::Grid;
 use super::job::Host;
@@ -67,16 +67,14 @@ struct Work<'a> {
 impl<'a> Work<'a> {
     fn of(summary: &'a Summary, staged: bool) -> Self {
         let role = &summary.role;
-        let costs: Vec<&Cost> =
-            summary.costs.iter().filter(|cost| cost.category() == CostCategory::Device).collect();
-        let last = costs.last().filter(|_| costs.len() >= MAX_DEVICE_COSTS);
-        let ops = costs.iter().filter(|cost| !names::is_control_flow(&cost.name));
+        let costs = summary.costs.iter().filter(|cost| cost.category() == CostCategory::Device);
+        let ops = costs.filter(|cost| !names::is_control_flow(&cost.name));
         Self {
             programs: &role.programs,
             point_to_point: role.point_to_point,
             stage: role.stage.filter(|_| staged),
             ops: ops.map(|cost| (cost.name.as_str(), cost.ns_per_step as f64)).collect(),
-            unlisted_ns: last.map_or(0.0, |cost| cost.ns_per_step as f64),
+            unlisted_ns: Cutoffs::typical([&summary.costs[..]].into_iter()).get(CostCategory::Device),
         }
     }
 

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use sliceprof_trace::names;
 use sliceprof_trace::statistics::mean;
-use sliceprof_trace::summary::CostCategory;
+use sliceprof_trace::summary::{CostCategory, Cutoffs};
 
 use super::likeness;
 use crate::Report;
 use crate::analysis::UNANNOTATED;
-use crate::report::HostReport;
+use crate::report::{HostReport, StepCost};
 use crate::words::{clip, milliseconds, time};
 
 /// An op or a host is listed when it moved by this share of a step.
@@ -78,20 +78,35 @@ impl MovedOp {
 
 /// Host events that only wait for the devices are left out: they move with whatever else does.
 fn ops(base: &Report, new: &Report) -> Vec<MovedOp> {
-    let mut costs = BTreeMap::<_, [(f64, Option<f64>); 2]>::new();
+    let mut costs = BTreeMap::<_, [Option<&StepCost>; 2]>::new();
     for (side, report) in [base, new].into_iter().enumerate() {
         for cost in &report.step_costs {
-            let sides = costs.entry((cost.category, &cost.name)).or_insert([(0.0, Some(0.0)); 2]);
-            sides[side] = (cost.ms_per_step, cost.idle_ms_per_step);
+            costs.entry((cost.category, &cost.name)).or_default()[side] = Some(cost);
         }
     }
-    let moved =
-        costs.into_iter().filter_map(|((category, name), [(base_ms, base_idle), (new_ms, new_idle)])| {
-            let op = MovedOp { name: name.clone(), category, base_ms, new_ms };
-            let idles = base_idle.zip(new_idle).map(|(before, after)| (after - before) / op.change() >= 0.1);
-            (!op.is_on_host() || idles.unwrap_or(!names::is_wait(name))).then_some(op)
-        });
+    let may_hide = [base, new].map(may_hide);
+    costs.retain(|_, sides| match *sides {
+        [None, Some(cost)] => !may_hide[0](cost),
+        [Some(cost), None] => !may_hide[1](cost),
+        _ => true,
+    });
+    let times =
+        |cost: Option<&StepCost>| cost.map_or((0.0, Some(0.0)), |c| (c.ms_per_step, c.idle_ms_per_step));
+    let moved = costs.into_iter().filter_map(|((category, name), sides)| {
+        let [(base_ms, base_idle), (new_ms, new_idle)] = sides.map(times);
+        let op = MovedOp { name: name.clone(), category, base_ms, new_ms };
+        let idles = base_idle.zip(new_idle).map(|(before, after)| (after - before) / op.change() >= 0.1);
+        (!op.is_on_host() || idles.unwrap_or(!names::is_wait(name))).then_some(op)
+    });
     moved.collect()
+}
+
+/// Whether a cost that the report lacks may only have been too small for it.
+fn may_hide(report: &Report) -> impl Fn(&StepCost) -> bool {
+    let costs = &report.step_costs;
+    let cutoffs = Cutoffs::of(costs.iter().map(|cost| (cost.category, cost.ms_per_step)));
+    let last_ms = costs.get(StepCost::MOST - 1).map_or(0.0, |last| last.ms_per_step);
+    move |cost| cutoffs.may_hide(cost.category, cost.ms_per_step) || cost.ms_per_step < 2.0 * last_ms
 }
 
 /// Says where the host that moved most spends the added time, and puts that op first.

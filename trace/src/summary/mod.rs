@@ -30,7 +30,7 @@ pub use self::build::build;
 pub use self::hook::{CpuDelays, Sampled};
 pub use self::message::*;
 pub use self::sample::{MIN_PAUSE_NS, is_long, runs_of};
-pub use self::totals::{MAX_DEVICE_COSTS, MAX_TRANSFERS};
+pub use self::totals::{Cutoffs, MAX_TRANSFERS};
 use crate::statistics::{mean, median};
 
 /// The first byte of an encoded summary. Adding a field does not change it.

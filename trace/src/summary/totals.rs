@@ -8,16 +8,48 @@ use super::hlo::Collectives;
 use super::track::Track;
 use super::{Cost, CostCategory, Op, Step, Summary, Transfer};
 use crate::names;
+use crate::statistics::median;
 
-pub const MAX_DEVICE_COSTS: usize = 40;
 pub const MAX_TRANSFERS: usize = 32;
 /// How many names are kept, in the order of [`CostCategory`].
 const MAX_COSTS: [(CostCategory, usize); 4] = [
-    (CostCategory::Device, MAX_DEVICE_COSTS),
+    (CostCategory::Device, 40),
     (CostCategory::Collective, 8),
     (CostCategory::StepThread, 20),
     (CostCategory::OtherThread, 12),
 ];
+
+/// The least time that a list of costs still holds in each category. A name that it lacks may be just below.
+#[derive(Clone, Copy)]
+pub struct Cutoffs([f64; MAX_COSTS.len()]);
+
+impl Cutoffs {
+    pub fn of(costs: impl Iterator<Item = (CostCategory, f64)> + Clone) -> Self {
+        Self(MAX_COSTS.map(|(category, most)| {
+            let mut times: Vec<_> =
+                costs.clone().filter(|cost| cost.0 == category).map(|cost| cost.1).collect();
+            times.sort_by(|a, b| b.total_cmp(a));
+            times.get(most - 1).copied().unwrap_or(0.0)
+        }))
+    }
+
+    /// In nanoseconds, for a typical one of these hosts.
+    pub fn typical<'a>(hosts: impl Iterator<Item = &'a [Cost]>) -> Self {
+        let of =
+            |costs: &[Cost]| Self::of(costs.iter().map(|cost| (cost.category(), cost.ns_per_step as f64)));
+        let all: Vec<_> = hosts.map(of).collect();
+        Self(std::array::from_fn(|category| median(all.iter().map(|one| one.0[category])).unwrap_or(0.0)))
+    }
+
+    pub fn get(&self, category: CostCategory) -> f64 {
+        self.0[category as usize]
+    }
+
+    /// Whether a name that takes this long elsewhere could take nearly as long here, and not be listed.
+    pub fn may_hide(&self, category: CostCategory, time: f64) -> bool {
+        time < 4.0 * self.get(category)
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Totals {
