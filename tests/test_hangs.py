@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import time
 
 import pytest
 from harness import Coordinator, Lab, Outcome
@@ -24,10 +25,10 @@ def place(function):
 
 
 class Job(RunJob):
-    def __init__(self, lab, loop, size=4, **options):
+    def __init__(self, lab, loop, size=4, stall_after="2s", **options):
         self.lab, self.orders = lab, lab.folder / "orders"
         args = ["--loop", loop, "--orders", self.orders]
-        super().__init__(Coordinator(lab, "--stall-after", "2s"), STALLING, size, args, **options)
+        super().__init__(Coordinator(lab, "--stall-after", stall_after), STALLING, size, args, **options)
         self.wait_until_ready()
 
     def order(self, order, ranks):
@@ -200,6 +201,26 @@ def test_in_an_asynchronous_loop_the_rarest_stack_is_innocent(lab):
     job.order("lock", [2])
     report = wait_for(lambda: (report := job.stacks())["findings"] and report, "the hang")
     assert (report["findings"][0]["ranks"], len(report["absent"])) == ([2], 1)
+
+
+def test_a_peer_that_waits_in_numpy_for_its_device_is_held_up(lab):
+    with Job(lab, "numpy", 2).stalled("sleep", [1]) as found:
+        assert_hang(found, [1], place("sleep"))
+
+
+def test_a_short_stall_that_no_stack_explains_is_on_record(lab):
+    job = Job(lab, "blocking", 2, stall_after="10m")
+
+    def freeze():
+        job.ranks[1].signal(signal.SIGSTOP)
+        time.sleep(4)
+        job.ranks[1].signal(signal.SIGCONT)
+
+    frozen, _ = job.incident_after(freeze, lambda new: new["duration_ms"] > 3000)
+    assert (frozen["kind"], frozen["ranks"]) == ("pause", [1]) and "did not run" in frozen["cause"], frozen
+
+    waited, _ = job.incident_after(lambda: job.order("dawdle", [1]), lambda new: new["duration_ms"] > 3000)
+    assert (waited["kind"], waited["ranks"]) == ("pause", []) and "devices" in waited["cause"], waited
 
 
 def test_a_rank_that_was_killed_is_named_and_not_those_that_raise_for_want_of_it(lab):

@@ -107,6 +107,11 @@ def nap() -> None:
     time.sleep(0.8)  # the line of nap
 
 
+def dawdle() -> None:
+    """Waits in NumPy, which could as well be waiting for an array."""
+    np.fromiter(map(time.sleep, [6]), object)
+
+
 def collect() -> None:
     """One collection that keeps the GIL for 0.8 s, however fast the machine is."""
     cycle = type(
@@ -150,7 +155,9 @@ def main(args: argparse.Namespace) -> None:
                 orders.append(args.orders.read_text().removeprefix("all "))
         else:
             x, loss = train_step(x)
-            if args.rank == 0:
+            if args.loop == "numpy":
+                np.asarray(loss)
+            elif args.rank == 0:
                 float(loss)
         time.sleep(0.03)
         if count == 10:
@@ -179,5 +186,6 @@ if __name__ == "__main__":
     parser.add_argument("--size", type=int, required=True)
     parser.add_argument("--peers", required=True)
     parser.add_argument("--orders", type=Path, required=True)
-    parser.add_argument("--loop", choices=["blocking", "async"], help="async: only rank 0 fetches the loss")
+    loops = "async: only rank 0 fetches the loss; numpy: every rank waits in np.asarray, as MaxText's do"
+    parser.add_argument("--loop", choices=["blocking", "async", "numpy"], help=loops)
     main(parser.parse_args())

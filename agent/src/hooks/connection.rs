@@ -31,6 +31,8 @@ enum Notice {
         age_ns: u64,
         duration_ns: u64,
         place: String,
+        #[serde(default)]
+        is_wait: bool,
     },
     /// Its profiler server has left its port to the job.
     Moved {
@@ -123,9 +125,9 @@ fn take(agent: &Agent, hook: &Hook, line: &[u8]) -> serde_json::Result<()> {
                 hook.tell("pace", pace);
             }
         }
-        Notice::Pause { age_ns, duration_ns, place } => {
+        Notice::Pause { age_ns, duration_ns, place, is_wait } => {
             let (age, duration) = (Duration::from_nanos(age_ns), Duration::from_nanos(duration_ns));
-            hook.add_pause(Pause { age, duration, place });
+            hook.add_pause(Pause { age, duration, place, is_wait });
         }
         Notice::Moved { port } => {
             hook.state.lock().port = Some(port);

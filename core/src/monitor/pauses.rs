@@ -8,7 +8,7 @@ use crate::RefInstant;
 
 const MAX_OPEN: usize = 32;
 
-/// A time in which a rank neither stepped nor dispatched, and was not waiting on JAX.
+/// A time in which a rank neither stepped nor dispatched.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pause {
     /// From its end to the report.
@@ -16,6 +16,8 @@ pub struct Pause {
     pub duration: Duration,
     /// The function, file and line in which most of it passed.
     pub place: String,
+    /// The rank only waited for its devices, and so perhaps for another rank.
+    pub is_wait: bool,
 }
 
 /// Those of which more reports may come.
@@ -25,6 +27,7 @@ pub(super) struct Pauses(Vec<Merged>);
 struct Merged {
     began: RefInstant,
     ended: RefInstant,
+    is_wait: bool,
     /// By rank, its longest.
     reports: BTreeMap<u32, Pause>,
 }
@@ -33,8 +36,13 @@ impl Pauses {
     pub fn add(&mut self, now: RefInstant, rank: u32, pause: Pause) {
         let (began, ended) = (now - pause.age - pause.duration, now - pause.age);
         // One rank's pauses in a row are several, however well they fit together.
-        let is_same =
-            |open: &Merged| began < open.ended && open.began < ended && !open.reports.contains_key(&rank);
+        let is_wait = pause.is_wait;
+        let is_same = |open: &Merged| {
+            open.is_wait == is_wait
+                && began < open.ended
+                && open.began < ended
+                && !open.reports.contains_key(&rank)
+        };
         match self.0.iter().position(is_same) {
             Some(index) => {
                 let open = &mut self.0[index];
@@ -42,7 +50,7 @@ impl Pauses {
                 open.reports.insert(rank, pause);
             }
             None if self.0.len() < MAX_OPEN => {
-                self.0.push(Merged { began, ended, reports: [(rank, pause)].into() })
+                self.0.push(Merged { began, ended, is_wait, reports: [(rank, pause)].into() })
             }
             None => {}
         }
@@ -55,6 +63,11 @@ impl Pauses {
         interval: Duration,
         heard: usize,
     ) -> Vec<(RefInstant, Duration, Diagnosis)> {
+        // A wait is an incident only where no rank's own pause explains it.
+        let own: Vec<_> =
+            self.0.iter().filter(|open| !open.is_wait).map(|open| open.began..=open.ended).collect();
+        let middle = |open: &Merged| open.began + open.ended.since(open.began) / 2;
+        self.0.retain(|open| !(open.is_wait && own.iter().any(|own| own.contains(&middle(open)))));
         // Ranks that do the same thing may take their time over it.
         let is_settled =
             |open: &mut Merged| now.since(open.ended) > interval * 3 + open.ended.since(open.began);
@@ -68,6 +81,14 @@ impl Pauses {
 impl Merged {
     fn diagnosis(&self, heard: usize) -> Option<Diagnosis> {
         let longest = self.reports.values().max_by_key(|pause| pause.duration)?;
+        if self.is_wait {
+            let (count, place) = (self.reports.len(), &longest.place);
+            let cause = format!(
+                "cannot tell: {count} of {} ranks waited for their devices in {place}",
+                heard.max(count)
+            );
+            return Some(Diagnosis::new(false, &[], &cause));
+        }
         // A rank that paused for much less than the longest spent the rest waiting for that one.
         let at_fault = self.reports.iter().filter(|(_, pause)| pause.duration >= longest.duration / 2);
         let ranks: Vec<_> = at_fault.map(|(rank, _)| *rank).collect();

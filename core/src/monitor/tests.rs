@@ -56,7 +56,12 @@ impl Job {
     }
 
     fn pause(&mut self, rank: u32, duration: Duration) {
-        let pauses = vec![Pause { age: Duration::ZERO, duration, place: "save (train.py:7)".into() }];
+        self.report_pause(rank, duration, false);
+    }
+
+    fn report_pause(&mut self, rank: u32, duration: Duration, is_wait: bool) {
+        let pauses =
+            vec![Pause { age: Duration::ZERO, duration, place: "save (train.py:7)".into(), is_wait }];
         self.monitor.report(
             self.now,
             &format!("w{rank}"),
@@ -181,6 +186,22 @@ fn a_pause_names_a_rank_only_if_the_others_did_not_pause_too() {
     assert_eq!(job.incidents(), [(IncidentKind::Pause, vec![2], 3), (IncidentKind::Pause, vec![], 8)]);
     assert_eq!(job.status().incidents[0].hosts, ["w2"]);
     assert_eq!(job.status().incidents[1].cause, "every rank: save (train.py:7)");
+}
+
+#[test]
+fn a_wait_is_an_incident_only_where_no_pause_explains_it_and_names_nobody() {
+    let mut job = Job::stepping();
+    // Ranks with runs queued wait for less than the pause, and the others for a little more.
+    for waited in [3, 11] {
+        job.report_pause(0, waited * SECOND, true);
+        job.pause(2, 10 * SECOND);
+        job.step(30);
+    }
+    job.report_pause(1, 6 * SECOND, true);
+    job.step(20);
+
+    let by_rank_2 = (IncidentKind::Pause, vec![2], 10);
+    assert_eq!(job.incidents(), [by_rank_2.clone(), by_rank_2, (IncidentKind::Pause, vec![], 6)]);
 }
 
 #[test]

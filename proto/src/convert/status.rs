@@ -17,10 +17,11 @@ same_variants!(Life, progress::Life, Running, [Running, Exiting, Ended]);
 
 impl link::Progress {
     pub fn new(rank: u32, progress: Progress) -> Self {
-        let pause = |Pause { age, duration, place }| progress::Pause {
+        let pause = |Pause { age, duration, place, is_wait }| progress::Pause {
             age_ns: wire_nanos(age),
             duration_ns: wire_nanos(duration),
             place,
+            is_wait,
         };
         Self {
             rank,
@@ -36,10 +37,11 @@ impl link::Progress {
 
 impl From<link::Progress> for Progress {
     fn from(wire: link::Progress) -> Self {
-        let pause = |progress::Pause { age_ns, duration_ns, place }| Pause {
+        let pause = |progress::Pause { age_ns, duration_ns, place, is_wait }| Pause {
             age: Duration::from_nanos(age_ns),
             duration: Duration::from_nanos(duration_ns),
             place: clipped(place),
+            is_wait,
         };
         Self {
             life: wire.life().into(),

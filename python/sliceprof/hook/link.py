@@ -7,6 +7,7 @@ The agent sends `{"id", "ask", …}` and gets `{"id", "reply"}` or `{"id", "erro
 import contextlib
 import json
 import os
+import resource
 import select
 import signal
 import socket
@@ -20,6 +21,8 @@ from . import say_once
 # The job's thread never wakes this one: that would cost it a system call a step.
 TICK_SECS = 0.1
 LOCK_TIMEOUT_SECS = 0.2
+MIN_FROZEN_NS = 1_000_000_000
+MAX_SWITCHES_FROZEN = 10
 THREAD_NAME = "sliceprof-hook"
 
 Message = dict[str, Any]
@@ -28,6 +31,7 @@ _handlers: dict[str, Callable[[Message], object]] = {}
 _tickers: list[tuple[str, Callable[[], Message | None]]] = []
 _socket: socket.socket | None = None
 _sending = threading.RLock()
+_frozen_ns = 0
 
 
 def on_ask(name: str, handler: Callable[[Message], object]) -> None:
@@ -52,6 +56,18 @@ def notify(notice: str, fields: Message) -> bool:
     finally:
         _sending.release()
     return True
+
+
+def take_frozen_ns() -> int:
+    """For how long the whole process has not run since the last call, if that was noticeable."""
+    global _frozen_ns
+    frozen_ns, _frozen_ns = _frozen_ns, 0
+    return frozen_ns
+
+
+def context_switches() -> int:
+    """A thread that waits for the GIL wakes once every switch interval. One that lacks a CPU does not."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def start(path: str, hello: Message) -> None:
@@ -82,7 +98,7 @@ def _run(connection: socket.socket) -> None:
     poll.register(connection, select.POLLIN)
     try:
         while True:
-            if poll.poll(max(next_tick - time.monotonic(), 0) * 1000):
+            if _wait(poll, max(next_tick - time.monotonic(), 0)):
                 if not (received := connection.recv(1 << 16)):
                     raise EOFError("it closed the connection")
                 *lines, unread = (unread + received).split(b"\n")
@@ -93,6 +109,17 @@ def _run(connection: socket.socket) -> None:
                 next_tick = time.monotonic() + TICK_SECS
     except Exception as error:
         _lose_agent(error)
+
+
+def _wait(poll: "select.poll", seconds: float) -> bool:
+    global _frozen_ns
+    began_ns, switches = time.monotonic_ns(), context_switches()
+    is_readable = bool(poll.poll(seconds * 1000))
+    late_ns = time.monotonic_ns() - began_ns - int(seconds * 1e9)
+    # Some sandboxes count no switches.
+    if late_ns >= MIN_FROZEN_NS and 0 < context_switches() - switches <= MAX_SWITCHES_FROZEN:
+        _frozen_ns += late_ns
+    return is_readable
 
 
 def _answer(request: Message) -> bytes:

@@ -1,7 +1,7 @@
 """Finds where the loop was in a pause that ends before any capture could open.
 
 While the thread that steps is overdue, each tick samples it into a ring. When it goes on, the time that it
-did not spend waiting on JAX is reported: a rank that only waited for another reports nothing.
+did not spend waiting on JAX is reported. A long wait for its devices is reported as such, and blames nobody.
 """
 
 from __future__ import annotations
@@ -20,7 +20,9 @@ from .steps import loop
 
 MIN_PAUSE_NS = 300_000_000
 OVERDUE_STEPS = 1.5
+MIN_WAIT_NS, MIN_WAIT_STEPS = 2_000_000_000, 5
 RING_SAMPLES = 64
+FROZEN = "the process did not run: it was stopped, or had no CPU"
 
 
 class Sample(NamedTuple):
@@ -61,6 +63,10 @@ class Gap:
     def __init__(self, began_ns: int, collected_ns: int) -> None:
         self.began_ns, self.collected_ns = began_ns, collected_ns
         self.own_ns = 0
+        # Before this, the time is accounted for.
+        self.open_from_ns = began_ns
+        # The longest that runs were queued and none ended.
+        self.waited_ns = 0
         self.last: Sample | None = None
         self.ring: collections.deque[tuple[str, int]] = collections.deque(maxlen=RING_SAMPLES)
 
@@ -70,7 +76,7 @@ class Gap:
             return
         if last is None:
             # Up to a step of the time before was the loop's usual work or wait.
-            own_ns = max(sample.time_ns - self.began_ns - step_ns, 0)
+            own_ns = max(sample.time_ns - self.open_from_ns - step_ns, 0)
         elif last.is_own:
             own_ns = sample.time_ns - last.time_ns
         else:
@@ -93,7 +99,16 @@ class Gap:
         where = weights.most_common(1)[0][0] if weights else ""
         if collected_ns * 2 > duration_ns:
             where = f"garbage collection in {where}" if where else "garbage collection"
-        return {"age_ns": max(monotonic_ns() - ended_ns, 0), "duration_ns": duration_ns, "place": where}
+        return _notice(ended_ns, duration_ns, where)
+
+    def wait(self, ended_ns: int, least_ns: int) -> link.Message | None:
+        if self.last is None or self.waited_ns < least_ns:
+            return None
+        return _notice(ended_ns, self.waited_ns, self.last.place) | {"is_wait": True}
+
+
+def _notice(ended_ns: int, duration_ns: int, where: str) -> link.Message:
+    return {"age_ns": max(monotonic_ns() - ended_ns, 0), "duration_ns": duration_ns, "place": where}
 
 
 class Pauses:
@@ -103,14 +118,24 @@ class Pauses:
 
     def tick(self) -> link.Message | None:
         active_ns, step_ns, gap = loop.active_ns, loop.step_time_ns, self._gap
+        # In a pause of the rank's own, being frozen only makes that longer.
+        if (frozen_ns := link.take_frozen_ns()) and not (gap.last and gap.last.is_own):
+            self._gap = Gap(active_ns, self.collections.total_at(active_ns))
+            self._gap.open_from_ns = now = monotonic_ns()
+            return _notice(now, frozen_ns, FROZEN) if step_ns and frozen_ns >= step_ns else None
         if active_ns != gap.began_ns:
             self._gap = Gap(active_ns, self.collections.total_at(active_ns))
             if step_ns is None:
                 return None
-            return gap.pause(active_ns, self._gap.collected_ns, max(MIN_PAUSE_NS, step_ns))
+            own = gap.pause(active_ns, self._gap.collected_ns, max(MIN_PAUSE_NS, step_ns))
+            return own or gap.wait(
+                active_ns, max(MIN_WAIT_NS, MIN_WAIT_STEPS * step_ns, 2 * loop.usual_idle_ns)
+            )
         is_overdue = step_ns and monotonic_ns() - active_ns > max(MIN_PAUSE_NS, OVERDUE_STEPS * step_ns)
         if step_ns and is_overdue and (sample := _sample()) and loop.active_ns == active_ns:
             gap.add(sample, step_ns)
+            if loop.queued:
+                gap.waited_ns = max(gap.waited_ns, loop.idle_ns(sample.time_ns))
         return None
 
 

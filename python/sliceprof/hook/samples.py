@@ -1,7 +1,6 @@
 """Samples of the stepping thread's stack, as nested events: one for each stay of a frame at a line."""
 
 import os
-import resource
 import sys
 import threading
 import time
@@ -11,6 +10,7 @@ from typing import Any
 
 from .feeders import Feeders
 from .frames import Frame, current_frames
+from .link import context_switches
 from .steps import loop
 
 MAX_DEPTH, MAX_WALK = 12, 512
@@ -41,7 +41,7 @@ class Sampler:
         self._begin, self._feeders, self._files = begin, feeders, Files()
         self._open: list[tuple[str, Any]] = []
         self._sampled_ns = self._renewed_ns = time.monotonic_ns()
-        self._switches = _context_switches()
+        self._switches = context_switches()
         self._glimpse: tuple[int, list[str]] = (0, [])
 
     def glimpse(self) -> None:
@@ -55,8 +55,7 @@ class Sampler:
         if glimpsed_ns <= self._sampled_ns or now - glimpsed_ns > LATE_NS:
             names = self._look()
         gap, self._sampled_ns = now - self._sampled_ns, now
-        before, self._switches = self._switches, _context_switches()
-        # A thread that waits for the GIL wakes once every switch interval. One that lacks a CPU does not.
+        before, self._switches = self._switches, context_switches()
         if gap > LATE_NS and self._switches - before >= max(4, gap / 1e9 / sys.getswitchinterval() / 4):
             names = [*names, "a call that keeps the GIL"]
         self._show(names, now, gap)
@@ -108,7 +107,3 @@ class Sampler:
         sites.reverse()
         del sites[MAX_DEPTH - 1 : -1]
         return sites
-
-
-def _context_switches() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw

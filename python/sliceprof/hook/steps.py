@@ -148,9 +148,13 @@ class Loop:
         return {
             "source": self._source_count,
             "steps": [self._begun.popleft() for _ in range(len(self._begun))],
-            "idle_ns": max(now - max(self.active_ns, self._ready_ns), 0),
+            "idle_ns": self.idle_ns(now),
             "queued": queued,
         }
+
+    def idle_ns(self, now: int) -> int:
+        """Since the loop last did anything, or a run of its main program was seen to end."""
+        return max(now - max(self.active_ns, self._ready_ns), 0)
 
     def set_pace(self, request: link.Message) -> None:
         self.step_time_ns, self.usual_idle_ns = request["step_time_ns"], request["usual_idle_ns"]

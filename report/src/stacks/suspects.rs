@@ -28,7 +28,10 @@ pub(super) fn read<'r, 'a>(ranks: &'r [Rank<'a>], is_patient: bool) -> Reading<'
     let select = |standings: &[Standing]| select(ranks, standings);
     let known = ranks.len() - select(&[Unheard, Unread]).len();
     let is_most = |some: usize| some * 2 > known;
-    let is_anyone_held = !select(&[WaitingOnJax, FailedInJax]).is_empty();
+    // On a CPU, NumPy waits for an array in native code, where only the unfinished run shows it.
+    let awaits_a_run = |rank: &&Rank| rank.stacks().is_some_and(|stacks| stacks.unfinished_runs > Some(0));
+    let is_anyone_held =
+        !select(&[WaitingOnJax, FailedInJax]).is_empty() || select(&[Unknown]).iter().any(awaits_a_run);
     let together = || Reading::Together(describe(ranks));
 
     let stopped = select(&[Stopped]);
