@@ -9,6 +9,7 @@ import time
 
 import pytest
 from harness import ROOT, Coordinator, Outcome, free_port, wait_for
+from harness.injob import manifests
 from harness.jax_versions import NEWEST, TESTED_UNDER_RUN, python_with_jax
 from harness.run import agent_pids, run, status, wait_for_status
 
@@ -156,6 +157,27 @@ def test_a_capture_does_not_hold_up_the_jobs_end_and_keeps_its_trace(lab):
     assert job.wait(100) == -signal.SIGINT
     assert capture.wait() == 0
     assert "the job is exiting" in capture.stdout + capture.stderr
+
+
+@pytest.mark.parametrize("cause", ["its own trace", "its end"])
+def test_a_window_that_the_job_ends_early_is_no_hang(lab, cause):
+    coordinator, own = Coordinator(lab), lab.folder / "own"
+    job = run(lab, sys.executable, LOOP, "--markers-from", 0, "--trace-on", own, coordinator=coordinator)
+    job.wait_to_say("ready")
+    coordinator.wait_for_agents(1)
+    capture = coordinator.start("capture", "--job", "train", "--duration", "100s")
+    capture.wait_to_say("recording")
+    wait_for_steps(job)
+    if cause == "its own trace":
+        own.mkdir()
+    else:
+        job.signal(signal.SIGINT)
+    assert capture.wait() == 0
+
+    (session,) = manifests(coordinator.logdir)
+    report = Outcome(lab.start("report", session["path"], "--json")).json
+    assert "hangs" not in session["finding"]
+    assert report["finding"] == session["finding"]
 
 
 def test_the_python_package_needs_no_set_up(lab):

@@ -59,6 +59,21 @@ def test_a_profilers_session_is_listed_has_a_finding_and_can_be_fetched(job, lab
     wait_for(lambda: not any(agent.spooled for agent in agents), "the spools to be released")
 
 
+def test_a_job_that_ends_its_own_trace_after_a_long_checkpoint_does_not_hang(job, lab, sliceprof):
+    coordinator = Coordinator(lab)
+    listening_agents(coordinator, job.addresses, job.endpoints)
+    first = job.step + 30
+    # The Profiler skips one step and traces twelve, so it stops right after this.
+    job.run(f"import time; each_step.append(lambda step: step == {first + 13} and time.sleep(3))")
+    job.run(TRACE.format(logdir=None, first=first))
+
+    (session,) = manifests(coordinator.logdir)
+    assert "hangs" not in session["finding"]
+    report = sliceprof("report", session["path"], "--json").json
+    assert "the job paused or stopped at its edge" in str([report["finding"], report["notes"]])
+    assert report["finding"] == session["finding"]
+
+
 @pytest.mark.parametrize("killed", ["coordinator", "agent"])
 def test_it_is_one_session_though_a_service_is_killed_during_the_upload(job, lab, killed):
     coordinator = Coordinator(lab)

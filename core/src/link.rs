@@ -243,6 +243,8 @@ pub struct TraceStats {
     pub step_period: Option<Duration>,
     /// [`TargetResult::start_delay_ns`], for a trace that has no result yet.
     pub start_delay_ns: i64,
+    /// [`TargetResult::stopped_on_host`], likewise.
+    pub stopped_on_host: bool,
 }
 
 /// What an agent does about an assigned target that none of its tasks is working on.

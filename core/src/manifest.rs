@@ -138,6 +138,9 @@ pub struct TargetResult {
     /// From the window's end to the trace's last byte.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub export_ms: Option<u64>,
+    /// The job or its agent ended the trace, and not the window. So a silence at its end shows no hang.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stopped_on_host: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
 }

@@ -90,7 +90,9 @@ impl SessionSummary {
         let unread = expected.chain(self.unreadable.iter().map(|file| file.host.as_str()));
         let unread =
             unread.filter(|host| !read.contains(host) && seen.insert(*host)).map(String::from).collect();
-        Analysis::of(&self.hosts, &Job { unread, window }, &self.hints)
+        let was_stopped_on_a_host =
+            manifest.iter().flat_map(|manifest| &manifest.targets).any(|target| target.stopped_on_host);
+        Analysis::of(&self.hosts, &Job { unread, window, was_stopped_on_a_host }, &self.hints)
     }
 }
 

@@ -95,7 +95,12 @@ pub async fn receive(
     let settled = agent.outbox.settled(&key);
     if slot.result.is_none() && !agent.spool.holds(&key) {
         let artifacts = Artifacts::of_target(&key.target, format);
-        let mut result = TargetResult { outcome: Outcome::Captured, artifacts, ..TargetResult::default() };
+        let mut result = TargetResult {
+            outcome: Outcome::Captured,
+            artifacts,
+            stopped_on_host: true,
+            ..TargetResult::default()
+        };
         if let Some(facts) = facts {
             let time_zero = clock.to_host(RefInstant(slot.time_zero));
             inspect::align(facts, time_zero, Duration::from_nanos(upload.duration_ns), &mut result);

@@ -27,7 +27,9 @@ impl TargetTask {
         let reading = summary::read(&self.agent, trace, &delivered).boxed().shared();
         let spooled = |problem| {
             let summary::Reading { evidence, summary, .. } = reading.peek().cloned().unwrap_or_default();
-            let evidence = TraceStats { start_delay_ns: trace.result.start_delay_ns(), ..evidence };
+            let (start_delay_ns, stopped_on_host) =
+                (trace.result.start_delay_ns(), trace.result.stopped_on_host);
+            let evidence = TraceStats { start_delay_ns, stopped_on_host, ..evidence };
             let status = Status::Spooled { bytes: trace.bytes, evidence, problem };
             self.post_with(status, summary);
         };

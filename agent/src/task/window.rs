@@ -87,8 +87,9 @@ impl TargetTask {
             if let Stage::Record(latest) = *self.round.stage.borrow() { latest.window } else { window };
         warnings.extend(cut_by.get().map(|cause| format!("the window ended early on this host: {cause}")));
         let export_ms = Some(millis(clocks.instant(window.end()).elapsed()));
+        let (outcome, stopped_on_host) = (Outcome::Captured, cut_by.get().is_some());
         let mut result =
-            TargetResult { outcome: Outcome::Captured, export_ms, warnings, ..TargetResult::default() };
+            TargetResult { outcome, export_ms, stopped_on_host, warnings, ..TargetResult::default() };
         let (draft, format, scanned) = match recorded {
             Recorded::Spooled { draft, format, scanned } => (draft, format, scanned),
             Recorded::Stored(list) => {

@@ -54,7 +54,11 @@ impl Summaries {
             (expected, start_delay_ns(target), summary.filter(|_| target.has_trace()).cloned())
         };
         let inputs: Vec<_> = targets.iter().map(input).collect();
-        let mut job = Job { window: capture.record().window.map(|window| window.duration), ..Job::default() };
+        let mut job = Job {
+            window: capture.record().window.map(|window| window.duration),
+            was_stopped_on_a_host: targets.iter().any(|target| was_stopped_on_host(target)),
+            ..Job::default()
+        };
         let analyse = move || {
             let mut hosts = Vec::new();
             for (expected, shift_ns, summary) in inputs {
@@ -101,4 +105,9 @@ fn start_delay_ns(target: &Target) -> i64 {
         Some(result) => result.start_delay_ns(),
         None => target.status.evidence().map_or(0, |evidence| evidence.start_delay_ns),
     }
+}
+
+fn was_stopped_on_host(target: &Target) -> bool {
+    target.status.result().is_some_and(|result| result.stopped_on_host)
+        || target.status.evidence().is_some_and(|evidence| evidence.stopped_on_host)
 }

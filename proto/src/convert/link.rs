@@ -157,6 +157,7 @@ impl From<StatusReport> for link::StatusReport {
                 .collect(),
             step_period_ns: evidence.step_period.map(wire_nanos),
             start_delay_ns: evidence.start_delay_ns,
+            stopped_on_host: evidence.stopped_on_host,
         });
         let status = match status {
             Status::Preparing => None,
@@ -193,6 +194,7 @@ impl TryFrom<link::StatusReport> for StatusReport {
                 .collect(),
             step_period: evidence.step_period_ns.map(Duration::from_nanos),
             start_delay_ns: evidence.start_delay_ns,
+            stopped_on_host: evidence.stopped_on_host,
         };
         let status = match wire.status {
             None => Status::Preparing,

@@ -65,7 +65,12 @@ fn unaccounted(hosts: &[Host], job: &Job, table: &StepTable) -> Option<String> {
     let edge = 2.0 * table.step_ns;
     let missed = (first - edge - from as f64).max(0.0) + (until as f64 - last - edge).max(0.0);
     let accounted = (1.0 - missed / until.abs_diff(from).max(1) as f64).max(0.0);
-    let why = if hosts.iter().any(|host| host.summary.loop_stats().is_truncated) {
+    let ends_early =
+        |host: &&Host| host.stopped_ns().is_some_and(|ns| until as f64 - ns as f64 > edge.max(missed / 2.0));
+    let cut_short: Vec<_> = hosts.iter().filter(ends_early).map(|host| host.name.as_str()).collect();
+    let why = if !cut_short.is_empty() {
+        &format!("the trace of {} ends early; capture again", some_of(&cut_short))
+    } else if hosts.iter().any(|host| host.summary.loop_stats().is_truncated) {
         "it holds more runs than are read; capture a shorter window"
     } else if hosts.iter().any(|host| host.summary.loop_stats().partly_traced) {
         "a device's events begin late or stop early; capture a shorter window"

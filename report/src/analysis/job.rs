@@ -23,6 +23,13 @@ impl Host {
     pub(crate) fn on_common_clock(&self, ns: i64) -> i64 {
         ns.saturating_add(self.shift_ns)
     }
+
+    /// When its profiler had stopped, on the common clock.
+    pub(super) fn stopped_ns(&self) -> Option<i64> {
+        let recorded_ns = self.summary.loop_stats().recorded_ns;
+        (recorded_ns > 0)
+            .then(|| self.on_common_clock(zero_ns(&self.summary).saturating_add_unsigned(recorded_ns)))
+    }
 }
 
 /// What is known of a job beyond its traces.
@@ -32,6 +39,8 @@ pub struct Job {
     pub unread: Vec<String>,
     /// How long the capture's window was.
     pub window: Option<Duration>,
+    /// A trace was ended on its host, as by the job's own profiler or its exit.
+    pub was_stopped_on_a_host: bool,
 }
 
 /// What the user knows of the hosts. Each list has an entry for every host, or is empty.
@@ -67,7 +76,9 @@ pub(super) fn missing_devices(hosts: &[Host]) -> Option<(u64, u64)> {
 /// When the window opened and closed, on the common clock.
 pub(super) fn window(hosts: &[Host], job: &Job) -> Option<(i64, i64)> {
     if let Some(window) = job.window {
-        return Some((0, i64::try_from(window.as_nanos()).ok()?));
+        // Whatever was asked for, nothing was seen after the last trace had stopped.
+        let seen_until = hosts.iter().map(|host| host.stopped_ns().unwrap_or(i64::MAX)).max()?;
+        return Some((0, seen_until.min(i64::try_from(window.as_nanos()).ok()?)));
     }
     let of = |host: &Host| {
         let (summary, step_times) = (&host.summary, host.summary.loop_stats());

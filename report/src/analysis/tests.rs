@@ -193,6 +193,7 @@ fn an_unread_host_or_an_unaccounted_window_is_not_healthy() {
         let job = Job {
             unread: unread.iter().map(|name| (*name).into()).collect(),
             window: Some(Duration::from_millis(ms)),
+            ..Job::default()
         };
         Analysis::of(&hosts, &job, &Hints::default()).verdict
     };
@@ -200,6 +201,23 @@ fn an_unread_host_or_an_unaccounted_window_is_not_healthy() {
     assert_eq!(verdict(&["w4"], 2100), Verdict::Inconclusive);
     assert_eq!(verdict(&[], 3000), Verdict::Inconclusive);
     assert_eq!(verdict(&[], 6000), Verdict::Stalled);
+}
+
+#[test]
+fn a_trace_that_ends_before_its_window_shows_no_hang() {
+    let line = |recorded_ms: [u64; 4], was_stopped_on_a_host| {
+        let mut hosts = job(4, 20, |_, _| 0.0);
+        for (host, ms) in hosts.iter_mut().zip(recorded_ms) {
+            host.summary.loop_stats.as_mut().unwrap().recorded_ns = ms * 1_000_000;
+        }
+        let job = Job { window: Some(Duration::from_secs(60)), was_stopped_on_a_host, ..Job::default() };
+        Analysis::of(&hosts, &job, &Hints::default()).line
+    };
+    assert!(line([60_000; 4], false).starts_with("The job hangs"));
+    assert!(line([2100; 4], false).starts_with("No straggler"));
+    // A TPU's profiler takes seconds to stop, and its trace counts them.
+    assert!(line([6000; 4], true).starts_with("Cannot tell"));
+    assert!(line([60_000, 2100, 60_000, 60_000], true).contains("the trace of w1 ends early"));
 }
 
 #[test]

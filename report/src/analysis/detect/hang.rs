@@ -11,6 +11,10 @@ use crate::words::{milliseconds, some_of, time};
 const SILENCES: [(f64, f64); 2] = [(5.0, 2.4e9), (20.0, 1.2e9)];
 
 pub(super) fn detect(hosts: &[Host], job: &Job, step_times: &StepTimes) -> Option<Finding> {
+    // A job that ends a trace has not hung, and its other hosts may only be waiting for the export.
+    if job.was_stopped_on_a_host {
+        return None;
+    }
     let step_ns = step_times.step_ns?;
     let (_, closed_ns) = window(hosts, job)?;
     let last_sign = |host: &Host| host.on_common_clock(host.summary.loop_stats().active_until_ns);
