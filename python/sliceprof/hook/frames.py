@@ -28,12 +28,19 @@ class Frame(NamedTuple):
         return "/jax/_src/" in self.file or "/jax/experimental/" in self.file or "/jaxlib/" in self.file
 
     @property
-    def is_installed(self) -> bool:
-        return "/site-packages/" in self.file or "/dist-packages/" in self.file
+    def package(self) -> str:
+        """The installed package that it belongs to, if any."""
+        if "/site-packages/" not in self.file and "/dist-packages/" not in self.file:
+            return ""
+        return self.file.rpartition("-packages/")[2].partition("/")[0].removesuffix(".py")
+
+    @property
+    def is_launcher(self) -> bool:
+        return self.function == "<module>" and not self.file.endswith(".py")
 
     @property
     def is_standard(self) -> bool:
-        return self.file.startswith(_STANDARD_LIBRARY) and not self.is_installed
+        return self.file.startswith(_STANDARD_LIBRARY) and not self.package
 
 
 @contextlib.contextmanager
@@ -80,13 +87,20 @@ def walk(frame: FrameType | None) -> list[Frame]:
     return frames
 
 
+def installed_job(frames: Sequence[Frame]) -> str:
+    """If all of this code is installed, the job's package, which is the outermost."""
+    packages = [frame.package for frame in _outside_jax_and_python(frames) if not frame.is_launcher]
+    return packages[-1] if packages and all(packages) else ""
+
+
 def place(frames: Sequence[Frame]) -> str:
     """The innermost frame of the job's own code, as `function (file.py:12)`."""
-    candidates = [frame for frame in frames if not frame.is_jax and not frame.is_standard]
-    # A job that is itself installed has nothing else but its launcher.
-    own = [frame for frame in candidates if not frame.is_installed]
-    if len(own) == 1 and own[0].function == "<module>" and not own[0].file.endswith(".py"):
-        own = []
+    candidates, package = _outside_jax_and_python(frames), installed_job(frames)
+    own = [frame for frame in candidates if frame.package == package and not frame.is_launcher]
     for function, file, line in own or candidates or frames:
         return f"{function} ({os.path.basename(file)}:{line})"
     return "no Python code"
+
+
+def _outside_jax_and_python(frames: Sequence[Frame]) -> list[Frame]:
+    return [frame for frame in frames if not frame.is_jax and not frame.is_standard]

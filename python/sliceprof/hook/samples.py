@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from .feeders import Feeders
-from .frames import Frame, current_frames
+from .frames import Frame, current_frames, installed_job, walk
 from .link import context_switches
 from .steps import loop
 
@@ -25,13 +25,18 @@ PLUMBING = {"jax", "numpy", "absl", "torch", "torch_xla"}
 class Files(dict[str, str]):
     """How a file is shown: the job's own by name, a library's with its package, plumbing not at all."""
 
+    def __init__(self) -> None:
+        with current_frames() as frames:
+            # That one leads to this call's variables, which would make a cycle.
+            frames.pop(threading.get_ident(), None)
+            self._job = installed_job(walk(frames.get(threading.main_thread().ident or 0)))
+
     def __missing__(self, path: str) -> str:
         frame, shown = Frame("", path, 0), os.path.basename(path)
-        if path.startswith(HOOK) or frame.is_jax or frame.is_standard:
+        if path.startswith(HOOK) or frame.is_jax or frame.is_standard or frame.package in PLUMBING:
             shown = ""
-        elif frame.is_installed:
-            package = path.rpartition("-packages/")[2].partition("/")[0].removesuffix(".py")
-            shown = "" if package in PLUMBING else f"{package}/{shown}"
+        elif frame.package not in ("", self._job):
+            shown = f"{frame.package}/{shown}"
         self[path] = shown
         return shown
 

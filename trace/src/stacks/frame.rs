@@ -18,20 +18,25 @@ pub struct Frame {
 impl Frame {
     /// Equal on hosts that have the same code in different folders.
     pub fn site(&self) -> (&str, &str, u32) {
-        (&self.function, self.file.rsplit('/').next().unwrap_or_default(), self.line)
+        // That name alone would say nothing, so it keeps its package.
+        let folders = usize::from(self.file.ends_with("/__init__.py"));
+        let start = self.file.rmatch_indices('/').nth(folders).map_or(0, |(slash, _)| slash + 1);
+        (&self.function, &self.file[start..], self.line)
     }
 
     pub fn is_jax(&self) -> bool {
         ["/jax/_src/", "/jax/experimental/", "/jaxlib/"].iter().any(|folder| self.file.contains(folder))
     }
 
-    fn is_installed(&self) -> bool {
-        self.file.contains("/site-packages/") || self.file.contains("/dist-packages/")
+    /// The installed package that it belongs to.
+    fn package(&self) -> Option<&str> {
+        let within = |folder| Some(self.file.rsplit_once(folder)?.1);
+        within("/site-packages/").or_else(|| within("/dist-packages/"))?.split('/').next()
     }
 
     fn is_standard(&self) -> bool {
         let folders = ["/lib/python3", "/lib64/python3", "<frozen "];
-        folders.iter().any(|folder| self.file.contains(folder)) && !self.is_installed()
+        folders.iter().any(|folder| self.file.contains(folder)) && self.package().is_none()
     }
 
     /// Of a path, the end says most.
@@ -50,12 +55,13 @@ impl fmt::Display for Frame {
     }
 }
 
-/// The innermost frame of the job's own code, or failing that of a library other than JAX.
+/// The innermost frame of the job's own code. If all code is installed, the job is the outermost package.
 pub fn own_frame(frames: &[Frame]) -> Option<&Frame> {
     let candidates = || frames.iter().filter(|frame| !frame.is_jax() && !frame.is_standard());
-    // A job that is itself installed has nothing else but its launcher.
     let is_launcher = |frame: &Frame| frame.function == "<module>" && !frame.file.ends_with(".py");
-    candidates().find(|frame| !frame.is_installed() && !is_launcher(frame)).or_else(|| candidates().next())
+    let outermost = candidates().rev().find_map(Frame::package);
+    (candidates().find(|frame| frame.package().is_none() && !is_launcher(frame)))
+        .or_else(|| candidates().find(|frame| frame.package() == outermost))
 }
 
 /// Also replaces what a terminal would act on, and what would grow when written as JSON.

@@ -49,10 +49,12 @@ fn later_fields_and_values_are_passed_over_and_a_later_format_is_refused() {
 fn the_own_frame_is_the_jobs_even_where_the_job_is_installed() {
     let mut frames = vec![
         frame("recv", "/usr/lib/python3.11/socket.py"),
+        frame("get", "/usr/lib/python3.11/site-packages/urllib3/__init__.py"),
         frame("fetch", "/usr/lib/python3.11/site-packages/trainer/data.py"),
         frame("<module>", "/usr/bin/train"),
     ];
     assert_eq!(own_frame(&frames).unwrap().to_string(), "fetch (data.py:7)");
-    frames[2] = frame("main", "/home/job/train.py");
+    assert_eq!(frames[1].to_string(), "get (urllib3/__init__.py:7)");
+    frames[3] = frame("main", "/home/job/train.py");
     assert_eq!(own_frame(&frames).unwrap().function, "main");
 }
