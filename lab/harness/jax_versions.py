@@ -11,7 +11,7 @@ from pathlib import Path
 from harness.tools import TOOLS, installed_once, need
 
 INSTALLED = importlib.metadata.version("jax")
-NEWEST = "0.12.1"
+NEWEST = "0.12.2"
 # The newest JAX needs a newer Python than the project does.
 PYTHON_FOR_NEWEST = "3.13"
 TESTED = ("0.4.30", "0.5.3", "0.6.2", "0.8.3", INSTALLED, NEWEST)
