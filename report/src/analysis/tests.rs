@@ -143,6 +143,23 @@ fn one_long_step_is_a_pause_with_its_host_step_and_length() {
 }
 
 #[test]
+fn behind_an_unannotated_barrier_the_host_whose_batch_comes_last_is_slow_unless_its_peers_set_their_own_pace()
+{
+    let slow_with = |self_paced: &[usize]| {
+        let mut job = job(4, 20, |_, _| 70.0);
+        for (index, host) in job.iter_mut().enumerate() {
+            let loop_stats = host.summary.loop_stats.as_mut().unwrap();
+            loop_stats.self_paced = self_paced.contains(&index);
+            loop_stats.batch_lead_ns = Some(if index == 2 { 1_000_000 } else { 71_000_000 });
+        }
+        slow(&job)
+    };
+    // A starved host does set its own pace, and one that waits for it can seem to.
+    assert_eq!(slow_with(&[1, 2]), [("w2".into(), 70.0)]);
+    assert_eq!(slow_with(&[0, 1]), []);
+}
+
+#[test]
 fn a_pause_behind_an_unannotated_barrier_is_that_of_the_one_host_whose_marker_is_late() {
     let late = |hosts: &[usize]| {
         let mut job = job(4, 20, |_, step| only(step == 7, 500.0));

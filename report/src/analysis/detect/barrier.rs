@@ -13,8 +13,7 @@ use crate::analysis::table::StepTable;
 pub(super) fn detect(table: &StepTable, usual: &[TypicalHost]) -> Vec<LateHost> {
     let in_step =
         table.rows().all(|row| (table.typical(row, |step| step.period_ns) / table.step_ns - 1.0).abs() < 0.1);
-    let self_paced = table.rows().filter(|row| table.summary(*row).loop_stats().self_paced).count();
-    if !in_step || self_paced * 2 >= table.rows().len() {
+    if !in_step {
         return Vec::new();
     }
     let least = MIN_SHARE * table.step_ns;
@@ -61,6 +60,13 @@ pub(super) fn detect(table: &StepTable, usual: &[TypicalHost]) -> Vec<LateHost> 
         if odd.len() * 2 <= rows.len() {
             late.extend(odd);
         }
+    }
+    // Hosts that go at their own pace wait for nobody. A starved host is one of them, so the late have no say.
+    let is_self_paced = |row: usize| table.summary(row).loop_stats().self_paced;
+    let self_paced = table.rows().filter(|row| is_self_paced(*row)).count()
+        - late.iter().filter(|host| is_self_paced(host.row)).count();
+    if self_paced * 2 >= table.rows().len() - late.len() {
+        return Vec::new();
     }
     late.sort_by(|a, b| b.lost_ns.total_cmp(&a.lost_ns));
     late
