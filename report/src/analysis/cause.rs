@@ -9,7 +9,7 @@ use sliceprof_trace::summary::{Cost, CostCategory, Cutoffs, Device};
 
 use super::cpu_delay::{CpuDelay, UsualDelays};
 use super::samples;
-use super::suspect::Suspect;
+use super::suspect::{Suspect, innermost};
 use super::table::StepTable;
 use crate::words::clip;
 
@@ -60,35 +60,35 @@ pub(super) struct TypicalHost<'a> {
     delays: UsualDelays,
 }
 
-/// All the time of each name, and the part with the devices idle.
-struct TypicalCosts<'a>(HashMap<(CostCategory, &'a str), [f64; 2]>);
+/// All the time of each name, the part with the devices idle, and its depth.
+struct TypicalCosts<'a>(HashMap<(CostCategory, &'a str), [f64; 3]>);
 
 impl<'a> TypicalCosts<'a> {
     fn of(hosts: &[&'a [Cost]]) -> Self {
-        let mut costs: HashMap<_, Vec<[f64; 2]>> = HashMap::new();
+        let mut costs: HashMap<_, Vec<[f64; 3]>> = HashMap::new();
         for (index, host) in hosts.iter().enumerate() {
             for cost in *host {
                 let all = costs
                     .entry((cost.category(), cost.name.as_str()))
-                    .or_insert_with(|| vec![[0.0; 2]; hosts.len()]);
-                all[index] = [cost.ns_per_step as f64, cost.idle_ns_per_step as f64];
+                    .or_insert_with(|| vec![[0.0; 3]; hosts.len()]);
+                all[index] = [cost.ns_per_step as f64, cost.idle_ns_per_step as f64, cost.depth.into()];
             }
         }
         let typical =
-            |all: Vec<[f64; 2]>| [0, 1].map(|part| median(all.iter().map(|ns| ns[part])).unwrap_or(0.0));
+            |all: Vec<[f64; 3]>| [0, 1, 2].map(|part| median(all.iter().map(|ns| ns[part])).unwrap_or(0.0));
         Self(costs.into_iter().map(|(key, all)| (key, typical(all))).collect())
     }
 
     /// A host event costs the job time only while the devices are idle.
     fn suspect(&self, cost: &Cost, side: Side) -> Suspect {
-        let [usual_ns, usual_idle_ns] =
+        let [usual_ns, usual_idle_ns, _] =
             self.0.get(&(cost.category(), cost.name.as_str())).copied().unwrap_or_default();
         let own_ns = cost.ns_per_step as f64;
         let explains_ns = match side {
             Side::Device => own_ns - usual_ns,
             Side::Host => (own_ns - usual_ns).min(cost.idle_ns_per_step as f64 - usual_idle_ns),
         };
-        Suspect { name: cost.name.clone(), category: cost.category(), own_ns, usual_ns, explains_ns }
+        Suspect { usual_ns, ..Suspect::alone(cost, own_ns, explains_ns) }
     }
 }
 
@@ -160,13 +160,15 @@ impl<'a> TypicalHost<'a> {
 
     /// The host event in which the devices of a typical host are idle.
     pub fn idle_in(&self, lost_ns: f64) -> Option<Suspect> {
-        let suspect = |((category, name), [own_ns, idle_ns]): (&(CostCategory, &str), &[f64; 2])| Suspect {
-            name: (*name).into(),
-            category: *category,
-            own_ns: *own_ns,
-            usual_ns: 0.0,
-            explains_ns: *idle_ns,
-        };
+        let suspect =
+            |((category, name), [own_ns, idle_ns, depth]): (&(CostCategory, &str), &[f64; 3])| Suspect {
+                name: (*name).into(),
+                category: *category,
+                depth: *depth as u32,
+                own_ns: *own_ns,
+                usual_ns: 0.0,
+                explains_ns: *idle_ns,
+            };
         likeliest(self.costs.0.iter().map(suspect), Side::Host, lost_ns)
     }
 }
@@ -189,13 +191,12 @@ pub(super) fn likeliest(
         categories.iter().find(|category| suspects.iter().any(|suspect| suspect.category == **category))?;
     let there = || suspects.iter().filter(|suspect| suspect.category == *category);
     let most = there().map(|suspect| suspect.explains_ns).fold(0.0, f64::max);
-    let rank = |suspect: &Suspect| {
-        let size = if side == Side::Device { -suspect.explains_ns } else { suspect.own_ns };
-        let name = &suspect.name;
-        (name.starts_with('$'), names::is_control_flow(name), size as i64, name.clone())
-    };
-    there()
-        .filter(|suspect| suspect.explains_ns >= 0.7 * most.min(1.2 * lost_ns))
-        .min_by_key(|s| rank(s))
-        .cloned()
+    let likely = there().filter(|suspect| suspect.explains_ns >= 0.7 * most.min(1.2 * lost_ns)).cloned();
+    let vagueness = |name: &str| (name.starts_with('$'), names::is_control_flow(name));
+    match side {
+        Side::Host => innermost(likely.collect(), vagueness),
+        Side::Device => {
+            likely.min_by_key(|op| (vagueness(&op.name), -op.explains_ns as i64, op.name.clone()))
+        }
+    }
 }

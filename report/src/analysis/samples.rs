@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sliceprof_trace::names;
 use sliceprof_trace::summary::{CostCategory, Sampled};
 
-use super::suspect::Suspect;
+use super::suspect::{Suspect, innermost};
 
 /// Three samples. Less time than this, over the whole window, may be chance.
 const MIN_EVIDENCE_NS: f64 = 30e6;
@@ -65,14 +65,13 @@ pub(super) fn is_interruption(sample: &Suspect) -> bool {
 /// Of the frames that explain about as much as any, the innermost of the job's own. A library's file has a slash.
 fn likeliest_frame(samples: &[Suspect], least_ns: f64, lost_ns: f64) -> Option<Suspect> {
     let is_frame = |name: Sampled| matches!(name, Sampled::Frame(_));
-    // Of equal times the first counts, which in a summary is the innermost.
     let mut frames =
         Vec::from_iter(samples.iter().filter(|sample| is_frame(Sampled::of(&sample.name))).cloned());
     // A function that loses time on several lines is still a better answer than its caller.
     frames.extend(by_function(samples, is_frame));
     let most_ns = frames.iter().map(|frame| frame.explains_ns).fold(0.0, f64::max);
     frames.retain(|frame| frame.explains_ns >= least_ns.max(0.7 * most_ns.min(1.2 * lost_ns)));
-    frames.into_iter().min_by_key(|frame| (frame.name.contains('/'), frame.own_ns as u64))
+    innermost(frames, |name| name.contains('/'))
 }
 
 /// The lines of each function added up, under the name of the line that explains most.

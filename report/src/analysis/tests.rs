@@ -44,6 +44,7 @@ fn job(hosts: usize, steps: usize, mut late: impl FnMut(usize, usize) -> f64) ->
                 ns_per_step: loading,
                 idle_ns_per_step: loading,
                 longest_idle_ns: loading,
+                depth: 0,
             }],
             numbered: true,
             collective_ns: Some(1),

@@ -1,7 +1,6 @@
 //! Makes a summary in two passes: the steps first, then what lies within them.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
 use prost::Message;
 
@@ -128,7 +127,7 @@ fn measure(
         }
         reader.plane(trace, plane, &mut |line, span| track.add(line.id, span))?;
         totals.add_device(&track, id, &reader.activities);
-        totals.add_costs(&track, &reader.activities, &[]);
+        totals.add_costs(&track, reader, &[]);
     }
 
     let running = main.main.map(|(device, _)| Running::of(&prepass.devices[device].programs));
@@ -137,18 +136,14 @@ fn measure(
     if let Some(running) = running.as_ref().filter(|_| is_cpu) {
         track.add_runs(running);
     }
-    let mut first_ns = BTreeMap::new();
     let mut sampled = Track::of_host(steps, main.marker.as_ref(), running.as_ref());
     for plane in contents.planes.iter().filter(|plane| accelerator(plane).is_none()) {
         reader.plane(trace, plane, &mut |line, span| match span.kind {
-            SpanKind::Sample => {
-                first_ns.entry(span.activity).or_insert(span.start_ns);
-                sampled.add(line.id, Span { kind: SpanKind::Host, ..span });
-            }
+            SpanKind::Sample => sampled.add(line.id, Span { kind: SpanKind::Host, ..span }),
             _ => track.add(line.id, span),
         })?;
     }
-    totals.samples = hook_costs::costs(&sampled, &first_ns, reader, steps, main.marker.is_some());
+    totals.samples = hook_costs::costs(&sampled, reader, steps, main.marker.is_some());
     if is_cpu {
         // The ops of several CPU devices are taken together, and so belong to no one replica group.
         let id = prepass.cpu_devices.first().copied().filter(|_| prepass.cpu_devices.len() == 1);
@@ -158,7 +153,7 @@ fn measure(
     // A marker of every step, or of its parts, says nothing of what is done in it.
     let frequent = prepass.markers.iter().filter(|(_, of)| of.marks.len() * 2 >= main.steps.len());
     let markers = frequent.map(|(name, _)| name).chain(main.marker.iter().map(|marker| &marker.name));
-    totals.add_costs(&track, &reader.activities, &markers.map(String::as_str).take(64).collect::<Vec<_>>());
+    totals.add_costs(&track, reader, &markers.map(String::as_str).take(64).collect::<Vec<_>>());
     Ok(totals)
 }
 

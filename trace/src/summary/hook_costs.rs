@@ -1,7 +1,6 @@
 //! Adds the hook's samples up into costs.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
 use super::hook::Sampled;
 use super::spans::SpanReader;
@@ -10,21 +9,15 @@ use super::{Cost, CostCategory, Op, Step};
 
 const MAX_SAMPLES: usize = 24;
 
-/// The time per step of each sampled name, in a track that holds nothing else. `first_ns` is when each began.
-pub(super) fn costs(
-    track: &Track,
-    first_ns: &BTreeMap<usize, i64>,
-    reader: &SpanReader,
-    steps: &[Step],
-    knows_thread: bool,
-) -> Vec<Cost> {
+/// The time per step of each sampled name, in a track that holds nothing else.
+pub(super) fn costs(track: &Track, reader: &SpanReader, steps: &[Step], knows_thread: bool) -> Vec<Cost> {
     // The hook notices a window up to a tenth of a second late.
     let from_ns = reader.hook.sampled_from_ns.unwrap_or(i64::MIN);
     let seen = |step: &Step| step.end_ns.saturating_sub(from_ns) as f64 / step.period_ns.max(1) as f64;
     let counted = steps.iter().filter(|step| !step.holds_another_loop());
     let steps = counted.map(|step| seen(step).clamp(0.0, 1.0)).sum::<f64>().max(1.0);
 
-    let cost = |(time, activity): (&ActivityTime, &Op)| {
+    let cost = |(index, (time, activity)): (usize, (&ActivityTime, &Op))| {
         let [own, others] =
             [CostCategory::StepThread, CostCategory::OtherThread].map(|at| time.ns[at as usize]);
         // A collection on any thread stops them all. A compilation in the background stops no other.
@@ -37,15 +30,12 @@ pub(super) fn costs(
             ns_per_step: (all as f64 / steps) as u64,
             idle_ns_per_step: (idle as f64 / steps) as u64,
             longest_idle_ns: time.longest_idle_ns.min(idle),
+            depth: reader.depths.of(index),
         })
     };
-    // Frames that fill every step have equal times. The inner one began later, and is put first.
-    let mut activities: Vec<_> = first_ns.keys().copied().collect();
-    activities.sort_by_key(|activity| Reverse(first_ns[activity]));
-    let times = activities.into_iter().filter_map(|at| track.costs.get(at).zip(reader.activities.get(at)));
-    let mut costs: Vec<_> = times.filter_map(cost).collect();
+    let mut costs: Vec<_> = track.costs.iter().zip(&reader.activities).enumerate().filter_map(cost).collect();
     costs.sort_by_key(|cost| {
-        Reverse(cost.idle_ns_per_step.saturating_mul(8).saturating_add(cost.ns_per_step))
+        Reverse((cost.idle_ns_per_step.saturating_mul(8).saturating_add(cost.ns_per_step), cost.depth))
     });
     costs.truncate(MAX_SAMPLES);
     costs.shrink_to_fit();

@@ -224,6 +224,9 @@ pub struct Cost {
     /// The most idle time in one event of the name, by which a pause is told from a steady cost.
     #[prost(uint64, tag = "5")]
     pub longest_idle_ns: u64,
+    /// Of a host event or a sample: how many others of its thread mostly hold it.
+    #[prost(uint32, tag = "6")]
+    pub depth: u32,
 }
 
 /// One collective, in one replica group of this host.

@@ -10,6 +10,7 @@ mod hlo;
 mod hook;
 mod hook_costs;
 mod message;
+mod nesting;
 mod prepass;
 mod sample;
 mod span_types;

@@ -4,14 +4,13 @@ use std::collections::HashMap;
 
 use super::event_type::EventType;
 use super::hook::{self, WindowFacts};
+use super::nesting::{self, Depths};
 pub use super::span_types::{Span, SpanKind};
 use super::{Device, Op};
 use crate::Error;
 use crate::events::{Contents, Event, IdMap, Line, Plane, Trace, Value};
 use crate::names::{self, shorten};
 
-/// Ops nest a few deep. A deeper stack is damage, and must not grow with the trace.
-const DEEPEST_NESTING: usize = 256;
 /// Of stats that are remembered for each kind of event.
 pub(super) const MAX_PREFIX: usize = 256;
 
@@ -48,6 +47,7 @@ pub struct SpanReader {
     pub activities: Vec<Op>,
     pub events: u64,
     pub(super) hook: WindowFacts,
+    pub(super) depths: Depths,
     index: HashMap<(Option<u64>, String), usize>,
     is_multislice: bool,
 }
@@ -65,8 +65,8 @@ impl SpanReader {
                 })?;
             }
         }
-        let (activities, hook, index) = Default::default();
-        Ok(Self { device, activities, events: 0, hook, index, is_multislice })
+        let (activities, hook, depths, index) = Default::default();
+        Ok(Self { device, activities, events: 0, hook, depths, index, is_multislice })
     }
 
     /// Gives `visit` the spans of a plane, line after line, and adds its ops to their totals.
@@ -110,15 +110,17 @@ impl SpanReader {
                 _ => event_types.get(id).is_none_or(|event_type| !event_type.noise),
             };
             let (mut open, mut samples) = (Vec::new(), hook::Joiner::default());
+            let (mut open_on_host, mut open_samples) = Default::default();
             let mut events = trace.events(line);
             while let Some(event) = events.read_where(&wanted)? {
                 let event_type = event_types.get(event.metadata_id).unwrap_or(&unnamed);
                 if event_type.from_hook {
-                    if !self.hook.take(&event_type.name, &event, &hook_stats)
-                        && let Some(span) =
-                            samples.add(self.plain(event_type), &event_type.name, &event, &hook_stats)
-                    {
-                        visit(line, span);
+                    if !self.hook.take(&event_type.name, &event, &hook_stats) {
+                        let activity = self.plain(event_type);
+                        self.depths.add(&mut open_samples, activity, &event);
+                        if let Some(span) = samples.add(activity, &event_type.name, &event, &hook_stats) {
+                            visit(line, span);
+                        }
                     }
                     continue;
                 }
@@ -153,6 +155,9 @@ impl SpanReader {
                     Reading::Threads if op.is_none() => SpanKind::Host,
                     _ => SpanKind::Compute,
                 };
+                if kind == SpanKind::Host {
+                    self.depths.add(&mut open_on_host, activity, &event);
+                }
                 visit(line, Span { activity, kind, start_ns: event.start_ns, end_ns: event.end_ns });
             }
             samples.finish().for_each(|span| visit(line, span));
@@ -240,7 +245,7 @@ impl SpanReader {
             let parent = &mut self.activities[parent];
             parent.self_ps = parent.self_ps.saturating_sub(duration.unsigned_abs());
         }
-        if open.len() < DEEPEST_NESTING {
+        if open.len() < nesting::DEEPEST {
             open.push((activity, start, end));
         }
         let op = &mut self.activities[activity];

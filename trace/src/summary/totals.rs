@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::hlo::Collectives;
+use super::spans::SpanReader;
 use super::track::Track;
 use super::{Cost, CostCategory, Op, Step, Summary, Transfer};
 use crate::names;
@@ -57,8 +58,8 @@ pub(super) struct Totals {
     steps: Vec<(Step, Option<bool>)>,
     /// The steps that every device recorded.
     recorded: Range<usize>,
-    /// The three figures of a [`Cost`].
-    costs: BTreeMap<(CostCategory, String), [u64; 3]>,
+    /// The three times of a [`Cost`], and its depth.
+    costs: BTreeMap<(CostCategory, String), ([u64; 3], u32)>,
     pub samples: Vec<Cost>,
     /// The main program's collectives on each device: its id, the op, and the time of transfer per step.
     transfers: Vec<(i64, String, u64)>,
@@ -109,18 +110,19 @@ impl Totals {
         }
     }
 
-    pub fn add_costs(&mut self, track: &Track, activities: &[Op], markers: &[&str]) {
+    pub fn add_costs(&mut self, track: &Track, reader: &SpanReader, markers: &[&str]) {
         self.collective_ns = self.collective_ns.max(track.has_collectives.then(|| track.collective_ns()));
         let steps = self.counted_steps();
-        let mut by_name = BTreeMap::<_, [u64; 3]>::new();
-        for (time, activity) in track.costs.iter().zip(activities) {
+        let mut by_name = BTreeMap::<_, ([u64; 3], u32)>::new();
+        for (index, (time, activity)) in track.costs.iter().zip(&reader.activities).enumerate() {
             let is_marker = markers.contains(&names::step_name(&activity.name));
             for (category, _) in MAX_COSTS {
                 let ns = time.ns[category as usize];
                 if ns[0] >= steps && !is_marker {
-                    let total = by_name.entry((category, activity.name.as_str())).or_default();
+                    let (total, depth) = by_name.entry((category, activity.name.as_str())).or_default();
                     let [all, idle] = [0, 1].map(|part| total[part].saturating_add(ns[part] / steps));
                     *total = [all, idle, total[2].max(time.longest_idle_ns.min(ns[1]))];
+                    *depth = reader.depths.of(index);
                 }
             }
         }
@@ -161,19 +163,26 @@ impl Totals {
         let role = &mut summary.role;
         role.point_to_point =
             point_to_point.fold(0, |hash, name| hash.rotate_left(5) ^ names::hash(name.as_bytes()));
-        role.permute_ns_per_step = permutes.fold(0, |sum: u64, (_, [ns, ..])| sum.saturating_add(*ns));
+        role.permute_ns_per_step = permutes.fold(0, |sum: u64, (_, ([ns, ..], _))| sum.saturating_add(*ns));
         role.stage = self.stage(hlo);
         role.job_devices = hlo.devices() as u32;
 
         // What leaves the devices idle is kept before what only takes long.
         let mut costs: Vec<_> = self.costs.into_iter().collect();
-        costs.sort_by_key(|(_, [all, idle, _])| Reverse(idle.saturating_mul(8).saturating_add(*all)));
+        costs.sort_by_key(|(_, ([all, idle, _], _))| Reverse(idle.saturating_mul(8).saturating_add(*all)));
         let mut room = MAX_COSTS.map(|(_, most)| most);
-        for ((category, name), [ns_per_step, idle_ns_per_step, longest_idle_ns]) in costs {
+        for ((category, name), ([ns_per_step, idle_ns_per_step, longest_idle_ns], depth)) in costs {
             if let Some(left) = room[category as usize].checked_sub(1) {
                 room[category as usize] = left;
                 let category = category.into();
-                summary.costs.push(Cost { name, category, ns_per_step, idle_ns_per_step, longest_idle_ns });
+                summary.costs.push(Cost {
+                    name,
+                    category,
+                    ns_per_step,
+                    idle_ns_per_step,
+                    longest_idle_ns,
+                    depth,
+                });
             }
         }
         summary.costs.sort_by_key(|cost| Reverse(cost.ns_per_step));

@@ -4,16 +4,17 @@ use sliceprof_trace::summary::{CpuDelays, Device};
 
 use super::*;
 
-/// Each name with its milliseconds a step, all of them with the devices idle.
+/// Each name with its milliseconds a step, all of them with the devices idle. Callers come first.
 fn costs(times: &[(&str, u64)]) -> Vec<Cost> {
-    let cost = |(name, ms): &(&str, u64)| Cost {
+    let cost = |(depth, (name, ms)): (u32, &(&str, u64))| Cost {
         name: (*name).into(),
         category: CostCategory::StepThread.into(),
         ns_per_step: ms * 1_000_000,
         idle_ns_per_step: ms * 1_000_000,
         longest_idle_ns: ms * 1_000_000,
+        depth,
     };
-    times.iter().map(cost).collect()
+    (0..).zip(times).map(cost).collect()
 }
 
 /// A job whose host 2 needs 50 ms more a step, and has these events and samples.
@@ -35,7 +36,7 @@ fn the_cause_is_the_innermost_line_of_the_jobs_own_that_its_peers_do_not_share()
     let own =
         [("main (t.py:9)", 52), ("save (t.py:4)", 51), ("write (orbax/io.py:1)", 50), ("log (t.py:7)", 45)];
     assert_eq!(cause(&[], &own, &[("log (t.py:7)", 45)]), "save (t.py:4)");
-    assert_eq!(cause(&[], &[("save (t.py:4)", 50), ("main (t.py:9)", 50)], &[]), "save (t.py:4)");
+    assert_eq!(cause(&[], &[("main (t.py:9)", 47), ("save (t.py:4)", 50)], &[]), "save (t.py:4)");
     assert_eq!(cause(&[], &own[2..], &[("log (t.py:7)", 45)]), "write (orbax/io.py:1)");
     assert_eq!(cause(&[], &own[3..], &[("log (t.py:7)", 45)]), UNANNOTATED);
 }
