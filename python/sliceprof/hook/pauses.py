@@ -68,10 +68,12 @@ class Gap:
         # The longest that runs were queued and none ended.
         self.waited_ns = 0
         self.last: Sample | None = None
+        # Since that sample.
+        self.frozen_ns = 0
         self.ring: collections.deque[tuple[str, int]] = collections.deque(maxlen=RING_SAMPLES)
 
     def add(self, sample: Sample, step_ns: int) -> None:
-        last, self.last = self.last, sample
+        last, self.last, self.frozen_ns = self.last, sample, 0
         if not sample.is_own:
             return
         if last is None:
@@ -89,7 +91,7 @@ class Gap:
         # The hook's thread may get the GIL only after the loop has gone on.
         collected_ns -= self.collected_ns
         tail_ns = ended_ns - self.last.time_ns if self.last and self.last.is_own else 0
-        own_ns = self.own_ns + min(max(tail_ns, 0), int(link.TICK_SECS * 1e9))
+        own_ns = self.own_ns + min(max(tail_ns, 0), int(link.TICK_SECS * 1e9) + self.frozen_ns)
         duration_ns = min(max(own_ns, collected_ns), ended_ns - self.began_ns)
         if duration_ns < least_ns:
             return None
@@ -123,6 +125,7 @@ class Pauses:
             self._gap = Gap(active_ns, self.collections.total_at(active_ns))
             self._gap.open_from_ns = now = monotonic_ns()
             return _notice(now, frozen_ns, FROZEN) if step_ns and frozen_ns >= step_ns else None
+        gap.frozen_ns += frozen_ns
         if active_ns != gap.began_ns:
             self._gap = Gap(active_ns, self.collections.total_at(active_ns))
             if step_ns is None:
