@@ -217,6 +217,10 @@ def test_a_short_stall_that_no_stack_explains_is_on_record(lab):
         job.ranks[1].signal(signal.SIGCONT)
 
     frozen, _ = job.incident_after(freeze, lambda new: new["duration_ms"] > 3000)
+    if not frozen["ranks"]:
+        # The hook misses the rare freeze that meets it at work. That one is on record too, and names nobody.
+        assert frozen["kind"] == "pause" and frozen["cause"].startswith("cannot tell"), frozen
+        frozen, _ = job.incident_after(freeze, lambda new: new["duration_ms"] > 3000)
     assert (frozen["kind"], frozen["ranks"]) == ("pause", [1]) and "did not run" in frozen["cause"], frozen
 
     waited, _ = job.incident_after(lambda: job.order("dawdle", [1]), lambda new: new["duration_ms"] > 3000)

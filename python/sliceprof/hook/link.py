@@ -112,6 +112,7 @@ def _run(connection: socket.socket) -> None:
 
 
 def _wait(poll: "select.poll", seconds: float) -> bool:
+    """Only here is lateness a freeze. Elsewhere this thread may wait for a lock while the job runs."""
     global _frozen_ns
     began_ns, switches = time.monotonic_ns(), context_switches()
     is_readable = bool(poll.poll(seconds * 1000))
