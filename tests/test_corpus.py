@@ -4,6 +4,7 @@ The tolerances are wide enough for a loaded machine. The accuracy benchmarks hol
 """
 
 import json
+import time
 
 import pytest
 from corpus import scenarios
@@ -114,6 +115,16 @@ def test_a_throttled_host_has_a_slow_link(job, analyse):
     score = analyse(job.scenario("large_collectives", "slow_link", share=0.5, rank=3))
 
     assert score.report["verdict"] == "straggler"
+
+
+def test_the_job_does_not_take_throttled_steps_for_its_healthy_pace(job):
+    scenario = job.scenario("large_collectives", "slow_link", share=0.5)
+    with job.running(scenario):
+        last_throttled = time.time()
+
+    job.switch(scenario.mended)
+
+    assert 0 < sum(job.periods_ms()) / 1000 < time.time() - last_throttled
 
 
 def test_a_hang_that_begins_in_the_window_names_who_stopped_first(job, analyse):

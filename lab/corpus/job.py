@@ -61,9 +61,9 @@ class CorpusJob:
         ]
         self._wait_for_steps(1, seconds=240)
 
-    def switch(self, plan: Plan) -> None:
+    def switch(self, plan: Plan, afresh: bool = False) -> None:
         """Returns once the job runs the plan at its steady pace. This also releases a hang."""
-        if plan != self._plan or plan.fault.startswith("hang"):
+        if afresh or plan != self._plan or plan.fault.startswith("hang"):
             self._serial, self._plan = self._control.announce(plan), plan
         self._wait_for_steps(self._warm_up + 2)
 
@@ -96,6 +96,8 @@ class CorpusJob:
                 # Before the other ranks' collectives time out.
                 stack.callback(self.switch, scenario.mended)
             if scenario.link_rate:
+                # The plan stays the same, so the throttled steps would pass for its healthy pace.
+                stack.callback(self.switch, scenario.mended, afresh=True)
                 pid = self.processes[scenario.ranks[0]].child.pid
                 stack.enter_context(link.throttled(self.lab, pid, scenario.link_rate, self._service_ports))
                 self._wait_for_steps(len(self._step_ends()) + 3)
