@@ -1,7 +1,7 @@
 """`sliceprof report` on made-up sessions, where the right answer is known exactly."""
 
 import pytest
-from harness.made_up import Plane, manifest, many_ops, session, trace
+from harness.made_up import START, Plane, environment, manifest, many_ops, session, trace
 
 
 def report(sliceprof, path, exit_code=0):
@@ -87,6 +87,31 @@ def test_a_device_whose_events_stop_early_is_not_blamed(sliceprof, tmp_path):
 
     assert (found["straggler"], found["compared_steps"]) == (None, [100, 101, 102, 103])
     assert "w-1: device events stop" in " ".join(found["notes"])
+
+
+@pytest.mark.parametrize(
+    ("idle_ms", "recorded", "reason"),
+    [
+        (1, 4, "a device's events begin late or stop early"),
+        (3000, 9, "the job paused or stopped at its edge"),
+    ],
+)
+def test_a_window_with_few_whole_steps_is_explained_by_what_took_most_of_it(
+    sliceprof, tmp_path, idle_ms, recorded, reason
+):
+    steps = [(100 + step, idle_ms + 100 * step, 20, 70, 10) for step in range(12)]
+    window = environment(START, START + (idle_ms + 1200) * 10**6)
+    (tmp_path / "w-0.xplane.pb").write_bytes(trace("gpu", steps) + window)
+    (tmp_path / "w-1.xplane.pb").write_bytes(trace("gpu", steps, recorded=recorded) + window)
+
+    assert reason in " ".join(report(sliceprof, tmp_path)["notes"])
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu", "tpu"])
+def test_a_slow_first_batch_is_not_taken_for_missing_device_events(sliceprof, tmp_path, device):
+    found = report(sliceprof, session(tmp_path / "s", device=device, load=lambda _, step: 300 * (step == 0)))
+
+    assert "device events" not in " ".join(found["notes"])
 
 
 def test_a_slow_slice_is_named_as_one(sliceprof, tmp_path):

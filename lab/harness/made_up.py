@@ -72,9 +72,11 @@ class Plane:
         return field(1, self.body + kinds + b"".join(entry(5, key, name) for name, key in self.stats.items()))
 
 
-def environment(start_ns: int) -> bytes:
+def environment(start_ns: int, stop_ns: int | None = None) -> bytes:
     plane = Plane("Task Environment")
     plane.body += plane.stat(6, "profile_start_time", start_ns)
+    if stop_ns is not None:
+        plane.body += plane.stat(6, "profile_stop_time", stop_ns)
     return bytes(plane)
 
 

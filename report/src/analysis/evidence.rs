@@ -68,11 +68,18 @@ fn unaccounted(hosts: &[Host], job: &Job, table: &StepTable) -> Option<String> {
     let ends_early =
         |host: &&Host| host.stopped_ns().is_some_and(|ns| until as f64 - ns as f64 > edge.max(missed / 2.0));
     let cut_short: Vec<_> = hosts.iter().filter(ends_early).map(|host| host.name.as_str()).collect();
+    // A few steps that a device missed do not explain a long silence of the whole loop.
+    let lacks_device_events = |host: &Host| {
+        let stats = host.summary.loop_stats();
+        let active = stats.active_until_ns.abs_diff(stats.active_from_ns);
+        let left_out = active.saturating_sub(stats.until_ns.abs_diff(stats.from_ns));
+        stats.partly_traced && left_out as f64 > missed / 2.0
+    };
     let why = if !cut_short.is_empty() {
         &format!("the trace of {} ends early; capture again", some_of(&cut_short))
     } else if hosts.iter().any(|host| host.summary.loop_stats().is_truncated) {
         "it holds more runs than are read; capture a shorter window"
-    } else if hosts.iter().any(|host| host.summary.loop_stats().partly_traced) {
+    } else if hosts.iter().any(lacks_device_events) {
         "a device's events begin late or stop early; capture a shorter window"
     } else {
         "the job paused or stopped at its edge; capture again, for longer"

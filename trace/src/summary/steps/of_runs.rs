@@ -247,7 +247,10 @@ fn add_other_loop(
 /// Whether the host's loop ran for several steps before the first op, or after the last.
 fn is_partly_traced(prepass: &Prepass, period_ns: i64) -> bool {
     let slack = period_ns.saturating_mul(2);
-    prepass.ops.0.zip(prepass.activity.0).is_some_and(|(ops, activity)| {
-        ops.0.saturating_sub(activity.0) > slack || activity.1.saturating_sub(ops.1) > slack
+    let Some((from, until)) = prepass.ops.0 else { return false };
+    // A marker that only waits long for its batch, or writes a checkpoint, has missed no op.
+    prepass.markers.values().chain(prepass.launches.values()).any(|of| {
+        of.marks.first().is_some_and(|first| from.saturating_sub(first.end_ns) > slack)
+            || of.marks.last().is_some_and(|last| last.start_ns.saturating_sub(until) > slack)
     })
 }
