@@ -7,6 +7,7 @@ by the tests, with those projects' labels.
 
 import itertools
 import json
+from datetime import UTC, datetime
 from pathlib import Path
 
 from harness import StandIn, wait_for
@@ -60,6 +61,11 @@ class Tenant(Namespace):
         length = {} if {"steps", "openEnded"} & set(spec) else {"duration": "100ms"}
         self.create("ProfileCapture", name, {"target": target} | length | spec)
         return name
+
+    def wait_until_open(self, name):
+        """Profilers are armed some time before their window opens."""
+        start = datetime.fromisoformat(self.status_when(name, phase="Recording")["windowStart"])
+        wait_for(lambda: datetime.now(UTC) > start, "the window to open")
 
     def capture(self, target=APP, **spec):
         return self.status_when(self.submit(target, **spec))

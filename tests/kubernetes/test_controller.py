@@ -149,6 +149,7 @@ def test_the_status_says_what_became_of_a_pod_that_a_selector_no_longer_finds(te
     name = team.submit(openEnded=True)
     for profiler in profilers:
         profiler.wait_until_armed()
+    team.wait_until_open(name)
     team.delete("pods", "evicted")
     profilers[1].process.kill()
     team.patch("profilecaptures", name, spec={"stop": True})
@@ -176,6 +177,7 @@ def test_a_job_that_restarts_mid_window_is_not_mixed_with_its_new_attempt(team):
     name = team.submit({"jobSet": "llama"}, openEnded=True)
     for profiler in profilers:
         profiler.wait_until_armed()
+    team.wait_until_open(name)
     team.delete("pods", "old-1")
     team.pod("new-1", in_job_set("slice-job", 0, 1))
     preempted = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
