@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from harness import need
 from harness.injob import script
-from harness.made_up import START, Plane, manifest, session
+from harness.made_up import START, environment, manifest, session
 from harness.services import BUCKET, S3
 
 HOSTS = ["w-0", "w-1", "w-2", "w-3"]
@@ -17,11 +17,10 @@ HOSTS = ["w-0", "w-1", "w-2", "w-3"]
 def capture(folder, start_s=0.0):
     """Four hosts, of which w-2 is slow, that recorded for two seconds from `start_s`."""
     session(folder, load=lambda host, _: 15 * (host == 2))
+    start = START + round(start_s * 1e9)
+    window = environment(start, start + 2 * 10**9)
     for file in folder.iterdir():
-        plane, start = Plane("Task Environment"), START + round(start_s * 1e9)
-        plane.body += plane.stat(6, "profile_start_time", start)
-        plane.body += plane.stat(6, "profile_stop_time", start + 2 * 10**9)
-        file.write_bytes(bytes(plane) + file.read_bytes())  # readers take the first such plane
+        file.write_bytes(window + file.read_bytes())  # readers take the first such plane
     return folder
 
 
