@@ -28,7 +28,7 @@ impl Host {
     pub(super) fn stopped_ns(&self) -> Option<i64> {
         let recorded_ns = self.summary.loop_stats().recorded_ns;
         (recorded_ns > 0)
-            .then(|| self.on_common_clock(zero_ns(&self.summary).saturating_add_unsigned(recorded_ns)))
+            .then(|| self.on_common_clock(self.summary.zero_ns().saturating_add_unsigned(recorded_ns)))
     }
 }
 
@@ -86,15 +86,10 @@ pub(super) fn window(hosts: &[Host], job: &Job) -> Option<(i64, i64)> {
             STOPPING_NS.iter().find(|(device, _)| *device == summary.device()).map_or(0, |(_, ns)| *ns);
         let (from, until) = match step_times.recorded_ns {
             0 => (step_times.active_from_ns, step_times.active_until_ns),
-            ns => (zero_ns(summary), zero_ns(summary).saturating_add_unsigned(ns.saturating_sub(stopping))),
+            ns => (summary.zero_ns(), summary.zero_ns().saturating_add_unsigned(ns.saturating_sub(stopping))),
         };
         [from, until.max(step_times.active_until_ns)].map(|ns| host.on_common_clock(ns))
     };
     // Another tool's traces need not have begun together, and only their overlap is a window.
     hosts.iter().map(of).reduce(|a, b| [a[0].max(b[0]), a[1].min(b[1])]).map(|[from, until]| (from, until))
-}
-
-/// Where a trace begins in its own times, which are either Unix times or count from its start.
-fn zero_ns(summary: &Summary) -> i64 {
-    summary.start_time_ns.filter(|start| summary.first_line_ns > start / 2).unwrap_or(0)
 }

@@ -12,7 +12,7 @@ use super::spans::{SpanReader, accelerator};
 use super::steps::Loop;
 use super::totals::Totals;
 use super::track::{Running, Track};
-use super::{Device, MAX_ENCODING, MAX_RUNS, RoleHints, Step, Summary, hook_costs};
+use super::{Device, MAX_ENCODING, MAX_RUNS, RoleHints, Step, Summary, hook_costs, zero_ns};
 use crate::Error;
 use crate::events::{Contents, Times, Trace};
 use crate::names::{self, shorten};
@@ -32,7 +32,7 @@ pub fn build(trace: &mut Trace, contents: &Contents, step_name: Option<&str>) ->
     let recorded_ns =
         stop_ns.zip(start_ns).map_or(0, |(stop, start)| stop.saturating_sub(start).max(0).unsigned_abs());
     let prepass = Prepass::of(trace, contents, reader.device)?;
-    let mut main = Loop::of(&prepass, step_name, recorded_ns);
+    let mut main = Loop::of(&prepass, step_name, zero_ns(start_ns, first_line_ns), recorded_ns);
 
     let mut summary = Summary {
         device: reader.device.into(),
@@ -160,7 +160,7 @@ fn measure(
 fn role(prepass: &Prepass, main: &Loop) -> RoleHints {
     let Some((device, main)) = main.main else { return RoleHints::default() };
     let mut programs: Vec<&Program> = prepass.devices[device].programs.iter().collect();
-    programs.sort_by_key(|program| (program.name != main.name, Reverse(program.compute_ns() as u64)));
+    programs.sort_by_cached_key(|program| (program.name != main.name, Reverse(program.compute_ns() as u64)));
     let runs_it = |programs: &[Program]| programs.iter().any(|program| program.name == main.name);
     let accelerators = prepass.devices.iter().filter(|device| runs_it(&device.programs)).count();
     RoleHints {

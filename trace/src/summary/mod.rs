@@ -50,6 +50,11 @@ impl Summary {
         (self.period_ns > 0).then(|| Duration::from_nanos(self.period_ns))
     }
 
+    /// Where the trace begins, in its own times.
+    pub fn zero_ns(&self) -> i64 {
+        zero_ns(self.start_time_ns, self.first_line_ns)
+    }
+
     /// At most 32 KiB.
     pub fn to_bytes(&self) -> Vec<u8> {
         [vec![FORMAT], self.encode_to_vec()].concat()
@@ -103,6 +108,11 @@ impl Summary {
             (stats.from_ns, stats.until_ns.max(self.ops_until_ns));
         self.loop_stats = Some(stats);
     }
+}
+
+/// A trace's times are either Unix times or count from its start.
+fn zero_ns(start_ns: Option<i64>, first_line_ns: i64) -> i64 {
+    start_ns.filter(|start| first_line_ns > start / 2).unwrap_or(0)
 }
 
 impl LoopStats {

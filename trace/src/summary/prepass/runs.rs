@@ -12,6 +12,9 @@ pub const MAX_KEPT: usize = 1 << 14;
 /// An evaluation that shares the name is about a third of the size.
 const ALIKE: f64 = 2.5;
 
+/// No run counts for more than so many usual ones.
+const OUTSIZED: f64 = 10.0;
+
 #[derive(Debug, Clone, Copy, Default)]
 pub(in crate::summary) struct Run {
     pub start_ns: i64,
@@ -42,8 +45,11 @@ impl Run {
 }
 
 impl Program {
+    /// How large it is, over all its runs. A run that was preempted must not make a small program the largest.
     pub fn compute_ns(&self) -> f64 {
-        self.runs.iter().map(|run| run.compute_ns as f64).sum()
+        let usual = median(self.runs.iter().filter(|run| !run.is_cut).map(|run| run.compute_ns as f64));
+        let most = usual.filter(|usual| *usual > 0.0).map_or(f64::INFINITY, |usual| OUTSIZED * usual);
+        self.runs.iter().map(|run| most.min(run.compute_ns as f64)).sum()
     }
 
     /// The first and the last run are cut if they are smaller than all between them.

@@ -8,7 +8,7 @@ const MAX_OTHER_LOOPS: usize = 8;
 
 impl<'s> Loop<'s> {
     /// The loop whose marker or program is called `name`; without a name, the one that takes most of the time.
-    pub fn of(prepass: &'s Prepass, name: Option<&str>, recorded_ns: u64) -> Self {
+    pub fn of(prepass: &'s Prepass, name: Option<&str>, zero_ns: i64, recorded_ns: u64) -> Self {
         let by_runs = loops::main_program(prepass, name).map(|main| of_runs::steps(prepass, main, name));
         let mut found = match by_runs {
             // XProf's grouping knows what each marker launched, where the trace does not tell us.
@@ -17,6 +17,10 @@ impl<'s> Loop<'s> {
                 .or_else(|| marked::on_host(prepass, name, recorded_ns))
                 .unwrap_or_default(),
         };
+        let is_marked = found.marker.as_ref().is_some_and(|marker| !marker.name.is_empty());
+        if name.is_none() && !is_marked && is_one_burst(prepass, zero_ns, recorded_ns) {
+            found = Self::default();
+        }
         found.steps.retain(|step| step.period_ns > 0);
         found.numbered &= found.steps.is_sorted_by(|a, b| a.number < b.number);
         if found.steps.is_empty() {
@@ -46,4 +50,16 @@ impl<'s> Loop<'s> {
         let without_pauses = mean(periods().filter(|period| !crate::summary::is_long(*period, usual)));
         without_pauses.unwrap_or(usual).max(usual) as u64
     }
+}
+
+/// Whether the job did all that it did in one moment, between two longer silences. That is one turn of a loop
+/// that waits for its host, and a program that it ran twice does not tell its pace.
+fn is_one_burst(prepass: &Prepass, zero_ns: i64, recorded_ns: u64) -> bool {
+    // Without the host's launches, the silences may be those of a device tracer that is slow to start and stop.
+    let Some((from, until)) = prepass.activity.0.filter(|_| !prepass.launches.is_empty()) else {
+        return false;
+    };
+    let before = from.saturating_sub(zero_ns);
+    let after = zero_ns.saturating_add_unsigned(recorded_ns).saturating_sub(until);
+    until.abs_diff(from) < recorded_ns / 10 && until.saturating_sub(from) < before.min(after)
 }
