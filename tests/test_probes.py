@@ -24,3 +24,10 @@ def test_a_hung_job_is_not_blamed_on_its_step_markers(lab):
     assert (result.status, result.json["reason"]) == (1, "NothingCaptured"), result
     assert "hung" in result.json["message"]
     assert sum(call["duration_ms"] for call in profiler.calls("window")) < 15_000
+
+
+def test_a_window_that_fell_between_two_bursts_of_steps_is_made_longer_and_then_kept(lab, direct):
+    result = direct([StandIn(lab, "--fault", "empty-if-short").address], "--steps", 2)
+
+    assert (result.status, result.outcomes) == (0, ["captured"]), result
+    assert len(result.json["common_steps"]) >= 2

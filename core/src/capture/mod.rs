@@ -36,6 +36,8 @@ pub struct Capture {
     save_time: Duration,
     /// How often the window may still be moved. Zero once the agents may have heard of it.
     postponements_left: u8,
+    /// Whether a window that was sized for steps came back empty, as a shorter one may again.
+    had_empty_window: bool,
     /// Set while reports are waiting to be saved together.
     save_at: Option<RefInstant>,
     /// Since when the coordinator has been able to hear its agents. Deadlines allow for the time before.
@@ -119,6 +121,7 @@ impl Capture {
             timing,
             save_time: Duration::ZERO,
             postponements_left: 0,
+            had_empty_window: false,
             save_at: None,
             listening_since: RefInstant::default(),
             unheard: HashSet::new(),

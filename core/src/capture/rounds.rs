@@ -249,8 +249,8 @@ impl Capture {
         }
         // With no step time the steps were an evaluation's, which says nothing of the window.
         let shorter = self.step_period().map_or(window, |_| steps::window_for(count, period));
-        (held > u64::from(count) + steps::SPARE_STEPS && (!is_last || held > 3 * u64::from(count)))
-            .then_some(shorter)
+        let is_worth_the_last = held > 3 * u64::from(count) && !self.had_empty_window;
+        (held > u64::from(count) + steps::SPARE_STEPS && (!is_last || is_worth_the_last)).then_some(shorter)
     }
 
     /// Repeats the whole window if every host came back empty. A lone retry would show another instant.
@@ -261,6 +261,14 @@ impl Capture {
         let idle =
             outcomes().any(|outcome| outcome == Outcome::Empty) && !self.targets().iter().any(is_stored);
         if idle && self.may_try_again() {
+            // Steps may come in bursts, and a window that is sized by their pace then falls between two.
+            if let (Length::Steps { .. }, Plan::Record(window)) =
+                (self.record.request.spec.length, self.record.plan)
+            {
+                let longer = window.saturating_mul(PROBE_GROWTH).clamp(FIRST_PROBE, SILENT_PROBE);
+                self.record.plan = Plan::Record(longer.min(self.timing.max_window).max(window));
+                self.had_empty_window = true;
+            }
             self.record.note = Some("every trace was empty; recording again".into());
             return self.another_round();
         }

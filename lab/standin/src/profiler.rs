@@ -43,6 +43,8 @@ enum Fault {
     Empty,
     /// Only the first window comes back empty
     EmptyOnce,
+    /// Windows under 400 ms come back empty, as if they fell between two bursts of steps
+    EmptyIfShort,
     /// Never gives the trace
     Hang,
     Corrupt,
@@ -157,6 +159,7 @@ impl Server {
             Some(Fault::Hang) => std::future::pending().await,
             Some(Fault::Empty) => xspace = vec![trace::bare(start, stop)],
             Some(Fault::EmptyOnce) if window == 1 => xspace = vec![trace::bare(start, stop)],
+            Some(Fault::EmptyIfShort) if options.duration_ms < 400 => xspace = vec![trace::bare(start, stop)],
             Some(Fault::Corrupt) => xspace.push(Bytes::from_static(b"\x0a\xef\xbf\xbd\x01")),
             Some(Fault::Void) => return framed(Vec::new()),
             Some(Fault::Oversize) => return vec![Bytes::from_static(b"\x00\x90\x00\x00\x00")],
