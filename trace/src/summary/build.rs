@@ -12,7 +12,7 @@ use super::spans::{SpanReader, accelerator};
 use super::steps::Loop;
 use super::totals::Totals;
 use super::track::{Running, Track};
-use super::{Device, MAX_ENCODING, MAX_RUNS, RoleHints, Step, Summary, hook_costs, zero_ns};
+use super::{Device, MAX_ENCODING, MAX_RUNS, RoleHints, Step, Summary, hook_costs};
 use crate::Error;
 use crate::events::{Contents, Times, Trace};
 use crate::names::{self, shorten};
@@ -32,7 +32,6 @@ pub fn build(trace: &mut Trace, contents: &Contents, step_name: Option<&str>) ->
     let recorded_ns =
         stop_ns.zip(start_ns).map_or(0, |(stop, start)| stop.saturating_sub(start).max(0).unsigned_abs());
     let prepass = Prepass::of(trace, contents, reader.device)?;
-    let mut main = Loop::of(&prepass, step_name, zero_ns(start_ns, first_line_ns), recorded_ns);
 
     let mut summary = Summary {
         device: reader.device.into(),
@@ -40,12 +39,13 @@ pub fn build(trace: &mut Trace, contents: &Contents, step_name: Option<&str>) ->
         first_line_ns,
         hostname: contents.hostnames.first().map(|name| shorten(name)),
         warnings: contents.warnings.iter().take(3).map(|warning| shorten(warning)).collect(),
-        source: main.source.map(Into::into),
-        numbered: main.numbered,
-        marker: main.marker.clone(),
-        role: role(&prepass, &main),
         ..Summary::default()
     };
+    let mut main = Loop::of(&prepass, step_name, summary.zero_ns(), recorded_ns);
+    summary.source = main.source.map(Into::into);
+    summary.numbered = main.numbered;
+    summary.marker = main.marker.clone();
+    summary.role = role(&prepass, &main);
     main.loop_stats.is_truncated = prepass.overflow_ns.is_some();
     if main.loop_stats.is_truncated {
         let warning = "too many runs or markers: later steps were not read; use a shorter window";

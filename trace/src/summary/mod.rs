@@ -50,9 +50,9 @@ impl Summary {
         (self.period_ns > 0).then(|| Duration::from_nanos(self.period_ns))
     }
 
-    /// Where the trace begins, in its own times.
+    /// Where the trace begins in its own times, which are either Unix times or count from its start.
     pub fn zero_ns(&self) -> i64 {
-        zero_ns(self.start_time_ns, self.first_line_ns)
+        self.start_time_ns.filter(|start| self.first_line_ns > start / 2).unwrap_or(0)
     }
 
     /// At most 32 KiB.
@@ -76,7 +76,7 @@ impl Summary {
 
     /// The name of the loop's step marker, if it has one.
     pub fn marker_name(&self) -> Option<&str> {
-        self.marker.as_ref().map(|marker| marker.name.as_str()).filter(|name| !name.is_empty())
+        self.marker.as_ref()?.given_name()
     }
 
     /// The name of the loop's marker, or else of its main program.
@@ -110,9 +110,11 @@ impl Summary {
     }
 }
 
-/// A trace's times are either Unix times or count from its start.
-fn zero_ns(start_ns: Option<i64>, first_line_ns: i64) -> i64 {
-    start_ns.filter(|start| first_line_ns > start / 2).unwrap_or(0)
+impl Marker {
+    /// A loop without markers has only its thread.
+    fn given_name(&self) -> Option<&str> {
+        Some(self.name.as_str()).filter(|name| !name.is_empty())
+    }
 }
 
 impl LoopStats {

@@ -17,7 +17,7 @@ impl<'s> Loop<'s> {
                 .or_else(|| marked::on_host(prepass, name, recorded_ns))
                 .unwrap_or_default(),
         };
-        let is_marked = found.marker.as_ref().is_some_and(|marker| !marker.name.is_empty());
+        let is_marked = found.marker.as_ref().is_some_and(|marker| marker.given_name().is_some());
         if name.is_none() && !is_marked && is_one_burst(prepass, zero_ns, recorded_ns) {
             found = Self::default();
         }
