@@ -68,11 +68,11 @@ class Job(RunJob):
         return incident, status["state"], report_of(self.coordinator, incident["capture_id"])
 
     @contextlib.contextmanager
-    def stalled(self, order, ranks):
+    def stalled(self, order, ranks, stalling=None):
         try:
             yield self.stall(lambda: self.order(order, ranks))
         finally:
-            for rank in range(len(self.ranks)) if order.startswith("all ") else ranks:
+            for rank in stalling or (range(len(self.ranks)) if order.startswith("all ") else ranks):
                 self.ranks[rank].signal(signal.SIGUSR2)
 
     def stacks(self):
@@ -123,10 +123,9 @@ def test_a_rank_that_waits_outside_jax_is_named_with_its_line(job, stall):
 
 @pytest.mark.parametrize("barrier", ["device_barrier", "service_barrier"])
 def test_ranks_at_a_barrier_are_waiting_on_jax(job, barrier):
-    found = job.stall(lambda: job.order(f"all {barrier}", [0]))
-    job.ranks[2].signal(signal.SIGUSR2)
-    assert_hang(found, [2], place("sleep"))
-    assert activities(found[2]).count("waiting_on_jax") == 3
+    with job.stalled(f"all {barrier}", [0], stalling=[2]) as found:
+        assert_hang(found, [2], place("sleep"))
+        assert activities(found[2]).count("waiting_on_jax") == 3
 
 
 def test_a_capture_of_a_hung_job_takes_the_stacks_for_its_finding(job):
@@ -159,6 +158,9 @@ def test_what_every_rank_does_is_no_hang(job, stall, words):
 
 @pytest.mark.parametrize(("pause", "words"), [("nap", place("nap")), ("collect", "garbage collection")])
 def test_a_pause_too_short_for_a_capture_has_its_rank_its_length_and_its_place(job, pause, words):
+    # The stalls before have raised the step time, and a pause must be longer than that.
+    job.step_on()
+    job.wait_for_status(lambda now: all(rank["step_time_ms"] < 200 for rank in now["ranks"]), "its pace")
     incident, _ = job.incident_after(lambda: job.order(pause, [2]), lambda new: words in new["cause"])
     assert incident["ranks"] == [2] and incident["duration_ms"] > 400
 

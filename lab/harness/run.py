@@ -113,4 +113,8 @@ def wait_for_status(
         now = status(coordinator, job)
         return now if now and condition(now) else None
 
-    return wait_for(met, what, seconds, every=0.3)
+    try:
+        return wait_for(met, what, seconds, every=0.3)
+    except TimeoutError as error:
+        last = status(coordinator, job) or {}
+        raise TimeoutError(f"{error}; the status is {last | {'history': '…'}}") from None

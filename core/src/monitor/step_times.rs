@@ -17,7 +17,11 @@ const BURST_HISTORY: usize = 256;
 const MAX_LAG: usize = 2;
 const WAIT_FACTOR: u32 = 4;
 const MEDIAN_OF: usize = 9;
+/// Two pauses in a row are not the median of this many steps or cycles.
+const LATEST: usize = 5;
 const MIN_CYCLES: usize = 3;
+/// A longer cycle shares a pause among enough steps.
+const SHORT_CYCLE: usize = 10;
 /// JAX queues 32 programs before a dispatch blocks.
 const MAX_RUN_AHEAD: usize = 40;
 /// The devices finish some while that queue fills. A longer run of quick steps is the real pace.
@@ -52,7 +56,8 @@ impl StepTimes {
             return None;
         }
         if let Some(cycle) = self.cycle.cycle() {
-            return median(self.cycle.step_times().take(MIN_CYCLES.max(MEDIAN_OF / cycle)), 1);
+            let count = if cycle < SHORT_CYCLE { LATEST } else { MIN_CYCLES };
+            return median(self.cycle.step_times().take(count), 1);
         }
         // Until the loop first waits for the devices that it runs ahead of, these are the times of dispatches.
         let has_waited = || {
@@ -62,14 +67,19 @@ impl StepTimes {
         if queued > MAX_LAG && times.len() < MAX_RUN_AHEAD && !has_waited() {
             return None;
         }
-        let (bursts, unfinished) = bursts(&times[times.len().saturating_sub(BURST_HISTORY)..]);
+        let times = &times[times.len().saturating_sub(BURST_HISTORY)..];
+        let (bursts, unfinished) = bursts(times);
         // The first may have lost its beginning, and its wait would then be shared among too few steps.
         let bursts = &bursts[usize::from(bursts.len() > 1).max(bursts.len().saturating_sub(MEDIAN_OF))..];
         let longest_burst = bursts.iter().map(|burst| burst.len()).max()?;
         if unfinished.len() > MAX_QUICK_RUN.max(2 * longest_burst) {
             return median(unfinished.iter().rev().take(MEDIAN_OF).copied(), 1);
         }
-        median(bursts.iter().map(|burst| mean(burst)), 1)
+        // A pause that follows another long step is a burst by itself, and may be the median of a few.
+        // The mean lacks only the steps that are still queued, which are at most half.
+        let latest = median(times.iter().rev().take(LATEST).copied(), 1)?;
+        let pace = median(bursts.iter().map(|burst| mean(burst)), 1)?;
+        Some(pace.min(mean(times).saturating_mul(2).max(latest)))
     }
 
     /// The longest idle time that has come twice. Once is a pause.
@@ -161,6 +171,28 @@ mod tests {
         let times = [vec![100; 60], vec![30_000], vec![100; 60]].concat();
         for state in &follow(&times)[10..] {
             assert_eq!((ms(state), state.usual_idle()), (100, Duration::from_millis(100)));
+        }
+    }
+
+    /// A step before a checkpoint may compile or evaluate, and so two long steps come together.
+    #[test]
+    fn long_steps_in_a_row_are_not_the_pace_until_there_are_three() {
+        let quick = |count| vec![35; count];
+        for (between, long) in [20, 70, 110, 200].into_iter().zip([[200, 9_000], [9_000, 9_000]].repeat(2)) {
+            let times = [quick(150), vec![9_000], quick(between), long.to_vec(), quick(100)].concat();
+            for (step, state) in follow(&times).iter().enumerate().skip(10) {
+                assert!(ms(state) < 400, "{between} steps between, step {step}: {}", ms(state));
+            }
+        }
+        assert_eq!(ms(&follow(&[quick(150), vec![9_000; 3]].concat())[152]), 9_000);
+    }
+
+    #[test]
+    fn two_pauses_in_a_row_are_not_the_pace_of_a_short_cycle() {
+        for every in 2..SHORT_CYCLE {
+            let times = [run_loop(60, every, 0, 1), vec![90_000; 2], run_loop(30, every, 0, 1)].concat();
+            let longest = follow(&times)[30..].iter().map(ms).max().unwrap();
+            assert!(longest <= 2 * DEVICE_MS, "every {every}: {longest}");
         }
     }
 
