@@ -29,6 +29,7 @@ const MAX_WAIT_WITHOUT_A_RANK: Duration = Duration::from_secs(60);
 const MAX_SURVIVAL: Duration = Duration::from_secs(180);
 const MIN_REPORT_INTERVAL: Duration = Duration::from_millis(500);
 const MIN_SILENCE: Duration = Duration::from_secs(5);
+const MAX_REPORT_DELAY: Duration = Duration::from_secs(60);
 
 /// How often each rank reports, busy or idle. However large the job, the coordinator gets 1,000 reports a second.
 pub fn report_interval(job_size: u32) -> Duration {
@@ -307,7 +308,9 @@ impl JobMonitor {
     }
 }
 
-/// The wide margin keeps a report that was slow to arrive from ending a stall.
+/// The wide margin keeps a report that was slow to arrive from ending a stall. Were it unbounded, a stall that ended
+/// unseen would pass its culprit on to the next.
 fn has_resumed(now: RefInstant, began: RefInstant, idle: Duration) -> bool {
-    idle < now.since(began) / 2
+    let age = now.since(began);
+    idle < age - MAX_REPORT_DELAY.min(age / 2)
 }

@@ -103,6 +103,18 @@ fn one_hang_is_one_incident_through_a_restart_and_its_ranks_own_report() {
 }
 
 #[test]
+fn a_hang_that_ended_while_the_coordinator_was_away_does_not_hide_the_next() {
+    let mut job = Job::stepping();
+    job.idle(50, &hang());
+    // The job went on, and has now been idle for most of the outage.
+    (job.now, job.progress.idle) = (job.now + 1000 * SECOND, 900 * SECOND);
+    job.monitor = JobMonitor::restore(job.monitor.log().clone());
+    job.idle(2, &Diagnosis::new(true, &[1], "save (train.py:7)"));
+
+    assert_eq!(job.incidents(), [(IncidentKind::Hang, vec![2], 50), (IncidentKind::Hang, vec![1], 902)]);
+}
+
+#[test]
 fn a_stall_that_is_no_hang_is_examined_again_and_may_become_one() {
     let mut job = Job::stepping();
     job.idle(100, &Diagnosis::new(false, &[], "every rank is saving"));
