@@ -2,6 +2,7 @@
 
 import hashlib
 import signal
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -37,8 +38,13 @@ def captures(coordinator):
     return coordinator.run("list", "--json").lines[::-1]
 
 
-def wait_until_recording(coordinator):
-    return wait_for(lambda: [seen for seen in captures(coordinator) if seen["window"]], "a window")[-1]["id"]
+def wait_until_recording(job, coordinator):
+    """A window is listed before it opens, and a host that has not stepped in it may have an empty trace."""
+    capture = wait_for(lambda: [seen for seen in captures(coordinator) if seen["window"]], "a window")[-1]
+    start = datetime.fromisoformat(capture["window"]["start"])
+    wait_for(lambda: datetime.now(UTC) > start, "the window to open")
+    job.take_steps(3)
+    return capture["id"]
 
 
 def test_one_process_captures_the_whole_job(job, coordinator):
@@ -126,7 +132,7 @@ def test_profiling_steps_inside_a_remote_window_never_raise_and_the_next_trace_w
     flags = ["capture", "--duration", "2m", "--json"]
     if through == "agents":
         remote = coordinator.start(*flags, "--job", "train", "--logdir", lab.folder / "remote")
-        wait_until_recording(coordinator)
+        wait_until_recording(job, coordinator)
         assert job.on_first("result = [sliceprof.start_trace(), sliceprof.stop_trace()]") == [None, None]
     else:
         remote = lab.start(*flags, "--service_addr", job.addresses[0], "--logdir", lab.folder / "remote")
@@ -153,7 +159,7 @@ def test_the_hook_captures_once_for_all_ranks_and_never_stacks_captures(job, coo
         each_step.append(lambda step: step >= {first} and hook.step(step))
         """
     )
-    running = wait_until_recording(coordinator)
+    running = wait_until_recording(job, coordinator)
     job.wait_to_log(f"skipped the capture at step {first + 15}: the one before is still going")
     job.run("each_step.clear()")
     coordinator.run("stop", running)
