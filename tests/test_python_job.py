@@ -2,12 +2,12 @@
 
 import hashlib
 import signal
-from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 from harness import Coordinator, Lab, Outcome, wait_for
 from harness.injob import ClientJob, RaisedInJobError, listening_agents, manifests
+from harness.lab import wait_for_window
 from harness.viewer import XProf
 
 WORKERS = ["worker-0", "worker-1", "worker-2"]
@@ -39,10 +39,9 @@ def captures(coordinator):
 
 
 def wait_until_recording(job, coordinator):
-    """A window is listed before it opens, and a host that has not stepped in it may have an empty trace."""
+    """A host that has not stepped in the window may have an empty trace."""
     capture = wait_for(lambda: [seen for seen in captures(coordinator) if seen["window"]], "a window")[-1]
-    start = datetime.fromisoformat(capture["window"]["start"])
-    wait_for(lambda: datetime.now(UTC) > start, "the window to open")
+    wait_for_window(capture["window"]["start"])
     job.take_steps(3)
     return capture["id"]
 

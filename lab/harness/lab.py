@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -46,6 +47,12 @@ def wait_for(condition: Callable[[], T | None], what: str, seconds: float = 60, 
             raise TimeoutError(f"waited {seconds} s for {what}")
         time.sleep(every)
     return result
+
+
+def wait_for_window(start: str) -> None:
+    """A window is listed, and its profilers are armed, some time before it opens."""
+    opens = datetime.fromisoformat(start)
+    wait_for(lambda: datetime.now(UTC) > opens, "the window to open")
 
 
 class Process:

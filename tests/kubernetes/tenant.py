@@ -7,11 +7,11 @@ by the tests, with those projects' labels.
 
 import itertools
 import json
-from datetime import UTC, datetime
 from pathlib import Path
 
 from harness import StandIn, wait_for
 from harness.kubernetes import POD_SPEC, Namespace
+from harness.lab import wait_for_window
 
 JOBSET, LWS, BATCH = "jobset.sigs.k8s.io/", "leaderworkerset.sigs.k8s.io/", "batch.kubernetes.io/"
 TPU_POD = {"spec": {"containers": [{"name": "main", "resources": {"limits": {"google.com/tpu": 4}}}]}}
@@ -63,9 +63,7 @@ class Tenant(Namespace):
         return name
 
     def wait_until_open(self, name):
-        """Profilers are armed some time before their window opens."""
-        start = datetime.fromisoformat(self.status_when(name, phase="Recording")["windowStart"])
-        wait_for(lambda: datetime.now(UTC) > start, "the window to open")
+        wait_for_window(self.status_when(name, phase="Recording")["windowStart"])
 
     def capture(self, target=APP, **spec):
         return self.status_when(self.submit(target, **spec))
