@@ -1,4 +1,4 @@
-"""Holds sliceprof against real JAX jobs that measure themselves (lab/corpus), and prints a Markdown table.
+"""Holds sliceprof against real JAX jobs that measure themselves (tests/lab/corpus), and prints a Markdown table.
 
 shapes  step time, time lost and `--steps 5`, on every shape of loop
 kinds   each kind of fault at 10% to 50% of the time, and healthy runs: the truth against the answer

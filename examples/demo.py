@@ -26,7 +26,7 @@ def say(text: str) -> None:
 
 def start_job(coordinator: Coordinator, control: Path) -> None:
     lab, log = coordinator.lab, control.with_name("steps.jsonl")
-    script: list[Arg] = [sys.executable, ROOT / "lab/jobs/transformer.py", *SLOW_READER]
+    script: list[Arg] = [sys.executable, ROOT / "tests/lab/jobs/transformer.py", *SLOW_READER]
     script += ["--control", control, "--peers", f"127.0.0.1:{free_port()}"]
     ranks = []
     for rank, error_ms in enumerate(CLOCK_ERRORS_MS):

@@ -16,7 +16,7 @@ python_with() {
     "$venv/bin/pip" install --quiet --requirement "$1"
     touch "$stamp"
   fi
-  export PATH=$venv/bin:$PATH PYTHONPATH=$PWD/lab
+  export PATH=$venv/bin:$PATH PYTHONPATH=$PWD/tests/lab
 }
 
 # --install-system-packages, as the first argument, allows apt. Nothing else changes the machine outside the checkout.
@@ -27,8 +27,8 @@ if [[ ${1:-} == --install-system-packages ]]; then may_install=1 && shift; fi
 outside_programs() {
   step "installing outside programs in .tools"
   local exports
-  if exports=$(lab/cluster/tools up); then eval "$exports"; else step "some are missing; what needs them is skipped"; fi
-  [[ -z $may_install ]] || lab/cluster/tools system "$@" || step "could not install the system packages"
+  if exports=$(tests/lab/cluster/tools up); then eval "$exports"; else step "some are missing; what needs them is skipped"; fi
+  [[ -z $may_install ]] || tests/lab/cluster/tools system "$@" || step "could not install the system packages"
 }
 
 everything=(--locked --workspace --all-features)

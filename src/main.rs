@@ -13,7 +13,7 @@ mod interrupts;
 mod logging;
 mod monitor;
 #[cfg(test)]
-#[path = "../lab/rig/mod.rs"]
+#[path = "../tests/lab/rig/mod.rs"]
 mod rig;
 mod terminal;
 

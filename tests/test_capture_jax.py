@@ -230,7 +230,7 @@ def test_steps_says_what_to_do_about_a_job_that_runs_no_program(lab, direct):
 
 def test_a_probe_with_one_whole_step_does_not_take_its_small_programs_for_another_loop(lab, direct):
     port = free_port()
-    loop = [sys.executable, ROOT / "lab/jobs/plain_loop.py", "--server", port, "--step-secs", 1]
+    loop = [sys.executable, ROOT / "tests/lab/jobs/plain_loop.py", "--server", port, "--step-secs", 1]
     lab.spawn("job", *loop).wait_to_say("ready", 120)
 
     result = direct([f"127.0.0.1:{port}"], "--steps", 2)

@@ -12,7 +12,7 @@ from harness.run import RunJob
 
 from sliceprof.hook.cpu import cpu_cgroups
 
-SCRIPT = ROOT / "lab/jobs/transformer.py"
+SCRIPT = ROOT / "tests/lab/jobs/transformer.py"
 
 
 def place(function, code):

@@ -8,7 +8,7 @@ from harness.viewer import XProf
 
 def test_the_demo_names_a_slow_host_and_then_a_hang_and_cleans_up(lab, sliceprof):
     logdir = lab.folder / "demo-logs"
-    env = {"SLICEPROF_BINARIES": str(lab.binaries), "PYTHONPATH": str(ROOT / "lab")}
+    env = {"SLICEPROF_BINARIES": str(lab.binaries), "PYTHONPATH": str(ROOT / "tests/lab")}
 
     result = Outcome(lab.spawn("demo", sys.executable, ROOT / "examples/demo.py", logdir, env=env), 300)
 

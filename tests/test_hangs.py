@@ -11,8 +11,8 @@ from harness.jax_versions import NEWEST, python_with_jax
 from harness.lab import ROOT, wait_for
 from harness.run import RunJob, agent_pids
 
-STALLING = ROOT / "lab/harness/stalling_job.py"
-TRANSFORMER = ROOT / "lab/jobs/transformer.py"
+STALLING = ROOT / "tests/lab/harness/stalling_job.py"
+TRANSFORMER = ROOT / "tests/lab/jobs/transformer.py"
 
 
 def line_of(text, script=STALLING):

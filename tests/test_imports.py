@@ -10,7 +10,7 @@ import pytest
 from harness import ROOT
 
 USE = re.compile(r"(pub(?:\(\w+\))? )?use ([^;]*);")
-CRATES = sorted(manifest.parent for manifest in [ROOT / "Cargo.toml", *ROOT.glob("*/Cargo.toml")])
+CRATES = sorted(manifest.parent for manifest in [ROOT / "Cargo.toml", *ROOT.glob("[a-z]*/Cargo.toml"), *ROOT.glob("crates/*/Cargo.toml")])
 
 
 def flatten(tree):

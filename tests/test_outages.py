@@ -1,4 +1,4 @@
-"""Faults that outlast the deadlines, on real processes. `lab/rig` has them at their full length."""
+"""Faults that outlast the deadlines, on real processes. `tests/lab/rig` has them at their full length."""
 
 import resource
 import shutil

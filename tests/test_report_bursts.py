@@ -1,6 +1,6 @@
 """A loop that waits long for its host runs its programs in bursts. The pace within a burst is no step time.
 
-The times are those that real JAX recorded for `lab/jobs/plain_loop.py --step-secs 1` on a busy machine.
+The times are those that real JAX recorded for `tests/lab/jobs/plain_loop.py --step-secs 1` on a busy machine.
 """
 
 import pytest

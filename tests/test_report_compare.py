@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from harness.made_up import many_ops, session
 
-BASELINE = Path(__file__).parent.parent / "report/fixtures/report-1.json"
+BASELINE = Path(__file__).parent.parent / "crates/report/fixtures/report-1.json"
 
 
 @pytest.fixture

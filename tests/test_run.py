@@ -10,7 +10,7 @@ import pytest
 from harness import ROOT, Coordinator, Outcome, free_port, wait_for
 from harness.run import agent_pids, run
 
-LOOP = ROOT / "lab/jobs/plain_loop.py"
+LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
 INHERITED = "grep -E '^Sig(Blk|Ign)' /proc/self/status; cat /proc/self/limits; ls /proc/self/fd; umask; pwd"
 
 

@@ -13,7 +13,7 @@ from harness.injob import manifests
 from harness.jax_versions import NEWEST, TESTED_UNDER_RUN, python_with_jax
 from harness.run import agent_pids, run, status, wait_for_status
 
-LOOP = ROOT / "lab/jobs/plain_loop.py"
+LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
 USES_THE_PACKAGE = """
 import time, jax, sliceprof
 step = jax.jit(lambda x: x + 1)

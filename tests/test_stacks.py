@@ -18,7 +18,7 @@ from harness.viewer import XProf
 from sliceprof.hook.activity import activity
 from sliceprof.hook.frames import current_frames, walk
 
-# A real capture of lab/jobs/transformer.py with --fault hang-read, with its paths shortened.
+# A real capture of tests/lab/jobs/transformer.py with --fault hang-read, with its paths shortened.
 FIXTURE = ROOT / "tests/fixtures/stacks-1"
 LOOP = """
 import time, jax

@@ -9,7 +9,7 @@ from harness import Coordinator, Lab, StandIn, wait_for
 from harness.lab import ROOT
 from harness.run import RunJob, wait_for_status
 
-TRANSFORMER = ROOT / "lab/jobs/transformer.py"
+TRANSFORMER = ROOT / "tests/lab/jobs/transformer.py"
 DEVICE_MS = 200
 
 

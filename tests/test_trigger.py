@@ -121,7 +121,7 @@ def test_a_real_job_that_waits_every_tenth_step_is_captured_only_when_its_device
             if step == 130:
                 chip.configure(0, dict(train=120, eval=150))
     """
-    path = f"{ROOT / 'python'}:{ROOT / 'lab'}"
+    path = f"{ROOT / 'python'}:{ROOT / 'tests/lab'}"
     script(lab, code, {"SLICEPROF_AGENT": endpoint, "SLICEPROF_PORT": str(port), "PYTHONPATH": path})
     (manifest,) = manifests(coordinator.logdir)
 

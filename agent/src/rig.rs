@@ -1,4 +1,4 @@
-//! The agent as `lab/rig` runs it: with a profiler, a logdir and a wall clock of the test's.
+//! The agent as `tests/lab/rig` runs it: with a profiler, a logdir and a wall clock of the test's.
 
 use std::io::Write;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! The coordinator as `lab/rig` runs it: on one thread, with a store, a logdir and a wall clock of the test's.
+//! The coordinator as `tests/lab/rig` runs it: on one thread, with a store, a logdir and a wall clock of the test's.
 
 use std::sync::Arc;
 

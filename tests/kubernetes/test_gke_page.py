@@ -22,7 +22,7 @@ LAUNCH = f"""
 mkdir /dev/shm/first 2>/dev/null; rank=$((2 * JOB_COMPLETION_INDEX + $?))
 peers=llama-slice-job-0-0.llama
 until getent hosts $peers; do sleep 1; done
-exec {sys.executable} {ROOT}/lab/jobs/transformer.py --rank $rank --peers $peers:8482 --seconds 900 "$@"
+exec {sys.executable} {ROOT}/tests/lab/jobs/transformer.py --rank $rank --peers $peers:8482 --seconds 900 "$@"
 """
 # The page's cloud programs. Only the commands' arguments come from the page.
 STAND_INS = """
@@ -46,7 +46,7 @@ class Page:
         programs = [cluster.lab.binaries, Path(need("kubectl")).parent, cluster.env["PATH"]]
         self.env = cluster.env | {
             "PATH": ":".join(map(str, programs)),
-            "NODES": str(ROOT / "lab/cluster/nodes"),
+            "NODES": str(ROOT / "tests/lab/cluster/nodes"),
         }
         self.env |= {"PROJECT": "lab", "CLUSTER": "lab", "ZONE": "us-east5-a", "TPU_TYPE": "tpu7x-16"}
         self.env |= {"LOGDIR": "", "IMAGE": "localhost/sliceprof", "TRAIN_IMAGE": TRAIN_IMAGE}
@@ -66,7 +66,7 @@ class Page:
         labels = [f"{key}={value}" for key, value in pod["nodeSelector"].items()]
         self.cluster.kubectl("label", "nodes", "--all", "--overwrite", *labels)
         pod["tolerations"] += [{"key": key, "operator": "Exists"} for key in TAINTS[1:]]
-        with_this_machines_python(pod, self.app, ROOT / "lab/jobs", ROOT / "examples")
+        with_this_machines_python(pod, self.app, ROOT / "tests/lab/jobs", ROOT / "examples")
         xpk.start(self.team, jobset)
 
     def start(self, name, tpu_type, command, **pod):
@@ -174,7 +174,7 @@ def test_run_needs_no_daemon_set_and_no_cluster_dns_and_finds_the_ca(page):
     cluster.kubectl("create", "secret", "generic", "tls", "-n", SYSTEM, *files)
     values = {"tls": {"secretName": "tls"}, "agent": {"enabled": False}, "hostNetworkPorts": []}
     cluster.helm("upgrade", "--reuse-values", "--wait", "--timeout", "3m", values=values)
-    command = f"sliceprof run -- {sys.executable} {ROOT}/lab/jobs/plain_loop.py"
+    command = f"sliceprof run -- {sys.executable} {ROOT}/tests/lab/jobs/plain_loop.py"
     page.start("alone", "v6e-4", command, dnsPolicy="Default")
 
     assert page.capture("alone", "alone", steps=3)["outcomes"] == {"captured": 1}

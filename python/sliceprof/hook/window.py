@@ -14,7 +14,7 @@ from typing import Any
 from . import cpu, feeders, interruptions, link, say_once
 from .samples import Sampler
 
-# Readers of the trace know the hook's events and threads by these: trace/src/names.rs.
+# Readers of the trace know the hook's events and threads by these: crates/trace/src/names.rs.
 EVENT_PREFIX, LINE_NAME = "sliceprof: ", "sliceprof"
 SAMPLE_SECS, MAX_SAMPLE_SECS, CPU_SECS = 0.01, 0.1, 0.25
 # Samples are spaced out until they take no more of the time than this.

@@ -66,7 +66,7 @@ class ClientJob:
         self.addresses = [f"127.0.0.1:{port}" for port in ports]
         self.endpoints = [f"127.0.0.1:{free_port()}" for _ in ports]
         self._orders = [lab.folder / f"rank-{port}.order" for port in ports]
-        puppet: list[Arg] = [sys.executable, "-P", ROOT / "lab/harness/puppet.py"]
+        puppet: list[Arg] = [sys.executable, "-P", ROOT / "tests/lab/harness/puppet.py"]
         self.processes = [
             lab.spawn(
                 f"rank-{rank}",

@@ -37,7 +37,7 @@ class LoneJob:
         port: int | None = None,
     ) -> None:
         python, path = python_with_jax(version)
-        path += [ROOT / "python", ROOT / "lab"]
+        path += [ROOT / "python", ROOT / "tests/lab"]
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         program = PROGRAM.format(

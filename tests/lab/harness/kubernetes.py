@@ -1,4 +1,4 @@
-"""A real Kubernetes from `lab/cluster`, with or without kubelets, and sliceprof set up on it."""
+"""A real Kubernetes from `tests/lab/cluster`, with or without kubelets, and sliceprof set up on it."""
 
 import http.client
 import json
@@ -92,7 +92,7 @@ class Kubernetes:
         return done.stdout
 
     def script(self, name: str, *args: Arg) -> str:
-        return self.run(ROOT / "lab/cluster" / name, *args)
+        return self.run(ROOT / "tests/lab/cluster" / name, *args)
 
     def kubectl(self, *args: Arg, stdin: str = "") -> str:
         return self.run(need("kubectl"), *args, stdin=stdin)

@@ -1,7 +1,7 @@
 //! sliceprof's vocabulary and every decision it makes.
 //!
 //! Nothing here does IO, reads a clock or draws a random number. Time and events come in as arguments,
-//! so any ordering of them can be replayed; `lab/rig` does that.
+//! so any ordering of them can be replayed; `tests/lab/rig` does that.
 
 mod address;
 pub mod admission;

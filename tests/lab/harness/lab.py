@@ -16,7 +16,7 @@ from typing import Self, TypeVar
 
 from harness.tools import need
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 # Below the ports that the kernel hands out, so that a restart finds its own still free.
 PORTS = range(20000, 32000)
 
@@ -175,8 +175,8 @@ class Lab:
         return self.preload("skew") | {"CLOCK_SKEW_NS": str(round(milliseconds * 1e6))}
 
     def preload(self, name: str) -> dict[str, str]:
-        """The environment that puts `lab/<name>.c` in front of one process's C library."""
-        library, source = self.folder / f"{name}.so", ROOT / f"lab/{name}.c"
+        """The environment that puts `tests/lab/<name>.c` in front of one process's C library."""
+        library, source = self.folder / f"{name}.so", ROOT / f"tests/lab/{name}.c"
         if not library.exists():
             subprocess.run([need("cc"), "-O2", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
         return {"LD_PRELOAD": str(library)}

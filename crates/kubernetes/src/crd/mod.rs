@@ -33,7 +33,7 @@ pub fn definitions() -> Result<String, Box<dyn Error + Send + Sync>> {
 mod tests {
     #[test]
     fn the_charts_crds_are_those_of_the_types() {
-        let shipped = include_str!("../../../charts/sliceprof/crds/sliceprof.yaml");
+        let shipped = include_str!("../../../../charts/sliceprof/crds/sliceprof.yaml");
         let remedy = "run `cargo run -- crd > charts/sliceprof/crds/sliceprof.yaml`";
         assert!(super::definitions().unwrap() == shipped, "the chart's CRDs have drifted; {remedy}");
     }

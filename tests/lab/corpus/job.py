@@ -54,7 +54,7 @@ class CorpusJob:
             self._folder,
             f"--peers=127.0.0.1:{peers}",
         ]
-        path = {"PYTHONPATH": f"{ROOT / 'lab'}:{ROOT / 'python'}"}
+        path = {"PYTHONPATH": f"{ROOT / 'tests/lab'}:{ROOT / 'python'}"}
         self.processes = [
             lab.spawn(f"rank-{rank}", *command, "--rank", rank, "--port", port, env=env | path)
             for rank, (port, env) in enumerate(zip(ports, self.envs, strict=True))

@@ -69,7 +69,7 @@ class S3:
 
 
 class Gcs:
-    """`lab/cluster/gcs_server.py`, which speaks the part of the XML API that object_store uses."""
+    """`tests/lab/cluster/gcs_server.py`, which speaks the part of the XML API that object_store uses."""
 
     url = f"gs://{BUCKET}"
 
@@ -77,7 +77,7 @@ class Gcs:
         self.port, data = free_port(), lab.folder / "gcs"
         data.mkdir()
         self.process = lab.spawn(
-            "gcs", sys.executable, ROOT / "lab/cluster/gcs_server.py", self.port, data, BUCKET
+            "gcs", sys.executable, ROOT / "tests/lab/cluster/gcs_server.py", self.port, data, BUCKET
         )
         account = {"gcs_base_url": f"http://127.0.0.1:{self.port}", "disable_oauth": True}
         account |= dict.fromkeys(["client_email", "private_key", "private_key_id"], "")
