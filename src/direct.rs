@@ -6,18 +6,18 @@ use std::time::Duration;
 use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, getuid, setrlimit};
 use sliceprof_agent::{Agent, Placement, SpoolLimits, backend};
+use sliceprof_client::{Client, Stub};
 use sliceprof_coordinator::{Policy, Roots};
 use sliceprof_core::capture::Timing;
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::{JobRef, Limits};
 use sliceprof_core::{Address, ApiError, safe_host_name};
 use sliceprof_logdir::Location;
-use sliceprof_proto::{Dialer, v1};
+use sliceprof_net::Dialer;
+use sliceprof_proto::v1;
 use tempfile::TempDir;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
-
-use crate::client::{Client, Stub};
 
 pub const JOB: &str = "direct";
 /// Open files beyond one socket for each address: traces being spooled, read and stored.

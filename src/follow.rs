@@ -1,33 +1,16 @@
 //! Stays with a capture until it ends, showing its progress.
 
+use sliceprof_client::{Client, Progress as _};
+use sliceprof_core::ApiError;
 use sliceprof_core::capture::{Phase, View};
-use sliceprof_core::{ApiError, ErrorCode};
 
-use crate::client::Client;
 use crate::interrupts::Interrupts;
 use crate::terminal::Progress;
 
 pub async fn until(client: &Client, id: &str, phase: Phase, progress: &Progress) -> Result<View, ApiError> {
-    let mut was_seen = false;
-    let watch = client.watch(id, |view| {
-        was_seen |= view.is_some();
-        match view {
-            Some(view) => progress.show(view),
-            None => progress.say("lost the coordinator; the capture goes on, and we are reconnecting"),
-        }
-        view.is_some_and(|view| view.phase >= phase)
-    });
-    let view = tokio::select! {
-        view = watch => view,
+    tokio::select! {
+        view = client.until(id, phase, progress) => view,
         never = progress.keep_alive() => match never {},
-    };
-    match view {
-        // No error of the request, which would mean that no profiler was touched.
-        Err(error) if was_seen && error.kind == ErrorCode::NotFound => Err(ApiError::unavailable(format!(
-            "the coordinator no longer knows capture {id}, so it has lost its state. Agents keep what they recorded: \
-             once they are back, `sliceprof fetch {id} --logdir DIR` recovers it"
-        ))),
-        view => view,
     }
 }
 

@@ -2,20 +2,15 @@
 
 mod capture_tpu_profile;
 mod cli;
-mod client;
 mod commands;
 mod direct;
 mod exit;
-mod fetching;
 mod flags;
 mod follow;
 mod interrupts;
 mod logging;
-mod monitor;
-#[cfg(test)]
-#[path = "../tests/lab/rig/mod.rs"]
-mod rig;
 mod terminal;
+mod tpu_monitoring;
 
 use std::process::ExitCode;
 

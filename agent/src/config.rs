@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use sliceprof_core::link::Declared;
-use sliceprof_proto::Dialer;
+use sliceprof_net::Dialer;
 
 use crate::backend::{self, Locality};
 use crate::spool::SpoolLimits;

@@ -14,7 +14,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use sliceprof_core::ApiError;
-use sliceprof_proto::{Accepted, BoundedListener, Standing, connections_that_fit};
+use sliceprof_net::{Accepted, BoundedListener, Standing, connections_that_fit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_rustls::TlsAcceptor;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sliceprof_core::ApiError;
-use sliceprof_proto::{Accepted, BoundedListener, connections_that_fit};
+use sliceprof_net::{Accepted, BoundedListener, connections_that_fit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch;

@@ -41,7 +41,7 @@ pub fn error_from_status(status: Status) -> ApiError {
 }
 
 /// Words a transport error by its root cause. A rejected certificate will not get better by waiting.
-pub(crate) fn transport_failure(whom: &str, error: &(dyn Error + 'static)) -> ApiError {
+pub fn transport_failure(whom: &str, error: &(dyn Error + 'static)) -> ApiError {
     let root =
         std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string();
     if root.to_ascii_lowercase().contains("certificate") || root.contains("fatal alert") {

@@ -1,9 +1,7 @@
-//! The wire: gRPC messages, their conversions to and from the core's types, dialling and accepting.
+//! The wire: gRPC messages, their conversions to and from the core's types.
 
-mod accept;
 mod codec;
 mod convert;
-mod dial;
 mod errors;
 
 /// Between agent and coordinator.
@@ -11,9 +9,7 @@ pub use generated::link::v1 as link;
 /// The public API.
 pub use generated::v1;
 
-pub use self::accept::{Accepted, BoundedListener, Standing, connections_that_fit};
-pub use self::dial::{Connection, Credentials, Dialer, Locator};
-pub use self::errors::{error_from_status, status_from};
+pub use self::errors::{error_from_status, status_from, transport_failure};
 
 #[allow(clippy::large_enum_variant, reason = "generated code")]
 mod generated {

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use sliceprof_client::{fetch, writable_logdir};
 use sliceprof_core::capture::{Phase, View};
 use sliceprof_core::spec::{Backend, Length};
 use sliceprof_core::{ApiError, Outcome};
@@ -11,10 +12,10 @@ use super::export;
 use super::series::SeriesFlags;
 use crate::exit::Exit;
 use crate::flags::target::{Route, TargetFlags};
+use crate::follow;
 use crate::interrupts::Interrupts;
-use crate::monitor::MonitorFlags;
 use crate::terminal::{self, Audience, Progress};
-use crate::{fetching, follow};
+use crate::tpu_monitoring::MonitorFlags;
 
 /// Where direct mode saves traces that it could not store: its spool ends with the process.
 const RESCUE_LOGDIR: &str = "sliceprof-undelivered";
@@ -145,10 +146,10 @@ async fn download(route: &Route, view: &View) -> anyhow::Result<Option<View>> {
         && view.manifest.targets.iter().any(|target| target.outcome == Outcome::Undelivered);
     let logdir = match &route.fetch_to {
         Some(logdir) => logdir.clone(),
-        None if has_undelivered => fetching::writable_logdir(RESCUE_LOGDIR).await?,
+        None if has_undelivered => writable_logdir(RESCUE_LOGDIR, &Progress::new()).await?,
         None => return Ok(None),
     };
-    fetching::fetch(&route.client, view.clone(), &logdir).await.map(Some)
+    fetch(&route.client, view.clone(), &logdir, &Progress::new()).await.map(Some)
 }
 
 async fn detach(

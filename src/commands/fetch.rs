@@ -1,12 +1,13 @@
 //! `sliceprof fetch`.
 
+use sliceprof_client::{copy_session, fetch, writable_logdir};
 use sliceprof_core::capture::Phase;
 use sliceprof_logdir::Location;
 
 use crate::exit::Exit;
 use crate::flags::connection::ConnectionFlags;
+use crate::follow;
 use crate::terminal::{self, Audience, Progress};
-use crate::{fetching, follow};
 
 const AFTER_HELP: &str = "\
 Traces that never reached the logdir come from their agents' spools, into a new session.
@@ -31,14 +32,15 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let audience = Audience { json: args.json, remote: None };
     if Location::is_url(&args.id) {
-        let logdir = fetching::writable_logdir(&args.logdir).await?;
-        let (manifest, path) = fetching::copy_session(&args.id, &logdir).await?;
+        let logdir = writable_logdir(&args.logdir, &Progress::new()).await?;
+        let (manifest, path) = copy_session(&args.id, &logdir, &Progress::new()).await?;
         terminal::print_manifest(&manifest, Some(&path), audience);
         return Ok(manifest.state.into());
     }
     let client = args.connection.client()?;
     let view = follow::until(&client, &args.id, Phase::Done, &Progress::new()).await?;
-    let copy = fetching::fetch(&client, view, &fetching::writable_logdir(&args.logdir).await?).await?;
+    let logdir = writable_logdir(&args.logdir, &Progress::new()).await?;
+    let copy = fetch(&client, view, &logdir, &Progress::new()).await?;
     terminal::print_capture(&copy, audience);
     Ok(copy.manifest.state.into())
 }

@@ -1,9 +1,9 @@
 //! `sliceprof show`, `wait`, `stop` and `cancel`: the commands on one capture.
 
+use sliceprof_client::Client;
 use sliceprof_core::capture::{Phase, View};
 use sliceprof_core::{ApiError, State};
 
-use crate::client::Client;
 use crate::exit::Exit;
 use crate::flags::connection::ConnectionFlags;
 use crate::follow;

@@ -1,11 +1,11 @@
 //! `sliceprof jobs` and `sliceprof list`.
 
 use serde_json::json;
+use sliceprof_client::Stub;
 use sliceprof_core::capture::{Phase, View};
 use sliceprof_core::spec::JobRef;
 use sliceprof_proto::v1;
 
-use crate::client::Stub;
 use crate::exit::Exit;
 use crate::flags::connection::ConnectionFlags;
 use crate::terminal::{self, Audience, plain};

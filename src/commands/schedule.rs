@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde_json::json;
+use sliceprof_client::{Client, Stub, request_id_or_new};
 use sliceprof_core::ApiError;
 use sliceprof_core::schedule::{Every, ScheduleSpec};
 use sliceprof_core::spec::JobRef;
@@ -12,7 +13,6 @@ use sliceprof_proto::v1::schedule::{Next, run};
 use sliceprof_proto::v1::{self, Schedule};
 
 use super::query::all_pages;
-use crate::client::{Client, Stub, request_id_or_new};
 use crate::exit::Exit;
 use crate::flags::connection::ConnectionFlags;
 use crate::flags::spec::SpecFlags;

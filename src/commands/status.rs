@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use sliceprof_client::Stub;
 use sliceprof_core::RefInstant;
 use sliceprof_core::monitor::JobStatus;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::time::parse_duration;
 use sliceprof_proto::v1;
 
-use crate::client::Stub;
 use crate::exit::Exit;
 use crate::flags::connection::ConnectionFlags;
 use crate::terminal;

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
+use sliceprof_client::Client;
 use sliceprof_core::ApiError;
-use sliceprof_proto::{Credentials, Dialer};
+use sliceprof_net::{Credentials, Dialer};
 
-use crate::client::Client;
 use crate::terminal::quoted;
 
 #[derive(Clone, Debug, clap::Args)]

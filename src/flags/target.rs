@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 
 use sliceprof_agent::backend::Settings;
+use sliceprof_client::{Client, writable_logdir};
 use sliceprof_core::spec::{JobRef, Limits};
 use sliceprof_core::{Address, ApiError, Spec};
 use sliceprof_logdir::{Location, Logdir};
@@ -12,9 +13,8 @@ use super::backends::BackendFlags;
 use super::connection::ConnectionFlags;
 use super::expand_home;
 use super::spec::SpecFlags;
-use crate::client::Client;
 use crate::direct::{self, BuiltIn};
-use crate::fetching::writable_logdir;
+use crate::terminal::Progress;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct TargetFlags {
@@ -69,7 +69,7 @@ impl TargetFlags {
         let logdir =
             self.logdir.as_ref().ok_or_else(|| ApiError::invalid("no logdir is given; add --logdir DIR"))?;
         spec.backend.check_logdir(logdir)?;
-        let logdir = writable_logdir(logdir).await?;
+        let logdir = writable_logdir(logdir, &Progress::new()).await?;
         let backends = Settings { logdir: Some(logdir.location().clone()), ..backends };
         let (built_in, client) = BuiltIn::start(&addresses, logdir.location(), backends).await?;
         Ok(Route { client, spec, fetch_to: None, built_in: Some(built_in) })
@@ -80,7 +80,7 @@ impl TargetFlags {
         let fetch_to = match &self.logdir {
             Some(folder) if !Location::is_url(folder) => {
                 spec.backend.check_logdir(folder)?;
-                Some(writable_logdir(folder).await?)
+                Some(writable_logdir(folder, &Progress::new()).await?)
             }
             url => {
                 spec.logdir =

@@ -35,34 +35,6 @@ impl Progress {
         Self { bar, phase, note, phase_began: now.clone(), written: now, fetched }
     }
 
-    pub fn say(&self, text: &str) {
-        self.bar.suspend(|| note(text));
-    }
-
-    pub fn show(&self, view: &View) {
-        if view.phase == Phase::Done {
-            return;
-        }
-        let waiting = view.manifest.message.as_ref().filter(|_| view.phase < Phase::Finalizing);
-        if self.note.replace(waiting.cloned()).as_ref() != waiting
-            && let Some(waiting) = waiting
-        {
-            self.say(waiting);
-        }
-        let is_new = self.phase.replace(Some(view.phase)) != Some(view.phase);
-        let window = view.manifest.window.as_ref().map(|window| Duration::from_millis(window.duration_ms));
-        if is_new {
-            self.phase_began.set(Instant::now());
-            self.restyle(window.filter(|_| matches!(view.phase, Phase::Recording | Phase::Probing)));
-        }
-        self.update(&describe(view, window.unwrap_or_default()), is_new);
-    }
-
-    pub fn fetched(&self, bytes: usize) {
-        self.fetched.set(self.fetched.get() + bytes as u64);
-        self.update(&format!("fetching: {}", HumanBytes(self.fetched.get())), false);
-    }
-
     /// Repeats the latest line now and then, where there is no live one.
     pub async fn keep_alive(&self) -> Infallible {
         loop {
@@ -95,6 +67,36 @@ impl Progress {
             let _ = write!(line, "{}{}", "━".repeat(done), "╌".repeat(24 - done));
         };
         self.bar.set_style(style("{spinner:.cyan} {window:.cyan} {wide_msg}").with_key("window", fill));
+    }
+}
+
+impl sliceprof_client::Progress for Progress {
+    fn say(&self, text: &str) {
+        self.bar.suspend(|| note(text));
+    }
+
+    fn show(&self, view: &View) {
+        if view.phase == Phase::Done {
+            return;
+        }
+        let waiting = view.manifest.message.as_ref().filter(|_| view.phase < Phase::Finalizing);
+        if self.note.replace(waiting.cloned()).as_ref() != waiting
+            && let Some(waiting) = waiting
+        {
+            self.say(waiting);
+        }
+        let is_new = self.phase.replace(Some(view.phase)) != Some(view.phase);
+        let window = view.manifest.window.as_ref().map(|window| Duration::from_millis(window.duration_ms));
+        if is_new {
+            self.phase_began.set(Instant::now());
+            self.restyle(window.filter(|_| matches!(view.phase, Phase::Recording | Phase::Probing)));
+        }
+        self.update(&describe(view, window.unwrap_or_default()), is_new);
+    }
+
+    fn fetched(&self, bytes: usize) {
+        self.fetched.set(self.fetched.get() + bytes as u64);
+        self.update(&format!("fetching: {}", HumanBytes(self.fetched.get())), false);
     }
 }
 

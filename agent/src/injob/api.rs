@@ -7,9 +7,10 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use sliceprof_core::{ApiError, ErrorCode};
+use sliceprof_net::Connection;
+use sliceprof_proto::error_from_status;
 use sliceprof_proto::link::job_link_client::JobLinkClient;
 use sliceprof_proto::link::{Process, StepReply, StepReport, TracingNote};
-use sliceprof_proto::{Connection, error_from_status};
 use tokio::time::timeout;
 
 use crate::agent::Agent;

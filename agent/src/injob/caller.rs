@@ -9,8 +9,8 @@ use axum::extract::{ConnectInfo, FromRequestParts};
 use axum::http::request::Parts;
 use axum::serve::IncomingStream;
 use sliceprof_core::{Address, ApiError};
+use sliceprof_net::{BoundedListener, Standing};
 use sliceprof_proto::link::Process;
-use sliceprof_proto::{BoundedListener, Standing};
 use tokio::net::lookup_host;
 use tokio::time::timeout;
 

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::routing::{get, post, put};
 use sliceprof_core::ApiError;
-use sliceprof_proto::{BoundedListener, connections_that_fit};
+use sliceprof_net::{BoundedListener, connections_that_fit};
 use tokio::net::TcpListener;
 
 use self::api::JobApi;

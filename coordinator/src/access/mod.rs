@@ -8,7 +8,7 @@ use axum::http::{Extensions, HeaderMap};
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, ErrorCode};
-use sliceprof_proto::Standing;
+use sliceprof_net::Standing;
 
 use crate::listen::Peer;
 

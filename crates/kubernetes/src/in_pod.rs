@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::Service;
 use kube::{Api, Client, Config, ResourceExt};
 use serde_json::Value;
 use sliceprof_core::{Address, ApiError};
-use sliceprof_proto::{Credentials, Dialer, Locator};
+use sliceprof_net::{Credentials, Dialer, Locator};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 

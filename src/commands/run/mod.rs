@@ -13,7 +13,7 @@ use std::path::Path;
 use sliceprof_core::ApiError;
 use sliceprof_core::spec::JobRef;
 use sliceprof_kubernetes::in_pod;
-use sliceprof_proto::Dialer;
+use sliceprof_net::Dialer;
 
 pub use self::exec::run;
 pub use self::sidecar::{is_launcher, is_sidecar, launch, run as run_sidecar};

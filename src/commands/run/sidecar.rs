@@ -17,7 +17,7 @@ use std::time::Duration;
 use anyhow::Context;
 use sliceprof_agent::{Agent, Config, Placement, RunSettings, say};
 use sliceprof_kubernetes::in_pod;
-use sliceprof_proto::Dialer;
+use sliceprof_net::Dialer;
 use tokio::time::{Instant, sleep};
 
 use super::folder::{self, Folder};

@@ -7,7 +7,7 @@ use sliceprof_agent::{Agent, Config, Placement, RunSettings, SpoolLimits};
 use sliceprof_core::Address;
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
-use sliceprof_proto::{Credentials, Dialer};
+use sliceprof_net::{Credentials, Dialer};
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 

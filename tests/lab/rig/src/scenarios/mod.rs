@@ -9,7 +9,7 @@ mod prelude {
     pub use sliceprof_core::Outcome::*;
     pub use sliceprof_core::State;
 
-    pub use crate::rig::health::Health;
-    pub use crate::rig::time::*;
-    pub use crate::rig::{Outcomes, Rig, Setup, window};
+    pub use crate::health::Health;
+    pub use crate::time::*;
+    pub use crate::{Outcomes, Rig, Setup, window};
 }

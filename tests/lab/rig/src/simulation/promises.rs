@@ -7,9 +7,9 @@ use sliceprof_trace::xspace;
 use tokio::time::timeout;
 
 use super::faults::Excuses;
-use crate::rig::bucket::Bucket;
-use crate::rig::time::{HOUR, MINUTE, SECOND, pass, skip};
-use crate::rig::{Outcomes, Rig};
+use crate::bucket::Bucket;
+use crate::time::{HOUR, MINUTE, SECOND, pass, skip};
+use crate::{Outcomes, Rig};
 
 type Kept = Result<(), String>;
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
 use sliceprof_core::{ApiError, ErrorCode};
+use sliceprof_proto::{status_from, transport_failure};
 use tokio::io::DuplexStream;
 use tokio::sync::mpsc;
 use tonic::metadata::AsciiMetadataValue;
@@ -15,8 +16,6 @@ use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Request, Status};
-
-use crate::errors::transport_failure;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// Finds a frozen or vanished coordinator soon enough for a failover to be followed within 15 s.
@@ -212,7 +211,7 @@ pub struct Bearer(Option<PathBuf>);
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         if let Some(file) = &self.0 {
-            request.metadata_mut().insert("authorization", bearer(file).map_err(crate::status_from)?);
+            request.metadata_mut().insert("authorization", bearer(file).map_err(status_from)?);
         }
         Ok(request)
     }

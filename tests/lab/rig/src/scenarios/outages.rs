@@ -134,7 +134,6 @@ async fn a_manifest_that_the_logdir_would_not_take_is_written_when_it_does() {
 async fn fetch_reaches_the_traces_of_a_capture_whose_state_was_wiped() {
     let rig = Rig::start(Setup { hosts: 3, relay: true, ..Setup::default() }).await;
     let id = rig.recording(window(20 * SECOND)).await;
-    let progress = crate::terminal::Progress::new();
     let wipe = async {
         pass(SECOND).await;
         rig.hosts[2].link.health.set(Health::Failing);
@@ -145,7 +144,7 @@ async fn fetch_reaches_the_traces_of_a_capture_whose_state_was_wiped() {
         rig.coordinator.start();
     };
 
-    let waiting = crate::follow::until(&rig.client, &id, sliceprof_core::capture::Phase::Done, &progress);
+    let waiting = rig.client.until(&id, sliceprof_core::capture::Phase::Done, &sliceprof_client::Quiet);
     let error = tokio::join!(waiting, wipe).0.unwrap_err();
     pass(MINUTE).await;
     let without_one = rig.fetch(&id).await;

@@ -5,13 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
-use sliceprof_core::capture::View;
+use sliceprof_core::capture::{Phase, View};
 use sliceprof_core::{ApiError, ErrorCode, Spec};
+use sliceprof_net::{Connection, Dialer};
 use sliceprof_proto::v1::coordinator_client::CoordinatorClient;
-use sliceprof_proto::{Connection, Dialer, error_from_status, v1};
+use sliceprof_proto::{error_from_status, v1};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Response, Status};
+
+use crate::progress::Progress;
 
 /// Covers a failover, and still reports a wrong address soon.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
@@ -104,6 +107,29 @@ impl Client {
 
     pub async fn cancel(&self, id: &str) -> Result<View, ApiError> {
         self.call(Stub::cancel_capture, v1::CancelCaptureRequest { id: id.into() }).await?.try_into()
+    }
+
+    /// Follows a capture until it reaches `phase`.
+    pub async fn until(&self, id: &str, phase: Phase, progress: &impl Progress) -> Result<View, ApiError> {
+        let mut was_seen = false;
+        let watch = self.watch(id, |view| {
+            was_seen |= view.is_some();
+            match view {
+                Some(view) => progress.show(view),
+                None => progress.say("lost the coordinator; the capture goes on, and we are reconnecting"),
+            }
+            view.is_some_and(|view| view.phase >= phase)
+        });
+        match watch.await {
+            // No error of the request, which would mean that no profiler was touched.
+            Err(error) if was_seen && error.kind == ErrorCode::NotFound => {
+                Err(ApiError::unavailable(format!(
+                    "the coordinator no longer knows capture {id}, so it has lost its state. Agents keep what they recorded: \
+                 once they are back, `sliceprof fetch {id} --logdir DIR` recovers it"
+                )))
+            }
+            view => view,
+        }
     }
 
     /// Shows each update to `seen`, or `None` when the stream breaks, until `seen` returns true.

@@ -8,32 +8,37 @@ use sliceprof_logdir::{Location, Logdir, Session};
 use sliceprof_proto::{error_from_status, v1};
 use tokio::time::{Duration, timeout};
 
-use crate::client::{Client, Stub};
-use crate::terminal::{self, Progress};
+use crate::calls::{Client, Stub};
+use crate::progress::Progress;
 
 const FILES_AT_ONCE: usize = 4;
 const TRIES: u32 = 3;
 const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Opens a logdir and proves that it can be written, before anything is recorded for it.
-pub async fn writable_logdir(text: &str) -> Result<Logdir, ApiError> {
+pub async fn writable_logdir(text: &str, progress: &impl Progress) -> Result<Logdir, ApiError> {
     let refuse = |cause| {
         ApiError::invalid(format!(
             "this command {cause}; grant it the rights to write and read there, or choose another --logdir"
         ))
     };
     let logdir = Logdir::open(Location::parse(text)?.as_logdir()?).map_err(refuse)?;
-    logdir.check_writable(|delay| terminal::note(&delay)).await.map_err(refuse)?;
+    logdir.check_writable(|delay| progress.say(&delay)).await.map_err(refuse)?;
     Ok(logdir)
 }
 
 /// Gives the capture as it is in `logdir`. If spools yield traces that it lacked, that is a new session.
-pub async fn fetch(client: &Client, mut view: View, logdir: &Logdir) -> anyhow::Result<View> {
-    let (original, progress) = (view.manifest.clone(), Progress::new());
+pub async fn fetch(
+    client: &Client,
+    mut view: View,
+    logdir: &Logdir,
+    progress: &impl Progress,
+) -> anyhow::Result<View> {
+    let original = view.manifest.clone();
     let copy = async |target: &TargetResult, session: &str| {
         let mut tries = 1;
         loop {
-            match download(client, &original, &target.name, logdir, session, &progress).await {
+            match download(client, &original, &target.name, logdir, session, progress).await {
                 Err(error) if tries < TRIES && error.is::<Interrupted>() => tries += 1,
                 // A trace leaves its spool when it turns up in the logdir, which may have happened just now.
                 Err(error) if tries == 1 && error.is::<NotInSpool>() => tries += 1,
@@ -50,7 +55,7 @@ pub async fn fetch(client: &Client, mut view: View, logdir: &Logdir) -> anyhow::
     for (outcome, result) in tried.buffered(FILES_AT_ONCE).collect::<Vec<_>>().await {
         match result {
             Ok(result) => recovered.push(result),
-            Err(error) if outcome == Outcome::Undelivered => terminal::note(&format!("{error:#}")),
+            Err(error) if outcome == Outcome::Undelivered => progress.say(&format!("{error:#}")),
             Err(error) => tracing::info!("{error:#}"),
         }
     }
@@ -86,7 +91,7 @@ async fn download(
     name: &str,
     logdir: &Logdir,
     session: &str,
-    progress: &Progress,
+    progress: &impl Progress,
 ) -> anyhow::Result<TargetResult> {
     check_name("target", name)?;
     let request = v1::DownloadTraceRequest { id: manifest.id.clone(), target: name.into() };
@@ -112,7 +117,11 @@ async fn download(
 }
 
 /// Copies one of our sessions from a bucket, with no coordinator. Gives its manifest and its new path.
-pub async fn copy_session(source: &str, logdir: &Logdir) -> anyhow::Result<(Manifest, String)> {
+pub async fn copy_session(
+    source: &str,
+    logdir: &Logdir,
+    progress: &impl Progress,
+) -> anyhow::Result<(Manifest, String)> {
     let found = Session::find(source).await?;
     let manifest = found.manifest().map_err(Clone::clone)?;
     let manifest = manifest.with_context(|| {
@@ -121,7 +130,7 @@ pub async fn copy_session(source: &str, logdir: &Logdir) -> anyhow::Result<(Mani
     let (root, session) =
         found.path().rsplit_once("/plugins/profile/").context("the session is not under plugins/profile")?;
     check_name("session", &manifest.session)?;
-    let (from, progress) = (Logdir::open(Location::parse(root)?)?, Progress::new());
+    let from = Logdir::open(Location::parse(root)?)?;
 
     let copy = async |(file, sha256): (&str, Option<&str>)| {
         check_name("file", file)?;

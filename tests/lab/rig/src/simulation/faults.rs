@@ -12,9 +12,9 @@ use sliceprof_core::spec::Length;
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
-use crate::rig::Rig;
-use crate::rig::health::{Health, Switch};
-use crate::rig::time::{DAY, MILLISECOND, MINUTE, SECOND, pass, skip};
+use crate::Rig;
+use crate::health::{Health, Switch};
+use crate::time::{DAY, MILLISECOND, MINUTE, SECOND, pass, skip};
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -142,7 +142,7 @@ impl<'a> Faults<'a> {
 
     async fn inflict(&mut self, fault: Fault, id: Option<&String>) {
         let rig = self.rig;
-        let step = |clock: &crate::rig::time::Clock, seconds: i32| match seconds {
+        let step = |clock: &crate::time::Clock, seconds: i32| match seconds {
             ..0 => clock.step_back(seconds.unsigned_abs() * SECOND),
             _ => clock.step_ahead(seconds.unsigned_abs() * SECOND),
         };

@@ -14,6 +14,7 @@
 //!
 //! Only the profilers, the state store, the bucket, the network and the wall clocks are simulated. The spools are real
 //! folders. `RIG_LOG=debug` prints the logs, stamped with the rig's time.
+#![cfg(test)]
 
 mod bucket;
 mod coordinator;
@@ -29,6 +30,7 @@ mod time;
 use std::time::Duration;
 
 use futures::future::join_all;
+use sliceprof_client::{Client, Quiet, Stub, fetch, request_id_or_new};
 use sliceprof_coordinator::{Policy, Roots};
 use sliceprof_core::capture::{Phase, Timing, View};
 use sliceprof_core::spec::{Length, Limits};
@@ -43,8 +45,6 @@ use self::host::Host;
 use self::network::Link;
 use self::store::StateStore;
 use self::time::{DAY, HOUR, MILLISECOND};
-use crate::client::Client;
-use crate::fetching;
 
 const JOB: &str = "train";
 
@@ -149,8 +149,7 @@ impl Rig {
         let connected = async {
             loop {
                 sleep(200 * MILLISECOND).await;
-                let jobs =
-                    self.client.call(crate::client::Stub::list_jobs, v1::ListJobsRequest::default()).await;
+                let jobs = self.client.call(Stub::list_jobs, v1::ListJobsRequest::default()).await;
                 if jobs.is_ok_and(|all| all.jobs.iter().any(|job| job.connected as usize == self.hosts.len()))
                 {
                     return;
@@ -162,7 +161,7 @@ impl Rig {
 
     /// Submits `spec` as the CLI does, and again with the same request id for as long as the coordinator is away.
     pub async fn submit(&self, spec: Spec) -> Result<String, ApiError> {
-        let request_id = crate::client::request_id_or_new(None);
+        let request_id = request_id_or_new(None);
         loop {
             match self.client.create(&spec, Some(&request_id)).await {
                 Err(error) if error.kind == ErrorCode::Unavailable => {}
@@ -197,7 +196,7 @@ impl Rig {
     /// `sliceprof fetch`.
     pub async fn fetch(&self, id: &str) -> Fetched {
         let logdir = Bucket::default();
-        let view = fetching::fetch(&self.client, self.ended(id).await, &logdir.as_logdir()).await.unwrap();
+        let view = fetch(&self.client, self.ended(id).await, &logdir.as_logdir(), &Quiet).await.unwrap();
         Fetched { view, logdir }
     }
 }

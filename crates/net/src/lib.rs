@@ -1,0 +1,7 @@
+//! Connections: dialling a coordinator, and accepting callers within bounds.
+
+mod accept;
+mod dial;
+
+pub use self::accept::{Accepted, BoundedListener, Standing, connections_that_fit};
+pub use self::dial::{Connection, Credentials, Dialer, Locator};
