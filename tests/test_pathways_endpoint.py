@@ -92,15 +92,6 @@ def test_a_capture_that_lacks_a_host_is_not_called_complete(lab):
     assert coordinator.show(reply["id"])["path"] == reply["path"]
 
 
-def test_the_flags_older_name_works_and_is_not_in_the_help(lab, sliceprof):
-    coordinator = Coordinator(lab, "--pathways-door", "train")
-    coordinator.agents([StandIn(lab).address])
-
-    assert post(coordinator, {"duration_ms": 100, "repository_path": str(coordinator.logdir)})[0] == 200
-    usage = sliceprof("coordinator", "--help").stdout
-    assert "--pathways-endpoint-job" in usage and "--pathways-door" not in usage
-
-
 def test_the_endpoint_is_off_unless_it_is_asked_for(lab):
     profiler, coordinator = StandIn(lab), Coordinator(lab)
     coordinator.agents([profiler.address])

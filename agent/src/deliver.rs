@@ -164,16 +164,7 @@ async fn relay(
     let send = async |part| {
         matches!(timeout(RELAY_TIMEOUT, parts.send(RelayPart { part: Some(part) })).await, Ok(Ok(())))
     };
-    send(Part::Begin(Begin {
-        agent: agent.config.name.clone(),
-        capture,
-        round,
-        target,
-        ticket,
-        turn,
-        wants_progress: true,
-    }))
-    .await;
+    send(Part::Begin(Begin { agent: agent.config.name.clone(), capture, round, target, ticket, turn })).await;
 
     let mut client = LinkClient::new(agent.config.coordinator.connect().await?);
     let call =

@@ -10,10 +10,11 @@ use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::error_from_status;
 use sliceprof_proto::link::link_client::LinkClient;
 use sliceprof_proto::link::{FromAgent, Hello, SpoolEntries, ToAgent, from_agent, to_agent};
+use sliceprof_proto::link_version::{self, Peer};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
+use tonic::{Request, Streaming};
 
 use crate::agent::Agent;
 use crate::backend::Locality;
@@ -96,17 +97,19 @@ async fn attach(
         name: agent.config.name.clone(),
         instance: agent.spool.instance().into(),
         process,
-        version: env!("CARGO_PKG_VERSION").into(),
         targets: targets.into_iter().map(Into::into).collect(),
     };
     let (outbound, messages) = mpsc::channel(32);
     let _ = outbound.try_send(FromAgent { message: Some(from_agent::Message::Hello(hello)) });
     let mut client = LinkClient::new(agent.config.coordinator.connect().await?)
         .max_decoding_message_size(MAX_ASSIGNMENT_BYTES);
-    let answer = timeout(HELLO_TIMEOUT, client.attach(ReceiverStream::new(messages))).await;
+    let mut request = Request::new(ReceiverStream::new(messages));
+    link_version::stamp(request.metadata_mut());
+    let answer = timeout(HELLO_TIMEOUT, client.attach(request)).await;
     let inbound = answer
         .map_err(|_| ApiError::unavailable("the coordinator does not answer"))?
         .map_err(error_from_status)?;
+    link_version::check(inbound.metadata(), Peer::Coordinator)?;
     Ok((outbound, inbound.into_inner()))
 }
 
@@ -155,7 +158,7 @@ async fn serve(
                     }
                     Some(to_agent::Message::Recover(wanted)) => tasks.recover(wanted),
                     Some(to_agent::Message::Turn(turn)) => agent.uplink.granted(turn.number),
-                    None => tracing::debug!("ignored a message from a newer coordinator"),
+                    None => tracing::debug!("ignored an empty message"),
                 },
                 Ok(None) => return closed(),
                 Err(status) => return error_from_status(status),

@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use sliceprof_core::TargetResult;
 use sliceprof_core::link::{Assignment, Stage, Status};
@@ -38,10 +37,7 @@ impl Tasks {
     }
 
     /// Gives the targets that the assignments name.
-    pub fn reconcile(
-        &mut self,
-        link::Assignments { assignments, releases }: link::Assignments,
-    ) -> HashSet<Key> {
+    pub fn reconcile(&mut self, link::Assignments { assignments }: link::Assignments) -> HashSet<Key> {
         while self.tasks.try_join_next().is_some() {}
         let rounds: HashMap<_, _> =
             assignments.iter().map(|assignment| (assignment.capture.clone(), assignment.round)).collect();
@@ -51,12 +47,9 @@ impl Tasks {
             self.agent.outbox.close(&key);
             let Some((task, handle)) = task else { continue };
             task.withdraw();
-            if !releases && task.delivered.load(Ordering::Relaxed) {
-                self.agent.spool.discard(&key);
-            }
             self.withdrawn.push((key, handle));
         }
-        // Any other trace stays until the coordinator releases it.
+        // A trace stays until the coordinator releases it.
         let is_superseded = |key: &Key| rounds.get(&key.capture).is_some_and(|round| *round > key.round);
         for (key, task) in
             self.withdrawn.extract_if(.., |(key, task)| is_superseded(key) || task.is_finished())

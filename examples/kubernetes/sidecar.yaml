@@ -9,7 +9,7 @@ spec:
       initContainers:
         # The coordinator knows a pod with a sidecar by this container's name.
         - name: sliceprof-agent
-          image: sliceprof:0.1.0
+          image: sliceprof:0.2.0
           restartPolicy: Always
           args:
             - agent

@@ -3,6 +3,7 @@
 mod codec;
 mod convert;
 mod errors;
+pub mod link_version;
 
 /// Between agent and coordinator.
 pub use generated::link::v1 as link;

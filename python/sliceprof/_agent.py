@@ -106,7 +106,7 @@ class Agent:
         except (ValueError, KeyError, TypeError):
             message = (
                 f"{self._address} answered {reply.status} {text[:300]!r}; "
-                "check the arguments, and that it is an agent no older than this package"
+                "check the arguments, and that it is an agent of this package's release"
             )
         return {409: BusyError, 503: UnavailableError}.get(reply.status, Error)(message)
 

@@ -92,7 +92,7 @@ def _deliver(recording: Recording) -> None:
 
 
 def _store(recording: Recording, file: Path) -> str:
-    """Gives the session's path, and the capture's id if it has one."""
+    """Gives the session's path, and with an agent the capture's id."""
     folder = recording.logdir if recording.logdir and "://" not in recording.logdir else None
     try:
         # With a folder to fall back on, a dead agent is not worth a long wait.
@@ -106,7 +106,7 @@ def _store(recording: Recording, file: Path) -> str:
     # A trace that the agent finds unfit would break its whole session in XProf, so there is no fallback.
     if reply["problem"]:
         raise Error(reply["problem"])
-    return f"{reply['path']} (capture {reply['id']})" if reply.get("id") else str(reply["path"])
+    return f"{reply['path']} (capture {reply['id']})"
 
 
 def _upload(recording: Recording, file: Path) -> Any:

@@ -46,7 +46,7 @@ pub struct Args {
     #[command(flatten)]
     kubernetes: KubernetesFlags,
     /// Also serve POST /profiling, so that pathwaysutils' collect_profile captures all of this job
-    #[arg(long, alias = "pathways-door", value_name = "JOB", help_heading = "Pathways")]
+    #[arg(long, value_name = "JOB", help_heading = "Pathways")]
     pathways_endpoint_job: Option<JobRef>,
 }
 

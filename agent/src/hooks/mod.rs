@@ -40,6 +40,10 @@ pub struct RunSettings {
     /// Unset turns the slow-step trigger off.
     pub slow_step_factor: Option<f64>,
     pub has_coordinator: bool,
+    /// Each process's profiler is served on the first free port from this one.
+    pub first_port: u16,
+    /// Profilers are served to anyone, and not only to this user and root on this host.
+    pub is_exposed: bool,
 }
 
 #[derive(Default)]

@@ -88,8 +88,7 @@ pub async fn receive(
         why_empty: facts.and_then(|facts| inspect::check_events(facts).err()).map(|error| error.message),
     };
     let slot = make_offer(&api, &offer).await?;
-    let too_old = || ApiError::precondition("the coordinator is older than this agent; upgrade it");
-    let SpoolEntry { capture, round, target, origin } = slot.entry.clone().ok_or_else(too_old)?.try_into()?;
+    let SpoolEntry { capture, round, target, origin } = slot.entry.clone().unwrap_or_default().try_into()?;
     let key = Key { capture, round, target };
 
     let settled = agent.outbox.settled(&key);

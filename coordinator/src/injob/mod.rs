@@ -9,12 +9,12 @@ mod traces;
 use sliceprof_core::ApiError;
 use sliceprof_proto::link::job_link_server::{JobLink, JobLinkServer};
 use sliceprof_proto::link::{
-    CaptureJson, CaptureQuery, HandInPart, Identity, JobCapture, Noted, Process, StepReply, StepReport,
-    TraceOffer, TraceSlot, TracingNote,
+    CaptureJson, CaptureQuery, Identity, JobCapture, Noted, Process, StepReply, StepReport, TraceOffer,
+    TraceSlot, TracingNote,
 };
 use sliceprof_proto::status_from;
 use tonic::service::Routes;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Response, Status};
 
 use self::members::{Member, Members};
 use crate::access::Presented;
@@ -89,10 +89,5 @@ impl JobLink for JobService {
     async fn join_session(&self, request: Request<TraceOffer>) -> Answer<TraceSlot> {
         let (member, offer) = self.open(request, |asked| asked.process.clone()).await?;
         answer(self.submit(member, offer).await)
-    }
-
-    async fn hand_in(&self, request: Request<Streaming<HandInPart>>) -> Answer<Noted> {
-        let presented = Presented::in_grpc(&request);
-        answer(self.relay_unspooled(presented, request.into_inner()).await.map(|()| Noted {}))
     }
 }

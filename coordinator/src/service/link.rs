@@ -9,6 +9,7 @@ use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, check_name};
 use sliceprof_proto::link::link_server::Link;
 use sliceprof_proto::link::{self, FromAgent, Hello, RelayPart, RelayReply, ToAgent, from_agent, to_agent};
+use sliceprof_proto::link_version::{self, Peer};
 use sliceprof_proto::status_from;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
@@ -38,6 +39,7 @@ impl Link for Service {
     ) -> Result<Response<Replies<ToAgent>>, Status> {
         let presented = Presented::in_grpc(&request);
         self.refuse_strangers(&presented).await.map_err(status_from)?;
+        link_version::check(request.metadata(), Peer::Agent).map_err(status_from)?;
         let mut inbound = request.into_inner();
         let Ok(Ok(Some(FromAgent { message: Some(from_agent::Message::Hello(hello)) }))) =
             timeout(OPENING_TIMEOUT, inbound.message()).await
@@ -58,9 +60,11 @@ impl Link for Service {
                 link.clone(),
             )
             .map_err(status_from)?;
-        tracing::debug!(agent = hello.name, version = hello.version, "attached");
+        tracing::debug!(agent = hello.name, "attached");
         tokio::spawn(self.clone().converse(hello.name, principal, link, assignments, inbound));
-        Ok(Response::new(ReceiverStream::new(replies).boxed()))
+        let mut response = Response::new(ReceiverStream::new(replies).boxed());
+        link_version::stamp(response.metadata_mut());
+        Ok(response)
     }
 
     async fn relay(
@@ -201,11 +205,7 @@ async fn vet_spool(agent: &Principal, spooled: link::SpoolEntries) -> Vec<Spoole
 async fn send_assignments(mut assignments: watch::Receiver<Assignments>, outbound: &Outbound) -> Option<()> {
     loop {
         let wire = assignments.borrow_and_update().values().map(|boxed| (**boxed).clone().into()).collect();
-        send(
-            outbound,
-            to_agent::Message::Assignments(link::Assignments { assignments: wire, releases: true }),
-        )
-        .await?;
+        send(outbound, to_agent::Message::Assignments(link::Assignments { assignments: wire })).await?;
         assignments.changed().await.ok()?;
     }
 }

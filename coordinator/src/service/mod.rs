@@ -4,7 +4,7 @@ mod api;
 mod download;
 mod link;
 mod paging;
-pub(crate) mod relay;
+mod relay;
 mod tickets;
 mod turns;
 

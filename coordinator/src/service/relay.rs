@@ -52,7 +52,7 @@ impl Service {
             };
             let relayed = tokio::select! {
                 relayed = relay => relayed,
-                never = show_progress(&replier), if begin.wants_progress => never,
+                never = show_progress(&replier) => never,
             };
             let _ = replier.send(relayed.map(|()| RelayReply::default()).map_err(status_from)).await;
         });
@@ -131,17 +131,17 @@ async fn show_progress<Never>(replier: &Replier) -> Never {
 }
 
 /// A file on its way from an agent into a session.
-pub struct RelayedFile {
+struct RelayedFile {
     upload: Upload,
     bytes: u64,
 }
 
 impl RelayedFile {
-    pub fn create(engine: &Engine, logdir: &str, session: &str, name: &str) -> Result<Self, ApiError> {
+    fn create(engine: &Engine, logdir: &str, session: &str, name: &str) -> Result<Self, ApiError> {
         Ok(Self { upload: engine.policy.roots.open(logdir)?.upload(session, name), bytes: 0 })
     }
 
-    pub async fn write(&mut self, chunk: Bytes) -> Result<(), ApiError> {
+    async fn write(&mut self, chunk: Bytes) -> Result<(), ApiError> {
         self.bytes += chunk.len() as u64;
         if self.bytes > MAX_FILE {
             return Err(ApiError::invalid(format!(
@@ -152,7 +152,7 @@ impl RelayedFile {
         self.upload.write(chunk).await.map_err(not_stored)
     }
 
-    pub async fn finish(self, sha256: &str) -> Result<(), ApiError> {
+    async fn finish(self, sha256: &str) -> Result<(), ApiError> {
         self.upload.finish(Some(sha256)).await.map(drop).map_err(not_stored)
     }
 }
@@ -162,10 +162,7 @@ fn not_stored(cause: sliceprof_logdir::Error) -> ApiError {
 }
 
 async fn next(parts: &mut Streaming<RelayPart>) -> Result<Part, ApiError> {
-    next_message(parts).await?.part.ok_or_else(|| ApiError::invalid("the relay has an empty part"))
-}
-
-pub async fn next_message<T>(parts: &mut Streaming<T>) -> Result<T, ApiError> {
     let message = timeout(STALL_TIMEOUT, parts.message()).await.ok().and_then(|message| message.ok()?);
-    message.ok_or_else(|| ApiError::unavailable("the relay stalled or broke off"))
+    let message = message.ok_or_else(|| ApiError::unavailable("the relay stalled or broke off"))?;
+    message.part.ok_or_else(|| ApiError::invalid("the relay has an empty part"))
 }

@@ -18,6 +18,7 @@ pub mod queue;
 pub mod retention;
 pub mod schedule;
 pub mod spec;
+pub mod statistics;
 pub mod steps;
 pub mod time;
 pub mod trigger;

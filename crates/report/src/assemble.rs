@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use sliceprof_core::statistics::{mean, median, quantile};
 use sliceprof_core::{Outcome, TargetResult};
-use sliceprof_trace::statistics::{mean, median, quantile};
 use sliceprof_trace::summary::{CostCategory, Cutoffs, Device, Step, Summary};
 
 use crate::analysis::Analysis;

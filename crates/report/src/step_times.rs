@@ -3,7 +3,7 @@
 //! A loop that logs every tenth step, or that cycles through batch shapes, has a rhythm. That is part of
 //! its pace, and no noise.
 
-use sliceprof_trace::statistics::{mean, median};
+use sliceprof_core::statistics::{mean, median};
 use sliceprof_trace::summary::{MIN_PAUSE_NS, Step, is_long};
 
 const MAX_CYCLE: usize = 64;

@@ -8,7 +8,6 @@ mod error;
 pub mod events;
 pub mod names;
 pub mod stacks;
-pub mod statistics;
 pub mod summary;
 pub mod wire;
 pub mod xspace;

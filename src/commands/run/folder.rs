@@ -8,6 +8,7 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use include_dir::{Dir, include_dir};
 use tempfile::TempDir;
 
 const PYTHON: &str = "python";
@@ -15,34 +16,7 @@ const PACKAGE: &str = "_sliceprof_hook";
 const SOCKET: &str = "agent.sock";
 const STATE: &str = "state";
 
-macro_rules! hook_files {
-    ($($name:literal,)*) => {
-        [$(($name, include_str!(concat!("../../../python/sliceprof/hook/", $name)))),*]
-    };
-}
-
-const HOOK_FILES: &[(&str, &str)] = &hook_files![
-    "__init__.py",
-    "activity.py",
-    "callee.py",
-    "cpu.py",
-    "exits.py",
-    "feeders.py",
-    "frames.py",
-    "guard.py",
-    "interruptions.py",
-    "link.py",
-    "pauses.py",
-    "programs.py",
-    "pytorch.py",
-    "samples.py",
-    "server.py",
-    "sitecustomize.py",
-    "stacks.py",
-    "startup.py",
-    "steps.py",
-    "window.py",
-];
+static HOOK: Dir = include_dir!("$CARGO_MANIFEST_DIR/python/sliceprof/hook");
 
 /// Removed when dropped, unless it is kept.
 pub struct Folder(TempDir);
@@ -59,8 +33,9 @@ impl Folder {
                 tempfile::Builder::new().prefix("sliceprof-run-").permissions(private).tempdir_in(&parent)?;
             let (python, package) = (folder.path().join(PYTHON), folder.path().join(PYTHON).join(PACKAGE));
             fs::create_dir_all(&package)?;
-            for (name, text) in HOOK_FILES {
-                fs::write(if *name == "sitecustomize.py" { &python } else { &package }.join(name), text)?;
+            for file in HOOK.files() {
+                let parent = if file.path() == Path::new("sitecustomize.py") { &python } else { &package };
+                fs::write(parent.join(file.path()), file.contents())?;
             }
             Ok(Self(folder))
         };
@@ -105,19 +80,5 @@ pub fn remove(folder: &Path, keeps_state: bool) {
     if !keeps_state {
         let _ = fs::remove_dir_all(state_dir(folder));
         let _ = fs::remove_dir(folder);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_binary_carries_every_file_of_the_hook() {
-        let source = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/python/sliceprof/hook")).unwrap();
-        let names = source.map(|file| file.unwrap().file_name().into_string().unwrap());
-        for name in names.filter(|name| name.ends_with(".py")) {
-            assert!(HOOK_FILES.iter().any(|(carried, _)| *carried == name), "add {name} to HOOK_FILES");
-        }
     }
 }

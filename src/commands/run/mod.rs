@@ -41,9 +41,12 @@ pub struct Args {
     /// The job's name, the same on every host [default: the script's name; in a pod, its workload]
     #[arg(long, env = JOB_VARIABLE, value_name = "NAME")]
     job: Option<JobRef>,
-    /// Each process's profiler server takes the first free port from this one
+    /// Each process's profiler is served on the first free port from this one
     #[arg(long, env = PORT_VARIABLE, default_value_t = 9012, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
+    /// Serve the profiler to other hosts and users, with no authentication [default: only you and root, on 127.0.0.1]
+    #[arg(long, env = "SLICEPROF_EXPOSE_PROFILER", value_parser = clap::builder::FalseyValueParser::new())]
+    expose_profiler: bool,
     /// Capture the job when five steps in a row take this many times the median; 0 turns it off
     #[arg(long, env = "SLICEPROF_SLOW_STEPS", default_value_t = 2.0, value_parser = parse_factor, value_name = "FACTOR")]
     slow_steps: f64,

@@ -108,6 +108,8 @@ async fn serve(args: &Args, folder: &Path, command: Option<Process>) -> anyhow::
         slow_step_factor: Some(args.slow_steps).filter(|factor| *factor > 0.0),
         has_coordinator: dialer.is_some(),
         host: host.clone(),
+        first_port: args.port,
+        is_exposed: args.expose_profiler,
     };
     let prefix = in_pod::agent_name_prefix(&args.connection.credentials());
     let agent = Agent::open(Config {

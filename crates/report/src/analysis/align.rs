@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use sliceprof_trace::statistics::median;
+use sliceprof_core::statistics::median;
 use sliceprof_trace::summary::{Step, Summary};
 
 use super::job::Host;

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
+use sliceprof_core::statistics::{mean, median};
 use sliceprof_trace::names;
-use sliceprof_trace::statistics::{mean, median};
 use sliceprof_trace::summary::{Cost, CostCategory, Cutoffs, Device};
 
 use super::cpu_delay::{CpuDelay, UsualDelays};

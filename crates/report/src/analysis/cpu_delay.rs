@@ -1,7 +1,7 @@
 //! Tells whether the kernel keeps a slow host from running more than it does the host's peers.
 
 use serde::{Deserialize, Serialize};
-use sliceprof_trace::statistics::median;
+use sliceprof_core::statistics::median;
 use sliceprof_trace::summary::{CpuDelays, Summary};
 
 use crate::words::{milliseconds, time};

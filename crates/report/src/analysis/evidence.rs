@@ -1,6 +1,6 @@
 //! What it takes to call a job healthy.
 
-use sliceprof_trace::statistics::median;
+use sliceprof_core::statistics::median;
 use sliceprof_trace::summary::Step;
 
 use super::align::{Grid, MIN_STEPS};

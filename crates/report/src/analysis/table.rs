@@ -3,8 +3,8 @@
 //! In a synchronous job every host's step takes equally long. What differs is the part of it spent
 //! outside collectives. A host's *excess* on a step is that part, less what its peers needed.
 
+use sliceprof_core::statistics::median;
 use sliceprof_trace::names;
-use sliceprof_trace::statistics::median;
 use sliceprof_trace::summary::{MIN_PAUSE_NS, Step, Summary, is_long};
 
 use super::align::{Grid, MIN_STEPS};

@@ -1,7 +1,7 @@
 //! How much the step time changed, and how much chance alone could change it.
 
 use serde::Serialize;
-use sliceprof_trace::statistics::{mean, median, median_error, spread};
+use sliceprof_core::statistics::{mean, median, median_error, spread};
 
 use crate::Report;
 use crate::step_times::Cycle;

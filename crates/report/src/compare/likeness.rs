@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use sliceprof_core::statistics::{mean, median};
 use sliceprof_trace::names::is_evaluation;
-use sliceprof_trace::statistics::{mean, median};
 
 use super::estimate::periods;
 use crate::Report;

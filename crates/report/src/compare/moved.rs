@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
+use sliceprof_core::statistics::mean;
 use sliceprof_trace::names;
-use sliceprof_trace::statistics::mean;
 use sliceprof_trace::summary::{CostCategory, Cutoffs};
 
 use super::likeness;

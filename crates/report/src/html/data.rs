@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use serde::Serialize;
-use sliceprof_trace::statistics::median;
+use sliceprof_core::statistics::median;
 use sliceprof_trace::summary::Step;
 
 use super::lane::Bar;

@@ -12,7 +12,7 @@ mod timeline;
 use std::io::{self, BufWriter, Write};
 
 use askama::Template;
-use sliceprof_trace::statistics::mean;
+use sliceprof_core::statistics::mean;
 use sliceprof_trace::summary::CostCategory;
 
 use self::plan::Plan;

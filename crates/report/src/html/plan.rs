@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use sliceprof_trace::statistics::median;
+use sliceprof_core::statistics::median;
 
 use crate::SessionSummary;
 use crate::analysis::{Analysis, Finding, FindingKind};

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use sliceprof_trace::statistics::mean;
+use sliceprof_core::statistics::mean;
 
 use crate::Report;
 use crate::analysis::{Analysis, FindingKind};

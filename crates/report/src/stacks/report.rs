@@ -7,9 +7,9 @@ use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use sliceprof_core::Outcome;
 use sliceprof_core::spec::Backend;
+use sliceprof_core::statistics::median;
 use sliceprof_logdir::{Session, TraceFile};
 use sliceprof_trace::stacks::{Frame, ProcessState, Source, Stacks};
-use sliceprof_trace::statistics::median;
 
 use super::standing::{self, Rank, Standing};
 use super::{Process, groups, judge};

@@ -1,4 +1,4 @@
-//! The fields of a summary. Agents of other releases send them, so a tag never changes its meaning.
+//! The fields of a summary. Summaries cross the link and are never stored, so the link's version covers them.
 
 use prost::{Enumeration, Message};
 use serde::{Deserialize, Serialize};
@@ -142,10 +142,6 @@ pub struct Step {
     pub number: i64,
     #[prost(sint64, tag = "2")]
     pub end_ns: i64,
-    /// The length of the step's marker where the marker is the step, else the period. Only the first release's
-    /// summaries, and its coordinator, go by it.
-    #[prost(uint64, tag = "3")]
-    pub length_ns: u64,
     /// From the end of the step before to the end of this one. Wait and compute lie within it.
     #[prost(uint64, tag = "4")]
     pub period_ns: u64,
@@ -163,7 +159,7 @@ pub struct Step {
 impl Step {
     pub fn between(number: i64, begin_ns: i64, end_ns: i64) -> Self {
         let period_ns = end_ns.abs_diff(begin_ns.min(end_ns));
-        Self { number, end_ns, length_ns: period_ns, period_ns, ..Self::default() }
+        Self { number, end_ns, period_ns, ..Self::default() }
     }
 
     pub fn begin_ns(&self) -> i64 {

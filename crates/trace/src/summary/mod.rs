@@ -32,10 +32,7 @@ pub use self::hook::{CpuDelays, Sampled};
 pub use self::message::*;
 pub use self::sample::{MIN_PAUSE_NS, is_long, runs_of};
 pub use self::totals::{Cutoffs, MAX_TRANSFERS};
-use crate::statistics::{mean, median};
 
-/// The first byte of an encoded summary. Adding a field does not change it.
-const FORMAT: u8 = 1;
 const MAX_ENCODING: usize = 32 << 10;
 const MAX_RUNS: usize = 256;
 
@@ -57,16 +54,11 @@ impl Summary {
 
     /// At most 32 KiB.
     pub fn to_bytes(&self) -> Vec<u8> {
-        [vec![FORMAT], self.encode_to_vec()].concat()
+        self.encode_to_vec()
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let encoded = bytes.strip_prefix(&[FORMAT]).filter(|_| bytes.len() <= MAX_ENCODING)?;
-        let mut summary = Self::decode(encoded).ok()?;
-        if summary.loop_stats.is_none() {
-            summary.upgrade();
-        }
-        Some(summary)
+        (bytes.len() <= MAX_ENCODING).then(|| Self::decode(bytes).ok())?
     }
 
     pub fn loop_stats(&self) -> &LoopStats {
@@ -87,26 +79,6 @@ impl Summary {
     /// Whether `steps` holds only some of the steps.
     pub fn is_sampled(&self) -> bool {
         self.step_count > self.steps.len() as u64
-    }
-
-    /// An agent of the first release takes markers for steps. That is true only where they fill the time,
-    /// evenly, and so hold the wait for the device.
-    fn upgrade(&mut self) {
-        if self.collective_ns.is_some() {
-            let until = self.ops_until_ns;
-            self.steps.retain(|step| step.begin_ns() < until);
-        }
-        let length = median(self.steps.iter().map(|step| step.length_ns as f64));
-        let period = mean(self.steps.iter().map(|step| step.period_ns as f64));
-        if self.source() != StepSource::ProgramRuns && length.zip(period).is_some_and(|(l, p)| l < p / 2.0) {
-            (self.steps, self.runs, self.step_count, self.period_ns) = (Vec::new(), Vec::new(), 0, 0);
-            self.warnings.push("an older agent timed only the dispatch; run `sliceprof report`".into());
-        }
-        self.costs.iter_mut().for_each(|cost| cost.idle_ns_per_step = cost.ns_per_step);
-        let mut stats = LoopStats::spanning(&self.steps, self.numbered);
-        (stats.active_from_ns, stats.active_until_ns) =
-            (stats.from_ns, stats.until_ns.max(self.ops_until_ns));
-        self.loop_stats = Some(stats);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Cuts a long list of steps down to what a summary can hold.
 
 use super::Step;
-use crate::statistics::median;
+use sliceprof_core::statistics::median;
 
 /// Steps are kept in blocks, so that hosts whose counts differ by a few still keep mostly the same ones.
 const BLOCK: i64 = 32;

@@ -100,14 +100,6 @@ fn of_too_many_runs_the_first_are_read_though_they_lie_on_several_threads() {
 }
 
 #[test]
-fn a_summary_of_format_1_stays_readable() {
-    let stored = Summary::from_bytes(include_bytes!("../../fixtures/summary-1.bin")).unwrap();
-    assert_eq!(stored.whole_steps(), [5..=7]);
-    assert_eq!(stored.steps, summary(&job(5..8)).steps);
-    assert_eq!(Summary::from_bytes(&[2]), None);
-}
-
-#[test]
 fn the_hooks_events_are_summed_apart_and_change_nothing_else() {
     let names = [
         &NAMES[..],

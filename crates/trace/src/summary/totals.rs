@@ -9,7 +9,7 @@ use super::spans::SpanReader;
 use super::track::Track;
 use super::{Cost, CostCategory, Op, Step, Summary, Transfer};
 use crate::names;
-use crate::statistics::median;
+use sliceprof_core::statistics::median;
 
 pub const MAX_TRANSFERS: usize = 32;
 /// How many names are kept, in the order of [`CostCategory`].

@@ -4,7 +4,7 @@ use super::cover::{Cover, Watermark, Windows};
 use super::prepass::Program;
 use super::span_types::{Span, SpanKind};
 use super::{CostCategory, Device, Marker, Step};
-use crate::statistics::quantile;
+use sliceprof_core::statistics::quantile;
 
 /// So many calls of a collective tell how short it can be.
 const MAX_DURATIONS: usize = 128;

@@ -1,7 +1,7 @@
 //! Finds a slow host that the others wait for at a barrier which leaves no event.
 
+use sliceprof_core::statistics::{mean, median, quantile};
 use sliceprof_trace::names;
-use sliceprof_trace::statistics::{mean, median, quantile};
 use sliceprof_trace::summary::{CostCategory, Step};
 
 use super::{LateHost, MIN_SHARE};

@@ -1,6 +1,6 @@
 //! `host_bound`: on every host the devices are idle for much of the step.
 
-use sliceprof_trace::statistics::median;
+use sliceprof_core::statistics::median;
 use sliceprof_trace::summary::{Cost, StepSource};
 
 use super::late::Late;

@@ -1,6 +1,6 @@
 //! Finds the hosts that the others wait for: on most steps, on some, or once.
 
-use sliceprof_trace::statistics::{binomial_tail, median, median_error, quantile, spread};
+use sliceprof_core::statistics::{binomial_tail, median, median_error, quantile, spread};
 use sliceprof_trace::summary::MIN_PAUSE_NS;
 
 use super::{LateHost, SENSITIVITY, barrier};

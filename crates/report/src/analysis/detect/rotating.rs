@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use sliceprof_trace::statistics::median;
+use sliceprof_core::statistics::median;
 use sliceprof_trace::summary::{Cost, Summary};
 
 use super::late::Late;

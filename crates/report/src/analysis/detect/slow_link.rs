@@ -114,7 +114,7 @@ fn against_baseline(table: &StepTable) -> Option<Finding> {
     let usual_ns = table.baseline.iter().map(|healthy| healthy.wait_ns).reduce(f64::min)?;
     let least =
         |step: usize| table.rows().map(|row| table.cell(row, step).wait_ns as f64).fold(f64::MAX, f64::min);
-    let own_ns = sliceprof_trace::statistics::median(table.steps().map(least))?;
+    let own_ns = sliceprof_core::statistics::median(table.steps().map(least))?;
     let lost_ns = own_ns - usual_ns;
     if own_ns < 2.0 * usual_ns || table.share(lost_ns) < SENSITIVITY || table.members.len() > 1 {
         return None;

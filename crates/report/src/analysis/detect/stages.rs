@@ -1,6 +1,6 @@
 //! `uneven_stages`: hosts with different roles have different loads.
 
-use sliceprof_trace::statistics::{mean, median};
+use sliceprof_core::statistics::{mean, median};
 
 use super::late::Late;
 use crate::analysis::cause::{DEVICE_COMPUTE, Side, TypicalHost, likeliest};

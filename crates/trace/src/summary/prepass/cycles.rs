@@ -138,7 +138,7 @@ fn runs(ops: &[Occurrences], stretches: &[(u64, i64, i64)]) -> Option<Vec<Run>> 
     let pause_before = |starts: &[i64]| {
         let pauses =
             starts.iter().take(64).filter_map(|start| Some(start.abs_diff(end_before(*start)?) as f64));
-        crate::statistics::median(pauses).unwrap_or(0.0) as u64
+        sliceprof_core::statistics::median(pauses).unwrap_or(0.0) as u64
     };
     let candidates = once.iter().filter_map(|op| Some((op.starts.as_deref()?, op.first_ns)));
     let (starts, _) =

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::names;
-use crate::statistics::median;
+use sliceprof_core::statistics::median;
 
 /// Of each sort of event no more are kept: it is a step every 10 ms for over two minutes.
 pub const MAX_KEPT: usize = 1 << 14;

@@ -1,8 +1,8 @@
 //! Chooses what a step is: a run of the main program, or else a marker.
 
 use super::{Loop, loops, marked, of_runs};
-use crate::statistics::{mean, median};
 use crate::summary::prepass::Prepass;
+use sliceprof_core::statistics::{mean, median};
 
 const MAX_OTHER_LOOPS: usize = 8;
 

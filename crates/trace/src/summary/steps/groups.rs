@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::launches::Launches;
 use crate::names;
-use crate::statistics::{median, quantile};
 use crate::summary::prepass::{Mark, Program, Run, holding};
+use sliceprof_core::statistics::{median, quantile};
 
 /// The runs of one step.
 pub(super) struct Group {

@@ -4,9 +4,9 @@
 //! mending another host would gain. Waiting for a result leaves no event, so the launches have to tell.
 
 use super::launches::Launches;
-use crate::statistics::{median, spread};
 use crate::summary::LoopStats;
 use crate::summary::prepass::{Prepass, Program};
+use sliceprof_core::statistics::{median, spread};
 
 /// A launch this soon after another thread's batch was waiting for it.
 const HANDOVER_NS: u64 = 3_000_000;

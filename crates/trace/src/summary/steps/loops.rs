@@ -2,8 +2,8 @@
 
 use super::launches;
 use crate::names;
-use crate::statistics::median;
 use crate::summary::prepass::{Marks, Prepass, Program, holding};
+use sliceprof_core::statistics::median;
 
 /// A marker that holds more markers than this is an epoch, whatever it is called.
 const MAX_MICROSTEPS: usize = 64;

@@ -2,9 +2,9 @@
 
 use super::{Loop, groups, loops};
 use crate::names;
-use crate::statistics::{mean, median};
 use crate::summary::prepass::{Mark, Prepass};
 use crate::summary::{LoopStats, Marker, Step, StepSource};
+use sliceprof_core::statistics::{mean, median};
 
 pub(super) fn grouping_knows_better(prepass: &Prepass) -> bool {
     let is_linked = !prepass.launches.is_empty() || !prepass.enqueued.is_empty();
@@ -97,7 +97,7 @@ fn steps(marks: &[Mark]) -> Vec<Step> {
             Some(before) => marks[before].end_ns,
             None => assumed,
         };
-        Step { length_ns: mark.length(), ..Step::between(numbers[index], begin, mark.end_ns) }
+        Step::between(numbers[index], begin, mark.end_ns)
     };
     marks.iter().enumerate().map(step).collect()
 }

@@ -4,9 +4,9 @@ use super::groups::{self, Group};
 use super::launches::{self, Launches};
 use super::{Loop, host_need, loops};
 use crate::names;
-use crate::statistics::median;
 use crate::summary::prepass::{Mark, Marks, Prepass, Program, Run, TimeRange, holding};
 use crate::summary::{LateStart, LoopStats, MIN_PAUSE_NS, Marker, Step, StepSource};
+use sliceprof_core::statistics::median;
 
 const MAX_LATE_STARTS: usize = 32;
 
