@@ -53,7 +53,7 @@ fn prepare(profiler: &Arc<dyn SimulatedProfiler>) -> Result<Prepared, TargetErro
         profiler: Box::new(profiler.clone()),
         clock: ClockOffset::default(),
         round_trip: Duration::ZERO,
-        freeze_risk: Default::default(),
+        may_freeze: false,
     })
 }
 

@@ -16,7 +16,6 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use sliceprof_core::artifact::{Artifact, Format};
 use sliceprof_core::link::Assignment;
-use sliceprof_core::spec::FreezeRisk;
 use sliceprof_core::time::human;
 use sliceprof_core::{Address, ClockOffset, HostInstant, Outcome};
 use sliceprof_trace::xspace::{Offsets, TraceInfo};
@@ -57,13 +56,13 @@ pub(crate) struct Prepared {
     /// The profiler's clock minus the agent's.
     pub clock: ClockOffset,
     pub round_trip: Duration,
-    pub freeze_risk: FreezeRisk,
+    pub may_freeze: bool,
 }
 
 impl Prepared {
     /// For a profiler that takes no start time, and whose clock therefore does not matter.
     fn unscheduled(profiler: Box<dyn Profiler>, round_trip: Duration) -> Self {
-        Self { profiler, clock: ClockOffset::default(), round_trip, freeze_risk: FreezeRisk::None }
+        Self { profiler, clock: ClockOffset::default(), round_trip, may_freeze: false }
     }
 }
 

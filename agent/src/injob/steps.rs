@@ -47,6 +47,7 @@ pub async fn report(
     let newest = report.steps.iter().skip(report.steps.len().saturating_sub(MAX_STEPS));
     let report = StepReport {
         process: Some(caller.process),
+        platform: String::new(),
         steps: newest.map(|&(number, time_ns)| Step { number, time_ns }).collect(),
         slow_steps: report.slow_steps.map(|Rule { factor, sustain, cooldown_ns, budget, window_ns }| {
             SlowSteps { factor, sustain, cooldown_ns, budget, window_ns }

@@ -160,7 +160,7 @@ impl TargetTask {
     }
 
     async fn get_ready(&self, stage: Stage) -> Result<(&ClockMap, Option<Lease>, Prepared), TargetError> {
-        let spread = if let Stage::Prepare { spread } = stage { spread } else { Duration::ZERO };
+        let spread = if let Stage::Prepare { spread, .. } = stage { spread } else { Duration::ZERO };
         sleep(spread.mul_f64(rand::random())).await;
         let clocks =
             self.round.clocks.get_or_init(|| self.agent.clock.measure(self.round.assignment.size)).await;
@@ -173,7 +173,7 @@ impl TargetTask {
             address,
             clock,
             round_trip: clocks.round_trip + prepared.round_trip,
-            freeze_risk: prepared.freeze_risk,
+            may_freeze: prepared.may_freeze,
         }));
         Ok((clocks, lease, prepared))
     }

@@ -36,8 +36,7 @@ impl TargetTask {
             .get_or_init(|| self.agent.clock.measure(self.round.assignment.size))
             .await
             .offset;
-        let freeze_risk = Default::default();
-        self.post(Status::Ready(Readiness { address, clock, round_trip: Duration::ZERO, freeze_risk }));
+        self.post(Status::Ready(Readiness { address, clock, round_trip: Duration::ZERO, may_freeze: false }));
         self.withdrawn.cancelled().await;
         Ok(Collected::Settled(TargetResult::cancelled()))
     }

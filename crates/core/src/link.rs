@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::spec::{Backend, FreezeRisk, JobRef, Tracer};
+use crate::spec::{Backend, JobRef, Tracer};
 use crate::steps::Runs;
 use crate::{Address, ApiError, ClockOffset, Outcome, RefInstant, TargetResult, Window, check_name};
 
@@ -139,6 +139,8 @@ pub enum Stage {
     /// Check the profiler and measure clocks, beginning at a random moment within `spread`.
     Prepare {
         spread: Duration,
+        /// How long the window is to be.
+        window: Duration,
     },
     Record(Recording),
     /// Stop recording and discard what is not delivered yet.
@@ -229,7 +231,7 @@ pub struct Readiness {
     /// From the coordinator to the profiler and back, at the slowest seen.
     pub round_trip: Duration,
     #[serde(default)]
-    pub freeze_risk: FreezeRisk,
+    pub may_freeze: bool,
 }
 
 /// What the coordinator needs to know of a trace that it never reads.

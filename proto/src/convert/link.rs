@@ -3,7 +3,6 @@ use std::time::Duration;
 use sliceprof_core::link::{
     AssignedTarget, Assignment, Declared, Readiness, Recording, Stage, Status, StatusReport, TraceStats,
 };
-use sliceprof_core::spec::FreezeRisk;
 use sliceprof_core::time::nanos;
 use sliceprof_core::{ApiError, ClockOffset, Outcome, RefInstant, TargetResult, Window, check_name};
 
@@ -18,26 +17,6 @@ const MAX_STEP_RUNS: usize = 256;
 
 pub(super) fn wire_nanos(duration: Duration) -> u64 {
     nanos(duration).unsigned_abs()
-}
-
-impl From<FreezeRisk> for link::FreezeRisk {
-    fn from(risk: FreezeRisk) -> Self {
-        match risk {
-            FreezeRisk::None => Self::None,
-            FreezeRisk::Possible => Self::Possible,
-            FreezeRisk::Likely => Self::Likely,
-        }
-    }
-}
-
-impl From<link::FreezeRisk> for FreezeRisk {
-    fn from(risk: link::FreezeRisk) -> Self {
-        match risk {
-            link::FreezeRisk::None => Self::None,
-            link::FreezeRisk::Possible => Self::Possible,
-            link::FreezeRisk::Likely => Self::Likely,
-        }
-    }
 }
 
 impl From<Declared> for link::Declared {
@@ -59,9 +38,10 @@ impl TryFrom<link::Declared> for Declared {
 impl From<Assignment> for link::Assignment {
     fn from(assignment: Assignment) -> Self {
         let stage = match assignment.stage {
-            Stage::Prepare { spread } => {
-                assignment::Stage::Prepare(assignment::Prepare { spread_ns: wire_nanos(spread) })
-            }
+            Stage::Prepare { spread, window } => assignment::Stage::Prepare(assignment::Prepare {
+                spread_ns: wire_nanos(spread),
+                window_ns: wire_nanos(window),
+            }),
             Stage::Record(recording) => assignment::Stage::Record(assignment::Record {
                 start: recording.window.start.0,
                 duration_ns: wire_nanos(recording.window.duration),
@@ -99,13 +79,11 @@ impl TryFrom<link::Assignment> for Assignment {
     type Error = ApiError;
 
     fn try_from(wire: link::Assignment) -> Result<Self, ApiError> {
-        let stage = match wire
-            .stage
-            .ok_or_else(|| ApiError::invalid("the assignment's stage is unknown; upgrade the agent"))?
-        {
-            assignment::Stage::Prepare(prepare) => {
-                Stage::Prepare { spread: Duration::from_nanos(prepare.spread_ns) }
-            }
+        let stage = match wire.stage.ok_or_else(|| ApiError::invalid("the assignment has no stage"))? {
+            assignment::Stage::Prepare(prepare) => Stage::Prepare {
+                spread: Duration::from_nanos(prepare.spread_ns),
+                window: Duration::from_nanos(prepare.window_ns),
+            },
             assignment::Stage::Record(record) => Stage::Record(Recording {
                 window: Window {
                     start: RefInstant(record.start),
@@ -166,7 +144,7 @@ impl From<StatusReport> for link::StatusReport {
                 clock_offset_ns: ready.clock.nanos,
                 clock_uncertainty_ns: ready.clock.uncertainty_nanos,
                 round_trip_ns: wire_nanos(ready.round_trip),
-                freeze_risk: link::FreezeRisk::from(ready.freeze_risk).into(),
+                may_freeze: ready.may_freeze,
             })),
             Status::Armed { bytes } => Some(status_report::Status::Armed(status_report::Armed { bytes })),
             Status::Spooled { bytes, problem, .. } => {
@@ -199,7 +177,7 @@ impl TryFrom<link::StatusReport> for StatusReport {
         let status = match wire.status {
             None => Status::Preparing,
             Some(status_report::Status::Ready(ready)) => Status::Ready(Readiness {
-                freeze_risk: ready.freeze_risk().into(),
+                may_freeze: ready.may_freeze,
                 address: ready.address.parse()?,
                 clock: ClockOffset {
                     nanos: ready.clock_offset_ns,

@@ -2,13 +2,12 @@
 //!
 //! No server states its version. But each rejects a malformed field only if it knows that field, which dates it.
 //!
-//! | Server | Parses `GetSnapshot` | Replies with its trace | Knows option 12 | Knows option 11 |
-//! |---|---|---|---|---|
-//! | JAX 0.9 and later | yes | | | |
-//! | JAX 0.7.2 to 0.8 | no | yes | | |
-//! | JAX 0.6.2, PyTorch/XLA 2.9 | no | no | yes | |
-//! | JAX 0.4.38, JAX 0.5 | no | no | no | yes |
-//! | JAX 0.4.30 | no | no | no | no |
+//! | Server | Parses `GetSnapshot` | Replies with its trace | Knows option 11 |
+//! |---|---|---|---|
+//! | JAX 0.9 and later | yes | | |
+//! | JAX 0.7.2 to 0.8 | no | yes | |
+//! | JAX 0.4.38 to 0.6.2, PyTorch/XLA 2.9 | no | no | yes |
+//! | JAX 0.4.30 | no | no | no |
 //!
 //! The names of its compiled programs then tell JAX from the rest. Nothing tells JAX 0.4.38 from 0.5.
 
@@ -19,7 +18,6 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use prost::Message;
 use sliceprof_core::Address;
-use sliceprof_core::spec::FreezeRisk;
 use sliceprof_proto::xla::ProfileOptions;
 use sliceprof_trace::wire::{self, Header, Stream};
 use tokio::time::timeout;
@@ -34,7 +32,6 @@ use crate::backend::{REPLY_TIMEOUT, Result, no_answer};
 const MALFORMED: &[u8] = b"\x0a\xff";
 const REQUEST_OPTIONS: u64 = 4;
 const TRACE_OPTIONS: u64 = 11;
-const ADVANCED_CONFIGURATION: u64 = 12;
 const JAX_PROGRAMS: [&[u8]; 2] = [b"jit_", b"pmap_"];
 /// A program's name begins within this many bytes of its entry's start.
 const ENTRY_HEAD: usize = 48;
@@ -59,21 +56,14 @@ impl Immune {
 }
 
 /// `transfer` is set for a server that cannot reply with its trace.
-pub async fn assess(client: &Client, transfer: Option<&Transfer>) -> Result<FreezeRisk> {
+pub async fn may_freeze(client: &Client, transfer: Option<&Transfer>) -> Result<bool> {
     if !matches!(rejection(client, "GetSnapshot", MALFORMED).await?, Some(RpcError::Unimplemented)) {
-        return Ok(FreezeRisk::None);
+        return Ok(false);
     }
-    let Some(transfer) = transfer else { return Ok(FreezeRisk::Likely) };
-    if !knows_option(client, TRACE_OPTIONS).await? {
-        return Ok(FreezeRisk::None);
-    }
-    let is_newer = knows_option(client, ADVANCED_CONFIGURATION).await?;
+    let Some(transfer) = transfer else { return Ok(true) };
     // If the programs cannot be read, err on the side of the job.
-    Ok(match programs(client, transfer).await.unwrap_or(Programs::Jax) {
-        Programs::Others => FreezeRisk::None,
-        Programs::Jax if is_newer => FreezeRisk::Likely,
-        Programs::Jax | Programs::None => FreezeRisk::Possible,
-    })
+    Ok(knows_option(client, TRACE_OPTIONS).await?
+        && programs(client, transfer).await != Some(Programs::Others))
 }
 
 async fn rejection(client: &Client, method: &str, message: &[u8]) -> Result<Option<RpcError>> {

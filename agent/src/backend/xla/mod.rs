@@ -13,7 +13,7 @@ mod window;
 
 use std::sync::Arc;
 
-use sliceprof_core::spec::{FreezeRisk, Tracer};
+use sliceprof_core::spec::Tracer;
 use sliceprof_core::{Address, ClockOffset, Exchange};
 use sliceprof_logdir::Location;
 use tokio::time::timeout;
@@ -92,14 +92,11 @@ impl Xla {
             };
         };
         let is_unmeasured = !may_share_clock && sampler.estimate().is_none();
-        let freeze_risk = if tracer.needs_gil() && !tracer.freeze_immune && !self.immune.contains(address) {
-            freeze::assess(&client, transfer.as_ref()).await?
-        } else {
-            FreezeRisk::None
-        };
+        let is_immune = !tracer.needs_gil() || tracer.freeze_immune || self.immune.contains(address);
+        let may_freeze = !is_immune && freeze::may_freeze(&client, transfer.as_ref()).await?;
         let readers = self.readers.clone();
-        let profiler = Box::new(Server { client, transfer, readers, is_unmeasured, freeze_risk });
-        Ok(Prepared { profiler, clock, round_trip: sampler.round_trip(), freeze_risk })
+        let profiler = Box::new(Server { client, transfer, readers, is_unmeasured, may_freeze });
+        Ok(Prepared { profiler, clock, round_trip: sampler.round_trip(), may_freeze })
     }
 
     /// Proves, before the window, that a file which the server writes will reach us.

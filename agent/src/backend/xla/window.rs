@@ -8,7 +8,7 @@ use backon::{ConstantBuilder, Retryable};
 use prost::Message;
 use sliceprof_core::Outcome;
 use sliceprof_core::link::Assignment;
-use sliceprof_core::spec::{FreezeRisk, Setting, Tracer};
+use sliceprof_core::spec::{Setting, Tracer, freeze};
 use sliceprof_core::time::{human, millis};
 use sliceprof_proto::xla::profile_options::{self, setting};
 use sliceprof_proto::xla::{ProfileOptions, ProfileRequest, TerminateRequest};
@@ -38,7 +38,7 @@ pub struct Server {
     pub transfer: Option<Transfer>,
     pub readers: Arc<Readers>,
     pub is_unmeasured: bool,
-    pub freeze_risk: FreezeRisk,
+    pub may_freeze: bool,
 }
 
 #[async_trait::async_trait]
@@ -88,7 +88,7 @@ impl Profiler for Server {
             other => other.as_ref().is_err_and(|error| error.outcome == Outcome::Empty),
         };
         let why_empty = recorded.as_ref().ok().and_then(|(_, start_failure)| start_failure.clone());
-        if let Some(why) = why_empty.or(self.freeze_risk.why_empty()).filter(|_| is_empty) {
+        if let Some(why) = why_empty.or(self.may_freeze.then(freeze::why_empty)).filter(|_| is_empty) {
             return Err(TargetError::new(Outcome::Empty, why));
         }
         let (recorded, start_failure) = recorded.map_err(|mut error| {
@@ -113,13 +113,14 @@ impl Profiler for Server {
 impl Server {
     /// The caller may have been wrong that the job is immune.
     fn may_harm(&self, tracer: &Tracer) -> bool {
-        self.adapt(tracer).0.needs_gil() && (self.freeze_risk == FreezeRisk::Possible || tracer.freeze_immune)
+        self.adapt(tracer).0.needs_gil() && tracer.freeze_immune
     }
 
     /// What of `asked` this server can be given without harm, and the warnings that its trace then carries.
     fn adapt(&self, asked: &Tracer) -> (Tracer, Vec<String>) {
-        let (mut tracer, mut warnings) = (asked.clone(), Vec::from_iter(self.freeze_risk.warning()));
-        if self.freeze_risk == FreezeRisk::Likely {
+        let (mut tracer, mut warnings) = (asked.clone(), Vec::new());
+        if self.may_freeze {
+            warnings.push(freeze::WARNING.into());
             (tracer.host_level, tracer.python_level) = (Some(0), Some(0));
         }
         if tracer.advanced.remove(CONTINUOUS).is_some_and(|setting| setting != Setting::Bool(false)) {

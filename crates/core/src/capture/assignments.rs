@@ -12,9 +12,10 @@ const SPREAD_PER_TARGET: Duration = Duration::from_micros(250);
 impl Capture {
     /// Each agent's assignment, by the agent's name. An agent that has none should be doing nothing for this capture.
     pub fn assignments(&self) -> BTreeMap<&str, Assignment> {
+        let (Plan::Probe(window) | Plan::Record(window)) = self.record.plan;
         let stage = match (self.record.phase, self.recording()) {
             (_, Some(recording)) => Stage::Record(recording),
-            (Phase::Preparing, _) => Stage::Prepare { spread: self.prepare_spread() },
+            (Phase::Preparing, _) => Stage::Prepare { spread: self.prepare_spread(), window },
             (Phase::Cancelling, _) => Stage::Cancel,
             _ => return BTreeMap::new(),
         };

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::targets::TargetSet;
 use super::{Action, Capture, CaptureError, ExpectedTarget, Phase, Plan, SAVE_AND_ANNOUNCE, Target};
 use crate::link::{Status, TraceStats};
-use crate::spec::Length;
+use crate::spec::{Length, freeze};
 use crate::steps::{self, Assessment};
 use crate::time::human;
 use crate::{Outcome, Reason, RefInstant, TargetResult, Window};
@@ -80,7 +80,8 @@ impl Capture {
         let tally = self.targets.tally();
         let ready = || TargetResult { outcome: Outcome::Ready, ..TargetResult::default() };
         if self.record.request.dry_run {
-            let warnings = |target: &Target| Vec::from_iter(target.freeze_risk().warning());
+            let warnings =
+                |target: &Target| Vec::from_iter(target.may_freeze().then(|| freeze::WARNING.into()));
             self.targets.settle_all(|target| Some(TargetResult { warnings: warnings(target), ..ready() }));
             return self.conclude(now, None, Assessment::default());
         }
@@ -194,10 +195,10 @@ impl Capture {
         let host = &target.expected.name;
         if result.outcome == Outcome::Empty {
             // With no host tracer and no device, any probe would be as empty. A second one rules out a short pause.
-            if let Some(why) = target.freeze_risk().why_empty().filter(|_| is_last || probe > FIRST_PROBE) {
+            if target.may_freeze() && (is_last || probe > FIRST_PROBE) {
                 return Err(CaptureError::new(
                     Reason::NothingCaptured,
-                    format!("no step can be seen on {host}: {why}"),
+                    format!("no step can be seen on {host}: {}", freeze::why_empty()),
                 ));
             }
             let seen = format!("{host} recorded nothing in a probe of {}", human(probe));
@@ -276,9 +277,8 @@ impl Capture {
     }
 
     fn freeze_warning(&self) -> Option<String> {
-        self.targets().iter().find_map(|target| {
-            Some(format!("warning: {}: {}", target.expected.name, target.freeze_risk().warning()?))
-        })
+        let target = self.targets().iter().find(|target| target.may_freeze())?;
+        Some(format!("warning: {}: {}", target.expected.name, freeze::WARNING))
     }
 
     fn may_try_again(&self) -> bool {

@@ -3,7 +3,7 @@
 use super::{Action, Capture, CaptureError, Conclusion, Phase, Record, Target, View};
 use crate::link::{Status, TraceStats};
 use crate::manifest::{session_path, start_skew};
-use crate::spec::{DEFAULT_DURATION, FreezeRisk, Length};
+use crate::spec::{DEFAULT_DURATION, Length};
 use crate::steps::{Assessment, Runs};
 use crate::time::millis;
 use crate::{Manifest, ManifestWindow, Outcome, Reason, RefInstant, State, TargetResult, steps};
@@ -156,8 +156,8 @@ impl Target {
         }
     }
 
-    pub(super) fn freeze_risk(&self) -> FreezeRisk {
-        self.readiness.as_ref().map(|ready| ready.freeze_risk).unwrap_or_default()
+    pub(super) fn may_freeze(&self) -> bool {
+        self.readiness.as_ref().is_some_and(|ready| ready.may_freeze)
     }
 
     /// The agent's word on the outcome, under the identity that the coordinator knows the target by.

@@ -1,7 +1,7 @@
 //! What a caller asks for. The CLI, gRPC, the CRD and Python all build this one type.
 
 mod backend;
-mod freeze;
+pub mod freeze;
 mod hosts;
 mod job;
 mod tracer;
@@ -11,7 +11,6 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::backend::{Abilities, Backend};
-pub use self::freeze::FreezeRisk;
 pub use self::hosts::{HostChoice, MinHosts};
 pub use self::job::{JobRef, Workload, WorkloadKind};
 pub use self::tracer::{Setting, Tracer};

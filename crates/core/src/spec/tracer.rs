@@ -19,7 +19,7 @@ pub struct Tracer {
     pub hlo_protos: Option<bool>,
     pub dataset_ops: Option<bool>,
     pub advanced: BTreeMap<String, Setting>,
-    /// The caller's word that the host tracer cannot freeze the job, whatever its [`FreezeRisk`](super::FreezeRisk).
+    /// The caller's word that the host tracer cannot freeze the job, whatever its server [looks like](super::freeze).
     pub freeze_immune: bool,
 }
 

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use self::wait_cycle::{MEDIAN_OF, WaitCycle};
+use crate::spec::{Setting, Tracer};
 use crate::time::human;
 use crate::{ApiError, RefInstant};
 
@@ -27,8 +28,10 @@ const MIN_DELAY: Duration = Duration::from_millis(1);
 const MAX_SUSTAIN: u32 = 1000;
 const MAX_BUDGET: u32 = 1000;
 const STEPS_IN_WINDOW: u32 = 5;
-const MIN_WINDOW: Duration = Duration::from_secs(1);
-const MAX_WINDOW: Duration = Duration::from_secs(300);
+/// Hosts start within milliseconds of each other, so a shorter window might not hold the same steps on all.
+const MIN_WINDOW: Duration = Duration::from_millis(100);
+/// The job holds a window's events in its memory.
+const MAX_WINDOW: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SlowStepRule {
@@ -68,6 +71,20 @@ pub struct Slowdown {
     /// For the manifest.
     pub why: String,
     pub window: Duration,
+}
+
+/// The tracers for a window that nobody asked for, on devices that the framework calls `platform`.
+pub fn unasked_tracer(platform: &str) -> Tracer {
+    match platform {
+        "cpu" => Tracer::default(),
+        // Tracing every SparseCore swells a trace, and pushes its collectives out of the device's buffer.
+        "tpu" => {
+            let limits = ["tpu_num_sparse_cores_to_trace", "tpu_num_sparse_core_tiles_to_trace"];
+            Tracer { advanced: limits.map(|key| (key.into(), Setting::Int(1))).into(), ..Tracer::default() }
+        }
+        // Jobs have crashed when CUDA's tracer stopped, and a platform that we do not know may be CUDA.
+        _ => Tracer { device_level: Some(0), ..Tracer::default() },
+    }
 }
 
 /// Watches one job. A slowdown gives one capture, however long it lasts.

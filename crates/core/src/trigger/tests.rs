@@ -152,3 +152,13 @@ fn slow_steps_that_are_counted_afresh_trigger_nothing_but_a_later_slowdown_does(
         steps.find(|(step, time)| detector.observe(&RULE, RefInstant::default(), *step, *time).is_some());
     assert_eq!(fired, Some((284, Duration::from_millis(300))));
 }
+
+#[test]
+fn an_unasked_window_traces_only_the_devices_that_are_known_to_bear_it() {
+    let device_levels =
+        ["cpu", "tpu", "gpu", "cuda", ""].map(|platform| unasked_tracer(platform).device_level());
+    assert_eq!(device_levels, [1, 1, 0, 0, 0]);
+    assert_eq!(unasked_tracer("tpu").advanced["tpu_num_sparse_cores_to_trace"], Setting::Int(1));
+    // CUDA's tracer refuses a TPU's settings.
+    assert!(unasked_tracer("gpu").advanced.is_empty());
+}

@@ -12,7 +12,7 @@ pub fn run(targets: u32) -> anyhow::Result<()> {
     let request = Request::new("id".into(), Spec::new("train".parse()?), now);
     let names: Vec<_> = (0..targets).map(|rank| format!("worker-{rank}")).collect();
     let readiness = Readiness {
-        freeze_risk: Default::default(),
+        may_freeze: false,
         address: "localhost:9012".parse()?,
         clock: ClockOffset::default(),
         round_trip: Duration::ZERO,

@@ -62,7 +62,14 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             continue;
         }
         let hooks = UnixListener::bind(crate::hook::socket(&args.state_dir, rank))?;
-        let settings = RunSettings { job, host: name, slow_step_factor: None, has_coordinator: true };
+        let settings = RunSettings {
+            job,
+            host: name,
+            slow_step_factor: None,
+            has_coordinator: true,
+            first_port: 0,
+            is_exposed: false,
+        };
         tasks.spawn(async move {
             agent.run_beside_job(settings, hooks, None, pending()).await;
             Ok(())
