@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use sliceprof_core::{ApiError, ErrorCode, State};
+use sliceprof_core::{ApiError, ErrorCode, State, printable};
 
 use crate::terminal;
 
@@ -24,7 +24,13 @@ impl Exit {
     pub fn after(error: &anyhow::Error) -> Self {
         match error.downcast_ref::<clap::Error>() {
             Some(usage) if usage.use_stderr() => {
-                let _ = usage.print();
+                // It quotes the arguments, which a shell may have taken from the names of files.
+                let text = usage.to_string();
+                if text.lines().all(|line| printable(line) == line) {
+                    let _ = usage.print();
+                } else {
+                    text.lines().for_each(terminal::note);
+                }
                 return Self::Refused;
             }
             Some(help) => {

@@ -102,3 +102,27 @@ def test_a_jobs_own_perfetto_export_finds_its_trace_though_a_capture_came_later(
     job.process.wait_to_say("step 3")
     assert (own / "perfetto_trace.json.gz").exists()
     assert "create_perfetto_trace" in direct([StandIn(lab).address]).stderr
+
+
+STEERING = "a\u202eb\u009b2Jc\u2066"
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_no_name_steers_the_terminal_through_a_log_an_error_or_json(lab, sliceprof, log_format):
+    coordinator = Coordinator(lab, "--log-format", log_format)
+    coordinator.agents([StandIn(lab).address])
+    # A logdir may have any name but for control characters.
+    folder = lab.folder / STEERING.replace("\u009b", "")
+
+    refused = coordinator.capture("--logdir", f"gs://bucket/{folder.name}")
+    fetched, unknown, misused = (
+        coordinator.capture("--logdir", folder),
+        sliceprof("report", STEERING),
+        sliceprof(STEERING),
+    )
+
+    assert fetched.session.is_relative_to(folder)
+    shown = [fetched.stdout, refused.stderr, unknown.stderr, misused.stderr, coordinator.process.stderr]
+    assert [("\\u202e" in text, set(text) & set("\u202e\u009b\u2066")) for text in shown] == [
+        (True, set())
+    ] * 5

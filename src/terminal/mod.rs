@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::sync::OnceLock;
 
 use console::style;
+use sliceprof_core::printable;
 use sliceprof_report::align_columns;
 
 pub use self::progress::Progress;
@@ -37,7 +38,7 @@ pub fn lost_output() -> Option<&'static str> {
 
 pub fn json(value: &impl serde::Serialize) {
     match serde_json::to_string(value) {
-        Ok(line) => out(&line),
+        Ok(line) => out(&printable(&line)),
         Err(cause) => record_write(Err(cause.into())),
     }
 }
@@ -50,14 +51,14 @@ pub fn error(text: &str) {
     let _ = writeln!(io::stderr(), "{} {}", style("error:").for_stderr().red().bold(), plain(text));
 }
 
-/// Text from servers and traces, made unable to steer the terminal.
+/// [`printable`], for a table's cell or a part of a styled line.
 pub fn plain(text: &str) -> String {
-    text.replace(char::is_control, " ")
+    printable(text).into_owned()
 }
 
 /// An RFC 3339 time in UTC, without its fraction.
 pub fn to_the_second(time: &str) -> String {
-    format!("{}Z", time.split(['.', 'Z']).next().unwrap_or(time))
+    format!("{}Z", printable(time.split(['.', 'Z']).next().unwrap_or(time)))
 }
 
 /// `text` as one word of a shell command.

@@ -186,7 +186,8 @@ fn print_directions(manifest: &Manifest, path: &str, remote: Option<&str>) {
         );
     }
     if is_nsys {
-        return line("view", &format!("nsys-ui {logdir}/plugins/profile/{}/HOST.nsys-rep", manifest.session));
+        let session = quoted(&manifest.session);
+        return line("view", &format!("nsys-ui {logdir}/plugins/profile/{session}/HOST.nsys-rep"));
     }
     line("view", &format!("xprof --logdir {logdir}    # or: tensorboard --logdir {logdir}"));
 }
