@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.xplane import XLine, XPlane, XSpace, encode
+
 MS = 10**9  # in picoseconds
 START = 1_800_000_000 * 10**9
 DISPATCH_MS = 0.25
@@ -29,6 +31,7 @@ def varint(value: int) -> bytes:
 
 
 def field(number: int, value: int | str | bytes) -> bytes:
+    """One field of any message, for bytes that no profiler would write."""
     if isinstance(value, int):
         return varint(number << 3) + varint(value)
     body = value.encode() if isinstance(value, str) else value
@@ -36,14 +39,26 @@ def field(number: int, value: int | str | bytes) -> bytes:
 
 
 class Plane:
-    def __init__(self, name: str) -> None:
-        self.body = field(2, name)
-        self.kinds: dict[str, tuple[int, bytes]] = {}
-        self.stats: dict[str, int] = {}
+    def __init__(self, name: str, number: int = 0) -> None:
+        self.body = encode(XPlane(id=number, name=name))
+        self._metadata = XPlane()
+        self._event_ids: dict[str, int] = {}
+        self._stat_ids: dict[str, int] = {}
 
-    def stat(self, number: int, name: str, value: Stat) -> bytes:
-        key = self.stats.setdefault(name, len(self.stats) + 1)
-        return field(number, field(1, key) + field(5 if isinstance(value, str) else 4, value))
+    def _stats(self, stats: Mapping[str, Stat]) -> list[dict[str, Stat]]:
+        def stat(name: str, value: Stat) -> dict[str, Stat]:
+            if name not in self._stat_ids:
+                key = self._stat_ids[name] = len(self._stat_ids) + 1
+                self._metadata.MergeFrom(XPlane(stat_metadata={key: {"id": key, "name": name}}))
+            kind = (
+                "str_value" if isinstance(value, str) else "int64_value" if value < 2**63 else "uint64_value"
+            )
+            return {"metadata_id": self._stat_ids[name], kind: value}
+
+        return [stat(*pair) for pair in stats.items()]
+
+    def stat(self, name: str, value: Stat) -> None:
+        self.body += encode(XPlane(stats=self._stats({name: value})))
 
     def event(
         self,
@@ -54,30 +69,35 @@ class Plane:
         /,
         **stats: Stat,
     ) -> bytes:
-        if name not in self.kinds:
-            self.kinds[name] = len(self.kinds) + 1, b"".join(self.stat(5, *s) for s in (shared or {}).items())
-        times = field(2, round(start_ms * MS)) + field(3, round(length_ms * MS))
-        return field(
-            4, field(1, self.kinds[name][0]) + times + b"".join(self.stat(4, *s) for s in stats.items())
+        """A piece of a line. The `shared` stats go in the metadata of the first event of this name."""
+        if name not in self._event_ids:
+            key = self._event_ids[name] = len(self._event_ids) + 1
+            metadata = {"id": key, "name": name, "stats": self._stats(shared or {})}
+            self._metadata.MergeFrom(XPlane(event_metadata={key: metadata}))
+        event = {"metadata_id": self._event_ids[name], "stats": self._stats(stats)}
+        return encode(
+            XLine(events=[event | {"offset_ps": round(start_ms * MS), "duration_ps": round(length_ms * MS)}])
         )
 
     def line(self, name: str, events: Iterable[bytes]) -> None:
-        self.body += field(3, field(1, len(self.body)) + field(2, name) + b"".join(events))
+        line = XLine(id=len(self.body), name=name)
+        line.MergeFromString(b"".join(events))
+        self.body += encode(XPlane(lines=[line]))
 
     def __bytes__(self) -> bytes:
-        def entry(number: int, key: int, name: str, rest: bytes = b"") -> bytes:
-            return field(number, field(1, key) + field(2, field(1, key) + field(2, name) + rest))
-
-        kinds = b"".join(entry(4, key, name, shared) for name, (key, shared) in self.kinds.items())
-        return field(1, self.body + kinds + b"".join(entry(5, key, name) for name, key in self.stats.items()))
+        return encode(XSpace(planes=[XPlane.FromString(self.body + encode(self._metadata))]))
 
 
 def environment(start_ns: int, stop_ns: int | None = None) -> bytes:
     plane = Plane("Task Environment")
-    plane.body += plane.stat(6, "profile_start_time", start_ns)
+    plane.stat("profile_start_time", start_ns)
     if stop_ns is not None:
-        plane.body += plane.stat(6, "profile_stop_time", stop_ns)
+        plane.stat("profile_stop_time", stop_ns)
     return bytes(plane)
+
+
+def hostname(name: str) -> bytes:
+    return encode(XSpace(hostnames=[name]))
 
 
 class Op(NamedTuple):
@@ -92,8 +112,7 @@ class Recorder:
     """A plane whose lines are filled in any order."""
 
     def __init__(self, name: str, number: int = 0) -> None:
-        self._plane = Plane(name)
-        self._plane.body = field(1, number) + self._plane.body
+        self._plane = Plane(name, number)
         self._lines: dict[str, list[tuple[float, bytes]]] = {}
 
     def add(
@@ -244,7 +263,7 @@ def session(
     for host, row in enumerate(rows):
         body = trace(device, [row[step] for step in holds(host)] if holds else row, event, markers)
         (folder / f"{name.format(host)}.xplane.pb").write_bytes(
-            body + environment(START) + field(4, f"node-{host}")
+            body + environment(START) + hostname(f"node-{host}")
         )
     return folder
 

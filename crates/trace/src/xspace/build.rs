@@ -1,40 +1,61 @@
 //! Encodes pieces of an XSpace, for tests and stand-in profilers. Each function gives one whole field.
+//!
+//! Protobuf merges messages that are joined end to end. So a piece is a message with only that field set, and
+//! pieces can be joined with each other and with bytes that no profiler would write.
 
-use crate::wire::{delimited, number};
+use prost::Message;
+
+use self::xplane::{XEvent, XEventMetadata, XLine, XPlane, XSpace, XStat, XStatMetadata, x_event, x_stat};
+use crate::wire::delimited;
+
+#[allow(clippy::enum_variant_names, reason = "the names are XLA's")]
+mod xplane {
+    include!(concat!(env!("OUT_DIR"), "/tensorflow.profiler.rs"));
+}
+
+const PLANES: u64 = 1;
+const LINES: u64 = 3;
 
 /// `stats` are metadata ids with whole numbers.
 pub fn event(metadata_id: u64, offset_ps: u64, duration_ps: u64, stats: &[(u64, u64)]) -> Vec<u8> {
-    let mut body = [number(1, metadata_id), number(2, offset_ps), number(3, duration_ps)].concat();
-    body.extend(stats.iter().flat_map(|&(id, value)| stat(4, id, value)));
-    delimited(4, &body)
+    let event = XEvent {
+        metadata_id: metadata_id.cast_signed(),
+        data: Some(x_event::Data::OffsetPs(offset_ps.cast_signed())),
+        duration_ps: duration_ps.cast_signed(),
+        stats: stats.iter().copied().map(stat).collect(),
+    };
+    XLine { events: vec![event], ..XLine::default() }.encode_to_vec()
 }
 
 pub fn line(name: &str, timestamp_ns: u64, events: &[u8]) -> Vec<u8> {
-    let timestamp = if timestamp_ns == 0 { Vec::new() } else { number(3, timestamp_ns) };
-    delimited(3, &[&delimited(2, name.as_bytes()), &timestamp, events].concat())
+    let line = XLine { name: name.into(), timestamp_ns: timestamp_ns.cast_signed(), ..XLine::default() };
+    delimited(LINES, &[&line.encode_to_vec(), events].concat())
 }
 
-/// Event and stat metadata are numbered from 1, in the order of their names.
+/// Event and stat metadata are numbered from 1, in the order of their names. They follow `fields`, as in a real trace.
 pub fn plane(name: &str, fields: &[u8], event_names: &[&str], stat_names: &[&str]) -> Vec<u8> {
-    let mut body = [&delimited(2, name.as_bytes()), fields].concat();
-    for (map, names) in [(4, event_names), (5, stat_names)] {
-        for (id, name) in (1..).zip(names) {
-            let metadata = [number(1, id), delimited(2, name.as_bytes())].concat();
-            body.extend(delimited(map, &[number(1, id), delimited(2, &metadata)].concat()));
-        }
-    }
-    delimited(1, &body)
+    let event =
+        |(id, name): (i64, &&str)| (id, XEventMetadata { id, name: (*name).into(), ..Default::default() });
+    let stat =
+        |(id, name): (i64, &&str)| (id, XStatMetadata { id, name: (*name).into(), ..Default::default() });
+    let head = XPlane { name: name.into(), ..XPlane::default() };
+    let metadata = XPlane {
+        event_metadata: (1..).zip(event_names).map(event).collect(),
+        stat_metadata: (1..).zip(stat_names).map(stat).collect(),
+        ..XPlane::default()
+    };
+    delimited(PLANES, &[&head.encode_to_vec(), fields, &metadata.encode_to_vec()].concat())
 }
 
 pub fn task_environment(start_ns: u64, stop_ns: u64) -> Vec<u8> {
-    let stats = [stat(6, 1, start_ns), stat(6, 2, stop_ns)].concat();
-    plane("Task Environment", &stats, &[], &["profile_start_time", "profile_stop_time"])
+    let stats = XPlane { stats: [(1, start_ns), (2, stop_ns)].map(stat).into(), ..XPlane::default() };
+    plane("Task Environment", &stats.encode_to_vec(), &[], &["profile_start_time", "profile_stop_time"])
 }
 
 pub fn hostname(name: &str) -> Vec<u8> {
-    delimited(4, name.as_bytes())
+    XSpace { hostnames: vec![name.into()], ..XSpace::default() }.encode_to_vec()
 }
 
-fn stat(field: u64, id: u64, value: u64) -> Vec<u8> {
-    delimited(field, &[number(1, id), number(3, value)].concat())
+fn stat((id, value): (u64, u64)) -> XStat {
+    XStat { metadata_id: id.cast_signed(), value: Some(x_stat::Value::Uint64Value(value)) }
 }
