@@ -40,7 +40,7 @@ impl BuiltIn {
     ) -> anyhow::Result<(Self, Client)> {
         check_open_file_limit(addresses.len())?;
         tokio::task::spawn_blocking(remove_abandoned_spools);
-        let spool = TempDir::with_prefix(SPOOL_PREFIX)
+        let spool = sliceprof_logdir::private_temp_dir(SPOOL_PREFIX)
             .context("cannot make a spool; set TMPDIR to a folder with room")?;
         let (dialer, connections) = Dialer::in_process();
         let policy = Policy {

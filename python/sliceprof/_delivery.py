@@ -40,6 +40,7 @@ class Recording:
     subfolder: str
     start_ns: int
     duration_ns: int
+    keep_constants: bool
 
 
 class DeliveryQueue:
@@ -118,6 +119,7 @@ def _upload(recording: Recording, file: Path) -> Any:
         "subfolder": recording.subfolder,
         "start_ns": recording.start_ns,
         "duration_ns": recording.duration_ns,
+        "keep_constants": str(recording.keep_constants).lower(),
     }
     with contextlib.closing(Agent(UPLOAD_TIMEOUT_SECS)) as agent, file.open("rb") as content:
         return agent.upload("/v1/traces", query, content)

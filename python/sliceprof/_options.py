@@ -41,6 +41,8 @@ class Tracer:
     """XLA's advanced configuration, such as `{"tpu_trace_mode": "TRACE_COMPUTE"}`."""
     freeze_immune: bool = False
     """For a capture of JAX 0.5 to 0.8: even the processes without this package are immune to the freeze."""
+    keep_constants: bool = False
+    """Store the programs' constants over 1 KiB too, such as the arrays that a jitted function closes over."""
 
     def __post_init__(self) -> None:
         check_count("host_level", self.host_level, 0, 3)

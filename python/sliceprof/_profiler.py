@@ -75,6 +75,7 @@ class Profiler:
         self._skip, self._steps, self._period = skip_first_steps, steps, period
         self._all_processes, self._subfolder = all_processes, _check_subfolder(subfolder)
         self._backend = "nsys" if mode == "nsys" else "xla"
+        self._keep_constants = tracer is not None and tracer.keep_constants
         self._logdir = os.fspath(logdir) if logdir else None
         if self._logdir and "://" not in self._logdir:
             self._logdir = os.path.abspath(self._logdir)
@@ -169,6 +170,7 @@ class Profiler:
                 subfolder=active.subfolder,
                 start_ns=active.start_ns,
                 duration_ns=duration_ns,
+                keep_constants=self._keep_constants,
             )
             self._queue.put(recording)
 

@@ -60,6 +60,9 @@ pub struct SpecFlags {
     /// Include the compiled programs, which XProf's op and memory views need [default: true]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", value_parser = truth(), hide_possible_values = true, help_heading = "Profiler")]
     hlo_protos: Option<bool>,
+    /// Store the programs' constants over 1 KiB too, such as the arrays that a jitted function closes over
+    #[arg(long, help_heading = "Profiler")]
+    keep_constants: bool,
     /// Include input pipeline ops [default: true]
     #[arg(long, alias = "include-dataset-ops", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", value_parser = truth(), hide_possible_values = true, help_heading = "Profiler")]
     pub dataset_ops: Option<bool>,
@@ -110,6 +113,7 @@ impl SpecFlags {
                 dataset_ops: self.dataset_ops,
                 advanced: self.advanced.iter().cloned().collect(),
                 freeze_immune: self.freeze_immune,
+                keep_constants: self.keep_constants,
             },
             ports: self.ports.clone(),
             wait_for_job: self.wait_for_job,

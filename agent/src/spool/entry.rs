@@ -10,7 +10,7 @@ use sliceprof_core::artifact::Format;
 use sliceprof_core::link::Origin;
 use sliceprof_core::{Outcome, TargetResult};
 use sliceprof_logdir::sha256_of;
-use sliceprof_trace::xspace::{self, Offsets, TraceInfo};
+use sliceprof_trace::xspace::{self, Constants, Offsets, TraceInfo};
 
 use super::files::{FORMAT, read_versioned, write_whole};
 use crate::error::TargetError;
@@ -26,6 +26,8 @@ pub(super) struct Note {
     bytes: Option<u64>,
     /// Only once the entry has been flushed.
     sha256: Option<String>,
+    #[serde(default)]
+    keeps_constants: bool,
 }
 
 pub struct Spooled {
@@ -52,12 +54,13 @@ impl Spooled {
 
     pub(super) fn note(&self) -> Note {
         let (result, origin) = (self.result.clone(), self.origin.clone());
-        Note { format: FORMAT, result, origin, bytes: Some(self.bytes), sha256: None }
+        let keeps_constants = self.constants() == Constants::Keep;
+        Note { format: FORMAT, result, origin, bytes: Some(self.bytes), sha256: None, keeps_constants }
     }
 
     /// Reads an entry through. Damage is an error of kind `InvalidData`.
     pub(super) fn verified(path: PathBuf) -> io::Result<Self> {
-        let Note { result, origin, bytes: recorded, sha256, .. } =
+        let Note { mut result, origin, bytes: recorded, sha256, keeps_constants, .. } =
             read_versioned(&path.with_extension("json"))?;
         let bytes = fs::metadata(&path)?.len();
         check_length(bytes, recorded.unwrap_or(bytes))?;
@@ -67,6 +70,7 @@ impl Spooled {
         } else if sha256.is_some() && sha256 != Some(sha256_of(File::open(&path)?)?) {
             return Err(damage("its checksum has changed".into()));
         }
+        result.blanked_constants = blanked_constants(&scanned, keeps_constants);
         Ok(Self { path, bytes, result, scanned, origin, is_flushed: AtomicBool::new(sha256.is_some()) })
     }
 
@@ -82,8 +86,15 @@ impl Spooled {
             .map_err(|cause| unreadable(&self.path, &cause))
     }
 
-    /// Makes the entry survive a loss of power, with a checksum to prove it. Most are delivered at once, and need
-    /// never touch the job's disk.
+    /// Makes the entry survive a loss of power during its upload, which does not wait for this.
+    pub fn flush_in_background(&self) {
+        let paths = [self.path.clone(), self.path.with_extension("json"), self.path.with_file_name("")];
+        tokio::task::spawn_blocking(move || {
+            warn_unless_flushed(&paths[0], paths.iter().try_for_each(|path| File::open(path)?.sync_all()));
+        });
+    }
+
+    /// For an entry that has to wait: flushes it, and adds a checksum to prove it whole later.
     pub async fn flush(&self) {
         if self.is_flushed.swap(true, Ordering::Relaxed) {
             return;
@@ -101,18 +112,22 @@ impl Spooled {
             }
             File::open(path.with_file_name(""))?.sync_all()
         };
-        if let Ok(Err(cause)) = tokio::task::spawn_blocking(flush).await
-            && cause.kind() != io::ErrorKind::NotFound
-        {
-            tracing::warn!("could not flush {}: {cause}", self.path.display());
+        if let Ok(flushed) = tokio::task::spawn_blocking(flush).await {
+            warn_unless_flushed(&self.path, flushed);
         }
     }
 
-    /// The bytes to store: an XSpace shifted and named for `host`, anything else as it is.
+    fn constants(&self) -> Constants {
+        self.result.blanked_constants.map_or(Constants::Keep, |_| Constants::Blank)
+    }
+
+    /// The bytes to store: an XSpace edited as its result says and named for `host`, anything else as it is.
     pub fn open(&self, host: &str) -> io::Result<Box<dyn Read + Send>> {
         let file = File::open(&self.path)?;
         Ok(match &self.scanned {
-            Some((_, layout)) => Box::new(layout.edit(file, self.result.shift_ns.unwrap_or(0), host)),
+            Some((_, layout)) => {
+                Box::new(layout.edit(file, self.result.shift_ns.unwrap_or(0), host, self.constants()))
+            }
             None => Box::new(file),
         })
     }
@@ -125,6 +140,18 @@ pub fn scan(path: &Path, format: Format) -> io::Result<Option<(TraceInfo, Offset
     (format == Format::XSpace)
         .then(|| xspace::scan(BufReader::with_capacity(READ_BUFFER, file), bytes))
         .transpose()
+}
+
+/// For [`TargetResult::blanked_constants`], which decides what [`Spooled::open`] does with them.
+pub(super) fn blanked_constants(scanned: &Option<(TraceInfo, Offsets)>, keep: bool) -> Option<u32> {
+    scanned.as_ref().filter(|_| !keep).map(|(_, offsets)| offsets.large_constants())
+}
+
+/// An entry that has gone meanwhile needs no flush.
+fn warn_unless_flushed(path: &Path, flushed: io::Result<()>) {
+    if let Some(cause) = flushed.err().filter(|cause| cause.kind() != io::ErrorKind::NotFound) {
+        tracing::warn!("could not flush {}: {cause}", path.display());
+    }
 }
 
 fn format_of(result: &TargetResult) -> Format {

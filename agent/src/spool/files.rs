@@ -9,6 +9,7 @@ use tempfile::NamedTempFile;
 
 pub const FORMAT: u32 = 1;
 pub const DRAFT_PREFIX: &str = ".draft-";
+pub const IDENTITY: &str = "agent.json";
 
 #[derive(Serialize, Deserialize)]
 struct Identity {
@@ -17,7 +18,7 @@ struct Identity {
 }
 
 pub fn read_or_make_identity(state_dir: &Path) -> io::Result<String> {
-    let path = state_dir.join("agent.json");
+    let path = state_dir.join(IDENTITY);
     if path.exists() {
         return read_versioned(&path).map(|Identity { instance, .. }| instance);
     }

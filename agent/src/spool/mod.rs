@@ -17,13 +17,15 @@ use parking_lot::Mutex;
 use sliceprof_core::link::Origin;
 use sliceprof_core::time::WallClock;
 use sliceprof_core::{ApiError, TargetResult};
+use sliceprof_logdir::private_dir;
 use sliceprof_trace::xspace::{Offsets, TraceInfo};
 use tempfile::NamedTempFile;
 use tokio::sync::watch;
 
-use self::entry::{Note, unreadable};
+use self::entry::{Note, blanked_constants, unreadable};
 pub use self::entry::{Spooled, scan};
-use self::files::{DRAFT_PREFIX, read_or_make_identity, read_versioned, write_whole};
+use self::files::{DRAFT_PREFIX, IDENTITY, read_or_make_identity, read_versioned, write_whole};
+use crate::agent::Agent;
 use crate::error::TargetError;
 
 const MIB: u64 = 1 << 20;
@@ -74,6 +76,8 @@ struct Usage {
 /// A trace on its way in. Dropping it gives its room back.
 pub struct Draft {
     pub file: NamedTempFile,
+    /// Unless this is set, the large constants in an XSpace's programs are blanked when it is stored.
+    pub keeps_constants: bool,
     _room: Room,
 }
 
@@ -83,9 +87,10 @@ impl Spool {
     pub fn open(state_dir: &Path, limits: SpoolLimits) -> Result<Self, ApiError> {
         let opened = || {
             let dir = state_dir.join("spool");
-            std::os::unix::fs::DirBuilderExt::mode(&mut fs::DirBuilder::new(), 0o700)
-                .recursive(true)
-                .create(&dir)?;
+            private_dir(state_dir, |name| {
+                matches!(name, "spool" | IDENTITY) || name.starts_with(DRAFT_PREFIX)
+            })?;
+            private_dir(&dir, |_| true)?;
             let lock = File::open(&dir)?;
             lock.try_lock().map_err(|_| io::Error::other("another agent is using it; give each its own"))?;
             let instance = read_or_make_identity(state_dir)?;
@@ -141,7 +146,7 @@ impl Spool {
         let room = Room(self.clone(), bytes);
         let file = NamedTempFile::with_prefix_in(DRAFT_PREFIX, &self.0.dir)
             .map_err(|cause| self.unwritable(&cause))?;
-        Ok(Draft { file, _room: room })
+        Ok(Draft { file, keeps_constants: false, _room: room })
     }
 
     pub fn keep(
@@ -152,6 +157,8 @@ impl Spool {
         scanned: Option<(TraceInfo, Offsets)>,
         origin: Option<Origin>,
     ) -> Result<Spooled, TargetError> {
+        let result =
+            TargetResult { blanked_constants: blanked_constants(&scanned, draft.keeps_constants), ..result };
         let kept = || {
             let path = self.path(key);
             let bytes = draft.file.persist(&path)?.metadata()?.len();
@@ -227,6 +234,13 @@ impl Spool {
             "cannot write to the spool {}: {cause}; free some space, or move it",
             self.0.dir.display()
         ))
+    }
+}
+
+impl Agent {
+    /// Completes when no trace is waiting to be delivered.
+    pub async fn spool_emptied(&self) {
+        let _ = self.spool.entries().wait_for(Entries::is_empty).await;
     }
 }
 

@@ -38,6 +38,8 @@ impl TargetTask {
             if recording.hold {
                 reading.clone().await;
                 if recording.probe { self.agent.spool.discard(&self.key) } else { trace.flush().await }
+            } else if !self.agent.behavior.frees_spool_at_once {
+                trace.flush_in_background();
             }
             spooled(None);
             self.round.recording(|recording| !recording.hold).await;

@@ -240,6 +240,9 @@ spec:
                     maximum: 3
                     minimum: 0
                     type: integer
+                  keepConstants:
+                    description: Store the programs' constants over 1 KiB too. Unset means that they are blanked.
+                    type: boolean
                   pythonLevel:
                     description: "Unset means 0: the Python tracer can slow a job threefold."
                     maximum: 1
@@ -706,6 +709,9 @@ spec:
                         maximum: 3
                         minimum: 0
                         type: integer
+                      keepConstants:
+                        description: Store the programs' constants over 1 KiB too. Unset means that they are blanked.
+                        type: boolean
                       pythonLevel:
                         description: "Unset means 0: the Python tracer can slow a job threefold."
                         maximum: 1

@@ -2,14 +2,17 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use redb::{Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition};
 use sliceprof_core::ApiError;
+use sliceprof_logdir::{make_private, private_dir};
 
 use super::{Change, Store, check_limits};
 
+const FILE: &str = "state.redb";
 const TABLE: TableDefinition<&str, &[u8]> = TableDefinition::new("state");
 const HEADER_BYTES: u64 = 4096;
 const CACHE_BYTES: usize = 4 << 20;
@@ -18,13 +21,14 @@ pub struct Embedded(Arc<Database>);
 
 impl Embedded {
     pub async fn open(state_dir: &Path) -> Result<Self, ApiError> {
-        let file = state_dir.join("state.redb");
+        let file = state_dir.join(FILE);
         let (dir, path) = (state_dir.to_owned(), file.clone());
         let open = move || -> Result<Database, DatabaseError> {
-            std::fs::create_dir_all(dir)?;
+            private_dir(&dir, |name| name == FILE || name.starts_with("state.") && name.ends_with(".tmp"))?;
             create_whole(&path);
             let mut guard = HeaderGuard::new(&path);
             let opened = Database::builder().set_cache_size(CACHE_BYTES).create(&path);
+            make_private(&path)?;
             let checked = opened.and_then(|mut database| database.check_integrity().map(|_| database));
             guard.header.take_if(|_| matches!(checked, Ok(_) | Err(DatabaseError::DatabaseAlreadyOpen)));
             checked
@@ -65,7 +69,8 @@ impl Embedded {
 fn create_whole(path: &Path) {
     if !path.exists() {
         let draft = path.with_extension(format!("{:016x}.tmp", rand::random::<u64>()));
-        if Database::create(&draft).is_ok() {
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&draft);
+        if file.is_ok() && Database::create(&draft).is_ok() {
             let _ = std::fs::hard_link(&draft, path);
         }
         let _ = std::fs::remove_file(draft);

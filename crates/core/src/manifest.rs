@@ -135,6 +135,9 @@ pub struct TargetResult {
     /// The host name that the trace carried before it was replaced by `name`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub original_hostname: Option<String>,
+    /// How many constants over 1 KiB were taken out of the trace's programs. Unset if the trace keeps its constants.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blanked_constants: Option<u32>,
     /// From the window's end to the trace's last byte.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub export_ms: Option<u64>,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use http::StatusCode;
-use object_store::ClientConfigKey::Timeout;
+use object_store::ClientConfigKey::{ReadTimeout, Timeout};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService,
@@ -51,7 +51,8 @@ pub struct Delay {
     pub pause: Duration,
 }
 
-/// `timeout` covers a whole request, unless the environment sets another. `delays` is told of each wait.
+/// `timeout` is the longest wait for a reply, and then for its next bytes, unless the environment sets another.
+/// `delays` is told of each wait.
 pub fn open_bucket(
     scheme: &str,
     bucket: &str,
@@ -77,7 +78,12 @@ struct Connector(watch::Sender<Delay>);
 
 impl HttpConnector for Connector {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
-        let inner = ReqwestConnector::default().connect(options)?;
+        // A download goes on for as long as bytes come.
+        let silence = options.get_config_value(&ReadTimeout).or_else(|| options.get_config_value(&Timeout));
+        let options = options.clone().with_timeout_disabled();
+        let options =
+            silence.into_iter().fold(options, |options, limit| options.with_config(ReadTimeout, limit));
+        let inner = ReqwestConnector::default().connect(&options)?;
         Ok(HttpClient::new(BackingOff { inner, delays: self.0.clone() }))
     }
 }

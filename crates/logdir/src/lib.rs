@@ -11,6 +11,7 @@ mod hasher;
 mod location;
 mod logdir;
 mod manifest;
+mod private;
 mod session;
 mod upload;
 
@@ -20,5 +21,6 @@ pub use error::{Error, StoreFault};
 pub use hasher::{Hasher, Stored, sha256_of};
 pub use location::Location;
 pub use logdir::Logdir;
+pub use private::{make_private, private_dir, private_temp_dir};
 pub use session::{Session, TraceFile, Unread, is_trace_file};
 pub use upload::Upload;

@@ -10,6 +10,8 @@ pub enum Error {
     Io(#[from] io::Error),
     #[error("the trace is corrupt or cut short: {cause} near byte {offset}; copy or capture it again")]
     Corrupt { offset: u64, cause: Malformed },
+    #[error("the trace has over {0}, which is more than sliceprof reads; capture a shorter window")]
+    TooLarge(&'static str),
     #[error("sliceprof does not read files of format {0}; open it with its profiler's own tools")]
     Unsupported(Format),
 }
@@ -30,8 +32,8 @@ pub enum Malformed {
     Record,
     #[error("a line with two different timestamps")]
     TwoTimestamps,
-    #[error("over 200,000 planes and lines")]
-    TooManyLines,
+    #[error("over 200,000 planes, lines and large constants")]
+    TooManyParts,
     #[error("no planes")]
     NoPlanes,
 }

@@ -6,6 +6,7 @@
 
 mod error;
 pub mod events;
+mod limits;
 pub mod names;
 pub mod stacks;
 pub mod summary;

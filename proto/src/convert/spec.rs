@@ -78,6 +78,7 @@ impl TryFrom<v1::TracerOptions> for Tracer {
             dataset_ops,
             advanced,
             freeze_immune,
+            keep_constants,
         } = wire;
         let setting = |(key, setting): (String, v1::Setting)| match setting.value {
             Some(Value::StringValue(text)) => Ok((key, Setting::Text(text))),
@@ -88,7 +89,16 @@ impl TryFrom<v1::TracerOptions> for Tracer {
             ))),
         };
         let advanced = advanced.into_iter().map(setting).collect::<Result<_, _>>()?;
-        Ok(Self { host_level, device_level, python_level, hlo_protos, dataset_ops, advanced, freeze_immune })
+        Ok(Self {
+            host_level,
+            device_level,
+            python_level,
+            hlo_protos,
+            dataset_ops,
+            advanced,
+            freeze_immune,
+            keep_constants,
+        })
     }
 }
 
@@ -102,6 +112,7 @@ impl From<Tracer> for v1::TracerOptions {
             dataset_ops,
             advanced,
             freeze_immune,
+            keep_constants,
         } = tracer;
         let setting = |(key, setting)| {
             let value = match setting {
@@ -112,6 +123,15 @@ impl From<Tracer> for v1::TracerOptions {
             (key, v1::Setting { value: Some(value) })
         };
         let advanced = advanced.into_iter().map(setting).collect();
-        Self { host_level, device_level, python_level, hlo_protos, dataset_ops, advanced, freeze_immune }
+        Self {
+            host_level,
+            device_level,
+            python_level,
+            hlo_protos,
+            dataset_ops,
+            advanced,
+            freeze_immune,
+            keep_constants,
+        }
     }
 }

@@ -49,7 +49,7 @@ macro_rules! convert_target {
 }
 convert_target! {
     name, address, rank, slice, message, clock_offset_us, clock_uncertainty_us, start_delay_us, shift_ns,
-    original_hostname, export_ms, stopped_on_host, warnings
+    original_hostname, blanked_constants, export_ms, stopped_on_host, warnings
 }
 
 impl From<Artifact> for v1::Artifact {

@@ -13,6 +13,7 @@ use std::time::Duration;
 use sliceprof_core::artifact::Format;
 use sliceprof_core::time::human;
 use sliceprof_core::{Address, Outcome};
+use sliceprof_logdir::private_temp_dir;
 use tempfile::TempDir;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -67,7 +68,7 @@ pub async fn prepare(settings: &Settings, address: &Address, cleanup: &TaskTrack
         return Err(busy(found));
     }
     // nsys itself writes the report, and TMPDIR is the one place that it is sure to share with us.
-    let scratch = TempDir::with_prefix("sliceprof-nsys-").map_err(|cause| {
+    let scratch = private_temp_dir("sliceprof-nsys-").map_err(|cause| {
         TargetError::failed(format!("cannot make a folder for the report: {cause}; check TMPDIR"))
     })?;
     let (id, start_args) = (found.id.clone(), settings.start_args.clone());

@@ -21,6 +21,8 @@ pub struct Tracer {
     pub advanced: BTreeMap<String, Setting>,
     /// The caller's word that the host tracer cannot freeze the job, whatever its server [looks like](super::freeze).
     pub freeze_immune: bool,
+    /// Store the programs' constants over 1 KiB too. They can be a model's weights or data.
+    pub keep_constants: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -102,6 +102,8 @@ struct TracerOptions {
     /// The host tracer can freeze JAX 0.5 to 0.8, so it is left off on servers that look like those. This says that
     /// the job is immune: it has TensorFlow installed, or has taken a trace of its own.
     freeze_immune: Option<bool>,
+    /// Store the programs' constants over 1 KiB too. Unset means that they are blanked.
+    keep_constants: Option<bool>,
 }
 
 fn settings(_: &mut SchemaGenerator) -> Schema {
@@ -156,6 +158,7 @@ impl CaptureRequest {
             dataset_ops,
             advanced,
             freeze_immune,
+            keep_constants,
         } = self.tracer.clone().unwrap_or_default();
         let min_hosts = self.min_hosts.as_ref().map(|least| match least {
             IntOrString::Int(count) => count.to_string().parse(),
@@ -181,6 +184,7 @@ impl CaptureRequest {
                 dataset_ops,
                 advanced,
                 freeze_immune: freeze_immune.unwrap_or_default(),
+                keep_constants: keep_constants.unwrap_or_default(),
             },
             ports: self.ports.clone().unwrap_or_default(),
             wait_for_job: duration(&self.wait_for_job)?,

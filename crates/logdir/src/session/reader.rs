@@ -17,6 +17,9 @@ use crate::Error;
 const BUCKET_READ: u64 = 4 << 20;
 /// No protobuf message starts so.
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+/// Traces shrink about tenfold. Beyond a small size, one that unpacks to this many times its own is not read.
+const MAX_GZIP_RATIO: u64 = 100;
+const ALWAYS_UNPACKED: u64 = 32 << 20;
 
 pub(super) fn open(path: &StorePath, bytes: u64) -> io::Result<Box<dyn ReadSeek>> {
     let mut file: Box<dyn ReadSeek> = match path {
@@ -40,14 +43,20 @@ pub(super) fn open(path: &StorePath, bytes: u64) -> io::Result<Box<dyn ReadSeek>
         let folder = std::env::temp_dir();
         io::Error::other(format!("it is gzipped, and unpacking it into {} failed: {cause}", folder.display()))
     };
-    Ok(Box::new(gunzip(file).map_err(explain)?))
+    Ok(Box::new(gunzip(file, bytes).map_err(explain)?))
 }
 
 /// Readers jump about in a trace, so it is unpacked into a file that has no name and goes when closed.
-fn gunzip(packed: impl Read) -> io::Result<File> {
+fn gunzip(packed: impl Read, bytes: u64) -> io::Result<File> {
     let mut file = io::BufWriter::with_capacity(256 << 10, tempfile::tempfile()?);
-    if io::copy(&mut MultiGzDecoder::new(packed).take(MAX_BYTES + 1), &mut file)? > MAX_BYTES {
-        return Err(io::Error::other("it holds over 2 GiB, which no trace can"));
+    let limit = bytes.saturating_mul(MAX_GZIP_RATIO).clamp(ALWAYS_UNPACKED, MAX_BYTES);
+    if io::copy(&mut MultiGzDecoder::new(packed).take(limit + 1), &mut file)? > limit {
+        return Err(io::Error::other(match limit {
+            MAX_BYTES => "it holds over 2 GiB, which no trace can".into(),
+            _ => format!(
+                "it holds over {MAX_GZIP_RATIO} times its size; if it is a trace, unpack it with gunzip"
+            ),
+        }));
     }
     let mut file = file.into_inner()?;
     file.rewind()?;

@@ -4,6 +4,7 @@ use super::records::{Stats, Value};
 use super::source::Field::{Bytes, Integer};
 use super::source::{Extent, Source};
 use crate::Error;
+use crate::limits::Allowances;
 
 pub(super) const EVENT_METADATA: u64 = 4;
 pub(super) const STAT_METADATA: u64 = 5;
@@ -13,6 +14,8 @@ pub(super) const EVENTS: u64 = 4;
 /// Host names, warnings and a plane's own stats are few and short; more than this is not kept.
 const MAX_NOTES: usize = 64;
 const MAX_PLANE_STAT: u64 = 4096;
+/// Readers keep a stat's name whole, and only the start of an event's.
+const KEPT_OF_EVENT_NAME: u64 = 128;
 
 #[derive(Debug, Default)]
 pub struct Contents {
@@ -40,6 +43,7 @@ pub struct Plane {
     stats: Vec<Vec<u8>>,
     /// Covers every entry of both metadata maps.
     pub(super) metadata: Extent,
+    pub(super) metadata_entries: usize,
 }
 
 impl Plane {
@@ -64,9 +68,10 @@ pub struct Line {
 
 pub(super) fn read(source: &mut Source) -> Result<Contents, Error> {
     let (mut contents, mut fields) = (Contents::default(), source.whole());
+    let mut allowances = Allowances::default();
     while let Some(field) = source.next_field(&mut fields)? {
         match field {
-            (1, Bytes(fields)) => contents.planes.push(plane(source, fields)?),
+            (1, Bytes(fields)) => contents.planes.push(plane(source, fields, &mut allowances)?),
             (2 | 3, Bytes(text)) if contents.warnings.len() < MAX_NOTES => {
                 contents.warnings.push(source.text(text)?);
             }
@@ -81,23 +86,38 @@ pub(super) fn read(source: &mut Source) -> Result<Contents, Error> {
     Ok(contents)
 }
 
-fn plane(source: &mut Source, mut fields: Extent) -> Result<Plane, Error> {
+fn plane(source: &mut Source, mut fields: Extent, allowances: &mut Allowances) -> Result<Plane, Error> {
+    allowances.planes.take(1)?;
     let (mut plane, mut at) = (Plane::default(), fields.start);
     while let Some(field) = source.next_field(&mut fields)? {
         match field {
             (2, Bytes(text)) => plane.name = source.text(text)?,
-            (3, Bytes(fields)) => plane.lines.push(line(source, fields)?),
-            (EVENT_METADATA | STAT_METADATA, Bytes(entry)) => {
+            (3, Bytes(fields)) => {
+                let line = line(source, fields)?;
+                allowances.lines.take(1)?;
+                allowances.text.take(line.name.len() as u64)?;
+                plane.lines.push(line);
+            }
+            (map @ (EVENT_METADATA | STAT_METADATA), Bytes(entry)) => {
+                let length = entry.end - entry.start;
+                allowances.names.take(1)?;
+                allowances.text.take(if map == STAT_METADATA {
+                    length
+                } else {
+                    length.min(KEPT_OF_EVENT_NAME)
+                })?;
+                plane.metadata_entries += 1;
                 plane.metadata = if plane.metadata.is_empty() { at } else { plane.metadata.start }..entry.end;
             }
             (6, Bytes(stat)) if plane.stats.len() < MAX_NOTES && stat.end - stat.start <= MAX_PLANE_STAT => {
+                allowances.text.take(stat.end - stat.start)?;
                 plane.stats.push(source.message(stat)?.to_vec());
             }
             _ => {}
         }
         at = fields.start;
     }
-    Ok(plane)
+    allowances.text.take(plane.name.len() as u64).map(|()| plane)
 }
 
 /// Writers put a line's name and timestamp before its events, which then need not be walked. Only

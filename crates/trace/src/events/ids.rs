@@ -8,26 +8,33 @@ const DENSE: usize = 1 << 20;
 #[derive(Debug)]
 pub struct IdMap<T> {
     entries: Vec<(i64, T)>,
-    dense: Vec<usize>,
+    /// Ids below this are in `dense`.
+    dense_ids: usize,
+    dense: Vec<u32>,
     sparse: HashMap<i64, usize>,
 }
 
 impl<T> Default for IdMap<T> {
     fn default() -> Self {
-        Self { entries: Vec::new(), dense: Vec::new(), sparse: HashMap::new() }
+        Self { entries: Vec::new(), dense_ids: DENSE, dense: Vec::new(), sparse: HashMap::new() }
     }
 }
 
 impl<T> IdMap<T> {
+    /// Its index stays in proportion to `count`, however high the ids are.
+    pub(super) fn for_about(count: usize) -> Self {
+        Self { dense_ids: DENSE.min(1024 + 8 * count), ..Self::default() }
+    }
+
     pub fn insert(&mut self, id: i64, value: T) {
         if let Some((_, old)) = self.slot(id).and_then(|slot| self.entries.get_mut(slot)) {
             *old = value;
             return;
         }
         match usize::try_from(id) {
-            Ok(index @ ..DENSE) => {
-                self.dense.resize(self.dense.len().max(index + 1), usize::MAX);
-                self.dense[index] = self.entries.len();
+            Ok(index) if index < self.dense_ids => {
+                self.dense.resize(self.dense.len().max(index + 1), u32::MAX);
+                self.dense[index] = self.entries.len() as u32;
             }
             _ => drop(self.sparse.insert(id, self.entries.len())),
         }
@@ -46,7 +53,7 @@ impl<T> IdMap<T> {
     #[inline]
     fn slot(&self, id: i64) -> Option<usize> {
         match usize::try_from(id) {
-            Ok(index @ ..DENSE) => self.dense.get(index).copied(),
+            Ok(index) if index < self.dense_ids => self.dense.get(index).map(|slot| *slot as usize),
             _ => self.sparse.get(&id).copied(),
         }
     }

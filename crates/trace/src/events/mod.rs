@@ -94,7 +94,7 @@ impl<'a> Trace<'a> {
         map: u64,
         mut keep: impl FnMut(&EventMetadata) -> T,
     ) -> Result<IdMap<T>, Error> {
-        let (mut kept, mut entries) = (IdMap::default(), plane.metadata.clone());
+        let (mut kept, mut entries) = (IdMap::for_about(plane.metadata_entries), plane.metadata.clone());
         while let Some(entry) = self.source.next_nested(&mut entries, map)? {
             let (id, value) = keyed(&mut self.source, entry.clone(), 2)?;
             let metadata = EventMetadata::decode(self.source.message(value.unwrap_or(entry.end..entry.end))?);

@@ -17,7 +17,12 @@ pub struct Stream<R> {
 
 impl<R: BufRead> Stream<R> {
     pub fn new(source: R) -> Self {
-        Self { source, position: 0 }
+        Self::at(source, 0)
+    }
+
+    /// For a `source` that is the part of a message from `position` on.
+    pub(crate) fn at(source: R, position: u64) -> Self {
+        Self { source, position }
     }
 
     pub fn position(&self) -> u64 {
@@ -29,22 +34,25 @@ impl<R: BufRead> Stream<R> {
         if self.position >= end {
             return Ok(None);
         }
+        self.header(end)?.map(Some).map_err(|cause| self.malformed(cause))
+    }
+
+    /// As [`Self::field`], with bytes that do not parse told apart from a source that fails. It never reads past `end`.
+    pub(crate) fn header(&mut self, end: u64) -> io::Result<Result<(u64, Header), Malformed>> {
         // A header may straddle the end of the source's buffer, so it is taken byte by byte.
         let mut bytes = [0; MAX_HEADER];
         for length in 1..=MAX_HEADER {
             bytes[length - 1] = self.peek(1)?[0];
             self.consume(1);
-            let (number, header) = match decode::header(&mut &bytes[..length]) {
-                Err(Malformed::UnendedNumber | Malformed::Overrun) => continue,
-                field => field.map_err(|cause| self.malformed(cause))?,
-            };
-            let body = if let Header::Delimited(length) = header { length } else { 0 };
-            if self.position.saturating_add(body) > end {
-                return Err(self.malformed(Malformed::Overrun));
+            match decode::header(&mut &bytes[..length]) {
+                Err(Malformed::UnendedNumber | Malformed::Overrun) if self.position < end => {}
+                Ok((_, Header::Delimited(body))) if self.position.saturating_add(body) > end => {
+                    return Ok(Err(Malformed::Overrun));
+                }
+                field => return Ok(field),
             }
-            return Ok(Some((number, header)));
         }
-        Err(self.malformed(Malformed::UnendedNumber))
+        Ok(Err(Malformed::UnendedNumber))
     }
 
     pub fn skip(&mut self, length: u64) -> io::Result<()> {

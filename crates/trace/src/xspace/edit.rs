@@ -1,9 +1,10 @@
-//! The only two edits we make: every line's shift to the common origin, and the host name.
+//! The only edits we make: every line's shift to the common origin, the host name, and the blanking of large constants.
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::ops::Range;
 
+use super::constants::Blanks;
 use crate::wire;
 
 pub(super) type Span = Range<u64>;
@@ -22,6 +23,7 @@ pub(super) struct Plane {
     pub header: Span,
     pub length: u64,
     pub lines: Vec<Line>,
+    pub blanks: Blanks,
 }
 
 #[derive(Clone, Debug)]
@@ -33,39 +35,59 @@ pub(super) struct Line {
     pub timestamp: i64,
 }
 
-struct Splice {
+/// What becomes of the constants over 1 KiB in a trace's programs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Constants {
+    Blank,
+    Keep,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Splice {
     old: Span,
     new: Vec<u8>,
 }
 
 impl Splice {
+    pub fn removal(old: Span) -> Self {
+        Self { old, new: Vec::new() }
+    }
+
     fn growth(&self) -> i64 {
         self.new.len() as i64 - (self.old.end - self.old.start) as i64
     }
 
     /// The header of a message whose body changes by `inner`.
-    fn around(field: u64, header: &Span, length: u64, inner: &[Self]) -> Self {
+    pub fn around(field: u64, header: &Span, length: u64, inner: &[Self]) -> Self {
         let length = length.saturating_add_signed(inner.iter().map(Self::growth).sum());
         Self { old: header.clone(), new: wire::header(field, length) }
     }
 }
 
 impl Offsets {
+    /// How many [`Constants::Blank`] would blank.
+    pub fn large_constants(&self) -> u32 {
+        self.planes.iter().map(|plane| plane.blanks.count as u32).sum()
+    }
+
     /// Reads `source`, the file that these offsets were scanned from, with the edits made.
-    pub fn edit<R: Read>(&self, source: R, shift_ns: i64, hostname: &str) -> Edited<R> {
+    pub fn edit<R: Read>(&self, source: R, shift_ns: i64, hostname: &str, constants: Constants) -> Edited<R> {
         let mut splices = Vec::new();
-        for plane in self.planes.iter().filter(|plane| shift_ns != 0 && !plane.lines.is_empty()) {
-            let mut inner = Vec::new();
-            for line in &plane.lines {
+        for plane in &self.planes {
+            let mut inner =
+                if constants == Constants::Blank { plane.blanks.splices.clone() } else { Vec::new() };
+            for line in plane.lines.iter().filter(|_| shift_ns != 0) {
                 let new = wire::number(3, line.timestamp.saturating_add(shift_ns) as u64);
                 let timestamp = [Splice { old: line.timestamp_field.clone(), new }];
                 inner.push(Splice::around(3, &line.header, line.length, &timestamp));
                 inner.extend(timestamp);
             }
-            splices.push(Splice::around(1, &plane.header, plane.length, &inner));
-            splices.extend(inner);
+            if !inner.is_empty() {
+                splices.push(Splice::around(1, &plane.header, plane.length, &inner));
+                splices.extend(inner);
+            }
         }
-        splices.extend(self.hostnames.iter().map(|old| Splice { old: old.clone(), new: Vec::new() }));
+        splices.extend(self.hostnames.iter().cloned().map(Splice::removal));
         splices.push(Splice { old: self.length..self.length, new: wire::delimited(4, hostname.as_bytes()) });
         splices.sort_by_key(|splice| splice.old.start);
         Edited { source, position: 0, splices: splices.into(), inserting: VecDeque::new() }

@@ -4,19 +4,19 @@ use std::io::{self, BufRead};
 
 use sliceprof_core::HostInstant;
 
+use super::constants::{Blanks, Message};
 use super::edit::{Line, Offsets, Plane, Span};
 use super::leaf::{self, Metadata};
 use crate::error::Malformed;
+use crate::limits::MAX_PARTS;
 use crate::names;
 use crate::wire::Header::{Delimited, Varint};
 use crate::wire::decode::{Payload, field};
 use crate::wire::{Header, Stream};
 
 const TASK_ENVIRONMENT: &str = "Task Environment";
-/// A leaf larger than this, which in practice is an HLO module, is passed over without a look inside.
+/// A leaf larger than this, which in practice is an HLO module, is searched for constants and not checked.
 const MAX_LEAF: u64 = 1 << 20;
-/// Lines are threads and streams. The bound keeps the offsets few whatever a server sends.
-const MAX_LINES: usize = 200_000;
 const PLANE_STATS: [&str; 4] =
     ["profile_start_time", "profile_stop_time", "dropped_traces", "dropped_events"];
 const MAX_NOTES: usize = 4;
@@ -51,7 +51,7 @@ struct Scanner<R> {
     stream: Stream<R>,
     leaf: Vec<u8>,
     info: TraceInfo,
-    /// Planes, lines and host names seen.
+    /// Planes, lines, host names and large constants seen.
     parts: usize,
 }
 
@@ -69,7 +69,7 @@ impl<R: BufRead> Scanner<R> {
                     }
                 }
                 (4, Delimited(length)) => {
-                    self.count_part()?;
+                    self.count_parts(1)?;
                     let name = self.text(length)?;
                     self.info.hostname.get_or_insert(name);
                     offsets.hostnames.push(span.start..span.end + length);
@@ -82,10 +82,10 @@ impl<R: BufRead> Scanner<R> {
     }
 
     fn plane(&mut self, header: Span, length: u64) -> io::Result<Plane> {
-        self.count_part()?;
+        self.count_parts(1)?;
         let end = header.end + length;
         let events_before = self.info.events;
-        let mut plane = Plane { header, length, lines: Vec::new() };
+        let mut plane = Plane { header, length, lines: Vec::new(), blanks: Blanks::default() };
         let (mut name, mut events) = (String::new(), None);
         let (mut stats, mut known_stats) = (Vec::new(), Vec::new());
         // A plane names only the events that it holds.
@@ -104,7 +104,10 @@ impl<R: BufRead> Scanner<R> {
                         let (_, name) = leaf::metadata_entry(Metadata::Event, entry)?;
                         Some((name.ends_with("Buffers Dropped"), names::from_hook(name).is_some()))
                     };
-                    let (dropped, from_hook) = self.leaf(length, kind)?.unwrap_or_default();
+                    let entry = (span, number, length);
+                    let kind =
+                        self.searched_leaf(Message::EventMetadataEntry, entry, &mut plane.blanks, kind)?;
+                    let (dropped, from_hook) = kind.unwrap_or_default();
                     self.info.dropped_events |= dropped;
                     is_all_hook = Some(is_all_hook.unwrap_or(true) && from_hook);
                 }
@@ -117,7 +120,15 @@ impl<R: BufRead> Scanner<R> {
                         self.leaf(length, known)?.flatten().filter(|_| known_stats.len() < MAX_PLANE_STATS),
                     );
                 }
-                6 => stats.extend(self.leaf(length, leaf::stat)?.filter(|_| stats.len() < MAX_PLANE_STATS)),
+                6 => {
+                    let stat = self.searched_leaf(
+                        Message::Stat,
+                        (span, number, length),
+                        &mut plane.blanks,
+                        leaf::stat,
+                    )?;
+                    stats.extend(stat.filter(|_| stats.len() < MAX_PLANE_STATS));
+                }
                 _ => self.stream.skip(length)?,
             }
         }
@@ -149,7 +160,7 @@ impl<R: BufRead> Scanner<R> {
 
     /// Also gives the span of the line's events, in nanoseconds.
     fn line(&mut self, header: Span, length: u64) -> io::Result<(Line, Option<(i64, i64)>)> {
-        self.count_part()?;
+        self.count_parts(1)?;
         let end = header.end + length;
         let mut line = Line { timestamp_field: header.end..header.end, header, length, timestamp: 0 };
         let (mut events, events_before, mut is_hook_thread) = (None, self.info.events, false);
@@ -210,14 +221,34 @@ impl<R: BufRead> Scanner<R> {
         read(&self.leaf).map(Some).ok_or_else(|| self.stream.malformed(Malformed::Record))
     }
 
+    /// As [`Self::leaf`], for one that may hold a program. `field` is its header, number and length.
+    fn searched_leaf<T>(
+        &mut self,
+        message: Message,
+        field: (Span, u64, u64),
+        blanks: &mut Blanks,
+        read: impl FnOnce(&[u8]) -> Option<T>,
+    ) -> io::Result<Option<T>> {
+        let (start, length, found_before) = (field.0.end, field.2, blanks.count);
+        let value = if length > MAX_LEAF {
+            blanks.search(&mut self.stream, message, field)?;
+            None
+        } else {
+            let value = self.leaf(length, read)?;
+            blanks.search(&mut Stream::at(&self.leaf[..], start), message, field)?;
+            value
+        };
+        self.count_parts(blanks.count - found_before).map(|()| value)
+    }
+
     fn text(&mut self, length: u64) -> io::Result<String> {
         let start = |bytes: &[u8]| Some(leaf::text(bytes)?.chars().take(300).collect());
         Ok(self.leaf(length, start)?.unwrap_or_default())
     }
 
-    fn count_part(&mut self) -> io::Result<()> {
-        self.parts += 1;
-        if self.parts > MAX_LINES { Err(self.stream.malformed(Malformed::TooManyLines)) } else { Ok(()) }
+    fn count_parts(&mut self, count: usize) -> io::Result<()> {
+        self.parts += count;
+        if self.parts > MAX_PARTS { Err(self.stream.malformed(Malformed::TooManyParts)) } else { Ok(()) }
     }
 }
 

@@ -5,8 +5,8 @@ use proptest::test_runner::RngSeed;
 use sliceprof_core::HostInstant;
 
 use super::build::{event, hostname, line, plane, task_environment};
-use super::{Offsets, TraceInfo, scan};
-use crate::wire::delimited;
+use super::{Constants, Offsets, TraceInfo, scan};
+use crate::wire::{delimited, number, put_varint};
 
 /// Timestamps and event counts of lines, plane by plane.
 type Shape = Vec<Vec<(u64, u64)>>;
@@ -41,7 +41,7 @@ fn scanned(bytes: &[u8], buffer: usize) -> std::io::Result<(TraceInfo, Offsets)>
 
 fn edited(bytes: &[u8], offsets: &Offsets, shift: i64) -> Vec<u8> {
     let mut out = Vec::new();
-    offsets.edit(bytes, shift, "worker-0").read_to_end(&mut out).unwrap();
+    offsets.edit(bytes, shift, "worker-0", Constants::Blank).read_to_end(&mut out).unwrap();
     out
 }
 
@@ -71,6 +71,53 @@ fn a_line_with_no_timestamp_gets_one() {
 fn a_name_that_is_not_utf8_is_damage() {
     let error = scanned(&delimited(1, &delimited(2, b"\xff\xfe")), 64).unwrap_err();
     assert_eq!(error.kind(), std::io::ErrorKind::InvalidData);
+}
+
+/// A trace whose one program has an instruction for each literal. `None` is an instruction that has lost it.
+/// The first also has a buffer with initial data.
+fn with_program(literals: &[Option<Vec<u8>>], shift: u64, host: &str) -> Vec<u8> {
+    let instruction = |literal: &Option<Vec<u8>>| {
+        let literal = literal
+            .iter()
+            .flat_map(|elements| delimited(8, &[&delimited(1, b"shape"), &elements[..]].concat()));
+        delimited(
+            2,
+            &[delimited(1, b"name"), delimited(2, b"constant"), literal.collect(), number(35, 7)].concat(),
+        )
+    };
+    let module = delimited(1, &delimited(3, &Vec::from_iter(literals.iter().flat_map(instruction))));
+    let initial_data = literals[0].iter().flat_map(|_| delimited(15, &[1; 1025]));
+    let program = [module, delimited(3, &delimited(3, &Vec::from_iter(initial_data)))].concat();
+    let stats = [delimited(5, &delimited(6, &program)), delimited(5, &delimited(6, &[0xff; 2000]))].concat();
+    let fields = [line("thread", 1 + shift, &event(1, 1, 1, &[])), delimited(4, &delimited(2, &stats))];
+    [plane("/host:metadata", &fields.concat(), &[], &["Hlo Proto"]), hostname(host)].concat()
+}
+
+#[test]
+fn constants_over_a_kibibyte_are_blanked_however_they_are_encoded() {
+    let integers = |field, count, value| {
+        let mut packed = Vec::new();
+        (0..count).for_each(|_| put_varint(&mut packed, value));
+        delimited(field, &packed)
+    };
+    let floats = |count: usize| delimited(8, &vec![1; 4 * count]);
+    let small =
+        [floats(256), integers(4, 256, u64::MAX), integers(5, 128, 0), delimited(77, &[1; 1024])].map(Some);
+    let tuple = delimited(10, &floats(200)).repeat(2);
+    let large = [floats(257), integers(4, 257, 1), integers(5, 129, 0), delimited(77, &[1; 1025]), tuple];
+    // The second is too long to be checked in memory.
+    for literal in large.into_iter().flat_map(|one| [vec![one.clone()], vec![one, floats(1 << 19)]]) {
+        let all = Vec::from_iter(literal.iter().cloned().map(Some).chain(small.clone()));
+        let left = Vec::from_iter(literal.iter().map(|_| None).chain(small.clone()));
+        let original = with_program(&all, 0, "vm");
+        let (_, offsets) = scanned(&original, 100).unwrap();
+
+        assert_eq!(offsets.large_constants() as usize, literal.len() + 1);
+        assert!(edited(&original, &offsets, 500) == with_program(&left, 500, "worker-0"));
+        let mut kept = Vec::new();
+        offsets.edit(&original[..], 0, "vm", Constants::Keep).read_to_end(&mut kept).unwrap();
+        assert!(kept == original);
+    }
 }
 
 proptest! {
