@@ -6,7 +6,7 @@ use sliceprof_core::spec::Backend;
 use sliceprof_core::{Address, ApiError};
 use sliceprof_gcp::{Metadata, TpuApi};
 
-use super::host_list::{self, Entry};
+use super::host_list::{self, Entry, MAX_HOSTS};
 use crate::terminal;
 
 /// TensorFlow's TPU runtime, and the profiler beside it.
@@ -121,6 +121,12 @@ fn given(flag: &Option<String>) -> Option<&str> {
 
 /// A worker with a port is one address; a bare host is one for each of `ports`.
 fn on_ports(workers: &[Entry], ports: &[u16]) -> Result<Vec<Address>, ApiError> {
+    let count: usize = workers.iter().map(|worker| if is_bare(worker) { ports.len() } else { 1 }).sum();
+    if count > MAX_HOSTS {
+        return Err(ApiError::invalid(format!(
+            "the hosts and --ports make over {MAX_HOSTS} addresses; give fewer"
+        )));
+    }
     let expand = |worker: &Entry| {
         let text = worker.text.trim_start_matches("grpc://");
         let addresses = match is_bare(worker) {

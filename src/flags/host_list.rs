@@ -2,76 +2,102 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::sync::Arc;
 
 use sliceprof_core::ApiError;
 
 use super::expand_home;
 
-const MAX_HOSTS: usize = 1 << 18;
-const MAX_FILE_BYTES: u64 = 32 << 20;
+pub const MAX_HOSTS: usize = 1 << 18;
+/// Of a file, and of a list with its ranges written out.
+const MAX_BYTES: usize = 8 << 20;
+/// A DNS name has at most 253 bytes. This leaves room for a scheme and a port.
+const MAX_ENTRY_BYTES: usize = 300;
+const MAX_RANGES: usize = 8;
 
 /// One entry of a list.
 pub struct Entry {
     pub text: String,
     /// Its file and line, to put before an error.
-    origin: String,
+    origin: Option<(Arc<str>, usize)>,
 }
 
 impl Entry {
     pub fn typed(text: String) -> Self {
-        Self { text, origin: String::new() }
+        Self { text, origin: None }
     }
 
     pub fn locate(&self, error: ApiError) -> ApiError {
-        ApiError { message: format!("{}{}", self.origin, error.message), ..error }
+        let Some((file, line)) = &self.origin else { return error };
+        ApiError { message: format!("{file}, line {line}: {}", error.message), ..error }
     }
 }
 
 /// The entries of all of a flag's values, in order.
 pub fn read(values: &[String]) -> Result<Vec<Entry>, ApiError> {
-    let mut entries = Vec::new();
+    let mut list = List::default();
     for value in values {
-        let words = match value.trim().strip_prefix('@') {
-            Some(path) => words_in_file(path)?,
-            None => words(value).map(|word| Entry::typed(word.into())).collect(),
-        };
-        for word in words {
-            let expanded =
-                expand(&word.text, MAX_HOSTS - entries.len()).map_err(|error| word.locate(error))?;
-            entries.extend(expanded.into_iter().map(|text| Entry { text, origin: word.origin.clone() }));
+        match value.trim().strip_prefix('@') {
+            Some(path) => list.add_file(path)?,
+            None => words(value).try_for_each(|word| list.add(word, None))?,
         }
     }
-    Ok(entries)
+    Ok(list.entries)
 }
 
-fn words_in_file(path: &str) -> Result<Vec<Entry>, ApiError> {
-    let refuse =
-        |cause: &dyn std::fmt::Display| ApiError::invalid(format!("cannot use the hosts in {path}: {cause}"));
-    let mut bytes = Vec::new();
-    match path {
-        "-" => io::stdin().take(MAX_FILE_BYTES).read_to_end(&mut bytes),
-        _ => File::open(expand_home(path)).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)),
+#[derive(Default)]
+struct List {
+    entries: Vec<Entry>,
+    bytes: usize,
+}
+
+impl List {
+    fn add(&mut self, word: &str, origin: Option<(Arc<str>, usize)>) -> Result<(), ApiError> {
+        let place = Entry { text: String::new(), origin };
+        for text in expand(word, MAX_HOSTS - self.entries.len()).map_err(|error| place.locate(error))? {
+            self.bytes += text.len();
+            if self.bytes > MAX_BYTES {
+                return Err(place.locate(refusal(word, "makes the list longer than 8 MiB; check its range")));
+            }
+            self.entries.push(Entry { text, origin: place.origin.clone() });
+        }
+        Ok(())
     }
-    .map_err(|cause| refuse(&cause))?;
-    if bytes.len() as u64 == MAX_FILE_BYTES {
-        return Err(refuse(&"it is far too large for a list of hosts"));
+
+    fn add_file(&mut self, path: &str) -> Result<(), ApiError> {
+        let refuse = |cause: &dyn std::fmt::Display| {
+            ApiError::invalid(format!("cannot use the hosts in {path}: {cause}"))
+        };
+        let (mut bytes, limit) = (Vec::new(), MAX_BYTES as u64 + 1);
+        match path {
+            "-" => io::stdin().take(limit).read_to_end(&mut bytes),
+            _ => File::open(expand_home(path)).and_then(|file| file.take(limit).read_to_end(&mut bytes)),
+        }
+        .map_err(|cause| refuse(&cause))?;
+        if bytes.len() > MAX_BYTES {
+            return Err(refuse(&"it is over 8 MiB, far too large for a list of hosts"));
+        }
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        let text = serde_json::from_str::<Vec<String>>(&text)
+            .map_or_else(|_| text.replace("\r\n", "\n"), |json| json.join("\n"));
+        let (file, before) = (Arc::<str>::from(path), self.entries.len());
+        for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
+            // MPI's host files say `slots=8` after a host.
+            let mut hosts =
+                words(line.split('#').next().unwrap_or_default()).filter(|word| !word.contains("slots="));
+            hosts.try_for_each(|word| self.add(word, Some((file.clone(), number))))?;
+        }
+        if self.entries.len() == before {
+            return Err(refuse(&"it names none; write one HOST:PORT on each line"));
+        }
+        Ok(())
     }
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    let text = serde_json::from_str::<Vec<String>>(&text)
-        .map_or_else(|_| text.replace("\r\n", "\n"), |json| json.join("\n"));
-    let mut entries = Vec::new();
-    for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
-        // MPI's host files say `slots=8` after a host.
-        let hosts = words(line.split('#').next().unwrap_or_default()).filter(|word| !word.contains("slots="));
-        entries.extend(
-            hosts.map(|word| Entry { text: word.into(), origin: format!("{path}, line {number}: ") }),
-        );
-    }
-    if entries.is_empty() {
-        Err(refuse(&"it names none; write one HOST:PORT on each line"))
-    } else {
-        Ok(entries)
-    }
+}
+
+/// Quotes no more of `word` than it takes to find it.
+fn refusal(word: &str, why: &str) -> ApiError {
+    let start = &word[..word.floor_char_boundary(80)];
+    ApiError::invalid(format!("{start:?}{} {why}", if start.len() < word.len() { "…" } else { "" }))
 }
 
 /// A comma inside a range does not end a word. gcloud joins a list with semicolons.
@@ -86,17 +112,23 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 
 /// Expands the shell's `{0..63}` and `{a,b}`, and Slurm's `[01-04,07]`, to at most `room` words.
 fn expand(word: &str, room: usize) -> Result<Vec<String>, ApiError> {
-    let too_many = || {
-        ApiError::invalid(format!("{word:?} makes the list longer than {MAX_HOSTS} hosts; check its range"))
+    let too_many =
+        || refusal(word, &format!("makes the list longer than {MAX_HOSTS} hosts; check its range"));
+    let too_long = || {
+        refusal(
+            word,
+            &format!("is no host: a name has at most {MAX_ENTRY_BYTES} bytes and {MAX_RANGES} ranges"),
+        )
     };
+    let longest = |texts: &[String]| texts.iter().map(String::len).max().unwrap_or(0);
+    if word.matches(['{', '[']).count() > MAX_RANGES {
+        return Err(too_long());
+    }
     let (mut expanded, mut rest) = (vec![String::new()], word);
     while let Some(open) = rest.find(['{', '[']) {
         let (close, dots) = if rest[open..].starts_with('{') { ('}', "..") } else { (']', "-") };
-        let malformed = || {
-            ApiError::invalid(format!(
-                "{word:?} has a bad range; write one as in host-{{0..63}}:9012 or node[01-04]:9012"
-            ))
-        };
+        let malformed =
+            || refusal(word, "has a bad range; write one as in host-{0..63}:9012 or node[01-04]:9012");
         let (inner, after) = rest[open + 1..].split_once(close).ok_or_else(malformed)?;
         let mut choices = Vec::new();
         if inner.contains(':') {
@@ -116,9 +148,15 @@ fn expand(word: &str, room: usize) -> Result<Vec<String>, ApiError> {
             }
         }
         let between = &rest[..open];
+        if longest(&expanded) + between.len() + longest(&choices) > MAX_ENTRY_BYTES {
+            return Err(too_long());
+        }
         let join =
             |start: &String| Vec::from_iter(choices.iter().map(|choice| format!("{start}{between}{choice}")));
         (expanded, rest) = (expanded.iter().flat_map(join).collect(), after);
+    }
+    if longest(&expanded) + rest.len() > MAX_ENTRY_BYTES {
+        return Err(too_long());
     }
     if room == 0 { Err(too_many()) } else { Ok(expanded.into_iter().map(|start| start + rest).collect()) }
 }
