@@ -100,6 +100,18 @@ def test_an_address_in_service_account_is_not_taken_for_a_key_file(lab, bucket, 
     assert direct([StandIn(lab).address], "--logdir", bucket.url, env=env).outcomes == ["captured"]
 
 
+def test_a_download_goes_on_while_bytes_come_and_fails_when_they_stop(lab, bucket, direct, sliceprof):
+    session = direct([StandIn(lab).address], "--logdir", bucket.url, env=bucket.env).json["path"]
+
+    def fetch(pause, timeout):
+        bucket.set_faults(trickle=pause)
+        env = bucket.env | {"GOOGLE_TIMEOUT": timeout}
+        return sliceprof("fetch", session, "--logdir", lab.folder / timeout, "--json", env=env)
+
+    assert fetch(0.3, "2s").outcomes == ["captured"]
+    assert fetch(600, "100ms").status == 1
+
+
 class TokenServices(Mock):
     """Google's OAuth, token exchange and impersonation endpoints."""
 
@@ -127,6 +139,7 @@ def keyless(kind, folder, url, secret="a-refresh-token"):
     source = user | {"type": "authorized_user", "token_uri": f"{url}/token"}
     impersonation = {"type": "impersonated_service_account", "source_credentials": source, "delegates": []}
     files = {
+        "login": source,
         "federation": federation,
         "federation as an account": federation | {"service_account_impersonation_url": account},
         "impersonation": impersonation | {"service_account_impersonation_url": account},
@@ -138,6 +151,7 @@ def keyless(kind, folder, url, secret="a-refresh-token"):
 @pytest.mark.parametrize(
     ("kind", "token"),
     [
+        ("login", "the-users"),
         ("federation", "the-users"),
         ("federation as an account", "the-accounts"),
         ("impersonation", "the-accounts"),

@@ -1,6 +1,8 @@
 //! Google credentials, from the places where Google's own tools look.
 //!
-//! `object_store` reads keys, gcloud's login and the metadata server. The keyless kinds come from Google's library.
+//! Google's library reads every kind of credentials file. Two sources stay with `object_store`: its own variables,
+//! whose key may also name an endpoint, and the metadata server. The library cannot reach that one by address where a
+//! pod has no DNS, and its requests would bypass our HTTP client, which waits for a new pod's token and says so.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,6 +11,7 @@ use std::time::Duration;
 use backon::{ExponentialBuilder, Retryable};
 use google_cloud_auth::credentials::{
     AccessTokenCredentials, external_account, external_account_authorized_user, impersonated,
+    service_account, user_account,
 };
 use object_store::CredentialProvider;
 use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder, GoogleConfigKey};
@@ -19,8 +22,6 @@ use tokio::time::timeout;
 use crate::http::{root_cause, variable};
 
 const SCOPES: [&str; 1] = ["https://www.googleapis.com/auth/cloud-platform"];
-const KEYLESS: [&str; 3] =
-    ["external_account", "external_account_authorized_user", "impersonated_service_account"];
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(30);
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new().with_jitter().with_max_times(3);
 
@@ -50,12 +51,7 @@ pub fn storage_builder() -> GoogleCloudStorageBuilder {
         return builder.with_service_account_path(key_file);
     }
     let Some(file) = default_credentials_file() else { return builder };
-    let json = std::fs::read(&file).ok().and_then(|text| serde_json::from_slice::<Value>(&text).ok());
-    let file = file.to_string_lossy().into_owned();
-    match json.filter(|json| KEYLESS.iter().any(|kind| json["type"] == *kind)) {
-        Some(json) => builder.with_credentials(Arc::new(Keyless { file, json, open: Mutex::default() })),
-        None => builder.with_application_credentials(file),
-    }
+    builder.with_credentials(Arc::new(CredentialsFile { file, open: Mutex::default() }))
 }
 
 fn default_credentials_file() -> Option<PathBuf> {
@@ -67,22 +63,25 @@ fn default_credentials_file() -> Option<PathBuf> {
     variable("GOOGLE_APPLICATION_CREDENTIALS").map(PathBuf::from).or_else(gcloud)
 }
 
-/// Workload or workforce identity federation, or an impersonated service account.
-struct Keyless {
-    file: String,
-    json: Value,
+/// A key, a login, workload or workforce identity federation, or an impersonated service account.
+struct CredentialsFile {
+    file: PathBuf,
     /// Dropped after an error, which the library would otherwise repeat for good.
     open: Mutex<Option<AccessTokenCredentials>>,
 }
 
-impl Keyless {
+impl CredentialsFile {
     async fn token(&self) -> Result<String, TokenError> {
-        let failed = |cause: String, may_pass| TokenError { file: self.file.clone(), cause, may_pass };
+        let failed =
+            |cause: String, may_pass| TokenError { file: self.file.display().to_string(), cause, may_pass };
         let mut open = self.open.lock().await;
         let credentials = match open.take() {
             Some(credentials) => credentials,
-            // The parser's own message could repeat a secret.
-            None => self.build().ok_or_else(|| failed("a field is missing or malformed".into(), false))?,
+            None => {
+                let text = std::fs::read(&self.file).map_err(|cause| failed(cause.to_string(), false))?;
+                // The parser's own message could repeat a secret.
+                build(&text).ok_or_else(|| failed("a field is missing or malformed".into(), false))?
+            }
         };
         let token = timeout(TOKEN_TIMEOUT, credentials.access_token()).await;
         let token = token.map_err(|_| failed("the token service does not answer".into(), true))?;
@@ -90,24 +89,30 @@ impl Keyless {
         *open = Some(credentials);
         Ok(token.token)
     }
+}
 
-    fn build(&self) -> Option<AccessTokenCredentials> {
-        let json = self.json.clone();
-        match self.json["type"].as_str()? {
-            "external_account" => {
-                external_account::Builder::new(json).with_scopes(SCOPES).build_access_token_credentials()
-            }
-            "impersonated_service_account" => {
-                impersonated::Builder::new(json).with_scopes(SCOPES).build_access_token_credentials()
-            }
-            _ => external_account_authorized_user::Builder::new(json).build_access_token_credentials(),
+/// The library's own choice by type reads only its usual file, and not gcloud's under `CLOUDSDK_CONFIG`.
+fn build(text: &[u8]) -> Option<AccessTokenCredentials> {
+    let json: Value = serde_json::from_slice(text).ok()?;
+    match json["type"].as_str()?.to_owned().as_str() {
+        "service_account" => service_account::Builder::new(json).build_access_token_credentials(),
+        "authorized_user" => user_account::Builder::new(json).build_access_token_credentials(),
+        "external_account" => {
+            external_account::Builder::new(json).with_scopes(SCOPES).build_access_token_credentials()
         }
-        .ok()
+        "impersonated_service_account" => {
+            impersonated::Builder::new(json).with_scopes(SCOPES).build_access_token_credentials()
+        }
+        "external_account_authorized_user" => {
+            external_account_authorized_user::Builder::new(json).build_access_token_credentials()
+        }
+        _ => return None,
     }
+    .ok()
 }
 
 #[async_trait::async_trait]
-impl CredentialProvider for Keyless {
+impl CredentialProvider for CredentialsFile {
     type Credential = GcpCredential;
 
     async fn get_credential(&self) -> object_store::Result<Arc<GcpCredential>> {
@@ -118,9 +123,9 @@ impl CredentialProvider for Keyless {
     }
 }
 
-/// Without the JSON, which may hold a refresh token.
-impl std::fmt::Debug for Keyless {
+/// Without the open credentials, which hold secrets.
+impl std::fmt::Debug for CredentialsFile {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.file)
+        self.file.fmt(f)
     }
 }

@@ -85,7 +85,7 @@ class Gcs:
         # For a process that is to find its own credentials. HOME keeps a developer's login out.
         self.endpoint = {"GOOGLE_BASE_URL": f"http://127.0.0.1:{self.port}", "HOME": str(lab.folder)}
         self._faults = data / "faults.json"
-        wait_for(lambda: listens(self.port), "the GCS endpoint")
+        self.process.wait_to_say("listening")
 
     def set_faults(self, **faults: object) -> None:
         draft = self._faults.with_suffix(".tmp")
