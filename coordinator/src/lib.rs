@@ -46,12 +46,14 @@ pub use self::startup::serve;
 #[derive(Clone, Debug)]
 pub struct Config {
     pub listen: SocketAddr,
+    /// Served on 127.0.0.1 without TLS, beside `listen`, with the same access rules.
+    pub loopback_port: Option<u16>,
     pub metrics_listen: Option<SocketAddr>,
     pub state: State,
     pub policy: Policy,
     pub tls: Option<TlsFiles>,
     pub access_file: Option<PathBuf>,
-    /// Serve anyone, even beyond loopback.
+    /// Beyond loopback, take tokens in plain text; or if no authority is set up, serve anyone.
     pub insecure: bool,
     /// Serve Pathways' `POST /profiling`, and capture this job for it.
     pub pathways_endpoint_job: Option<JobRef>,

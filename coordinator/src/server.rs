@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::stream::select_all;
 use futures::{FutureExt, Stream, StreamExt};
 use rustls::ServerConfig;
 use sliceprof_core::ApiError;
@@ -41,6 +42,8 @@ const MAX_FRAME: u32 = 256 << 10;
 pub(crate) struct Server {
     pub config: Config,
     pub socket: std::net::TcpListener,
+    /// For [`Config::loopback_port`].
+    pub loopback: Option<std::net::TcpListener>,
     pub tls: Option<Arc<Reloading<ServerConfig>>>,
     pub access: Access,
     pub cluster: Option<Cluster>,
@@ -91,11 +94,7 @@ async fn until_a_save_fails(
 impl Server {
     /// The listening socket, for the runtime that calls this.
     pub fn listener(&self) -> Result<TcpListener, ApiError> {
-        asynchronous(
-            self.socket
-                .try_clone()
-                .map_err(|cause| ApiError::precondition(format!("cannot listen: {cause}")))?,
-        )
+        share(&self.socket)
     }
 
     /// Serves as the one coordinator that may write to `store`.
@@ -128,7 +127,9 @@ impl Server {
         if let Some(job) = &self.config.pathways_endpoint_job {
             routes = pathways::add_routes(routes, service.clone(), job.clone());
         }
-        let sockets = listen::incoming(self.listener()?, self.tls.clone()).boxed();
+        let loopback = self.loopback.as_ref().map(share).transpose()?.map(|plain| (plain, None));
+        let listeners = [(self.listener()?, self.tls.clone())].into_iter().chain(loopback);
+        let sockets = select_all(listeners.map(|(listener, tls)| listen::incoming(listener, tls).boxed()));
         let leader = Leader { engine: engine.clone(), schedules: service.schedules.clone() };
         let control = async {
             match &self.cluster {
@@ -187,6 +188,12 @@ async fn serve_routes(
         .serve_with_incoming(routes.prepare(), sockets.map(Ok::<_, Infallible>))
         .await
         .map_err(|cause| ApiError::precondition(format!("the server failed: {cause}")))
+}
+
+fn share(socket: &std::net::TcpListener) -> Result<TcpListener, ApiError> {
+    asynchronous(
+        socket.try_clone().map_err(|cause| ApiError::precondition(format!("cannot listen: {cause}")))?,
+    )
 }
 
 pub fn asynchronous(listener: std::net::TcpListener) -> Result<TcpListener, ApiError> {

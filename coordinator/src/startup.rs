@@ -1,5 +1,6 @@
 //! Checks the configuration, binds the sockets, and starts the first term.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use sliceprof_core::ApiError;
@@ -43,9 +44,12 @@ pub async fn serve(
     let access = access(&config, cluster.as_ref())?;
     let tls = config.tls.clone().map(|files| files.watch().map(Arc::new)).transpose()?;
     let socket = listen::bind(config.listen)?;
+    let loopback =
+        config.loopback_port.map(|port| listen::bind((Ipv4Addr::LOCALHOST, port).into())).transpose()?;
     tracing::info!(address = %socket.local_addr().unwrap_or(config.listen), tls = tls.is_some(), "listening");
 
-    let server = Arc::new(Server { config, socket, tls, access, cluster, metrics, health, shutdown });
+    let server =
+        Arc::new(Server { config, socket, loopback, tls, access, cluster, metrics, health, shutdown });
     match &server.config.state {
         State::Dir(dir) => term::lead_alone(server.clone(), dir).await,
         #[cfg(feature = "etcd")]
@@ -63,15 +67,24 @@ fn access(config: &Config, cluster: Option<&Cluster>) -> Result<Access, ApiError
         access.0.push(Arc::new(AccessFile::open(file.clone())?));
     }
     let is_exposed = !config.listen.ip().is_loopback();
-    let needs_credentials = !access.0.is_empty() || (is_exposed && !config.insecure);
+    let needs_credentials = !access.0.is_empty() || is_exposed;
     access.0.extend(cluster.filter(|_| needs_credentials).map(|cluster| cluster.authority.clone()));
     let listen = config.listen;
-    if needs_credentials && access.0.is_empty() {
-        return Err(ApiError::invalid(format!(
-            "anyone who reaches {listen} could profile jobs and read traces; give --access-file, or accept that with --insecure"
-        )));
-    } else if is_exposed && config.tls.is_none() {
-        tracing::warn!("tokens and traces cross the network in plain text; give --tls-cert and --tls-key");
+    let risk = match (access.0.is_empty(), &config.tls) {
+        _ if !is_exposed => return Ok(access),
+        (true, _) => {
+            format!("anyone who reaches {listen} could profile jobs and read traces; give --access-file")
+        }
+        (false, None) => {
+            format!(
+                "tokens and traces would cross the network in plain text to {listen}; give --tls-cert and --tls-key"
+            )
+        }
+        (false, Some(_)) => return Ok(access),
+    };
+    if !config.insecure {
+        return Err(ApiError::invalid(format!("{risk}, or accept that with --insecure")));
     }
+    tracing::warn!("{risk}");
     Ok(access)
 }

@@ -7,6 +7,7 @@ use sliceprof_agent::{Agent, Config, Placement, SpoolLimits};
 use sliceprof_core::ApiError;
 use sliceprof_core::link::Declared;
 use sliceprof_core::time::parse_duration;
+use tokio::time::timeout;
 
 use super::service_error;
 use crate::exit::Exit;
@@ -16,6 +17,9 @@ use crate::flags::injob::InJobFlags;
 use crate::flags::parse_size;
 use crate::flags::tpu_vm::TpuVmFlags;
 use crate::interrupts::Interrupts;
+
+/// A pod's spool goes with the pod, so its traces get this long to be stored. The chart's grace period is longer.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(90);
 
 const AFTER_HELP: &str = "\
 Example:
@@ -63,9 +67,16 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let interrupts = Interrupts::catch()?;
+    let is_in_pod = args.kubernetes;
     let Some(config) = interrupts.unless(1, args.config()).await else { return Ok(Exit::Success) };
     let agent = config.and_then(Agent::open).map_err(service_error)?;
-    agent.run(interrupts.reached(1)).await.map_err(service_error)?;
+    let shutdown = async {
+        interrupts.reached(1).await;
+        if is_in_pod {
+            interrupts.unless(2, timeout(DRAIN_TIMEOUT, agent.spool_emptied())).await;
+        }
+    };
+    agent.run(shutdown).await.map_err(service_error)?;
     Ok(Exit::Success)
 }
 
@@ -90,7 +101,7 @@ impl Args {
                 min_free_bytes: self.spool_min_free,
                 retention: self.spool_retention,
             },
-            backends: self.backends.settings()?,
+            backends: self.backends.settings(self.connection.insecure)?,
             listen: self.injob.listen()?,
         })
     }

@@ -9,6 +9,7 @@ use sliceprof_core::capture::Timing;
 use sliceprof_core::spec::{JobRef, Limits};
 use sliceprof_core::time::parse_duration;
 use sliceprof_core::{Address, ApiError};
+use sliceprof_net::is_plain_text_to_another_host;
 use tokio_util::sync::CancellationToken;
 
 use super::service_error;
@@ -20,7 +21,7 @@ const AFTER_HELP: &str = "\
 Example:
   sliceprof coordinator --listen 127.0.0.1:7450 --logdir gs://bucket/profiles --state-dir /var/lib/sliceprof
 
-On any address but loopback it needs --access-file, --kubernetes or --insecure.";
+On any address but loopback it needs --tls-cert, and --access-file or --kubernetes; or else --insecure.";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = AFTER_HELP, group(clap::ArgGroup::new("state").required(true).args(["state_dir", "etcd"])))]
@@ -28,6 +29,15 @@ pub struct Args {
     /// The address for clients and agents
     #[arg(long, value_parser = parse_listen, default_value = "127.0.0.1:7450", value_name = "ADDR")]
     listen: SocketAddr,
+    /// Also serve this port of 127.0.0.1, without TLS, for `kubectl port-forward`, which has its own
+    #[arg(
+        long,
+        value_name = "PORT",
+        conflicts_with = "etcd",
+        help_heading = "Kubernetes",
+        requires = "kubernetes"
+    )]
+    loopback_port: Option<u16>,
     /// Where sessions go unless a request says otherwise: a folder, gs://… or s3://…; may contain {namespace}
     #[arg(long, value_name = "DIR|URL")]
     logdir: String,
@@ -56,8 +66,8 @@ struct SecurityFlags {
     /// The access rules for clients and agents; reloaded when it changes
     #[arg(long, value_name = "FILE")]
     access_file: Option<PathBuf>,
-    /// Require no credentials, even on an address other than loopback
-    #[arg(long, conflicts_with = "access_file")]
+    /// Beyond loopback, accept tokens without TLS; with no --access-file or --kubernetes, serve anyone
+    #[arg(long)]
     insecure: bool,
     /// Also allow logdirs under this root; NAMESPACE=ROOT allows it for one namespace
     #[arg(long, value_name = "DIR|URL")]
@@ -184,8 +194,10 @@ impl Args {
         } = self.limits;
         let SecurityFlags { access_file, insecure, logdir_root, tls_cert, tls_key, tls_client_ca: client_ca } =
             self.security;
+        self.replicas.check_password(insecure)?;
         Ok(Config {
             listen: self.listen,
+            loopback_port: self.loopback_port,
             metrics_listen: self.metrics_listen,
             state: self
                 .state_dir
@@ -207,6 +219,19 @@ impl Args {
 }
 
 impl EtcdFlags {
+    fn check_password(&self, insecure: bool) -> Result<(), ApiError> {
+        // With a CA, an address that has no scheme uses TLS.
+        let is_exposed = |url: &&String| {
+            (self.etcd_ca.is_none() || url.contains("://")) && is_plain_text_to_another_host(url.trim())
+        };
+        match self.etcd.iter().filter(|url| !url.trim().is_empty()).find(is_exposed) {
+            Some(url) if self.etcd_user.is_some() && !insecure => Err(ApiError::invalid(format!(
+                "etcd's password would cross the network in plain text to {url}; use https://, or accept that with --insecure"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     fn settings(self, listen: SocketAddr) -> Etcd {
         let own = match listen.ip().is_unspecified() {
             true => format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), listen.port()),

@@ -30,8 +30,9 @@ pub struct BackendFlags {
 }
 
 impl BackendFlags {
-    pub fn settings(&self) -> Result<Settings, ApiError> {
-        let pathways_token = self.pathways_token_file.clone().map(PathwaysToken::File).unwrap_or_default();
+    /// `insecure` lets a token cross the network in plain text.
+    pub fn settings(&self, insecure: bool) -> Result<Settings, ApiError> {
+        let pathways_token = PathwaysToken { file: self.pathways_token_file.clone(), insecure };
         if self.pathways_token_file.is_some() {
             pathways_token.check()?;
         }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use sliceprof_client::Client;
 use sliceprof_core::ApiError;
+use sliceprof_kubernetes::in_pod;
 use sliceprof_net::{Credentials, Dialer};
 
 use crate::terminal::quoted;
@@ -26,6 +27,9 @@ pub struct ConnectionFlags {
     /// The certificate's private key
     #[arg(long, env = "SLICEPROF_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Send a token to another host without TLS
+    #[arg(long, env = "SLICEPROF_INSECURE", value_parser = clap::builder::FalseyValueParser::new())]
+    pub insecure: bool,
 }
 
 impl ConnectionFlags {
@@ -33,7 +37,8 @@ impl ConnectionFlags {
         let missing = || {
             ApiError::invalid("no coordinator is given; add --coordinator URL, or set SLICEPROF_COORDINATOR")
         };
-        Dialer::new(self.coordinator.as_ref().ok_or_else(missing)?, self.credentials())
+        let (url, credentials) = (self.coordinator.as_ref().ok_or_else(missing)?, self.credentials());
+        in_pod::with_cluster_ca(url, &credentials).map_or_else(|| Dialer::new(url, credentials), Ok)
     }
 
     pub fn credentials(&self) -> Credentials {
@@ -41,6 +46,7 @@ impl ConnectionFlags {
             token_file: self.token_file.clone(),
             ca_file: self.tls_ca.clone(),
             identity_files: self.tls_cert.clone().zip(self.tls_key.clone()),
+            insecure: self.insecure,
             ..Credentials::default()
         }
     }
@@ -60,6 +66,7 @@ impl ConnectionFlags {
             .iter()
             .map(|url| format!("--coordinator {}", quoted(url)))
             .chain(files)
+            .chain(self.insecure.then(|| "--insecure".into()))
             .collect();
         Ok(Client::new(self.dialer()?, Some(flags.join(" "))))
     }

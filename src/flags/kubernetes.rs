@@ -24,7 +24,7 @@ pub struct KubernetesFlags {
         requires = "kubernetes"
     )]
     kubernetes_host_port: Vec<u16>,
-    /// Let `sliceprof run` authenticate with its pod's token. The API server accepts that token too, so use TLS
+    /// Let `sliceprof run` authenticate with its pod's own token
     #[arg(long, requires = "kubernetes")]
     kubernetes_pod_tokens: bool,
 }

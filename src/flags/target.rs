@@ -65,7 +65,8 @@ impl TargetFlags {
         // The ports go into the addresses.
         let spec = Spec { ports: Vec::new(), ..self.spec.spec(JobRef::Named(direct::JOB.into()))? };
         spec.validate(&Limits::default())?;
-        let (addresses, backends) = (self.addresses().await?, self.backends.settings()?);
+        let (addresses, backends) =
+            (self.addresses().await?, self.backends.settings(self.connection.insecure)?);
         let logdir =
             self.logdir.as_ref().ok_or_else(|| ApiError::invalid("no logdir is given; add --logdir DIR"))?;
         spec.backend.check_logdir(logdir)?;

@@ -25,12 +25,12 @@ const MAX_FILES: usize = 32;
 
 /// Where the server's bearer token comes from.
 #[derive(Clone, Debug, Default)]
-pub enum Token {
-    /// Read for each capture, so that it can be rotated.
-    File(PathBuf),
-    /// `PATHWAYS_PROFILING_AUTH_TOKEN`, as for the job itself. It need not be set.
-    #[default]
-    Environment,
+pub struct Token {
+    /// Read for each capture, so that it can be rotated. Unset means `PATHWAYS_PROFILING_AUTH_TOKEN`, as for the
+    /// job itself, which need not be set.
+    pub file: Option<PathBuf>,
+    /// It may go to another host, although the server speaks no TLS.
+    pub insecure: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -49,16 +49,16 @@ impl Token {
     }
 
     fn read(&self) -> Result<Option<String>, TokenError> {
-        let (text, source) = match self {
-            Self::Environment => (std::env::var(Self::VARIABLE).unwrap_or_default(), Self::VARIABLE.into()),
-            Self::File(path) => (
+        let (text, source) = match &self.file {
+            None => (std::env::var(Self::VARIABLE).unwrap_or_default(), Self::VARIABLE.into()),
+            Some(path) => (
                 std::fs::read_to_string(path).map_err(|cause| TokenError::Unreadable(path.clone(), cause))?,
                 format!("--pathways-token-file {}", path.display()),
             ),
         };
         let token = text.trim_start_matches('\u{feff}').trim();
-        match (token, self) {
-            ("", Self::Environment) => Ok(None),
+        match (token, &self.file) {
+            ("", None) => Ok(None),
             _ if !token.is_empty() && token.bytes().all(|b| matches!(b, b' '..=b'~')) => {
                 Ok(Some(token.into()))
             }
@@ -70,7 +70,7 @@ impl Token {
 /// A request with no fields records nothing, and the server checks the token before it misses them.
 pub async fn prepare(token: &Token, locality: Locality, address: &Address) -> Result<Prepared> {
     // A node's agent dials any tenant's pods, and none of them may learn another's token.
-    let is_trusted = locality != Locality::NodePods || is_this_host(address).await;
+    let is_trusted = (token.insecure && locality != Locality::NodePods) || is_this_host(address).await;
     let token = if is_trusted { token.read() } else { Ok(None) };
     let token = token.map_err(|error| TargetError::failed(error.to_string()))?;
     let server = Box::new(Server { http: client()?, address: address.clone(), token });
@@ -84,6 +84,12 @@ pub async fn prepare(token: &Token, locality: Locality, address: &Address) -> Re
             return Ok(Prepared::unscheduled(server, began.elapsed()));
         }
         Ok((StatusCode::UNAUTHORIZED, _)) if is_trusted => return Err(server.unauthorized()),
+        Ok((StatusCode::UNAUTHORIZED, _)) if locality != Locality::NodePods => {
+            return Err(TargetError::failed(format!(
+                "{address} wants a token, which would cross the network in plain text; capture on its host, or \
+                 accept that with --insecure"
+            )));
+        }
         Ok((StatusCode::UNAUTHORIZED, _)) => {
             return Err(TargetError::failed(format!(
                 "{address} wants a token, which an agent sends only within its own pod; run the agent as a sidecar"

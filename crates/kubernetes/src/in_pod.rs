@@ -1,7 +1,8 @@
-//! `sliceprof run` in a pod: it has only what every pod has, a token and the API server's address.
+//! Reaches the coordinator from a pod that has only what every pod has, a token and the API server's address.
 //!
 //! The coordinator's Service says whether it takes pods' own tokens. Asking the API server for it needs no cluster DNS,
 //! which a hostNetwork pod may lack, and keeps the token from going to any address that the cluster does not vouch for.
+//! The Service also holds the coordinator's CA, since a pod can mount no Secret of another namespace.
 
 use std::path::Path;
 use std::time::Duration;
@@ -38,20 +39,27 @@ pub fn agent_name_prefix(credentials: &Credentials) -> Option<String> {
     Some(run_agent_prefix(claim("/namespace")?, claim("/pod/name")?, claim("/pod/uid")?))
 }
 
-/// `None` outside a pod, with credentials of the user's own, or for a `url` that is no Service of this cluster.
-pub fn dialer(url: Option<&str>, credentials: &Credentials) -> Option<Dialer> {
-    let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && Path::new(TOKEN_FILE).exists();
-    if !is_in_pod || credentials.token_file.is_some() || credentials.identity_files.is_some() {
+fn is_in_pod() -> bool {
+    std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && Path::new(TOKEN_FILE).exists()
+}
+
+/// For a sidecar or a client with a token of its own. `None` outside a pod, if the user has said how to use TLS, or
+/// for a `url` that is no Service of this cluster.
+pub fn with_cluster_ca(url: &str, credentials: &Credentials) -> Option<Dialer> {
+    let has_tls_files = credentials.ca_file.is_some() || credentials.identity_files.is_some();
+    if !is_in_pod() || credentials.token_file.is_none() || has_tls_files || url.contains(',') {
         return None;
     }
-    let (name, namespace) = url.map_or(Some(USUAL_SERVICE), service_in)?;
-    Some(Dialer::located_by(ServiceLocator {
-        name: name.into(),
-        namespace: namespace.into(),
-        credentials: credentials.clone(),
-        as_given: url.and_then(|url| Dialer::new(url, credentials.clone()).ok()),
-        last: Mutex::default(),
-    }))
+    Some(ServiceLocator::dialer(service_in(url)?, Some(url), credentials))
+}
+
+/// For `sliceprof run`, which sends the pod's token. `None` outside a pod, with credentials of the user's own, or
+/// for a `url` that is no Service of this cluster.
+pub fn dialer(url: Option<&str>, credentials: &Credentials) -> Option<Dialer> {
+    if !is_in_pod() || credentials.token_file.is_some() || credentials.identity_files.is_some() {
+        return None;
+    }
+    Some(ServiceLocator::dialer(url.map_or(Some(USUAL_SERVICE), service_in)?, url, credentials))
 }
 
 /// The name and namespace in `[SCHEME://]NAME.NAMESPACE.svc[.DOMAIN][:PORT]`.
@@ -71,8 +79,8 @@ struct ServiceLocator {
     name: String,
     namespace: String,
     credentials: Credentials,
-    /// For a coordinator that takes no pod's token, and perhaps needs none.
-    as_given: Option<Dialer>,
+    /// As the user gave it.
+    url: Option<String>,
     /// The last answer, and until when it holds.
     last: Mutex<Option<(Result<Dialer, ApiError>, Instant)>>,
 }
@@ -84,9 +92,11 @@ impl Locator for ServiceLocator {
         let (answer, expires) = match last.take() {
             Some(known) if Instant::now() < known.1 => known,
             expired => match self.service().await {
-                Ok(service) => (self.dialer(service), Instant::now() + ANSWER_TTL),
+                Ok(service) => (self.through(service), Instant::now() + ANSWER_TTL),
                 Err(outage) => {
                     let earlier = expired.and_then(|(answer, _)| answer.ok());
+                    let earlier =
+                        earlier.or_else(|| self.credentials.token_file.as_ref().and(self.through(None).ok()));
                     (earlier.ok_or_else(|| outage.into()), Instant::now() + OUTAGE_TTL)
                 }
             },
@@ -96,6 +106,16 @@ impl Locator for ServiceLocator {
 }
 
 impl ServiceLocator {
+    fn dialer((name, namespace): (&str, &str), url: Option<&str>, credentials: &Credentials) -> Dialer {
+        Dialer::located_by(Self {
+            name: name.into(),
+            namespace: namespace.into(),
+            credentials: credentials.clone(),
+            url: url.map(Into::into),
+            last: Mutex::default(),
+        })
+    }
+
     /// `None` if there is none that pods may read.
     async fn service(&self) -> Result<Option<Service>, KubeError> {
         let config = Config::incluster().map_err(|cause| KubeError::Unreachable(cause.to_string()))?;
@@ -106,17 +126,25 @@ impl ServiceLocator {
         }
     }
 
-    fn dialer(&self, service: Option<Service>) -> Result<Dialer, ApiError> {
-        let Self { name, namespace, .. } = self;
-        let Some((service, url)) =
-            service.as_ref().and_then(|service| Some((service, service.annotations().get(URL_ANNOTATION)?)))
-        else {
-            return self.as_given.clone().ok_or_else(|| {
+    fn through(&self, service: Option<Service>) -> Result<Dialer, ApiError> {
+        let (Self { name, namespace, .. }, service) = (self, service.unwrap_or_default());
+        let ca = service.annotations().get(CA_ANNOTATION).cloned();
+        let takes_pod_tokens = service.annotations().get(URL_ANNOTATION);
+        let Some(url) = takes_pod_tokens.filter(|_| self.credentials.token_file.is_none()) else {
+            let given = self.url.as_deref().ok_or_else(|| {
                 ApiError::unavailable(format!(
                     "no coordinator at Service {name} in namespace {namespace} takes this pod's token; have the operator \
-                     set the chart's run.enabled, or set SLICEPROF_COORDINATOR to another NAME.NAMESPACE.svc"
+                     install the chart with run.enabled, or set SLICEPROF_COORDINATOR to another NAME.NAMESPACE.svc"
                 ))
-            });
+            })?;
+            // A Service with a CA speaks only TLS, whatever scheme a pod's manifest names.
+            let secured = ca
+                .as_ref()
+                .map(|_| format!("https://{}", given.trim().rsplit("://").next().unwrap_or(given)));
+            return Dialer::new(
+                secured.as_deref().unwrap_or(given),
+                Credentials { ca, ..self.credentials.clone() },
+            );
         };
         let ip = service.spec.as_ref().and_then(|spec| spec.cluster_ip.clone()).filter(|ip| ip != "None");
         let by_address = ip.zip(url.split_once("://")).and_then(|(host, (scheme, rest))| {
@@ -124,7 +152,7 @@ impl ServiceLocator {
         });
         let credentials = Credentials {
             token_file: Some(TOKEN_FILE.into()),
-            ca: service.annotations().get(CA_ANNOTATION).cloned(),
+            ca,
             server_name: Some(host_in(url).into()),
             ..self.credentials.clone()
         };

@@ -1,6 +1,7 @@
 //! Connects to a coordinator: one of several addresses, over TLS or not, or one inside this process.
 
 use std::error::Error;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -14,7 +15,7 @@ use tokio::sync::mpsc;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Uri};
 use tonic::{Request, Status};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -35,6 +36,8 @@ pub struct Credentials {
     pub server_name: Option<String>,
     /// Our certificate and its key.
     pub identity_files: Option<(PathBuf, PathBuf)>,
+    /// The token may cross a network in plain text.
+    pub insecure: bool,
 }
 
 pub type Connection = InterceptedService<Channel, Bearer>;
@@ -68,6 +71,16 @@ impl Dialer {
             return Err(ApiError::invalid("no coordinator is given; write one as in http://127.0.0.1:7450"));
         }
         credentials.token_file.as_deref().map(bearer).transpose()?;
+        let mut urls = endpoints.iter().map(|endpoint| endpoint.uri().to_string());
+        if credentials.token_file.is_some()
+            && !credentials.insecure
+            && let Some(url) = urls.find(|url| is_plain_text_to_another_host(url))
+        {
+            return Err(ApiError::invalid(format!(
+                "the token would cross the network in plain text to {}; use https://, or accept that with --insecure",
+                url.trim_end_matches('/')
+            )));
+        }
         if wants_tls {
             credentials.tls()?;
         }
@@ -159,6 +172,18 @@ fn endpoint(url: &str, wants_tls: bool) -> Result<Endpoint, ApiError> {
     Ok(endpoint.http2_keep_alive_interval(PING_EVERY).keep_alive_timeout(PING_TIMEOUT).buffer_size(32))
 }
 
+/// Goes by the URL alone: what another name resolves to can change between the check and the connection.
+pub fn is_plain_text_to_another_host(url: &str) -> bool {
+    let Ok(url) = url.parse::<Uri>() else { return true };
+    let host = url.host().unwrap_or_default();
+    let is_loopback = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+        // To connect to 0.0.0.0 is to connect to this host.
+        Ok(ip) => ip.to_canonical().is_loopback() || ip.is_unspecified(),
+        Err(_) => host.eq_ignore_ascii_case("localhost"),
+    };
+    url.scheme_str() != Some("https") && !is_loopback
+}
+
 async fn connect_in_process(server: mpsc::Sender<DuplexStream>) -> Result<Channel, ApiError> {
     let connector = tower::service_fn(move |_| {
         let server = server.clone();
@@ -214,5 +239,24 @@ impl Interceptor for Bearer {
             request.metadata_mut().insert("authorization", bearer(file).map_err(status_from)?);
         }
         Ok(request)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_loopback_is_this_host() {
+        for url in
+            ["http://127.8.0.1:1", "LOCALHOST:1", "http://[::1]:1/", "[::ffff:127.0.0.1]:1", "https://a:1"]
+        {
+            assert!(!is_plain_text_to_another_host(url), "{url}");
+        }
+        for url in
+            ["http://10.0.0.1:1", "a:1", "http://localhost.example:1", "127.0.0.1.example:1", "[fd00::1]:1"]
+        {
+            assert!(is_plain_text_to_another_host(url), "{url}");
+        }
     }
 }

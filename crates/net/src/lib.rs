@@ -4,4 +4,4 @@ mod accept;
 mod dial;
 
 pub use self::accept::{Accepted, BoundedListener, Standing, connections_that_fit};
-pub use self::dial::{Connection, Credentials, Dialer, Locator};
+pub use self::dial::{Connection, Credentials, Dialer, Locator, is_plain_text_to_another_host};
