@@ -17,25 +17,28 @@ namespaces: []
 hostNetworkPorts: []
 
 run:
-  # Let jobs under `sliceprof run` find the coordinator, and prove themselves with their pod's own token. That token
-  # is also good at the API server, so set tls.secretName if the jobs' service accounts have rights there.
-  enabled: false
+  # Let jobs under `sliceprof run` find the coordinator, and prove themselves with their pod's own token.
+  enabled: true
 
 log:
   level: info
   format: json
 
 tls:
-  # A Secret with tls.crt, tls.key and ca.crt for the name SERVICE.NAMESPACE.svc. Empty means plain text.
+  # A Secret with tls.crt, tls.key and ca.crt for the name SERVICE.NAMESPACE.svc. Empty means that the chart makes
+  # its own, and keeps it across upgrades.
   secretName: ""
+  # With no secretName, use no TLS at all, as under a service mesh that encrypts for you.
+  insecure: false
 
 coordinator:
   # More than one needs etcd, and a logdir that all can write.
   replicas: 1
   persistence:
-    # Without this or etcd, a new pod forgets captures, and the traces in the default logdir.
-    enabled: false
+    # A volume for the state and the default logdir. Replicas get none but an existingClaim.
+    enabled: true
     size: 50Gi
+    # Empty means the cluster's default.
     storageClass: ""
     existingClaim: ""
   etcd:

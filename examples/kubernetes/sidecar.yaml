@@ -15,7 +15,8 @@ spec:
             - agent
             - --kubernetes
             - --name=$(NAMESPACE)_$(POD)
-            - --coordinator=http://sliceprof-coordinator.sliceprof.svc:7450
+            # It finds the coordinator's CA on this Service.
+            - --coordinator=https://sliceprof-coordinator.sliceprof.svc:7450
             - --token-file=/var/run/secrets/sliceprof/token
             - --state-dir=/var/lib/sliceprof
           env:

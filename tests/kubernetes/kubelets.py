@@ -37,6 +37,15 @@ def prebuilt_image(cluster):
     ]
 
 
+def add_volume(cluster, name, access="ReadWriteOnce"):
+    """Does a storage class's part. The lab's nodes share the folder, as real ones would a disk."""
+    (folder := cluster.lab.folder / name).mkdir()
+    folder.chmod(0o777)
+    spec = {"accessModes": [access], "capacity": {"storage": "50Gi"}, "hostPath": {"path": str(folder)}}
+    cluster.apply({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec})
+    return folder
+
+
 def show_logs(cluster):
     print(cluster.kubectl("get", "pods", "-A", "-o", "wide"), cluster.kubectl("get", "events", "-A")[-5000:])
     for log in cluster.folder.glob("nodes/node-?/log/pods/*/*/*.log"):

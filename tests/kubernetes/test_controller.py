@@ -78,7 +78,7 @@ def test_admission_refuses_a_senseless_request_and_any_change_to_one(team):
 def test_every_field_of_the_grpc_spec_is_in_the_crd_and_reaches_the_engine(installed, team):
     team.pod("w")
     tracer = {"hostLevel": 1, "deviceLevel": 0, "pythonLevel": 1, "hloProtos": False, "datasetOps": False}
-    tracer |= {"freezeImmune": True}
+    tracer |= {"freezeImmune": True, "keepConstants": True}
     spec = {"minHosts": "50%", "hosts": "first", "ports": ports_of(team.profilers["w"]), "waitForJob": "5s"}
     spec |= {"attempts": 2, "exportTimeout": "9s", "steps": 2, "maxStepTime": "3s"}
     spec |= {"logdir": str(installed.cluster.lab.folder / "logs" / team.name / "mine")}
@@ -316,10 +316,12 @@ def test_the_api_server_accepts_every_example_and_every_option_of_the_chart(team
         "agent": {"inJob": {"enabled": True}},
     }
     values |= {"networkPolicy": {"enabled": True, "callers": [{"namespaceSelector": {}}]}}
-    values |= {"coordinator": {"persistence": {"enabled": True}, "extraEnv": [{"name": "A", "value": "b"}]}}
+    values |= {"coordinator": {"extraEnv": [{"name": "A", "value": "b"}]}}
     assert "persistentvolumeclaim/" in cluster.kubectl(
         *dry_run, "-", stdin=cluster.helm("template", values=values)
     )
+    plain = cluster.helm("template", values={"tls": {"insecure": True}})
+    assert (plain.count("- --insecure"), "kind: Secret" in plain, "https://" in plain) == (2, False, False)
     assert "kind: ServiceMonitor" in cluster.helm("template", values={"serviceMonitor": {"enabled": True}})
     for values, words in [({"coordinator": {"replicas": 2}}, "etcd.endpoints"), ({"logDir": "/x"}, "logDir")]:
         with pytest.raises(ApiError, match=words):

@@ -113,6 +113,7 @@ def test_a_leader_worker_set_leaves_out_a_leader_without_accelerators(team):
 
 
 def test_a_ray_cluster_is_found_once_its_crd_is_installed(team):
+    team.cluster.kubectl("delete", "crd", "rayclusters.ray.io", "--ignore-not-found")
     assert condition(team.capture({"rayCluster": "ray"})) == ("Failed", "JobNotFound")
     team.cluster.install_crds("RayCluster")
     groups = [{"groupName": "cpu", "replicas": 5, "template": CPU_POD}]
@@ -185,7 +186,7 @@ def test_a_namespace_reaches_neither_the_pods_nor_the_logdir_of_another(installe
     team.pod("own")
     logs = installed.cluster.lab.folder / "logs"
     for logdir in [logs / other.name, logs / team.name / ".." / other.name]:
-        assert team.capture(logdir=str(logdir))["reason"] in ("LogdirForbidden", "InvalidSpec")
+        assert team.capture(logdir=str(logdir))["reason"] == "LogdirForbidden"
 
     def capture(namespace, token):
         return installed.coordinator.capture(

@@ -1,7 +1,4 @@
-"""docs/gke.md as it is written, on two real kubelets, with pods as XPK renders them.
-
-The tests share one cluster, and each builds on those before it.
-"""
+"""docs/gke.md as it is written, on two real kubelets, with pods as XPK renders them."""
 
 import json
 import re
@@ -11,9 +8,8 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, Lab, Outcome, need, wait_for, xpk
-from harness.certificates import Authority
-from harness.kubernetes import SYSTEM, Kubernetes, Namespace
-from kubelets import BASE, prebuilt_image, show_logs, with_this_machines_python
+from harness.kubernetes import Kubernetes, Namespace
+from kubelets import BASE, add_volume, prebuilt_image, show_logs, with_this_machines_python
 
 TRAIN_IMAGE = "localhost/maxtext"
 TAINTS = ["google.com/tpu", "cloud.google.com/gke-queued", "cloud.google.com/gke-spot"]
@@ -69,17 +65,32 @@ class Page:
         with_this_machines_python(pod, self.app, ROOT / "tests/lab/jobs", ROOT / "examples")
         xpk.start(self.team, jobset)
 
-    def start(self, name, tpu_type, command, **pod):
+    def start(self, name, tpu_type, command):
         flags = ["--docker-image", f"{TRAIN_IMAGE}:sliceprof", "--command", command]
-        jobset = xpk.workload(self.cluster, name, tpu_type, *flags)
-        xpk.pod_spec(jobset).update(pod)
-        self.admit(jobset)
+        self.admit(xpk.workload(self.cluster, name, tpu_type, *flags))
 
-    def capture(self, name, workload, **spec):
+    def run_without_chart(self):
+        """The log of a job that trains until `run` has said that it finds no coordinator."""
+        self.start(
+            "early",
+            "v6e-4",
+            f"sliceprof run -- sh -c 'until [ -e {self.app}/go ]; do sleep 0.1; done; echo trained'",
+        )
+        wait_for(lambda: "sliceprof:" in self.log("early"), "`run` to say so", 120, every=0.5)
+        (self.app / "go").touch()
+        self.cluster.kubectl("wait", "--for=condition=Complete", "--timeout=2m", "job/early-slice-job-0")
+        return self.log("early")
+
+    def log(self, workload):
+        logs = self.cluster.folder.glob(f"nodes/node-?/log/pods/default_{workload}-*/*/*.log")
+        return "".join(log.read_text() for log in logs)
+
+    def submit(self, name, workload, **spec):
         self.team.create("ProfileCapture", name, {"target": {"jobSet": workload}, "waitForJob": "3m"} | spec)
-        return self.team.status_when(name, seconds=240)
+        return name
 
     def end(self, workload):
+        """Frees the nodes' TPUs and ports for the next test."""
         self.cluster.kubectl("delete", "jobs,pods", "-l", f"{xpk.JOBSET}jobset-name={workload}")
 
 
@@ -92,16 +103,7 @@ def page(tmp_path_factory):
                 "PATCH", f"/api/v1/nodes/{node}/status", {"status": {"capacity": {"google.com/tpu": "4"}}}
             )
         cluster.kubectl("taint", "node", "node-2", *(f"{key}=true:NoSchedule" for key in TAINTS))
-        (disk := lab.folder / "disk").mkdir()
-        disk.chmod(0o777)
-        volume = {
-            "accessModes": ["ReadWriteOnce"],
-            "capacity": {"storage": "50Gi"},
-            "hostPath": {"path": str(disk)},
-        }
-        cluster.apply(
-            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "disk"}, "spec": volume}
-        )
+        add_volume(cluster, "disk")
         (image := lab.folder / "train-image").mkdir()
         (image / "Dockerfile").write_text(
             f"FROM {BASE}\nENV PATH=/usr/local/bin:/usr/bin JAX_PLATFORMS=cpu\n"
@@ -110,22 +112,23 @@ def page(tmp_path_factory):
         try:
             page = Page(cluster)
             page.run(1)
+            page.log_without_chart = page.run_without_chart()
+            page.run(3)
             yield page
         finally:
             show_logs(cluster)
 
 
 def test_with_no_chart_installed_a_pod_under_run_runs_on_and_says_so_once(page):
-    page.start("early", "v6e-4", "sliceprof run -- sh -c 'sleep 4; echo trained'")
-    page.cluster.kubectl("wait", "--for=condition=Complete", "--timeout=2m", "job/early-slice-job-0")
-
-    log = page.cluster.kubectl("logs", "job/early-slice-job-0")
+    log = page.log_without_chart
 
     assert "trained" in log and log.count("sliceprof:") == 1 and "run.enabled" in log, log
 
 
-def test_two_containers_on_the_hosts_network_give_a_session_with_every_process(page):
-    page.run(3)
+def test_two_containers_on_the_hosts_network_give_a_session_with_every_process_and_a_hang_is_an_event(
+    page, request
+):
+    request.addfinalizer(lambda: page.end("llama"))
     page.run(4)
     jobset = xpk.render(page.cluster, *(page.folder / "xpk-arguments").read_text().split("\0")[:-1])
     pod = xpk.pod_spec(jobset)
@@ -135,46 +138,29 @@ def test_two_containers_on_the_hosts_network_give_a_session_with_every_process(p
 
     assert "Succeeded" in page.run(5)
     assert page.team.status_when("first")["outcomes"] == {"captured": 4}
-    logs = ["logs", "--all-containers", "-l", f"{xpk.JOBSET}jobset-name=llama"]
-    wait_for(lambda: "ready" in page.cluster.kubectl(*logs).split(), "the job to have compiled", 240, every=1)
+    wait_for(lambda: "ready" in page.log("llama").split(), "the job to have compiled", 240, every=0.2)
     assert "running" in page.run(6)
     (session,) = page.folder.glob("logs/plugins/profile/*")
     names = [f"llama-slice-job-0-{rank // 2}-rank{rank}.xplane.pb" for rank in range(4)]
     assert sorted(file.name for file in session.glob("*.pb")) == names
 
-
-def test_a_hang_is_an_event_of_the_job_set_and_its_stacks_can_be_asked_for(page):
     (page.app / "control.json").write_text(json.dumps({"fault": "hang-lock", "fault_rank": 2}))
     wait_for(lambda: "Hang" in page.team.events("llama"), "the Event", 150, every=1)
 
     (event,) = [line for line in page.run(7).splitlines() if "Hang" in line]
     assert re.findall(r"rank \d \(.*?\)", event) == ["rank 2 (llama-slice-job-0-1-rank2)"], event
     assert "pause (transformer.py:" in event
-    assert "llama-slice-job-0-1-rank2 " in page.capture("stacks", "llama", backend="stacks")["finding"]
+    stacks = page.team.status_when(page.submit("stacks", "llama", backend="stacks"))
+    assert "llama-slice-job-0-1-rank2 " in stacks["finding"]
 
 
-def test_the_same_install_waits_for_and_captures_a_job_that_listens_on_a_queued_spot_node(page):
-    page.end("llama")
-    page.start(
-        "listens", "v4-16", f"sleep 5; {sys.executable} {ROOT}/examples/train.py --port 9012 --seconds 300"
-    )
+def test_the_same_install_waits_for_and_captures_a_job_that_listens_on_a_queued_spot_node(page, request):
+    request.addfinalizer(lambda: page.end("listens"))
+    train = f"{sys.executable} {ROOT}/examples/train.py --port 9012 --seconds 300"
+    page.start("listens", "v4-16", f"echo held; until [ -e {page.app}/listen ]; do sleep 0.1; done; {train}")
+    wait_for(lambda: page.log("listens").split().count("held") == 2, "both pods to run", 120, every=0.2)
+    page.team.status_when(page.submit("listens", "listens", duration="1s"), reason="Waiting")
 
-    assert page.capture("listens", "listens", duration="1s")["outcomes"] == {"captured": 2}
+    (page.app / "listen").touch()
 
-
-def test_run_needs_no_daemon_set_and_no_cluster_dns_and_finds_the_ca(page):
-    page.end("listens")
-    cluster, authority = page.cluster, Authority(page.cluster.lab.folder / "tls")
-    certificate, key = authority.issue(f"sliceprof-coordinator.{SYSTEM}.svc")
-    files = [
-        f"--from-file=tls.crt={certificate}",
-        f"--from-file=tls.key={key}",
-        f"--from-file=ca.crt={authority.file}",
-    ]
-    cluster.kubectl("create", "secret", "generic", "tls", "-n", SYSTEM, *files)
-    values = {"tls": {"secretName": "tls"}, "agent": {"enabled": False}, "hostNetworkPorts": []}
-    cluster.helm("upgrade", "--reuse-values", "--wait", "--timeout", "3m", values=values)
-    command = f"sliceprof run -- {sys.executable} {ROOT}/tests/lab/jobs/plain_loop.py"
-    page.start("alone", "v6e-4", command, dnsPolicy="Default")
-
-    assert page.capture("alone", "alone", steps=3)["outcomes"] == {"captured": 1}
+    assert page.team.status_when("listens", seconds=240)["outcomes"] == {"captured": 2}

@@ -23,8 +23,13 @@ namespace: {{ (first .).Release.Namespace | quote }}
 labels: {{- include "sliceprof.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* The operator's Secret, or else the chart's own. Empty means plain text. */}}
+{{- define "sliceprof.tlsSecret" -}}
+{{- .Values.tls.secretName | default (ternary "" (printf "%s-tls" (include "sliceprof.name" .)) (not (not .Values.tls.insecure))) }}
+{{- end }}
+
 {{- define "sliceprof.url" -}}
-{{ ternary "http" "https" (empty .Values.tls.secretName) }}://{{ include "sliceprof.name" . }}-coordinator.{{ .Release.Namespace }}.svc:7450
+{{ ternary "http" "https" (empty (include "sliceprof.tlsSecret" .)) }}://{{ include "sliceprof.name" . }}-coordinator.{{ .Release.Namespace }}.svc:7450
 {{- end }}
 
 {{- define "sliceprof.podMetadata" -}}

@@ -1,5 +1,6 @@
 {{- $this := list . "agent" }}
 {{- $values := .Values.agent }}
+{{- $tlsSecret := include "sliceprof.tlsSecret" . }}
 {{- if $values.enabled }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -15,6 +16,8 @@ spec:
       {{- include "sliceprof.podSpec" $this | nindent 6 }}
       # An agent never calls the API server.
       automountServiceAccountToken: false
+      # It takes up to 90 s to store what it has spooled, and 20 s to release its profilers.
+      terminationGracePeriodSeconds: 120
       containers:
         - {{ include "sliceprof.container" $this | indent 10 | trim }}
           args:
@@ -25,8 +28,10 @@ spec:
             - --token-file=/var/run/secrets/sliceprof/token
             - --state-dir=/var/lib/sliceprof
             - --spool-size={{ $values.spoolSize }}
-            {{- if .Values.tls.secretName }}
+            {{- if $tlsSecret }}
             - --tls-ca=/var/run/secrets/sliceprof/ca.crt
+            {{- else }}
+            - --insecure
             {{- end }}
             {{- if $values.relay }}
             - --relay
@@ -58,7 +63,7 @@ spec:
           projected:
             sources:
               - serviceAccountToken: {audience: sliceprof-agent, path: token}
-              {{- with .Values.tls.secretName }}
+              {{- with $tlsSecret }}
               - secret: {name: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}
               {{- end }}
         {{- with $values.extraVolumes }}

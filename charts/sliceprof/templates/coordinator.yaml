@@ -8,9 +8,12 @@
 {{- if and $replicated (not .Values.logdir) }}
 {{- fail "coordinator.replicas is over 1, and each would have its own default logdir; set logdir to a bucket or a shared volume" }}
 {{- end }}
-{{- if and $replicated $values.persistence.enabled (not $values.persistence.existingClaim) }}
-{{- fail "replicas cannot share the chart's ReadWriteOnce volume; turn coordinator.persistence off, or give it a ReadWriteMany existingClaim" }}
+{{- /* Replicas keep nothing of their own, and could not share a ReadWriteOnce volume. */}}
+{{- $ownClaim := and $values.persistence.enabled (not $values.persistence.existingClaim) (not $replicated) }}
+{{- if and $replicated (hasPrefix "/var/lib/sliceprof" .Values.logdir) (not $values.persistence.existingClaim) }}
+{{- fail "coordinator.replicas is over 1, and each would have its own logdir; give coordinator.persistence a ReadWriteMany existingClaim" }}
 {{- end }}
+{{- $tlsSecret := include "sliceprof.tlsSecret" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "sliceprof.metadata" $this | nindent 2 }}
@@ -38,7 +41,13 @@ spec:
           args:
             - coordinator
             - --kubernetes
+            {{- if and $tlsSecret (not .Values.tls.secretName) (not $values.etcd.endpoints) }}
+            # `kubectl port-forward` arrives on loopback, through a tunnel that the cluster has secured.
+            - --listen=$(POD_IP):7450
+            - --loopback-port=7450
+            {{- else }}
             - --listen=0.0.0.0:7450
+            {{- end }}
             - --metrics-listen=0.0.0.0:7452
             - {{ printf "--logdir=%s" (default "/var/lib/sliceprof/logs/{namespace}" .Values.logdir) | quote }}
             {{- range .Values.logdirRoots }}
@@ -68,9 +77,11 @@ spec:
             {{- else }}
             - --state-dir=/var/lib/sliceprof/state
             {{- end }}
-            {{- if .Values.tls.secretName }}
+            {{- if $tlsSecret }}
             - --tls-cert=/etc/sliceprof/tls/tls.crt
             - --tls-key=/etc/sliceprof/tls/tls.key
+            {{- else }}
+            - --insecure
             {{- end }}
             {{- range $values.extraArgs }}
             - {{ quote . }}
@@ -95,7 +106,7 @@ spec:
             timeoutSeconds: 5
           volumeMounts:
             - {name: data, mountPath: /var/lib/sliceprof}
-            {{- if .Values.tls.secretName }}
+            {{- if $tlsSecret }}
             - {name: tls, mountPath: /etc/sliceprof/tls, readOnly: true}
             {{- end }}
             {{- if $values.etcd.tlsSecretName }}
@@ -106,13 +117,13 @@ spec:
             {{- end }}
       volumes:
         - name: data
-          {{- if $values.persistence.enabled }}
+          {{- if or $ownClaim (and $values.persistence.enabled $values.persistence.existingClaim) }}
           persistentVolumeClaim:
             claimName: {{ default (printf "%s-coordinator" $name) $values.persistence.existingClaim | quote }}
           {{- else }}
           emptyDir: {}
           {{- end }}
-        {{- with .Values.tls.secretName }}
+        {{- with $tlsSecret }}
         - {name: tls, secret: {secretName: {{ quote . }}}}
         {{- end }}
         {{- with $values.etcd.tlsSecretName }}
@@ -121,28 +132,7 @@ spec:
         {{- with $values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
----
-apiVersion: v1
-kind: Service
-metadata:
-  {{- include "sliceprof.metadata" $this | nindent 2 }}
-  {{- /* `sliceprof run` reads these two. It can mount no Secret, and a CA's certificate is none. */}}
-  {{- $forRun := dict }}
-  {{- if (.Values.run).enabled }}
-  {{- $_ := set $forRun "sliceprof.dev/run-url" (include "sliceprof.url" .) }}
-  {{- with .Values.tls.secretName }}
-  {{- with dig "data" "ca.crt" "" (lookup "v1" "Secret" $.Release.Namespace .) }}
-  {{- $_ := set $forRun "sliceprof.dev/ca" (b64dec .) }}
-  {{- end }}
-  {{- end }}
-  {{- end }}
-  annotations: {{- merge (dict) $values.service.annotations $forRun | toYaml | nindent 4 }}
-spec:
-  type: {{ $values.service.type }}
-  selector: {{- include "sliceprof.selector" $this | nindent 4 }}
-  ports:
-    - {name: grpc, port: 7450, targetPort: grpc}
-{{- if and $values.persistence.enabled (not $values.persistence.existingClaim) }}
+{{- if $ownClaim }}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim

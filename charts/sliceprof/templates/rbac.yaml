@@ -58,8 +58,8 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "{{ $prefix }}-coordinator"}
 subjects: {{- toYaml $account | nindent 2 }}
 {{- end }}
-{{- if (.Values.run).enabled }}
 ---
+# Jobs under `sliceprof run`, sidecars and clients in pods find the coordinator's CA on its Service.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{- include "sliceprof.metadata" (list . "run") | nindent 2 }}
@@ -74,7 +74,6 @@ subjects:
   {{- range default (list "") .Values.namespaces }}
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: {{ printf "system:serviceaccounts:%s" . | trimSuffix ":" | quote }}}
   {{- end }}
-{{- end }}
 {{- $read := list "get" "list" "watch" }}
 {{- range $role, $verbs := dict "view" $read "edit" (concat $read (list "create" "update" "patch" "delete" "deletecollection")) }}
 ---
