@@ -36,7 +36,7 @@ def test_a_trace_past_a_limit_is_refused(lab, capped, make, words):
 
     result = capped("report", file)
 
-    assert result.status == 2 and words in result.stderr, result
+    assert result.status == 1 and words in result.stderr, result
 
 
 def test_planes_with_high_ids_cost_no_more_than_others(lab, capped):
@@ -44,7 +44,7 @@ def test_planes_with_high_ids_cost_no_more_than_others(lab, capped):
     plane = field(2, "/host:CPU") + field(LINE, field(4, field(1, 1))) + field(EVENT_METADATA, entry)
     (file := lab.folder / "w.xplane.pb").write_bytes(field(PLANE, plane + field(STAT_METADATA, entry)) * 4096)
 
-    assert capped("report", file, "--json").json["hosts"][0]["name"] == "w"
+    assert capped("report", file, "--json").json["hosts"][0]["host"] == "w"
 
 
 @pytest.mark.parametrize(

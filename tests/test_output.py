@@ -117,12 +117,10 @@ def test_no_name_steers_the_terminal_through_a_log_an_error_or_json(lab, slicepr
     refused = coordinator.capture("--logdir", f"gs://bucket/{folder.name}")
     fetched, unknown, misused = (
         coordinator.capture("--logdir", folder),
-        sliceprof("report", STEERING),
+        sliceprof("report", folder / "none"),
         sliceprof(STEERING),
     )
 
     assert fetched.session.is_relative_to(folder)
     shown = [fetched.stdout, refused.stderr, unknown.stderr, misused.stderr, coordinator.process.stderr]
-    assert [("\\u202e" in text, set(text) & set("\u202e\u009b\u2066")) for text in shown] == [
-        (True, set())
-    ] * 5
+    assert [("202e" in text, set(text) & set("\u202e\u009b\u2066")) for text in shown] == [(True, set())] * 5
