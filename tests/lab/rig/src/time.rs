@@ -20,9 +20,9 @@ thread_local! {
     static ORIGIN: std::cell::Cell<(SystemTime, Instant)> = (SystemTime::now(), Instant::now()).into();
 }
 
-/// For a thread that runs one rig after another.
-pub fn restart() {
-    ORIGIN.set((SystemTime::now(), Instant::now()));
+/// Makes it the same date in every run. It lies in the past, so by the files' real times nothing in a spool is old.
+pub fn fix_origin() {
+    ORIGIN.set((SystemTime::UNIX_EPOCH + 20_000 * DAY, Instant::now()));
 }
 
 /// True time since the rig began.

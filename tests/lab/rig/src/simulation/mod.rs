@@ -1,13 +1,15 @@
 //! One capture for each seed, under faults that the seed chooses. Then everything heals, and the promises are checked.
 //!
-//! `SIMULATION_SEED=N` repeats one seed, and `SIMULATION_SEEDS=N` runs that many. A seed fixes the faults and their
-//! times. The product's own jitter and the order of tasks that wake together are left to chance.
+//! `SIMULATION_SEED=N` repeats one seed, and `SIMULATION_SEEDS=N` runs that many. A seed fixes the whole run: the
+//! faults, the product's own ids and jitter, and the order of tasks that wake together.
 
+mod chance;
 mod faults;
 mod promises;
 
-use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
+use std::process::Command;
 
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
@@ -21,9 +23,9 @@ use super::profiler::Behaviour;
 use super::time::{self, MILLISECOND, SECOND};
 use super::{Outcomes, Rig, Setup, window};
 
-/// CI runs them all. Anywhere else the first few hundred keep `cargo test` quick.
-const SEEDS_IN_CI: u64 = 5000;
+/// Enough to reach every outcome. `benches/run simulation` runs thousands.
 const SEEDS: u64 = 300;
+const REACHED: &str = "reached: ";
 
 fn setup(random: &mut SmallRng) -> Setup {
     Setup {
@@ -53,7 +55,7 @@ fn spec(random: &mut SmallRng) -> Spec {
 /// The capture as it ended, unless the request was refused or its record wiped.
 async fn simulate(seed: u64, with_faults: bool) -> Result<Option<View>, String> {
     use Behaviour::*;
-    time::restart();
+    time::fix_origin();
     let mut random = SmallRng::seed_from_u64(seed);
     let (rig, spec) = (Rig::start(setup(&mut random)).await, spec(&mut random));
     for host in &rig.hosts {
@@ -75,47 +77,82 @@ async fn simulate(seed: u64, with_faults: bool) -> Result<Option<View>, String> 
     promises::check(&rig, &spec, accepted.get(), &faults.excuses).await
 }
 
-fn run(seed: u64, with_faults: bool) -> Option<View> {
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let simulation = std::panic::AssertUnwindSafe(|| runtime.block_on(simulate(seed, with_faults)));
-    let result = std::panic::catch_unwind(simulation).unwrap_or_else(|_| Err("it panicked".into()));
-    result.unwrap_or_else(|broken| panic!("{broken}\nrepeat with SIMULATION_SEED={seed} RIG_LOG=debug"))
+/// The whole of a child process. It prints the manifest, and then a line for each target's outcome.
+#[test]
+#[ignore = "the other tests run it"]
+fn child() {
+    let Some(seed) = setting("SIMULATION_SEED") else { return };
+    let with_faults = std::env::var_os("SIMULATION_WITHOUT_FAULTS").is_none();
+    // Never dropped: that would wait for a blocking thread whose turn does not come.
+    let simulation = move || ManuallyDrop::new(chance::runtime(seed)).block_on(simulate(seed, with_faults));
+    if let Some(view) = std::thread::spawn(simulation).join().unwrap().unwrap() {
+        assert!(with_faults || view.manifest.state == State::Succeeded, "{:#?}", view.manifest);
+        println!("{:#?}", view.manifest);
+        view.outcomes().iter().for_each(|outcome| println!("{REACHED}{outcome}"));
+    }
+    // Before the test runner prints how long it took.
+    std::process::exit(0);
+}
+
+/// What one seed prints, in a process of its own.
+fn run(seed: u64, settings: &[(&str, &str)]) -> String {
+    let child = Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", "simulation::child", "--ignored", "--nocapture"])
+        .env("SIMULATION_SEED", seed.to_string())
+        .envs(settings.iter().copied())
+        .output()
+        .unwrap();
+    let said = String::from_utf8_lossy(&[child.stdout, child.stderr].concat()).into_owned();
+    assert!(child.status.success(), "{said}\nrepeat with SIMULATION_SEED={seed} RIG_LOG=debug");
+    said
 }
 
 fn setting(name: &str) -> Option<u64> {
     std::env::var(name).ok()?.parse().ok()
 }
 
+/// The results for so many seeds, from every core.
+fn for_seeds<T: Send>(seeds: u64, each: impl Fn(u64) -> T + Sync) -> Vec<T> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let work = |first: usize| Vec::from_iter((first as u64..seeds).step_by(cores).map(&each));
+    std::thread::scope(|scope| {
+        let workers: Vec<_> = (0..cores).map(|first| scope.spawn(move || work(first))).collect();
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    })
+}
+
 #[test]
 fn every_promise_holds_under_faults() {
     if let Some(seed) = setting("SIMULATION_SEED") {
-        return println!("{:#?}", run(seed, true).map(|view| view.manifest));
+        return println!("{}", run(seed, &[]));
     }
-    let seeds = setting("SIMULATION_SEEDS").unwrap_or(std::env::var_os("CI").map_or(SEEDS, |_| SEEDS_IN_CI));
-    let next = AtomicU64::new(0);
-    let work = || {
-        let seeds =
-            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|seed| *seed < seeds);
-        seeds.filter_map(|seed| run(seed, true)).flat_map(|view| view.outcomes()).collect::<BTreeSet<_>>()
-    };
-    let seen: BTreeSet<_> = std::thread::scope(|scope| {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
-        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
-    });
+    let seeds = setting("SIMULATION_SEEDS").unwrap_or(SEEDS);
+    let mut seen = BTreeMap::<_, u32>::new();
+    for line in for_seeds(seeds, |seed| run(seed, &[])).iter().flat_map(|said| said.lines()) {
+        if let Some(outcome) = line.strip_prefix(REACHED) {
+            *seen.entry(outcome.to_owned()).or_default() += 1;
+        }
+    }
+    println!("{seen:?}");
 
     // A simulation that never reaches an outcome says nothing about it.
     use Outcome::*;
     let all =
         [Captured, Empty, Busy, Unreachable, Missing, Late, Lost, TimedOut, Undelivered, Cancelled, Failed];
-    assert!(seeds < SEEDS_IN_CI || seen == all.into(), "only {seen:?} were reached");
+    assert!(seeds < SEEDS || all.iter().all(|outcome| seen.contains_key(&outcome.to_string())));
 }
 
 #[test]
 fn with_no_fault_every_capture_succeeds() {
-    for seed in 0..40 {
-        let manifest = run(seed, false).unwrap().manifest;
-        assert_eq!(manifest.state, State::Succeeded, "seed {seed}: {manifest:#?}");
-    }
+    for_seeds(40, |seed| run(seed, &[("SIMULATION_WITHOUT_FAULTS", "1")]));
+}
+
+#[test]
+fn a_seed_fixes_every_log_line_and_every_frame_on_the_wire() {
+    for_seeds(setting("SIMULATION_REPEATS").unwrap_or(12), |seed| {
+        let [first, second] = [(); 2].map(|()| run(seed, &[("RIG_LOG", "debug,h2::codec=debug")]));
+        assert!(first.contains("h2::codec"), "{first}");
+        assert_eq!(first.lines().zip(second.lines()).find(|(a, b)| a != b), None, "seed {seed}");
+        assert_eq!(first.len(), second.len(), "seed {seed}");
+    });
 }
