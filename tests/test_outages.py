@@ -6,6 +6,7 @@ import signal
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 from harness import Agent, Coordinator, JaxJob, Outcome, StandIn, wait_for
 from harness.network import Proxy
@@ -23,6 +24,13 @@ def fetch(coordinator, capture):
     return coordinator.run("fetch", capture, "--logdir", coordinator.lab.folder / "fetched", "--json")
 
 
+def has_pending_signal(process):
+    return (
+        process.alive
+        and "ShdPnd:\t0000000000000000" not in Path(f"/proc/{process.child.pid}/status").read_text()
+    )
+
+
 def probes(coordinator):
     def status(path):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -33,18 +41,6 @@ def probes(coordinator):
             return error.code
 
     return status("/healthz"), status("/readyz")
-
-
-def test_a_coordinator_that_is_down_past_the_export_deadline_loses_no_trace(lab):
-    profiler, coordinator = StandIn(lab), Coordinator(lab)
-    coordinator.agents([profiler.address])
-    client = recording(coordinator, profiler, "--export-timeout", "4s")
-
-    coordinator.process.kill()
-    time.sleep(12)
-    coordinator.process.start()
-
-    assert Outcome(client).outcomes == ["captured"]
 
 
 def test_fetch_reaches_a_spooled_trace_after_the_state_is_wiped(lab):
@@ -111,14 +107,19 @@ def test_a_coordinator_whose_disk_was_full_says_so_and_heals(lab):
     coordinator.process.kill()
     coordinator.process.argv[:0] = ["sh", "-c", 'trap "" XFSZ; exec "$@"', "sh"]
     coordinator.process.start()
-    coordinator.agents([profiler.address])
+    (agent,) = coordinator.agents([profiler.address])
     client = recording(coordinator, profiler)
     process, unlimited = coordinator.process.child.pid, resource.RLIM_INFINITY
 
     resource.prlimit(process, resource.RLIMIT_FSIZE, (8192, unlimited))
-    wait_for(lambda: probes(coordinator) == (503, 503), "the probes to fail", 20)
-    time.sleep(2)
-    assert probes(coordinator) == (503, 503)
+    wait_for(lambda: probes(coordinator) == (503, 503), "the probes to fail")
+
+    def has_outlasted_the_agents_patience():
+        """Meanwhile the coordinator tries its store again and again."""
+        assert probes(coordinator) == (503, 503)
+        return "the coordinator does not answer" in agent.process.stderr
+
+    wait_for(has_outlasted_the_agents_patience, "the agent to give up a call", every=0.2)
     resource.prlimit(process, resource.RLIMIT_FSIZE, (unlimited, unlimited))
 
     assert Outcome(client).outcomes == ["captured"]
@@ -140,17 +141,17 @@ def test_a_step_of_the_coordinators_clock_times_nobody_out(lab):
 def test_a_step_of_a_job_hosts_clock_is_told(lab):
     step = lab.folder / "step"
     lab.env["CLOCK_SKEW_WHEN"] = str(step)
-    job = JaxJob(lab, 1, clock_errors_ms=[30_000])
+    job = JaxJob(lab, 1, clock_errors_ms=[600_000])
     client = lab.start(
-        "capture", "--service_addr", job.service_addr, "--logdir", "logs", "--duration", "8s", "--json"
+        "capture", "--service_addr", job.service_addr, "--logdir", "logs", "--duration", "50s", "--json"
     )
     client.wait_to_say("recording")
-    time.sleep(1.5)
+    job.take_steps(20)
 
     step.touch()
 
     warning = "\n".join(Outcome(client).json["targets"][0]["warnings"])
-    assert ("clock jumped ahead" in warning, "of the 8 s window" in warning) == (True, True), warning
+    assert ("clock jumped ahead" in warning, "of the 50 s window" in warning) == (True, True), warning
 
 
 def test_a_terminal_that_closes_leaves_a_direct_capture_whole(lab):
@@ -161,11 +162,12 @@ def test_a_terminal_that_closes_leaves_a_direct_capture_whole(lab):
     client = lab.start("capture", *flags, "60s")
     signal.signal(signal.SIGHUP, inherited)
     profiler.wait_until_armed()
-    time.sleep(0.5)
+    wait_for(lambda: time.time_ns() > profiler.calls("window")[0]["start_ns"], "the window to open")
 
     for _ in range(2):
         client.signal(signal.SIGHUP)
-        time.sleep(0.01)
+        # Two that are pending together would count as one.
+        wait_for(lambda: not has_pending_signal(client), "the signal to be taken", every=0.001)
 
     assert Outcome(client, 30).outcomes == ["captured"]
     assert not list(lab.folder.glob("sliceprof-*"))

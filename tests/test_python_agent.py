@@ -6,7 +6,6 @@ import itertools
 import os
 import signal
 import subprocess
-import time
 
 import pytest
 from harness import Agent, Coordinator, Outcome, StandIn, free_port, need, wait_for
@@ -130,13 +129,20 @@ def test_a_trace_is_stored_once_however_often_it_is_sent_and_a_bad_one_never(ser
 def test_nsys_mode_marks_the_range_and_delivers_the_whole_report_while_the_job_goes_on(served, lab, cudart):
     (lab.folder / "processes/old.nsys-rep").write_text("an earlier run's[END]")
     code = """
-        import time
+        import pathlib
+        is_whole = sliceprof._recorders._is_whole
+
+        def finish_once_the_half_is_refused(written_ns, path):
+            is_half, answer = pathlib.Path(path).read_text() == "half", is_whole(written_ns, path)
+            if is_half and not answer:
+                open("go-on", "w")
+            return answer
+
+        sliceprof._recorders._is_whole = finish_once_the_half_is_refused
         profiler = sliceprof.Profiler("nsys", skip_first_steps=1, steps=2)
         for step in range(100, 105):
             profiler.step(step)
             print(step)
-        time.sleep(1)
-        open("go-on", "w")
         """
     job = Outcome(script(lab, code, served.job_env | cudart))
 
@@ -198,7 +204,6 @@ def test_a_step_schedule_runs_though_the_numbers_restart_with_each_epoch(served)
 
     def after_a_step(*command):
         reporter.step(next(numbers))
-        time.sleep(0.05)
         result = served.run(*command)
         return result.json if result.status == 0 else {}
 

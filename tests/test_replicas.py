@@ -2,7 +2,6 @@
 
 import signal
 import subprocess
-import time
 import urllib.request
 
 from harness import Coordinator, Outcome, StandIn, need, wait_for
@@ -111,7 +110,7 @@ def test_a_commit_that_times_out_but_lands_makes_one_capture(lab):
     path.answering.clear()
     client = coordinator.start("capture", "--job", "train", "--duration", "300ms", "--json")
     wait_for(stored, "the commit to land")
-    time.sleep(6)
+    wait_for(lambda: not leads(coordinator), "the commit to time out")
     path.answering.set()
 
     assert (Outcome(client).outcomes, len(stored()), len(profiler.calls("window"))) == (["captured"], 1, 1)

@@ -1,10 +1,8 @@
 """The hook's record of short pauses, with its ticks put where a real job has them only by chance."""
 
-import time
-
 import pytest
 
-from sliceprof.hook import pauses
+from sliceprof.hook import pauses, steps
 from sliceprof.hook.steps import Loop
 
 
@@ -12,6 +10,9 @@ from sliceprof.hook.steps import Loop
 def test_a_collection_is_a_pause_whichever_thread_gets_the_gil_after_it(
     monkeypatch, ticks_before_the_next_step
 ):
+    now = [1]
+    for module in (pauses, steps):
+        monkeypatch.setattr(module, "monotonic_ns", lambda: now[0])
     loop = Loop()
     loop.step_time_ns = 1_000_000
     monkeypatch.setattr(pauses, "loop", loop)
@@ -19,13 +20,13 @@ def test_a_collection_is_a_pause_whichever_thread_gets_the_gil_after_it(
 
     loop.marked("train", 1)
     record.collections.on_phase("start", {})
-    time.sleep(0.4)
+    now[0] += 400_000_000
     record.collections.on_phase("stop", {})
     reports = [record.tick() for _ in range(ticks_before_the_next_step)]
     loop.marked("train", 2)
 
     (pause,) = filter(None, [*reports, record.tick()])
-    assert pause["place"].startswith("garbage collection") and pause["duration_ns"] >= 400_000_000
+    assert pause["place"].startswith("garbage collection") and pause["duration_ns"] == 400_000_000
 
 
 @pytest.mark.parametrize("ticks_before_the_next_step", [0, 1])

@@ -2,11 +2,10 @@
 
 import socket
 import struct
-import time
 
 import grpc
 import pytest
-from harness import Agent, Coordinator, Outcome, StandIn
+from harness import Agent, Coordinator, Outcome, StandIn, wait_for
 from harness.network import Proxy
 from harness.product import target
 
@@ -93,10 +92,9 @@ def test_stalled_downloads_hold_little_memory_and_nobody_else_up(lab):
     request = field(1, capture.encode()) + field(2, b"worker-0")
     path = "/sliceprof.v1.Coordinator/DownloadTrace"
     stalled = [start_a_call_and_read_nothing(coordinator.address, path, request) for _ in range(200)]
-    time.sleep(2)
+    wait_for(lambda: coordinator.process.stderr.count("download") >= 200, "the downloads to begin")
     fetched = coordinator.run("fetch", capture, "--logdir", lab.folder / "fetched", "--json")
 
-    assert coordinator.process.stderr.count("download") > 200
     assert (fetched.outcomes, coordinator.process.memory_mib("VmHWM") - before < 150) == (["captured"], True)
     for connection in stalled:
         connection.close()

@@ -118,17 +118,15 @@ class Loader:
 def activity_of(function, lock):
     """Runs `function`, which must block on `lock` in its own frame."""
     lock.acquire()
-    thread = threading.Thread(target=function, daemon=True)
-    thread.start()
-
-    def is_blocked():
-        with open(f"/proc/self/task/{thread.native_id}/stat") as stat, current_frames() as tops:
-            return tops[thread.ident].f_code is function.__code__ and ") S" in stat.read()
-
-    for _ in range(5):
-        wait_for(is_blocked, "the thread to block")
-        time.sleep(0.01)
+    thread, interval = threading.Thread(target=function, daemon=True), sys.getswitchinterval()
+    # The thread then keeps the GIL until it blocks.
+    sys.setswitchinterval(1000)
+    try:
+        thread.start()
+    finally:
+        sys.setswitchinterval(interval)
     with current_frames() as tops:
+        assert tops[thread.ident].f_code is function.__code__
         return activity(tops[thread.ident], walk(tops[thread.ident])), thread
 
 

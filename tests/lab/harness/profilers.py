@@ -1,11 +1,13 @@
 """Things to profile: a real JAX job, and stand-in servers for faults and scale."""
 
 import json
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from harness.lab import ROOT, Arg, Lab, free_port, wait_for
+from harness.lab import ROOT, Arg, Lab, free_port, wait_for, wait_for_window
+from harness.product import Coordinator, Outcome
 
 
 class JaxJob:
@@ -35,6 +37,7 @@ class JaxJob:
             *flags,
         ]
         shared += ["--peers", f"127.0.0.1:{free_port()}"] if size > 1 else []
+        self._step_log = lab.folder / f"steps-{ports[0]}.log"
         self.processes = [
             lab.spawn(
                 f"rank-{rank}",
@@ -43,6 +46,7 @@ class JaxJob:
                 rank,
                 "--port",
                 port,
+                *(["--step-log", self._step_log] if rank == 0 else []),
                 *(rank_flags or {}).get(rank, []),
                 env={**clock, **env},
             )
@@ -54,6 +58,47 @@ class JaxJob:
     @property
     def service_addr(self) -> str:
         return ",".join(self.addresses)
+
+    def take_steps(self, count: int) -> None:
+        """Returns once the job has taken so many more."""
+        until = self._step_log.read_text().count("\n") + count
+        wait_for(lambda: self._step_log.read_text().count("\n") >= until, f"{count} steps", 120)
+
+    def capture_steps(self, coordinator: Coordinator, count: int, *flags: Arg) -> Outcome:
+        """Keeps a window open while the job takes so many steps, however long the machine needs for them."""
+        client = coordinator.start("capture", "--job", "train", "--open-ended", "--json", *flags)
+        capture = self._step_in_window(coordinator, count)
+        coordinator.run("stop", capture)
+        return Outcome(client)
+
+    def capture_with_a_late_host(self, coordinator: Coordinator, rank: int) -> Outcome:
+        """Starts the agents. That of `rank`, which must not be 0, misses the window's first ten steps."""
+        agents = [agent.process for agent in coordinator.agents(self.addresses, envs=self.envs)]
+
+        def is_ready() -> bool:
+            listed = coordinator.run("list", "--json").lines
+            return any("clock_offset_us" in one["targets"][rank] for one in listed if one["targets"])
+
+        # The commit waits for agent 0. Meanwhile the other gets ready, and is then frozen past the start.
+        agents[0].signal(signal.SIGSTOP)
+        client = coordinator.start("capture", "--job", "train", "--open-ended", "--json")
+        wait_for(is_ready, f"rank {rank} to be ready")
+        agents[rank].signal(signal.SIGSTOP)
+        agents[0].signal(signal.SIGCONT)
+        capture = self._step_in_window(coordinator, 10)
+        agents[rank].signal(signal.SIGCONT)
+        self.take_steps(40)
+        coordinator.run("stop", capture)
+        return Outcome(client)
+
+    def _step_in_window(self, coordinator: Coordinator, count: int) -> str:
+        """Gives the id of the one capture that there is."""
+        (capture,) = wait_for(
+            lambda: [one for one in coordinator.run("list", "--json").lines if one["window"]], "a window"
+        )
+        wait_for_window(capture["window"]["start"])
+        self.take_steps(count)
+        return str(capture["id"])
 
 
 class StandIn:
