@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-step() { echo "==> $*" >&2; }
+step() { echo "==> $* (at $SECONDS s)" >&2; }
 
 # python_with FILE: puts a virtual environment that has FILE's packages first on PATH.
 python_with() {
@@ -38,5 +38,5 @@ build_for_tests() {
   export CARGO_TARGET_DIR=$PWD/target
   step "building"
   cargo build "${everything[@]}" --bins --examples
-  maturin build --quiet --profile dev --auditwheel skip --out dist
+  maturin build --quiet --profile dev --auditwheel skip --compression-method stored --out dist
 }
