@@ -1,8 +1,9 @@
-"""Holds sliceprof against real JAX jobs that measure themselves (tests/lab/corpus), and prints a Markdown table.
+"""Holds sliceprof against real JAX jobs that measure themselves, and prints a Markdown table.
 
 shapes  step time, time lost and `--steps 5`, on every shape of loop
 kinds   each kind of fault at 10% to 50% of the time, and healthy runs: the truth against the answer
 gate    `compare` on the loop that fetches its loss every tenth step
+live    the gate's replays on fresh recordings, and tests/live: the rate at which each test passes
 
 Each miss is named on stderr. The exit status is 1 if a target is missed.
 """
@@ -28,6 +29,7 @@ from corpus.score import Score, percent
 from corpus.shapes import SHAPES
 from corpus.truth import Truth
 from harness import ROOT, Lab, Outcome
+from live import pass_rates
 from trials import Bench, Trials, note, print_table
 
 LEAST_RATE = 0.95
@@ -178,10 +180,16 @@ def gate(trials: Trials, args: argparse.Namespace) -> bool:
 def main() -> int:
     tables = {table.__name__: table for table in (shapes, kinds, gate)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("table", choices=tables)
+    parser.add_argument("table", choices=[*tables, "live"])
     parser.add_argument("--runs", type=int, default=20, help="for each rate")
     parser.add_argument(
         "--shapes", nargs="+", choices=SHAPES, metavar="SHAPE", help="only these, in `shapes`"
+    )
+    parser.add_argument(
+        "--only", metavar="EXPRESSION", help="in `live`, only the tests that pytest's -k picks"
+    )
+    parser.add_argument(
+        "--scenes", nargs="+", default=[], help="in `live`, record only these, as in 'cause-*'"
     )
     parser.add_argument("--jobs", type=int, default=2, help="four-process jobs that run at once")
     parser.add_argument("--seed", type=int, default=1)
@@ -195,6 +203,8 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sliceprof-bench-")))
         sessions = (args.sessions or scratch / "sessions").resolve()
+        if args.table == "live":
+            return 0 if pass_rates(binaries, sessions, args, LEAST_RATE) else 1
         trials = Trials(stack, Lab(scratch, binaries), sessions, args.jobs)
         return 0 if tables[args.table](trials, args) else 1
 

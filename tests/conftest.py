@@ -4,11 +4,38 @@ import signal
 
 import pytest
 from harness import CannotRunHereError, JaxJob, Lab, MissingToolError, Outcome
+from recordings import Recording
 
 
 def pytest_configure():
     """A shell starts a background command with SIGINT ignored, and every job of a test would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_itemcollected(item):
+    if "recording" in item.fixturenames or item.path.parent.name == "live":
+        item.add_marker("live")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that share a module's fixture go to one worker, and the others to whichever is free.
+
+    Those groups are long and compute, and the others are short and mostly wait. So the groups are spread
+    over the first part of the run, where they neither all start at once nor leave one worker to end alone.
+    """
+    if not hasattr(config, "workerinput"):
+        return
+    groups, singles = collections.defaultdict(list), []
+    for item in items:
+        if any(found[-1].scope == "module" for found in item._fixtureinfo.name2fixturedefs.values()):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+            groups[item.path].append(item)
+        else:
+            singles.append(item)
+    place = {item: n / len(singles) for n, item in enumerate(singles)}
+    place |= {item: n / len(groups) / 2 for n, group in enumerate(groups.values()) for item in group}
+    items.sort(key=place.get)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -65,6 +92,25 @@ def direct(lab, sliceprof):
         return sliceprof("capture", *target, *length, "--json", *flags, **options)
 
     return capture
+
+
+@pytest.fixture
+def recording(tmp_path):
+    """Unpacks one of tests/fixtures/recordings."""
+    return lambda name: Recording(name, tmp_path)
+
+
+@pytest.fixture
+def replay(recording, sliceprof):
+    """A recording's truth, and the report on its session."""
+
+    def run(name):
+        recorded = recording(name)
+        result = sliceprof("report", recorded.session, "--json")
+        assert result.stdout, result
+        return recorded.truth, result.json
+
+    return run
 
 
 @pytest.fixture(scope="module")

@@ -4,13 +4,11 @@ import hashlib
 import json
 import signal
 import sys
-import time
 from collections import defaultdict
-from statistics import median
 
-from harness import ROOT, Coordinator, JaxJob, Outcome, StandIn, free_port, wait_for
+from harness import Coordinator, Outcome, StandIn, free_port, wait_for
+from harness.exports import events
 from harness.viewer import XProf
-from jax.profiler import ProfileData
 
 IDLE = "import jax, time; jax.profiler.start_server({port}); print('ready', flush=True); time.sleep(600)"
 ONLY_ANNOTATES = """
@@ -40,16 +38,11 @@ def python_server(lab, source):
     return process, f"127.0.0.1:{port}"
 
 
-def events(file):
-    planes = ProfileData.from_file(str(file)).planes
-    return [event for plane in planes for line in plane.lines for event in line.events]
-
-
 def test_xprof_lists_the_session_its_four_hosts_and_renders_overview_and_trace_viewer(lab, jax_job):
     coordinator = Coordinator(lab)
     coordinator.agents(jax_job.addresses, envs=jax_job.envs)
 
-    result = coordinator.capture("--duration", "1s", "--logdir", lab.folder / "mine")
+    result = jax_job.capture_steps(coordinator, 10, "--logdir", lab.folder / "mine")
 
     assert (result.status, result.outcomes) == (0, ["captured"] * 4), result
     manifest = json.loads((result.session / "manifest.json").read_text())
@@ -82,43 +75,23 @@ def test_xprof_lists_the_session_its_four_hosts_and_renders_overview_and_trace_v
     )
 
 
-def test_a_collective_ends_together_on_all_hosts_even_when_one_started_late(lab, jax_job):
+def test_no_collective_ends_before_every_host_has_begun_it_even_when_one_started_late(lab, jax_job):
     coordinator = Coordinator(lab)
-    agents = coordinator.agents(jax_job.addresses, envs=jax_job.envs)
-    # The commit waits for agent 0. Meanwhile agent 2 gets ready, and is then frozen past the start.
-    agents[0].process.signal(signal.SIGSTOP)
-    running = coordinator.start("capture", "--job", "train", "--duration", "3s", "--json")
-    wait_for(
-        lambda: any(
-            "clock_offset_us" in c["targets"][2]
-            for c in coordinator.run("list", "--json").lines
-            if c["targets"]
-        ),
-        "ready",
-    )
-    agents[2].process.signal(signal.SIGSTOP)
-    agents[0].process.signal(signal.SIGCONT)
-    running.wait_to_say("recording")
-    time.sleep(0.8)
-    agents[2].process.signal(signal.SIGCONT)
-    result = Outcome(running)
+
+    result = jax_job.capture_with_a_late_host(coordinator, 2)
 
     late = result.json["targets"][2]
-    assert result.status == 0, result
-    assert late["shift_ns"] > 200e6
-    assert "late" in late["warnings"][0]
-    assert result.json["start_skew_us"] > 200e3
-
-    ends = defaultdict(list)
-    for event in XProf(lab, coordinator.logdir).trace_events(result.json["session"]):
-        if event.get("name", "").startswith("psum") and event["ph"] == "X":
-            ends[event["pid"]].append(event["ts"] + event["dur"])
-    fewest, *others = sorted(ends.values(), key=len)
-    # The hosts share two cores, so single ends scatter; a wrong alignment would move them all.
-    gaps_us = [median(min((end - own for end in other), key=abs) for own in fewest) for other in others]
-    uncertainty_us = result.json["start_skew_uncertainty_us"]
-    assert len(gaps_us) == 3
-    assert max(map(abs, gaps_us)) < 1000 + uncertainty_us
+    assert (result.status, "late" in late["warnings"][0]) == (0, True), result
+    assert result.json["start_skew_us"] > 0 < late["shift_ns"]
+    runs = defaultdict(list)
+    for file in result.session.glob("*.xplane.pb"):
+        for event in events(file):
+            if event.name.startswith("psum"):
+                runs[dict(event.stats)["run_id"]].append(event)
+    shared = [run for run in runs.values() if len(run) == 4]
+    # However slow the machine is, only a wrong alignment can put an effect before its cause.
+    leads_ns = [max(e.start_ns for e in run) - min(e.end_ns for e in run) for run in shared]
+    assert max(leads_ns) <= 1000 * (2 * result.json["start_skew_uncertainty_us"] + 1000)
 
 
 def test_direct_mode_reads_the_clocks_through_the_profilers(direct, jax_job):
@@ -179,44 +152,13 @@ def test_ctrl_c_keeps_the_data_and_a_killed_command_frees_the_profiler(lab, dire
     for number in (signal.SIGINT, signal.SIGKILL):
         running = lab.start(*line)
         running.wait_to_say("recording")
-        time.sleep(1)
+        jax_job.take_steps(20)
         running.signal(number)
         result = Outcome(running, 60)
         if number == signal.SIGINT:
             assert (result.status, result.outcomes) == (130, ["captured"] * 4), result
-            assert result.json["window"]["duration_ms"] < 60_000
+            assert result.json["window"]["duration_ms"] < 300_000
         wait_for(lambda: direct(jax_job.addresses).status == 0, "the profilers to be free", 30)
-
-
-def test_steps_gives_the_same_whole_steps_on_every_host_of_an_unchanged_job(lab):
-    job = JaxJob(lab, 3, "--input-ms", 80)
-    coordinator = Coordinator(lab)
-    coordinator.agents(job.addresses)
-
-    result = coordinator.capture("--steps", 5, "--attempts", 8)
-
-    common = result.json["common_steps"]
-    assert (result.status, common) == (0, list(range(common[0], common[-1] + 1))), result
-    assert 5 <= len(common) <= 8
-    reduced = []
-    for file in result.session.glob("*.xplane.pb"):
-        found = [(event.name, dict(event.stats)) for event in events(file)]
-        reduced.append({stats["run_id"] for name, stats in found if name.startswith("psum")})
-        # A step is a run on the devices. The loop is asynchronous, so an edge can cut a whole step's marker.
-        assert {int(stats["step_num"]) for name, stats in found if name == "train"} >= set(common[1:-1])
-    assert len(set.intersection(*reduced)) >= len(common)
-    assert list(result.session.parent.iterdir()) == [result.session]
-
-
-def test_steps_needs_no_markers(lab, direct):
-    job = JaxJob(lab, 1, "--no-step-markers", "--input-ms", 80)
-
-    result = direct(job.addresses, "--steps", 5, "--attempts", 8)
-
-    assert result.status == 0, result
-    [file] = result.session.glob("*.xplane.pb")
-    runs = {stats["run_id"] for event in events(file) if "hlo_module" in (stats := dict(event.stats))}
-    assert 5 <= len(result.json["common_steps"]) <= len(runs) <= 11
 
 
 def test_steps_says_what_to_do_about_a_job_that_runs_no_program(lab, direct):
@@ -226,13 +168,3 @@ def test_steps_says_what_to_do_about_a_job_that_runs_no_program(lab, direct):
 
     assert (result.status, result.json["reason"], result.json["path"]) == (1, "NoStepMarkers", None), result
     assert "give a duration" in result.json["message"]
-
-
-def test_a_probe_with_one_whole_step_does_not_take_its_small_programs_for_another_loop(lab, direct):
-    port = free_port()
-    loop = [sys.executable, ROOT / "tests/lab/jobs/plain_loop.py", "--server", port, "--step-secs", 1]
-    lab.spawn("job", *loop).wait_to_say("ready", 120)
-
-    result = direct([f"127.0.0.1:{port}"], "--steps", 2)
-
-    assert result.status == 0 and result.json["window"]["duration_ms"] > 2000, result

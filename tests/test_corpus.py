@@ -1,197 +1,144 @@
-"""Steps and findings on a real four-process JAX job, against what the job itself measured.
-
-The tolerances are wide enough for a loaded machine. The accuracy benchmarks hold the narrow ones.
-"""
-
-import json
-import time
+"""Steps and findings on recordings of a real four-process JAX job, against what the job itself measured."""
 
 import pytest
-from corpus import scenarios
-from corpus.job import CorpusJob
-from corpus.link import own_network
-from corpus.plan import Plan
-from corpus.scenarios import Scenario, healthy, planted
-from corpus.score import Score
-from harness import Lab, Outcome, StandIn, wait_for
-
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    with own_network(Lab(tmp_path_factory.mktemp("corpus")), "corpus") as lab:
-        yield CorpusJob(lab)
+from corpus.score import LOSS_TOLERANCE, Score
+from corpus.truth import Truth
 
 
 @pytest.fixture
-def analyse(job, sliceprof, tmp_path):
-    """Captures a scenario, and checks what must hold of every report."""
+def analyse(replay):
+    """Checks what must hold of every report."""
 
-    def run(scenario):
-        capture, truth = job.record(scenario, tmp_path / "logs")
-        report = sliceprof("report", capture.session, "--json").json
-        score = Score(truth, report)
-        assert report["finding"] == capture.json["finding"]
-        assert report["step_time_ms"] == pytest.approx(truth.step_ms, rel=0.15)
+    def run(name):
+        truth, report = replay(f"corpus-{name}")
+        score = Score(Truth(**truth), report)
+        assert "step" not in score.misses, (truth, report["step_time_ms"])
         assert all(0 <= found["share"] <= 1 for found in score.findings)
-        assert score.is_right if truth.kind else not score.blamed, (truth, report["findings"])
-        assert score.match is None or sorted(score.match["ranks"]) == truth.ranks
+        assert score.blamed <= set(score.truth.hosts), report["findings"]
         return score
 
     return run
 
 
-def test_a_step_is_not_its_dispatch(analyse):
-    score = analyse(healthy("maxtext", 150))
+def answer(score):
+    return score.report["verdict"], score.findings[0]["kind"], sorted(score.findings[0]["ranks"])
 
+
+@pytest.mark.parametrize(("shape", "device_ms"), [("maxtext", 150), ("every_tenth", 60), ("unmarked", 70)])
+def test_a_step_is_a_run_on_the_device_and_not_its_dispatch(analyse, shape, device_ms):
+    score = analyse(shape)
+
+    assert (score.report["verdict"], score.findings) == ("healthy", [])
     assert len(score.report["compared_steps"]) == pytest.approx(score.truth.steps, abs=2)
-    assert [host["compute_ms"] for host in score.report["hosts"]] == pytest.approx([150] * 4, rel=0.15)
+    assert [host["compute_ms"] for host in score.report["hosts"]] == pytest.approx([device_ms] * 4, rel=0.05)
 
 
 @pytest.mark.parametrize(
-    ("shape", "fault"),
+    "name",
     [
-        ("every_tenth", "slow_device"),
-        ("unmarked", "slow_device"),
-        ("evals", "slow_device"),
-        ("nested", "slow_input"),
-        ("unnumbered", "slow_input"),
-        ("run_ahead", "slow_input"),
+        "every_tenth-slow_device",
+        "unmarked-slow_device",
+        "evals-slow_device",
+        "nested-slow_input",
+        "unnumbered-slow_input",
+        "run_ahead-slow_input",
     ],
 )
-def test_the_slow_host_is_named_with_the_time_that_it_costs(job, analyse, shape, fault):
-    score = analyse(job.scenario(shape, fault, share=0.45))
+def test_the_slow_host_is_named_with_the_time_that_it_costs(analyse, name):
+    score = analyse(name)
 
-    assert abs(score.loss_error) < 0.4, (score.truth, score.match)
-    assert score.report["verdict"] == "straggler"
+    assert answer(score) == ("straggler", "slow_host", [2])
+    assert abs(score.loss_error) < LOSS_TOLERANCE, (score.truth, score.match)
     assert score.report["straggler"]["slow_steps"] >= 0.8 * len(score.report["compared_steps"])
 
 
-def test_the_hosts_that_wait_at_an_unannotated_barrier_are_never_named(job, sliceprof, tmp_path):
-    capture, truth = job.record(job.scenario("barrier", "slow_input", share=0.45), tmp_path / "logs")
-    first = sliceprof("report", capture.session, "--json").json["findings"][0]
+def test_the_hosts_that_wait_at_an_unannotated_barrier_are_never_named(analyse):
+    score = analyse("barrier-slow_input")
 
-    # Hosts that the slow reader paces can look just as if their own readers did.
-    assert (first["kind"], first["ranks"]) in [("slow_host", truth.ranks), ("host_bound", [])]
-    assert first["share"] == pytest.approx(truth.share, abs=0.2)
+    assert answer(score) == ("straggler", "slow_host", [2])
+    assert abs(score.loss_error) < LOSS_TOLERANCE, (score.truth, score.match)
 
 
-def test_a_job_whose_readers_are_all_slow_is_host_bound(job, analyse):
-    score = analyse(job.scenario("maxtext", "starved", share=0.5))
+def test_a_job_whose_readers_are_all_slow_is_host_bound(analyse):
+    score = analyse("maxtext-slow_readers")
 
-    assert score.report["verdict"] == "bottleneck"
-    assert score.match["share"] == pytest.approx(score.truth.share, abs=0.2)
+    assert answer(score) == ("bottleneck", "host_bound", [])
+    assert score.match["share"] == pytest.approx(score.truth.share, abs=0.1)
 
 
 @pytest.mark.parametrize(("shape", "pause_ms"), [("blocking", 1000), ("maxtext", 2000)])
 def test_one_pause_is_named_with_its_host_step_and_length(analyse, shape, pause_ms):
-    score = analyse(planted(healthy(shape).plan, "checkpoint", "pause", 2, pause_ms))
+    score = analyse(f"{shape}-pause")
 
     steps, periods = score.report["compared_steps"], score.report["step_periods_ms"]
-    assert score.match["lost_ms_per_step"] * len(steps) == pytest.approx(pause_ms, rel=0.25)
+    assert answer(score)[1:] == ("pause", [2])
+    assert score.match["lost_ms_per_step"] * len(steps) == pytest.approx(pause_ms, rel=LOSS_TOLERANCE)
     assert f"step {steps[periods.index(max(periods))]}" in score.report["finding"]
 
 
-def test_pauses_that_go_from_host_to_host_blame_none(job, analyse):
-    score = analyse(job.scenario("blocking", "rotating", share=0.45))
+def test_pauses_that_go_from_host_to_host_blame_none(analyse):
+    score = analyse("blocking-rotating")
 
-    assert score.match["share"] == pytest.approx(score.truth.share, abs=0.15)
+    assert answer(score) == ("bottleneck", "rotating_pauses", [])
+    assert score.match["share"] == pytest.approx(score.truth.share, abs=0.1)
 
 
 def test_a_heavy_stage_is_no_slow_host(analyse):
-    uneven = Plan("fill_drain", 85, imbalance_ms=25)
+    score = analyse("fill_drain-uneven")
 
-    score = analyse(Scenario(uneven, uneven, "uneven_stages", scenarios.HEAVY_STAGE))
-
-    assert (score.report["verdict"], score.report["stragglers"]) == ("bottleneck", [])
+    assert (answer(score), score.report["stragglers"]) == (("bottleneck", "uneven_stages", [2, 3]), [])
 
 
 def test_a_slow_host_in_the_light_stage_is_found_among_its_peers(analyse):
-    score = analyse(planted(Plan("fill_drain", 85, imbalance_ms=25), "device", "slow_host", 1, 45))
+    score = analyse("fill_drain-slow_device")
 
-    assert abs(score.loss_error) < 0.4
-
-
-def test_a_throttled_host_has_a_slow_link(job, analyse):
-    score = analyse(job.scenario("large_collectives", "slow_link", share=0.5, rank=3))
-
-    assert score.report["verdict"] == "straggler"
+    assert answer(score) == ("straggler", "slow_host", [1])
+    assert abs(score.loss_error) < LOSS_TOLERANCE, (score.truth, score.match)
 
 
-def test_the_job_does_not_take_throttled_steps_for_its_healthy_pace(job):
-    scenario = job.scenario("large_collectives", "slow_link", share=0.5)
-    with job.running(scenario):
-        last_throttled = time.time()
-
-    job.switch(scenario.mended)
-
-    assert 0 < sum(job.periods_ms()) / 1000 < time.time() - last_throttled
+def test_a_throttled_host_has_a_slow_link(analyse):
+    assert answer(analyse("large_collectives-slow_link")) == ("straggler", "slow_link", [3])
 
 
-def test_a_hang_that_begins_in_the_window_names_who_stopped_first(job, analyse):
-    score = analyse(job.scenario("maxtext", "hang_read"))
-
-    assert (score.report["verdict"], score.answer) == ("stalled", "hang")
+def test_a_hang_that_begins_in_the_window_names_who_stopped_first(analyse):
+    assert answer(analyse("maxtext-hang_read")) == ("stalled", "hang", [2])
 
 
-@pytest.mark.parametrize("scenario", [healthy("maxtext", 600), healthy("every_tenth"), healthy("unmarked")])
-def test_steps_records_five_whole_steps_of_the_device(job, tmp_path, scenario):
-    capture, truth = job.record(scenario, tmp_path, "--steps", 5, "--attempts", 6)
+def test_steps_that_a_window_of_the_jobs_own_cuts_give_no_figure(replay):
+    truth, report = replay("corpus-maxtext-own_window")
 
-    assert 5 <= len(capture.json["common_steps"]) <= 8
-    assert 5 <= truth.steps <= 10
-
-
-def test_steps_probes_another_host_when_the_first_fails(job, tmp_path):
-    job.switch(healthy("maxtext").plan)
-    addresses = ",".join([StandIn(job.lab, "--fault", "corrupt").address, *job.addresses])
-
-    capture = Outcome.of(
-        job.lab, "capture", "--service_addr", addresses, "--logdir", tmp_path, "--steps", 5, "--json"
+    assert [host["compute_ms"] for host in report["hosts"]] == pytest.approx(
+        [truth["device_ms"]] * 4, rel=0.05
     )
 
-    assert capture.outcomes == ["failed", *["captured"] * 4], capture
-    assert len(job.periods_ms(capture.session)) >= 5
+
+def test_a_job_that_ends_its_own_trace_after_a_long_checkpoint_does_not_hang(replay):
+    _, report = replay("pause_at_the_edge")
+
+    assert "hang" not in [found["kind"] for found in report["findings"]]
+    assert "the job paused or stopped at its edge" in str([report["finding"], report["notes"]])
 
 
-def test_steps_does_not_blame_the_markers_for_a_job_that_hangs(job, tmp_path):
-    with job.running(planted(healthy("maxtext").plan, "hang-lock", "hang", 2, every=10)):
-        job.wait_until_stalled()
-        capture = job.capture(tmp_path, "--steps", 5, "--max-step-time", "500ms")
+@pytest.fixture
+def compare(recording, sliceprof):
+    def run(*names):
+        sessions = [recording(f"corpus-{name}").session for name in names]
+        return sliceprof("compare", *sessions, "--max-regression", "5%", "--json")
 
-    assert capture.status == 1
-    assert capture.json["reason"] != "NoStepMarkers"
-    assert "StepTraceAnnotation" not in capture.json["message"]
-
-
-def test_steps_that_a_window_of_the_jobs_own_cuts_give_no_figure(job, sliceprof, tmp_path):
-    options = {"steps": 5, "skip_first_steps": 6, "all_processes": True, "logdir": str(tmp_path)}
-    job.switch(Plan("maxtext", 250, profiler=json.dumps(options)))
-    wait_for(lambda: len(list(tmp_path.rglob("*.xplane.pb"))) == 4, "the job's four traces")
-
-    report = sliceprof("report", tmp_path, "--json").json
-
-    assert [host["compute_ms"] for host in report["hosts"]] == pytest.approx([250] * 4, rel=0.1)
+    return run
 
 
-def test_the_gate_fails_a_slower_device_behind_a_loop_that_runs_ahead(job, sliceprof, tmp_path):
-    base = healthy("every_tenth")
-    job.record(base, tmp_path / "base")
-    job.record(planted(base.plan, "device", None, None, base.plan.device_ms), tmp_path / "new")
-
-    compared = sliceprof("compare", tmp_path / "base", tmp_path / "new", "--max-regression", "5%", "--json")
+def test_the_gate_fails_a_slower_device_behind_a_loop_that_runs_ahead(compare):
+    compared = compare("every_tenth", "every_tenth-slow_devices")
 
     first = compared.json["ops"][0]
     assert (compared.status, first["name"].partition(".")[0]) == (4, "ffi_call")
-    assert first["new_ms"] - first["base_ms"] == pytest.approx(base.plan.device_ms, rel=0.2)
+    assert first["new_ms"] - first["base_ms"] == pytest.approx(60, rel=0.05)
 
 
-def test_the_gate_leads_with_slow_input_and_not_with_the_wait_that_it_shortens(job, sliceprof, tmp_path):
-    base = healthy("maxtext")
-    job.record(base, tmp_path / "base")
-    job.record(planted(base.plan, "input", "host_bound", None, 160), tmp_path / "new")
-
-    compared = sliceprof("compare", tmp_path / "base", tmp_path / "new", "--max-regression", "5%", "--json")
+def test_the_gate_leads_with_slow_input_and_not_with_the_wait_that_it_shortens(compare):
+    compared = compare("maxtext", "maxtext-slow_readers")
 
     first = compared.json["ops"][0]
     assert (compared.status, first["name"]) == (4, "unannotated host time")
-    assert first["new_ms"] > first["base_ms"] + 30
+    assert first["new_ms"] - first["base_ms"] == pytest.approx(150, rel=LOSS_TOLERANCE)

@@ -169,39 +169,6 @@ def test_the_hook_captures_once_for_all_ranks_and_never_stacks_captures(job, coo
     job.wait_to_log(f"the capture at step {first + 5} is in")
 
 
-def test_a_step_schedule_fires_at_the_right_steps(job, coordinator):
-    create = ["schedule", "create", "--job", "train", "--every-steps", 20, "--count", 2, "--min-gap", "1ms"]
-    create += ["--duration", "500ms", "--json"]
-    refused = coordinator.run(*create)
-    assert refused.status != 0 and "reports no steps" in refused.stderr, refused
-
-    job.run("input_secs = 0.1;" + REPORT_STEPS.format(""))
-    job.take_steps(5)
-    schedule = coordinator.run(*create).json
-    sessions = manifests(coordinator.logdir, 2)
-
-    for session in sessions:
-        fired = int(session["trigger"].removeprefix(f"schedule {schedule['id']} at step "))
-        # A loaded machine may be late with a report, or skip a turn, but it stays on the beat.
-        assert fired >= schedule["next_step"] and (fired - schedule["next_step"]) % 20 <= 5
-        assert session["state"] == "succeeded"
-        assert fired <= session["common_steps"][0] <= fired + 20
-
-
-def test_a_slowdown_triggers_exactly_one_capture_which_says_why(job, coordinator):
-    rule = "sliceprof.SlowSteps(factor=4, sustain=4, cooldown_secs=0, budget=10, duration_secs=1.5)"
-    job.run(REPORT_STEPS.format(rule))
-    job.take_steps(50)
-    slow_from = job.run("input_secs = 0.5; result = step", [2])[0]
-    (session,) = manifests(coordinator.logdir)
-    job.take_steps(7)
-
-    assert [seen["id"] for seen in captures(coordinator)] == [session["id"]]
-    assert session["trigger"].startswith("slow steps: 4 in a row took over 4 times the median of")
-    assert session["state"] == "succeeded" and session["common_steps"][0] > slow_from
-    assert f"taking capture {session['id']}" in job.log()
-
-
 def test_the_job_runs_on_while_agents_and_coordinator_are_killed_and_reports_again_after(job, coordinator):
     job.run(REPORT_STEPS.format("sliceprof.SlowSteps()"))
     job.run(

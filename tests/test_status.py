@@ -1,126 +1,158 @@
-"""`sliceprof status`: what happened to a job that nobody edited or watched."""
+"""`sliceprof status`, from a real coordinator and real agents that hear recordings of real jobs' hooks."""
 
 import json
-import signal
 import urllib.request
 
 import pytest
-from harness import Coordinator, Lab, StandIn, wait_for
-from harness.lab import ROOT
-from harness.run import RunJob, wait_for_status
+from harness import Coordinator, StandIn, wait_for
+from harness.run import wait_for_status
+from harness.scripted import scripted_hooks
 
-TRANSFORMER = ROOT / "tests/lab/jobs/transformer.py"
-DEVICE_MS = 200
+STALL_NS = 320 * 10**9
 
 
-@pytest.fixture(scope="module")
-def watched(tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("status")) as lab:
-        coordinator, control = Coordinator(lab, "--stall-after", "10s"), lab.folder / "control.json"
-        args = ["--device-ms", DEVICE_MS, "--control", control, "--seconds", 900]
-        args += ["--eval-every", 9999, "--checkpoint-every", 9999]
-        # Far above what a busy test machine does to the steps.
-        job = RunJob(coordinator, TRANSFORMER, 4, args, flags=["--slow-steps", 4])
-        job.plant = lambda **flags: control.write_text(json.dumps(flags))
-        job.wait_until_ready()
-        yield job
-        print(coordinator.process.stderr[-4000:], *(rank.stderr[-1000:] for rank in job.ranks), sep="\n---\n")
+class Job:
+    """Only a stall that the test makes up lasts for `--stall-after`."""
+
+    def __init__(self, lab, recorded):
+        self.truth, self._stream = recorded.truth, recorded.read("stream.json")
+        self.coordinator = Coordinator(lab, "--stall-after", "5m")
+        self.hooks = scripted_hooks(self.coordinator, len(self._stream))
+        self._unsent = [[said for _, said in rank if said["notice"] == "progress"] for rank in self._stream]
+        self._last = self._unsent[0][0]
+
+    def wait_for(self, condition, what):
+        return wait_for_status(self.coordinator, condition, what)
+
+    def step(self, share=1):
+        """Plays that share of the steps that are left, and gives the status that has them."""
+        reached = []
+        for hook, unsent in zip(self.hooks, self._unsent, strict=True):
+            reports = [unsent.pop(0) for _ in range(round(share * len(unsent)))]
+            for report in reports:
+                hook.send(report)
+            reached.append([number for report in reports for number, *_ in report["steps"]][-1])
+        return self.wait_for(lambda now: [rank["step"] for rank in now["ranks"]] == reached, "the steps")
+
+    def pause(self):
+        """Plays the pauses, each as long before now as it was before the last one was reported."""
+        ranks = [[(at, said) for at, said in rank if said["notice"] == "pause"] for rank in self._stream]
+        last = max(at for rank in ranks for at, _ in rank)
+        for hook, pauses in zip(self.hooks, ranks, strict=True):
+            for at, said in pauses:
+                hook.send(said | {"age_ns": said["age_ns"] + last - at})
+        return self.wait_for(lambda now: now["incidents"], "the pause")["incidents"]
+
+    def stall(self, recorded):
+        """Every rank has been idle for over five minutes, with the recording's stacks."""
+        for hook, file in zip(self.hooks, sorted(recorded.session.glob("*.stacks.json")), strict=True):
+            hook.stacks = json.loads(file.read_text())
+        for hook in self.hooks:
+            hook.send(self._last | {"steps": [], "idle_ns": STALL_NS})
+        return self.wait_for(lambda now: now["incidents"], "the stall")
 
 
 @pytest.fixture
-def job(watched):
-    yield watched
-    watched.plant()
-
-
-def incident(job, kind, condition=lambda _: True):
-    def found(status):
-        return [one for one in status["incidents"] if one["kind"] == kind and condition(one)]
-
-    return found(job.wait_for_status(found, f"a {kind}", 120))[-1]
-
-
-def take_steps(job, count):
-    first = job.wait_for_status(lambda status: status["ranks"], "ranks")["ranks"][0]["step"] or 0
-    return job.wait_for_status(lambda status: (status["ranks"][0]["step"] or 0) >= first + count, "steps")
+def job(lab, recording):
+    return Job(lab, recording("stream-steady"))
 
 
 def metrics(coordinator):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{coordinator.metrics}/metrics", timeout=10) as reply:
+    with opener.open(f"http://{coordinator.metrics}/metrics", timeout=60) as reply:
         lines = [line.rpartition(" ") for line in reply.read().decode().splitlines() if line[0] != "#"]
     return {name: float(value) for name, _, value in lines}
 
 
 def test_every_ranks_step_is_shown_with_its_history(job):
-    status = take_steps(job, 25)
+    reached = []
+    for share in (0.6, 1):
+        reached.append(job.step(share)["ranks"][0]["step"])
+        status = job.wait_for(lambda now: reached[-1] in [one["step"] for one in now["history"]], "a sample")
 
-    assert (status["job"], status["state"]) == ("train", "running")
+    step_ms = job.truth["step_ms"]
+    assert (status["job"], status["state"], status["incidents"]) == ("train", "running", [])
     assert [rank["rank"] for rank in status["ranks"]] == [0, 1, 2, 3]
-    assert all(rank["step_time_ms"] >= 0.9 * DEVICE_MS for rank in status["ranks"]), status
-    steps = [sample["step"] for sample in status["history"]]
-    assert len(steps) >= 2 and steps == sorted(set(steps))
-    assert metrics(job.coordinator)['sliceprof_job_step_time_seconds{training_job="train"}'] >= 0.18
+    assert [rank["step_time_ms"] for rank in status["ranks"]] == pytest.approx([step_ms] * 4, rel=0.05)
+    assert [sample["step"] for sample in status["history"] if sample["step"] in reached] == reached
+    step_seconds = metrics(job.coordinator)['sliceprof_job_step_time_seconds{training_job="train"}']
+    assert step_seconds == pytest.approx(step_ms / 1000, rel=0.05)
     text = job.coordinator.run("status", "--job", "train").stdout
     assert text.startswith("train is running") and "█" in text, text
 
 
-def test_a_pause_too_short_for_a_capture_has_its_host_length_and_line(job):
-    every = take_steps(job, 12)["ranks"][0]["step"] + 10
-    job.plant(fault="checkpoint", fault_rank=3, fault_ms=4000, fault_every=every)
+@pytest.mark.parametrize(
+    ("name", "ranks", "cause"),
+    [
+        ("checkpoint", [2], "{place}"),
+        ("nap", [1], "{place}"),
+        ("collect", [1], "garbage collection"),
+        ("freeze", [1], "the process did not run"),
+        # It waits in NumPy, which could as well be waiting for an array.
+        ("dawdle", [], "cannot tell"),
+    ],
+)
+def test_a_pause_too_short_for_a_capture_has_its_rank_length_and_place(lab, recording, name, ranks, cause):
+    job = Job(lab, recording(f"stream-{name}"))
+    job.step()
 
-    pause = incident(job, "pause", lambda one: "save_checkpoint" in one["cause"])
+    (pause,) = job.pause()
 
-    assert (pause["ranks"], pause["capture_id"], pause["ongoing"]) == ([3], None, False), pause
-    # Up to a step of the pause passes for the loop's usual work, and a busy machine has long steps.
-    assert pause["duration_ms"] >= 2000 and "transformer.py:" in pause["cause"], pause
-
-
-def test_a_slowdown_is_on_record_with_its_capture_and_its_rank(job):
-    slow_ms = 6 * take_steps(job, 15)["ranks"][0]["step_time_ms"]
-    job.plant(fault="compute", fault_rank=1, fault_ms=slow_ms)
-
-    slowdown = incident(job, "slowdown", lambda one: one["ranks"])
-
-    assert slowdown["ranks"] == [1], slowdown
-    assert slowdown["hosts"][0] in job.coordinator.show(slowdown["capture_id"])["finding"]
+    assert (pause["kind"], pause["ranks"], pause["capture_id"], pause["ongoing"]) == (
+        "pause",
+        ranks,
+        None,
+        False,
+    )
+    assert pause["cause"].startswith(cause.format_map(job.truth)), pause
+    assert pause["duration_ms"] == pytest.approx(job.truth["pause_ms"], rel=0.2)
 
 
-def test_one_hang_is_one_incident_and_all_of_it_survives_a_crash_of_the_coordinator(job):
-    coordinator = job.coordinator
-    take_steps(job, 12)
-    job.ranks[2].signal(signal.SIGSTOP)
-    hang = incident(job, "hang")
+def test_what_every_rank_does_for_long_is_a_pause(job, recording):
+    job.step()
+
+    status = job.stall(recording("stall-all_write"))
+
+    (incident,) = status["incidents"]
+    assert (status["state"], incident["kind"], incident["ranks"]) == ("running", "pause", [])
+    assert job.coordinator.run("status", "--job", "train").stdout.startswith("train is paused")
+
+
+def test_one_hang_is_one_incident_and_all_of_it_survives_a_crash_of_the_coordinator(job, recording):
+    coordinator, recorded = job.coordinator, recording("stall-sleep")
+    job.step(0.6)
+    job.wait_for(lambda now: now["history"], "a sample")
+    before = job.stall(recorded)
+    (hang,) = before["incidents"]
     hangs = 'sliceprof_job_incidents_total{training_job="train",kind="hang"}'
     # An incident is counted once it is saved.
     counted = wait_for(lambda: hangs in (now := metrics(coordinator)) and now, "the hang to be counted")
-    assert (hang["ranks"], hang["ongoing"], job.status()["state"]) == ([2], True, "stalled"), hang
+    assert (before["state"], hang["kind"], hang["ranks"], hang["ongoing"]) == ("stalled", "hang", [2], True)
+    assert hang["cause"] == recorded.truth["places"]["sleep"]
+    assert hang["cause"] in coordinator.show(hang["capture_id"])["finding"]
     assert (counted['sliceprof_job_stalled{training_job="train"}'], counted[hangs]) == (1, 1)
-    before = job.status()
 
     coordinator.process.kill()
     coordinator.process.start()
-    job.wait_for_status(lambda status: status["state"] == "stalled", "the hang to be known again")
-    job.ranks[2].signal(signal.SIGCONT)
-    after = take_steps(job, 12)
+    job.wait_for(lambda now: now["state"] == "stalled", "the hang to be known again")
+    job.step()
+    after = job.wait_for(lambda now: now["state"] == "running", "the hang to end")
 
-    assert after["state"] == "running" and after["history"][0] == before["history"][0]
-    (kept,) = [one for one in after["incidents"] if one["kind"] == "hang"]
-    assert (kept["capture_id"], kept["ongoing"]) == (hang["capture_id"], False)
-    assert [one["time"] for one in before["incidents"]] == [
-        one["time"] for one in after["incidents"][: len(before["incidents"])]
-    ]
-    recent = coordinator.run("status", "--job", "train", "--since", "1ms", "--json").json
-    assert "hang" not in [one["kind"] for one in recent["incidents"]]
+    (kept,) = after["incidents"]
+    assert after["history"][0] == before["history"][0]
+    assert (kept["time"], kept["capture_id"], kept["ongoing"]) == (hang["time"], hang["capture_id"], False)
+    assert coordinator.run("status", "--job", "train", "--since", "1ms", "--json").json["incidents"] == []
 
 
-def test_a_job_that_has_ended_is_gone_and_keeps_its_record(job):
-    known = job.status()["incidents"]
-    job.kill()
+def test_a_job_that_has_ended_is_gone_and_keeps_its_record(job, recording):
+    job.step()
+    (hang,) = job.stall(recording("stall-sleep"))["incidents"]
 
-    status = wait_for_status(job.coordinator, lambda status: status["state"] == "gone", "the job to be gone")
+    for hook in job.hooks:
+        hook.end()
 
-    assert [one["time"] for one in status["incidents"]][: len(known)] == [one["time"] for one in known]
+    (kept,) = job.wait_for(lambda now: now["state"] == "gone", "the job to be gone")["incidents"]
+    assert (kept["time"], kept["ranks"], kept["ongoing"]) == (hang["time"], [2], False)
 
 
 def test_a_job_without_the_hook_is_told_how_to_get_it(lab):

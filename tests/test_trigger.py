@@ -1,13 +1,14 @@
-"""The slow-step trigger, given made-up step times through the agent's endpoint, and on a real job."""
+"""The slow-step trigger and step schedules, given made-up and recorded steps through the agent's endpoint."""
 
 import contextlib
 import itertools
 import re
 
 import pytest
-from harness import ROOT, Coordinator, StandIn, free_port, wait_for
-from harness.injob import listening_agents, manifests, script
+from harness import Coordinator, StandIn, free_port, wait_for
+from harness.injob import listening_agents, manifests
 
+import sliceprof
 from sliceprof import _agent
 from sliceprof._lease import Lease
 
@@ -38,12 +39,6 @@ class Job:
         self.report(30, USUAL, **rule)
         return bool(self.report(3, SLOW, **rule)["notes"])
 
-    def keeps_quiet(self, **rule):
-        """For longer than the aftermath of a capture."""
-        with contextlib.suppress(TimeoutError):
-            return not wait_for(lambda: self.triggers(**rule), "a capture", seconds=2, every=0.2)
-        return True
-
 
 @pytest.fixture
 def job(lab, monkeypatch):
@@ -65,9 +60,10 @@ def test_the_cost_of_a_trace_that_another_rank_takes_triggers_nothing(job):
     job.report(30, USUAL)
     job.be(1)
     lease = Lease()
-    # The agent tells the coordinator of the lease after it has answered, and this takes longer.
+    # The agent tells the coordinator of the lease after it has answered, on the link that this takes next.
     job.coordinator.wait_for_agents(2)
-    assert job.keeps_quiet()
+    job.report(1, USUAL, rank=1)
+    assert not job.triggers()
 
     lease.release()
     wait_for(job.triggers, "a later slowdown to be captured", every=0.2)
@@ -80,9 +76,13 @@ def test_cooldown_and_budget_outlast_a_restart_of_the_coordinator(job):
     job.coordinator.process.start()
     job.coordinator.wait_for_agents(2)
 
-    assert job.keeps_quiet(budget=1)
-    assert not job.triggers(cooldown_ns=3600 * 10**9)
-    wait_for(lambda: job.triggers(budget=2), "the rest of the budget to be used", every=0.2)
+    def only_the_lenient_rule_triggers():
+        """No rule does until the first capture's aftermath is over."""
+        assert not job.triggers(budget=1)
+        assert not job.triggers(cooldown_ns=3600 * 10**9)
+        return job.triggers(budget=2)
+
+    wait_for(only_the_lenient_rule_triggers, "the rest of the budget to be used", every=0.5)
 
 
 def test_only_the_lowest_rank_is_heard_until_it_falls_silent(job):
@@ -98,34 +98,42 @@ def test_a_rule_that_cannot_work_is_refused_before_any_slowdown(job, rule, cause
         job.report(1, USUAL, **rule)
 
 
-def test_a_real_job_that_waits_every_tenth_step_is_captured_only_when_its_device_slows(lab, tmp_path):
-    coordinator, port, endpoint = Coordinator(lab), free_port(), f"127.0.0.1:{free_port()}"
-    listening_agents(coordinator, [f"127.0.0.1:{port}"], [endpoint])
-    code = f"""
-        import itertools, pathlib, jax
-        from corpus import device
+def test_a_loop_that_waits_every_tenth_step_is_captured_only_when_its_device_slows(job, recording, caplog):
+    recorded = recording("stream-every_tenth")
+    job.be(0)
 
-        jax.profiler.start_server({port})
-        chip = device.Device(pathlib.Path("{tmp_path}/steps.log"))
-        chip.configure(0, dict(train=30, eval=150))
-        train, evaluate = (jax.jit(lambda x, t=t: device.call(t, x) @ x) for t in ("train", "eval"))
-        state = jax.numpy.eye(128)
-        reporter = sliceprof.StepReporter(sliceprof.SlowSteps())
-        for step in itertools.count():
-            reporter.step(step)
-            state = train(state)
-            if step % 10 == 0:
-                state.block_until_ready()
-            if step % 40 == 0:
-                evaluate(state).block_until_ready()
-            if step == 130:
-                chip.configure(0, dict(train=120, eval=150))
-    """
-    path = f"{ROOT / 'python'}:{ROOT / 'tests/lab'}"
-    script(lab, code, {"SLICEPROF_AGENT": endpoint, "SLICEPROF_PORT": str(port), "PYTHONPATH": path})
-    (manifest,) = manifests(coordinator.logdir)
+    with contextlib.closing(sliceprof.StepReporter(sliceprof.SlowSteps(duration_secs=0.3))) as reporter:
+        reporter._begun.extend(enumerate(recorded.read("stream.json")))
+        (manifest,) = manifests(job.coordinator.logdir)
+        wait_for(lambda: f"taking capture {manifest['id']}" in caplog.text, "the job to be told")
 
     said = re.search(r"3 cycles of 10 steps .* up to step (\d+) they took (\d+) ms", manifest["trigger"])
     assert said, manifest["trigger"]
-    assert 150 < int(said[1]) <= 170
-    assert int(said[2]) >= 120
+    assert int(said[1]) == recorded.truth["last_quick_step"] + 30
+    # That cycle also holds an evaluation of 150 ms.
+    assert int(said[2]) == pytest.approx(recorded.truth["slow_step_ms"] + 15, rel=0.05)
+
+
+def test_one_slowdown_is_one_capture_which_says_why(job):
+    assert job.triggers()
+    (manifest,) = manifests(job.coordinator.logdir)
+
+    assert job.report(50, SLOW)["notes"] == []
+    assert manifest["trigger"].startswith("slow steps: 3 in a row took over 2 times the median of")
+    assert [seen["id"] for seen in job.coordinator.run("list", "--json").lines] == [manifest["id"]]
+
+
+def test_a_step_schedule_fires_at_the_right_steps(job):
+    create = ["schedule", "create", "--job", "train", "--every-steps", 20, "--count", 2, "--min-gap", "0s"]
+    create += ["--duration", "300ms", "--json"]
+    refused = job.coordinator.run(*create)
+    assert (refused.status, "reports no steps" in refused.stderr) == (2, True), refused
+    job.report(1, USUAL)
+    schedule = job.coordinator.run(*create).json
+
+    for count in (1, 2):
+        job.report(19, USUAL)
+        job.report(1, USUAL)
+        last = manifests(job.coordinator.logdir, count)[-1]
+        assert job.coordinator.run("wait", last["id"]).status == 0
+        assert last["trigger"] == f"schedule {schedule['id']} at step {20 * count}"

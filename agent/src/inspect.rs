@@ -102,3 +102,40 @@ fn coverage_warning(info: &TraceInfo, device_lag: i64, window: Duration) -> Opti
         (false, _) => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: i64 = 1_000_000;
+
+    /// A window of 1 s whose profiler started 1 ms late: the start delay and the shift in ms, and the warnings.
+    fn aligned(stop_ms: i64, device_span_ms: (i64, i64)) -> (i64, i64, Vec<String>) {
+        let info = TraceInfo {
+            start: Some(HostInstant(MS)),
+            stop: Some(HostInstant(stop_ms * MS)),
+            device_span_ns: Some((device_span_ms.0 * MS, device_span_ms.1 * MS)),
+            ..TraceInfo::default()
+        };
+        let mut result = TargetResult::default();
+        align(&info, HostInstant(0), Duration::from_secs(1), &mut result);
+        (result.start_delay_us.unwrap() / 1000, result.shift_ns.unwrap() / MS, result.warnings)
+    }
+
+    #[test]
+    fn a_device_tracer_that_starts_late_delays_the_start_but_does_not_shift_the_file() {
+        let (delay, shift, warnings) = aligned(2501, (1500, 2490));
+        assert_eq!((delay, shift, warnings.len()), (1501, 1, 1));
+        assert!(warnings[0].contains("started late"), "{warnings:?}");
+    }
+
+    #[test]
+    fn a_device_that_is_idle_at_first_does_not_delay_the_start() {
+        assert_eq!(aligned(1000, (400, 990)), (1, 1, vec![]));
+    }
+
+    #[test]
+    fn a_device_tracer_that_stops_late_neither_delays_the_start_nor_has_filled_its_buffer() {
+        assert_eq!(aligned(3001, (0, 990)), (1, 1, vec![]));
+    }
+}

@@ -42,6 +42,8 @@ class CorpusJob:
         self._serial, self._plan = 0, scenarios.healthy("maxtext").plan
         self._control.create(self._plan)
         self._paces: dict[Plan, Pace] = {}
+        # The steps in the window that `record` took last.
+        self.recorded_periods_ms: list[float] = []
         ports = [free_port() for _ in range(RANKS)]
         self._service_ports = {peers, *ports}
         self.addresses = [f"127.0.0.1:{port}" for port in ports]
@@ -142,7 +144,7 @@ class CorpusJob:
         return max(1000, step_ms * (steps + 1.5))
 
     def _truth(self, scenario: Scenario, capture: Outcome) -> Truth:
-        periods = self.periods_ms(capture.session)
+        periods = self.recorded_periods_ms = self.periods_ms(capture.session)
         median, mean = statistics.median(periods), statistics.fmean(periods)
         pace = pace_ms(periods, scenario.cycle)
         if not scenario.is_planted:

@@ -20,14 +20,35 @@ PROFILER_EXTENSION = 1
 DEVICE_ON = b"\x18\x01"
 OP_MS = 10
 
+# For a `LoneJob`: its setup, and what makes it take the tracer's faults from a file as each step begins.
+INSTALL = """
+    import json
+    from harness.device_tracer import Tracer, install
+    install(tracer := Tracer())
+    jax.profiler.start_server(port)
+    """
+FOLLOW_FAULTS = """
+    if os.path.exists("faults"):
+        with open("faults") as faults:
+            tracer.plant(**json.load(faults))
+        os.remove("faults")
+    """
+
 # XLA holds bare pointers to these.
 _kept: list[object] = []
 
 
 class Tracer:
-    """Records one op every 10 ms on `/device:TPU:0`, from `idle_secs` after it has started."""
+    """Records one op every 10 ms on `/device:TPU:0`, from `idle_secs` after it has started.
 
-    def __init__(
+    One that `drops` events keeps only the first three.
+    """
+
+    def __init__(self, **faults: Any) -> None:
+        self.is_on, self.started_ns, self.stopped_ns = False, 0, 0
+        self.plant(**faults)
+
+    def plant(
         self,
         *,
         fails: bool = False,
@@ -38,7 +59,6 @@ class Tracer:
     ) -> None:
         self.fails, self.drops = fails, drops
         self.start_secs, self.stop_secs, self.idle_secs = start_secs, stop_secs, idle_secs
-        self.is_on, self.started_ns, self.stopped_ns = False, 0, 0
 
     def create(self, args: Any) -> int:
         self.is_on = DEVICE_ON in ctypes.string_at(args[1], args[2])[:8]
@@ -67,7 +87,7 @@ class Tracer:
     def _xspace(self) -> bytes:
         plane = Plane("/device:TPU:0")
         last_ms = (self.stopped_ns - self.started_ns) // 10**6 - OP_MS
-        starts = range(round(self.idle_secs * 1000), last_ms // 4 if self.drops else last_ms, OP_MS)
+        starts = range(round(self.idle_secs * 1000), 3 * OP_MS if self.drops else last_ms, OP_MS)
         events = b"".join(plane.event("%fusion.1 = x", start, OP_MS - 1) for start in starts)
         plane.body += field(3, field(1, 1) + field(2, "XLA Ops") + field(3, self.started_ns) + events)
         warning = field(3, "5000 events dropped") if self.drops else b""

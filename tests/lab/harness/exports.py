@@ -9,6 +9,11 @@ from jax.profiler import ProfileData
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
 
+def events(file: Path) -> list[Any]:
+    planes = ProfileData.from_file(str(file)).planes
+    return [event for plane in planes for line in plane.lines for event in line.events]
+
+
 def slices(path: Path) -> list[tuple[str, str, str, int, int, dict[str, Any]]]:
     """Every slice as (process, track, name, start, end, annotations), paired as Perfetto pairs them."""
     interned: dict[int, tuple[dict[int, str], dict[int, str], dict[int, str]]] = {}

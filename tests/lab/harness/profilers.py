@@ -38,6 +38,7 @@ class JaxJob:
         ]
         shared += ["--peers", f"127.0.0.1:{free_port()}"] if size > 1 else []
         self._step_log = lab.folder / f"steps-{ports[0]}.log"
+        logs_steps: list[Arg] = ["--step-log", self._step_log]
         self.processes = [
             lab.spawn(
                 f"rank-{rank}",
@@ -46,7 +47,7 @@ class JaxJob:
                 rank,
                 "--port",
                 port,
-                *(["--step-log", self._step_log] if rank == 0 else []),
+                *(logs_steps if rank == 0 else []),
                 *(rank_flags or {}).get(rank, []),
                 env={**clock, **env},
             )

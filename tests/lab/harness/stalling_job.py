@@ -65,7 +65,7 @@ def write_out() -> None:
 
 
 def late_for_barrier(wait: Callable[[str], object]) -> None:
-    if jax.process_index() == 2:
+    if jax.process_index() == jax.process_count() // 2:
         with contextlib.suppress(ReleasedError):
             sleep()
     wait("barrier")
@@ -119,7 +119,7 @@ def collect() -> None:
     )()
     cycle.itself = cycle
     del cycle
-    gc.collect()
+    gc.collect(1)
 
 
 def dear_one(x: jax.Array) -> jax.Array:

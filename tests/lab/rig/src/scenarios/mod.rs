@@ -3,6 +3,7 @@
 mod clocks;
 mod outages;
 mod spools;
+mod steps;
 
 /// What most scenarios need.
 mod prelude {
