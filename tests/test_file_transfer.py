@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import json
-import time
 import urllib.request
 from pathlib import Path
 
@@ -15,6 +14,8 @@ from harness.product import target
 from harness.services import Gcs
 
 SERVICE = "tensorflow.ProfilerService"
+OBJECT_STORE_TRIES = 5
+EMIT_XSPACE = b"\x48\x01"
 
 
 def delimited_fields(message):
@@ -69,7 +70,7 @@ def file_writer(lab, serve):
 
         def profile(request, context):
             root, session, host = (delimited_fields(request).get(field, b"").decode() for field in (5, 6, 7))
-            trace = delimited_fields(channel.unary_unary(f"/{SERVICE}/Profile")(request))[8]
+            trace = delimited_fields(channel.unary_unary(f"/{SERVICE}/Profile")(request + EMIT_XSPACE))[8]
             try:
                 save(f"{root}/{session}/{host}.xplane.pb", trace)
             except OSError as error:
@@ -147,9 +148,7 @@ def test_a_bucket_that_throttles_the_jobs_copy_is_waited_for(lab, file_writer):
     profiler = file_writer(save)
     flags = ["--service_addr", profiler.address, "--logdir", f"{gcs.url}/logs", "--duration", "1s", "--json"]
     client = lab.start("capture", *flags, env=gcs.env)
-    wait_for(gcs.throttled, "the first refusal")
-    # object_store's own retries are over by then.
-    time.sleep(4)
+    wait_for(lambda: len(gcs.throttled()) > OBJECT_STORE_TRIES, "more refusals than object_store bears")
     gcs.set_faults()
 
     assert Outcome(client).outcomes == ["captured"]

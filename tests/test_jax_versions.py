@@ -40,7 +40,7 @@ def test_a_safe_release_is_recorded_in_full_with_no_warning(lab, sliceprof, dire
     job.assert_steps_on()
 
 
-@pytest.mark.parametrize("version", ["0.6.2", "0.8.3"])
+@pytest.mark.parametrize("version", ["0.5.3", "0.6.2", "0.8.3"])
 def test_a_release_that_the_host_tracer_freezes_is_recorded_without_it(lab, sliceprof, direct, version):
     job, patience = LoneJob(lab, version), ["--export-timeout", "10s"]
 
@@ -65,25 +65,10 @@ def test_a_job_that_is_said_to_be_immune_is_recorded_in_full(lab, direct):
     job.assert_steps_on()
 
 
-def test_jax_0_5_cannot_be_told_from_0_4_so_it_is_warned_of_and_named_when_it_times_out(
-    lab, sliceprof, direct
-):
-    job = LoneJob(lab, "0.5.3")
-
-    checked = sliceprof("doctor", "--service_addr", job.address, "--json")
-    assert "JAX 0.5" in warnings(checked), checked
-    job.assert_steps_on()
-    result = direct([job.address], "--export-timeout", "3s")
-
-    assert -1 < result.stderr.find("can freeze the job") < result.stderr.find("recording 1"), result
-    # Whether it freezes, crashes or goes on depends on where the allocator puts one object.
-    assert "JAX 0.5" in result.json["targets"][0].get("message", warnings(result))
-
-
-def test_a_job_that_may_be_jax_0_5_and_dies_in_the_window_is_told_that_the_tracer_can_do_that(lab):
+def test_a_job_that_was_said_to_be_immune_and_dies_in_the_window_is_told_that_the_tracer_can_do_that(lab):
     """JAX 0.5.3 crashes only now and then, so this kills 0.4.38, which looks the same."""
-    job = LoneJob(lab, "0.4.38")
-    capture = lab.start("capture", "--service_addr", job.address, "--logdir", "logs", "--duration", "60s")
+    job, flags = LoneJob(lab, "0.4.38"), ["--logdir", "logs", "--duration", "60s", "--freeze-immune"]
+    capture = lab.start("capture", "--service_addr", job.address, *flags)
     capture.wait_to_say("recording 1")
     steps = job.steps
     wait_for(lambda: job.steps > steps + 20, "the window to open")
@@ -162,7 +147,10 @@ def test_a_job_that_keeps_the_gil_is_named_and_its_profiler_comes_free(lab, slic
     assert (stuck.outcomes, locked.outcomes) == (["timed_out"], ["busy"]), (stuck, locked)
     assert all("GIL" in result.json["targets"][0]["message"] for result in (stuck, locked))
     job.assert_steps_on()
-    wait_for(lambda: direct([job.address]).status == 0, "the profiler to come free", 30)
+    wait_for(
+        lambda: sliceprof("doctor", "--service_addr", job.address).status == 0, "the profiler to come free"
+    )
+    assert direct([job.address]).outcomes == ["captured"]
 
 
 def test_profiler_holds_whole_steps_of_a_loop_that_never_waits(lab):

@@ -13,8 +13,6 @@ from harness.product import target
     [
         ("empty", "empty", "longer window"),
         ("corrupt", "failed", "corrupt"),
-        ("void", "failed", "2 GiB"),
-        ("oversize", "failed", "2 GiB"),
         ("hang", "timed_out", "--export-timeout"),
     ],
 )

@@ -5,15 +5,51 @@ import shlex
 import signal
 import socket
 import sys
-import time
 
 import pytest
-from harness import ROOT, Coordinator, Outcome, free_port, wait_for
+from harness import ROOT, Coordinator, Outcome, StandIn, free_port, wait_for
 from harness.injob import manifests
 from harness.jax_versions import NEWEST, TESTED_UNDER_RUN, python_with_jax
-from harness.run import agent_pids, run, status, wait_for_status
+from harness.run import agent_pids, run, wait_for_status
 
 LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
+XPROF_CLIENT = """
+import sys
+from xprof.convert._pywrap_profiler_plugin import trace
+trace(sys.argv[1], sys.argv[2], "", True, 500, 1, {})
+"""
+SCRIPTED_HOOK = """
+import json, os, signal, socket, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+os.chdir(os.environ["SLICEPROF_HOOK_DIR"])
+agent, (host, port) = socket.socket(socket.AF_UNIX), sys.argv[1].split(":")
+agent.connect("agent.sock")
+line = lambda **fields: json.dumps(fields).encode() + b"\\n"
+agent.sendall(line(pid=os.getpid(), rank=0, size=1, platform=sys.argv[2], is_helper=False))
+asked = next(ask for ask in map(json.loads, agent.makefile()) if ask["ask"] == "serve")
+with socket.create_connection((host, port)) as server:
+    socket.send_fds(agent, [line(notice="server") + line(notice="reply", id=asked["id"])], [server.fileno()])
+signal.sigwait([signal.SIGUSR1])
+steps = [(step, (100 * step + 200 * max(step - 100, 0)) * 10**6, 0) for step in range(110)]
+agent.sendall(line(notice="progress", source=1, steps=steps, idle_ns=0, queued=0))
+signal.pause()
+"""
+# The profiler moves up one port each time.
+WANTS_THE_PORT = """
+import socket, sys, time, jax
+step, port = jax.jit(lambda x: x + 1), int(sys.argv[1])
+step(0)
+print("ready", flush=True)
+while not jax.profiler.TraceAnnotation.is_enabled():
+    time.sleep(0.01)
+jax.profiler.start_server(port)
+reusing, plain = socket.create_server(("", port + 1)), socket.socket()
+plain.bind(("", port + 2))
+step(0)
+print("has all three", flush=True)
+while step(0):
+    time.sleep(0.01)
+"""
 USES_THE_PACKAGE = """
 import time, jax, sliceprof
 step = jax.jit(lambda x: x + 1)
@@ -28,6 +64,13 @@ for number in range(1000, 9000):
         print(asked.wait()["state"], flush=True)
     profiler.step(number)
 """
+
+
+def free_ports(count):
+    """The first of so many in a row. Other tests take ports meanwhile."""
+    while (ports := [free_port() for _ in range(count)]) != list(range(ports[0], ports[0] + count)):
+        pass
+    return ports[0]
 
 
 def printed_step(job):
@@ -80,27 +123,64 @@ def test_every_jax_is_captured_and_followed_and_keeps_its_own_trace(lab, version
 
 
 @pytest.mark.parametrize("version", ["0.4.38", NEWEST])
-def test_with_no_coordinator_a_direct_capture_cannot_crash_the_jobs_own_trace(lab, version):
+def test_a_direct_capture_gives_way_to_the_jobs_own_trace_and_to_its_end(lab, version):
     (python, path), own = python_with_jax(version), lab.folder / "own"
-    with socket.create_server(("127.0.0.1", free_port())) as taken:
+    with socket.create_server(("127.0.0.1", free_ports(2))) as taken:
         first, env = taken.getsockname()[1], {"PYTHONPATH": os.pathsep.join(map(str, path))}
-        free_port()
         job = run(lab, python, LOOP, "--trace-on", own, flags=["--port", first], env=env)
         job.wait_to_say("ready")
-    port = first + 1
-    flags = ["--service_addr", f"127.0.0.1:{port}", "--logdir", lab.folder / "logs"]
-    lab.start("capture", *flags, "--duration", "100s").wait_to_say("recording")
-    wait_for_steps(job)
+
+    def recording(*flags):
+        target = ["--service_addr", f"127.0.0.1:{first + 1}", "--logdir", lab.folder / "logs"]
+        capture = lab.start("capture", *target, "--duration", "300s", "--json", *flags)
+        capture.wait_to_say("recording")
+        wait_for_steps(job)
+        return capture
+
+    capture = recording()
     own.mkdir()
     job.wait_to_say("traced")
-    assert "the job's own trace is empty" in job.stderr
+    assert b"train_step" in next(own.rglob("*.xplane.pb")).read_bytes()
+    assert "the job began a trace of its own" in str(Outcome(capture).json["targets"][0]["warnings"])
+
+    with socket.create_connection(("127.0.0.1", first + 1)):
+        capture = recording("--python-tracer-level", 1)
+        job.signal(signal.SIGINT)
+        assert job.wait() == -signal.SIGINT
+    assert "the job is exiting" in str(Outcome(capture).json["targets"][0]["warnings"])
+    assert "sliceprof:" not in job.stderr
+
+
+def test_xprofs_own_client_still_captures_a_job(lab):
+    port, logdir = free_port(), lab.folder / "logs"
+    run(lab, sys.executable, LOOP, flags=["--port", port]).wait_to_say("ready")
+
+    assert lab.spawn("xprof", sys.executable, "-c", XPROF_CLIENT, f"127.0.0.1:{port}", logdir).wait() == 0
+
+    assert b"train_step" in next(logdir.rglob("*.xplane.pb")).read_bytes()
+
+
+def test_the_job_gets_the_profilers_port_even_during_a_capture(lab, direct):
+    port = free_ports(4)
+    job = run(lab, sys.executable, "-c", WANTS_THE_PORT, port, flags=["--port", port])
+    job.wait_to_say("ready")
+    flags = ["--service_addr", f"127.0.0.1:{port}", "--logdir", lab.folder / "logs", "--duration", "300s"]
+    capture = lab.start("capture", *flags, "--json")
+
+    job.wait_to_say("has all three")
+
+    assert capture.alive
+    capture.signal(signal.SIGINT)
+    assert Outcome(capture).outcomes == ["captured"]
+    assert direct([f"127.0.0.1:{port + 3}"]).outcomes == ["captured"]
+    assert "sliceprof:" not in job.stderr
 
 
 def test_a_script_with_two_ranks_loaders_helpers_and_servers_of_its_own(lab, direct):
     coordinator, peers = Coordinator(lab), f"127.0.0.1:{free_port()}"
-    port, *_ = [free_port() for _ in range(5)]
+    port = free_ports(6)
     rank = f"{shlex.join([sys.executable, str(LOOP)])} --size 2 --peers {peers}"
-    # Rank 1 wants --port for a server of its own. If rank 0's hook has taken it, both hooks must move.
+    # Rank 1 wants --port for a server of its own. Whichever profiler has it must move.
     script = f"""
         {sys.executable} -c 'import jax; print(jax.device_count())'
         {rank} --rank 0 --loader spawn --server {port + 1} --markers-from 5000 &
@@ -115,34 +195,45 @@ def test_a_script_with_two_ranks_loaders_helpers_and_servers_of_its_own(lab, dir
         (2, 2)
     ]
 
-    for _ in range(3):
-        result = coordinator.capture("--duration", "500ms")
-        assert result.outcomes == ["captured"] * 2
-        traces = [file.read_bytes() for file in sorted(result.session.glob("*-rank?.xplane.pb"))]
-        assert [b"step_num" in trace for trace in traces] == [True, False]
+    result = coordinator.capture("--duration", "1s")
+    assert result.outcomes == ["captured"] * 2
+    traces = [file.read_bytes() for file in sorted(result.session.glob("*-rank?.xplane.pb"))]
+    assert [b"step_num" in trace for trace in traces] == [True, False]
     assert direct([f"127.0.0.1:{port}", f"127.0.0.1:{port + 1}"]).outcomes == ["captured"] * 2
     assert "sliceprof:" not in job.stderr
 
 
-def test_schedules_and_the_trigger_need_no_code_and_an_evaluation_is_no_stall(lab):
-    coordinator = Coordinator(lab, "--stall-after", "2s")
-    control, evaluate = lab.folder / "extra", lab.folder / "evaluate"
-    flags = ["--control", control, "--eval-on", evaluate, "--step-secs", 0.05]
-    job = run(lab, sys.executable, LOOP, *flags, coordinator=coordinator, flags=["--slow-steps", 8])
-    wait_for(lambda: printed_step(job) > 30, "a usual step time")
-    evaluate.touch()
-    time.sleep(5)
-    evaluate.unlink()
-    # Compiling the evaluation is a true pause, if it is slow enough.
-    assert all("compiling" in incident["cause"] for incident in status(coordinator)["incidents"])
-    assert_follows(coordinator, job)
+def test_a_step_schedule_needs_no_code(lab):
+    coordinator = Coordinator(lab)
+    run(lab, sys.executable, LOOP, coordinator=coordinator, flags=["--slow-steps", 0]).wait_to_say("ready")
+    coordinator.wait_for_agents(1)
 
-    control.write_text("0.8")
-    wait_for(lambda: "slow steps" in str(captures(coordinator)), "the trigger", every=0.3)
-    control.unlink()
     every = ["--every-steps", 10, "--count", 1, "--duration", "300ms"]
     schedule = coordinator.run("schedule", "create", "--job", "train", *every, "--json").json["id"]
-    wait_for(lambda: schedule in str(captures(coordinator)), "the schedule", every=0.3)
+
+    (scheduled,) = wait_for(lambda: captures(coordinator), "the schedule", every=0.3)
+    assert schedule in scheduled["trigger"]
+
+
+@pytest.mark.parametrize(
+    ("platform", "device_level", "limits"), [("tpu", 1, 2), ("gpu", 0, 0)], ids=["tpu", "gpu"]
+)
+def test_a_slowdown_is_captured_for_five_steps_with_the_tracers_that_its_devices_bear(
+    lab, platform, device_level, limits
+):
+    """The hook is scripted, so its steps take exactly as long as it says."""
+    coordinator, profiler = Coordinator(lab), StandIn(lab, "--shares-disk")
+    hook = [sys.executable, "-c", SCRIPTED_HOOK, profiler.address, platform]
+    job = run(lab, *hook, coordinator=coordinator)
+    coordinator.wait_for_agents(1)
+    job.signal(signal.SIGUSR1)
+
+    profiler.wait_until_armed()
+
+    (slow,) = captures(coordinator)
+    (window,) = profiler.calls("window")
+    assert (slow["window"]["duration_ms"], "slow steps" in slow["trigger"]) == (1500, True)
+    assert (window["levels"][1], len(window["advanced"])) == (device_level, limits)
 
 
 def test_a_capture_does_not_hold_up_the_jobs_end_and_keeps_its_trace(lab):
@@ -214,7 +305,8 @@ def test_only_after_an_abrupt_end_does_the_agent_stay_for_the_other_ranks(lab, e
     (lab.folder / "jax/_src/lib.py").write_text("class _profiler: start_server = int")
     (lab.folder / "jax/_src/xla_bridge.py").write_text(
         "class Device: process_index = 1\n"
-        "class _default_backend: process_index = int; devices = local_devices = lambda: [Device]\n"
+        "class _default_backend: platform = 'cpu'; process_index = int; "
+        "devices = local_devices = lambda: [Device]\n"
         "def backends(): pass"
     )
     program = (
@@ -229,8 +321,7 @@ def test_only_after_an_abrupt_end_does_the_agent_stay_for_the_other_ranks(lab, e
     assert job.wait() == ENDINGS[ending]
     wait_for_status(coordinator, lambda now: now["state"] == "gone", "the end")
     if ENDINGS[ending]:
-        with pytest.raises(TimeoutError):
-            wait_for(lambda: not agent_pids(lab), "the agent to end", seconds=1.5)
         assert "has ended" in coordinator.capture().stdout
+        assert agent_pids(lab)
     else:
-        wait_for(lambda: not agent_pids(lab), "the agent to end", seconds=30)
+        wait_for(lambda: not agent_pids(lab), "the agent to end")

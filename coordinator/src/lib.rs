@@ -59,6 +59,13 @@ pub struct Config {
     pub pathways_endpoint_job: Option<JobRef>,
 }
 
+impl Config {
+    /// Whether it serves only its own user and root, with no credentials.
+    fn is_private(&self) -> bool {
+        self.listen.ip().is_loopback() && self.access_file.is_none() && !self.insecure
+    }
+}
+
 /// What captures may do, and for how long they are remembered.
 #[derive(Clone, Debug)]
 pub struct Policy {

@@ -14,7 +14,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use sliceprof_core::ApiError;
-use sliceprof_net::{Accepted, BoundedListener, Standing, connections_that_fit};
+use sliceprof_net::{Accepted, BoundedListener, Standing, User, connections_that_fit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_rustls::TlsAcceptor;
@@ -101,11 +101,11 @@ pub fn incoming(
     let sockets =
         futures::stream::unfold(listener, async |mut listener| Some((listener.next().await.0, listener)));
     let secure = move |socket: Accepted| {
-        let standing = Some(socket.standing());
+        let (standing, user) = (Some(socket.standing()), User::calling(socket.socket()));
         let config = tls.as_ref().map(|tls| tls.get());
         async move {
             let Some(config) = config else {
-                return Some(Socket::new(socket, Peer { standing, ..Peer::default() }));
+                return Some(Socket::new(socket, Peer { standing, user, ..Peer::default() }));
             };
             let handshake =
                 tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(socket)).await;
@@ -117,7 +117,7 @@ pub fn incoming(
             let leaf = leaf.and_then(|leaf| webpki::EndEntityCert::try_from(leaf).ok());
             let certificate_names =
                 leaf.iter().flat_map(|leaf| leaf.valid_dns_names()).map(String::from).collect();
-            Some(Socket::new(stream, Peer { certificate_names, standing }))
+            Some(Socket::new(stream, Peer { certificate_names, standing, user }))
         }
     };
     // The listener bounds the handshakes.
@@ -131,6 +131,8 @@ pub struct Peer {
     pub certificate_names: Vec<String>,
     /// Unset within this process.
     pub standing: Option<Standing>,
+    /// Set for a caller on this host.
+    pub user: Option<User>,
 }
 
 trait Io: AsyncRead + AsyncWrite + Send {}

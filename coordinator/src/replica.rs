@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sliceprof_core::ApiError;
-use sliceprof_net::{Accepted, BoundedListener, connections_that_fit};
+use sliceprof_net::{Accepted, BoundedListener, User, connections_that_fit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
@@ -63,7 +63,10 @@ async fn follow(server: &Server, candidate: &Candidate, own_address: &str) -> Re
             let _ = leader.subscribe().wait_for(Option::is_some).await;
             let (caller, from) = listener.next().await;
             while connections.try_join_next().is_some() {}
-            connections.spawn(proxy(caller, from.ip(), leader.subscribe()));
+            // The leader will see this replica's user, and not the caller's.
+            if !server.config.is_private() || User::calling(caller.socket()).is_some_and(User::is_trusted) {
+                connections.spawn(proxy(caller, from.ip(), leader.subscribe()));
+            }
         }
     };
     tokio::select! {

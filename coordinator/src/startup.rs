@@ -9,6 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::access::Access;
 use crate::access::file::AccessFile;
+use crate::access::local::OwnUser;
 use crate::cluster::Cluster;
 use crate::health::Health;
 use crate::metrics::Metrics;
@@ -62,6 +63,9 @@ pub async fn serve(
 }
 
 fn access(config: &Config, cluster: Option<&Cluster>) -> Result<Access, ApiError> {
+    if config.is_private() {
+        return Ok(Access(vec![Arc::new(OwnUser)]));
+    }
     let mut access = Access::default();
     if let Some(file) = &config.access_file {
         access.0.push(Arc::new(AccessFile::open(file.clone())?));

@@ -70,7 +70,8 @@ class Agent:
             if self._connection.sock is None:
                 self._ports = os.environ.get(PORT_VARIABLE) or ",".join(map(str, _listening_ports()))
                 self._connection.connect()
-            headers = {"Content-Type": "application/json", "Sliceprof-Ports": self._ports, **headers}
+            identity = {"Sliceprof-Ports": self._ports, "Sliceprof-Pid": str(os.getpid())}
+            headers = {"Content-Type": "application/json", **identity, **headers}
             # The agent may refuse an upload before it has all of it, and its reply says why.
             with contextlib.suppress(BrokenPipeError, ConnectionResetError):
                 self._connection.request(method, path, body, headers)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import operator
+import sys
 import threading
 import time
 from typing import SupportsIndex
@@ -63,7 +64,8 @@ class StepReporter:
         steps = [self._timed(*self._begun.popleft()) for _ in range(len(self._begun))]
         if not steps:
             return 0
-        reply = agent.call("POST", "/v1/steps", {"steps": steps, "slow_steps": self._rule})
+        report = {"steps": steps, "slow_steps": self._rule, "platform": _platform()}
+        reply = agent.call("POST", "/v1/steps", report)
         self._has_warned = False
         for note in reply["notes"]:
             log.warning("%s", note)
@@ -82,3 +84,9 @@ class StepReporter:
         for _ in range(len(self._begun) - 1):
             self._begun.popleft()
         self._previous = None
+
+
+def _platform() -> str:
+    """That of JAX's devices, without starting its backend."""
+    backend = getattr(sys.modules.get("jax._src.xla_bridge"), "_default_backend", None)
+    return str(getattr(backend, "platform", ""))

@@ -66,7 +66,7 @@ struct SecurityFlags {
     /// The access rules for clients and agents; reloaded when it changes
     #[arg(long, value_name = "FILE")]
     access_file: Option<PathBuf>,
-    /// Beyond loopback, accept tokens without TLS; with no --access-file or --kubernetes, serve anyone
+    /// Accept tokens without TLS beyond loopback; where no credentials are checked, serve anyone, other local users too
     #[arg(long)]
     insecure: bool,
     /// Also allow logdirs under this root; NAMESPACE=ROOT allows it for one namespace

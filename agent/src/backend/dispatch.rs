@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sliceprof_core::Address;
-use sliceprof_core::link::Assignment;
+use sliceprof_core::link::{Assignment, Stage};
 use sliceprof_core::spec::Backend;
 use tokio_util::task::TaskTracker;
 
@@ -26,7 +26,13 @@ impl Backends {
     /// Checks that the profiler at `address` answers and is free, in bounded time.
     pub async fn prepare(&self, assignment: &Assignment, address: &Address) -> Result<Prepared> {
         match assignment.backend {
-            Backend::Xla => self.xla.prepare(address, &assignment.tracer).await,
+            Backend::Xla => {
+                let window = match assignment.stage {
+                    Stage::Prepare { window, .. } if !assignment.dry_run => Some(window),
+                    _ => None,
+                };
+                self.xla.prepare(address, &assignment.tracer, window).await
+            }
             Backend::Pathways => {
                 pathways::prepare(&self.settings.pathways_token, self.settings.locality, address).await
             }

@@ -7,10 +7,10 @@ mod nsys;
 mod pathways;
 mod settings;
 pub(crate) mod stacks;
-mod xla;
+pub(crate) mod xla;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::future::BoxFuture;
@@ -78,6 +78,8 @@ pub(crate) struct RecordRequest<'a> {
     pub duration: Duration,
     /// Completes at the window's new end if the caller stops it early, and otherwise never.
     pub stopped: BoxFuture<'a, ()>,
+    /// Set by whoever ends the window early on this host alone, to say why.
+    pub cut_by: &'a OnceLock<String>,
     pub spool: &'a Spool,
     /// How many bytes of the trace have arrived.
     pub received: Arc<AtomicU64>,

@@ -1,69 +1,37 @@
-//! One hook's connection: lines of JSON, which python/sliceprof/hook/link.py describes.
+//! One hook's connection, from its hello to its process's end.
 
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::process::{Pid, test_kill_process};
-use serde::Deserialize;
-use serde_json::Value;
 use sliceprof_core::monitor::Pause;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
-use tokio::net::unix::OwnedReadHalf;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
 use super::hook::{AskError, End, Hook};
-use super::steps::Report;
-use super::{own_trace, step_reports};
+use super::message::{Notice, Request};
+use super::{gateway, own_trace, step_reports};
 use crate::agent::Agent;
 
-const MAX_LINE: u64 = 16 << 20;
+const MAX_LINE: usize = 16 << 20;
+const READ_BYTES: usize = 16 << 10;
 const MAX_REQUESTS: usize = 32;
 const LIFE_POLL: Duration = Duration::from_secs(1);
-
-#[derive(Deserialize)]
-#[serde(tag = "notice", rename_all = "snake_case")]
-enum Notice {
-    Progress(Report),
-    Pause {
-        age_ns: u64,
-        duration_ns: u64,
-        place: String,
-        #[serde(default)]
-        is_wait: bool,
-    },
-    /// Its profiler server has left its port to the job.
-    Moved {
-        port: u16,
-    },
-    /// It begins or ends a trace of its own.
-    Tracing {
-        is_on: bool,
-    },
-    Exit {
-        error: Option<String>,
-    },
-}
-
-#[derive(Deserialize)]
-struct Reply {
-    id: u64,
-    #[serde(default)]
-    reply: Value,
-    error: Option<String>,
-}
 
 pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     // The process may be in a PID namespace of its own, and the kernel knows its number in ours.
     let peer = stream.peer_cred().ok().and_then(|peer| Pid::from_raw(peer.pid()?));
     let (reader, mut writer) = stream.into_split();
-    let mut reader = BufReader::new(reader);
-    let Some(Ok(hello)) = read_line(&mut reader).await.map(|line| serde_json::from_slice(&line)) else {
-        return;
-    };
-    let (requests, mut unsent) = mpsc::channel::<String>(MAX_REQUESTS);
+    let mut lines = Lines { socket: reader.as_ref(), unread: Vec::new(), descriptor: None };
+    let Some(Ok(hello)) = lines.next().await.map(|line| serde_json::from_slice(&line)) else { return };
+    let (requests, mut unsent) = mpsc::channel::<Request>(MAX_REQUESTS);
     let mut hook = Hook::new(hello, requests);
     hook.pid = peer.map_or(hook.pid, |pid| pid.as_raw_nonzero().get().unsigned_abs());
     let hook = Arc::new(hook);
@@ -72,16 +40,19 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     agent.hooks.changed.notify_one();
 
     let write = async {
-        while let Some(request) = unsent.recv().await {
+        while let Some(Ok(request)) = unsent.recv().await.map(|request| serde_json::to_string(&request)) {
             // What the process said before it went is still to be read.
-            let _ = writer.write_all(request.as_bytes()).await;
+            let _ = writer.write_all((request + "\n").as_bytes()).await;
         }
     };
     let read = async {
-        while let Some(line) = read_line(&mut reader).await {
+        while let Some(line) = lines.next().await {
             hook.state.lock().heard = Instant::now();
-            if let Err(cause) = take(&agent, &hook, &line) {
-                tracing::debug!("ignored a line from the hook of process {}: {cause}", hook.pid);
+            match serde_json::from_slice(&line) {
+                Ok(notice) => take(&hook, notice, &mut lines.descriptor),
+                Err(cause) => {
+                    tracing::debug!("ignored a line from the hook of process {}: {cause}", hook.pid)
+                }
             }
         }
     };
@@ -96,6 +67,7 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
         () = write => {}
         () = read => {}
         () = died => {}
+        () = gateway::serve_forever(&agent, &hook) => {}
         () = own_trace::serve_forever(&agent, &hook) => {}
         () = step_reports::send_forever(&agent, &hook) => {}
     }
@@ -104,37 +76,60 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     agent.hooks.changed.notify_one();
 }
 
-async fn read_line(reader: &mut BufReader<OwnedReadHalf>) -> Option<Vec<u8>> {
-    let mut line = Vec::new();
-    (reader.take(MAX_LINE).read_until(b'\n', &mut line).await.ok()? > 0).then_some(line)
-}
-
-fn take(agent: &Agent, hook: &Hook, line: &[u8]) -> serde_json::Result<()> {
-    if line.starts_with(b"{\"id\"") {
-        let Reply { id, reply, error } = serde_json::from_slice(line)?;
-        if let Some(waiter) = hook.state.lock().waiting.remove(&id) {
-            let _ = waiter.send(error.map_or(Ok(reply), |error| Err(AskError::Failed(error))));
+fn take(hook: &Hook, notice: Notice, descriptor: &mut Option<OwnedFd>) {
+    match notice {
+        Notice::Reply { id, reply, error } => {
+            if let Some(waiter) = hook.state.lock().waiting.remove(&id) {
+                let _ = waiter.send(error.map_or(Ok(reply), |error| Err(AskError::Failed(error))));
+            }
         }
-        return Ok(());
-    }
-    match serde_json::from_slice(line)? {
         Notice::Progress(report) => {
             let pace = hook.steps.lock().take(report);
             hook.has_steps.notify_one();
             if let Some(pace) = pace {
-                hook.tell("pace", pace);
+                hook.tell(pace);
             }
         }
         Notice::Pause { age_ns, duration_ns, place, is_wait } => {
             let (age, duration) = (Duration::from_nanos(age_ns), Duration::from_nanos(duration_ns));
             hook.add_pause(Pause { age, duration, place, is_wait });
         }
-        Notice::Moved { port } => {
-            hook.state.lock().port = Some(port);
-            agent.hooks.changed.notify_one();
-        }
+        Notice::Server => hook.state.lock().server = descriptor.take(),
         Notice::Tracing { is_on } => drop(hook.tracing.send_replace(is_on)),
         Notice::Exit { error } => hook.state.lock().exit = Some(error.map_or(End::Orderly, End::Failed)),
     }
-    Ok(())
+}
+
+/// A buffered reader would drop a descriptor that comes with a line.
+struct Lines<'a> {
+    socket: &'a UnixStream,
+    unread: Vec<u8>,
+    descriptor: Option<OwnedFd>,
+}
+
+impl Lines<'_> {
+    async fn next(&mut self) -> Option<Vec<u8>> {
+        let (socket, mut searched) = (self.socket, 0);
+        while self.unread.len() < MAX_LINE {
+            if let Some(end) = self.unread[searched..].iter().position(|byte| *byte == b'\n') {
+                return Some(self.unread.drain(..=searched + end).collect());
+            }
+            searched = self.unread.len();
+            socket.async_io(Interest::READABLE, || self.receive()).await.ok().filter(|count| *count > 0)?;
+        }
+        None
+    }
+
+    fn receive(&mut self) -> io::Result<usize> {
+        let (mut bytes, mut space) =
+            ([0; READ_BYTES], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let received =
+            recvmsg(self.socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = control.drain().next() {
+            self.descriptor = descriptors.next();
+        }
+        self.unread.extend(&bytes[..received.bytes]);
+        Ok(received.bytes)
+    }
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use serde_json::Value;
 use sliceprof_core::link::Declared;
 use sliceprof_core::process_name;
 use tokio::time::timeout;
@@ -16,18 +15,12 @@ use crate::agent::Agent;
 
 /// A process that looks like a helper is the job after all if it steps for this long with no better one about.
 const PROBATION: Duration = Duration::from_secs(3);
-const SERVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub async fn run_forever(agent: &Agent, settings: &RunSettings) {
-    let mut _immunities = Vec::new();
     loop {
         let hooks = agent.hooks.all.lock().clone();
         let mut chosen = choose(&hooks);
-        for hook in chosen.iter().filter(|hook| hook.address().is_none()) {
-            if let Ok(port) = hook.ask("serve", Value::Null, SERVE_TIMEOUT).await {
-                hook.state.lock().port = Some(port);
-            }
-        }
+        chosen.iter().for_each(|hook| hook.needs_port.cancel());
         chosen.retain(|hook| hook.address().is_some());
         for hook in &hooks {
             hook.is_target.store(chosen.iter().any(|other| Arc::ptr_eq(hook, other)), Ordering::Relaxed);
@@ -36,8 +29,6 @@ pub async fn run_forever(agent: &Agent, settings: &RunSettings) {
 
         chosen.sort_by_key(|hook| hook.rank);
         let targets: Vec<_> = chosen.iter().filter_map(|hook| declare(hook, settings)).collect();
-        let living = targets.iter().filter(|target| !target.has_ended);
-        _immunities = living.map(|target| agent.backends.declare_immune(target.address.clone())).collect();
         agent.targets.send_if_modified(|known| std::mem::replace(known, targets.clone()) != targets);
         let _ = timeout(PROBATION / 4, agent.hooks.changed.notified()).await;
     }

@@ -1,33 +1,23 @@
 //! One hooked process, as the agent knows it.
 
 use std::collections::HashMap;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sliceprof_core::Address;
 use sliceprof_core::monitor::{Life, Pause, Progress};
-use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tokio::sync::{Notify, RwLock, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
 
+use super::message::{Ask, Hello, Request};
 use super::steps::Steps;
 
 const MAX_PAUSES: usize = 16;
-
-/// A hook's first line.
-#[derive(Deserialize)]
-pub(super) struct Hello {
-    pid: u32,
-    rank: u32,
-    size: u32,
-    slice: Option<u32>,
-    /// It looks like a data loader or a script's one-liner, and has started no profiler server.
-    is_helper: bool,
-    port: Option<u16>,
-}
 
 /// How a process, or its program, ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,11 +42,18 @@ pub enum AskError {
 pub(super) type Answer = Result<Value, AskError>;
 
 pub struct Hook {
+    /// In the agent's PID namespace, and in its own.
     pub pid: u32,
+    pub(super) own_pid: u32,
     pub rank: u32,
     pub size: u32,
     pub(super) slice: Option<u32>,
+    pub(super) platform: String,
     pub(super) is_helper: bool,
+    /// Cancelled once its profiler should be served. A helper's is only if it turns out to be the job.
+    pub(super) needs_port: CancellationToken,
+    /// Read by each call that may hold its profiler, and written while the job has that itself.
+    pub(super) profiler: RwLock<()>,
     pub(super) connected: Instant,
     pub(super) state: Mutex<State>,
     pub(super) steps: Mutex<Steps>,
@@ -69,12 +66,14 @@ pub struct Hook {
     /// It is taking a trace of its own, or waiting to.
     pub(super) tracing: watch::Sender<bool>,
     end: watch::Sender<Option<End>>,
-    requests: mpsc::Sender<String>,
+    requests: mpsc::Sender<Request>,
     next_id: AtomicU64,
 }
 
 pub(super) struct State {
     pub port: Option<u16>,
+    /// The connection to its profiler server, until the gateway takes it.
+    pub server: Option<OwnedFd>,
     pub heard: Instant,
     /// How its program ended. The process may take long to follow.
     pub exit: Option<End>,
@@ -83,17 +82,22 @@ pub(super) struct State {
 }
 
 impl Hook {
-    pub(super) fn new(hello: Hello, requests: mpsc::Sender<String>) -> Self {
-        let (Hello { pid, rank, size, slice, is_helper, port }, now) = (hello, Instant::now());
+    pub(super) fn new(hello: Hello, requests: mpsc::Sender<Request>) -> Self {
+        let (Hello { pid, rank, size, slice, platform, is_helper }, now) = (hello, Instant::now());
         Self {
             pid,
+            own_pid: pid,
             rank,
             size,
             slice,
+            platform,
             is_helper,
+            needs_port: CancellationToken::new(),
+            profiler: RwLock::default(),
             connected: now,
             state: Mutex::new(State {
-                port,
+                port: None,
+                server: None,
                 heard: now,
                 exit: None,
                 waiting: HashMap::new(),
@@ -111,13 +115,8 @@ impl Hook {
         }
     }
 
-    /// Sends `{"ask": name}` with the fields of the object `args`, and waits for the handler's result.
-    pub async fn ask<T: DeserializeOwned>(
-        &self,
-        name: &str,
-        args: Value,
-        limit: Duration,
-    ) -> Result<T, AskError> {
+    /// Waits for the result of the hook's handler.
+    pub async fn ask<T: DeserializeOwned>(&self, ask: Ask, limit: Duration) -> Result<T, AskError> {
         let (id, (waiter, answer)) = (self.next_id.fetch_add(1, Ordering::Relaxed), oneshot::channel());
         {
             let waiting = &mut self.state.lock().waiting;
@@ -125,7 +124,7 @@ impl Hook {
             waiting.insert(id, waiter);
         }
         let asked = async {
-            self.requests.send(request(id, name, args)).await.map_err(|_| AskError::Ended)?;
+            self.requests.send(Request { id, ask }).await.map_err(|_| AskError::Ended)?;
             answer.await.map_err(|_| AskError::Ended)?
         };
         let reply = timeout(limit, asked).await.map_err(|_| AskError::Silent)??;
@@ -133,8 +132,8 @@ impl Hook {
     }
 
     /// Asks, and waits for nothing. A hook that is far behind with its requests misses this one.
-    pub fn tell(&self, name: &str, args: Value) {
-        let _ = self.requests.try_send(request(self.next_id.fetch_add(1, Ordering::Relaxed), name, args));
+    pub fn tell(&self, ask: Ask) {
+        let _ = self.requests.try_send(Request { id: self.next_id.fetch_add(1, Ordering::Relaxed), ask });
     }
 
     /// As of now, without pauses.
@@ -193,10 +192,4 @@ impl Hook {
         self.end.send_replace(Some(self.exit().unwrap_or(End::Killed)));
         self.state.lock().waiting.clear();
     }
-}
-
-fn request(id: u64, name: &str, args: Value) -> String {
-    let mut fields = if let Value::Object(fields) = args { fields } else { Default::default() };
-    fields.extend([("id".into(), id.into()), ("ask".into(), name.into())]);
-    format!("{}\n", Value::Object(fields))
 }

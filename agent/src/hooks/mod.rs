@@ -4,7 +4,9 @@
 
 mod connection;
 mod election;
+mod gateway;
 mod hook;
+mod message;
 mod own_trace;
 mod progress;
 mod serve;
@@ -22,8 +24,10 @@ use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
 
 pub(crate) use self::hook::{AskError, End, Hook};
+pub(crate) use self::message::Ask;
 pub(crate) use self::progress::send_forever as send_progress;
 
 /// With no coordinator for this long, there is nobody to linger for.
@@ -52,6 +56,8 @@ pub(crate) struct Hooks {
     /// Those that are connected, and the targets that have ended, oldest first.
     all: Mutex<Vec<Arc<Hook>>>,
     changed: Notify,
+    /// The gateways' connections. A trace may still be on its way when its process has gone.
+    callers: TaskTracker,
     /// The targets that the coordinator has accepted.
     pub announced: watch::Sender<Vec<Declared>>,
     said: Mutex<HashSet<&'static str>>,
@@ -61,6 +67,12 @@ impl Hooks {
     /// The hook of the target at `address`, even if its process has ended.
     pub fn get(&self, address: &Address) -> Option<Arc<Hook>> {
         self.targets().into_iter().rfind(|hook| hook.address().as_ref() == Some(address))
+    }
+
+    /// The profiler's port of the living process that knows itself as `pid`.
+    pub fn port_of(&self, pid: u32) -> Option<u16> {
+        let all = self.all.lock();
+        all.iter().rfind(|hook| hook.own_pid == pid && hook.end().is_none())?.state.lock().port
     }
 
     /// Unset for an agent that `sliceprof run` did not start.

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use serde_json::json;
 use sliceprof_core::Address;
 use tokio::time::timeout;
 
-use super::Hook;
+use super::{Ask, Hook};
 use crate::agent::Agent;
 use crate::injob;
 use crate::leases::{Holder, Lease};
@@ -17,17 +16,20 @@ const NOTE_TIMEOUT: Duration = Duration::from_secs(2);
 pub async fn serve_forever(agent: &Agent, hook: &Hook) {
     let (mut leased, mut noted) = (hook.tracing.subscribe(), hook.tracing.subscribe());
     let lend = async {
-        let mut lease = None;
+        let (mut lease, mut closed_to_calls) = (None, None);
         while leased.changed().await.is_ok() {
             if !*leased.borrow_and_update() {
-                lease = None;
+                (lease, closed_to_calls) = (None, None);
                 continue;
             }
-            hook.tell("profiler", json!({ "is_free": false }));
+            hook.tell(Ask::Profiler { is_free: false });
             if let Some(address) = hook.address().filter(|_| lease.is_none()) {
                 lease = take(agent, &address).await;
             }
-            hook.tell("profiler", json!({ "is_free": true }));
+            if closed_to_calls.is_none() {
+                closed_to_calls = Some(hook.profiler.write().await);
+            }
+            hook.tell(Ask::Profiler { is_free: true });
         }
     };
     let note = async {

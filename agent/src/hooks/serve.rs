@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, UnixListener};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{MAX_DETACHED, RunSettings, connection, election, say};
 use crate::agent::Agent;
@@ -66,8 +66,10 @@ impl Agent {
         !self.spool.entries().borrow().is_empty()
     }
 
-    /// Call once the job has ended here. Completes when the coordinator has no more use for this agent.
+    /// Call once the job has ended here. Completes when nobody has any more use for this agent.
     pub async fn linger(&self) {
+        self.hooks.callers.close();
+        let _ = timeout(MAX_LINGER, self.hooks.callers.wait()).await;
         if self.hooks.targets().is_empty() || self.hooks.settings().is_none_or(|run| !run.has_coordinator) {
             return;
         }

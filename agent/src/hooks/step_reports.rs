@@ -35,9 +35,8 @@ pub async fn send_forever(agent: &Agent, hook: &Hook) {
         if process.is_none() || hook.has_step_reporter.load(Ordering::Relaxed) {
             continue;
         }
-        if let Err(error) =
-            link.report_steps(agent, StepReport { process, steps, slow_steps, platform: String::new() }).await
-        {
+        let report = StepReport { process, steps, slow_steps, platform: hook.platform.clone() };
+        if let Err(error) = link.report_steps(agent, report).await {
             tracing::debug!("could not report steps: {error}");
             sleep(RETRY).await;
         }

@@ -1,25 +1,15 @@
-//! What a hook says of its loop.
+//! A loop's steps and pace, from its hook's reports.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use serde::Deserialize;
-use serde_json::{Value, json};
 use sliceprof_core::monitor::{Progress, StepTimes};
 use sliceprof_proto::link::step_report::Step;
 use tokio::time::Instant;
 
-const MAX_UNREPORTED: usize = 1024;
+use super::message::{Ask, Report};
 
-#[derive(Deserialize)]
-pub struct Report {
-    /// Changes when the hook begins to count other markers, or another program.
-    source: u64,
-    /// Each step that has begun: its number, when, and the longest idle time in the step before.
-    steps: Vec<(i64, u64, u64)>,
-    idle_ns: u64,
-    queued: usize,
-}
+const MAX_UNREPORTED: usize = 1024;
 
 pub struct Steps {
     source: u64,
@@ -48,7 +38,7 @@ impl Steps {
     }
 
     /// Gives the loop's pace, if the hook should be told it again.
-    pub fn take(&mut self, Report { source, steps, idle_ns, queued }: Report) -> Option<Value> {
+    pub fn take(&mut self, Report { source, steps, idle_ns, queued }: Report) -> Option<Ask> {
         if std::mem::replace(&mut self.source, source) != source {
             (self.last, self.times) = (None, StepTimes::default());
         }
@@ -76,7 +66,7 @@ impl Steps {
         is_news.then(|| {
             self.told = (step_time, usual_idle);
             let nanos = |time: Duration| time.as_nanos() as u64;
-            json!({ "step_time_ns": step_time.map(nanos), "usual_idle_ns": nanos(usual_idle) })
+            Ask::Pace { step_time_ns: step_time.map(nanos), usual_idle_ns: nanos(usual_idle) }
         })
     }
 

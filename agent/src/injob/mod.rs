@@ -1,6 +1,6 @@
 //! What the agent offers to the job itself: JSON over HTTP/1.1, which Python speaks with no package installed.
 //!
-//! This is not a public API, but the Python package and the agent are upgraded apart, so fields are only ever added.
+//! This is not a public API: the Python package and the agent must be of one release.
 
 mod api;
 mod caller;

@@ -19,6 +19,8 @@ pub struct Report {
     /// The number of each step that has begun, with the nanoseconds that the one before it took.
     steps: Vec<(i64, Option<u64>)>,
     slow_steps: Option<Rule>,
+    #[serde(default)]
+    platform: String,
 }
 
 #[derive(Deserialize)]
@@ -47,7 +49,7 @@ pub async fn report(
     let newest = report.steps.iter().skip(report.steps.len().saturating_sub(MAX_STEPS));
     let report = StepReport {
         process: Some(caller.process),
-        platform: String::new(),
+        platform: report.platform,
         steps: newest.map(|&(number, time_ns)| Step { number, time_ns }).collect(),
         slow_steps: report.slow_steps.map(|Rule { factor, sustain, cooldown_ns, budget, window_ns }| {
             SlowSteps { factor, sustain, cooldown_ns, budget, window_ns }

@@ -49,6 +49,7 @@ impl TargetTask {
             starts,
             duration,
             stopped: self.stopped(window, ends, &cut_by).boxed(),
+            cut_by: &cut_by,
             spool: &self.agent.spool,
             received: received.clone(),
         };
@@ -114,8 +115,8 @@ impl TargetTask {
 
     /// Completes if the window is to end before `ends`: the caller has stopped it, its assignment has gone, or
     /// the job wants the profiler.
-    async fn stopped(&self, window: Window, ends: Instant, cut_by: &OnceLock<&'static str>) {
-        let cut = |cause| Instant::now() < ends && cut_by.set(cause).is_ok();
+    async fn stopped(&self, window: Window, ends: Instant, cut_by: &OnceLock<String>) {
+        let cut = |cause: &str| Instant::now() < ends && cut_by.set(cause.into()).is_ok();
         let is_early = tokio::select! {
             latest = self.round.reached(|recording| recording.window.end()) => latest.window.end() < window.end(),
             () = self.withdrawn.cancelled() => cut("the coordinator no longer knew of it"),

@@ -1,6 +1,7 @@
 //! Who is asking, and what they may do. Callers profile jobs; agents speak for targets; neither does the other's part.
 
 pub(crate) mod file;
+pub(crate) mod local;
 
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use axum::http::{Extensions, HeaderMap};
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, ErrorCode};
-use sliceprof_net::Standing;
+use sliceprof_net::{Standing, User};
 
 use crate::listen::Peer;
 
@@ -17,6 +18,7 @@ pub struct Presented {
     pub token: Option<String>,
     pub certificate_names: Vec<String>,
     standing: Option<Standing>,
+    user: Option<User>,
 }
 
 impl Presented {
@@ -25,8 +27,8 @@ impl Presented {
         let bearer = header
             .and_then(|text| text.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let Peer { certificate_names, standing } = extensions.get().cloned().unwrap_or_default();
-        Self { token: bearer.map(|(_, token)| token.trim().into()), certificate_names, standing }
+        let Peer { certificate_names, standing, user } = extensions.get().cloned().unwrap_or_default();
+        Self { token: bearer.map(|(_, token)| token.trim().into()), certificate_names, standing, user }
     }
 
     fn proves(&self, principal: Principal) -> Principal {

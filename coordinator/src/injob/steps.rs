@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use sliceprof_core::capture::{Kind, Phase, Record};
 use sliceprof_core::spec::{JobRef, Length};
 use sliceprof_core::time::millis;
-use sliceprof_core::trigger::{BUDGET_PERIOD, Detector, SlowStepRule, Slowdown};
+use sliceprof_core::trigger::{BUDGET_PERIOD, Detector, SlowStepRule, Slowdown, unasked_tracer};
 use sliceprof_core::{ApiError, RefInstant, Spec};
 use sliceprof_proto::link::step_report::{SlowSteps, Step};
 use sliceprof_proto::link::{StepReply, StepReport};
@@ -72,7 +72,8 @@ impl Steps {
 
         let judge = |rule| self.with(&member.job, |job| job.judge(engine, member, &rule, &report.steps));
         if let Some(Slowdown { why, window }) = rule.and_then(judge) {
-            let spec = spec(window.min(engine.policy.limits.max_window));
+            let tracer = unasked_tracer(&report.platform);
+            let spec = Spec { tracer, ..spec(window.min(engine.policy.limits.max_window)) };
             let new =
                 NewCapture { caller: member.caller(), request_id: None, trigger: Some(why.clone()), spec };
             let note = match engine.capture_slowdown(new).await {

@@ -187,8 +187,8 @@ impl Accepted {
         self.standing.clone()
     }
 
-    pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.socket.local_addr()
+    pub fn socket(&self) -> &TcpStream {
+        &self.socket
     }
 
     fn is_proven(&self) -> bool {

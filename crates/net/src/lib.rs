@@ -2,6 +2,8 @@
 
 mod accept;
 mod dial;
+mod user;
 
 pub use self::accept::{Accepted, BoundedListener, Standing, connections_that_fit};
 pub use self::dial::{Connection, Credentials, Dialer, Locator, is_plain_text_to_another_host};
+pub use self::user::User;

@@ -1,7 +1,7 @@
-"""Keeps the job's own `jax.profiler.start_trace` from clashing with a capture.
+"""Keeps the job's own `jax.profiler.start_trace`, and its exit, from clashing with a capture.
 
 A process has one profiler. A trace that begins while a capture has it seems to work, and raises when it is
-stopped. The job comes first: the agent ends its capture early. A direct capture can only be waited for.
+stopped. The job comes first: the agent ends whatever capture it serves, and admits none meanwhile.
 """
 
 import atexit
@@ -13,15 +13,17 @@ from typing import Any
 
 from . import link, say_once
 
-AGENT_TIMEOUT_SECS = 30.0
+EXPORT_TIMEOUT_SECS = 30.0
 AGENT_ANSWER_SECS = 1.0
-DIRECT_TIMEOUT_SECS = 5.0
+FOREIGN_TIMEOUT_SECS = 5.0
 POLL_SECS = 0.01
-# A direct capture keeps the profiler while it exports, and nothing shows that.
+# A capture keeps the profiler while it exports, and of a foreign one nothing shows that.
 EXPORT_SECS = 0.3
 CLASH = "Another profiling session active"
 
 _answered, _free = threading.Event(), threading.Event()
+# The ids of the job's sessions that have not been stopped.
+_open: set[int] = set()
 
 
 def install(profiler: Any, session_class: str, is_recording: Callable[[], bool]) -> None:
@@ -29,11 +31,12 @@ def install(profiler: Any, session_class: str, is_recording: Callable[[], bool])
 
     class ProfilerSession:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            self._has_ended = False
-            try:
-                _wait_for_profiler(is_recording)
-            except Exception as error:
-                say_once("guard", f"the hook cannot guard the job's own trace ({error!r}); the job runs on")
+            # Within the job's own trace there is no capture to wait for, and a clash is the job's to meet.
+            self._is_nested = bool(_open)
+            _open.add(id(self))
+            if not self._is_nested:
+                _end_capture()
+                _outwait_foreign_capture(is_recording)
             self._session = real(*args, **kwargs)
 
         def __getattr__(self, name: str) -> Any:
@@ -45,28 +48,32 @@ def install(profiler: Any, session_class: str, is_recording: Callable[[], bool])
                 try:
                     return found(*args, **kwargs)
                 except Exception as error:
-                    if CLASH not in str(error):
+                    if self._is_nested or CLASH not in str(error):
                         raise
-                    say_once(
-                        "clash", "the job's own trace is empty, because a direct capture had the profiler"
-                    )
+                    say_once("clash", "the job's own trace is empty, because a capture had the profiler")
                     return _empty_trace(name)
                 finally:
-                    self._end()
+                    _close(self)
 
             return stop
 
-        def _end(self) -> None:
-            if not self._has_ended:
-                self._has_ended = True
-                link.notify("tracing", {"is_on": False})
-
-        __del__ = _end
+        # By the time that the interpreter frees an open session, this module's names may be gone.
+        def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+            if not is_finalizing():
+                self.__dict__.pop("_session", None)
+                _close(self)
 
     setattr(profiler, session_class, ProfilerSession)
     link.on_ask("profiler", _note_answer)
-    # The server's end waits for a capture's window. Ended early, the capture also keeps its trace.
+    # A tracer that runs on into the interpreter's end aborts it. Ended early, the capture keeps its trace.
     atexit.register(_end_capture)
+
+
+def _close(session: object) -> None:
+    if id(session) in _open:
+        _open.discard(id(session))
+        if not _open:
+            link.notify("tracing", {"is_on": False})
 
 
 def _note_answer(request: link.Message) -> None:
@@ -79,13 +86,13 @@ def _end_capture() -> None:
     _answered.clear()
     _free.clear()
     if link.notify("tracing", {"is_on": True}) and _answered.wait(AGENT_ANSWER_SECS):
-        _free.wait(AGENT_TIMEOUT_SECS)
+        _free.wait(EXPORT_TIMEOUT_SECS)
 
 
-def _wait_for_profiler(is_recording: Callable[[], bool]) -> None:
-    _end_capture()
+def _outwait_foreign_capture(is_recording: Callable[[], bool]) -> None:
+    """One through a server of the job's own, which the agent cannot end."""
     if is_recording():
-        deadline = time.monotonic() + DIRECT_TIMEOUT_SECS
+        deadline = time.monotonic() + FOREIGN_TIMEOUT_SECS
         while is_recording() and time.monotonic() < deadline:
             time.sleep(POLL_SECS)
         time.sleep(EXPORT_SECS)

@@ -1,9 +1,10 @@
 """The hook's one thread, and its connection to the agent: lines of JSON over a Unix socket.
 
-The agent sends `{"id", "ask", …}` and gets `{"id", "reply"}` or `{"id", "error"}`. The hook sends
-`{"notice", …}`, which nothing answers.
+The agent sends `{"id", "ask", …}`. The hook sends `{"notice", …}`, and answers an ask with the notice
+`reply`. agent/src/hooks/message.rs lists both kinds.
 """
 
+import _thread
 import contextlib
 import json
 import os
@@ -16,14 +17,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import say_once
+from . import descriptors, say_once
 
 # The job's thread never wakes this one: that would cost it a system call a step.
 TICK_SECS = 0.1
 LOCK_TIMEOUT_SECS = 0.2
 MIN_FROZEN_NS = 1_000_000_000
 MAX_SWITCHES_FROZEN = 10
-THREAD_NAME = "sliceprof-hook"
 
 Message = dict[str, Any]
 
@@ -32,6 +32,8 @@ _tickers: list[tuple[str, Callable[[], Message | None]]] = []
 _socket: socket.socket | None = None
 _sending = threading.RLock()
 _frozen_ns = 0
+# The identities of the hook's threads.
+threads: set[int] = set()
 
 
 def on_ask(name: str, handler: Callable[[Message], object]) -> None:
@@ -58,6 +60,31 @@ def notify(notice: str, fields: Message) -> bool:
     return True
 
 
+def hand_over(connection: socket.socket) -> None:
+    """Gives the agent a copy of a connection to the profiler server."""
+    if _socket is not None:
+        with _sending:
+            socket.send_fds(_socket, [_line({"notice": "server"})], [connection.fileno()])
+
+
+def spawn(function: Callable[[], None]) -> None:
+    """Starts a daemon thread that `threading` does not list, since a job may join all that it does.
+
+    `function` must not call `threading.current_thread`, which would list it.
+    """
+
+    def run() -> None:
+        # A signal that came to this thread would not interrupt the job's system call.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
+        threads.add(_thread.get_ident())
+        try:
+            function()
+        finally:
+            threads.discard(_thread.get_ident())
+
+    _thread.start_new_thread(run, ())
+
+
 def take_frozen_ns() -> int:
     """For how long the whole process has not run since the last call, if that was noticeable."""
     global _frozen_ns
@@ -70,9 +97,11 @@ def context_switches() -> int:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
-def start(path: str, hello: Message) -> None:
+def start(path: str, hello: Message) -> bool:
+    """Says whether the agent was there."""
     global _socket
-    connection = socket.socket(socket.AF_UNIX)
+    with descriptors.placed_high():
+        connection = socket.socket(socket.AF_UNIX)
     try:
         connection.settimeout(LOCK_TIMEOUT_SECS)
         # By its descriptor the folder's path is short enough for a socket, however long TMPDIR is.
@@ -85,15 +114,15 @@ def start(path: str, hello: Message) -> None:
         connection.settimeout(None)
     except OSError as error:
         connection.close()
-        return _lose_agent(error)
+        _lose_agent(error)
+        return False
     _socket = connection
     os.register_at_fork(after_in_child=_leave_to_parent)
-    threading.Thread(target=_run, args=[connection], name=THREAD_NAME, daemon=True).start()
+    spawn(lambda: _run(connection))
+    return True
 
 
 def _run(connection: socket.socket) -> None:
-    # A signal that came to this thread would not interrupt the job's system call.
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS})
     poll, unread, next_tick = select.poll(), b"", 0.0
     poll.register(connection, select.POLLIN)
     try:
@@ -109,6 +138,8 @@ def _run(connection: socket.socket) -> None:
                 next_tick = time.monotonic() + TICK_SECS
     except Exception as error:
         _lose_agent(error)
+        # If the job has closed it, its number may be that of a file of the job's by now.
+        connection.detach()
 
 
 def _wait(poll: "select.poll", seconds: float) -> bool:
@@ -125,9 +156,9 @@ def _wait(poll: "select.poll", seconds: float) -> bool:
 
 def _answer(request: Message) -> bytes:
     try:
-        return _line({"id": request["id"], "reply": _handlers[request["ask"]](request)})
+        return _line({"notice": "reply", "id": request["id"], "reply": _handlers[request["ask"]](request)})
     except Exception as error:
-        return _line({"id": request["id"], "error": repr(error)})
+        return _line({"notice": "reply", "id": request["id"], "error": repr(error)})
 
 
 def _tick(connection: socket.socket) -> None:
@@ -155,7 +186,7 @@ def _line(message: Message) -> bytes:
 def _lose_agent(error: Exception) -> None:
     global _socket
     _socket = None
-    say_once("agent", f"the agent has gone ({error}); the job runs on, and only direct captures reach it")
+    say_once("agent", f"the agent has gone ({error}); the job runs on, unwatched")
 
 
 def _leave_to_parent() -> None:

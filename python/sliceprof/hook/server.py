@@ -1,22 +1,30 @@
-"""Starts XLA's profiler server, on a port that no other process has.
+"""Starts XLA's profiler server with no port at all.
 
-The server binds with SO_REUSEPORT and reports no failure, so two processes on one port would share its
-connections in silence. Hooks therefore claim a port first, with an abstract Unix socket of its number.
+The server listens on every interface and checks nobody. So the hook makes one connection to it, takes its
+listener away, and hands that connection to the agent, which serves the public port.
 """
 
 import contextlib
+import ctypes
+import functools
 import importlib
 import os
 import re
 import socket
 import sys
+import threading
 from typing import Any
 
-from . import link
+from . import descriptors, link, ports
 
-PORTS_TRIED = 1000
-MAX_MOVES = 64
 FREEZING_FROM, FREEZING_UNTIL = (0, 5), (0, 9)
+ACCEPT_TIMEOUT_SECS = 5.0
+SERVED_TIMEOUT_SECS = 1.0
+# The agent asks for another server when it loses its connection, and none is ever freed.
+MAX_SERVERS = 8
+
+_served = threading.Event()
+_servers: list[object] = []
 
 
 def jax_profiler() -> Any:
@@ -25,13 +33,24 @@ def jax_profiler() -> Any:
     return getattr(lib, "_profiler", None) or lib.xla_client.profiler
 
 
-def install(profiler: Any, is_wanted: bool) -> int | None:
-    """Gives the port. A server that is not wanted yet starts when the agent asks."""
-    server = _Server(profiler.start_server)
-    profiler.start_server = server.start_for_the_job
-    link.on_ask("serve", lambda _: server.port or server.start())
-    link.on_tick("moved", server.give_way)
-    return server.start() if is_wanted else None
+def install(profiler: Any) -> None:
+    """The server starts when the agent asks, on the hook's thread: gRPC's threads then block signals too."""
+    start_server = profiler.start_server
+
+    @functools.wraps(start_server)
+    def start_for_the_job(*args: Any, **kwargs: Any) -> Any:
+        ports.vacate(args[0] if args else kwargs.get("port"), reuses_address=True)
+        return start_server(*args, **kwargs)
+
+    profiler.start_server = start_for_the_job
+    ports.install(socket)
+    link.on_ask("serve", lambda _: _serve(start_server))
+    link.on_ask("served", lambda _: _served.set())
+
+
+def wait_until_served() -> None:
+    """After this a capture finds the port open, and a job that wants that port cannot race the agent."""
+    _served.wait(SERVED_TIMEOUT_SECS)
 
 
 def immunize(profiler: Any) -> None:
@@ -43,57 +62,54 @@ def immunize(profiler: Any) -> None:
         profiler.ProfilerSession(options).stop()
 
 
-class _Server:
-    def __init__(self, start_server: Any) -> None:
-        self._start_server = start_server
-        self._claim: socket.socket | None = None
-        self._running: object = None
-        self._moves = 0
-        self.port: int | None = None
-
-    def start(self) -> int:
-        first = int(os.environ["SLICEPROF_RUN_PORT"])
-        for port in range(first, min(first + PORTS_TRIED, 1 << 16)):
-            if claim := _claim(port):
-                if self._claim:
-                    self._claim.close()
-                self._claim, self._running, self.port = claim, self._start_server(port), port
-                return port
-        raise OSError(f"no port is free from {first} on; choose another --port")
-
-    def start_for_the_job(self, port: int, *args: Any, **kwargs: Any) -> Any:
-        """The job's choice of port comes first, so the hook of another process that has it must move."""
-        started = self._start_server(port, *args, **kwargs)
-        if port != self.port:
-            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as caller:
-                caller.sendto(b"move", socket.MSG_DONTWAIT, _claim_name(port))
-        return started
-
-    def give_way(self) -> link.Message | None:
-        if self._claim is None or self._moves >= MAX_MOVES:
-            return None
+def _serve(start_server: Any) -> None:
+    if len(_servers) >= MAX_SERVERS:
+        raise OSError(f"it has started {MAX_SERVERS} servers already")
+    with descriptors.placed_high(), socket.socket() as reserved, socket.socket() as connection:
+        # The server reports neither its port nor a failure to bind, so hold a port that it can share.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("", 0))
+        port, before = reserved.getsockname()[1], descriptors.now_open()
+        connection.settimeout(ACCEPT_TIMEOUT_SECS)
+        _keep(start_server(port))
         try:
-            self._claim.recv(16)
-        except BlockingIOError:
-            return None
-        self._moves += 1
-        return {"port": self.start()}
+            connection.connect(("127.0.0.1", port))
+            # The server speaks first, once it has accepted.
+            connection.recv(1, socket.MSG_PEEK)
+        finally:
+            _seal(port, before, connection.getsockname()[1])
+        link.hand_over(connection)
 
 
-def _claim_name(port: int) -> str:
-    return f"\0sliceprof-port-{port}"
+def _keep(server: object) -> None:
+    """A server that is freed waits for its calls with the GIL held, which can freeze the job or its exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(server))
+    _servers.append(server)
 
 
-def _claim(port: int) -> socket.socket | None:
-    claim = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    try:
-        claim.setblocking(False)
-        claim.bind(_claim_name(port))
-        with socket.socket() as probe:
-            # Connections that linger from an earlier run do not count.
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(("", port))
-    except OSError:
-        claim.close()
-        return None
-    return claim
+def _seal(port: int, before: set[int], own_port: int) -> None:
+    """Closes the listener, and any connection but ours that came in the instant for which it was open.
+
+    gRPC still holds their numbers, so each is replaced by a socket on which nothing ever happens.
+    """
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as inert:
+        for listening in (True, False):
+            for descriptor in descriptors.now_open() - before:
+                if _is_door(descriptor, port, own_port, listening):
+                    os.dup2(inert.fileno(), descriptor, inheritable=False)
+
+
+def _is_door(descriptor: int, port: int, own_port: int, listening: bool) -> bool:
+    with contextlib.suppress(OSError):
+        # Told that it is non-blocking, Python changes nothing about a socket that may be the job's.
+        view = socket.socket(socket.AF_INET6, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, descriptor)
+        try:
+            if view.getsockname()[1:2] != (port,):
+                return False
+            if listening:
+                return bool(view.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+            host, peer_port = view.getpeername()[:2]
+            return bool(peer_port != own_port or not host.endswith("127.0.0.1"))
+        finally:
+            view.detach()
+    return False

@@ -38,7 +38,7 @@ def _answer(classify: Classifier) -> link.Message:
             thread = started.get(ident)
             if thread is not None and type(thread).__name__ == "_DummyThread":
                 thread = None
-            if thread is not None and thread.name.startswith("sliceprof"):
+            if ident in link.threads or (thread is not None and thread.name.startswith("sliceprof")):
                 continue
             frames = walk(tops[ident])
             threads.append(

@@ -24,10 +24,13 @@ def start_jax(bridge: Any) -> None:
     # JAX's own `process_index` would call `get_backend`, which is still on the stack and refuses that.
     backend = bridge._default_backend
     rank, size = backend.process_index(), 1 + max(device.process_index for device in backend.devices())
-    start(profiler, parts, rank, size, getattr(backend.local_devices()[0], "slice_index", None))
+    slice_index = getattr(backend.local_devices()[0], "slice_index", None)
+    start(profiler, parts, rank, size, slice_index, backend.platform)
 
 
-def start(profiler: Any, parts: Parts, rank: int, size: int, slice_index: int | None = None) -> None:
+def start(
+    profiler: Any, parts: Parts, rank: int, size: int, slice_index: int | None = None, platform: str = ""
+) -> None:
     """A part that fails leaves the others working."""
     is_helper = size == 1 and _looks_like_a_helper()
     hello = {
@@ -36,8 +39,9 @@ def start(profiler: Any, parts: Parts, rank: int, size: int, slice_index: int | 
         "size": size,
         "slice": slice_index,
         "is_helper": is_helper,
-        "port": server.install(profiler, is_wanted=not is_helper),
+        "platform": platform,
     }
+    server.install(profiler)
     failures = []
     for name, install in (parts | {"exits": exits.install}).items():
         try:
@@ -46,7 +50,8 @@ def start(profiler: Any, parts: Parts, rank: int, size: int, slice_index: int | 
             failures.append(f"{name} ({error!r})")
     if failures:
         say_once("start", f"with this release the hook lacks {', '.join(failures)}; the job runs on")
-    link.start(os.path.join(os.environ["SLICEPROF_HOOK_DIR"], "agent.sock"), hello)
+    if link.start(os.path.join(os.environ["SLICEPROF_HOOK_DIR"], "agent.sock"), hello) and not is_helper:
+        server.wait_until_served()
 
 
 def _looks_like_a_helper() -> bool:

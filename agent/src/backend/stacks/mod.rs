@@ -5,12 +5,11 @@ mod procfs;
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
 use sliceprof_core::time::human;
 use sliceprof_trace::stacks::{Failure, ProcessState, Source, Stacks};
 use tokio::time::sleep;
 
-use crate::hooks::{AskError, End, Hook};
+use crate::hooks::{Ask, AskError, End, Hook};
 
 /// A hook that can take the GIL answers in milliseconds. With the read from outside, all is over in under 4 s.
 const HOOK_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -18,7 +17,7 @@ const CPU_INTERVAL: Duration = Duration::from_millis(400);
 
 /// Call while the hook still answers: by the time that it must be read from outside, it cannot agree to that.
 pub(crate) fn allow_reading(hook: &Hook) {
-    hook.tell("allow_reader", json!({ "pid": std::process::id() }));
+    hook.tell(Ask::AllowReader { pid: std::process::id() });
 }
 
 /// Never fails: that a process is silent or gone is itself the evidence.
@@ -31,7 +30,7 @@ pub(crate) async fn take(hook: &Hook) -> Stacks {
         ProcessState::Gone => Err(AskError::Ended),
         _ if hook.end().is_some() => Err(AskError::Ended),
         ProcessState::Stopped => Err(AskError::Silent),
-        _ => hook.ask::<Stacks>("stacks", Value::Null, HOOK_TIMEOUT).await,
+        _ => hook.ask::<Stacks>(Ask::Stacks, HOOK_TIMEOUT).await,
     };
     let mut stacks = match answer {
         Ok(stacks) => Stacks { source: Source::Hook, ..stacks },

@@ -19,7 +19,8 @@ pub fn not_listening(address: &Address, cause: &io::Error) -> TargetError {
     let port = address.port;
     let message = match cause.kind() {
         io::ErrorKind::ConnectionRefused => format!(
-            "nothing listens on {address}; start the job with `sliceprof run --`, and wait until JAX is up. Or call \
+            "nothing listens on {address}; start the job with `sliceprof run --`, and wait until JAX is up. To reach it from \
+             another host or by a host's name, give `run` --expose-profiler, or capture through a coordinator. Or call \
              jax.profiler.start_server({port}) in the job, after any jax.distributed.initialize (PyTorch/XLA: server = xp.start_server({port}))"
         ),
         _ => format!("cannot connect to {address}: {cause}; check the name and the network"),
@@ -46,6 +47,9 @@ pub fn call_failed(address: &Address, error: RpcError) -> TargetError {
                 the job's GIL, as it does for good in a frozen JAX 0.5 to 0.8; capture again when it ends";
     match error {
         RpcError::Disconnected(cause) => went_away(address, &cause),
+        RpcError::Refused(why) => {
+            TargetError::new(Outcome::Unreachable, format!("{address} refuses us: {why}"))
+        }
         RpcError::TimedOut => no_answer(address),
         RpcError::Busy => TargetError::new(Outcome::Busy, format!("{error} at {address}: {busy}")),
         RpcError::NoEvents => TargetError::new(Outcome::Empty, NO_EVENTS),

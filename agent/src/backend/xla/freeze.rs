@@ -22,8 +22,7 @@ use sliceprof_proto::xla::ProfileOptions;
 use sliceprof_trace::wire::{self, Header, Stream};
 use tokio::time::timeout;
 
-use super::preflight;
-use super::request::request;
+use super::request::{probe_options, probe_request, request};
 use super::rpc::{Client, RpcError};
 use super::transfer::Transfer;
 use crate::backend::{REPLY_TIMEOUT, Result, no_answer};
@@ -75,7 +74,7 @@ async fn rejection(client: &Client, method: &str, message: &[u8]) -> Result<Opti
 
 /// To a server that does not know the option, this is one more zero-length session.
 async fn knows_option(client: &Client, number: u64) -> Result<bool> {
-    let mut message = request(preflight::options(), None).encode_to_vec();
+    let mut message = probe_request().encode_to_vec();
     message.extend(wire::delimited(REQUEST_OPTIONS, &wire::delimited(number, MALFORMED)));
     Ok(matches!(rejection(client, "Profile", &message).await?, Some(RpcError::Unparsed)))
 }
@@ -89,7 +88,7 @@ enum Programs {
 
 /// A zero-length session with every tracer off still lists the compiled programs, if it is asked to.
 async fn programs(client: &Client, transfer: &Transfer) -> Option<Programs> {
-    let request = request(ProfileOptions { enable_hlo_proto: true, ..preflight::options() }, Some(transfer));
+    let request = request(ProfileOptions { enable_hlo_proto: true, ..probe_options() }, Some(transfer));
     client.call("Profile", &request.encode_to_vec(), REPLY_TIMEOUT).await.ok()?;
     let read = transfer.read(|file, length| programs_in(BufReader::new(file), length));
     timeout(REPLY_TIMEOUT, read).await.ok()?.flatten().ok()

@@ -9,13 +9,12 @@ use sliceprof_proto::xla::{MonitorRequest, MonitorResponse};
 
 use super::connect;
 use super::errors::call_failed;
-use super::rpc::RpcError;
+use super::rpc::{GRPC_PREFIX, RpcError};
 use crate::backend::Result;
 use crate::error::TargetError;
 
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(30);
 const RECEIVE_WINDOW: u32 = 64 << 10;
-const GRPC_PREFIX: usize = 5;
 
 /// One sample of `duration`, as text for people.
 pub async fn monitor(address: &Address, duration: Duration, level: i32, timestamp: bool) -> Result<String> {

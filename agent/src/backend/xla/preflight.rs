@@ -6,14 +6,12 @@ use std::time::{Duration, SystemTime};
 use backon::{ConstantBuilder, Retryable};
 use prost::Message;
 use sliceprof_core::{Exchange, HostInstant, Outcome};
-use sliceprof_proto::xla::ProfileOptions;
-use sliceprof_proto::xla::profile_options::DeviceType;
 use sliceprof_trace::xspace;
 use tokio::time::timeout;
 
 use super::errors::call_failed;
 use super::reply;
-use super::request::request;
+use super::request::{probe_options, request};
 use super::rpc::{Client, RpcError};
 use super::transfer::{Transfer, TransferError};
 use crate::backend::{REPLY_TIMEOUT, Result};
@@ -30,14 +28,10 @@ pub enum Preflight {
     NoFile(TransferError),
 }
 
-pub fn options() -> ProfileOptions {
-    ProfileOptions { version: 1, device_type: DeviceType::Cpu.into(), ..ProfileOptions::default() }
-}
-
 pub async fn preflight(client: &Client, transfer: Option<&Transfer>) -> Result<Preflight> {
     let (address, now) = (&client.address, || HostInstant::from(SystemTime::now()).0);
     let call = || async {
-        let (request, sent) = (request(options(), transfer).encode_to_vec(), now());
+        let (request, sent) = (request(probe_options(), transfer).encode_to_vec(), now());
         client.call("Profile", &request, REPLY_TIMEOUT).await.map(|reply| (sent, reply, now()))
     };
     let answered = call.retry(WHILE_BUSY).when(|error| matches!(error, RpcError::Busy)).await;

@@ -23,7 +23,7 @@ use crate::error::TargetError;
 use crate::spool::Spool;
 
 const EMPTY_TRACE: u64 = 7;
-const XSPACE: u64 = 8;
+pub const XSPACE: u64 = 8;
 const WRITES_QUEUED: usize = 4;
 const BUFFER: u64 = 256 << 10;
 /// Room under protobuf's limit for our own edits.
@@ -50,8 +50,11 @@ pub async fn receive_file(
     received: Arc<AtomicU64>,
     address: &Address,
 ) -> Result<Recorded> {
-    while body.next().await.map_err(|error| call_failed(address, error))?.is_some() {}
+    while body.next().await.map_err(|error| call_failed(address, error.into()))?.is_some() {}
     let copy = move |file, length| {
+        if length == 0 {
+            return Err(io::Error::other(too_large("the server could not write it")));
+        }
         check_size(length)?;
         received.store(length, Ordering::Relaxed);
         into_spool(file, length, &spool)
@@ -146,7 +149,7 @@ impl BufRead for BodyReader {
             match self.runtime.block_on(self.abandoned.run_until_cancelled(self.body.next())) {
                 Some(Ok(Some(chunk))) => self.chunk = chunk,
                 Some(Ok(None)) => break,
-                Some(Err(error)) => return Err(io::Error::other(call_failed(&self.address, error))),
+                Some(Err(error)) => return Err(io::Error::other(call_failed(&self.address, error.into()))),
                 None => return Err(io::ErrorKind::ConnectionAborted.into()),
             }
             self.received.fetch_add(self.chunk.len() as u64, Ordering::Relaxed);

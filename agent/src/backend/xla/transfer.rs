@@ -1,6 +1,7 @@
-//! Shared-file transfer, for servers that cannot return a trace in their reply (PyTorch/XLA 2.9, JAX 0.6).
+//! The file route. A server survives a trace of over 2 GiB only this way, and some have no other (PyTorch/XLA 2.9,
+//! JAX 0.6).
 //!
-//! Such a server writes `<root>/<session id>/<host name>.xplane.pb`. The root is a fresh place that both sides
+//! The server writes `<root>/<session id>/<host name>.xplane.pb`. The root is a fresh place that both sides
 //! reach, and the file is taken from there into the spool, so that all that follows is as for any other server.
 
 use std::fs::{self, File, Permissions};

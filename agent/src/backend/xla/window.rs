@@ -15,6 +15,7 @@ use sliceprof_proto::xla::{ProfileOptions, ProfileRequest, TerminateRequest};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::errors::{CRASH_HINT, FREEZE_HINT, GIL_HINT, call_failed};
+use super::rate::{self, Bound};
 use super::readers::Readers;
 use super::rpc::{Body, Client, RpcError};
 use super::transfer::Transfer;
@@ -39,12 +40,16 @@ pub struct Server {
     pub readers: Arc<Readers>,
     pub is_unmeasured: bool,
     pub may_freeze: bool,
+    pub bound: Option<Bound>,
 }
 
 #[async_trait::async_trait]
 impl Profiler for Server {
     async fn record(self: Box<Self>, request: RecordRequest<'_>) -> Result<(Recorded, Vec<String>)> {
-        let RecordRequest { assignment, start, starts, duration, stopped, spool, received, .. } = request;
+        let RecordRequest { assignment, start, starts, duration, stopped, cut_by, spool, received, .. } =
+            request;
+        let bound = self.bound.filter(|bound| bound.longest < duration);
+        let duration = bound.map_or(duration, |bound| bound.longest);
         let (tracer, mut warnings) = self.adapt(&assignment.tracer);
         let options = ProfileOptions {
             start_timestamp_ns: start.0.max(0).unsigned_abs(),
@@ -56,6 +61,9 @@ impl Profiler for Server {
         let is_stopped = AtomicBool::new(false);
         let record = async {
             let (body, start_failure) = self.profile(request.clone(), starts, ends, &is_stopped).await?;
+            if let Some(cause) = body.cut_by.clone().or(bound.map(Bound::cause)) {
+                cut_by.get_or_init(|| cause);
+            }
             let (spool, counter) = (spool.clone(), received.clone());
             let read = async {
                 self.client.begin_reading();
@@ -111,6 +119,12 @@ impl Profiler for Server {
 }
 
 impl Server {
+    /// Call for a server that is to reply with its trace.
+    pub async fn measure_bound(&mut self, tracer: &Tracer, window: Duration) -> Result<()> {
+        self.bound = rate::bound(&self.client, options(&self.adapt(tracer).0), window).await?;
+        Ok(())
+    }
+
     /// The caller may have been wrong that the job is immune.
     fn may_harm(&self, tracer: &Tracer) -> bool {
         self.adapt(tracer).0.needs_gil() && tracer.freeze_immune
@@ -166,17 +180,17 @@ impl Server {
 
     /// A profiler that is busy is asked again until the window opens.
     async fn start(&self, request: &[u8], starts: Instant) -> Result<Body, RpcError> {
-        let call = (|| self.client.start("Profile", request)).retry(WHILE_BUSY);
+        let call = (|| async { Ok(self.client.start("Profile", request).await?) }).retry(WHILE_BUSY);
         call.when(|error| matches!(error, RpcError::Busy) && Instant::now() < starts).await
     }
 
-    /// Completes if the server stops answering. Pings use new connections: gRPC hangs up on one that pings often.
+    /// Completes if the server stops answering. It is asked on new connections, so as not to wait behind a trace.
     async fn until_silent(&self) -> TargetError {
         let address = &self.client.address;
         let mut last_answer = Instant::now();
         while last_answer.elapsed() < SILENCE_TIMEOUT {
             sleep(PING_EVERY).await;
-            if let Ok(true) = timeout(REPLY_TIMEOUT, Client::ping(address)).await {
+            if let Ok(true) = timeout(REPLY_TIMEOUT, Client::is_alive(address)).await {
                 last_answer = Instant::now();
             }
         }

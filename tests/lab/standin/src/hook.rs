@@ -2,13 +2,17 @@
 //!
 //! They have a process of their own: among thousands of busy agents they would answer too late, and count as silent.
 
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde_json::{Value, json};
 use sliceprof_core::Address;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::net::UnixStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -65,7 +69,7 @@ impl Rank {
         let (mut requests, mut ticks) = (BufReader::new(reader).lines(), interval(STEP_TIME));
         let (began, mut active, mut step) = (Instant::now(), Instant::now(), 0);
         let Self { rank, size, port, .. } = self;
-        let mut message = json!({ "pid": std::process::id(), "rank": rank, "size": size, "port": port, "is_helper": false });
+        let mut message = json!({ "pid": std::process::id(), "rank": rank, "size": size, "platform": "tpu", "is_helper": false });
         loop {
             writer.write_all(format!("{message}\n").as_bytes()).await?;
             message = tokio::select! {
@@ -80,8 +84,11 @@ impl Rank {
                 request = requests.next_line() => {
                     let Some(request) = request? else { return Ok(()) };
                     let request: Value = serde_json::from_str(&request)?;
+                    if request["ask"] == "serve" {
+                        hand_over(writer.as_ref(), TcpStream::connect(("127.0.0.1", port)).await?)?;
+                    }
                     let reply = if request["ask"] == "stacks" { self.stacks() } else { Value::Null };
-                    json!({ "id": request["id"], "reply": reply })
+                    json!({ "notice": "reply", "id": request["id"], "reply": reply })
                 }
             };
         }
@@ -105,6 +112,14 @@ impl Rank {
         let helper = |n: u32| json!({ "name": format!("worker_{n}"), "activity": "waiting_on_thread", "frames": Vec::from_iter(callers(6)) });
         json!({ "platform": "tpu", "threads": Vec::from_iter([stepping].into_iter().chain((0..7).map(helper))) })
     }
+}
+
+fn hand_over(agent: &UnixStream, server: TcpStream) -> rustix::io::Result<usize> {
+    let (descriptors, mut space) =
+        ([server.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    sendmsg(agent, &[IoSlice::new(b"{\"notice\": \"server\"}\n")], &mut control, SendFlags::empty())
 }
 
 fn nanos(time: Duration) -> u64 {

@@ -1,5 +1,8 @@
 //! A profiler server that behaves as XLA's does, until it is told to misbehave.
 
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -13,11 +16,15 @@ use serde_json::json;
 use sliceprof_core::HostInstant;
 use sliceprof_proto::xla::{ProfileOptions, ProfileRequest};
 use sliceprof_trace::wire;
+use sliceprof_trace::xspace::MAX_BYTES;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Mutex, Notify};
 use tokio::time::sleep;
 
 use crate::trace::{self, Shape};
+
+const UNIMPLEMENTED: u16 = 12;
+const INTERNAL: u16 = 13;
 
 #[derive(Clone, clap::Args)]
 pub struct Args {
@@ -27,9 +34,15 @@ pub struct Args {
     host: String,
     #[arg(long)]
     fault: Option<Fault>,
+    /// Write traces where they are asked for. Otherwise it acts as a server on another host's disk
+    #[arg(long)]
+    shares_disk: bool,
     /// How long the export takes
     #[arg(long, default_value_t = 0)]
     export_ms: u64,
+    /// The rate of its events. Only a sample is sent at that size; a window is too large if it would be
+    #[arg(long, default_value_t = 0)]
+    mib_per_second: u64,
     /// Start this long after the time asked for
     #[arg(long, default_value_t = 0)]
     late_ms: u64,
@@ -37,7 +50,7 @@ pub struct Args {
     shape: Shape,
 }
 
-/// Faults spare the zero-length session that checks whether a profiler is free.
+/// Faults spare the sessions that come before a window: the zero-length probe, and the sample of its rate.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Fault {
     Empty,
@@ -48,9 +61,7 @@ enum Fault {
     /// Never gives the trace
     Hang,
     Corrupt,
-    /// The reply is void, as that of a trace over 2 GiB can be
-    Void,
-    /// The reply announces over 2 GiB
+    /// The trace is over 2 GiB. As XLA's does, the server aborts in its reply, or writes an empty file
     Oversize,
     IgnoreStart,
 }
@@ -103,44 +114,68 @@ async fn answer(
         message.extend(chunk);
     }
     let response = || Response::builder().header("content-type", "application/grpc");
-    if head.uri.path().ends_with("/GetSnapshot") {
+    let answered = match head.uri.path().rsplit('/').next() {
         // As JAX 0.9 answers the malformed call by which sliceprof dates a server.
-        let unparsed = response().header("grpc-status", "13");
-        return Ok(respond.send_response(unparsed.body(())?, true).map(drop)?);
-    }
-    let pieces = if head.uri.path().ends_with("/Terminate") {
-        server.terminated.notify_waiters();
-        framed(Vec::new())
-    } else {
-        let options =
-            ProfileRequest::decode(message.get(5..).context("no message")?)?.opts.unwrap_or_default();
-        let Ok(mut windows) = server.session.try_lock() else {
-            let busy = response()
-                .header("grpc-status", "13")
-                .header("grpc-message", "Another profiling session active.");
-            return Ok(respond.send_response(busy.body(())?, true).map(drop)?);
-        };
-        *windows += u32::from(options.duration_ms > 0);
-        tokio::select! {
-            pieces = server.profile(&options, *windows) => pieces,
-            _ = std::future::poll_fn(|cx| respond.poll_reset(cx)) => {
-                log("cancelled", &options);
-                return Ok(());
+        Some("GetSnapshot") => Err((INTERNAL, "")),
+        Some("Terminate") => {
+            server.terminated.notify_waiters();
+            Ok(Vec::new())
+        }
+        Some("Profile") => {
+            let request = ProfileRequest::decode(message.get(5..).context("no message")?)?;
+            tokio::select! {
+                answered = server.profile(&request) => answered,
+                _ = std::future::poll_fn(|cx| respond.poll_reset(cx)) => {
+                    log("cancelled", &request.opts.clone().unwrap_or_default());
+                    return Ok(());
+                }
             }
         }
+        _ => Err((UNIMPLEMENTED, "")),
     };
-    send(respond.send_response(response().body(())?, false)?, pieces)
+    match answered {
+        Ok(message) => send(respond.send_response(response().body(())?, false)?, framed(message)),
+        Err((code, text)) => {
+            let failed = response().header("grpc-status", code).header("grpc-message", text);
+            Ok(respond.send_response(failed.body(())?, true).map(drop)?)
+        }
+    }
 }
 
 impl Server {
-    async fn profile(&self, options: &ProfileOptions, window: u32) -> Vec<Bytes> {
-        if options.duration_ms == 0 {
+    /// The reply's message, or a gRPC status.
+    async fn profile(&self, request: &ProfileRequest) -> Result<Vec<Bytes>, (u16, &'static str)> {
+        let unwritable = (INTERNAL, "No such file or directory");
+        if !request.emit_xspace && !self.args.shares_disk {
+            return Err(unwritable);
+        }
+        let mut windows =
+            self.session.try_lock().map_err(|_| (INTERNAL, "Another profiling session active."))?;
+        let xspace = self.record(&request.opts.clone().unwrap_or_default(), &mut windows).await;
+        let xspace = xspace.filter(|xspace| size(xspace) <= MAX_BYTES);
+        if request.emit_xspace {
+            return Ok(xspace_field(xspace.unwrap_or_else(|| std::process::abort())));
+        }
+        let folder = Path::new(&request.repository_root).join(&request.session_id);
+        let write = || {
+            fs::create_dir_all(&folder)?;
+            let mut file = File::create(folder.join(format!("{}.xplane.pb", request.host_name)))?;
+            xspace.iter().flatten().try_for_each(|piece| file.write_all(piece))
+        };
+        write().map(|()| Vec::new()).map_err(|_| unwritable)
+    }
+
+    /// `None` for a trace that is too large.
+    async fn record(&self, options: &ProfileOptions, windows: &mut u32) -> Option<Vec<Bytes>> {
+        let notional_bytes = self.args.mib_per_second * options.duration_ms * (1 << 20) / 1000;
+        if options.duration_ms == 0 || options.start_timestamp_ns == 0 {
             let now = now_ns();
             if self.args.count == 1 {
-                log("probe", options);
+                log(if options.duration_ms == 0 { "probe" } else { "sample" }, options);
             }
-            return framed(xspace_field(vec![trace::bare(now, now)]));
+            return Some([trace::bare(now, now)].into_iter().chain(trace::filler(notional_bytes)).collect());
         }
+        *windows += 1;
         log("window", options);
         let (fault, terminated) = (self.args.fault, self.terminated.notified());
         if fault != Some(Fault::IgnoreStart) {
@@ -158,14 +193,13 @@ impl Server {
         match fault {
             Some(Fault::Hang) => std::future::pending().await,
             Some(Fault::Empty) => xspace = vec![trace::bare(start, stop)],
-            Some(Fault::EmptyOnce) if window == 1 => xspace = vec![trace::bare(start, stop)],
+            Some(Fault::EmptyOnce) if *windows == 1 => xspace = vec![trace::bare(start, stop)],
             Some(Fault::EmptyIfShort) if options.duration_ms < 400 => xspace = vec![trace::bare(start, stop)],
             Some(Fault::Corrupt) => xspace.push(Bytes::from_static(b"\x0a\xef\xbf\xbd\x01")),
-            Some(Fault::Void) => return framed(Vec::new()),
-            Some(Fault::Oversize) => return vec![Bytes::from_static(b"\x00\x90\x00\x00\x00")],
+            Some(Fault::Oversize) => return None,
             _ => {}
         }
-        framed(xspace_field(xspace))
+        (notional_bytes <= MAX_BYTES).then_some(xspace)
     }
 }
 

@@ -61,9 +61,7 @@ impl Shape {
         if self.ops > 0 {
             pieces.push(self.ops_plane(start_ns, stop_ns).into());
         }
-        if self.bytes > 0 {
-            pieces.extend(filler(self.bytes));
-        }
+        pieces.extend(filler(self.bytes));
         if self.dropped {
             pieces.push(wire::delimited(3, b"1000 events dropped").into());
         }
@@ -98,7 +96,10 @@ pub fn bare(start_ns: u64, stop_ns: u64) -> Bytes {
 }
 
 /// One plane of many identical lines.
-fn filler(bytes: u64) -> Vec<Bytes> {
+pub fn filler(bytes: u64) -> Vec<Bytes> {
+    if bytes == 0 {
+        return Vec::new();
+    }
     static LINE: OnceLock<Bytes> = OnceLock::new();
     let event =
         |n: u64| build::event(1 + n % 2, 1_000_000_000 + n * 4_000_000, 3_000_000, &[(1, n), (2, 1 << 40)]);

@@ -1,0 +1,35 @@
+"""Gives the job any port that it asks for, even one on which an agent serves a profiler.
+
+An agent that holds a port also listens on an abstract Unix socket of its number, and moves when called there.
+"""
+
+import _socket
+import contextlib
+from typing import Any
+
+MOVE_TIMEOUT_SECS = 2.0
+
+
+def install(socket_module: Any) -> None:
+    def bind(self: Any, address: Any, /) -> None:
+        if isinstance(address, tuple) and len(address) > 1 and self.family in _INTERNET:
+            with contextlib.suppress(OSError):
+                if self.type == _socket.SOCK_STREAM:
+                    vacate(address[1], bool(self.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR)))
+        _socket.socket.bind(self, address)
+
+    socket_module.socket.bind = bind
+
+
+def vacate(port: object, reuses_address: bool) -> None:
+    """Returns once no agent listens on `port`. Its captures go on if the job's socket can bear them."""
+    if not isinstance(port, int) or port <= 0:
+        return
+    with contextlib.suppress(OSError), contextlib.closing(_socket.socket(_socket.AF_UNIX)) as holder:
+        holder.settimeout(MOVE_TIMEOUT_SECS)
+        holder.connect(f"\0sliceprof-port-{port}")
+        holder.send(b"move" if reuses_address else b"hang up", _socket.MSG_NOSIGNAL)
+        holder.recv(1)
+
+
+_INTERNET = (_socket.AF_INET, _socket.AF_INET6)
