@@ -1,7 +1,8 @@
 """What a release stored opens in every later one. What we cannot read is named and left alone.
 
-`fixtures/format-1.tar.gz` holds real files: a session, a coordinator's state with one capture that ended, one
-in flight and a schedule, and the spool that holds the trace of the one in flight. Never regenerate it.
+Each archive in `fixtures` holds real files of one release: sessions, a coordinator's state with captures that
+ended, one in flight and a schedule, and the spool with the trace of the one in flight. That of 58a1f21 adds
+stacks, a job's history and a saved report. Never regenerate one.
 """
 
 import json
@@ -9,35 +10,92 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from harness import Agent, Coordinator, Outcome
+from harness import Agent, Coordinator, Lab, Outcome, need
 
 FOREVER = "36500d"
+# The state names a logdir in /tmp/fixture. This gives a process its own /tmp, with that folder and the lab.
+IN_PRIVATE_TMP = """
+    exec 3<"$2" 4<"$1" && mount -t tmpfs tmpfs /tmp && mkdir -p "$1" /tmp/fixture &&
+    mount --no-canonicalize --bind /proc/self/fd/4 "$1" && mount --bind "$1/stored" /tmp/fixture &&
+    shift 2 && exec /proc/self/fd/3 "$@"
+"""
 
 
-@pytest.fixture
-def stored(lab):
-    with tarfile.open(Path(__file__).with_name("fixtures") / "format-1.tar.gz") as archive:
+class RestoredLab(Lab):
+    def start(self, *args, **options):
+        private = [need("unshare"), "--map-root-user", "--mount", "sh", "-c", IN_PRIVATE_TMP, "sh"]
+        return self.spawn(args[0], *private, self.folder, self.binaries / "sliceprof", *args, **options)
+
+
+def unpack(lab, name):
+    with tarfile.open(Path(__file__).with_name("fixtures") / f"{name}.tar.gz") as archive:
         archive.extractall(lab.folder / "stored", filter="data")
     return lab.folder / "stored"
 
 
-def test_format_1_of_manifest_state_and_spool_opens_whole(lab, stored, sliceprof):
-    coordinator = Coordinator(lab, "--state-dir", stored / "coordinator", "--retention", FOREVER)
-    Agent(coordinator, "worker-0", "--state-dir", stored / "agent", "--spool-retention", FOREVER)
-    (manifest,) = (
-        json.loads(file.read_text()) for file in stored.glob("logs/plugins/profile/*/manifest.json")
-    )
+@pytest.fixture
+def stored(lab):
+    return unpack(lab, "release-d9c2680")
 
-    in_flight, ended = coordinator.run("list", "--json").lines
-    lab.processes[1].wait_to_say("attached")
+
+@pytest.fixture
+def restore(lab):
+    """Starts a coordinator on a release's state."""
+    with RestoredLab(lab.folder) as restored:
+        yield lambda stored: Coordinator(
+            restored, "--state-dir", stored / "coordinator", "--retention", FOREVER
+        )
+
+
+@pytest.mark.parametrize(
+    ("release", "agent", "schedule"),
+    [("d9c2680", "worker-0", {"every_ms": 3_600_000}), ("58a1f21", "worker-9", {"every_steps": 100_000})],
+)
+def test_manifests_state_and_spool_open_whole(lab, restore, sliceprof, release, agent, schedule):
+    stored = unpack(lab, f"release-{release}")
+    manifests = {file.parent: json.loads(file.read_text()) for file in stored.rglob("manifest.json")}
+    coordinator = restore(stored)
+    spool = Agent(coordinator, agent, "--state-dir", stored / "agent", "--spool-retention", FOREVER)
+
+    in_flight, *ended = coordinator.run("list", "--json").lines
+    spool.process.wait_to_say("attached")
     recovered = coordinator.run("fetch", in_flight["id"], "--logdir", "recovered", "--json")
 
-    assert {key: ended[key] for key in manifest} == manifest
     assert recovered.outcomes == ["captured"], recovered
-    assert coordinator.run("schedule", "list", "--json").json["every_ms"] == 3_600_000
-    report = sliceprof("report", stored / "logs", "--json")
-    assert (report.status, [host["host"] for host in report.json["hosts"]]) == (0, ["worker-0"]), report
-    assert "manifest" not in report.stderr
+    assert schedule.items() <= coordinator.run("schedule", "list", "--json").json.items()
+    assert len(ended) == len(manifests)
+    for session, manifest in manifests.items():
+        (listed,) = (capture for capture in ended if capture["id"] == manifest["id"])
+        assert {key: listed[key] for key in manifest} == manifest
+        report = sliceprof("report", session, "--json")
+        assert (report.status, "manifest" in report.stderr) == (0, False), report
+        assert all(target["name"] in report.stdout for target in manifest["targets"])
+
+
+def test_a_jobs_history_and_stacks_open_whole(lab, restore, sliceprof):
+    stored = unpack(lab, "release-58a1f21")
+    # What the release's own `status` said, just before its coordinator was killed.
+    then = json.loads((stored / "status.json").read_text())
+
+    now = restore(stored).run("status", "--job", "watched", "--json").json
+    stacks = sliceprof("report", next(stored.rglob("0_stacks_*")), "--json").json
+
+    assert now["history"] == then["history"]
+    lasting = ["time", "kind", "ranks", "hosts", "cause", "capture_id"]
+    assert [[incident[key] for key in lasting] for incident in now["incidents"]] == [
+        [incident[key] for key in lasting] for incident in then["incidents"]
+    ]
+    assert "worker-1-rank1 (rank 1) is in read_shard (input.py:41)" in stacks["finding"]
+
+
+def test_a_saved_report_is_still_a_baseline(lab, sliceprof):
+    stored = unpack(lab, "release-58a1f21")
+    (session,) = stored.glob("logs/plugins/profile/2*")
+
+    result = sliceprof("compare", stored / "report.json", session, "--strict=false")
+
+    assert result.status == 0, result
+    assert "20" in result.stdout
 
 
 @pytest.mark.parametrize(

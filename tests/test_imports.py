@@ -10,7 +10,10 @@ import pytest
 from harness import ROOT
 
 USE = re.compile(r"(pub(?:\(\w+\))? )?use ([^;]*);")
-CRATES = sorted(manifest.parent for manifest in [ROOT / "Cargo.toml", *ROOT.glob("[a-z]*/Cargo.toml"), *ROOT.glob("crates/*/Cargo.toml")])
+CRATES = sorted(
+    manifest.parent
+    for manifest in [ROOT / "Cargo.toml", *ROOT.glob("[a-z]*/Cargo.toml"), *ROOT.glob("crates/*/Cargo.toml")]
+)
 
 
 def flatten(tree):
@@ -70,5 +73,12 @@ def test_no_files_import_each_other_in_a_circle(folder):
     crate = Crate(folder / "src")
     graph = {module: crate.dependencies(module) for module in crate.code}
 
-    assert any(graph.values())
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(graph)
+
+
+def test_a_circle_is_seen(tmp_path):
+    for name, code in {"lib": "mod a; mod b;", "a": "use crate::b::B;", "b": "use crate::a::A;"}.items():
+        (tmp_path / f"{name}.rs").write_text(code)
+    crate = Crate(tmp_path)
+
+    assert (crate.dependencies(("a",)), crate.dependencies(("b",))) == ({("b",)}, {("a",)})
