@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import signal
 from urllib.parse import parse_qs
 
 import pytest
@@ -98,6 +99,20 @@ def test_an_address_in_service_account_is_not_taken_for_a_key_file(lab, bucket, 
     env = cloud.env | {"SERVICE_ACCOUNT": "tpu@lab-project.iam.gserviceaccount.com"}
 
     assert direct([StandIn(lab).address], "--logdir", bucket.url, env=env).outcomes == ["captured"]
+
+
+def test_an_agent_whose_pod_is_ending_stores_its_spooled_trace_first(lab, bucket):
+    coordinator = Coordinator(lab, "--agent-grace", "1s", logdir=bucket.url, env=bucket.env)
+    (agent,) = coordinator.agents([StandIn(lab).address], "--kubernetes", envs=[bucket.env])
+    bucket.set_faults(throttle=".xplane.pb", retry_after=1)
+    client = start_capture(coordinator)
+    wait_for(bucket.throttled, "the upload to be held up")
+
+    agent.process.signal(signal.SIGTERM)
+    bucket.set_faults()
+
+    assert_stored_directly(Outcome(client))
+    assert agent.process.wait() == 0
 
 
 def test_a_download_goes_on_while_bytes_come_and_fails_when_they_stop(lab, bucket, direct, sliceprof):
