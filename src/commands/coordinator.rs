@@ -29,7 +29,7 @@ pub struct Args {
     /// The address for clients and agents
     #[arg(long, value_parser = parse_listen, default_value = "127.0.0.1:7450", value_name = "ADDR")]
     listen: SocketAddr,
-    /// Also serve this port of 127.0.0.1, without TLS, for `kubectl port-forward`, which has its own
+    /// Also serve this port of 127.0.0.1, without TLS, for the tunnel of `kubectl port-forward`
     #[arg(
         long,
         value_name = "PORT",

@@ -91,7 +91,7 @@ impl TargetTask {
         let (outcome, stopped_on_host) = (Outcome::Captured, cut_by.get().is_some());
         let mut result =
             TargetResult { outcome, export_ms, stopped_on_host, warnings, ..TargetResult::default() };
-        let (draft, format, scanned) = match recorded {
+        let (mut draft, format, scanned) = match recorded {
             Recorded::Spooled { draft, format, scanned } => (draft, format, scanned),
             Recorded::Stored(list) => {
                 return Ok(Collected::Settled(TargetResult {
@@ -109,6 +109,7 @@ impl TargetTask {
             inspect::align(facts, start, window.duration, &mut result);
         }
         result.artifacts = Artifacts::of_target(&self.key.target, format);
+        draft.keeps_constants = assignment.tracer.keep_constants;
         let origin = (!recording.probe).then(|| self.origin(window));
         self.agent.spool.keep(&self.key, draft, result, scanned, origin).map(Collected::Spooled)
     }

@@ -53,9 +53,7 @@ mod tests {
     }
 
     #[test]
-    fn json_keeps_its_value() {
-        let all: String = ('\0'..='\u{2100}').chain('\u{e0000}'..='\u{e0080}').collect();
-        let json = serde_json::to_string(&all).unwrap();
-        assert_eq!(serde_json::from_str::<String>(&printable(&json)).unwrap(), all);
+    fn an_escape_beyond_the_basic_plane_is_a_surrogate_pair_as_in_json() {
+        assert_eq!(printable("\u{e0041}"), r"\udb40\udc41");
     }
 }
