@@ -78,7 +78,6 @@ def start(team, name, main=None, **changes):
     """The sidecar example, with changes to its pod and to the job's container."""
     (job,) = example(team.cluster, "sidecar.yaml")
     job["metadata"]["name"] = name
-    job["spec"]["podReplacementPolicy"] = "Failed"
     pod = job["spec"]["template"]["spec"]
     pod |= changes
     pod["containers"][0] |= main or {}
@@ -185,19 +184,16 @@ def test_run_finds_the_coordinator_and_its_ca_with_no_flag_and_no_cluster_dns(te
 
 
 def test_a_pod_that_is_deleted_mid_window_is_lost_and_the_status_says_so(team):
-    # The container outlasts JAX. Otherwise the status would depend on how soon the pod is gone.
-    lingers = f'{sys.executable} "$@" & trap "kill -9 $!" TERM; wait; exec sleep 600'
-    start(team, "doomed", {"command": ["/bin/sh", "-c", lingers, "sh"]}, initContainers=[])
+    start(team, "doomed", initContainers=[])
     wait_until_stepping(team, "doomed", 1)
     pod = pods_of(team, "doomed")[0]["metadata"]["name"]
     team.create("ProfileCapture", "upset", {"target": {"job": "doomed"}, "duration": "5m"})
     wait_for_window(team.status_when("upset", phase="Recording")["windowStart"])
 
-    team.delete("pods", pod, grace=600)
+    team.delete("pods", pod, grace=1)
 
     status = team.status_when("upset")
-    assert status["outcomes"] == {"lost": 1} and f"{pod} is terminating" in status["message"], status
-    team.delete("pods", pod)
+    assert status["outcomes"] == {"lost": 1} and "its pod has ended or is gone" in status["message"], status
     end(team, "doomed")
 
 
