@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.lab import Arg, wait_for
+from harness.lab import Arg, free_port, wait_for
 from harness.product import Coordinator
-from harness.profilers import StandIn
 
 
 class ScriptedHook:
@@ -39,22 +38,23 @@ class ScriptedHook:
     def _answer(self) -> None:
         with contextlib.suppress(OSError), self._connection, self._connection.makefile() as requests:
             for request in map(json.loads, requests):
-                self.send({"id": request["id"], "reply": self.stacks if request["ask"] == "stacks" else None})
+                answers = {"stacks": {"reply": self.stacks}, "serve": {"error": "it has no profiler"}}
+                self.send({"notice": "reply", "id": request["id"], **answers.get(request["ask"], {})})
 
 
 def scripted_hooks(coordinator: Coordinator, size: int) -> Sequence[ScriptedHook]:
     """The ranks of the job `train`."""
     lab, folder = coordinator.lab, coordinator.lab.folder / "agents"
-    profilers = StandIn(lab, "--count", size)
-    job: list[Arg] = ["--job", "train", "--addresses", profilers.address, "--state-dir", folder]
+    addresses = ",".join(f"127.0.0.1:{free_port()}" for _ in range(size))
+    job: list[Arg] = ["--job", "train", "--addresses", addresses, "--state-dir", folder]
     folder.mkdir()
     lab.spawn("swarm", lab.standin, "swarm", "--hooked", *coordinator.reach, *job)
     hooks = [
         ScriptedHook(
             folder / f"{rank}.sock",
-            {"pid": os.getpid(), "rank": rank, "size": size, "port": port, "is_helper": False},
+            {"pid": os.getpid(), "rank": rank, "size": size, "platform": "cpu", "is_helper": False},
         )
-        for rank, port in enumerate(int(address.rpartition(":")[2]) for address in profilers.addresses)
+        for rank in range(size)
     ]
     coordinator.wait_for_agents(size)
     return hooks
