@@ -125,22 +125,34 @@ pub fn parse_duration(text: &str) -> Result<Duration, ApiError> {
         .map_err(|_| ApiError::invalid(format!("{text:?} is negative; give a duration such as 2s")))
 }
 
-/// A duration to about three figures, for messages.
+/// A measured time in nanoseconds, to three significant figures and in the unit that suits.
+pub fn measured(ns: f64) -> String {
+    let (value, unit) = match ns.abs() {
+        ..0.5 => return "0 ms".into(),
+        ..999.5e3 => (ns / 1e3, "µs"),
+        ..999.5e6 => (ns / 1e6, "ms"),
+        ..180e9 => (ns / 1e9, "s"),
+        ..3600e9 => (ns / 60e9, "min"),
+        _ => (ns / 3600e9, "h"),
+    };
+    format!("{} {unit}", three_figures(value))
+}
+
+/// As [`measured`], without trailing zeros: a limit of 2 s is exact.
 pub fn human(duration: Duration) -> String {
-    let seconds = duration.as_secs_f64();
-    let (value, unit) = match seconds {
-        ..0.001 => (seconds * 1e6, "µs"),
-        ..1.0 => (seconds * 1e3, "ms"),
-        ..180.0 => (seconds, "s"),
-        ..3600.0 => (seconds / 60.0, "min"),
-        _ => (seconds / 3600.0, "h"),
-    };
-    let scale = match value {
-        ..10.0 => 100.0,
-        ..100.0 => 10.0,
-        _ => 1.0,
-    };
-    format!("{} {unit}", (value * scale).round() / scale)
+    let text = measured(duration.as_nanos() as f64);
+    match text.split_once(' ') {
+        Some((value, unit)) if value.contains('.') => {
+            format!("{} {unit}", value.trim_end_matches('0').trim_end_matches('.'))
+        }
+        _ => text,
+    }
+}
+
+/// For a number under 1,000.
+pub fn three_figures(value: f64) -> String {
+    let decimals = usize::from(value.abs() < 99.95) + usize::from(value.abs() < 9.995);
+    format!("{value:.decimals$}")
 }
 
 #[cfg(test)]
@@ -164,6 +176,7 @@ mod tests {
         let written =
             [140, 1_250, 300_000, 2_000_000, 3_600_000_000].map(|us| human(Duration::from_micros(us)));
         assert_eq!(written, ["140 µs", "1.25 ms", "300 ms", "2 s", "1 h"]);
+        assert_eq!([0.0, 2e9, -30e6, 999.7e6].map(measured), ["0 ms", "2.00 s", "-30.0 ms", "1.00 s"]);
     }
 
     #[test]
