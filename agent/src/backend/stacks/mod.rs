@@ -52,6 +52,7 @@ pub(crate) async fn take(hook: &Hook) -> Stacks {
     let stacks = Stacks {
         format: Stacks::FORMAT,
         state,
+        pid: Some(hook.pid),
         step: progress.step,
         step_time_ms: progress.step_time.map(milliseconds),
         idle_ms: Some(milliseconds(progress.idle)),

@@ -30,6 +30,8 @@ pub struct Stacks {
     /// Why the hook gave no stacks, and why the process could not be read from outside.
     pub problem: Option<String>,
     pub state: ProcessState,
+    /// As the agent's host or container numbers it.
+    pub pid: Option<u32>,
     /// Cores in use over a short interval.
     pub cpu: Option<f64>,
     /// The part of them outside the job's other Python threads: XLA's threads, and the one that steps.
