@@ -48,6 +48,7 @@ def test_a_healthy_job_blames_nobody(sliceprof, tmp_path):
 
     assert done.status == 0
     assert done.stdout.startswith("No straggler: 4 hosts keep pace over 12 steps of 100 ms.")
+    assert "The job is bound by compute (70% of a step), most of all in dot." in done.stdout
 
 
 def test_only_steps_that_all_hosts_hold_whole_are_compared(sliceprof, tmp_path):
@@ -169,8 +170,10 @@ def test_a_bare_trace_gives_its_ops_and_says_what_is_missing(sliceprof, tmp_path
 
 
 def test_names_from_a_trace_cannot_drive_the_terminal(sliceprof, tmp_path):
-    folder = session(tmp_path / "s", event="\x1b]0;x\x07", load=lambda host, _: 15 * (host == 2))
+    folder = session(
+        tmp_path / "s", name="\u202e\x9b{}", event="\x1b]0;x\x07\u202e", load=lambda host, _: 15 * (host == 2)
+    )
     done = sliceprof("report", folder)
 
     assert "holds the job up" in done.stdout
-    assert "\x1b" not in done.stdout + done.stderr
+    assert not {"\x1b", "\x9b", "\u202e"} & set(done.stdout + done.stderr)

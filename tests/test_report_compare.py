@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import pytest
+from harness import Outcome, need
 from harness.made_up import many_ops, session
 
 BASELINE = Path(__file__).parent.parent / "crates/report/fixtures/report-1.json"
@@ -58,14 +59,14 @@ def test_a_change_within_the_threshold_passes(sliceprof, base, tmp_path, change,
     assert (done.status, done.json["verdict"]) == (0, verdict)
 
 
-def test_a_change_within_the_noise_passes_and_says_so(sliceprof, tmp_path):
+def test_a_change_within_the_noise_fails_and_says_so(sliceprof, tmp_path):
     jitter = random.Random(1)
     base = session(tmp_path / "base", hosts=1, load=lambda *_: jitter.uniform(0, 80))
     done = compare(
         sliceprof, base, session(tmp_path / "new", hosts=1, load=lambda *_: jitter.uniform(15, 95))
     )
 
-    assert done.status == 0
+    assert done.status == 1
     assert done.stdout.startswith("Within noise")
 
 
@@ -148,13 +149,17 @@ def test_a_loops_rhythm_is_not_noise(sliceprof, tmp_path, first):
     assert same.json["mean"]["change_percent"] == pytest.approx(0, abs=0.1)
 
 
-def test_strict_fails_where_noise_could_hide_a_regression(sliceprof, tmp_path):
+def test_a_run_too_noisy_to_judge_fails_unless_strict_is_turned_off(sliceprof, tmp_path):
     jitter = random.Random(2)
     noisy = session(tmp_path / "noisy", hosts=1, load=lambda *_: jitter.uniform(0, 80))
-    lenient, strict = compare(sliceprof, noisy, noisy), compare(sliceprof, noisy, noisy, "--strict", "--json")
+    lenient, strict = (
+        compare(sliceprof, noisy, noisy, "--strict=false"),
+        compare(sliceprof, noisy, noisy, "--json"),
+    )
 
     assert (lenient.status, strict.status, strict.json["conclusive"]) == (0, 1, False)
-    assert "could hide" in lenient.stdout and "capture more steps" in strict.stderr
+    assert "could hide" in lenient.stdout and "--strict=false" in strict.stderr
+    assert sliceprof("compare", "--strict", noisy, noisy).status == 1
 
 
 def test_an_input_regression_leads_with_the_input(sliceprof, base, tmp_path):
@@ -184,3 +189,48 @@ def test_a_baseline_of_the_first_release_is_compared_only_where_its_steps_are_st
 
     assert done.status == status
     assert says in done.stdout + done.stderr
+
+
+def saved_with(tmp_path, encoding="utf-8", **fields):
+    (tmp_path / "saved.json").write_text(json.dumps(json.loads(BASELINE.read_text()) | fields), encoding)
+    return tmp_path / "saved.json"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_baseline_with_a_byte_order_mark_is_read(sliceprof, base, tmp_path, encoding):
+    assert compare(sliceprof, saved_with(tmp_path, encoding), base).status == 0
+
+
+@pytest.mark.parametrize("period", [1e308, 1e-308, -100])
+def test_a_baseline_with_periods_that_no_step_has_is_refused(sliceprof, base, tmp_path, period):
+    done = compare(sliceprof, saved_with(tmp_path, step_periods_ms=[period] * 12), base)
+
+    assert (done.status, done.stdout) == (1, "")
+    assert "saved.json" in done.stderr and "`step_periods_ms` holds a time" in done.stderr
+
+
+def test_an_oversized_baseline_is_refused_with_the_limit_in_little_memory(lab, base, tmp_path):
+    def refusal(saved):
+        capped = [need("prlimit"), f"--data={300 << 20}", lab.binaries / "sliceprof"]
+        done = Outcome(
+            lab.spawn("capped", *capped, "compare", saved, base, env={"TOKIO_WORKER_THREADS": "2"})
+        )
+        assert done.status == 1
+        return done.stderr
+
+    with (tmp_path / "huge.json").open("wb") as huge:
+        huge.truncate(2 << 30)
+    assert "over the limit of 16 MiB" in refusal(tmp_path / "huge.json")
+    many = saved_with(tmp_path, interrupted_steps=list(range(150_000)))
+    assert "`interrupted_steps` is over the limit of 100000" in refusal(many)
+
+
+def test_names_in_a_baseline_cannot_drive_the_terminal(sliceprof, tmp_path):
+    new = session(
+        tmp_path / "new", name="a\u202e\x9b{}", event="b\u202e\x9b", load=lambda h, _: 30 * (h == 1)
+    )
+    saved = saved_with(tmp_path, session="c\u202e\x9b", step_time_ms=0.4)
+    for flags in [], ["--markdown"], ["--json"]:
+        done = compare(sliceprof, saved, new, *flags)
+
+        assert done.status == 4 and not {"\u202e", "\x9b"} & set(done.stdout + done.stderr)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from harness import need
 from harness.made_up import manifest, session
+from harness.made_up_model import transformer
 from harness.tools import real_traces
 from jax.profiler import ProfileData
 from playwright.sync_api import sync_playwright
@@ -128,6 +129,7 @@ def test_every_label_is_true_of_a_real_tpu_trace(show):
     step, *parts = nanoseconds(page.inner_text("#hosts tbody tr"))
     assert sum(parts) == pytest.approx(step, rel=0.01)
     assert page.locator("#ops tbody tr:has(.wait) th").all_inner_texts() == ["all-reduce"]
+    assert page.locator("#ops tbody tr:has(.copies) th").first.inner_text() == "copy-done.4"
 
 
 def test_every_finding_and_every_slow_host_can_be_read_and_opened(show, troubled):
@@ -191,7 +193,8 @@ def test_it_works_by_keyboard_in_a_narrow_window(show, troubled):
     for key in ["Tab", "Tab", "Enter"]:
         page.keyboard.press(key)
     assert chosen(page) == ("llama-train-50", "Step 112")
-    for key in [*["Tab"] * 5, "ArrowDown", "ArrowRight"]:
+    assert page.inner_text(":focus") == "Step 112"
+    for key in ["Shift+Tab", "ArrowDown", "ArrowRight"]:
         page.keyboard.press(key)
     assert chosen(page) == ("llama-train-51", "Step 113")
     page.locator("#step-detail summary").press("Enter")
@@ -208,7 +211,14 @@ def test_one_slow_host_stands_out_among_2304_in_a_page_of_bounded_size(show, tmp
     assert len(hot) >= 3 and hot[0] / height == pytest.approx(1500 / 2304, abs=0.02)
     assert page.locator("#heat .slow").all_inner_texts() == ["w-1500"]
     canvas.click(position={"x": 50, "y": hot[1]})
+    page.reload()
     assert {"w-1499", "w-1500", "w-1501"} <= set(page.locator("#heat .name").all_inner_texts())
+    assert page.locator("#hosts a:not([tabindex='-1'])").count() == 1
+    page.locator("#hosts a").first.press("ArrowDown")
+    assert page.inner_text(":focus") == "w-0"
+    assert page.locator("#hosts tbody tr:visible").count() < 100
+    page.locator("#hosts .scroll").evaluate("box => box.scrollTo(0, box.scrollHeight)")
+    page.locator("#hosts [data-name=w-50]").wait_for()
 
     page.fill("#filter", "w-2303")
     page.click("#hosts tbody tr:not([hidden]) a")
@@ -239,3 +249,90 @@ def test_a_session_without_steps_still_gives_a_page(show, tmp_path):
     assert page.inner_text("h1").startswith("Cannot tell")
     assert page.locator("h2").all_inner_texts() == ["Hosts", "Top ops"]
     assert page.locator("#ops tbody tr:has(.wait) th").all_inner_texts() == ["psum.2"]
+
+
+def metric(page):
+    return page.inner_text("#heat-metrics [aria-pressed=true]")
+
+
+def test_the_heat_map_keeps_its_metric_as_the_choice_moves(show, tmp_path):
+    page = show(session(tmp_path / "s", load=lambda *_: 60))
+    for move in [
+        lambda: page.locator("canvas").click(),
+        lambda: page.locator("canvas").press("ArrowUp"),
+        lambda: page.click("#step-after"),
+        lambda: page.click("#hosts [data-name=w-3] a"),
+    ]:
+        page.goto(page.url.split("#")[0])
+        move()
+        assert metric(page) == "Other"
+
+
+def test_hosts_with_no_trace_keep_their_place_and_their_slice(show, tmp_path):
+    folder = session(tmp_path / "s", hosts=6)
+    (folder / "w-4.xplane.pb").unlink()
+    targets = [{"name": f"w-{host}", "slice": host // 3} for host in range(6)]
+    targets[4] |= {"outcome": "busy", "message": "another session holds the profiler"}
+    manifest(folder, targets)
+    page = show(folder)
+
+    labels = sorted(page.locator("#heat .name").all(), key=lambda label: label.bounding_box()["y"])
+    assert [label.inner_text() for label in labels] == [f"w-{host}" for host in range(6)]
+    assert page.locator("#heat-hatching i").bounding_box()["y"] == pytest.approx(
+        labels[4].bounding_box()["y"], abs=8
+    )
+    page.click("#hosts [data-name=w-3] a")
+    page.locator("canvas").press("ArrowDown")
+    assert chosen(page)[0] == "w-5"
+    for text, found in [
+        ("slice 1", ["w-4", "w-3", "w-5"]),
+        ("no trace", ["w-4"]),
+        ("another session", ["w-4"]),
+    ]:
+        page.fill("#filter", text)
+        assert listed(page) == found
+
+
+def test_only_the_chosen_findings_cause_is_outlined(show, tmp_path):
+    page = show(session(tmp_path / "s", compute=lambda host, _: 40 * (host == 1)))
+    outlined = page.locator(".lane .cause")
+
+    assert page.locator("#findings b").all_inner_texts() == ["Slow host", "Host-bound"]
+    assert [bar.get_attribute("title") for bar in outlined.all()] == ["dot.1 110 ms"]
+    page.click("#findings li:nth-child(2) a")
+    assert [bar.get_attribute("title") for bar in outlined.all()] == ["load_batch 20.0 ms"] * 4
+
+
+def test_a_printed_page_keeps_its_bars_and_every_host(show, troubled):
+    page = show(troubled)
+    page.emulate_media(media="print")
+
+    assert page.locator(".stack i").first.evaluate("bar => getComputedStyle(bar).printColorAdjust") == "exact"
+    assert page.locator("#hosts .scroll").evaluate("box => box.scrollHeight - box.clientHeight") == 0
+
+
+def test_the_waits_of_a_pipeline_can_be_told_apart(show):
+    page = show(Path(real_traces(), "bytedance/heavy-stage"))
+    labels = set(page.locator(".lane .wait span").all_inner_texts())
+
+    assert len(labels) > 1 and not any(label.startswith("nccl") for label in labels)
+
+
+def test_the_flame_graph_draws_each_pass_and_opens_a_layer(show, tmp_path):
+    page = show(transformer(tmp_path / "s"))
+
+    def frames(name):
+        return page.locator("#flame button").filter(has=page.get_by_text(name, exact=True))
+
+    whole = page.locator("#flame").bounding_box()["width"]
+    widths = [frame.bounding_box()["width"] for frame in frames("mlp").all()]
+    assert widths == pytest.approx([whole * 20 / 90, whole * 40 / 90], rel=0.01)
+    frames("mlp").last.click()
+    page.reload()
+    assert frames("dot_general").bounding_box()["width"] == pytest.approx(whole)
+    assert "backward / layers_* / mlp · 40.0 ms a step" in page.inner_text("#flame-detail")
+    frames("mlp").press("ArrowDown")
+    assert "/src/model.py:12" in page.inner_text("#flame-detail")
+    page.keyboard.press("Escape")
+    assert frames("mlp").count() == 2
+    assert "all-gather" in page.inner_text("#collectives tbody")

@@ -49,8 +49,7 @@ pub async fn read(agent: &Agent, trace: &Spooled, delivered: &CancellationToken)
     });
     tokio::select! {
         summary = summarize => match summary {
-            Ok(mut summary) => {
-                summary.ops.clear();
+            Ok(summary) => {
                 reading.evidence.whole_steps = summary.whole_steps();
                 reading.evidence.step_period = summary.step_period();
                 reading.summary = summary.to_bytes().into();

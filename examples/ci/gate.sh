@@ -4,9 +4,10 @@
 #   COORDINATOR=host:port JOB=name BUILD_ID=812 gate.sh baseline.json
 #
 # It leaves report.json, report.html and comparison.md in $OUT, and exits as `sliceprof compare`
-# does: 4 for a regression. With --record it writes the baseline instead. Needs grpcurl and jq.
+# does: 4 for a regression, and 1 if noise could hide one. With --record it writes the baseline
+# instead. Needs grpcurl and jq.
 #
-# Optional: DURATION (10s), MAX_REGRESSION (5%), OUT (profile), STRICT (set it for --strict),
+# Optional: DURATION (10s), MAX_REGRESSION (5%), OUT (profile), STRICT (false lets a noisy run pass),
 # SLICEPROF_TOKEN_FILE and SLICEPROF_TLS_CA.
 set -euo pipefail
 
@@ -47,6 +48,7 @@ sliceprof report "$session" --html "$out/report.html" >&2
 if $record; then
   cp "$out/report.json" "$baseline"
 else
-  sliceprof compare "$baseline" "$out/report.json" --max-regression "${MAX_REGRESSION:-5%}" ${STRICT:+--strict} --markdown |
+  sliceprof compare "$baseline" "$out/report.json" --max-regression "${MAX_REGRESSION:-5%}" \
+    --strict="${STRICT:-true}" --markdown |
     tee "$out/comparison.md"
 fi

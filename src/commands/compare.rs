@@ -1,10 +1,12 @@
 //! `sliceprof compare`.
 
+use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
+use clap::builder::BoolishValueParser;
 use sliceprof_logdir::{Session, is_trace_file};
-use sliceprof_report::{Report, SessionSummary, StacksReport};
+use sliceprof_report::{Report, SessionSummary};
 
 use crate::exit::Exit;
 use crate::terminal;
@@ -21,8 +23,9 @@ pub struct Args {
     /// The loop to compare, by the name of its step marker or its program [default: the one that takes most time]
     #[arg(long, value_name = "NAME")]
     step_name: Option<String>,
-    /// Exit 1 when the steps are too noisy to rule out a regression; use it in CI
-    #[arg(long)]
+    /// Exit 1 when the steps are too noisy to rule out a regression; --strict=false lets such a run pass
+    #[arg(long, value_name = "BOOL", action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true)]
+    #[arg(default_value_t = true, default_missing_value = "true", value_parser = BoolishValueParser::new())]
     strict: bool,
     /// Print one JSON object
     #[arg(long)]
@@ -44,7 +47,8 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
     if args.strict && !comparison.conclusive {
         let limit = args.max_regression;
         anyhow::bail!(
-            "--strict: the noise could hide a regression of {limit}%; capture more steps on both sides"
+            "the noise could hide a regression of {limit}%; capture more steps on both sides, or give \
+             --strict=false to let such a run pass"
         );
     }
     Ok(match comparison.is_regression() {
@@ -58,13 +62,9 @@ pub(super) async fn load(source: &str, step_name: Option<&str>) -> anyhow::Resul
     let path = Path::new(source);
 
     if path.exists() && !path.is_dir() && !is_trace_file(source) {
-        let json = std::fs::read(path).with_context(|| format!("cannot read {source}"))?;
-        ensure!(
-            !StacksReport::is_json(&json),
-            "{source} is a report of stacks, which have no steps to compare"
-        );
-        let advice = || format!("{source} is not a report; save one with `sliceprof report --json`");
-        return Report::from_json(&json).with_context(advice);
+        let file = File::open(path).with_context(|| format!("cannot read {source}"))?;
+        let advice = || format!("{source} is not a report of steps; save one with `sliceprof report --json`");
+        return Report::read(file).with_context(advice);
     }
     Ok(SessionSummary::read(Session::find_traces(&[source]).await?, step_name).await?.report())
 }

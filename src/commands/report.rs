@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use anyhow::Context;
 use serde::Serialize;
 use sliceprof_logdir::Session;
-use sliceprof_report::{Peers, SessionSummary, StacksReport, Unreadable};
+use sliceprof_report::{Peers, Report, SessionSummary, StacksReport, Unreadable};
 
 use super::export::OutputFile;
 use crate::exit::Exit;
-use crate::terminal;
+use crate::terminal::{self, quoted};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -63,7 +63,24 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
         page.publish()?;
     }
     let report = summaries.report();
-    Ok(print(&report, &report.unreadable, args.json))
+    let exit = print(&report, &report.unreadable, args.json);
+    if !args.json {
+        terminal::out(&format!("\nDetail     {}", detail_command(&report)));
+    }
+    Ok(exit)
+}
+
+/// XProf finds a session only under `plugins/profile`.
+fn detail_command(report: &Report) -> String {
+    match report.logdir() {
+        Some(logdir) if !logdir.starts_with("s3://") => format!("xprof --logdir {}", quoted(logdir)),
+        Some(_) => {
+            format!("sliceprof fetch {} --logdir logs && xprof --logdir logs", quoted(report.session()))
+        }
+        None => {
+            format!("sliceprof export {} -o job.pftrace    # for ui.perfetto.dev", quoted(report.session()))
+        }
+    }
 }
 
 fn print(report: &(impl Display + Serialize), unreadable: &[Unreadable], json: bool) -> Exit {

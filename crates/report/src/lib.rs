@@ -1,7 +1,8 @@
 //! From traces to an answer: what kind of problem a job has, on which hosts, and what it costs.
 //!
 //! Each trace is read once into a small [`sliceprof_trace::Summary`], on the host that recorded it or from a session.
-//! The finding, a [`Report`] and a [`Comparison`] are all made from summaries alone.
+//! The finding is made from summaries alone. A [`Report`] adds each trace's detail of the model, and a
+//! [`Comparison`] is made from two reports.
 
 mod analysis;
 mod assemble;
@@ -9,9 +10,12 @@ mod compare;
 mod error;
 mod hints;
 mod html;
+mod layers;
 mod notes;
 mod perfetto;
+mod profile;
 mod report;
+mod saved;
 mod session;
 mod stacks;
 mod step_times;
@@ -25,6 +29,7 @@ pub use error::Error;
 pub use hints::Peers;
 pub use perfetto::{Exported, export};
 pub use report::{Report, Unreadable};
+pub use saved::NotAReport;
 pub use session::SessionSummary;
 pub use stacks::{Process, StacksReport, assess_stacks};
 pub use table::align_columns;

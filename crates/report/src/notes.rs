@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use sliceprof_trace::summary::{StepSource, Summary};
+use sliceprof_trace::summary::{Device, StepSource, Summary};
 
 use crate::analysis::Analysis;
-use crate::words::{clip, count, some_of};
+use crate::words::{clip, count, percent, some_of};
 use crate::{Report, SessionSummary};
 
 pub(crate) fn of(summaries: &SessionSummary, analysis: &Analysis, report: &Report) -> Vec<String> {
@@ -22,11 +22,44 @@ pub(crate) fn of(summaries: &SessionSummary, analysis: &Analysis, report: &Repor
             "The hosts have {roles} roles, and each is compared within its own. --peers states others."
         ));
     }
-    if report.top_ops.is_empty() {
-        notes.push("The traces name no XLA ops.".into());
-    }
+    notes.extend(on_ops(report));
     if !report.absent.is_empty() || !report.unreadable.is_empty() {
         notes.push("Some hosts have no readable trace, and a slow one among them would not be seen.".into());
+    }
+    notes
+}
+
+fn on_ops(report: &Report) -> Vec<String> {
+    if report.top_ops.is_empty() {
+        return vec!["The traces name no XLA ops.".into()];
+    }
+    let (chip, mut notes) = (&report.chip, Vec::new());
+    let has_costs = report.top_ops.iter().any(|op| op.flops.is_some());
+    let lacking = [
+        ("scope", report.top_ops.iter().any(|op| op.scope.is_some())),
+        ("source line", report.top_ops.iter().any(|op| op.source.is_some())),
+        ("cost model", has_costs),
+    ];
+    let lacking: Vec<_> = lacking.iter().filter(|(_, is_there)| !is_there).map(|(what, _)| *what).collect();
+    if !lacking.is_empty() {
+        notes.push(format!(
+            "No op has a {}, as the traces lack the HLO or its metadata.",
+            lacking.join(" or a ")
+        ));
+    }
+    if has_costs && chip.share_without_cost_model >= 0.005 {
+        notes.push(format!(
+            "No cost model: {} ({} of the time in ops). That time counts as compute, and adds no FLOPs.",
+            some_of(&chip.ops_without_cost_model),
+            percent(chip.share_without_cost_model)
+        ));
+    }
+    if has_costs && chip.peak_flops_per_second.zip(chip.peak_bytes_per_second).is_none() {
+        let name = chip.name.as_deref().map_or(format!("this {}", report.device), |name| clip(name, 64));
+        notes.push(format!("The peak rates of {name} are unknown, so memory traffic counts as compute."));
+    }
+    if report.device != Device::Cpu && report.memory().is_none() {
+        notes.push("The traces record no allocations, so the peak of device memory is unknown.".into());
     }
     notes
 }

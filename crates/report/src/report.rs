@@ -7,8 +7,9 @@ use sliceprof_core::Outcome;
 use sliceprof_logdir::TraceFile;
 use sliceprof_trace::summary::{CostCategory, Device, StepSource};
 
-use crate::analysis::{Finding, Straggler, Verdict};
-use crate::words::clip;
+use crate::analysis::{Bound, Finding, Straggler, Verdict};
+use crate::profile::{ChipUse, CollectiveCost, ScopeCost, TopOp};
+use crate::words::{bytes, clip, percent, rate};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
@@ -41,6 +42,13 @@ pub struct Report {
     pub(crate) stragglers: Vec<Straggler>,
     pub(crate) slow_slices: Vec<u32>,
     pub(crate) hosts: Vec<HostReport>,
+    pub(crate) bound: Option<Bound>,
+    #[serde(default)]
+    pub(crate) chip: ChipUse,
+    #[serde(default)]
+    pub(crate) scopes: Vec<ScopeCost>,
+    #[serde(default)]
+    pub(crate) collectives: Vec<CollectiveCost>,
     pub(crate) top_ops: Vec<TopOp>,
     pub(crate) step_costs: Vec<StepCost>,
     /// Targets of the capture that left no trace.
@@ -61,23 +69,20 @@ pub(crate) struct HostReport {
     pub steps: u64,
     pub step_time_ms: Option<f64>,
     pub compute_ms: Option<f64>,
+    /// The part of that in ops that only move data.
+    pub copy_ms: Option<f64>,
     pub collective_wait_ms: Option<f64>,
     pub other_ms: Option<f64>,
     /// Over the whole trace, so that it is known even without steps.
     pub collective_total_ms: Option<f64>,
+    /// Of its fullest device, in the window.
+    pub peak_memory_bytes: Option<u64>,
+    pub memory_capacity_bytes: Option<u64>,
     pub events: u64,
     pub clock_offset_us: Option<i64>,
     pub clock_uncertainty_us: Option<i64>,
     pub start_delay_us: Option<i64>,
     pub warnings: Vec<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct TopOp {
-    pub name: String,
-    pub module: String,
-    pub self_time_us: f64,
-    pub occurrences: u64,
 }
 
 /// What a step spends in one op or event on an average host, children included.
@@ -90,6 +95,8 @@ pub(crate) struct StepCost {
     /// The part of it in which the devices were idle.
     #[serde(default)]
     pub idle_ms_per_step: Option<f64>,
+    pub scope: Option<String>,
+    pub source: Option<String>,
 }
 
 impl StepCost {
@@ -100,6 +107,8 @@ impl StepCost {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Absent {
     pub host: String,
+    pub rank: Option<u32>,
+    pub slice: Option<u32>,
     pub outcome: Outcome,
     pub message: String,
 }
@@ -133,16 +142,43 @@ impl Report {
         self.hosts.len() + self.absent.len() + self.unreadable.len()
     }
 
-    /// Reads what `report --json` printed.
-    pub fn from_json(json: &[u8]) -> Result<Self, serde_json::Error> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            format: u32,
-        }
-        match serde_json::from_slice::<Versioned>(json)?.format {
-            Self::FORMAT => serde_json::from_slice(json),
-            other => Err(serde::de::Error::custom(format!("it has format {other}, not {}", Self::FORMAT))),
-        }
+    /// Where the first line is about what bounds the step.
+    pub(crate) fn advice_on_bound(&self) -> Option<&'static str> {
+        self.bound.as_ref().filter(|bound| self.finding.contains(&bound.words())).map(Bound::advice)
+    }
+
+    /// Whether they would show in a figure of three digits.
+    pub(crate) fn has_copies(&self) -> bool {
+        self.hosts.iter().any(|host| host.copy_ms > host.compute_ms.map(|ms| ms / 200.0))
+    }
+
+    /// The fullest device's peak, and that against its capacity.
+    pub(crate) fn memory(&self) -> Option<(String, String)> {
+        let host = self.hosts.iter().max_by_key(|host| host.peak_memory_bytes)?;
+        let peak = host.peak_memory_bytes?;
+        let of = |all: u64| format!(" of {} ({})", bytes(all), percent(peak as f64 / all.max(1) as f64));
+        Some((bytes(peak), host.memory_capacity_bytes.map(of).unwrap_or_default()))
+    }
+
+    /// A device's rate, and that against its peak.
+    pub(crate) fn flop_rate(&self) -> Option<(String, String)> {
+        let (own, peak) = (self.chip.flops_per_second?, self.chip.peak_flops_per_second?);
+        let share = match 100.0 * own / peak {
+            ..0.1 => "under 0.1%".into(),
+            share => format!("{share:.1}%"),
+        };
+        let at_least = if self.chip.ops_without_cost_model.is_empty() { "" } else { "at least " };
+        Some((format!("{at_least}{}", rate(own, "FLOP")), format!(" of {} ({share})", rate(peak, "FLOP"))))
+    }
+
+    /// The folder that XProf opens this session from.
+    pub fn logdir(&self) -> Option<&str> {
+        let (logdir, _) = self.session.rsplit_once("plugins/profile/")?;
+        Some(if logdir.is_empty() { "." } else { logdir.strip_suffix('/')? })
+    }
+
+    pub fn session(&self) -> &str {
+        &self.session
     }
 }
 

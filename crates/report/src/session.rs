@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
@@ -12,6 +12,7 @@ use sliceprof_trace::events::{Contents, Trace};
 use sliceprof_trace::{Error as TraceError, summary};
 
 use crate::analysis::{Analysis, Hints};
+use crate::profile::Profile;
 use crate::words::{clip, natural_order};
 use crate::{Error, Host, Job, Unreadable};
 
@@ -26,6 +27,7 @@ pub struct SessionSummary {
     pub(crate) hosts: Vec<Host>,
     /// For each host, the index of its file in the session.
     pub(crate) files: Vec<usize>,
+    pub(crate) profile: Profile,
     pub(crate) hints: Hints,
     pub(crate) unreadable: Vec<Unreadable>,
     /// Sentences on which folders were chosen, read together or left out.
@@ -38,9 +40,15 @@ impl SessionSummary {
     /// `step_name` chooses among several loops, by the name of a step marker or of a program.
     pub async fn read(session: Session, step_name: Option<&str>) -> Result<Self, Error> {
         let (session, name) = (Arc::new(session), step_name.map(String::from));
-        let summarize =
-            move |_, trace: &mut Trace, contents: &_| summary::build(trace, contents, name.as_deref());
+        let profile = Arc::new(Mutex::new(Profile::default()));
+        let shared = profile.clone();
+        let summarize = move |_, trace: &mut Trace, contents: &_| {
+            let (summary, detail) = summary::build(trace, contents, name.as_deref())?;
+            shared.lock().unwrap_or_else(PoisonError::into_inner).add(detail);
+            Ok(summary)
+        };
         let read = read_each(&session, in_rank_order(&session), summarize).await;
+        let profile = std::mem::take(&mut *profile.lock().unwrap_or_else(PoisonError::into_inner));
         let (summaries, mut unreadable) = split_unreadable(&session, read)?;
         unreadable.extend(unopened(&session));
 
@@ -59,7 +67,7 @@ impl SessionSummary {
         };
         let (files, hosts) = summaries.into_iter().zip(shifts_ns).map(host).unzip();
         let (hints, notes) = (Hints::default(), session.notes().to_vec());
-        let summaries = Self { hosts, files, hints, unreadable, notes, session: session.clone() };
+        let summaries = Self { hosts, files, profile, hints, unreadable, notes, session: session.clone() };
         step_name.map_or(Ok(()), |name| summaries.check_loop(name))?;
         Ok(summaries)
     }

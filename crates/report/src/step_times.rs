@@ -3,7 +3,7 @@
 //! A loop that logs every tenth step, or that cycles through batch shapes, has a rhythm. That is part of
 //! its pace, and no noise.
 
-use sliceprof_core::statistics::{mean, median};
+use sliceprof_core::statistics::{mean, median, quantile};
 use sliceprof_trace::summary::{MIN_PAUSE_NS, Step, is_long};
 
 const MAX_CYCLE: usize = 64;
@@ -49,6 +49,34 @@ impl StepTimes {
 
     pub fn uninterrupted_ns(&self) -> impl Iterator<Item = f64> {
         self.periods_ns.iter().zip(&self.interrupted).filter(|(_, is)| !**is).map(|(period, _)| *period)
+    }
+}
+
+/// One host's step. Its three parts add up to it.
+#[derive(Clone, Copy)]
+pub(crate) struct TypicalStep {
+    pub step_ns: f64,
+    pub compute_ns: f64,
+    pub wait_ns: f64,
+    pub rest_ns: f64,
+}
+
+impl TypicalStep {
+    pub fn of(steps: &[&Step], times: &StepTimes) -> Option<Self> {
+        let ordinary = || steps.iter().zip(&times.ordinary).filter(|(_, is)| **is).map(|(step, _)| *step);
+        let periods = || ordinary().map(|step| step.period_ns as f64);
+        let (step_ns, range) = match times.has_cycle {
+            true => (times.step_ns?, 0.0..=f64::MAX),
+            false if ordinary().count() < 4 => (median(periods())?, 0.0..=f64::MAX),
+            false => (median(periods())?, quantile(periods(), 0.25)?..=quantile(periods(), 0.75)?),
+        };
+        let middle = || ordinary().filter(|step| range.contains(&(step.period_ns as f64)));
+        let part = |part: fn(&Step) -> u64| mean(middle().map(|step| part(step) as f64));
+        let scale = step_ns / part(|step| step.period_ns)?.max(1.0);
+        let [compute_ns, wait_ns, rest_ns] =
+            [part(|step| step.compute_ns)?, part(|step| step.wait_ns)?, part(Step::rest_ns)?]
+                .map(|ns| ns * scale);
+        Some(Self { step_ns, compute_ns, wait_ns, rest_ns })
     }
 }
 

@@ -22,7 +22,8 @@ pub fn align_columns(headings: &[&str], rows: &[Vec<String>]) -> Vec<String> {
     rows().map(line).collect()
 }
 
-/// The first column holds names, and the others figures. Either form is empty when there are no rows.
+/// The first column holds names, as do those whose heading starts with `<`, and the others figures.
+/// Either form is empty when there are no rows.
 pub(crate) struct Table {
     headings: Vec<String>,
     rows: Vec<Vec<String>>,
@@ -30,13 +31,19 @@ pub(crate) struct Table {
 
 impl Table {
     pub fn new<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Self {
+        Self::of(headings.map(String::from).into(), rows.into_iter().map(Vec::from))
+    }
+
+    pub fn of(headings: Vec<String>, rows: impl IntoIterator<Item = Vec<String>>) -> Self {
         let rows = rows.into_iter().map(|row| row.iter().map(|cell| clip(cell, 72)).collect());
-        Self { headings: headings.map(String::from).into(), rows: rows.collect() }
+        Self { headings, rows: rows.collect() }
     }
 
     pub fn text(&self) -> String {
-        let figures: Vec<_> = self.headings[1..].iter().map(|heading| format!(">{heading}")).collect();
-        let headings: Vec<_> = self.headings[..1].iter().chain(&figures).map(String::as_str).collect();
+        let aligned =
+            |heading: &String| heading.strip_prefix('<').map_or(format!(">{heading}"), String::from);
+        let others: Vec<_> = self.headings[1..].iter().map(aligned).collect();
+        let headings: Vec<_> = self.headings[..1].iter().chain(&others).map(String::as_str).collect();
         self.paragraph(&align_columns(&headings, &self.rows))
     }
 
@@ -55,5 +62,5 @@ impl Table {
 
 /// In a code span, a name from a trace cannot link, mention or mark up.
 pub(crate) fn code(name: &str) -> String {
-    format!("`{}`", clip(name, 300).replace('`', "'").replace('|', "¦"))
+    format!("`{}`", clip(name, 400).replace('`', "'").replace('|', "¦"))
 }

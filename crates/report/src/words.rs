@@ -1,15 +1,42 @@
 //! Numbers and names as people read them.
 
-/// Three significant figures, in the unit that suits.
-pub(crate) fn time(ns: f64) -> String {
-    let (value, unit) = match ns.abs() {
-        ..0.5 => return "0 ms".into(),
-        ..999.5e3 => (ns / 1e3, "µs"),
-        ..999.5e6 => (ns / 1e6, "ms"),
-        _ => (ns / 1e9, "s"),
-    };
-    let decimals = usize::from(value.abs() < 99.95) + usize::from(value.abs() < 9.995);
-    format!("{value:.decimals$} {unit}")
+use sliceprof_core::printable;
+pub(crate) use sliceprof_core::time::measured as time;
+use sliceprof_core::time::three_figures;
+use sliceprof_trace::names::innermost;
+
+/// In powers of 1,024, as memory is sold.
+pub(crate) fn bytes(bytes: u64) -> String {
+    if bytes < 1000 {
+        format!("{bytes} B")
+    } else {
+        scaled(bytes as f64, 1024.0, &["", "Ki", "Mi", "Gi", "Ti"]) + "B"
+    }
+}
+
+/// `12.5 GB/s`, `918 TFLOP/s`
+pub(crate) fn rate(per_second: f64, unit: &str) -> String {
+    format!("{}{unit}/s", scaled(per_second, 1000.0, &["", "k", "M", "G", "T", "P"]))
+}
+
+fn scaled(value: f64, step: f64, prefixes: &[&str]) -> String {
+    match prefixes {
+        [_, larger @ ..] if value >= 999.5 && !larger.is_empty() => scaled(value / step, step, larger),
+        _ => format!("{} {}", three_figures(value), prefixes.first().unwrap_or(&"")),
+    }
+}
+
+/// Where an op comes from, in short: `mlp/wi/dot_general (linears.py:97)`.
+pub(crate) fn place(scope: Option<&str>, source: Option<&str>) -> Option<String> {
+    match (scope.map(|scope| innermost(scope, 3)), source.map(|source| innermost(source, 1))) {
+        (Some(scope), Some(line)) => Some(format!("{scope} ({line})")),
+        (scope, line) => scope.or(line).map(String::from),
+    }
+}
+
+/// `+12.0 ms`
+pub(crate) fn signed(ms: f64) -> String {
+    format!("{}{}", if ms > 0.0 { "+" } else { "" }, time(ms * 1e6))
 }
 
 /// Rounded to the nanosecond, so that JSON shows no digits that were not measured.
@@ -23,9 +50,10 @@ pub(crate) fn count(count: usize, thing: &str) -> String {
 
 /// At most `most` characters, none of which a terminal would act on.
 pub(crate) fn clip(text: &str, most: usize) -> String {
+    let text = printable(&text[..text.floor_char_boundary(4 * (most + 1))]);
     let fits = text.chars().nth(most).is_none();
     let kept = text.chars().take(if fits { most } else { most.saturating_sub(1) });
-    kept.map(|c| if c.is_control() { ' ' } else { c }).chain((!fits).then_some('…')).collect()
+    kept.chain((!fits).then_some('…')).collect()
 }
 
 /// `worker-0, worker-1, worker-2 and 5 more`

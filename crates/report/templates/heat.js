@@ -4,7 +4,7 @@
 const MAX_ROWS = 96;
 const METRICS = {
   late: ["Late", "Time that a host needed for itself, beyond what its peers needed."],
-  compute: ["Compute", "Time in ops that are not collectives."],
+  compute: ["Compute", "Time in ops that are not collectives, copies included."],
   wait: ["Wait", "Time spent waiting for other hosts."],
   other: ["Other", "Time in which the devices waited for their own host: input, Python, dispatch."],
 };
@@ -34,18 +34,29 @@ function heatScale(metric, period) {
   return { rows, most, top: Math.max(top, metric !== "late" ? period : period / (steady > period / 25 ? 10 : 4)) };
 }
 
+/** The hosts in order of rank, with those that have no figures in their places. */
+function everyHost() {
+  const gaps = Map.groupBy(data.gaps, (gap) => gap.place);
+  const all = [...data.hosts.flatMap((host) => [...(gaps.get(host.index) ?? []), host]), ...(gaps.get(data.hosts.length) ?? [])];
+  all.forEach((host, position) => (host.position = position));
+  return all;
+}
+
+const hasFigures = (host) => "cells" in host;
+
 function heatMap() {
   const canvas = document.querySelector("#heat canvas");
   const periods = data.steps.map((_, column) => median(data.hosts.map((host) => cell(host, column).period)));
   const longest = Math.max(...periods);
-  const everyone = [...data.hosts.keys()];
+  const everyone = everyHost();
   const scales = {};
   let shown = everyone;
   let rows, rowHeight, scale, chosen, painted;
 
-  const worst = (row, column) => greatest(row, (host) => scale.rows[host][column]);
-  const rowOf = (host) => Math.floor(shown.indexOf(data.hosts.indexOf(host)) / rows[0].length);
-  const startsSlice = (index) => index > 0 && data.hosts[rows[index][0]].slice !== data.hosts[rows[index - 1][0]].slice;
+  const value = (host, column) => (hasFigures(host) ? scale.rows[host.index][column] : -1);
+  const worst = (row, column) => greatest(row, (host) => value(host, column));
+  const rowOf = (host) => (shown[host.position - shown[0].position] ? Math.floor((host.position - shown[0].position) / rows[0].length) : -1);
+  const startsSlice = (index) => index > 0 && rows[index][0].slice !== rows[index - 1][0].slice;
 
   function paint(metric) {
     const ratio = devicePixelRatio;
@@ -60,17 +71,21 @@ function heatMap() {
     const columnGap = left(1) >= 6 * ratio ? Math.round(ratio) : 0;
     rows.forEach((row, index) => {
       data.steps.forEach((_, column) => {
-        context.fillStyle = colours[clamp(Math.round((100 * scale.rows[worst(row, column)][column]) / scale.top), colours)];
+        context.fillStyle = colours[clamp(Math.round((100 * value(worst(row, column), column)) / scale.top), colours)];
         const [width, height] = [left(column + 1) - left(column), above(index + 1) - above(index)];
         context.fillRect(left(column), above(index), Math.max(1, width - columnGap), height - gap);
       });
       if (startsSlice(index)) context.clearRect(0, above(index) - gap, canvas.width, Math.round(ratio) + gap);
     });
+    const hatch = (index) => make("i", { className: "gap", style: { top: `${index * rowHeight}px`, height: `${rowHeight - 1}px` } });
+    byId("heat-hatching").replaceChildren(...rows.flatMap((row, index) => (row.every(hasFigures) ? [] : hatch(index))));
     byId("heat-periods").classList.toggle("roomy", columnGap > 0);
     document.querySelector(".ramp").style.background = `linear-gradient(90deg, ${[0, 33, 67, 100].map((level) => colours[level])})`;
     const clipped = scale.most > 1.005 * scale.top;
     byId("heat-top").textContent = time(scale.top) + (clipped ? ` or more; the most is ${time(scale.most)}` : "");
   }
+
+  const gapName = (gap) => make("span", { className: "name absent", title: `${gap.name}: ${gap.state}` }, make("bdi", {}, gap.name));
 
   // Hosts at fault get their labels first, worst first, and may move a line to find room. The others fill in.
   function label() {
@@ -80,15 +95,16 @@ function heatMap() {
       if (wanted < 0 || labels.some((other) => other.owner === host)) return;
       const isNear = (y) => (other) => Math.abs(other.y - y) < room;
       const rival = labels.find(isNear(wanted));
-      const y = rival && mayMove ? rival.y + room * Math.sign(data.hosts.indexOf(host) - data.hosts.indexOf(rival.owner)) : wanted;
+      const y = rival && mayMove ? rival.y + room * Math.sign(host.position - rival.owner.position) : wanted;
       if (Math.abs(y - wanted) > room || labels.some(isNear(y))) return;
-      const name = Object.assign(hostLink(host, chosen.column, chosen.host), { y, owner: host, tabIndex: -1 });
+      const name = Object.assign(hasFigures(host) ? hostLink(host, chosen) : gapName(host), { y, owner: host, tabIndex: -1 });
       name.style.top = `${y}px`;
       labels.push(name);
     };
     for (const host of data.findings.flatMap((finding) => finding.hosts).slice(0, 200)) add(data.hosts[host], 14, true);
     add(chosen.host, 14, true);
-    for (const row of rows) add(data.hosts[row[0]], rowHeight < 14 ? 30 : 14);
+    for (const gap of data.gaps.slice(0, 200)) add(gap, 14, true);
+    for (const row of rows) add(row[0], rowHeight < 14 ? 30 : 14);
     byId("heat-names").replaceChildren(...labels);
   }
 
@@ -98,15 +114,21 @@ function heatMap() {
   };
   const rowAt = ({ offsetY }) => rows[clamp(Math.floor(offsetY / rowHeight), rows)];
 
-  function open(row, column, how) {
-    if (row.length > 1) shown = row;
-    choose(data.hosts[worst(row, column)], column, how);
+  // A host with no figures has only its line in the table.
+  function open(row, column) {
+    const host = worst(row, column);
+    const opened = row.length > 1 ? { rows: `${row[0].position}-${row.at(-1).position}` } : {};
+    if (hasFigures(host)) return go({ ...cellAddress(host, column), ...opened });
+    go({ filter: row.map((gap) => gap.name).join(", ") });
+    byId("hosts").scrollIntoView();
   }
 
   tooltip(canvas, (event) => {
-    const column = columnAt(canvas, event);
-    const host = data.hosts[worst(rowAt(event), column)];
-    return `${host.name}${host.slice === null ? "" : `, slice ${host.slice}`}, step ${data.steps[column]}\n${describe(host, column)}`;
+    const [row, column] = [rowAt(event), columnAt(canvas, event)];
+    const title = (host) => `${host.name}${host.slice === null ? "" : `, slice ${host.slice}`}`;
+    const figures = [worst(row, column)].filter(hasFigures).map((host) => `${title(host)}, step ${data.steps[column]}\n${describe(host, column)}`);
+    const gaps = row.filter((host) => !hasFigures(host)).map((gap) => `${title(gap)}: ${gap.state}`);
+    return [...figures, ...gaps.slice(0, 4)].join("\n");
   });
   canvas.onclick = (event) => open(rowAt(event), columnAt(canvas, event));
   canvas.onkeydown = (event) => {
@@ -116,8 +138,8 @@ function heatMap() {
     if (event.altKey || event.ctrlKey || event.metaKey) return;
     if (move) {
       const column = clamp(chosen.column + move[1], data.steps);
-      const host = move[0] ? data.hosts[worst(rows[clamp(row + move[0], rows)], column)] : chosen.host;
-      choose(host, column, { replace: true });
+      const ahead = { 1: rows.slice(row + 1), [-1]: rows.slice(0, row).reverse() }[move[0]]?.find((row) => row.some(hasFigures));
+      choose(ahead ? worst(ahead, column) : chosen.host, column, { replace: true });
     } else if (event.key === "Enter") {
       if (rows[row].length > 1) open(rows[row], chosen.column);
       else showTimeline();
@@ -126,32 +148,33 @@ function heatMap() {
     event.preventDefault();
   };
   byId("heat-all").onclick = () => {
-    shown = everyone;
-    render();
+    go({ rows: null });
     canvas.focus();
   };
 
   const strip = byId("heat-periods");
   strip.append(...periods.map((period) => make("i", { style: { height: percent(period / longest) } })));
   tooltip(strip, (event) => `Step ${data.steps[columnAt(strip, event)]} took ${time(periods[columnAt(strip, event)])}`);
-  strip.onclick = (event) => choose(data.hosts[worst(shown, columnAt(strip, event))], columnAt(strip, event));
+  strip.onclick = (event) => choose(worst(shown, columnAt(strip, event)), columnAt(strip, event));
   byId("heat-longest").append("step time,", make("br"), `up to ${time(longest)}`);
   const every = Math.ceil(data.steps.length / 7);
   const ticks = data.steps.map((step, column) => [(column + 0.5) / data.steps.length, step]);
   byId("heat-steps").append(...axis(ticks.filter((_, column) => column % every === 0)));
   const buttons = Object.entries(METRICS).map(([key, [title]]) => make("button", { value: key, onclick: () => go({ show: key }) }, title));
+  byId("heat-gaps").hidden = !data.gaps.length;
   byId("heat-metrics").append(...buttons.filter((button) => button.value !== "late" || data.hasLateness));
 
   return (selected) => {
     chosen = selected;
-    const wishes = [address().get("show"), chosen.finding?.metric, "late", "compute"];
-    const metric = wishes.find((key) => Object.hasOwn(METRICS, key) && (key !== "late" || data.hasLateness));
+    const { metric } = chosen;
     scale = scales[metric] ??= heatScale(metric, median(periods));
-    if (!shown.includes(data.hosts.indexOf(chosen.host))) shown = everyone;
+    const [first, last] = (address().get("rows") ?? "").split("-").map(Number);
+    shown = everyone.slice(first, last + 1);
+    if (!shown.includes(chosen.host)) shown = everyone;
     const size = Math.ceil(shown.length / MAX_ROWS);
     rows = Array.from({ length: Math.ceil(shown.length / size) }, (_, row) => shown.slice(row * size, (row + 1) * size));
     rowHeight = Math.max(4, Math.min(24, Math.floor(340 / rows.length)));
-    const picture = [metric, shown[0], shown.length, canvas.clientWidth, devicePixelRatio, heatColour(metric, 0)].join();
+    const picture = [metric, shown[0].position, shown.length, canvas.clientWidth, devicePixelRatio, heatColour(metric, 0)].join();
     if (painted !== picture) paint(metric);
     painted = picture;
     label();

@@ -3,6 +3,8 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const views = [];
+data.hosts.forEach((host, index) => (host.index = index));
+const computeWords = data.hasCopies ? "compute and copies" : "compute";
 
 function make(tag, properties = {}, ...children) {
   const { style, ...rest } = properties;
@@ -19,10 +21,19 @@ const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
 const greatest = (list, measure) => list.reduce((a, b) => (measure(b) > measure(a) ? b : a));
 const markCurrent = (element, is) => (is ? element.setAttribute("aria-current", "true") : element.removeAttribute("aria-current"));
 
+/** Of a group that the arrow keys move in, Tab stops at one. */
+function moveTabStop(from, to) {
+  if (from) from.tabIndex = -1;
+  if (to) to.tabIndex = 0;
+  return to;
+}
+
+const UNITS = [[999.5e3, 1e3, "µs"], [999.5e6, 1e6, "ms"], [180e9, 1e9, "s"], [3600e9, 60e9, "min"], [Infinity, 3600e9, "h"]];
+
 function time(ns) {
-  if (ns < 0.5) return "0 ms";
-  const [value, unit] = ns < 999.5e3 ? [ns / 1e3, "µs"] : ns < 999.5e6 ? [ns / 1e6, "ms"] : [ns / 1e9, "s"];
-  return `${value.toFixed((value < 99.95) + (value < 9.995))} ${unit}`;
+  if (!(ns >= 0.5)) return "0 ms";
+  const [, size, unit] = UNITS.find(([limit]) => ns <= limit);
+  return `${(ns / size).toFixed((ns / size < 99.95) + (ns / size < 9.995))} ${unit}`;
 }
 
 /** One host's figures for one step, in nanoseconds. */
@@ -34,7 +45,7 @@ function cell(host, column) {
 function describe(host, column) {
   const { period, compute, wait, other, late } = cell(host, column);
   const lateness = late > 0 ? `; ${time(late)} later than its peers` : "";
-  return `${time(period)}: compute ${time(compute)}, wait ${time(wait)}, other ${time(other)}${lateness}`;
+  return `${time(period)}: ${computeWords} ${time(compute)}, wait ${time(wait)}, other ${time(other)}${lateness}`;
 }
 
 const address = () => new URLSearchParams(location.hash.slice(1));
@@ -54,21 +65,25 @@ function go(changes, { replace = false } = {}) {
   render();
 }
 
-const choose = (host, column, how) => go({ host: host.name, step: data.steps[column] }, how);
+/** The heat map keeps its metric, though the new host may have another finding. */
+const cellAddress = (host, column) => ({ host: host.name, step: data.steps[column], show: selection().metric });
+const choose = (host, column, how) => go(cellAddress(host, column), how);
 
 /** What the address leaves out comes from the finding, or is the typical step and its latest host. */
 function selection() {
   const asked = address();
   const named = data.hosts.find((host) => host.name === asked.get("host"));
-  const own = named && data.findings.find((finding) => finding.hosts.includes(data.hosts.indexOf(named)));
-  const finding = data.findings[asked.get("finding") - 1] ?? (named ? own : data.findings[0]);
+  const own = named && data.findings.find((finding) => finding.hosts.includes(named.index));
+  const finding = data.findings[asked.get("finding") - 1] ?? own ?? data.findings[0];
   let column = data.steps.indexOf(asked.get("step"));
   const missing = [];
   if (asked.has("host") && !named) missing.push(`No steps of a host named “${asked.get("host")}” were compared.`);
   if (asked.has("step") && column < 0) missing.push(`Step ${asked.get("step")} is not in this page.`);
   if (column < 0) column = finding?.column ?? data.typical;
   const host = named ?? data.hosts[finding?.hosts[0]] ?? greatest(data.hosts, (host) => cell(host, column).late);
-  return { finding, host, column, missing };
+  const wishes = [asked.get("show"), finding?.metric, "late", "compute"];
+  const metric = wishes.find((key) => Object.hasOwn(METRICS, key) && (key !== "late" || data.hasLateness));
+  return { finding, host, column, metric, missing };
 }
 
 function render() {
@@ -93,10 +108,10 @@ function tooltip(element, textAt) {
   element.onmouseleave = () => (tip.hidden = true);
 }
 
-function hostLink(host, column, chosen) {
-  const href = link({ host: host.name, step: data.steps[column] });
+function hostLink(host, chosen) {
+  const href = link({ host: host.name, step: data.steps[chosen.column], show: chosen.metric });
   const name = make("a", { className: host.atFault ? "name slow" : "name", href, title: host.name }, make("bdi", {}, host.name));
-  markCurrent(name, host === chosen);
+  markCurrent(name, host === chosen.host);
   return name;
 }
 
@@ -111,15 +126,17 @@ function start() {
   document.querySelectorAll("#findings a").forEach((item, index) => {
     item.onclick = (event) => {
       event.preventDefault();
-      go({ finding: index + 1, host: null, step: null, show: null });
+      go({ finding: index + 1, host: null, step: null, show: null, rows: null });
       showTimeline();
+      byId("step-title")?.focus({ preventScroll: true });
     };
   });
   if (data.steps.length) {
-    const longest = greatest(data.hosts, (host) => host.name.length).name.length;
+    const longest = greatest([...data.hosts, ...data.gaps], (host) => host.name.length).name.length;
     document.body.style.setProperty("--names", `${Math.max(84, Math.min(240, 7.4 * longest + 6))}px`);
     views.push(heatMap(), timeline());
   }
+  if (data.flame.length) views.push(flameGraph());
   views.push(hostTable());
   addEventListener("hashchange", render);
   addEventListener("resize", render);

@@ -2,7 +2,9 @@
 
 const MAX_TRACKS = 6;
 const ROW_HEIGHT = 18;
-const CLASSES = ["compute", "wait", "other", "holder", "run"];
+const CLASSES = ["compute", "wait", "other", "holder", "run", "copies"];
+// Every collective of a GPU begins so, and a narrow bar would show nothing else.
+const KERNEL_PREFIX = /^(void )?(nccl|rccl|msccl)(Dev)?Kernel_/;
 
 function barsOf(lane, step) {
   return lane.bars.map(([sort, row, name, start, duration, events]) => {
@@ -18,7 +20,7 @@ function barsOf(lane, step) {
 
 function timeline() {
   const tracks = byId("tracks");
-  let chosen;
+  let chosen, width;
 
   // The chosen host, those at fault, and peers from across the job, of its own role if there are enough.
   function shownHosts() {
@@ -34,10 +36,11 @@ function timeline() {
     return data.hosts.filter((host) => shown.has(host));
   }
 
-  // A host's own cause, or that of a finding which blames no host or blames this one.
+  // The chosen finding's cause, on the hosts that it blames, or on all if it blames none.
   function causesOn(host) {
-    const applies = (finding) => !finding.hosts.length || finding.hosts.includes(data.hosts.indexOf(host));
-    return host.cause ? [host.cause] : data.findings.filter(applies).map((finding) => finding.cause);
+    const { hosts = [], cause } = chosen.finding ?? {};
+    if (!hosts.length) return cause ? [cause] : [];
+    return hosts.includes(host.index) ? [hosts[0] === host.index ? cause : (host.cause ?? cause)] : [];
   }
 
   // A cause from the hook's samples may join two names, and the first is the one drawn.
@@ -50,10 +53,10 @@ function timeline() {
     const rows = 1 + Math.max(...bars.map((bar) => bar.row));
     const element = make("div", { className: "lane", title: source.title, style: { height: `${rows * ROW_HEIGHT - 1}px` } });
     for (const bar of bars) {
-      const pixels = (bar.inside / length) * tracks.clientWidth * 0.85;
+      const pixels = (bar.inside / length) * width * 0.85;
       const duration = make("b", {}, ` ${time(bar.duration)}${bar.isCut ? " in all" : ""}`);
       const fits = bar.events === 1 && pixels > 7 * (duration.textContent.length + 7);
-      const label = [make("span", {}, bar.events > 1 ? bar.many : bar.name), fits ? duration : ""];
+      const label = [make("span", {}, bar.events > 1 ? bar.many : bar.name.replace(KERNEL_PREFIX, "")), fits ? duration : ""];
       const style = { left: percent((left + bar.from) / length), width: percent(bar.inside / length), top: `${bar.row * ROW_HEIGHT}px` };
       const item = make("i", { className: bar.className, title: bar.title, style }, ...(pixels > 44 && bar.className !== "run" ? label : []));
       item.classList.toggle("many", bar.events > 1);
@@ -81,7 +84,7 @@ function timeline() {
     const lanes = step?.lanes.map((source) => lane(source, step, causesOn(host), step.endNs - step.periodNs - origin, length)) ?? [absence(host)];
     if (!lanes.length) lanes.push(make("p", { className: "hint" }, "The trace has no event in this step."));
     const className = host === chosen.host && data.hosts.length > 1 ? "track chosen" : "track";
-    return [make("div", { className: "who" }, hostLink(host, chosen.column, chosen.host), stack), make("div", { className }, ...lanes)];
+    return [make("div", { className: "who" }, hostLink(host, chosen), stack), make("div", { className }, ...lanes)];
   }
 
   // What a pointer gets from hovering, for the keyboard and for bars too narrow for a label.
@@ -100,7 +103,7 @@ function timeline() {
   byId("step-after").onclick = move(1);
 
   return (selected) => {
-    chosen = selected;
+    [chosen, width] = [selected, tracks.clientWidth];
     const hosts = shownHosts();
     const steps = hosts.flatMap((host) => host.timelines[chosen.column] ?? []);
     const origin = Math.min(...steps.map((step) => step.endNs - step.periodNs));

@@ -42,5 +42,5 @@ pub fn open<'a>(format: Format, file: impl Read + Seek + 'a) -> Result<(Trace<'a
 /// `step_name` chooses a loop by its step marker or main program; by default it is the one that takes most time.
 pub fn summarize(format: Format, file: impl Read + Seek, step_name: Option<&str>) -> Result<Summary, Error> {
     let (mut trace, contents) = open(format, file)?;
-    summary::build(&mut trace, &contents, step_name)
+    Ok(summary::build(&mut trace, &contents, step_name)?.0)
 }

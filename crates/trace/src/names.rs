@@ -1,6 +1,7 @@
 //! What the name of an event says about it.
 
 const MAX_NAME: usize = 128;
+const MAX_PATH: usize = 256;
 
 /// As HLO spells them, and as JAX names the ops after its own primitives.
 const COLLECTIVES: [&str; 16] = [
@@ -22,6 +23,19 @@ const COLLECTIVES: [&str; 16] = [
     "reduce_scatter",
 ];
 
+/// What JAX compiles and runs by itself for arithmetic outside `jit`, in the form of [`function`].
+const EAGER: &str = "abs absolute add all amax amin any arange argmax argmin argsort array asarray \
+    astype bitwiseand bitwiseor broadcastarrays broadcastindim ceil clip concatenate convertelementtype \
+    copy cos cumprod cumsum div divide dot dynamicslice dynamicupdateslice einsum equal exp expanddims \
+    expm1 floor floordivide full gather gelu greater greaterequal integerpow iota isfinite isinf isnan \
+    less lessequal log log1p logicaland logicalnot logicalor logsoftmax logsumexp matmul max maximum \
+    mean min minimum mod moveaxis mul multiply multislice nantonum neg negative norm normal notequal \
+    onehot pad pow power prod randint randomfoldin randomseed randomsplit ravel reciprocal reduceall \
+    reduceany reducemax reducemin reduceprod reducesum relu remainder repeat reshape roll round rsqrt \
+    scatter scatteradd selectn sigmoid sign silu sin slice softmax sort split sqrt square squeeze stack \
+    stage std sub subtract sum swapaxes take tanh threefryfoldin threefryseed threefrysplit tile \
+    transpose truedivide uniform unstack var where";
+
 /// The name of an event that the hook of `sliceprof run` added, without the prefix that says so.
 pub(crate) fn from_hook(event: &str) -> Option<&str> {
     event.strip_prefix("sliceprof: ")
@@ -36,6 +50,45 @@ pub(crate) fn is_hook_thread(line: &str) -> bool {
 pub fn shorten(name: &str) -> String {
     let kept = &name[..name.floor_char_boundary(MAX_NAME)];
     kept.replace(char::is_control, " ")
+}
+
+/// As [`shorten`], but a path's end says most.
+pub(crate) fn shorten_path(path: &str) -> String {
+    path[path.ceil_char_boundary(path.len().saturating_sub(MAX_PATH))..].replace(char::is_control, " ")
+}
+
+/// The last `parts` of a scope or a path.
+pub fn innermost(path: &str, parts: usize) -> &str {
+    path.rmatch_indices('/').nth(parts.saturating_sub(1)).map_or(path, |(slash, _)| &path[slash + 1..])
+}
+
+/// An op's name without the number that XLA gives it, which changes from build to build.
+pub fn stem(op: &str) -> &str {
+    let name = op.split(['.', '(']).next().filter(|name| !name.is_empty()).unwrap_or(op);
+    name.rsplit_once('_').filter(|(_, last)| last.parse::<u32>().is_ok()).map_or(name, |(stem, _)| stem)
+}
+
+/// The same for an op and for the kernel that XLA makes of it.
+pub(crate) fn kernel(name: &str) -> String {
+    name.trim_end_matches(".kd").replace(['.', '-'], "_")
+}
+
+/// Every kernel of a CUDA or HIP graph gives the graph as its op.
+pub(crate) fn is_graph(op: &str) -> bool {
+    op.starts_with("command_buffer")
+}
+
+/// For an op or a kernel of which nothing else is known.
+pub fn is_copy(name: &str) -> bool {
+    matches!(
+        stem(name),
+        "copy" | "copy-start" | "copy-done" | "transpose" | "wrapped_copy" | "wrapped_transpose"
+    ) || ["Memcpy", "Memset", "memcpy", "__amd_rocclr_"].iter().any(|copy| name.starts_with(copy))
+}
+
+/// Both halves of an asynchronous collective are of one kind.
+pub(crate) fn collective_kind(op: &str) -> &str {
+    stem(op).trim_end_matches("-start").trim_end_matches("-done")
 }
 
 /// `train 12` and `train 13` mark steps of the same loop.
@@ -139,8 +192,16 @@ pub fn is_runtime(event: &str) -> bool {
         || STAGES.iter().any(|stage| event.starts_with(stage))
 }
 
+/// A job's annotation of the code that makes its batches.
+pub fn is_input(event: &str) -> bool {
+    !event.starts_with('$')
+        && !is_runtime(event)
+        && has_word(event, &["read", "load", "batch", "decode", "input", "produce"])
+        && !has_word(event, &["wait", "put", "queue", "enqueue", "ready"])
+}
+
 /// A host event that hands a batch to the devices.
-pub(crate) fn is_device_put(event: &str) -> bool {
+pub fn is_device_put(event: &str) -> bool {
     event.contains("DevicePut") || event.contains("device_put")
 }
 
@@ -161,6 +222,10 @@ pub(crate) fn function(module: &str) -> String {
 pub(crate) fn is_anonymous(function: &str) -> bool {
     matches!(function, "" | "lambda" | "f" | "fn" | "fun" | "func" | "wrapped" | "wrapper")
         || function.starts_with("unnamed")
+}
+
+pub(crate) fn is_eager(function: &str) -> bool {
+    EAGER.split(' ').any(|known| known == function)
 }
 
 /// Whether a program is one of JAX's own that only brings the hosts together.
@@ -209,7 +274,12 @@ pub(crate) fn is_program_run(name: &str) -> bool {
     name.starts_with("ThunkExecutor::Execute")
 }
 
+/// The op of a CPU whose end an event marks.
+pub(crate) fn ended_op(event: &str) -> Option<&str> {
+    event.strip_prefix("end: ")
+}
+
 /// The runtime's own bookkeeping, and its waits for work that is shown elsewhere.
 pub(crate) fn is_noise(name: &str) -> bool {
-    name.starts_with("end: ") || name.starts_with("ThreadpoolListener::") || name.ends_with("::Await")
+    ended_op(name).is_some() || name.starts_with("ThreadpoolListener::") || name.ends_with("::Await")
 }

@@ -116,9 +116,7 @@ fn match_ends<'a>(leader: &Host, host: &'a Host) -> BTreeMap<i64, &'a Step> {
         (end(host, step).abs_diff(at) <= lead.period_ns.min(step.period_ns) / 2).then_some(step)
     };
     let offset = |lead: &Step| Some(end(host, nearest(lead, 0)?).saturating_sub(end(leader, lead)));
-    let mut offsets: Vec<_> = leads.iter().filter_map(offset).collect();
-    offsets.sort_unstable();
-    let offset_ns = offsets.get(offsets.len() / 2).copied().unwrap_or(0);
+    let offset_ns = median(leads.iter().filter_map(offset).map(|ns| ns as f64)).unwrap_or(0.0) as i64;
     (0..).zip(leads).filter_map(|(place, lead)| Some((place, nearest(lead, offset_ns)?))).collect()
 }
 

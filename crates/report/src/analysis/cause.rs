@@ -8,6 +8,7 @@ use sliceprof_trace::names;
 use sliceprof_trace::summary::{Cost, CostCategory, Cutoffs, Device};
 
 use super::cpu_delay::{CpuDelay, UsualDelays};
+use super::finding::OpOrigin;
 use super::samples;
 use super::suspect::{Suspect, innermost};
 use super::table::StepTable;
@@ -38,6 +39,15 @@ impl Cause {
     /// `usual`, after what a CPU delay calls for.
     pub fn advice(&self, usual: &str) -> String {
         self.cpu_delay.map_or(usual.into(), |delay| format!("{} {usual}", delay.advice()))
+    }
+
+    pub fn origin(&self) -> OpOrigin {
+        self.event.as_ref().map(|event| event.origin.clone()).unwrap_or_default()
+    }
+
+    /// With an op's scope and line, and short enough for a sentence.
+    pub fn quoted(&self) -> String {
+        clip(&self.origin().of_op(&self.name()), MAX_QUOTED)
     }
 
     pub fn name(&self) -> String {
@@ -163,6 +173,7 @@ impl<'a> TypicalHost<'a> {
         let suspect =
             |((category, name), [own_ns, idle_ns, depth]): (&(CostCategory, &str), &[f64; 3])| Suspect {
                 name: (*name).into(),
+                origin: OpOrigin::default(),
                 category: *category,
                 depth: *depth as u32,
                 own_ns: *own_ns,

@@ -71,12 +71,23 @@ impl UsualDelays {
                 peer_ms_per_step: milliseconds(usual_ns.min(step_ns)),
             })
         };
-        // A thread that only works more also waits a little more. That is no cause.
-        let is_crowded = own.run_queue_ns >= own.running_ns.map(|ns| ns / 2);
         // A throttled thread counts as queued too.
         apart(DelayKind::Throttling, throttled(own), self.throttled)
-            .or_else(|| apart(DelayKind::RunQueue, queued(own), self.queued).filter(|_| is_crowded))
+            .or_else(|| apart(DelayKind::RunQueue, queued(own), self.queued).filter(|_| is_crowded(own)))
     }
+}
+
+/// Whether most of these hosts wait for a CPU for this `share` of the time.
+pub(super) fn crowds<'a>(hosts: impl Iterator<Item = &'a Summary>, share: f64) -> bool {
+    let waiting = |host: &Summary| {
+        host.cpu_delays.as_ref().filter(|own| is_crowded(own)).and_then(queued).unwrap_or(0.0)
+    };
+    median(hosts.map(waiting)) >= Some(share)
+}
+
+/// A thread that only works more also waits a little more. That is no cause.
+fn is_crowded(delays: &CpuDelays) -> bool {
+    delays.run_queue_ns >= delays.running_ns.map(|ns| ns / 2)
 }
 
 fn throttled(delays: &CpuDelays) -> Option<f64> {

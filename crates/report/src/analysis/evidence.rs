@@ -13,8 +13,34 @@ const MIN_ACCOUNTED: f64 = 0.9;
 /// Collectives that take this much of a step, with nobody late, may be hiding a slow link.
 const LONG_TRANSFERS: f64 = 0.4;
 
-/// Why the lack of a finding against a host proves nothing, and what to do about it.
+/// Why the lack of a finding against a host proves nothing.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Doubt {
+    /// All else is in order.
+    #[error("there is only one")]
+    OneHost,
+    /// With what to do about it.
+    #[error("{0}")]
+    Because(String),
+}
+
 pub(super) fn doubt(
+    hosts: &[Host],
+    job: &Job,
+    grid: &Grid,
+    table: Option<&StepTable>,
+    found: &Detections,
+) -> Option<Doubt> {
+    reason(hosts, job, grid, table, found).map(Doubt::Because).or((hosts.len() < 2).then_some(Doubt::OneHost))
+}
+
+/// A job is not called healthy then, though no host is late.
+pub(super) fn has_long_transfers(table: &StepTable) -> bool {
+    let transfer = table.rows().map(|row| table.typical(row, |step| step.wait_ns)).fold(f64::MAX, f64::min);
+    transfer >= LONG_TRANSFERS * table.step_ns && table.members.len() == 1
+}
+
+fn reason(
     hosts: &[Host],
     job: &Job,
     grid: &Grid,
@@ -44,7 +70,7 @@ fn missing_hosts(hosts: &[Host], job: &Job, grid: &Grid) -> Option<String> {
         let unread = some_of(&job.unread);
         Some(format!("no trace of {unread} was read, and the others may be waiting there"))
     } else if hosts.len() < 2 {
-        Some("there is only one".into())
+        None
     } else if !left_out.is_empty() {
         Some(format!("{} lacks the steps or the collectives that the others recorded", some_of(&left_out)))
     } else if hosts.iter().all(|host| host.summary.collective_ns.is_none()) {
@@ -90,14 +116,15 @@ fn unaccounted(hosts: &[Host], job: &Job, table: &StepTable) -> Option<String> {
 
 fn unexplained(table: &StepTable, found: &Detections) -> Option<String> {
     let across = |part: &dyn Fn(usize) -> f64| median(table.rows().map(part)).unwrap_or(0.0);
-    let transfer = table.rows().map(|row| table.typical(row, |step| step.wait_ns)).fold(f64::MAX, f64::min);
     let slower = |row: usize| {
         let healthy = table.baseline.get(row);
         healthy.map_or(0.0, |usual| table.typical(row, Step::busy_ns) - usual.busy_ns())
     };
     let long = table.per_step(|step| (table.period_ns(step) - 2.0 * table.step_ns).max(0.0));
-    if found.is_noisy {
+    if found.is_noisy && table.hosts.len() > 1 {
         Some(format!("{} steps are too few for how much they vary; capture for longer", table.steps().len()))
+    } else if found.may_idle_at_barrier {
+        Some("hosts that wait for each other at a barrier look idle too; wrap any barrier in a TraceAnnotation".into())
     } else if across(&slower) >= SENSITIVITY * table.step_ns {
         Some(format!(
             "all need {} more than in the baseline; `sliceprof compare` says why",
@@ -115,10 +142,6 @@ fn unexplained(table: &StepTable, found: &Detections) -> Option<String> {
             percent(table.share(long))
         ))
     } else {
-        (transfer >= LONG_TRANSFERS * table.step_ns && table.members.len() == 1).then(|| {
-            let share = percent(transfer / table.step_ns);
-            format!("even the last host to arrive spends {share} of a step in collectives, which a slow link would \
-                     also cause; give a healthy run as --baseline")
-        })
+        None
     }
 }

@@ -1,15 +1,19 @@
 //! What the analysis finds, in the shape that every kind shares.
 
 use serde::{Deserialize, Serialize};
+use sliceprof_trace::summary::Cost;
 
 use super::Side;
 use super::cpu_delay::CpuDelay;
+use crate::words::place;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum FindingKind {
+    /// Only stacks show one.
     #[default]
     Hang,
+    Stopped,
     SlowHost,
     Pause,
     SlowLink,
@@ -24,16 +28,19 @@ pub(crate) struct Finding {
     /// Those at fault, worst first.
     pub hosts: Vec<String>,
     pub ranks: Vec<u32>,
-    /// The part of the job's time that mending this would gain.
+    /// What mending this alone would gain: as a part of the job's time, and in a step.
     pub share: f64,
     pub lost_ms_per_step: f64,
     pub cause: String,
+    /// Where the cause is an op.
+    #[serde(flatten)]
+    pub origin: OpOrigin,
     pub advice: String,
     /// All of it in a sentence or two.
     pub summary: String,
     /// The number of a step that shows it.
     pub step: Option<i64>,
-    /// How long a pause lasts, or a hang has lasted.
+    /// How long a pause lasts, or for how long there has been no step.
     pub duration_ms: Option<f64>,
     /// A few words that name it beside another finding.
     #[serde(skip)]
@@ -45,12 +52,42 @@ pub(crate) struct Finding {
     pub column: Option<usize>,
 }
 
+impl Finding {
+    pub fn placed_cause(&self) -> String {
+        self.origin.of_op(&self.cause)
+    }
+}
+
+/// The innermost parts of an op's scope, and its line.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct OpOrigin {
+    pub scope: Option<String>,
+    pub source: Option<String>,
+}
+
+impl OpOrigin {
+    pub fn of(cost: &Cost) -> Self {
+        Self { scope: cost.scope.clone(), source: cost.source.clone() }
+    }
+
+    /// `fusion.3 in mlp/wi/dot_general (linears.py:97)`
+    pub fn of_op(&self, op: &str) -> String {
+        place(self.scope.as_deref(), self.source.as_deref())
+            .map_or(op.into(), |place| format!("{op} in {place}"))
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Straggler {
     pub host: String,
+    /// What mending it would gain, once any slower host of its finding is mended.
     pub lost_ms_per_step: f64,
+    /// How far behind its peers it is on a typical one of its slow steps.
+    pub late_ms: Option<f64>,
     /// The name of an event, or what is known when no event explains the time.
     pub cause: String,
+    #[serde(flatten)]
+    pub origin: OpOrigin,
     pub cause_side: Side,
     /// Per step in that event, on this host and on a typical peer.
     pub cause_ms: Option<f64>,
@@ -76,7 +113,7 @@ pub(crate) enum Verdict {
 impl Verdict {
     pub fn of(findings: &[Finding], has_evidence: bool) -> Self {
         match findings.iter().map(|finding| finding.kind).min() {
-            Some(FindingKind::Hang) => Self::Stalled,
+            Some(FindingKind::Hang | FindingKind::Stopped) => Self::Stalled,
             Some(FindingKind::SlowHost | FindingKind::Pause | FindingKind::SlowLink) => Self::Straggler,
             Some(FindingKind::UnevenStages | FindingKind::RotatingPauses | FindingKind::HostBound) => {
                 Self::Bottleneck

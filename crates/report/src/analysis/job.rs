@@ -2,11 +2,7 @@
 
 use std::time::Duration;
 
-use sliceprof_trace::summary::{Device, Summary};
-
-/// How long a profiler may take to stop. A trace's own times include that.
-const STOPPING_NS: [(Device, u64); 3] =
-    [(Device::Cpu, 100_000_000), (Device::Gpu, 5_000_000_000), (Device::Tpu, 5_000_000_000)];
+use sliceprof_trace::summary::Summary;
 
 /// One host of a job. With several processes on a machine, one of those.
 #[derive(Debug, Clone, Default)]
@@ -82,8 +78,7 @@ pub(super) fn window(hosts: &[Host], job: &Job) -> Option<(i64, i64)> {
     }
     let of = |host: &Host| {
         let (summary, step_times) = (&host.summary, host.summary.loop_stats());
-        let stopping =
-            STOPPING_NS.iter().find(|(device, _)| *device == summary.device()).map_or(0, |(_, ns)| *ns);
+        let stopping = summary.device().tracer_delay_ns();
         let (from, until) = match step_times.recorded_ns {
             0 => (step_times.active_from_ns, step_times.active_until_ns),
             ns => (summary.zero_ns(), summary.zero_ns().saturating_add_unsigned(ns.saturating_sub(stopping))),

@@ -4,11 +4,13 @@
 //! is then one small detector over that table.
 
 pub(crate) mod align;
+pub(crate) mod bound;
 mod cause;
 mod cpu_delay;
 mod detect;
 mod evidence;
 mod finding;
+mod headline;
 mod job;
 #[cfg(test)]
 mod robustness;
@@ -26,14 +28,13 @@ use sliceprof_core::steps::{self, Assessment, Runs};
 use sliceprof_trace::summary::runs_of;
 
 use self::align::Grid;
+pub(crate) use self::bound::Bound;
 pub(crate) use self::cause::{Side, UNANNOTATED};
+use self::evidence::Doubt;
 pub(crate) use self::finding::{Finding, FindingKind, Straggler, Verdict};
 pub(crate) use self::job::{BaselineStep, Hints};
 pub use self::job::{Host, Job};
 use self::table::StepTable;
-use crate::words::{clip, count, percent, time};
-
-const MAX_LINE: usize = 299;
 
 /// What a capture needs to know of its traces. The hosts come in order of rank.
 pub fn assess(hosts: &[Host], job: &Job) -> Assessment {
@@ -41,7 +42,7 @@ pub fn assess(hosts: &[Host], job: &Job) -> Assessment {
     Assessment {
         common_steps: common_steps(hosts, &analysis.grid),
         diagnosis: match analysis.findings.first() {
-            Some(first) => Diagnosis::new(analysis.verdict == Verdict::Stalled, &first.ranks, &first.cause),
+            Some(first) => Diagnosis::new(false, &first.ranks, &first.placed_cause()),
             None => Diagnosis::new(false, &[], &analysis.line),
         },
         finding: analysis.line,
@@ -69,6 +70,7 @@ pub(crate) struct Analysis<'a> {
     /// The hosts that are slow or that pause, worst first.
     pub stragglers: Vec<Straggler>,
     pub slow_slices: Vec<u32>,
+    pub bound: Option<Bound>,
     pub verdict: Verdict,
     /// The answer, in one line.
     pub line: String,
@@ -83,38 +85,26 @@ impl<'a> Analysis<'a> {
         let found = detect::all(hosts, job, &grid, table.as_ref());
         let doubt = evidence::doubt(hosts, job, &grid, table.as_ref(), &found);
 
-        let verdict = Verdict::of(&found.findings, doubt.is_none());
-        let line = clip(&line(&found.findings, doubt.as_deref(), &grid), MAX_LINE);
+        let bound = Bound::of(hosts, &grid);
+        let verdict = match Verdict::of(&found.findings, doubt.is_none()) {
+            Verdict::Healthy if table.as_ref().is_some_and(evidence::has_long_transfers) => {
+                Verdict::Bottleneck
+            }
+            verdict => verdict,
+        };
+        let line = headline::line(&found.findings, doubt.as_ref(), bound.as_ref(), &grid);
         let mut notes = found.notes;
-        if let Some(doubt) = doubt.filter(|_| verdict == Verdict::Bottleneck) {
-            notes.push(format!("Cannot tell whether a host is slow as well: {doubt}."));
+        match doubt {
+            Some(Doubt::OneHost) => notes.extend(job::missing_devices(hosts).map(|(seen, all)| {
+                format!("The trace shows {seen} of the job's {all} devices, and its collectives may wait for the others.")
+            })),
+            Some(doubt) if verdict == Verdict::Bottleneck => {
+                notes.push(format!("Cannot tell whether a host is slow as well: {doubt}."));
+            }
+            _ => {}
         }
         let excess_ns = table.map(StepTable::into_excess).unwrap_or_default();
         let detect::Detections { findings, stragglers, slow_slices, .. } = found;
-        Self { grid, roles, excess_ns, findings, stragglers, slow_slices, verdict, line, notes }
-    }
-}
-
-fn line(findings: &[Finding], doubt: Option<&str>, grid: &Grid) -> String {
-    let Some(step) = grid.times.step_ns.map(time) else {
-        return format!("Cannot tell: {}.", doubt.unwrap_or_default());
-    };
-    let keep_pace = || {
-        let steps = count(grid.numbers.len(), "step");
-        format!("No straggler: {} hosts keep pace over {steps} of {step}.", grid.rows.len())
-    };
-    match (findings, doubt) {
-        ([], None) => keep_pace(),
-        ([], Some(doubt)) => format!("Cannot tell whether a host is slow: {doubt}. Steps take {step}."),
-        // Many a job idles a little, and its user first wants to know that no host is at fault.
-        ([only], None) if only.kind == FindingKind::HostBound && only.share < 0.25 => {
-            format!("{} {}", keep_pace(), only.summary)
-        }
-        ([only], _) => only.summary.clone(),
-        ([first, others @ ..], _) => {
-            let next = others.iter().find(|other| !other.hosts.is_empty()).unwrap_or(&others[0]);
-            let also = format!(" Also: {} ({}).", next.title, percent(next.share));
-            clip(&first.summary, MAX_LINE.saturating_sub(also.chars().count())) + &also
-        }
+        Self { grid, roles, excess_ns, findings, stragglers, slow_slices, bound, verdict, line, notes }
     }
 }

@@ -4,10 +4,13 @@ use std::cmp::Reverse;
 
 use sliceprof_trace::summary::{Cost, CostCategory};
 
+use super::finding::OpOrigin;
+
 /// An event, its time per step on this host and on a typical peer, and the loss that it could explain.
 #[derive(Clone)]
 pub(super) struct Suspect {
     pub name: String,
+    pub origin: OpOrigin,
     pub category: CostCategory,
     pub depth: u32,
     pub own_ns: f64,
@@ -19,7 +22,7 @@ impl Suspect {
     /// With no peers to hold it against.
     pub fn alone(cost: &Cost, own_ns: f64, explains_ns: f64) -> Self {
         let (name, category, depth) = (cost.name.clone(), cost.category(), cost.depth);
-        Self { name, category, depth, own_ns, usual_ns: 0.0, explains_ns }
+        Self { name, origin: OpOrigin::of(cost), category, depth, own_ns, usual_ns: 0.0, explains_ns }
     }
 }
 

@@ -5,7 +5,7 @@
 
 use sliceprof_core::statistics::median;
 use sliceprof_trace::names;
-use sliceprof_trace::summary::{MIN_PAUSE_NS, Step, Summary, is_long};
+use sliceprof_trace::summary::{Cost, CostCategory, MIN_PAUSE_NS, Step, Summary, is_long};
 
 use super::align::{Grid, MIN_STEPS};
 use super::job::{BaselineStep, Host};
@@ -106,6 +106,11 @@ impl<'a> StepTable<'a> {
         (ns_per_step * self.weights.iter().sum::<f64>() / self.total_ns).clamp(0.0, 1.0)
     }
 
+    /// The same, if it is also lost in the steps that another loop stretches.
+    pub fn share_of_all(&self, ns_per_step: f64) -> f64 {
+        (self.share(ns_per_step) * self.grid.numbers.len() as f64 / self.columns.len() as f64).min(1.0)
+    }
+
     /// By row: whether it is one of these.
     pub fn flags(&self, rows: impl IntoIterator<Item = usize>) -> Vec<bool> {
         let mut flags = vec![false; self.rows().len()];
@@ -196,10 +201,25 @@ impl<'a> StepTable<'a> {
         }
     }
 
+    /// The annotations of input that keep a thread of the idlest host busy for nearly all of the step.
+    fn saturated_readers(&self) -> Vec<&'a str> {
+        let idlest = self.rows().max_by_key(|row| self.typical(*row, Step::rest_ns) as u64);
+        let costs = idlest.into_iter().flat_map(|row| other_threads(self.summary(row)));
+        let readers =
+            costs.filter(|cost| names::is_input(&cost.name) && cost.ns_per_step as f64 >= 0.8 * self.step_ns);
+        readers.map(|cost| cost.name.as_str()).collect()
+    }
+
     /// With one host mended, a step can get no shorter than the other hosts' own loops allow.
     fn cap(&mut self) {
+        let readers = self.saturated_readers();
         let need = |row: &usize| {
             let summary = self.summary(*row);
+            // A queue that is not yet empty hides a slow reader.
+            let reading = |name: &&str| {
+                other_threads(summary).find(|cost| cost.name == *name).map_or(0, |cost| cost.ns_per_step)
+            };
+            let reader_ns = readers.iter().map(reading).min().unwrap_or(0);
             // A loop that waits at a barrier needs that time only if it would wait for its input instead.
             let barriers = summary
                 .costs
@@ -208,11 +228,10 @@ impl<'a> StepTable<'a> {
             summary
                 .loop_stats()
                 .host_need_ns
-                .saturating_sub(barriers.map(|cost| cost.ns_per_step).max().unwrap_or(0)) as f64
+                .saturating_sub(barriers.map(|cost| cost.ns_per_step).max().unwrap_or(0))
+                .max(reader_ns) as f64
         };
-        let mut needs: Vec<_> = self.peers.iter().flatten().map(need).collect();
-        needs.sort_by(f64::total_cmp);
-        let need = needs.get(needs.len() / 2).copied().unwrap_or(0.0);
+        let need = median(self.peers.iter().flatten().map(need)).unwrap_or(0.0);
         for (row, excess) in self.grid.rows.iter().zip(&mut self.excess_ns) {
             for (step, excess) in self.columns.iter().map(|column| row.steps[*column]).zip(excess) {
                 let period = step.period_ns as f64;
@@ -223,6 +242,10 @@ impl<'a> StepTable<'a> {
             }
         }
     }
+}
+
+fn other_threads(summary: &Summary) -> impl Iterator<Item = &Cost> {
+    summary.costs.iter().filter(|cost| cost.category() == CostCategory::OtherThread)
 }
 
 /// A sample holds more than its share of the long steps.

@@ -7,6 +7,7 @@ use sliceprof_trace::summary::{self, Cost, CostCategory, Marker, Step, StepSourc
 use super::*;
 
 mod causes;
+mod gains;
 
 fn analysis(hosts: &[Host]) -> Analysis<'_> {
     Analysis::of(hosts, &Job::default(), &Hints::default())
@@ -44,7 +45,7 @@ fn job(hosts: usize, steps: usize, mut late: impl FnMut(usize, usize) -> f64) ->
                 ns_per_step: loading,
                 idle_ns_per_step: loading,
                 longest_idle_ns: loading,
-                depth: 0,
+                ..Cost::default()
             }],
             numbered: true,
             collective_ns: Some(1),
@@ -191,10 +192,10 @@ fn a_job_may_have_several_findings_whose_shares_do_not_overlap() {
 
     assert_eq!(kinds(&job), [(FindingKind::Pause, "w2".into()), (FindingKind::SlowHost, "w1".into())]);
     assert!(
-        (shares[0] - 2000.0 / 4640.0).abs() < 0.01 && (shares[1] - 600.0 / 4640.0).abs() < 0.01,
+        (shares[0] - 2000.0 / 4640.0).abs() < 0.01 && (shares[1] - 570.0 / 4640.0).abs() < 0.001,
         "{shares:?}"
     );
-    assert!(finding(&job).ends_with("Also: w1 holds the job up by 30.0 ms a step (13%)."));
+    assert!(finding(&job).ends_with("Also: w1 holds the job up by 28.5 ms a step (12%)."));
 }
 
 #[test]
@@ -222,7 +223,7 @@ fn an_unread_host_or_an_unaccounted_window_is_not_healthy() {
 }
 
 #[test]
-fn a_trace_that_ends_before_its_window_shows_no_hang() {
+fn a_trace_that_ends_before_its_window_shows_no_silence() {
     let line = |recorded_ms: [u64; 4], was_stopped_on_a_host| {
         let mut hosts = job(4, 20, |_, _| 0.0);
         for (host, ms) in hosts.iter_mut().zip(recorded_ms) {
@@ -231,7 +232,7 @@ fn a_trace_that_ends_before_its_window_shows_no_hang() {
         let job = Job { window: Some(Duration::from_secs(60)), was_stopped_on_a_host, ..Job::default() };
         Analysis::of(&hosts, &job, &Hints::default()).line
     };
-    assert!(line([60_000; 4], false).starts_with("The job hangs"));
+    assert!(line([60_000; 4], false).starts_with("Steps of 102 ms had stopped after step 119"));
     assert!(line([2100; 4], false).starts_with("No straggler"));
     // A TPU's profiler takes seconds to stop, and its trace counts them.
     assert!(line([6000; 4], true).starts_with("Cannot tell"));

@@ -1,5 +1,7 @@
 //! How much the step time changed, and how much chance alone could change it.
 
+use std::collections::HashSet;
+
 use serde::Serialize;
 use sliceprof_core::statistics::{mean, median, median_error, spread};
 
@@ -22,7 +24,8 @@ pub(super) fn periods(report: &Report) -> Vec<f64> {
 }
 
 fn own_periods(report: &Report) -> impl Iterator<Item = Option<f64>> {
-    let is_own = |step| !report.interrupted_steps.contains(&step);
+    let interrupted: HashSet<_> = report.interrupted_steps.iter().collect();
+    let is_own = move |step| !interrupted.contains(&step);
     report.step_periods_ms.iter().enumerate().map(move |(step, period)| is_own(step).then_some(*period))
 }
 

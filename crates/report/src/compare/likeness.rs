@@ -10,7 +10,8 @@ use crate::Report;
 use crate::analysis::Verdict;
 use crate::analysis::align::MIN_STEPS;
 use crate::error::Mismatch;
-use crate::report::{HostReport, TopOp};
+use crate::profile::TopOp;
+use crate::report::HostReport;
 use crate::words::clip;
 
 /// Gives what the reader should know, or why the two cannot be compared.

@@ -4,9 +4,11 @@ mod estimate;
 pub(crate) mod likeness;
 mod moved;
 mod render;
+mod scopes;
 
 use estimate::Change;
 use moved::{MovedHost, MovedOp};
+use scopes::MovedLayer;
 use serde::Serialize;
 
 use crate::{Error, Report};
@@ -27,6 +29,9 @@ pub struct Comparison {
     mean: Change,
     /// Where the added time goes, if steps are slower than the threshold allows.
     cause: Option<String>,
+    /// Otherwise, any part of the model that has grown by so much, and that the rest makes up for.
+    grown: Option<String>,
+    layers: Vec<MovedLayer>,
     ops: Vec<MovedOp>,
     hosts: Vec<MovedHost>,
     /// The finding of the new session.
@@ -53,7 +58,11 @@ impl Comparison {
 }
 
 pub fn compare(base: &Report, new: &Report, max_regression_percent: f64) -> Result<Comparison, Error> {
-    let notes = likeness::check(base, new).map_err(Error::Incomparable)?;
+    let mut notes = likeness::check(base, new).map_err(Error::Incomparable)?;
+    if base.scopes.is_empty() && !new.scopes.is_empty() {
+        let note = "the baseline has no scopes, so ops are matched by names that a new build may renumber; record it again";
+        notes.push(note.into());
+    }
     let ([median, mean], limit) = (estimate::changes(base, new), max_regression_percent);
     let beyond = |change: &Change| limit.max(change.noise_percent);
     let verdict = if [&median, &mean].iter().any(|change| change.change_percent > beyond(change)) {
@@ -75,6 +84,9 @@ pub fn compare(base: &Report, new: &Report, max_regression_percent: f64) -> Resu
     let is_slower = matches!(verdict, Conclusion::Regression | Conclusion::WithinNoise);
     let added_ms = is_slower.then(|| (median.new_ms - median.base_ms).max(mean.new_ms - mean.base_ms));
     let moved = moved::between(base, new, median.base_ms, added_ms);
+    let is_unexplained = !is_slower && scopes::are_known(base, new);
+    let least_ms = (limit / 100.0).max(moved::WORTH_LISTING) * median.base_ms;
+    let grown = is_unexplained.then(|| scopes::growth(base, new, least_ms)).flatten();
     Ok(Comparison {
         format: 1,
         verdict,
@@ -87,6 +99,8 @@ pub fn compare(base: &Report, new: &Report, max_regression_percent: f64) -> Resu
         median,
         mean,
         cause: moved.cause,
+        grown: grown.map(|growth| growth.words),
+        layers: moved.layers,
         ops: moved.ops,
         hosts: moved.hosts,
         finding: new.finding.clone(),

@@ -8,13 +8,14 @@ use sliceprof_trace::names;
 use sliceprof_trace::summary::{CostCategory, Cutoffs};
 
 use super::likeness;
+use super::scopes::{self, Growth, MovedLayer};
 use crate::Report;
 use crate::analysis::UNANNOTATED;
 use crate::report::{HostReport, StepCost};
-use crate::words::{clip, milliseconds, time};
+use crate::words::{clip, milliseconds, place, time};
 
 /// An op or a host is listed when it moved by this share of a step.
-const WORTH_LISTING: f64 = 0.01;
+pub(super) const WORTH_LISTING: f64 = 0.01;
 const MAX_LISTED: usize = 10;
 
 #[derive(Debug, Serialize)]
@@ -22,6 +23,8 @@ pub(super) struct MovedOp {
     pub name: String,
     #[serde(rename = "place")]
     pub category: CostCategory,
+    pub scope: Option<String>,
+    pub source: Option<String>,
     pub base_ms: f64,
     pub new_ms: f64,
 }
@@ -37,6 +40,7 @@ pub(super) struct MovedHost {
 
 pub(super) struct Moved {
     pub cause: Option<String>,
+    pub layers: Vec<MovedLayer>,
     pub ops: Vec<MovedOp>,
     pub hosts: Vec<MovedHost>,
 }
@@ -48,11 +52,16 @@ pub(super) fn between(base: &Report, new: &Report, step_ms: f64, added_ms: Optio
     let twins = likeness::twins(base, new).into_iter().zip(&new.hosts);
     let pairs: Vec<Pair> = twins.filter_map(|(twin, host)| Some((twin?, host))).collect();
     let least = WORTH_LISTING * step_ms;
-    let mut ops = ops(base, new);
+    let (mut ops, mut layer) = (ops(base, new), None);
+    if scopes::are_known(base, new) {
+        ops.retain(MovedOp::is_on_host);
+        ops.extend(scopes::ops(base, new));
+        layer = scopes::growth(base, new, 0.0);
+    }
     ops.retain(|op| op.change().abs() >= least);
     ops.sort_by(|a, b| b.change().abs().total_cmp(&a.change().abs()));
     ops.sort_by_key(|op| (op.category == CostCategory::Collective, added_ms.is_some() && op.change() < 0.0));
-    let cause = added_ms.and_then(|added_ms| cause(&pairs, &mut ops, added_ms));
+    let cause = added_ms.and_then(|added_ms| cause(&pairs, &mut ops, layer, added_ms));
     ops.truncate(MAX_LISTED);
 
     let host = |(twin, host): &Pair| {
@@ -63,12 +72,17 @@ pub(super) fn between(base: &Report, new: &Report, step_ms: f64, added_ms: Optio
     let mut hosts: Vec<_> = pairs.iter().filter_map(host).filter(|host| change(host) >= least).collect();
     hosts.sort_by(|a, b| change(b).total_cmp(&change(a)));
     hosts.truncate(MAX_LISTED);
-    Moved { cause, ops, hosts }
+    Moved { cause, layers: scopes::layers(base, new, least), ops, hosts }
 }
 
 impl MovedOp {
     fn change(&self) -> f64 {
         self.new_ms - self.base_ms
+    }
+
+    /// An op's own name says least, and changes from build to build.
+    pub fn placed_name(&self) -> String {
+        place(self.scope.as_deref(), self.source.as_deref()).unwrap_or_else(|| self.name.clone())
     }
 
     fn is_on_host(&self) -> bool {
@@ -94,7 +108,9 @@ fn ops(base: &Report, new: &Report) -> Vec<MovedOp> {
         |cost: Option<&StepCost>| cost.map_or((0.0, Some(0.0)), |c| (c.ms_per_step, c.idle_ms_per_step));
     let moved = costs.into_iter().filter_map(|((category, name), sides)| {
         let [(base_ms, base_idle), (new_ms, new_idle)] = sides.map(times);
-        let op = MovedOp { name: name.clone(), category, base_ms, new_ms };
+        let (scope, source) =
+            sides[1].map(|cost| (cost.scope.clone(), cost.source.clone())).unwrap_or_default();
+        let op = MovedOp { name: name.clone(), category, scope, source, base_ms, new_ms };
         let idles = base_idle.zip(new_idle).map(|(before, after)| (after - before) / op.change() >= 0.1);
         (!op.is_on_host() || idles.unwrap_or(!names::is_wait(name))).then_some(op)
     });
@@ -109,8 +125,9 @@ fn may_hide(report: &Report) -> impl Fn(&StepCost) -> bool {
     move |cost| cutoffs.may_hide(cost.category, cost.ms_per_step) || cost.ms_per_step < 2.0 * last_ms
 }
 
-/// Says where the host that moved most spends the added time, and puts that op first.
-fn cause(pairs: &[Pair], ops: &mut Vec<MovedOp>, added_ms: f64) -> Option<String> {
+/// Says where the host that moved most spends the added time, and puts that op first. `layer` is the
+/// part of the model that computes for longer.
+fn cause(pairs: &[Pair], ops: &mut Vec<MovedOp>, layer: Option<Growth>, added_ms: f64) -> Option<String> {
     let change = |(twin, host): &Pair, part: fn(&HostReport) -> Option<f64>| {
         part(host).zip(part(twin)).map_or(0.0, |(a, b)| a - b)
     };
@@ -128,7 +145,7 @@ fn cause(pairs: &[Pair], ops: &mut Vec<MovedOp>, added_ms: f64) -> Option<String
     let mut lead = |is_cause: &dyn Fn(&MovedOp) -> bool| {
         let index = ops.iter().position(|op| op.change() > 0.0 && is_cause(op))?;
         ops[..=index].rotate_right(1);
-        Some(clip(&ops[0].name, 56))
+        Some(clip(&ops[0].placed_name(), 96))
     };
     let most_in =
         |name: Option<String>| name.map(|name| format!(", most of all in {name}")).unwrap_or_default();
@@ -142,9 +159,23 @@ fn cause(pairs: &[Pair], ops: &mut Vec<MovedOp>, added_ms: f64) -> Option<String
         let op = most_in(lead(&|op| op.category == CostCategory::Collective));
         Some(format!("collectives take {} more a step with no host late{op}", time(wait * 1e6)))
     } else if compute > other {
-        let op =
-            most_in(lead(&|op| op.category == CostCategory::Device && !names::is_control_flow(&op.name)));
-        Some(format!("the devices compute for {} more a step {whose}{op}", time(compute * 1e6)))
+        let is_within = |op: &MovedOp| {
+            layer
+                .as_ref()
+                .is_none_or(|layer| op.scope.as_ref().is_some_and(|scope| scope.starts_with(&layer.scope)))
+        };
+        let op = lead(&|op| {
+            op.category == CostCategory::Device && !names::is_control_flow(&op.name) && is_within(op)
+        });
+        let op = most_in(op);
+        let more = time(compute * 1e6);
+        Some(match layer {
+            Some(Growth { words, .. }) => {
+                let average = if alike == pairs.len() { "" } else { "on an average host " };
+                format!("{average}{words}{op}. In all, the devices compute for {more} more {whose}")
+            }
+            None => format!("the devices compute for {more} more a step {whose}{op}"),
+        })
     } else {
         let average = |idle: &dyn Fn(&Pair) -> Option<f64>| {
             milliseconds(1e6 * mean(pairs.iter().filter_map(idle)).unwrap_or(0.0))
@@ -155,10 +186,8 @@ fn cause(pairs: &[Pair], ops: &mut Vec<MovedOp>, added_ms: f64) -> Option<String
         let event = lead(&|op| explains(op, CostCategory::StepThread))
             .or_else(|| lead(&|op| explains(op, CostCategory::OtherThread)));
         let event = event.unwrap_or_else(|| {
-            ops.insert(
-                0,
-                MovedOp { name: UNANNOTATED.into(), category: CostCategory::StepThread, base_ms, new_ms },
-            );
+            let (name, category) = (UNANNOTATED.into(), CostCategory::StepThread);
+            ops.insert(0, MovedOp { name, category, scope: None, source: None, base_ms, new_ms });
             format!("{UNANNOTATED}, which is most often the wait for input")
         });
         Some(format!("the devices are idle for {} more a step {whose}, in {event}", time(other * 1e6)))

@@ -2,17 +2,18 @@
 
 use std::fmt;
 
-use sliceprof_trace::summary::CostCategory;
+use sliceprof_trace::summary::{CostCategory, Pass};
 
 use super::{Change, Comparison, Conclusion};
+use crate::layers::PASSES;
 use crate::table::{Table, code};
-use crate::words::{clip, time};
+use crate::words::{clip, signed, time};
 
 impl fmt::Display for Comparison {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let (verdict, detail) = self.headline();
         writeln!(out, "{verdict}: {detail}")?;
-        self.cause.iter().try_for_each(|cause| writeln!(out, "Cause: {}.", clip(cause, 300)))?;
+        self.reasons().try_for_each(|(title, text)| writeln!(out, "{title}: {}.", clip(text, 400)))?;
         self.tables().iter().try_for_each(|table| out.write_str(&table.text()))?;
         writeln!(out, "\n{}", clip(&self.finding, 300))?;
         self.unreadable
@@ -28,12 +29,20 @@ impl Comparison {
         let tables: String = self.tables().iter().map(Table::markdown).collect();
         let unreadable: String =
             self.unreadable.iter().map(|file| format!("\nNot read: {}\n", code(file))).collect();
-        let cause: String = self.cause.iter().map(|cause| format!("\nCause: {}\n", code(cause))).collect();
+        let cause: String =
+            self.reasons().map(|(title, text)| format!("\n{title}: {}\n", code(text))).collect();
         let notes: String = self.notes.iter().map(|note| format!("\nNote: {}\n", code(note))).collect();
         format!(
             "**{verdict}:** {detail}\n{cause}{tables}\nNew session: {}\n{unreadable}{notes}",
             code(&self.finding)
         )
+    }
+
+    fn reasons(&self) -> impl Iterator<Item = (&str, &String)> {
+        self.cause
+            .iter()
+            .map(|cause| ("Cause", cause))
+            .chain(self.grown.iter().map(|grown| ("In the model", grown)))
     }
 
     fn headline(&self) -> (&'static str, String) {
@@ -68,7 +77,7 @@ impl Comparison {
         )
     }
 
-    fn tables(&self) -> [Table; 3] {
+    fn tables(&self) -> [Table; 4] {
         let step = |name: &str, change: &Change| {
             let [name, base, new, _] = moved(name.into(), change.base_ms, change.new_ms);
             let Change { change_percent, noise_percent, .. } = change;
@@ -80,7 +89,7 @@ impl Comparison {
                 CostCategory::Collective => " (collective)",
                 CostCategory::StepThread | CostCategory::OtherThread => " (host)",
             };
-            moved(clip(&op.name, 56) + category, op.base_ms, op.new_ms)
+            moved(clip(&op.placed_name(), 58) + category, op.base_ms, op.new_ms)
         });
         let hosts = self.hosts.iter().map(|host| {
             let was = (host.host != host.base_host).then(|| format!(" (was {})", host.base_host));
@@ -93,13 +102,28 @@ impl Comparison {
                 ["Step time", &base, &new, "Change", "Noise"],
                 [step("median", &self.median), step("mean", &self.mean)],
             ),
+            self.layers(),
             Table::new(["Op, per step", "Base", "New", "Change"], ops),
             Table::new(["Host, outside collectives", "Base", "New", "Change"], hosts),
         ]
     }
+
+    /// The difference of the two trees, with a column for each pass that moved.
+    fn layers(&self) -> Table {
+        let has_moved = |pass| self.layers.iter().any(|layer| layer.change_ms[&pass] != 0.0);
+        let mut passes: Vec<_> = PASSES.into_iter().filter(|(pass, _)| has_moved(*pass)).collect();
+        passes.pop_if(|(pass, _)| *pass == Pass::Other);
+        let rows = self.layers.iter().map(|layer| {
+            let changes = passes.iter().map(|(pass, _)| Some(layer.change_ms[pass]).filter(|ms| *ms != 0.0));
+            let changes = changes.map(|ms| ms.map_or("-".into(), signed));
+            moved(layer.label.clone(), layer.base_ms, layer.new_ms).into_iter().chain(changes).collect()
+        });
+        let headings =
+            ["Layer, per step", "Base", "New", "Change"].into_iter().chain(passes.iter().map(|pass| pass.1));
+        Table::of(headings.map(String::from).collect(), rows)
+    }
 }
 
 fn moved(name: String, base_ms: f64, new_ms: f64) -> [String; 4] {
-    let sign = if new_ms > base_ms { "+" } else { "" };
-    [name, time(base_ms * 1e6), time(new_ms * 1e6), format!("{sign}{}", time((new_ms - base_ms) * 1e6))]
+    [name, time(base_ms * 1e6), time(new_ms * 1e6), signed(new_ms - base_ms)]
 }

@@ -8,11 +8,13 @@ use serde::Serialize;
 use sliceprof_core::statistics::median;
 use sliceprof_trace::summary::Step;
 
+use super::flame::{self, Frame};
+use super::gaps::Gap;
 use super::lane::Bar;
 use super::plan::{Plan, column_of};
 use super::timeline::{Drawn, DrawnLane, Timelines};
-use crate::SessionSummary;
 use crate::analysis::{Analysis, FindingKind};
+use crate::{Report, SessionSummary};
 
 /// A bar's start is given in so many parts of its step.
 const POSITIONS: i64 = 10_000;
@@ -30,6 +32,10 @@ pub(super) struct Data<'a> {
     ends_aligned: Vec<bool>,
     findings: Vec<FindingData<'a>>,
     hosts: Vec<HostData<'a>>,
+    gaps: &'a [Gap<'a>],
+    /// Whether a step's compute has copies in it.
+    has_copies: bool,
+    flame: Vec<Frame<'a>>,
     names: Vec<String>,
     positions: i64,
 }
@@ -80,6 +86,8 @@ struct LaneData {
 pub(super) fn collect<'a>(
     summaries: &'a SessionSummary,
     analysis: &'a Analysis,
+    report: &'a Report,
+    gaps: &'a [Gap],
     plan: &Plan,
     mut timelines: Timelines,
 ) -> Data<'a> {
@@ -115,8 +123,8 @@ pub(super) fn collect<'a>(
             timelines: BTreeMap::new(),
             error: None,
         };
-        match timelines.rows.remove(&row) {
-            Some(Ok(Drawn { names: own, steps: drawn, .. })) => {
+        match timelines.remove(&row) {
+            Some(Ok(Drawn { names: own, steps: drawn })) => {
                 let ids: Vec<_> = own.into_iter().map(|name| names.id(name)).collect();
                 for (column, lanes) in drawn {
                     let (Some(position), step) = (position(column), steps[column]) else { continue };
@@ -143,9 +151,7 @@ pub(super) fn collect<'a>(
             FindingKind::HostBound => "other",
             FindingKind::UnevenStages => "compute",
             FindingKind::SlowLink => "wait",
-            FindingKind::Hang | FindingKind::SlowHost | FindingKind::Pause | FindingKind::RotatingPauses => {
-                "late"
-            }
+            _ => "late",
         },
     });
     let mut seen = HashMap::<i64, usize>::new();
@@ -162,6 +168,9 @@ pub(super) fn collect<'a>(
         ends_aligned: usual_ends.iter().map(Option::is_none).collect(),
         findings: findings.collect(),
         hosts,
+        gaps,
+        has_copies: report.has_copies(),
+        flame: flame::passes(report),
         names: names.list,
         positions: POSITIONS,
     }

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use sliceprof_trace::names::is_control_flow;
+use sliceprof_trace::names::{is_control_flow, is_copy};
 use sliceprof_trace::summary::spans::{Span, SpanKind};
 use sliceprof_trace::summary::{Op, Step};
 
@@ -24,6 +24,7 @@ pub(super) enum Class {
     Holder,
     /// A program is running on the CPU. It is drawn behind the ops.
     Run,
+    Copy,
 }
 
 #[derive(Clone, Copy)]
@@ -132,8 +133,12 @@ impl Lane {
                 outer.class == Class::Run || outer.class == Class::Host && name(outer) == name(inner);
             outer.holds(inner) && outer.class == inner.class && is_repeat
         });
-        for bar in bars.iter_mut().filter(|bar| bar.class == Class::Compute && is_control_flow(name(bar))) {
-            bar.class = Class::Holder;
+        for bar in bars.iter_mut().filter(|bar| bar.class == Class::Compute) {
+            if is_control_flow(name(bar)) {
+                bar.class = Class::Holder;
+            } else if is_copy(name(bar)) {
+                bar.class = Class::Copy;
+            }
         }
 
         let mut short: Vec<_> = self.short.into_values().collect();

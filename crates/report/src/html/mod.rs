@@ -1,9 +1,11 @@
-//! The report as one page that needs no network. Only the heat map and the timeline need a script.
+//! The report as one page that needs no network. Only its three charts need a script.
 //!
 //! `data` is what the script draws from, `timeline` reads the events for it, and `table` fills the
 //! templates' rows.
 
 mod data;
+mod flame;
+mod gaps;
 mod lane;
 mod plan;
 mod table;
@@ -13,13 +15,12 @@ use std::io::{self, BufWriter, Write};
 
 use askama::Template;
 use sliceprof_core::statistics::mean;
-use sliceprof_trace::summary::CostCategory;
 
 use self::plan::Plan;
 use self::table::{HostTable, Part, title};
-use crate::analysis::{Analysis, Finding, FindingKind, Verdict};
-use crate::report::TopOp;
-use crate::words::{cell, count, percent, time};
+use crate::analysis::{Analysis, Finding, Verdict};
+use crate::profile::TopOp;
+use crate::words::{cell, count, percent, place, time};
 use crate::{Report, SessionSummary};
 
 const MAX_OPS: usize = 12;
@@ -34,10 +35,13 @@ struct Page<'a> {
     findings: Vec<FindingItem<'a>>,
     /// Each with its label.
     figures: Vec<(String, String)>,
-    split: Option<[Part; 3]>,
+    split: Option<Vec<Part>>,
     has_steps: bool,
     table: HostTable<'a>,
-    ops: Vec<(&'a TopOp, Part)>,
+    /// Each with its bar, and where it comes from.
+    ops: Vec<(&'a TopOp, Part, String)>,
+    /// Whether the hosts come before the model.
+    has_culprit: bool,
     data: data::Data<'a>,
 }
 
@@ -57,13 +61,13 @@ impl SessionSummary {
         let report = &self.report_of(analysis);
         let plan = Plan::new(self, analysis);
         let top_ops = &report.top_ops[..report.top_ops.len().min(MAX_OPS)];
-        let timelines = timeline::read(self, analysis, &plan, top_ops).await;
-        let op = |op: &TopOp| {
-            let costs = report.step_costs.iter().filter(|cost| cost.category == CostCategory::Collective);
-            let mut collectives = timelines.collectives.iter().chain(costs.map(|cost| &cost.name));
-            let class = if collectives.any(|name| *name == op.name) { "wait" } else { "compute" };
-            Part::new(class, op.self_time_us / 1e3, top_ops[0].self_time_us / 1e3)
-        };
+        let timelines = timeline::read(self, analysis, &plan).await;
+        let gaps = gaps::of(self, analysis, report);
+        let ops = top_ops.iter().map(|op| {
+            let bar =
+                Part::new(flame::class(op.resource), op.self_time_us / 1e3, top_ops[0].self_time_us / 1e3);
+            (op, bar, place(op.scope.as_deref(), op.source.as_deref()).unwrap_or_default())
+        });
         let page = Page {
             name: report.session.trim_end_matches('/').rsplit('/').next().unwrap_or_default(),
             report,
@@ -72,9 +76,10 @@ impl SessionSummary {
             figures: figures(report),
             split: split(report, analysis),
             has_steps: !plan.columns.is_empty(),
-            table: HostTable::new(report, analysis),
-            ops: top_ops.iter().map(|top| (top, op(top))).collect(),
-            data: data::collect(self, analysis, &plan, timelines),
+            table: HostTable::new(report, analysis, &gaps),
+            ops: ops.collect(),
+            has_culprit: report.advice_on_bound().is_none(),
+            data: data::collect(self, analysis, report, &gaps, &plan, timelines),
         };
         let mut out = BufWriter::new(out);
         page.write_into(&mut out)?;
@@ -84,11 +89,10 @@ impl SessionSummary {
 
 impl<'a> FindingItem<'a> {
     fn new(finding: &'a Finding, analysis: &Analysis) -> Self {
-        let is_per_step = finding.kind != FindingKind::Hang && finding.lost_ms_per_step > 0.0;
         Self {
             title: title(finding.kind),
             share: percent(finding.share),
-            lost: is_per_step.then(|| time(finding.lost_ms_per_step * 1e6)),
+            lost: (finding.lost_ms_per_step > 0.0).then(|| time(finding.lost_ms_per_step * 1e6)),
             summary: &finding.summary,
             advice: &finding.advice,
             step: plan::column_of(finding, analysis).map(|column| analysis.grid.numbers[column]),
@@ -98,7 +102,11 @@ impl<'a> FindingItem<'a> {
 
 fn verdict(report: &Report, findings: usize) -> (String, String) {
     let name = format!("{:?}", report.verdict);
-    let words = if report.verdict == Verdict::Inconclusive { "Too little evidence" } else { &name };
+    let words = match report.verdict {
+        Verdict::Inconclusive if report.advice_on_bound().is_some() => "One host",
+        Verdict::Inconclusive => "Too little evidence",
+        _ => &name,
+    };
     let several = if findings > 1 { format!(" · {}", count(findings, "finding")) } else { String::new() };
     (name.to_lowercase(), format!("{words}{several}"))
 }
@@ -112,13 +120,16 @@ fn figures(report: &Report) -> Vec<(String, String)> {
     let (expected, device) = (report.expected_hosts(), report.device);
     figures.push((format!("{} of {expected}", report.hosts.len()), format!("{device} hosts read")));
     figures.push((report.compared_steps.len().to_string(), "steps".into()));
+    figures.extend(report.flop_rate().map(|(rate, of)| (rate, format!("a device,{of}"))));
+    figures.extend(report.memory().map(|(peak, of)| (peak, format!("peak memory{of}"))));
     figures
 }
 
 /// Where the step's time goes, on the mean of the hosts that were compared.
-fn split(report: &Report, analysis: &Analysis) -> Option<[Part; 3]> {
+fn split(report: &Report, analysis: &Analysis) -> Option<Vec<Part>> {
     let hosts = || analysis.grid.rows.iter().filter_map(|row| report.hosts[row.host].parts_ms());
     let [compute, wait, other] = [0, 1, 2].map(|part| mean(hosts().map(|parts| parts[part])));
     let parts = [compute?, wait?, other?];
-    Some(Part::stack(parts, parts.iter().sum()))
+    let copy_ms = mean(analysis.grid.rows.iter().filter_map(|row| report.hosts[row.host].copy_ms));
+    Some(Part::stack(parts, copy_ms.filter(|_| report.has_copies()), parts.iter().sum()))
 }

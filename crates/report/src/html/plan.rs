@@ -37,10 +37,10 @@ pub(super) struct HostPlan {
     pub needed: usize,
 }
 
-/// The step that shows a finding. A hang begins after the last.
+/// The step that shows a finding. A silence begins after the last.
 pub(super) fn column_of(finding: &Finding, analysis: &Analysis) -> Option<usize> {
     let last = analysis.grid.numbers.len().checked_sub(1);
-    finding.column.or(last.filter(|_| finding.kind == FindingKind::Hang))
+    finding.column.or(last.filter(|_| finding.kind == FindingKind::Stopped))
 }
 
 impl Plan {

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use sliceprof_core::statistics::mean;
 
+use super::gaps::Gap;
 use crate::Report;
 use crate::analysis::{Analysis, FindingKind};
 use crate::report::HostReport;
@@ -47,9 +48,10 @@ pub(super) struct Figure {
     pub text: String,
 }
 
-const COLUMNS: [(&str, &str); 8] = [
+const COLUMNS: [(&str, &str); 9] = [
     ("step", "Step"),
     ("compute", "Compute"),
+    ("copies", "Copies"),
     ("wait", "Wait"),
     ("other", "Other"),
     ("late", "Late"),
@@ -67,28 +69,37 @@ impl Part {
         }
     }
 
-    pub fn stack([compute, wait, other]: [f64; 3], whole_ms: f64) -> [Self; 3] {
-        [("compute", compute), ("wait", wait), ("other", other)]
-            .map(|(class, ms)| Self::new(class, ms, whole_ms))
+    /// `copy_ms` is a part of the compute.
+    pub fn stack([compute, wait, other]: [f64; 3], copy_ms: Option<f64>, whole_ms: f64) -> Vec<Self> {
+        let compute = compute - copy_ms.unwrap_or(0.0);
+        let parts =
+            [("compute", Some(compute)), ("copies", copy_ms), ("wait", Some(wait)), ("other", Some(other))];
+        parts.into_iter().filter_map(|(class, ms)| Some(Self::new(class, ms?, whole_ms))).collect()
     }
 }
 
 impl<'a> HostTable<'a> {
-    pub fn new(report: &'a Report, analysis: &Analysis) -> Self {
+    pub fn new(report: &'a Report, analysis: &Analysis, gaps: &[Gap<'a>]) -> Self {
+        let has_copies = report.has_copies();
         let has_roles = analysis.roles.iter().any(|role| *role > 0);
         let parts = report.hosts.iter().filter_map(HostReport::parts_ms);
         let longest = parts.map(|parts| parts.iter().sum()).fold(0.0, f64::max);
         let row = |(index, host): (usize, &'a HostReport)| {
             let row = analysis.grid.row_of(index).filter(|_| !analysis.grid.numbers.is_empty());
             let excess = row.and_then(|row| analysis.excess_ns.get(row));
+            let copy_ms = host.copy_ms.filter(|_| has_copies);
             Row {
                 name: &host.host,
                 slice: host.slice,
                 role: row.filter(|_| has_roles).map(|row| format!("role {}", analysis.roles[row])),
                 is_compared: row.is_some(),
                 remarks: host.warnings.clone(),
-                parts: host.parts_ms().map(|parts| Part::stack(parts, longest).into()).unwrap_or_default(),
-                figures: figures(host, excess.and_then(|excess| mean(excess.iter().map(|ns| ns.max(0.0))))),
+                parts: host.parts_ms().map(|parts| Part::stack(parts, copy_ms, longest)).unwrap_or_default(),
+                figures: figures(
+                    host,
+                    copy_ms,
+                    excess.and_then(|excess| mean(excess.iter().map(|ns| ns.max(0.0)))),
+                ),
                 ..Row::default()
             }
         };
@@ -109,35 +120,34 @@ impl<'a> HostTable<'a> {
             }
         }
         for slow in &analysis.stragglers {
-            let (lost, steps) = (cell(Some(slow.lost_ms_per_step)), analysis.grid.numbers.len());
-            let remark = format!(
-                "Costs {lost} a step; late on {} of {steps} steps. Cause: {}",
-                slow.slow_steps, slow.cause
-            );
+            let (late, steps) = (cell(slow.late_ms), analysis.grid.numbers.len());
+            let when = match slow.slow_steps * 2 > steps {
+                true => format!("a step; late on {} of {steps} steps", slow.slow_steps),
+                false => format!("on {} of {steps} steps", slow.slow_steps),
+            };
+            let remark =
+                format!("Behind its peers by {late} {when}. Cause: {}", slow.origin.of_op(&slow.cause));
             rows[slow.index].remarks.insert(0, remark);
         }
         let mut rows: Vec<_> = rows.into_iter().enumerate().collect();
         rows.sort_by_key(|(host, _)| first.get(host).copied().unwrap_or(usize::MAX));
         let mut rows: Vec<_> = rows.into_iter().map(|(_, row)| row).collect();
 
-        let failed = |name: &'a String, tag: String, message: &'a String| Row {
-            name,
-            tags: vec![tag],
-            message: Some(message),
+        let untraced = gaps.iter().filter(|gap| gap.message.is_some()).map(|gap| Row {
+            name: gap.name,
+            slice: gap.slice,
+            tags: vec![gap.state.clone()],
+            message: gap.message,
             ..Row::default()
-        };
-        let unreadable =
-            report.unreadable.iter().map(|file| failed(&file.host, "unreadable".into(), &file.error));
-        let absent =
-            report.absent.iter().map(|host| failed(&host.host, host.outcome.to_string(), &host.message));
-        rows.splice(first.len()..first.len(), unreadable.chain(absent));
-        let has_slices = report.hosts.iter().map(|host| host.slice).collect::<HashSet<_>>().len() > 1;
+        });
+        rows.splice(first.len()..first.len(), untraced);
+        let has_slices = rows.iter().map(|row| row.slice).collect::<HashSet<_>>().len() > 1;
         Self { columns, rows, has_slices, has_roles }
     }
 }
 
 /// In the order of [`COLUMNS`].
-fn figures(host: &HostReport, late_ns: Option<f64>) -> Vec<Figure> {
+fn figures(host: &HostReport, copy_ms: Option<f64>, late_ns: Option<f64>) -> Vec<Figure> {
     let of = |ms: Option<f64>| Figure { value: ms.map(|ms| (ms * 1e6).round()), text: cell(ms) };
     let micros = |us: i64| if us.unsigned_abs() < 1000 { format!("{us} µs") } else { time(us as f64 * 1e3) };
     let clock = |us: Option<i64>, error: Option<i64>| Figure {
@@ -147,7 +157,8 @@ fn figures(host: &HostReport, late_ns: Option<f64>) -> Vec<Figure> {
     };
     vec![
         of(host.parts_ms().map(|parts| parts.iter().sum())),
-        of(host.compute_ms),
+        of(host.compute_ms.map(|ms| ms - copy_ms.unwrap_or(0.0))),
+        of(copy_ms),
         of(host.collective_wait_ms),
         of(host.other_ms),
         of(late_ns.map(|ns| ns / 1e6)),
@@ -172,6 +183,7 @@ fn drop_empty_columns(rows: &mut [Row]) -> Vec<(&'static str, &'static str)> {
 pub(super) fn title(kind: FindingKind) -> &'static str {
     match kind {
         FindingKind::Hang => "Hang",
+        FindingKind::Stopped => "Stopped",
         FindingKind::SlowHost => "Slow host",
         FindingKind::Pause => "Pause",
         FindingKind::SlowLink => "Slow link",

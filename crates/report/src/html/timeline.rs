@@ -13,19 +13,13 @@ use super::lane::{Bar, Lane};
 use super::plan::Plan;
 use crate::SessionSummary;
 use crate::analysis::Analysis;
-use crate::report::TopOp;
 use crate::session::read_each;
 
 /// At most this many parts of a step are told apart: about five pixels each.
 const MAX_PARTS: usize = 200;
 
-#[derive(Default)]
-pub(super) struct Timelines {
-    /// By row of the grid. An error is for a trace that could not be read again.
-    pub rows: BTreeMap<usize, Result<Drawn, Error>>,
-    /// The names of the top ops that are collectives.
-    pub collectives: BTreeSet<String>,
-}
+/// By row of the grid. An error is for a trace that could not be read again.
+pub(super) type Timelines = BTreeMap<usize, Result<Drawn, Error>>;
 
 /// The steps of one host.
 pub(super) struct Drawn {
@@ -33,7 +27,6 @@ pub(super) struct Drawn {
     pub names: Vec<String>,
     /// By column of the grid.
     pub steps: Vec<(usize, Vec<DrawnLane>)>,
-    collectives: BTreeSet<String>,
 }
 
 pub(super) struct DrawnLane {
@@ -42,7 +35,6 @@ pub(super) struct DrawnLane {
     pub bars: Vec<Bar>,
 }
 
-#[derive(Default)]
 struct Request {
     /// Each with its column. Those that matter most come first.
     steps: Vec<(usize, Step)>,
@@ -54,7 +46,6 @@ struct Request {
 /// The names that a reader looks out for.
 struct Wanted {
     causes: BTreeSet<String>,
-    top_ops: Vec<String>,
 }
 
 impl Wanted {
@@ -68,12 +59,7 @@ impl Wanted {
     }
 }
 
-pub(super) async fn read(
-    summaries: &SessionSummary,
-    analysis: &Analysis<'_>,
-    plan: &Plan,
-    top_ops: &[TopOp],
-) -> Timelines {
+pub(super) async fn read(summaries: &SessionSummary, analysis: &Analysis<'_>, plan: &Plan) -> Timelines {
     let (mut requests, mut rows) = (HashMap::new(), HashMap::new());
     for host in &plan.hosts {
         let row = &analysis.grid.rows[host.row];
@@ -86,27 +72,19 @@ pub(super) async fn read(
         requests.insert(summaries.files[row.host], request);
         rows.insert(summaries.files[row.host], host.row);
     }
-    if requests.is_empty() {
-        // With no steps to draw, one trace still tells which ops are collectives.
-        requests.extend(summaries.files.first().map(|file| (*file, Request::default())));
-    }
     let own_causes = analysis.stragglers.iter().map(|slow| &slow.cause);
     let wanted = Wanted {
         causes: analysis.findings.iter().map(|finding| &finding.cause).chain(own_causes).cloned().collect(),
-        top_ops: top_ops.iter().map(|op| op.name.clone()).collect(),
     };
     let files = requests.keys().copied().collect();
     let (requests, wanted) = (Arc::new(requests), Arc::new(wanted));
     let draw = move |file, trace: &mut Trace, contents: &_| draw(trace, contents, &requests[&file], &wanted);
 
-    let mut timelines = Timelines::default();
-    for (file, mut drawn) in read_each(&summaries.session, files, draw).await {
-        if let Ok(drawn) = &mut drawn {
-            timelines.collectives.append(&mut drawn.collectives);
-        }
-        timelines.rows.extend(rows.get(&file).map(|row| (*row, drawn)));
-    }
-    timelines
+    read_each(&summaries.session, files, draw)
+        .await
+        .into_iter()
+        .map(|(file, drawn)| (rows[&file], drawn))
+        .collect()
 }
 
 /// One lane for each step that is wanted, in order of time.
@@ -137,23 +115,15 @@ fn draw(trace: &mut Trace, contents: &Contents, request: &Request, wanted: &Want
 
     let [mut thread, mut others] = [(); 2].map(|()| Lanes::new(&steps, parts));
     let mut devices: Vec<Option<(Arc<str>, Lane)>> = steps.iter().map(|_| None).collect();
-    let mut collectives = BTreeSet::new();
     for plane in contents.planes.iter().filter(|plane| is_host(plane) || accelerator(plane).is_some()) {
         let mut device = Lanes::new(&steps, parts);
         // Names are known only after a plane's first scan, and only then can other threads be sifted.
         let mut elsewhere = BTreeSet::new();
-        reader.plane(trace, plane, &mut |line, span| {
-            if span.kind == SpanKind::Collective {
-                collectives.insert(span.activity);
-            }
-            match span.kind {
-                SpanKind::Host | SpanKind::Barrier if request.loop_thread == Some(line.id) => {
-                    thread.add(span)
-                }
-                SpanKind::Barrier => others.add(span),
-                SpanKind::Host | SpanKind::Sample => drop(elsewhere.insert(span.activity)),
-                _ => device.add(span),
-            }
+        reader.plane(trace, plane, &mut |line, span| match span.kind {
+            SpanKind::Host | SpanKind::Barrier if request.loop_thread == Some(line.id) => thread.add(span),
+            SpanKind::Barrier => others.add(span),
+            SpanKind::Host | SpanKind::Sample => drop(elsewhere.insert(span.activity)),
+            _ => device.add(span),
         })?;
         elsewhere.retain(|activity| wanted.is_cause(&reader.activities[*activity].name));
         if !elsewhere.is_empty() {
@@ -201,9 +171,7 @@ fn draw(trace: &mut Trace, contents: &Contents, request: &Request, wanted: &Want
         }
         kept.push((request.steps[index].0, lanes));
     }
-    let collectives = collectives.into_iter().map(|activity| &reader.activities[activity].name);
-    let collectives = collectives.filter(|name| wanted.top_ops.contains(name)).cloned().collect();
-    Ok(Drawn { names, steps: kept, collectives })
+    Ok(Drawn { names, steps: kept })
 }
 
 /// In bars. What is written about a step and about each lane takes the room of two.

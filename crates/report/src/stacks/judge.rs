@@ -26,7 +26,7 @@ pub(super) struct Judgement<'a> {
     pub is_hang: bool,
     pub culprits: Vec<&'a Process>,
     pub cause: String,
-    pub advice: &'static str,
+    pub advice: String,
     /// The answer, in one line.
     pub line: String,
     /// Since any rank last stepped.
@@ -41,7 +41,7 @@ pub(super) fn judge<'a>(ranks: &[Rank<'a>]) -> Judgement<'a> {
     let idle_ms = least(&mut answered()).or_else(|| least(&mut alive()));
     let no_hang = |cause: String, line: String| {
         let line = clip(&line, MAX_LINE);
-        Judgement { is_hang: false, culprits: Vec::new(), cause, advice: "", line, idle_ms }
+        Judgement { is_hang: false, culprits: Vec::new(), cause, advice: String::new(), line, idle_ms }
     };
     if alive().next().is_none() {
         let cause = format!("the job has ended: {}", describe(ranks));
@@ -64,7 +64,9 @@ pub(super) fn judge<'a>(ranks: &[Rank<'a>]) -> Judgement<'a> {
         idle if step.is_some() => format!("no step for {idle}"),
         idle => format!("no first step after {idle}"),
     };
-    let hang = |culprits: Ranks<'_, 'a>, cause: String, said: String, advice| {
+    let hang = |culprits: Ranks<'_, 'a>, cause: String, said: String, advice: &str| {
+        let pid = culprits.first().and_then(|rank| rank.stacks()?.pid);
+        let advice = pid.map_or(advice.into(), |pid| advice.replace("PID", &pid.to_string()));
         let line = clip(&format!("The job hangs, with {since}: {said}."), MAX_LINE);
         let culprits = culprits.iter().map(|rank| rank.process).collect();
         Judgement { is_hang: true, culprits, cause, advice, line, idle_ms }
@@ -137,7 +139,9 @@ fn advice(standing: Standing) -> &'static str {
         Standing::Gone => {
             "Read that process's log, and its host's for an out-of-memory kill or a preemption."
         }
-        Standing::Stopped => "Find what stopped the process. `kill -CONT PID` lets it go on.",
+        Standing::Stopped => {
+            "Find what stopped the process. In its container or on its host, `kill -CONT PID` lets it go on."
+        }
         Standing::Failed | Standing::FailedInJax => "That process's log has the traceback.",
         Standing::Silent => {
             "Native code keeps the GIL there. `py-spy dump --native --pid PID` shows its frames."

@@ -90,7 +90,8 @@ impl StacksReport {
             let (host, outcome) = (target.name.clone(), target.outcome);
             processes.push(Process { name: host.clone(), rank: Some(target.rank), stacks: Err(outcome) });
             if outcome != Outcome::Captured {
-                absent.push(Absent { host, outcome, message: target.message.clone().unwrap_or_default() });
+                let message = target.message.clone().unwrap_or_default();
+                absent.push(Absent { host, rank: Some(target.rank), slice: target.slice, outcome, message });
             }
         }
         processes.sort_by_key(|process| process.rank);
@@ -111,7 +112,7 @@ impl StacksReport {
             share: 1.0,
             lost_ms_per_step: step_time_ms.unwrap_or(0.0),
             cause: judgement.cause.clone(),
-            advice: judgement.advice.into(),
+            advice: judgement.advice.clone(),
             summary: judgement.line.clone(),
             step: ranks.iter().filter_map(|rank| rank.stacks()?.step).min(),
             duration_ms: judgement.idle_ms,

@@ -171,3 +171,11 @@ fn thousands_of_ranks_make_a_short_report_and_their_text_stays_text() {
     report.write_html(&mut page).unwrap();
     assert!(!String::from_utf8(page).unwrap().contains("<script>"));
 }
+
+#[test]
+fn advice_on_a_stopped_process_gives_its_id() {
+    let stopped = Stacks { state: ProcessState::Stopped, pid: Some(4321), ..outside("main") };
+    let processes = processes([waiter(), stopped, waiter()].map(Ok));
+
+    assert!(judge::judge(&standing::of_all(&processes)).advice.contains("`kill -CONT 4321`"));
+}

@@ -62,29 +62,28 @@ impl<'a> Trace<'a> {
         Events { source: &mut self.source, unread, origin_ns, seen: 0 }
     }
 
-    /// Where the bytes stat `stat` of the first kind of event whose name is wanted lies. It may be too long to load.
-    pub(crate) fn metadata_bytes(
+    /// Where the bytes stat `stat` lies, for each kind of event whose name has a `key`. It may be too long to load.
+    pub(crate) fn metadata_bytes<K>(
         &mut self,
         plane: &Plane,
         stat: i64,
-        wanted: impl Fn(&str) -> bool,
-    ) -> Result<Option<Extent>, Error> {
-        let (source, mut entries) = (&mut self.source, plane.metadata.clone());
+        key: impl Fn(&str) -> Option<K>,
+    ) -> Result<Vec<(K, Extent)>, Error> {
+        let (source, mut entries, mut found) = (&mut self.source, plane.metadata.clone(), Vec::new());
         while let Some(mut entry) = source.next_nested(&mut entries, contents::EVENT_METADATA)? {
             let Some(mut metadata) = source.next_nested(&mut entry, 2)? else { continue };
             let Some(name) = source.next_nested(&mut metadata.clone(), 2)? else { continue };
-            if !wanted(&source.text(name)?) {
-                continue;
-            }
+            let Some(key) = key(&source.text(name)?) else { continue };
             while let Some(fields) = source.next_nested(&mut metadata, 5)? {
                 if let (id, Some(bytes)) = keyed(source, fields, 6)?
                     && id == stat
                 {
-                    return Ok(Some(bytes));
+                    found.push((key, bytes));
+                    break;
                 }
             }
         }
-        Ok(None)
+        Ok(found)
     }
 
     /// One of a plane's two maps. A stat's metadata has its name in the same field as an event's.

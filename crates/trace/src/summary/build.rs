@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use prost::Message;
 
+use super::breakdown::Model;
 use super::hlo::{self, Collectives};
 use super::prepass::{Prepass, Program};
 use super::sample::{runs_of, sample};
@@ -12,13 +13,12 @@ use super::spans::{SpanReader, accelerator};
 use super::steps::Loop;
 use super::totals::Totals;
 use super::track::{Running, Track};
-use super::{Device, MAX_ENCODING, MAX_RUNS, RoleHints, Step, Summary, hook_costs};
+use super::{Detail, Device, MAX_ENCODING, MAX_RUNS, RoleHints, Step, Summary, chip, hook_costs};
 use crate::Error;
 use crate::events::{Contents, Times, Trace};
 use crate::names::{self, shorten};
 
 const MAX_STEPS: usize = 512;
-const MAX_OPS: usize = 64;
 const MAX_PROGRAMS: usize = 8;
 /// A marker is recorded only whole. So a short trace may show the runs within a step and nothing of the step.
 /// These are how long it must be without a marker, and with a loop whose name sounds like a part or an aside.
@@ -26,12 +26,16 @@ const UNMARKED_TRACE_NS: u64 = 1_500_000_000;
 const DOUBTFUL_TRACE_NS: u64 = sliceprof_core::steps::CONCLUSIVE_TRACE.as_nanos() as u64;
 
 /// `step_name` is as for [`crate::summarize`].
-pub fn build(trace: &mut Trace, contents: &Contents, step_name: Option<&str>) -> Result<Summary, Error> {
+pub fn build(
+    trace: &mut Trace,
+    contents: &Contents,
+    step_name: Option<&str>,
+) -> Result<(Summary, Detail), Error> {
     let mut reader = SpanReader::new(trace, contents)?;
     let Times { start_ns, stop_ns, first_line_ns } = contents.times;
     let recorded_ns =
         stop_ns.zip(start_ns).map_or(0, |(stop, start)| stop.saturating_sub(start).max(0).unsigned_abs());
-    let prepass = Prepass::of(trace, contents, reader.device)?;
+    let prepass = Prepass::of(trace, contents, reader.device, step_name)?;
 
     let mut summary = Summary {
         device: reader.device.into(),
@@ -62,11 +66,12 @@ pub fn build(trace: &mut Trace, contents: &Contents, step_name: Option<&str>) ->
         (main.loop_stats.from_ns, main.loop_stats.until_ns) = (recorded.start, recorded.end);
         main.loop_stats.partly_traced = true;
     }
-    let collectives = match main.main.filter(|_| totals.has_transfers()) {
-        Some((_, program)) => Collectives::read(trace, contents, program.id)?,
-        None => Collectives::default(),
-    };
-    totals.write(&collectives, &mut summary);
+    let (ops, mut facts) = (&reader.activities, std::mem::take(&mut reader.stated));
+    let groups = hlo::read(trace, contents, reader.device, ops, &mut facts)?;
+    let of_main = main.main.and_then(|(_, program)| groups.get(&program.id));
+    let op_times = totals.write(of_main.unwrap_or(&Collectives::default()), &mut summary);
+    let model = Model { ops, facts, groups, chip: chip::read(trace, contents)?, device: reader.device };
+    let detail = model.divide(&op_times, prepass.device_ns(), &mut summary);
 
     let mut numbers: Vec<_> = main.steps.iter().map(|step| step.number).collect();
     numbers.sort_unstable();
@@ -80,18 +85,14 @@ pub fn build(trace: &mut Trace, contents: &Contents, step_name: Option<&str>) ->
     }
     summary.events = reader.events;
     summary.cpu_delays = reader.hook.cpu_delays();
-    summary.ops = reader.activities.into_iter().filter(|op| op.occurrences > 0).collect();
-    summary.ops.sort_by_key(|op| Reverse(op.self_ps));
-    summary.ops.truncate(MAX_OPS);
-    summary.ops.shrink_to_fit();
+    summary.memory = reader.memory;
     while summary.encoded_len() >= MAX_ENCODING {
         let kept = summary.steps.len() * 3 / 4;
         sample(&mut summary.steps, kept, key);
-        summary.ops.truncate(summary.ops.len() * 3 / 4);
         summary.costs.truncate(summary.costs.len() * 3 / 4);
         summary.samples.truncate(summary.samples.len() * 3 / 4);
     }
-    Ok(summary)
+    Ok((summary, detail))
 }
 
 fn may_miss_the_step(summary: &Summary) -> bool {
@@ -126,7 +127,7 @@ fn measure(
             id = hlo::tpu_device_id(trace, plane)?;
         }
         reader.plane(trace, plane, &mut |line, span| track.add(line.id, span))?;
-        totals.add_device(&track, id, &reader.activities);
+        totals.add_device(&track, id, 1, reader);
         totals.add_costs(&track, reader, &[]);
     }
 
@@ -135,6 +136,7 @@ fn measure(
     let is_cpu = reader.device == Device::Cpu;
     if let Some(running) = running.as_ref().filter(|_| is_cpu) {
         track.add_runs(running);
+        reader.steps = steps.first().map_or(0, Step::begin_ns)..steps.last().map_or(0, |last| last.end_ns);
     }
     let mut sampled = Track::of_host(steps, main.marker.as_ref(), running.as_ref());
     for plane in contents.planes.iter().filter(|plane| accelerator(plane).is_none()) {
@@ -147,7 +149,7 @@ fn measure(
     if is_cpu {
         // The ops of several CPU devices are taken together, and so belong to no one replica group.
         let id = prepass.cpu_devices.first().copied().filter(|_| prepass.cpu_devices.len() == 1);
-        totals.add_device(&track, id, &reader.activities);
+        totals.add_device(&track, id, prepass.cpu_devices.len(), reader);
     }
     totals.add_barriers(&track);
     // A marker of every step, or of its parts, says nothing of what is done in it.

@@ -95,6 +95,18 @@ impl Cover {
         });
     }
 
+    /// About how much of a stretch of a step is covered.
+    pub fn within(&self, index: usize, step: &Step, from: u64, to: u64) -> f64 {
+        let width = step.period_ns.div_ceil(BINS);
+        let bins = self.bins.get(index).into_iter().flatten().zip(0..).skip((from / width) as usize);
+        let overlap = |bin: u64| {
+            to.min(width.saturating_mul(bin + 1)).saturating_sub(from.max(width.saturating_mul(bin)))
+        };
+        let overlaps =
+            bins.map(|(covered, bin)| (*covered, overlap(bin))).take_while(|(_, overlap)| *overlap > 0);
+        overlaps.map(|(covered, overlap)| covered as f64 * overlap as f64 / width as f64).sum()
+    }
+
     pub fn of(&self, step: usize) -> u64 {
         self.bins.get(step).into_iter().flatten().fold(0, |sum, bin| sum.saturating_add(*bin))
     }

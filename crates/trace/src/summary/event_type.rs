@@ -2,7 +2,8 @@
 
 use std::cell::{Cell, RefCell};
 
-use super::Device;
+use super::handoffs::Tally;
+use super::{Device, OpFacts};
 use crate::events::{EventMetadata, IdMap, Value};
 use crate::names::{self, shorten};
 
@@ -16,6 +17,11 @@ pub(super) struct EventType {
     pub noise: bool,
     pub program_run: bool,
     pub from_hook: bool,
+    pub allocator: bool,
+    pub ends_op: bool,
+    /// What a TPU states of the op. The first event takes it.
+    pub stated: Cell<Option<Box<OpFacts>>>,
+    pub tally: Cell<Tally>,
     /// Cleared once an event of this kind has had stats and named no op in them.
     pub may_be_op: Cell<bool>,
     pub plain: Cell<Option<usize>>,
@@ -29,7 +35,8 @@ impl EventType {
     pub fn named(name: String) -> Self {
         Self {
             collective: names::is_collective_event(&name),
-
+            allocator: matches!(name.as_str(), "MemoryAllocation" | "MemoryDeallocation"),
+            ends_op: names::ended_op(&name).is_some(),
             noise: names::is_noise(&name),
             program_run: names::is_program_run(&name),
             may_be_op: Cell::new(true),

@@ -31,6 +31,7 @@ pub(super) fn costs(track: &Track, reader: &SpanReader, steps: &[Step], knows_th
             idle_ns_per_step: (idle as f64 / steps) as u64,
             longest_idle_ns: time.longest_idle_ns.min(idle),
             depth: reader.depths.of(index),
+            ..Cost::default()
         })
     };
     let mut costs: Vec<_> = track.costs.iter().zip(&reader.activities).enumerate().filter_map(cost).collect();

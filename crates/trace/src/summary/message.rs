@@ -3,7 +3,9 @@
 use prost::{Enumeration, Message};
 use serde::{Deserialize, Serialize};
 
-/// The steps of one host, where their time went, and its costliest ops.
+use super::Resource;
+
+/// The steps of one host, and where their time went.
 #[derive(Clone, PartialEq, Message)]
 pub struct Summary {
     #[prost(enumeration = "Device", tag = "1")]
@@ -24,9 +26,9 @@ pub struct Summary {
     /// The step time to size a window by. Zero where the trace shows too little of the job's loop.
     #[prost(uint64, tag = "7")]
     pub period_ns: u64,
-    /// Largest first. They are most of its size and no finding reads them, so agents leave them out.
+    /// The busiest device's ops in a mean step, by what they wait for.
     #[prost(message, repeated, tag = "8")]
-    pub ops: Vec<Op>,
+    pub parts: Vec<Part>,
     /// Largest first.
     #[prost(message, repeated, tag = "9")]
     pub costs: Vec<Cost>,
@@ -63,6 +65,9 @@ pub struct Summary {
     pub samples: Vec<Cost>,
     #[prost(message, optional, tag = "22")]
     pub cpu_delays: Option<super::CpuDelays>,
+    /// Of the device that got fullest in the window.
+    #[prost(message, optional, tag = "23")]
+    pub memory: Option<DeviceMemory>,
 }
 
 /// How the job's loop ran, beyond its steps.
@@ -190,19 +195,25 @@ pub struct Marker {
     pub line_id: i64,
 }
 
-/// An HLO op over the whole trace and all devices, as XProf counts it.
+/// The ops of a step that wait for one resource.
 #[derive(Clone, PartialEq, Message)]
-pub struct Op {
-    #[prost(string, tag = "1")]
-    pub name: String,
-    #[prost(string, tag = "2")]
-    pub module: String,
-    #[prost(uint64, tag = "3")]
-    pub program: u64,
-    #[prost(uint64, tag = "4")]
-    pub self_ps: u64,
-    #[prost(uint64, tag = "5")]
-    pub occurrences: u64,
+pub struct Part {
+    #[prost(enumeration = "Resource", tag = "1")]
+    pub resource: i32,
+    #[prost(uint64, tag = "2")]
+    pub ns_per_step: u64,
+    /// The layer, the op or the collective that takes most of it.
+    #[prost(string, tag = "3")]
+    pub most_in: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct DeviceMemory {
+    #[prost(uint64, tag = "1")]
+    pub peak_bytes: u64,
+    /// What its allocator may use.
+    #[prost(uint64, optional, tag = "2")]
+    pub capacity_bytes: Option<u64>,
 }
 
 /// The time that a step spends in events of one name, their children included.
@@ -223,6 +234,11 @@ pub struct Cost {
     /// Of a host event or a sample: how many others of its thread mostly hold it.
     #[prost(uint32, tag = "6")]
     pub depth: u32,
+    /// Of an op: the innermost parts of its scope, and its line with only the file's name.
+    #[prost(string, optional, tag = "7")]
+    pub scope: Option<String>,
+    #[prost(string, optional, tag = "8")]
+    pub source: Option<String>,
 }
 
 /// One collective, in one replica group of this host.
@@ -265,6 +281,13 @@ pub enum Device {
     Cpu = 0,
     Gpu = 1,
     Tpu = 2,
+}
+
+impl Device {
+    /// How long its profiler may take to start, or to stop. A trace's own times include that.
+    pub fn tracer_delay_ns(self) -> u64 {
+        if self == Self::Cpu { 100_000_000 } else { 5_000_000_000 }
+    }
 }
 
 impl std::fmt::Display for Device {

@@ -1,20 +1,28 @@
 //! What one trace comes down to: a few kilobytes that travel in its place.
 //!
 //! A trace is read twice. The `prepass` finds program runs, launches and markers, from which `steps` makes
-//! the steps. `spans` then tells what kind of time each event is, and `track` adds it up by step.
+//! the steps. `spans` then tells what kind of time each event is, and `track` adds it up by step. `hlo` says
+//! where each op comes from and what it costs, and `breakdown` divides the step by that.
 
+mod breakdown;
 mod build;
+mod chip;
 mod cover;
+mod detail;
 mod event_type;
+mod handoffs;
 mod hlo;
 mod hook;
 mod hook_costs;
 mod message;
 mod nesting;
+mod op_times;
 mod prepass;
 mod sample;
+mod scope;
 mod span_types;
 pub mod spans;
+mod stated;
 mod steps;
 #[cfg(test)]
 mod tests;
@@ -28,6 +36,7 @@ use prost::Message;
 use sliceprof_core::steps::Runs;
 
 pub use self::build::build;
+pub use self::detail::*;
 pub use self::hook::{CpuDelays, Sampled};
 pub use self::message::*;
 pub use self::sample::{MIN_PAUSE_NS, is_long, runs_of};

@@ -1,12 +1,14 @@
 //! Tells, for each event of a CPU, GPU or TPU plane, what kind of time it stands for.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
+use super::chip::Allocations;
 use super::event_type::EventType;
 use super::hook::{self, WindowFacts};
 use super::nesting::{self, Depths};
 pub use super::span_types::{Span, SpanKind};
-use super::{Device, Op};
+use super::{Device, DeviceMemory, Op, OpFacts, handoffs, stated};
 use crate::Error;
 use crate::events::{Contents, Event, IdMap, Line, Plane, Trace, Value};
 use crate::names::{self, shorten};
@@ -37,15 +39,24 @@ enum Reading {
     TpuOps,
     /// Of the other lines of a TPU, only waits count.
     TpuWaits,
+    /// Each event lasts from an asynchronous op's start until it is done.
+    TpuTransfers,
     /// A view that was derived from other lines.
     Nothing,
 }
 
+#[derive(Default)]
 pub struct SpanReader {
     pub device: Device,
     /// Everything that has a name. Only HLO ops have occurrences.
     pub activities: Vec<Op>,
+    /// By activity: what the events themselves state of an op.
+    pub(super) stated: Vec<OpFacts>,
     pub events: u64,
+    pub(super) memory: Option<DeviceMemory>,
+    /// When a CPU's whole steps are, and by how much its ops outlast their events in them.
+    pub(super) steps: Range<i64>,
+    pub(super) stretches: HashMap<String, f64>,
     pub(super) hook: WindowFacts,
     pub(super) depths: Depths,
     index: HashMap<(Option<u64>, String), usize>,
@@ -65,8 +76,7 @@ impl SpanReader {
                 })?;
             }
         }
-        let (activities, hook, depths, index) = Default::default();
-        Ok(Self { device, activities, events: 0, hook, depths, index, is_multislice })
+        Ok(Self { device, is_multislice, ..Self::default() })
     }
 
     /// Gives `visit` the spans of a plane, line after line, and adds its ops to their totals.
@@ -85,8 +95,13 @@ impl SpanReader {
         let device_clock = ["device_offset_ps", "device_duration_ps"].map(|name| stats.id_of(name));
         let shared = ["hlo_category", "program_id"].map(|name| stats.id_of(name));
         let hook_stats = hook::StatIds::new(&stats);
+        let (stated, allocations) = (stated::StatIds::new(&stats), Allocations::new(&stats));
+        let kernel_stats = ["hlo_op", "name"].map(|name| stats.id_of(name));
         let event_types = trace.event_metadata(plane, |metadata| match device {
-            Some(Device::Tpu) => EventType::on_tpu(metadata, shared, &stats, self.is_multislice),
+            Some(Device::Tpu) => EventType {
+                stated: Some(Box::new(stated.facts(metadata, &stats))).into(),
+                ..EventType::on_tpu(metadata, shared, &stats, self.is_multislice)
+            },
             _ => EventType::elsewhere(metadata, device),
         })?;
         let unnamed = EventType::named("(unnamed)".into());
@@ -94,26 +109,49 @@ impl SpanReader {
         for line in &plane.lines {
             let reading = match (device, line.name.as_str()) {
                 (Some(Device::Tpu), "XLA Ops") => Reading::TpuOps,
-                (Some(Device::Tpu), "Async XLA Ops" | "Steps" | "XLA Modules") => Reading::Nothing,
+                (Some(Device::Tpu), "Async XLA Ops") => Reading::TpuTransfers,
+                (Some(Device::Tpu), "Steps" | "XLA Modules") => Reading::Nothing,
                 (Some(Device::Tpu), _) => Reading::TpuWaits,
                 (Some(_), name) if name.starts_with("Stream") => Reading::Kernels,
                 (None, name) if is_host(plane) && names::is_hook_thread(name) => Reading::HookThread,
                 (None, _) if is_host(plane) => Reading::Threads,
                 _ => Reading::Nothing,
             };
+            let tallies = !self.steps.is_empty();
             let wanted = |id| match reading {
                 Reading::Nothing => false,
                 Reading::HookThread => event_types.get(id).is_some_and(|event_type| event_type.from_hook),
                 Reading::TpuWaits => {
                     event_types.get(id).is_some_and(|event_type| names::is_collective_event(&event_type.name))
                 }
-                _ => event_types.get(id).is_none_or(|event_type| !event_type.noise),
+                Reading::TpuTransfers => event_types.get(id).is_some_and(|event_type| event_type.collective),
+                _ => event_types
+                    .get(id)
+                    .is_none_or(|event_type| !event_type.noise || tallies && event_type.ends_op),
             };
             let (mut open, mut samples) = (Vec::new(), hook::Joiner::default());
             let (mut open_on_host, mut open_samples) = Default::default();
+            // The op that a GPU's stream is executing, and its first kernel.
+            let mut executing = None;
             let mut events = trace.events(line);
             while let Some(event) = events.read_where(&wanted)? {
                 let event_type = event_types.get(event.metadata_id).unwrap_or(&unnamed);
+                if tallies {
+                    event_type.tally.set(event_type.tally.get().with(&event, &self.steps));
+                }
+                if event_type.ends_op {
+                    continue;
+                }
+                if event_type.allocator && self.device != Device::Cpu {
+                    let states = self.memory.into_iter().chain(allocations.state(&event, &stats));
+                    self.memory = states.max_by_key(|state| state.peak_bytes);
+                }
+                if matches!(reading, Reading::TpuTransfers) {
+                    let (activity, _) = self.tpu_op(event_type);
+                    let (count, ns) = &mut self.activities[activity].in_flight;
+                    (*count, *ns) = (*count + 1, ns.saturating_add(event.end_ns.abs_diff(event.start_ns)));
+                    continue;
+                }
                 if event_type.from_hook {
                     if !self.hook.take(&event_type.name, &event, &hook_stats) {
                         let activity = self.plain(event_type);
@@ -140,6 +178,13 @@ impl SpanReader {
                     let op = &mut self.activities[activity];
                     op.self_ps = op.self_ps.saturating_add(event.duration_ps.unsigned_abs());
                     op.occurrences += 1;
+                    if executing.is_none_or(|(op, first)| op != activity || first == event.metadata_id) {
+                        executing = Some((activity, event.metadata_id));
+                        op.executions += 1;
+                    }
+                    if op.occurrences == 1 {
+                        self.stated[activity].origin = stated::kernel_origin(&event, &stats, kernel_stats);
+                    }
                 } else if op.is_some() {
                     self.count_nested(activity, &event, device_clock, &mut open);
                 }
@@ -155,6 +200,7 @@ impl SpanReader {
                     Reading::Threads if op.is_none() => SpanKind::Host,
                     _ => SpanKind::Compute,
                 };
+                self.activities[activity].is_collective |= collective;
                 if kind == SpanKind::Host {
                     self.depths.add(&mut open_on_host, activity, &event);
                 }
@@ -166,12 +212,14 @@ impl SpanReader {
         if device == Some(Device::Tpu) {
             self.name_modules(&event_types);
         }
+        self.stretches.extend(handoffs::stretches(&event_types));
         Ok(())
     }
 
     fn intern(&mut self, program: Option<u64>, name: String) -> usize {
         *self.index.entry((program, name)).or_insert_with_key(|(_, name)| {
             self.activities.push(Op { name: name.clone(), program: program.unwrap_or(0), ..Op::default() });
+            self.stated.push(OpFacts::default());
             self.activities.len() - 1
         })
     }
@@ -188,6 +236,9 @@ impl SpanReader {
             (self.intern(Some(event_type.program), event_type.name.clone()), event_type.collective)
         });
         event_type.last_op.set(Some(op));
+        if let Some(stated) = event_type.stated.take() {
+            self.stated[op.0] = *stated;
+        }
         op
     }
 
@@ -209,6 +260,7 @@ impl SpanReader {
         last_stats.extend(prefix.filter(|prefix| prefix.len() <= MAX_PREFIX).unwrap_or_default());
         // An op that runs inside others comes last in a list of them.
         let name = name.rfind(':').map_or(name, |colon| &name[colon + 1..]);
+        let name = if names::is_graph(name) { event_type.name.as_str() } else { name };
         let program = program.and_then(Value::integer).unwrap_or(0).cast_unsigned();
         if let Some(last) = event_type.last_op.get()
             && self.activities[last.0].program == program
@@ -251,6 +303,7 @@ impl SpanReader {
         let op = &mut self.activities[activity];
         op.self_ps = op.self_ps.saturating_add(duration.unsigned_abs());
         op.occurrences += 1;
+        op.executions += 1;
     }
 
     fn name_modules(&mut self, event_types: &IdMap<EventType>) {

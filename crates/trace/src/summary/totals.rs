@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::hlo::Collectives;
+use super::op_times::OpTimes;
 use super::spans::SpanReader;
 use super::track::Track;
-use super::{Cost, CostCategory, Op, Step, Summary, Transfer};
+use super::{Cost, CostCategory, Step, Summary, Transfer};
 use crate::names;
 use sliceprof_core::statistics::median;
 
@@ -61,6 +62,8 @@ pub(super) struct Totals {
     /// The three times of a [`Cost`], and its depth.
     costs: BTreeMap<(CostCategory, String), ([u64; 3], u32)>,
     pub samples: Vec<Cost>,
+    /// Of the busiest device.
+    pub op_times: OpTimes,
     /// The main program's collectives on each device: its id, the op, and the time of transfer per step.
     transfers: Vec<(i64, String, u64)>,
     main_program: Option<u64>,
@@ -74,8 +77,8 @@ impl Totals {
         Self { recorded: 0..steps.len(), steps, main_program, ..Self::default() }
     }
 
-    /// Adds a track that has ops. `id` is the device's in the whole job.
-    pub fn add_device(&mut self, track: &Track, id: Option<i64>, activities: &[Op]) {
+    /// Adds a track that has ops. `id` is the device's in the whole job. A CPU's track holds several `devices`.
+    pub fn add_device(&mut self, track: &Track, id: Option<i64>, devices: usize, reader: &SpanReader) {
         // A device that joins no collective never waits, and says nothing of who is waited for.
         let rank = |step: &Step, joins: Option<bool>| (joins, step.busy_ns(), step.compute_ns);
         for (step, kept) in track.steps().zip(&mut self.steps) {
@@ -95,10 +98,16 @@ impl Totals {
             }
         }
         let steps = self.counted_steps();
-        for (time, op) in track.costs.iter().zip(activities) {
-            if let Some(id) = id.filter(|_| time.calls > 0 && Some(op.program) == self.main_program) {
-                self.transfers.push((id, op.name.clone(), time.transfer_ns() / steps));
+        for (time, op) in track.costs.iter().zip(&reader.activities) {
+            if let Some((id, quick_ns)) =
+                id.zip(time.quick_ns()).filter(|_| Some(op.program) == self.main_program)
+            {
+                self.transfers.push((id, op.name.clone(), (quick_ns * time.calls as f64) as u64 / steps));
             }
+        }
+        let op_times = OpTimes::of(track, &reader.activities, devices, &reader.stretches);
+        if op_times.is_busier_than(&self.op_times) {
+            self.op_times = op_times;
         }
         self.ops_until_ns = self.ops_until_ns.max(track.ops_until_ns);
     }
@@ -136,10 +145,6 @@ impl Totals {
         self.steps.iter().filter(|(step, _)| !step.holds_another_loop()).count().max(1) as u64
     }
 
-    pub fn has_transfers(&self) -> bool {
-        !self.transfers.is_empty()
-    }
-
     /// The time of the steps that every device recorded, if that is not all of them.
     pub fn recorded_part(&self) -> Option<Range<i64>> {
         let steps = self.steps.get(self.recorded.clone()).unwrap_or_default();
@@ -147,7 +152,7 @@ impl Totals {
         (steps.len() < self.steps.len()).then(|| span.unwrap_or_default())
     }
 
-    pub fn write(self, hlo: &Collectives, summary: &mut Summary) {
+    pub fn write(self, hlo: &Collectives, summary: &mut Summary) -> OpTimes {
         let steps = self.steps.get(self.recorded.clone()).unwrap_or_default();
         summary.steps = steps.iter().map(|(step, _)| *step).collect();
         summary.collective_ns = self.collective_ns;
@@ -182,10 +187,12 @@ impl Totals {
                     idle_ns_per_step,
                     longest_idle_ns,
                     depth,
+                    ..Cost::default()
                 });
             }
         }
         summary.costs.sort_by_key(|cost| Reverse(cost.ns_per_step));
+        self.op_times
     }
 
     fn transfers(&self, hlo: &Collectives) -> Vec<Transfer> {

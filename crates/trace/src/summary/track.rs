@@ -1,5 +1,7 @@
 //! Adds the spans of one device, or of the host's threads, up by step and by name.
 
+use std::collections::HashMap;
+
 use super::cover::{Cover, Watermark, Windows};
 use super::prepass::Program;
 use super::span_types::{Span, SpanKind};
@@ -8,6 +10,8 @@ use sliceprof_core::statistics::quantile;
 
 /// So many calls of a collective tell how short it can be.
 const MAX_DURATIONS: usize = 128;
+/// So many calls of a GPU's collectives tell how much of each its kernels hide.
+const MAX_OVERLAPS: usize = 1 << 16;
 /// Shorter host events are too many to look up, and too small to be a cause.
 const MIN_CAUSE_NS: u64 = 10_000;
 
@@ -21,6 +25,8 @@ pub(super) struct Track<'a> {
     apart: Cover,
     barriers: Cover,
     overlaps: bool,
+    /// The first collectives of a GPU: the activity, the step, and the part of that which it takes.
+    overlapped: Vec<(usize, usize, u64, u64)>,
     /// Whether `ops` holds whole runs, and so their ops already.
     has_runs: bool,
     marker: Option<&'a Marker>,
@@ -40,16 +46,16 @@ pub(super) struct ActivityTime {
     /// By [`CostCategory`]: all of it, and the part with the devices idle.
     pub ns: [[u64; 2]; 4],
     pub longest_idle_ns: u64,
-    /// Of a collective.
+    /// Of an op.
     pub calls: u64,
+    /// Of a collective.
     durations_ns: Vec<u64>,
 }
 
 impl ActivityTime {
-    /// What its calls would take in all, if no member of the group were ever late.
-    pub fn transfer_ns(&self) -> u64 {
-        let quick = quantile(self.durations_ns.iter().map(|ns| *ns as f64), 0.25).unwrap_or(0.0);
-        (quick * self.calls as f64) as u64
+    /// What a call of a collective takes if no member of the group is late.
+    pub fn quick_ns(&self) -> Option<f64> {
+        quantile(self.durations_ns.iter().map(|ns| *ns as f64), 0.25)
     }
 }
 
@@ -123,10 +129,14 @@ impl<'a> Track<'a> {
             let [all, idle] = &mut time.ns[category as usize];
             (*all, *idle) = (all.saturating_add(to - from), idle.saturating_add(idle_ns));
             time.longest_idle_ns = time.longest_idle_ns.max(idle_ns);
-            if kind == SpanKind::Collective && end_ns <= step.end_ns {
-                time.calls += 1;
-                if time.durations_ns.len() < MAX_DURATIONS {
+            let ends = matches!(kind, SpanKind::Collective | SpanKind::Compute) && end_ns <= step.end_ns;
+            time.calls += u64::from(ends);
+            if kind == SpanKind::Collective {
+                if ends && time.durations_ns.len() < MAX_DURATIONS {
                     time.durations_ns.push(end_ns.abs_diff(start_ns));
+                }
+                if self.overlaps && self.overlapped.len() < MAX_OVERLAPS {
+                    self.overlapped.push((activity, index, from, to));
                 }
             }
         });
@@ -145,6 +155,17 @@ impl<'a> Track<'a> {
             };
             Step { wait_ns, compute_ns, ..*step }
         })
+    }
+
+    /// By activity: the part of a GPU's collective in which no kernel computes.
+    pub fn exposures(&self) -> HashMap<usize, f64> {
+        let mut sums = HashMap::<usize, (f64, f64)>::new();
+        for &(activity, index, from, to) in &self.overlapped {
+            let (hidden, all) = sums.entry(activity).or_default();
+            *hidden += self.apart.within(index, &self.windows.steps[index], from, to);
+            *all += (to - from) as f64;
+        }
+        sums.into_iter().map(|(activity, (hidden, all))| (activity, (1.0 - hidden / all).max(0.0))).collect()
     }
 
     pub fn barrier_ns(&self, step: usize) -> u64 {

@@ -9,7 +9,8 @@ use crate::analysis::cause::{Side, TypicalHost};
 use crate::analysis::table::StepTable;
 
 /// Every host then only looks idle. The late one still
-/// spends more time than its peers in its own ops, in an event that the job named, or on its batch.
+/// spends more time than its peers in its own ops, in an event that the job named, on its batch, or outside
+/// a function in which the hook sees its peers meet.
 pub(super) fn detect(table: &StepTable, usual: &[TypicalHost]) -> Vec<LateHost> {
     let in_step =
         table.rows().all(|row| (table.typical(row, |step| step.period_ns) / table.step_ns - 1.0).abs() < 0.1);
@@ -27,6 +28,19 @@ pub(super) fn detect(table: &StepTable, usual: &[TypicalHost]) -> Vec<LateHost> 
         let lead = |row: usize| table.summary(row).loop_stats().batch_lead_ns.map(|ns| ns as f64);
         let usual_lead =
             rows.iter().map(|row| lead(*row)).collect::<Option<Vec<_>>>().and_then(|all| quantile(all, 0.6));
+        let meeting = |row: usize| {
+            let samples = &table.summary(row).samples;
+            let meetings = samples.iter().filter(|frame| is_meeting(&frame.name));
+            (!samples.is_empty())
+                .then(|| meetings.map(|frame| frame.idle_ns_per_step).max().unwrap_or(0) as f64)
+        };
+        let usual_meeting = quantile(rows.iter().filter_map(|row| meeting(*row)), 0.75);
+        let unmet_ns = |row: usize| {
+            usual_meeting
+                .zip(meeting(row))
+                .filter(|(usual, own)| *own < usual / 4.0)
+                .map_or(0.0, |(usual, own)| usual - own)
+        };
         let odd_one = |&row: &usize| {
             let costs = &table.summary(row).costs;
             let computing = table.typical(row, |step| step.compute_ns) - compute;
@@ -43,10 +57,8 @@ pub(super) fn detect(table: &StepTable, usual: &[TypicalHost]) -> Vec<LateHost> 
                     steady.map(|cost| usual.suspect(cost, Side::Host).explains_ns).fold(0.0, f64::max);
                 // Its batch comes last, just before the launch, while those of its peers lie ready.
                 let last = usual_lead.zip(lead(row)).filter(|(usual, own)| *own < usual / 4.0);
-                (
-                    Side::Host,
-                    if named >= least { named } else { last.map_or(0.0, |(usual, own)| usual - own) },
-                )
+                let evidence = [named, last.map_or(0.0, |(usual, own)| usual - own), unmet_ns(row)];
+                (Side::Host, evidence.into_iter().find(|ns| *ns >= least).unwrap_or(0.0))
             };
             let is_hidden = mean(table.excess_ns[row].iter().copied()) < Some(lost_ns / 2.0);
             (lost_ns >= least && rest >= Some(0.8 * lost_ns) && is_hidden).then(|| LateHost {
@@ -70,6 +82,11 @@ pub(super) fn detect(table: &StepTable, usual: &[TypicalHost]) -> Vec<LateHost> 
     }
     late.sort_by(|a, b| b.lost_ns.total_cmp(&a.lost_ns));
     late
+}
+
+/// For an event, or for a frame, whose file does not count.
+pub(super) fn is_meeting(name: &str) -> bool {
+    names::is_barrier(name.split(" (").next().unwrap_or(name))
 }
 
 fn is_own_work(event: &str) -> bool {

@@ -4,12 +4,12 @@ use sliceprof_core::statistics::median;
 use sliceprof_trace::summary::{Cost, StepSource};
 
 use super::late::Late;
-use super::{Detections, MIN_SHARE};
+use super::{Detections, MIN_SHARE, barrier};
 use crate::analysis::cause::{MAX_QUOTED, Side, TypicalHost, UNANNOTATED, sample};
 use crate::analysis::suspect::Suspect;
 use crate::analysis::table::StepTable;
 use crate::analysis::{Finding, FindingKind, samples};
-use crate::words::{clip, percent, time};
+use crate::words::{clip, milliseconds, percent, time};
 
 /// Launching a program leaves the devices idle for about this long in any loop.
 const LAUNCH_NS: f64 = 100e3;
@@ -64,10 +64,18 @@ pub(super) fn detect(table: &StepTable, late: &Late, found: &mut Detections) {
         ),
     };
     let cause = cause.unwrap_or(UNANNOTATED.into());
-    let finding = table.finding(FindingKind::HostBound, &[], lost_ns, table.middling(steps.iter().copied()));
+    let mut finding =
+        table.finding(FindingKind::HostBound, &[], lost_ns, table.middling(steps.iter().copied()));
+    // A steady loss is given for the step that the report gives, which a few long ones do not lengthen.
+    let typical_ns = lost_ns * (table.step_ns / table.per_step(|step| table.period_ns(step))).min(1.0);
+    if is_steady {
+        finding.lost_ms_per_step = milliseconds(typical_ns);
+    }
+    found.may_idle_at_barrier =
+        table.rows().len() > 1 && !late.at_barrier && (cause == UNANNOTATED || barrier::is_meeting(&cause));
     let (share, within) = (percent(finding.share), clip(&cause, MAX_QUOTED));
     let how_long = if is_steady {
-        format!("for {} a step ({share} of the time)", time(lost_ns))
+        format!("for {} a step ({share} of the time)", time(typical_ns))
     } else {
         let longest = time(idle.iter().copied().fold(0.0, f64::max));
         format!(

@@ -2,7 +2,7 @@
 
 mod all;
 mod barrier;
-mod hang;
+mod gain;
 mod host_bound;
 mod late;
 mod pause;
@@ -10,6 +10,7 @@ mod rotating;
 mod slow_host;
 mod slow_link;
 mod stages;
+mod stopped;
 
 pub(super) use self::all::all;
 use super::cause::Cause;
@@ -31,6 +32,8 @@ pub(super) struct Detections {
     pub notes: Vec<String>,
     /// Whether noise could hide a slow host.
     pub is_noisy: bool,
+    /// Whether the hosts idle where they may be waiting for each other.
+    pub may_idle_at_barrier: bool,
 }
 
 /// A host that the others wait for.

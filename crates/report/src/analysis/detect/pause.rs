@@ -1,17 +1,20 @@
 //! `pause`: one host stops the job once, or now and then.
 
-use super::{Detections, LateHost, slow_host};
-use crate::analysis::cause::{MAX_QUOTED, Side};
+use super::late::Late;
+use super::{Detections, slow_host};
+use crate::analysis::cause::Side;
 use crate::analysis::table::StepTable;
 use crate::analysis::{Finding, FindingKind};
 use crate::words::{clip, milliseconds, percent, time};
 
-pub(super) fn describe(table: &StepTable, paused: &[LateHost], found: &mut Detections) {
+pub(super) fn describe(table: &StepTable, late: &Late, found: &mut Detections) {
+    let paused = &late.paused;
     let slow: std::collections::HashSet<_> = found.stragglers.iter().map(|known| known.index).collect();
-    let stragglers = paused.iter().map(|host| slow_host::straggler(table, host));
+    let stragglers = paused.iter().map(|host| slow_host::straggler(table, host, host.lost_ns));
     found.stragglers.extend(stragglers.filter(|host| !slow.contains(&host.index)));
     let Some(worst) = paused.first() else { return };
-    let length = |step: &usize| table.excess_ns[worst.row][*step];
+    let usual_ns = late.slow.iter().find(|host| host.row == worst.row).map_or(0.0, |host| host.lost_ns);
+    let length = |step: &usize| table.excess_ns[worst.row][*step] - usual_ns;
     let Some(longest) = worst.steps.iter().copied().max_by(|a, b| length(a).total_cmp(&length(b))) else {
         return;
     };
@@ -30,7 +33,8 @@ pub(super) fn describe(table: &StepTable, paused: &[LateHost], found: &mut Detec
     let finding = table.finding(FindingKind::Pause, &rows, table.per_step(|step| lost[step]), Some(longest));
 
     let who = clip(&table.host(worst.row).name, 64);
-    let (length, number, share) = (time(lost[longest]), table.number(longest), percent(finding.share));
+    let length_ns = length(&longest);
+    let (length, number, share) = (time(length_ns), table.number(longest), percent(finding.share));
     let when = match worst.steps.len() {
         1 => format!("for {length} at step {number}"),
         times => {
@@ -55,13 +59,14 @@ pub(super) fn describe(table: &StepTable, paused: &[LateHost], found: &mut Detec
     let delay = worst.cause.cpu_delay.map(|delay| delay.sentence()).unwrap_or_default();
     found.findings.push(Finding {
         cause: worst.cause.name(),
+        origin: worst.cause.origin(),
         advice: worst.cause.advice(advice),
         summary: format!(
             "{who} pauses the job {when} ({share} of the time), in {}.{delay}{also}",
-            clip(&worst.cause.name(), MAX_QUOTED)
+            worst.cause.quoted()
         ),
         title: format!("{who} pauses for {length}"),
-        duration_ms: Some(milliseconds(lost[longest])),
+        duration_ms: Some(milliseconds(length_ns)),
         ..finding
     });
 }

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 
 use sliceprof_core::statistics::median;
-use sliceprof_trace::summary::{Cost, Summary};
+use sliceprof_trace::summary::{Cost, Device, Summary};
 
 use super::late::Late;
 use super::{Detections, MIN_SHARE, SENSITIVITY};
 use crate::analysis::cause::{DEVICE_COMPUTE, MAX_QUOTED, Side, UNANNOTATED, likeliest, sample};
 use crate::analysis::suspect::Suspect;
 use crate::analysis::table::StepTable;
-use crate::analysis::{Finding, FindingKind, samples};
+use crate::analysis::{Finding, FindingKind, cpu_delay, samples};
 use crate::words::{clip, milliseconds, percent, time};
 
 /// The host that a step waited for, beyond those that a finding names already.
@@ -41,7 +41,18 @@ pub(super) fn detect(table: &StepTable, late: &Late, is_uneven: bool, found: &mu
     rows.dedup();
     let on_device =
         turns.iter().filter(|turn| turn.on_device).map(|turn| turn.lost_ns).sum::<f64>() > total / 2.0;
-    let (cause, advice) = if on_device {
+    let event = event(table, &rows, length).filter(|_| !on_device);
+    let hosts = || sample(&rows).into_iter().map(|row| table.summary(row));
+    let (cause, advice) = if event.is_none() && cpu_delay::crowds(hosts(), table.share(lost_ns)) {
+        (
+            "the wait for a free CPU".into(),
+            "The ranks compete for cores. Give them more, or pin each to its own.",
+        )
+    } else if on_device && hosts().all(|host| host.device() == Device::Cpu && host.cpu_delays.is_none()) {
+        let advice = "Either batches differ in cost from host to host, or the ranks compete for cores. A job under \
+                      `sliceprof run` shows which.";
+        (DEVICE_COMPUTE.into(), advice)
+    } else if on_device {
         (
             DEVICE_COMPUTE.into(),
             "Batches differ in cost from host to host. Pack or sort sequences so that each gets equal work.",
@@ -49,7 +60,7 @@ pub(super) fn detect(table: &StepTable, late: &Late, is_uneven: bool, found: &mu
     } else {
         let advice = "This is how Python's garbage collector looks: call gc.disable(), and gc.collect() on the same step \
                       on every host. Uneven input does the same.";
-        (event(table, &rows, length).map_or(UNANNOTATED.into(), |event| event.name), advice)
+        (event.map_or(UNANNOTATED.into(), |event| event.name), advice)
     };
     let finding =
         table.finding(FindingKind::RotatingPauses, &[], lost_ns, table.middling(big.iter().copied()));

@@ -2,14 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use super::{Detections, LateHost};
-use crate::analysis::cause::{Cause, MAX_QUOTED, Side};
+use sliceprof_core::statistics::median;
+
+use super::late::Late;
+use super::{Detections, LateHost, gain};
+use crate::analysis::cause::{Cause, Side};
 use crate::analysis::table::StepTable;
 use crate::analysis::{Finding, FindingKind, Straggler};
 use crate::words::{clip, count, milliseconds, percent, time};
 
-pub(super) fn describe(table: &StepTable, slow: &[LateHost], found: &mut Detections) {
-    found.stragglers.extend(slow.iter().map(|host| straggler(table, host)));
+pub(super) fn describe(table: &StepTable, late: &Late, found: &mut Detections) {
+    let (slow, gains) = (&late.slow[..], gain::of_slow_hosts(table, late));
+    found.stragglers.extend(slow.iter().zip(&gains).map(|(host, gain_ns)| straggler(table, host, *gain_ns)));
     found.slow_slices = slow_slices(table, slow);
     let Some(worst) = slow.first() else { return };
 
@@ -22,30 +26,37 @@ pub(super) fn describe(table: &StepTable, slow: &[LateHost], found: &mut Detecti
         Some(slice) => format!("Slice {slice} ({}, worst {})", count(named.len(), "host"), name(worst)),
         None => name(worst),
     };
-    let (lost, steps) = (worst.lost_ns.min(table.step_ns), table.steps().len());
+    let (lost, steps) = (gains.iter().copied().fold(0.0, f64::max), table.steps().len());
+    let share = table.share_of_all(lost);
+    // Sends and receives do not show how much of a delay a pipeline's bubbles take up.
+    let by = if table.summary(worst.row).role.point_to_point == 0 { "by" } else { "by up to" };
     let cost = if worst.steps.len() < steps {
-        format!("on {} of {steps} steps, by {} a step on average", worst.steps.len(), time(lost))
+        format!("on {} of {steps} steps, {by} {} a step on average", worst.steps.len(), time(lost))
+    } else if (lost / table.step_ns - share).abs() < 0.01 && lost > 0.99 * worst.lost_ns.min(table.step_ns) {
+        format!("{by} {} of every {} step ({})", time(lost), time(table.step_ns), percent(share))
     } else {
-        format!("by {} of every {} step ({})", time(lost), time(table.step_ns), percent(lost / table.step_ns))
+        format!("{by} {} a step on average ({} of the time)", time(lost), percent(share))
     };
     let has_peers = table.peers[table.roles[worst.row]].iter().any(|peer| *peer != worst.row);
     let why =
         worst.cause.event.as_ref().map_or(format!("the difference is {}", worst.cause.name()), |event| {
             let usual =
                 if has_peers { format!(", {} on its peers", time(event.usual_ns)) } else { String::new() };
-            format!("{} takes {} there{usual}", clip(&event.name, MAX_QUOTED), time(event.own_ns))
+            format!("{} takes {} there{usual}", worst.cause.quoted(), time(event.own_ns))
         });
     let also = match others[..] {
         [] => String::new(),
-        [next] => format!(" Also slow: {} ({}).", name(next), time(next.lost_ns)),
+        [next] => format!(" Also slow: {} ({} behind its peers).", name(next), time(next.lost_ns)),
         [next, ..] => format!(" Also slow: {} and {} more.", name(next), others.len() - 1),
     };
     let delay = worst.cause.cpu_delay.map(|delay| delay.sentence()).unwrap_or_default();
     let rows: Vec<_> = slow.iter().map(|host| host.row).collect();
     found.findings.push(Finding {
         cause: worst.cause.name(),
+        origin: worst.cause.origin(),
         advice: worst.cause.advice(advice(&worst.cause)),
         summary: format!("{who} holds the job up {cost}: {why}.{delay}{also}"),
+        share: (share * 1e4).round() / 1e4,
         title: format!("{who} holds the job up by {} a step", time(lost)),
         ..table.finding(FindingKind::SlowHost, &rows, lost, table.middling(worst.steps.iter().copied()))
     });
@@ -54,7 +65,7 @@ pub(super) fn describe(table: &StepTable, slow: &[LateHost], found: &mut Detecti
 fn advice(cause: &Cause) -> &'static str {
     match (cause.side, &cause.event) {
         (Side::Device, _) => {
-            "Check that it gets the same work as its peers, and that its chips are not throttled. If so, replace it."
+            "If it gets larger batches than its peers, even them out. If the work is the same, its chips are throttled or faulty: move the job off that host."
         }
         (Side::Host, Some(_)) => {
             "Look at what that code does on this host: its data shard, its disk and network, and what shares its CPUs."
@@ -65,11 +76,15 @@ fn advice(cause: &Cause) -> &'static str {
     }
 }
 
-pub(super) fn straggler(table: &StepTable, host: &LateHost) -> Straggler {
+pub(super) fn straggler(table: &StepTable, host: &LateHost, gain_ns: f64) -> Straggler {
+    let excess_ns = median(host.steps.iter().map(|step| table.excess_ns[host.row][*step]));
     Straggler {
         host: table.host(host.row).name.clone(),
-        lost_ms_per_step: milliseconds(host.lost_ns),
+        lost_ms_per_step: milliseconds(gain_ns),
+        // Behind a barrier that leaves no event, the table shows no excess.
+        late_ms: excess_ns.map(|ns| milliseconds(ns.max(host.lost_ns))),
         cause: host.cause.name(),
+        origin: host.cause.origin(),
         cause_side: host.cause.side,
         cause_ms: host.cause.event.as_ref().map(|event| milliseconds(event.own_ns)),
         cause_peer_ms: host.cause.event.as_ref().map(|event| milliseconds(event.usual_ns)),

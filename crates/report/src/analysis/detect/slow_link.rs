@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use sliceprof_trace::summary::{CostCategory, MAX_TRANSFERS};
 
 use super::SENSITIVITY;
+use crate::analysis::finding::OpOrigin;
 use crate::analysis::job::{Job, missing_devices};
 use crate::analysis::table::{FLOOR, StepTable};
 use crate::analysis::{Finding, FindingKind};
@@ -59,9 +60,11 @@ fn between_groups(table: &StepTable) -> Option<Finding> {
             &[][..],
         ),
     };
+    let mut costs = table.summary(worst.rows[0]).costs.iter();
     let finding = table.finding(FindingKind::SlowLink, rows, lost_ns, table.middling(table.steps()));
     Some(Finding {
         cause: worst.op.into(),
+        origin: costs.find(|cost| cost.name == worst.op).map(OpOrigin::of).unwrap_or_default(),
         advice: ADVICE.into(),
         summary: format!(
             "{who}: with nobody late, {} takes {} a step in that group and {} in others. That costs {} of every {} step ({}).",
@@ -123,6 +126,7 @@ fn against_baseline(table: &StepTable) -> Option<Finding> {
     let finding = table.finding(FindingKind::SlowLink, &[], lost_ns, table.middling(table.steps()));
     Some(Finding {
         cause: op.name.clone(),
+        origin: OpOrigin::of(op),
         advice: "Every host is in the slow collective, so test the links one by one.".into(),
         summary: format!(
             "A link is slow, and the traces cannot tell whose: with nobody late, collectives take {} a step, against {} \

@@ -3,7 +3,7 @@
 use sliceprof_core::statistics::{mean, median};
 
 use super::late::Late;
-use crate::analysis::cause::{DEVICE_COMPUTE, Side, TypicalHost, likeliest};
+use crate::analysis::cause::{Cause, Side, TypicalHost, likeliest};
 use crate::analysis::table::{FLOOR, StepTable};
 use crate::analysis::{Finding, FindingKind};
 use crate::words::{percent, time};
@@ -47,12 +47,17 @@ pub(super) fn detect(table: &StepTable, late: &Late, notes: &mut Vec<String>) ->
         ));
     }
     let finding = table.finding(FindingKind::UnevenStages, &heavy, lost_ns, table.middling(table.steps()));
+    let cause =
+        Cause { side: Side::Device, event: likeliest(suspects, Side::Device, lost_ns), cpu_delay: None };
+    let is_placed = cause.origin().scope.is_some();
+    let most_in = if is_placed { format!(" It differs most in {}.", cause.quoted()) } else { String::new() };
     Some(Finding {
-        cause: likeliest(suspects, Side::Device, lost_ns).map_or(DEVICE_COMPUTE.into(), |op| op.name),
+        cause: cause.name(),
+        origin: cause.origin(),
         advice: "Move layers from that stage to the others. Replacing its hosts would not help.".into(),
         summary: format!(
             "The stages are uneven: the one on {who} computes for {} of every {} step, the others for {}. Even stages \
-             would gain up to {} ({}).",
+             would gain up to {} ({}).{most_in}",
             time(heaviest),
             time(table.step_ns),
             time(load(&light)),

@@ -13,6 +13,7 @@ fn costs(times: &[(&str, u64)]) -> Vec<Cost> {
         idle_ns_per_step: ms * 1_000_000,
         longest_idle_ns: ms * 1_000_000,
         depth,
+        ..Cost::default()
     };
     (0..).zip(times).map(cost).collect()
 }
@@ -53,6 +54,7 @@ fn samples_replace_a_wait_or_a_stage_of_the_compiler_but_no_annotation() {
     assert_eq!(cause(&[("my_stats", 50)], &own, &[]), "my_stats");
     assert_eq!(cause(&[("backend_compile", 45)], &own, &[]), "compilation of f at stats (t.py:4)");
     assert_eq!(cause(&[("np.asarray(jax.Array)", 50)], &own[..1], &[]), "stats (t.py:4)");
+    assert_eq!(cause(&[("PjitFunction(step)", 50)], &own[..1], &[]), "stats (t.py:4)");
     assert_eq!(cause(&[("DevicePut", 50)], &own[..1], &[]), "DevicePut");
 }
 
@@ -98,4 +100,32 @@ fn a_cpu_delay_is_told_only_where_it_sets_the_host_apart() {
     assert_eq!(line([25, 25, 10], [20, 20, 10]), "");
     assert_eq!(line([0, 20, 60], [0, 1, 3]), "");
     assert_eq!(line([2, 2, 1], [0, 0, 1]), "");
+}
+
+#[test]
+fn behind_an_unannotated_barrier_the_samples_name_the_late_host_and_without_them_it_cannot_be_told() {
+    let mut hosts = job(4, 20, |_, _| 50.0);
+    hosts.iter_mut().for_each(|host| host.summary.costs.clear());
+    assert!(
+        analysis(&hosts).notes[0].starts_with("Cannot tell whether a host is slow as well: hosts that wait")
+    );
+
+    for (index, host) in hosts.iter_mut().enumerate() {
+        host.summary.samples = costs(&[(if index == 2 { "load (t.py:1)" } else { "barrier (t.py:5)" }, 50)]);
+    }
+    let first = analysis(&hosts).findings.remove(0);
+    assert_eq!((first.kind, &*first.hosts[0], &*first.cause), (FindingKind::SlowHost, "w2", "load (t.py:1)"));
+}
+
+#[test]
+fn ranks_that_take_turns_for_want_of_cores_are_told_so() {
+    let cause = |run_queue_ns| {
+        let mut hosts = job(4, 30, |host, step| only(step % 4 == host, 40.0));
+        for host in &mut hosts {
+            host.summary.cpu_delays =
+                Some(CpuDelays { measured_ns: 100, throttled_ns: None, run_queue_ns, running_ns: Some(30) });
+        }
+        analysis(&hosts).findings.remove(0).cause
+    };
+    assert_eq!([Some(40), Some(2)].map(cause), ["the wait for a free CPU", UNANNOTATED]);
 }

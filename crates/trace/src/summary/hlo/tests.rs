@@ -15,7 +15,12 @@ fn read(bytes: &[u8], program: u64) -> Collectives {
     let Ok((mut trace, contents)) = Trace::open(Box::new(Cursor::new(bytes))) else {
         return Collectives::default();
     };
-    Collectives::read(&mut trace, &contents, program).unwrap()
+    let Some((_, module)) = modules(&mut trace, &contents, |id| id == program).unwrap().pop() else {
+        return Collectives::default();
+    };
+    let wanted = ["op".into()].into();
+    unless_malformed(ops::read(&mut trace.source, module.clone(), &wanted, Device::Gpu)).unwrap();
+    unless_malformed(Collectives::read(&mut trace.source, module)).unwrap()
 }
 
 /// Each group's sorted devices, in sorted order.

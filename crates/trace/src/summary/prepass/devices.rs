@@ -1,6 +1,6 @@
 //! Reads the program runs and the `Steps` line of an accelerator.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::cycles::RunsByOp;
 use super::runs::MAX_KEPT;
@@ -51,11 +51,24 @@ fn modules(
     prepass: &mut Prepass,
 ) -> Result<Vec<Program>, Error> {
     let flow = trace.stat_names(plane)?.id_of("_c");
+    // An op's name is its whole instruction, which starts with a percent sign.
+    let titles = trace.event_metadata(plane, |kind| {
+        let (name, id) = names::module(&kind.name).unwrap_or((&kind.name, 0));
+        (!name.starts_with('%')).then(|| (names::shorten(name), id))
+    })?;
+    let is_ignored = |title: &Option<(String, u64)>| {
+        title.as_ref().is_some_and(|(name, _)| prepass.ignored.contains(&names::function(name)))
+    };
+    let ignored: HashSet<_> =
+        titles.iter().filter(|(_, title)| is_ignored(title)).map(|(kind, _)| kind).collect();
     let mut runs = BTreeMap::<i64, Vec<Run>>::new();
     let (mut events, mut kept) = (trace.events(line), 0);
     while let Some(event) = events.read()? {
         let (start_ns, end_ns) = (event.start_ns, event.end_ns);
         prepass.ops.add(start_ns, end_ns);
+        if ignored.contains(&event.metadata_id) {
+            continue;
+        }
         kept += 1;
         if kept > MAX_KEPT {
             prepass.overflow(start_ns);
@@ -65,11 +78,6 @@ fn modules(
         let run = Run { start_ns, end_ns, id, compute_ns: end_ns.abs_diff(start_ns), ..Run::default() };
         runs.entry(event.metadata_id).or_default().push(run);
     }
-    // An op's name is its whole instruction, which starts with a percent sign.
-    let titles = trace.event_metadata(plane, |kind| {
-        let (name, id) = names::module(&kind.name).unwrap_or((&kind.name, 0));
-        (!name.starts_with('%')).then(|| (names::shorten(name), id))
-    })?;
     let program = |(kind, runs)| {
         let (name, id) = titles.get(kind).cloned().flatten().unwrap_or_default();
         let mut program = Program { id, name, runs };

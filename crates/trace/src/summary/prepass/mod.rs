@@ -6,9 +6,9 @@ mod read;
 mod runs;
 mod threads;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-pub(super) use self::runs::{Program, Run};
+pub(super) use self::runs::{Program, Run, are_minor};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Mark {
@@ -36,6 +36,9 @@ pub(super) struct DeviceRuns {
 
 #[derive(Default)]
 pub(super) struct Prepass {
+    pub device: super::Device,
+    /// The functions whose runs and launches are not kept, so as to leave room for those of the step.
+    ignored: HashSet<String>,
     /// One for each accelerator, in the order of their planes; on a CPU, one for all devices.
     pub devices: Vec<DeviceRuns>,
     /// Step markers, by name.
@@ -57,6 +60,15 @@ pub(super) struct Prepass {
     pub drained_ns: Option<i64>,
     /// From this time on, some events were not kept.
     pub overflow_ns: Option<i64>,
+}
+
+impl Prepass {
+    /// From the first op to the last, for each device that runs programs.
+    pub fn device_ns(&self) -> f64 {
+        let accelerators = self.devices.iter().filter(|device| !device.programs.is_empty()).count();
+        let (from, until) = self.ops.0.unwrap_or_default();
+        until.abs_diff(from) as f64 * accelerators.max(self.cpu_devices.len()) as f64
+    }
 }
 
 /// From the start of the first of some events to the end of the last.

@@ -1,17 +1,53 @@
 //! Reads the planes of a trace into a [`Prepass`].
 
+use std::collections::HashSet;
+
 use super::{Mark, Prepass, devices, runs, threads};
-use crate::Error;
 use crate::events::{Contents, Trace};
 use crate::summary::Device;
+use crate::{Error, names};
 
 impl Prepass {
-    pub fn of(trace: &mut Trace, contents: &Contents, device: Device) -> Result<Self, Error> {
-        let mut prepass = Self::default();
+    /// A loop may run thousands of small programs in each step. If they use up most of the room, the trace is read again
+    /// without them. `step_name` is never one of them.
+    pub fn of(
+        trace: &mut Trace,
+        contents: &Contents,
+        device: Device,
+        step_name: Option<&str>,
+    ) -> Result<Self, Error> {
+        let prepass = Self::read(trace, contents, device, HashSet::new())?;
+        if prepass.overflow_ns.is_none() {
+            return Ok(prepass);
+        }
+        let mut kept: HashSet<_> = step_name.map(names::function).into_iter().collect();
+        let (mut minor, mut excess_runs) = (HashSet::new(), 0);
+        for programs in prepass.devices.iter().map(|device| &device.programs) {
+            for (program, is_minor) in programs.iter().zip(runs::are_minor(programs)) {
+                let functions = if is_minor { &mut minor } else { &mut kept };
+                excess_runs += program.runs.len().cast_signed() * if is_minor { 1 } else { -1 };
+                functions.insert(names::function(&program.name));
+            }
+        }
+        let ignored = &minor - &kept;
+        if ignored.is_empty() || excess_runs <= 0 {
+            Ok(prepass)
+        } else {
+            Self::read(trace, contents, device, ignored)
+        }
+    }
+
+    fn read(
+        trace: &mut Trace,
+        contents: &Contents,
+        device: Device,
+        ignored: HashSet<String>,
+    ) -> Result<Self, Error> {
+        let mut prepass = Self { device, ignored, ..Self::default() };
         for plane in &contents.planes {
             devices::read(trace, plane, &mut prepass)?;
         }
-        threads::read(trace, contents, device, &mut prepass)?;
+        threads::read(trace, contents, &mut prepass)?;
 
         if let Some((from, until)) = prepass.ops.0 {
             prepass.activity.add(from, until);

@@ -15,6 +15,11 @@ const ALIKE: f64 = 2.5;
 /// No run counts for more than so many usual ones.
 const OUTSIZED: f64 = 10.0;
 
+/// Python takes about as long to launch a shorter run as the device takes to do it.
+const SMALL_RUN_NS: f64 = 1e6;
+/// A small program is dwarfed by one whose runs are so many times as long.
+const DWARFED: f64 = 100.0;
+
 #[derive(Debug, Clone, Copy, Default)]
 pub(in crate::summary) struct Run {
     pub start_ns: i64,
@@ -52,6 +57,10 @@ impl Program {
         self.runs.iter().map(|run| most.min(run.compute_ns as f64)).sum()
     }
 
+    fn run_ns(&self) -> f64 {
+        median(self.runs.iter().map(|run| run.length() as f64)).unwrap_or(0.0)
+    }
+
     /// The first and the last run are cut if they are smaller than all between them.
     pub(super) fn mark_cuts(&mut self) {
         self.runs.sort_unstable_by_key(|run| (run.end_ns, run.start_ns));
@@ -70,6 +79,23 @@ impl Program {
             _ => {}
         }
     }
+}
+
+/// For each program of a device, whether it is too small to be the step: an eager op, or a helper that others dwarf.
+pub(in crate::summary) fn are_minor(programs: &[Program]) -> Vec<bool> {
+    let may_be_step = |program: &&Program| {
+        !names::is_evaluation(&program.name) && !names::is_sync(&names::function(&program.name))
+    };
+    let sizes = programs.iter().filter(may_be_step).map(|program| (program.compute_ns(), program.run_ns()));
+    let (largest_ns, its_run_ns) = sizes.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
+    let is_minor = |program: &Program| {
+        let (run_ns, all_ns) = (program.run_ns(), program.compute_ns());
+        let is_dwarfed = DWARFED * run_ns <= its_run_ns && all_ns < largest_ns || 10.0 * all_ns < largest_ns;
+        let is_eager = names::is_eager(&names::function(&program.name));
+        run_ns < SMALL_RUN_NS
+            && (is_eager || is_dwarfed && !names::has_word(&program.name, &["train", "step"]))
+    };
+    programs.iter().map(is_minor).collect()
 }
 
 /// Gathers ops that name their run. A run's ops lie on several threads.

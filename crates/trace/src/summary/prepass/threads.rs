@@ -41,13 +41,14 @@ struct HostEventType {
 
 struct Reader<'s> {
     prepass: &'s mut Prepass,
-    device: Device,
     /// The flow ids of the TPU runs.
     flows: HashSet<i64>,
     by_id: RunsById,
     cycles: RunsByOp,
     modules: HashMap<u64, String>,
     last_run: Option<(u64, Option<i64>)>,
+    /// Whether that run is of a function that is not kept.
+    is_ignored: bool,
     markers: usize,
     launches: usize,
 }
@@ -67,21 +68,25 @@ struct Ids {
     flow: [Option<i64>; 2],
 }
 
-pub(super) fn read(
-    trace: &mut Trace,
-    contents: &Contents,
-    device: Device,
-    prepass: &mut Prepass,
-) -> Result<(), Error> {
+pub(super) fn read(trace: &mut Trace, contents: &Contents, prepass: &mut Prepass) -> Result<(), Error> {
     let programs = prepass.devices.iter().flat_map(|device| &device.programs);
     let flows = programs.flat_map(|program| &program.runs).filter_map(|run| run.id).collect();
     let (by_id, cycles, modules) = Default::default();
-    let mut reader =
-        Reader { prepass, device, flows, by_id, cycles, modules, last_run: None, markers: 0, launches: 0 };
+    let mut reader = Reader {
+        prepass,
+        flows,
+        by_id,
+        cycles,
+        modules,
+        last_run: None,
+        is_ignored: false,
+        markers: 0,
+        launches: 0,
+    };
     for plane in contents.planes.iter().filter(|plane| is_host(plane)) {
         reader.plane(trace, plane)?;
     }
-    if device == Device::Cpu {
+    if reader.prepass.device == Device::Cpu {
         reader.by_id.horizon_ns.into_iter().for_each(|at_ns| reader.prepass.overflow(at_ns));
         let mut programs = reader.by_id.programs(&reader.modules);
         programs.extend(reader.cycles.programs(&reader.modules));
@@ -118,7 +123,7 @@ impl Reader<'_> {
 
     fn class(&self, event_type: &HostEventType, event: &Event, ids: &Ids) -> EventClass {
         match event.stats.pick(ids.class) {
-            [Some(_), ..] if self.device == Device::Cpu => EventClass::Op {
+            [Some(_), ..] if self.prepass.device == Device::Cpu => EventClass::Op {
                 computes: !names::is_collective_op(&event_type.name)
                     && !names::is_control_flow(&event_type.name),
             },
@@ -152,6 +157,7 @@ impl Reader<'_> {
                 [Some(1..), number] => keep(&mut prepass.markers, &mut self.markers, number),
                 _ => return,
             },
+            EventClass::Launch if prepass.ignored.contains(&event_type.name) => true,
             EventClass::Launch => keep(&mut prepass.launches, &mut self.launches, None),
             EventClass::Enqueue => {
                 if let [Some(TPU_LAUNCH) | None, Some(flow)] =
@@ -183,12 +189,14 @@ impl Reader<'_> {
         if self.last_run.replace((program, run)) != Some((program, run)) {
             let [module, ordinal] = event.stats.pick(ids.module);
             let name = || names::shorten(module.and_then(|name| name.text(&ids.names)).unwrap_or(""));
-            self.modules.entry(program).or_insert_with(name);
+            let (module, ignored) = (self.modules.entry(program).or_insert_with(name), &self.prepass.ignored);
+            self.is_ignored = !ignored.is_empty() && ignored.contains(&names::function(module));
             if self.prepass.cpu_devices.len() < MAX_KEPT {
                 self.prepass.cpu_devices.extend(ordinal.and_then(Value::integer));
             }
         }
         match run {
+            _ if self.is_ignored => {}
             Some(run) => self.by_id.add(program, run, start_ns, end_ns, computes),
             None => self.cycles.add((program, event.metadata_id, 0), start_ns, end_ns, computes),
         }

@@ -18,7 +18,7 @@ impl<'s> Loop<'s> {
                 .unwrap_or_default(),
         };
         let is_marked = found.marker.as_ref().is_some_and(|marker| marker.given_name().is_some());
-        if name.is_none() && !is_marked && is_one_burst(prepass, zero_ns, recorded_ns) {
+        if name.is_none() && !is_marked && is_one_burst(prepass, found.period_ns(), zero_ns, recorded_ns) {
             found = Self::default();
         }
         found.steps.retain(|step| step.period_ns > 0);
@@ -52,14 +52,17 @@ impl<'s> Loop<'s> {
     }
 }
 
-/// Whether the job did all that it did in one moment, between two longer silences. That is one turn of a loop
-/// that waits for its host, and a program that it ran twice does not tell its pace.
-fn is_one_burst(prepass: &Prepass, zero_ns: i64, recorded_ns: u64) -> bool {
-    // Without the host's launches, the silences may be those of a device tracer that is slow to start and stop.
-    let Some((from, until)) = prepass.activity.0.filter(|_| !prepass.launches.is_empty()) else {
-        return false;
-    };
-    let before = from.saturating_sub(zero_ns);
-    let after = zero_ns.saturating_add_unsigned(recorded_ns).saturating_sub(until);
-    until.abs_diff(from) < recorded_ns / 10 && until.saturating_sub(from) < before.min(after)
+/// Whether the job was silent as the window opened, and for most of it. What it then did is one turn of a loop that
+/// waits for its host, and the runs within that do not tell its pace.
+fn is_one_burst(prepass: &Prepass, period_ns: u64, zero_ns: i64, recorded_ns: u64) -> bool {
+    let Some((from, until)) = prepass.activity.0.filter(|_| recorded_ns > 0) else { return false };
+    let end_ns = zero_ns.saturating_add_unsigned(recorded_ns);
+    let silences =
+        [from.saturating_sub(zero_ns), end_ns.saturating_sub(until)].map(|ns| ns.max(0).unsigned_abs());
+    let burst = until.abs_diff(from);
+    // A device tracer that is slow to start and stop misses no launch, and leaves no such silences around a moment.
+    let is_a_moment =
+        !prepass.launches.is_empty() && burst < (recorded_ns / 10).min(silences[0]).min(silences[1]);
+    let [before, after] = silences.map(|ns| ns.saturating_sub(prepass.device.tracer_delay_ns()));
+    is_a_moment || before / 3 > period_ns && burst < before.saturating_add(after)
 }

@@ -2,7 +2,7 @@
 
 use super::launches;
 use crate::names;
-use crate::summary::prepass::{Marks, Prepass, Program, holding};
+use crate::summary::prepass::{Marks, Prepass, Program, are_minor, holding};
 use sliceprof_core::statistics::median;
 
 /// A marker that holds more markers than this is an epoch, whatever it is called.
@@ -39,12 +39,11 @@ fn repeats(prepass: &Prepass, program: &Program) -> bool {
 /// the largest of those that keep running for most of the time.
 fn likeliest<'s>(prepass: &Prepass, programs: &'s [Program]) -> Option<&'s Program> {
     let is_sync = |program: &Program| names::is_sync(&names::function(&program.name));
-    let largest =
-        programs.iter().filter(|program| !is_sync(program)).map(Program::compute_ns).fold(0.0, f64::max);
-    let mut candidates: Vec<_> = programs
-        .iter()
-        .filter(|program| repeats(prepass, program) && program.compute_ns() >= largest / 10.0)
-        .collect();
+    let major = programs.iter().zip(are_minor(programs)).filter(|(_, is_minor)| !is_minor);
+    let mut candidates: Vec<_> = major.map(|(program, _)| program).collect();
+    let sizes = candidates.iter().filter(|program| !is_sync(program)).map(|program| program.compute_ns());
+    let largest = sizes.fold(0.0, f64::max);
+    candidates.retain(|program| repeats(prepass, program) && program.compute_ns() >= largest / 10.0);
     prefer(&mut candidates, |program| !is_sync(program));
     // Training beside a long evaluation may be small, and is still what the job is for.
     let is_training =

@@ -1,5 +1,7 @@
 //! The report for a terminal.
 
+mod model;
+
 use std::collections::HashMap;
 use std::fmt;
 
@@ -7,10 +9,9 @@ use crate::Report;
 use crate::analysis::FindingKind;
 use crate::report::HostReport;
 use crate::table::Table;
-use crate::words::{cell, clip, count, time};
+use crate::words::{cell, clip, count};
 
 const MAX_HOSTS: usize = 16;
-const MAX_OPS: usize = 10;
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
@@ -25,6 +26,7 @@ impl fmt::Display for Report {
                 self.step_name.as_ref().map(|name| format!(" of {}", clip(name, 64))).unwrap_or_default();
             writeln!(out, "Step time  {typical} ({steps}{name}; p10 {p10}, p90 {p90})")?;
         }
+        self.write_bounds(out)?;
 
         if self.stragglers.len() > 1 {
             let rows = self.stragglers.iter().take(MAX_HOSTS).map(|slow| {
@@ -34,10 +36,9 @@ impl fmt::Display for Report {
             out.write_str(&Table::new(["SLOW HOST", "LOST PER STEP", "SLOW STEPS", "CAUSE"], rows).text())?;
         }
         self.write_hosts(out)?;
-        let ops = self.top_ops.iter().take(MAX_OPS).map(|op| {
-            [op.name.clone(), time(op.self_time_us * 1e3), op.occurrences.to_string(), op.module.clone()]
-        });
-        out.write_str(&Table::new(["OP", "SELF TIME", "COUNT", "MODULE"], ops).text())?;
+        for table in [model::layers(self), model::collectives(self), model::ops(self)] {
+            out.write_str(&table.text())?;
+        }
 
         let absent =
             self.absent.iter().map(|host| format!("{} is {}: {}", host.host, host.outcome, host.message));
@@ -57,10 +58,25 @@ impl fmt::Display for Report {
 }
 
 impl Report {
-    /// The first line has said all there is of a lone finding, but for its advice.
+    fn write_bounds(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        if let Some(bound) = &self.bound {
+            writeln!(out, "Bound by   {}", bound.all_shares())?;
+        }
+        if let Some((rate, of)) = self.flop_rate() {
+            let chip = self.chip.name.as_deref().map(|name| format!(" on each {}", clip(name, 64)));
+            writeln!(out, "FLOP rate  {rate}{of}{}", chip.unwrap_or_default())?;
+        }
+        self.memory().map_or(Ok(()), |(peak, of)| writeln!(out, "Memory     {peak}{of} at the peak"))
+    }
+
+    /// The first line has mostly said all there is of a lone finding, but for its advice.
     fn write_findings(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        if let Some(advice) = self.advice_on_bound() {
+            writeln!(out, "Advice     {advice}")?;
+        }
         match self.findings.as_deref().unwrap_or_default() {
-            [only] => writeln!(out, "Advice     {}", only.advice),
+            [only] if self.finding.contains(&only.summary) => writeln!(out, "Advice     {}", only.advice),
+            [only] => writeln!(out, "Also       {} {}", clip(&only.summary, 400), only.advice),
             findings => (1..).zip(findings).try_for_each(|(place, finding)| {
                 writeln!(out, "{place}. {}\n   {}\n", clip(&finding.summary, 400), finding.advice)
             }),
@@ -86,20 +102,30 @@ impl Report {
                 .map(|host| [host.host.clone(), host.events.to_string(), cell(host.collective_total_ms)]);
             Table::new(["HOST", "EVENTS", "IN COLLECTIVES"], rows)
         } else {
+            let has_copies = self.has_copies();
             let rows = shown.map(|host| {
-                let times = [host.step_time_ms, host.compute_ms, host.collective_wait_ms, host.other_ms];
-                let [step, compute, wait, other] = times.map(cell);
+                let copy_ms = host.copy_ms.filter(|_| has_copies);
+                let compute_ms = host.compute_ms.map(|ms| ms - copy_ms.unwrap_or(0.0));
+                let times = [host.step_time_ms, compute_ms].into_iter().chain(has_copies.then_some(copy_ms));
+                let times = times.chain([host.collective_wait_ms, host.other_ms]).map(cell);
                 let mark = match marks.get(&host.host) {
                     Some(FindingKind::SlowHost) => "<- slow",
                     Some(FindingKind::Pause) => "<- pauses",
                     Some(FindingKind::SlowLink) => "<- slow link",
                     Some(FindingKind::UnevenStages) => "<- heavy stage",
-                    Some(FindingKind::Hang) => "<- stopped first",
+                    Some(FindingKind::Hang | FindingKind::Stopped) => "<- stopped first",
                     Some(FindingKind::RotatingPauses | FindingKind::HostBound) | None => "",
                 };
-                [host.host.clone(), host.steps.to_string(), step, compute, wait, other, mark.into()]
+                [host.host.clone(), host.steps.to_string()]
+                    .into_iter()
+                    .chain(times)
+                    .chain([mark.into()])
+                    .collect()
             });
-            Table::new(["HOST", "STEPS", "STEP TIME", "COMPUTE", "COLLECTIVE WAIT", "OTHER", ""], rows)
+            let headings =
+                ["HOST", "STEPS", "STEP TIME", "COMPUTE", "COPIES", "COLLECTIVE WAIT", "OTHER", ""];
+            let headings = headings.into_iter().filter(|heading| has_copies || *heading != "COPIES");
+            Table::of(headings.map(String::from).collect(), rows)
         };
         out.write_str(&table.text())?;
         if hosts.len() > MAX_HOSTS {

@@ -1,4 +1,4 @@
-//! `hang`: steps have stopped.
+//! `stopped`: the trace ends in silence. A hang and a pause that outlasts the window look alike in it.
 
 use sliceprof_trace::summary::StepSource;
 
@@ -7,16 +7,16 @@ use crate::analysis::{Finding, FindingKind};
 use crate::step_times::StepTimes;
 use crate::words::{milliseconds, some_of, time};
 
-/// A silence is a hang once it passes one of these, in steps and in nanoseconds. A shorter one may be a pause.
+/// A silence is a finding once it passes one of these, in steps and in nanoseconds.
 const SILENCES: [(f64, f64); 2] = [(5.0, 2.4e9), (20.0, 1.2e9)];
 
 pub(super) fn detect(hosts: &[Host], job: &Job, step_times: &StepTimes) -> Option<Finding> {
-    // A job that ends a trace has not hung, and its other hosts may only be waiting for the export.
+    // A job that ends a trace has not stopped, and its other hosts may only be waiting for the export.
     if job.was_stopped_on_a_host {
         return None;
     }
     let step_ns = step_times.step_ns?;
-    let (_, closed_ns) = window(hosts, job)?;
+    let (opened_ns, closed_ns) = window(hosts, job)?;
     let last_sign = |host: &Host| host.on_common_clock(host.summary.loop_stats().active_until_ns);
     let silence_ns = closed_ns.saturating_sub(hosts.iter().map(last_sign).max()?) as f64;
     let longest_ns = step_times.periods_ns.iter().copied().fold(0.0, f64::max);
@@ -48,18 +48,22 @@ pub(super) fn detect(hosts: &[Host], job: &Job, step_times: &StepTimes) -> Optio
     let step =
         last_steps.filter(|(_, summary)| summary.loop_stats().has_numbers).map(|(step, _)| step.number).min();
     let after = step.map(|number| format!(" after step {number}")).unwrap_or_default();
+    let share = (silence_ns / closed_ns.abs_diff(opened_ns) as f64).min(1.0);
     Some(Finding {
         cause: cause.into(),
-        advice: "Take every rank's stack with `sliceprof capture --backend stacks`, which needs a job under `sliceprof run`, or else with `py-spy dump --pid PID`. If a new capture shows steps, it was a long pause.".into(),
+        advice: "A trace cannot tell whether they go on, as they do after a checkpoint. Capture again; if there is still \
+                 no step, take every rank's stack with `sliceprof capture --backend stacks`, which needs a job under \
+                 `sliceprof run`, or with `py-spy dump`."
+            .into(),
         summary: format!(
-            "The job hangs: its steps of {} stopped{after}, {} before the window closed. {whom}",
+            "Steps of {} had stopped{after}, {} before the window closed. {whom}",
             time(step_ns),
             time(silence_ns),
         ),
-        title: "the job hangs".into(),
+        title: "steps had stopped".into(),
         step,
         duration_ms: Some(milliseconds(silence_ns)),
-        ..Finding::against(FindingKind::Hang, hosts, first, 1.0, step_ns)
+        ..Finding::against(FindingKind::Stopped, hosts, first, share, 0.0)
     })
 }
 
