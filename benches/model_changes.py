@@ -14,17 +14,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+Settings = dict[str, object]
+
 MAXTEXT = "maxtext==0.2.5"
 # What its trainer imports. Its own list would bring libtpu.
 PACKAGES = (
     "jax==0.11.1 jaxlib==0.11.1 flax==0.12.12 aqtp chex drjax grain jaxtyping ml-collections omegaconf optax "
-    "orbax-checkpoint pathwaysutils pydantic qwix tensorboardx tokamax"
+    "orbax-checkpoint pathwaysutils pydantic qwix tensorboardx tokamax "
+    "jinja2 pillow sentencepiece sympy tiktoken transformers"
 )
-BASE = {
+BASE: Settings = {
     "hardware": "cpu",
     "skip_jax_distributed_system": True,
     "dataset_type": "synthetic",
-    "dataset_path": "none",
     "enable_tensorboard": False,
     "dtype": "float32",
     "vocab_size": 256,
@@ -36,7 +38,8 @@ BASE = {
     "head_dim": 32,
     "max_target_length": 128,
     "per_device_batch_size": 4,
-    "remat_policy": "none",
+    # The least that it allows: every product of matrices is kept. It takes "none" for "full".
+    "remat_policy": "minimal_with_context",
     "steps": 26,
     "learning_rate_schedule_steps": 26,
     "profiler": "xplane",
@@ -44,13 +47,13 @@ BASE = {
     "profiler_steps": 20,
 }
 # Each change, and what the cause must name first. These answers were written before the first run.
-CHANGES = {
+CHANGES: dict[str, tuple[Settings, str]] = {
     "wider-mlp": ({"base_mlp_dim": 2048}, r"mlp"),
     "longer-sequences": ({"max_target_length": 512}, r"attention"),
     "rematerialisation": ({"remat_policy": "full"}, r"rematerialisation"),
 }
 # A job of several devices whose batches are too small to hide the traffic of its sharded weights.
-SHARDED = {"per_device_batch_size": 1, "max_target_length": 16, "base_mlp_dim": 2048}
+SHARDED: Settings = {"per_device_batch_size": 1, "max_target_length": 16, "base_mlp_dim": 2048}
 ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     "DECOUPLE_GCLOUD": "TRUE",
@@ -62,7 +65,7 @@ ENVIRONMENT = {
 
 
 def install(venv: Path) -> None:
-    pip = [venv / "bin/pip", "install", "--quiet", "--no-compile"]
+    pip = [f"{venv}/bin/pip", "install", "--quiet", "--no-compile"]
     if not (venv / "installed").exists():
         subprocess.run(["python3.12", "-m", "venv", venv], check=True)
         subprocess.run([*pip, *PACKAGES.split()], check=True)
@@ -70,13 +73,13 @@ def install(venv: Path) -> None:
         (venv / "installed").touch()
 
 
-def record(folder: Path, name: str, settings: dict[str, object], devices: int = 1) -> Path:
+def record(folder: Path, name: str, settings: Settings, devices: int = 1) -> Path:
     """The logdir of a run, which MaxText's own profiler fills."""
     logdir = folder / name / "tensorboard"
     if not list(logdir.glob("plugins/profile/*/*.xplane.pb")):
         config = next(folder.glob("venv/lib/*/site-packages/maxtext/configs/decoupled_base_test.yml"))
         settings = BASE | settings | {"run_name": name, "base_output_directory": folder}
-        command = [folder / "venv/bin/python", "-m", "maxtext.trainers.pre_train.train", config]
+        command = [f"{folder}/venv/bin/python", "-m", "maxtext.trainers.pre_train.train", str(config)]
         env = os.environ | ENVIRONMENT | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": ""}
         with (folder / f"{name}.log").open("w") as log:
             arguments = [f"{key}={value}" for key, value in settings.items()]
@@ -92,16 +95,18 @@ def main() -> int:
     folder = args.folder.resolve()
     install(folder / "venv")
 
-    def answer(field: str, *arguments: str | Path) -> str:
+    def answer(fields: list[str], *arguments: str | Path) -> str:
         done = subprocess.run([args.binary, *arguments, "--json"], capture_output=True, check=False)
-        return str(json.loads(done.stdout)[field]) if done.stdout else done.stderr.decode().strip()
+        if not done.stdout:
+            return done.stderr.decode().strip()
+        return " ".join(json.loads(done.stdout)[field] or "" for field in fields).strip()
 
     base, rows = record(folder, "base", {}), []
     for name, (settings, right) in CHANGES.items():
-        cause = answer("cause", "compare", base, record(folder, name, settings))
+        cause = answer(["cause", "grown"], "compare", base, record(folder, name, settings))
         first = re.search("|".join(words for _, words in CHANGES.values()), cause, re.IGNORECASE)
         rows.append((name, cause, first is not None and first[0].lower() == right))
-    finding = answer("finding", "report", record(folder, "sharded", SHARDED, devices=4))
+    finding = answer(["finding"], "report", record(folder, "sharded", SHARDED, devices=4))
     rows.append(("sharded", finding, "bound by communication" in finding))
     print("| Change | Answer | Right |\n|---|---|---|")
     for name, text, is_right in rows:
