@@ -100,7 +100,8 @@ impl Cli {
     }
 
     fn from_words(words: Vec<OsString>) -> Result<Self, clap::Error> {
-        Self::from_arg_matches(&Self::with_short_help().try_get_matches_from(with_hyphens(words))?)
+        let command = without_empty_variables(Self::with_short_help());
+        Self::from_arg_matches(&command.try_get_matches_from(with_hyphens(words))?)
     }
 
     /// Puts each command's common flags first, and leaves the others to `--help`.
@@ -142,6 +143,15 @@ impl Command {
             Self::Completions(args) => Ok(completions::run(&args, Cli::with_short_help())),
         }
     }
+}
+
+/// Templates and launch scripts set a variable to nothing where they mean not to set it.
+fn without_empty_variables(command: clap::Command) -> clap::Command {
+    let is_empty =
+        |flag: &clap::Arg| flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+    command
+        .mut_args(|flag| if is_empty(&flag) { flag.env(None) } else { flag })
+        .mut_subcommands(without_empty_variables)
 }
 
 /// Turns `--service_addr=a_b` into `--service-addr=a_b`, and absl's `--noflag` into `--flag=false`.
