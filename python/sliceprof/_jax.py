@@ -36,7 +36,8 @@ def profile_state() -> Any:
 
 def is_tracing() -> bool:
     """Whether JAX is tracing this process, for us or for the job's own `jax.profiler.start_trace`."""
-    return getattr(profile_state(), "profile_session", None) is not None
+    # Later releases renamed the field.
+    return any(getattr(profile_state(), name, None) is not None for name in ("profile_session", "session"))
 
 
 def is_on_pathways() -> bool:
