@@ -4,8 +4,8 @@ mod delivery;
 mod snapshot;
 mod window;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,6 +13,7 @@ use futures::FutureExt;
 use sliceprof_core::link::{AssignedTarget, Readiness, Recovery, Stage, Status};
 use sliceprof_core::spec::Backend;
 use sliceprof_core::{Address, Outcome, TargetResult};
+use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -39,6 +40,8 @@ pub struct TargetTask {
     target: AssignedTarget,
     withdrawn: CancellationToken,
     pub delivered: AtomicBool,
+    /// Holds stacks for which the agent's spool has no room.
+    overflow: OnceLock<TempDir>,
 }
 
 #[allow(clippy::large_enum_variant, reason = "there is one for each target, and it is moved once")]
@@ -57,6 +60,7 @@ impl TargetTask {
             target,
             withdrawn: CancellationToken::new(),
             delivered: AtomicBool::new(false),
+            overflow: OnceLock::new(),
         }
     }
 

@@ -7,29 +7,43 @@ use std::time::Duration;
 use sliceprof_core::artifact::{Artifacts, Format};
 use sliceprof_core::link::{Readiness, Status};
 use sliceprof_core::{Address, Outcome, TargetResult};
+use tempfile::TempDir;
 
 use super::{Collected, TargetTask};
 use crate::backend::{NO_HOOK, stacks};
 use crate::error::TargetError;
 use crate::hooks::Hook;
+use crate::spool::{Spool, SpoolLimits};
+
+const MEMORY: &str = "/dev/shm";
 
 impl TargetTask {
     pub(super) async fn snapshot(&self) -> Result<Collected, TargetError> {
         let (_, hook) = self.find_hook()?;
         let json = stacks::take(&hook).await.to_json();
-        let spool = &self.agent.spool;
-        let mut draft = spool.draft(json.len() as u64)?;
-        draft.file.write_all(&json).map_err(|cause| spool.unwritable(&cause))?;
-        let artifacts = Artifacts::of_target(&self.key.target, Format::Stacks);
-        let result = TargetResult { outcome: Outcome::Captured, artifacts, ..TargetResult::default() };
         let origin = self.origin(self.round.recording(|_| true).await.window);
-        spool.keep(&self.key, draft, result, None, Some(origin)).map(Collected::Spooled)
+        let keep_in = |spool: &Spool| {
+            let mut draft = spool.draft(json.len() as u64)?;
+            draft.file.write_all(&json).map_err(|cause| spool.unwritable(&cause))?;
+            let artifacts = Artifacts::of_target(&self.key.target, Format::Stacks);
+            let result = TargetResult { outcome: Outcome::Captured, artifacts, ..TargetResult::default() };
+            spool.keep(&self.key, draft, result, None, Some(origin.clone()))
+        };
+        keep_in(&self.agent.spool)
+            .or_else(|refusal| self.spool_in_memory().map_or(Err(refusal), |spool| keep_in(&spool)))
+            .map(Collected::Spooled)
+    }
+
+    /// Stacks are small, and are needed most when the disk is full. This spool lasts as long as the task.
+    fn spool_in_memory(&self) -> Option<Spool> {
+        let folder = TempDir::with_prefix_in("sliceprof-stacks-", MEMORY).ok()?;
+        let limits = SpoolLimits { min_free_bytes: 0, ..SpoolLimits::default() };
+        Spool::open(self.overflow.get_or_init(|| folder).path(), limits).ok()
     }
 
     /// For `doctor`. A process that is silent or gone is ready too, since its stacks would say so.
     pub(super) async fn check_snapshot(&self) -> Result<Collected, TargetError> {
         let (address, _) = self.find_hook()?;
-        self.agent.spool.check_room(0)?;
         let clock = self
             .round
             .clocks
