@@ -1,6 +1,9 @@
 """`sliceprof run` leaves a command as it is, whatever becomes of hook, agent and coordinator."""
 
+import ctypes
 import os
+import re
+import select
 import signal
 import subprocess
 import sys
@@ -8,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, Coordinator, Outcome, free_port, wait_for
-from harness.run import agent_pids, run
+from harness.run import agent_pids, end_agents, run, run_folders
 
 LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
 INHERITED = "grep -E '^Sig(Blk|Ign)' /proc/self/status; cat /proc/self/limits; ls /proc/self/fd; umask; pwd"
@@ -27,8 +30,7 @@ def steps_on(job):
 def test_pid_streams_and_exit_status_are_the_commands_own(lab):
     job = run(lab, "sh", "-c", 'echo $$ "$1"; cat; echo said >&2; exit 7', "sh", "--a_b", stdin=b"input")
     assert (job.wait(), job.stdout, job.stderr) == (7, f"{job.child.pid} --a_b\ninput", "said\n")
-    wait_for(lambda: not agent_pids(lab), "the agent to end")
-    assert not list(lab.folder.glob("sliceprof-run-*"))
+    wait_for(lambda: not agent_pids(lab) and not run_folders(lab), "the agent to tidy up and end")
 
 
 def test_a_command_that_cannot_be_run_exits_as_in_a_shell(lab):
@@ -37,12 +39,15 @@ def test_a_command_that_cannot_be_run_exits_as_in_a_shell(lab):
     assert (missing.status, plain.status) == (127, 126)
     assert "no-such-command: command not found" in missing.stderr
     assert Outcome(run(lab, "true", flags=["--slow-steps", "0.5"])).status == 2
-    wait_for(lambda: not list(lab.folder.glob("sliceprof-run-*")), "the folders to go")
+    wait_for(lambda: not run_folders(lab), "the folders to go")
 
 
-def test_the_command_inherits_what_it_would_have(lab):
+@pytest.mark.parametrize("ignored", ["HUP", "CHLD XFSZ"])
+def test_the_command_inherits_what_it_would_have(lab, ignored):
     def inherited(*prefix):
-        script = f'ulimit -Sn 512; trap \'\' HUP; exec 7</dev/null; exec "$@" bash -c "{INHERITED}"'
+        script = (
+            f'ulimit -Sn 512 -f 900; trap "" {ignored}; exec 7</dev/null; exec "$@" bash -c "{INHERITED}"'
+        )
         return Outcome(lab.spawn("shell", "bash", "-c", script, "bash", *prefix)).stdout
 
     reach = ["--coordinator", f"127.0.0.1:{free_port()}"]
@@ -54,18 +59,70 @@ def test_the_job_has_no_child_that_it_did_not_start(lab):
     assert "ChildProcessError" in result.stderr
 
 
-def test_the_agent_keeps_none_of_the_jobs_pipes_open(lab):
-    # A process left in the background keeps the agent for a minute.
-    read_end, write_end = os.pipe()
-    script = f"sleep 100 >/dev/null 2>&1 {write_end}>&- & echo $!"
+def piped(lab, script, **options):
+    """`run`, with its output in a pipe."""
+    lab.cleanups.append(end_agents)
     command = [lab.binaries / "sliceprof", "run", "--", "bash", "-c", script]
-    done = subprocess.run(command, env=lab.env, capture_output=True, pass_fds=[write_end], timeout=50)
-    os.close(write_end)
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(command, env=lab.env, cwd=lab.folder, text=True, **streams, **options)
+
+
+@pytest.mark.parametrize("detach", ["", "setsid", "timeout 100"])
+def test_the_agent_stays_for_a_background_process_and_keeps_none_of_the_jobs_pipes_open(lab, detach):
+    read_end, write_end = os.pipe()
+    with piped(
+        lab, f"{detach} sleep 100 >/dev/null 2>&1 {write_end}>&- & echo $!", pass_fds=[write_end]
+    ) as job:
+        os.close(write_end)
+        background = int(job.communicate(timeout=50)[0])
     with open(read_end) as pipe:
         assert pipe.read() == ""
     assert len(agent_pids(lab)) == 1
-    os.kill(int(done.stdout), signal.SIGKILL)
-    wait_for(lambda: not agent_pids(lab), "the agent to end")
+    os.kill(background, signal.SIGTERM)
+    wait_for(lambda: not agent_pids(lab), "the agent to end", seconds=100)
+
+
+@pytest.mark.timeout(60)
+def test_a_command_that_closes_its_output_closes_the_pipe(lab):
+    with piped(lab, "echo ready; exec >&- 2>&-; read line") as job:
+        assert job.stdout.read() == "ready\n"
+        assert job.poll() is None
+
+
+def test_empty_variables_are_unset_ones(lab, sliceprof):
+    names = set()
+    for command in ("run", "capture", "agent", "coordinator", "schedule create"):
+        names |= set(re.findall(r"SLICEPROF_\w+", sliceprof(*command.split(), "--help").stdout))
+    assert {"SLICEPROF_TOKEN_FILE", "SLICEPROF_JOB", "SLICEPROF_LOG_LEVEL"} <= names
+    empty = dict.fromkeys([*names, "SLICEPROF_RUN", "SLICEPROF_AGENT"], "")
+
+    job = Outcome(lab.start("run", "--", "echo", "ran", env=empty))
+    assert (job.status, job.stdout, job.stderr) == (0, "ran\n", "")
+    for command in (["jobs"], ["schedule", "list"]):
+        assert sliceprof(*command, env=empty).stderr == sliceprof(*command).stderr != ""
+
+
+@pytest.mark.parametrize("blocks", [0, 4])
+def test_a_limit_on_the_size_of_files_does_not_stop_the_job(lab, blocks):
+    script = f'ulimit -f {blocks}; exec "$0" run -- sh -c "exit 7"'
+    assert lab.spawn("limited", "bash", "-c", script, lab.binaries / "sliceprof").wait() == 7
+    assert not run_folders(lab)
+
+
+def test_only_the_environments_of_the_jobs_processes_are_read(lab):
+    def watch(process):
+        libc, in_open = ctypes.CDLL(None), 0x20
+        events = open(libc.inotify_init1(os.O_CLOEXEC))  # noqa: SIM115
+        assert libc.inotify_add_watch(events.fileno(), b"/proc/%d/environ" % process.child.pid, in_open) > 0
+        return events
+
+    with watch(lab.spawn("stranger", "sleep", "100")) as strangers:
+        job = run(lab, "sleep", "100")
+        with watch(job) as own:
+            assert select.select([own], [], [], 60)[0]
+        job.kill()
+        wait_for(lambda: not run_folders(lab), "the agent to end", seconds=100)
+        assert not select.select([strangers], [], [], 0)[0]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -76,13 +133,13 @@ def test_a_signal_to_the_group_ends_the_command_and_the_agent_tidies_up(lab, num
     assert os.getsid(agent) != os.getsid(job.child.pid)
     os.killpg(job.child.pid, number)
     assert job.wait() == -number
-    wait_for(lambda: not list(lab.folder.glob("sliceprof-run-*")), "the folder to go")
+    wait_for(lambda: not run_folders(lab), "the folder to go")
 
 
 def test_bad_surroundings_cost_one_line(lab):
     reach = ["--coordinator", f"127.0.0.1:{free_port()}"]
     for cause, options in {
-        "TMPDIR": {"env": {"TMPDIR": "/no/such/folder"}},
+        "TMPDIR": {"env": {"XDG_STATE_HOME": "/dev/null", "TMPDIR": "/no/such/folder"}},
         "/no/token": {"flags": [*reach, "--token-file", "/no/token"]},
     }.items():
         job = run(lab, "echo", "ran", **options)
@@ -100,6 +157,14 @@ def test_another_sitecustomize_still_runs_and_the_path_is_the_jobs_own(lab):
     assert hooked.stdout.startswith("True")
 
 
+def test_a_job_that_removes_the_hook_runs_on(lab):
+    program = (
+        "import os, shutil, jax; shutil.rmtree(os.environ['SLICEPROF_HOOK_DIR']); print(jax.numpy.ones(2))"
+    )
+    job = run(lab, "sh", "-c", '"$0" -c "$1" && "$0" -c "print(1)"', sys.executable, program)
+    assert (job.wait(), job.stdout, len(job.stderr.splitlines())) == (0, "[1. 1.]\n1\n", 1)
+
+
 @pytest.mark.parametrize("bridge", ["", "def backends(): return {}"])
 def test_an_unknown_jax_costs_one_line(lab, bridge):
     (lab.folder / "jax/_src").mkdir(parents=True)
@@ -110,12 +175,11 @@ def test_an_unknown_jax_costs_one_line(lab, bridge):
     assert (job.wait(), job.stdout, len(job.stderr.splitlines())) == (0, "[{}, {}]\n", 1)
 
 
-def test_the_job_outlives_its_coordinator_and_its_agent(lab, direct):
-    coordinator, port = Coordinator(lab), free_port()
+def test_the_job_outlives_its_coordinator_and_its_agent(lab):
+    coordinator = Coordinator(lab)
     long_folder = lab.folder / ("long" * 30)
     long_folder.mkdir()
-    options = {"flags": ["--port", port], "env": {"TMPDIR": str(long_folder)}}
-    job = run(lab, sys.executable, LOOP, coordinator=coordinator, **options)
+    job = run(lab, sys.executable, LOOP, coordinator=coordinator, env={"XDG_STATE_HOME": str(long_folder)})
     coordinator.wait_for_agents(1)
     coordinator.process.kill()
     job.wait_to_say("the agent keeps trying")
@@ -130,7 +194,6 @@ def test_the_job_outlives_its_coordinator_and_its_agent(lab, direct):
     os.kill(agent, signal.SIGKILL)
     job.wait_to_say("the agent has gone")
     assert steps_on(job)
-    assert direct([f"127.0.0.1:{port}"]).outcomes == ["captured"]
     assert len(ours(job)) == 2
 
 

@@ -21,6 +21,7 @@ pub mod rig;
 mod round;
 mod sampler;
 mod spool;
+mod stranded;
 mod summary;
 mod task;
 mod tasks;
@@ -37,6 +38,7 @@ pub use self::config::{Config, Placement};
 pub use self::error::TargetError;
 pub use self::hooks::{RunSettings, say};
 pub use self::spool::SpoolLimits;
+pub use self::stranded::{Stranded, spool_dir};
 
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(20);
 

@@ -13,7 +13,7 @@ def _load_hook(folder: str) -> None:
     if path not in sys.path and os.path.isdir(path):
         sys.path.insert(0, path)
         # The agent then knows that it need not warn.
-        os.makedirs(os.path.join(path, "loaded-by-wheel"), exist_ok=True)
+        os.makedirs(os.path.join(path, "loaded-by-wheel"), 0o700, exist_ok=True)
 
 
 def _is_starting() -> bool:

@@ -9,13 +9,14 @@ use std::process::Command;
 use sliceprof_agent::say;
 
 use super::folder::{self, Folder};
-use super::{AGENT_VARIABLE, Args, DIR_VARIABLE, PID_VARIABLE, PORT_VARIABLE, sidecar};
+use super::{AGENT_VARIABLE, Args, DIR_VARIABLE, PID_VARIABLE, file_limit, sidecar};
 use crate::exit::Exit;
 use crate::terminal;
 
 /// Returns only if the command cannot be run.
 pub fn run(args: &Args) -> Exit {
     let Some((program, arguments)) = args.command.split_first() else { return Exit::Refused };
+    file_limit::catch_signal();
     let mut command = Command::new(program);
     command.args(arguments).env(DIR_VARIABLE, "");
     if let Err(error) = add_hook(args, &mut command) {
@@ -36,19 +37,18 @@ fn add_hook(args: &Args, command: &mut Command) -> anyhow::Result<()> {
     if let Some(Err(error)) = &dialer {
         say(&format!("{error}; the job runs on, and only direct captures reach it"));
     }
-    let folder = Folder::create()?;
+    let (folder, hooks) = Folder::create()?;
     let mut python_path = folder::python_path(folder.path()).into_os_string();
     if let Some(theirs) = env::var_os("PYTHONPATH").filter(|path| !path.is_empty()) {
         python_path.extend([OsStr::new(":"), &theirs]);
     }
-    let api = sidecar::start(args, &folder, matches!(dialer, Some(Ok(_))))?;
+    let api = sidecar::start(args, folder.path(), hooks, matches!(dialer, Some(Ok(_))))?;
     if let Some(api) = api.filter(|_| env::var_os(AGENT_VARIABLE).is_none_or(|agent| agent.is_empty())) {
         command.env(AGENT_VARIABLE, api.to_string());
     }
     command
         .env("PYTHONPATH", python_path)
         .env(DIR_VARIABLE, folder.keep())
-        .env(PID_VARIABLE, std::process::id().to_string())
-        .env(PORT_VARIABLE, args.port.to_string());
+        .env(PID_VARIABLE, std::process::id().to_string());
     Ok(())
 }

@@ -3,9 +3,13 @@
 //! This runs before the process has changed a limit, caught a signal or started a thread, so the job inherits none.
 
 mod exec;
+mod file_limit;
 mod folder;
+mod leftovers;
+mod log;
 mod processes;
 mod sidecar;
+mod undelivered;
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
@@ -16,6 +20,7 @@ use sliceprof_kubernetes::in_pod;
 use sliceprof_net::Dialer;
 
 pub use self::exec::run;
+pub use self::leftovers::state_dirs;
 pub use self::sidecar::{is_launcher, is_sidecar, launch, run as run_sidecar};
 use crate::flags::connection::ConnectionFlags;
 
@@ -24,7 +29,6 @@ const DIR_VARIABLE: &str = "SLICEPROF_HOOK_DIR";
 /// The command's own process.
 const PID_VARIABLE: &str = "SLICEPROF_HOOK_PID";
 const JOB_VARIABLE: &str = "SLICEPROF_JOB";
-const PORT_VARIABLE: &str = "SLICEPROF_RUN_PORT";
 const AGENT_VARIABLE: &str = "SLICEPROF_AGENT";
 
 const AFTER_HELP: &str = "\
@@ -42,7 +46,7 @@ pub struct Args {
     #[arg(long, env = JOB_VARIABLE, value_name = "NAME")]
     job: Option<JobRef>,
     /// Each process's profiler is served on the first free port from this one
-    #[arg(long, env = PORT_VARIABLE, default_value_t = 9012, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, env = "SLICEPROF_RUN_PORT", default_value_t = 9012, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
     /// Serve the profiler to other hosts and users, with no authentication [default: only you and root, on 127.0.0.1]
     #[arg(long, env = "SLICEPROF_EXPOSE_PROFILER", value_parser = clap::builder::FalseyValueParser::new())]

@@ -1,62 +1,93 @@
-//! What /proc says of the job's processes.
+//! The job's processes. Of any other, only what `ps` shows everybody is read: its parent, group and start.
 
-use std::fs;
-use std::os::unix::ffi::OsStrExt;
+use std::collections::HashMap;
+use std::env;
+use std::ffi::OsStr;
 use std::path::Path;
+use std::time::Duration;
 
-use super::DIR_VARIABLE;
+use procfs::process::{MMapPath, Process, Stat, all_processes};
+use procfs::{Current, ProcResult, Uptime, ticks_per_second};
+use serde::{Deserialize, Serialize};
 
-/// One process. A later one with the same id is another.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Process {
-    pub pid: u32,
+/// The process that `run` became. It may have ended before the agent has started.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Job {
+    pid: i32,
+    /// A later process with the same id is another.
     started: u64,
+    group: i32,
+    session: i32,
 }
 
-impl Process {
-    /// `None` if it has ended, even if its parent has not yet waited for it.
-    pub fn find(pid: u32) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
-        fields.next().filter(|state| !matches!(*state, "Z" | "X"))?;
-        Some(Self { pid, started: fields.nth(18)?.parse().ok()? })
+impl Job {
+    pub fn of_this_process() -> ProcResult<Self> {
+        let Stat { pid, starttime, pgrp, session, .. } = Process::myself()?.stat()?;
+        Ok(Self { pid, started: starttime, group: pgrp, session })
     }
 
-    pub fn is_alive(self) -> bool {
-        Self::find(self.pid) == Some(self)
+    /// False once the command has ended, even if its parent has not yet waited for it.
+    pub fn is_running(self) -> bool {
+        let stat = Process::new(self.pid).and_then(|command| command.stat());
+        stat.is_ok_and(|stat| stat.starttime == self.started && is_alive(&stat))
     }
 
-    /// Those that have inherited the environment of the `run` with this folder.
-    pub fn all_of_job(folder: &Path) -> Vec<Self> {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let is_of_job =
-            |process: &Self| process.variable(DIR_VARIABLE).as_deref() == Some(folder.as_os_str().as_bytes());
-        pids.filter_map(Self::find).filter(is_of_job).collect()
+    /// The command and its descendants, parents first.
+    pub fn processes(self) -> impl Iterator<Item = Process> {
+        let mut children = HashMap::<_, Vec<_>>::new();
+        // A container's first process adopts the agent.
+        for stat in living().filter(|stat| stat.pid.unsigned_abs() != std::process::id()) {
+            children.entry(stat.ppid).or_default().push(stat.pid);
+        }
+        let (mut found, mut next) = (Vec::from_iter(self.is_running().then_some(self.pid)), 0);
+        while let Some(parent) = found.get(next) {
+            found.extend(children.remove(parent).unwrap_or_default());
+            next += 1;
+        }
+        found.into_iter().filter_map(|pid| Process::new(pid).ok())
     }
 
-    /// Why a process that has loaded JAX cannot have found the hook at `python_path`, if so.
-    pub fn why_unhooked(self, python_path: &Path) -> Option<&'static str> {
-        let command = fs::read(format!("/proc/{}/cmdline", self.pid)).ok()?;
-        let flags = command.split(|byte| *byte == 0).skip(1).map_while(|word| word.strip_prefix(b"-"));
-        let mut letters = flags.flat_map(|flag| flag.iter().take_while(|letter| !b"-cmWX".contains(letter)));
-        let is_ours = |entry: &[u8]| entry == python_path.as_os_str().as_bytes();
-        let cause = if letters.any(|letter| b"IES".contains(letter)) {
-            "Python runs with -I, -E or -S; leave that out"
-        } else if !self.variable("PYTHONPATH").unwrap_or_default().split(|byte| *byte == b':').any(is_ours) {
-            "its PYTHONPATH was overwritten; add to it, as in PYTHONPATH=$PYTHONPATH:DIR"
-        } else {
-            return None;
-        };
-        let maps = fs::read(format!("/proc/{}/maps", self.pid)).ok()?;
-        String::from_utf8_lossy(&maps).contains("/jaxlib/").then_some(cause)
+    /// Whether the command may have left a process behind. Such a one has been adopted as the agent has.
+    ///
+    /// If it has left the command's group, it looks like any daemon. So that counts only if it started within
+    /// `recently`, when given. Taking a stranger for the job's only keeps the agent a little longer.
+    pub fn may_have_orphans(self, recently: Option<Duration>) -> bool {
+        let Ok(agent) = Process::myself().and_then(|agent| agent.stat()) else { return false };
+        let since = recently
+            .zip(Uptime::current().ok())
+            .map_or(0, |(span, now)| ((now.uptime - span.as_secs_f64()) * ticks_per_second() as f64) as u64);
+        living().any(|other| {
+            let is_detached = other.pgrp == other.pid || other.session != self.session;
+            other.ppid == agent.ppid
+                && other.starttime >= self.started
+                && other.comm != agent.comm
+                && (other.pgrp == self.group || is_detached && other.starttime >= since)
+        })
     }
+}
 
-    /// As it was when the process started.
-    fn variable(self, name: &str) -> Option<Vec<u8>> {
-        let environment = fs::read(format!("/proc/{}/environ", self.pid)).ok()?;
-        let mut entries = environment.split(|byte| *byte == 0);
-        entries.find_map(|entry| Some(entry.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?.to_vec()))
-    }
+/// Why a process that has loaded JAX cannot have found the hook at `python_path`, if so.
+pub fn why_unhooked(process: &Process, python_path: &Path) -> Option<&'static str> {
+    let command = process.cmdline().ok()?;
+    let flags = command.iter().skip(1).map_while(|word| word.strip_prefix('-'));
+    let mut letters = flags.flat_map(|flag| flag.chars().take_while(|letter| !"-cmWX".contains(*letter)));
+    let their_path = process.environ().ok()?.remove(OsStr::new("PYTHONPATH")).unwrap_or_default();
+    let cause = if letters.any(|letter| "IES".contains(letter)) {
+        "Python runs with -I, -E or -S; leave that out"
+    } else if !env::split_paths(&their_path).any(|entry| entry == python_path) {
+        "its PYTHONPATH was overwritten; add to it, as in PYTHONPATH=$PYTHONPATH:DIR"
+    } else {
+        return None;
+    };
+    let is_jaxlib = |file: &Path| file.iter().any(|name| name == "jaxlib");
+    let mut maps = process.maps().ok()?.into_iter();
+    maps.any(|map| matches!(&map.pathname, MMapPath::Path(file) if is_jaxlib(file))).then_some(cause)
+}
+
+fn living() -> impl Iterator<Item = Stat> {
+    all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok()).filter(is_alive)
+}
+
+fn is_alive(stat: &Stat) -> bool {
+    !matches!(stat.state, 'Z' | 'X')
 }

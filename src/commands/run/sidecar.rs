@@ -4,7 +4,7 @@
 //! them as stdin and stdout, so the job never has to wait for it.
 
 use std::env;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd, RawFd};
@@ -20,13 +20,14 @@ use sliceprof_kubernetes::in_pod;
 use sliceprof_net::Dialer;
 use tokio::time::{Instant, sleep};
 
-use super::folder::{self, Folder};
-use super::processes::Process;
-use super::{Args, DIR_VARIABLE, JOB_VARIABLE, PID_VARIABLE};
+use super::processes::{Job, why_unhooked};
+use super::undelivered::Undelivered;
+use super::{Args, DIR_VARIABLE, JOB_VARIABLE, PID_VARIABLE, file_limit, folder, leftovers, log};
 use crate::exit::Exit;
 use crate::interrupts::Interrupts;
 
 const ROLE_VARIABLE: &str = "SLICEPROF_HOOK_ROLE";
+const PROCESS_VARIABLE: &str = "SLICEPROF_HOOK_PROCESS";
 const POLL: Duration = Duration::from_millis(50);
 /// How long a process that the command left in the background has to bring up JAX.
 const BACKGROUND_GRACE: Duration = Duration::from_secs(60);
@@ -49,14 +50,20 @@ fn this_command(args: &Args, role: &str) -> io::Result<Command> {
 }
 
 /// Gives the address of the job's API, which only an agent with a coordinator serves.
-pub fn start(args: &Args, folder: &Folder, has_coordinator: bool) -> anyhow::Result<Option<SocketAddr>> {
+pub fn start(
+    args: &Args,
+    folder: &Path,
+    hooks: UnixListener,
+    has_coordinator: bool,
+) -> anyhow::Result<Option<SocketAddr>> {
     let started = || {
         let api = has_coordinator.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose()?;
         let address = api.as_ref().map(TcpListener::local_addr).transpose()?;
         let mut launcher = this_command(args, "launcher")?
-            .env(DIR_VARIABLE, folder.path())
+            .env(DIR_VARIABLE, folder)
             .env(PID_VARIABLE, std::process::id().to_string())
-            .stdin(OwnedFd::from(folder.listen()?))
+            .env(PROCESS_VARIABLE, serde_json::to_string(&Job::of_this_process().map_err(io::Error::other)?)?)
+            .stdin(OwnedFd::from(hooks))
             .stdout(api.map_or_else(Stdio::null, |api| OwnedFd::from(api).into()))
             .spawn()?;
         // Where SIGCHLD is ignored, the wait fails once the launcher has gone.
@@ -84,8 +91,8 @@ pub fn launch(args: &Args) -> Exit {
 
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let folder = PathBuf::from(env::var_os(DIR_VARIABLE).context("the agent was given no folder")?);
-    let command = env::var(PID_VARIABLE).ok().and_then(|pid| Process::find(pid.parse().ok()?));
-    let keeps_state = serve(&args, &folder, command).await.unwrap_or_else(|error| {
+    file_limit::catch_signal();
+    let keeps_state = serve(&args, &folder).await.unwrap_or_else(|error| {
         say(&format!("the agent cannot start: {error:#}; the job runs on"));
         false
     });
@@ -94,7 +101,8 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
 }
 
 /// Says whether the spool still holds a trace.
-async fn serve(args: &Args, folder: &Path, command: Option<Process>) -> anyhow::Result<bool> {
+async fn serve(args: &Args, folder: &Path) -> anyhow::Result<bool> {
+    let job: Job = serde_json::from_str(&env::var(PROCESS_VARIABLE)?)?;
     let interrupts = Interrupts::catch()?;
     let hooks = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
     hooks.set_nonblocking(true)?;
@@ -125,35 +133,49 @@ async fn serve(args: &Args, folder: &Path, command: Option<Process>) -> anyhow::
         listen: None,
     })?;
     let (hooks, api) = (hooks.try_into()?, api.map(TryInto::try_into).transpose()?);
+    let undelivered = Undelivered::new(&agent, folder);
     let ended = async {
-        interrupts.unless(1, outlive_job(&agent, folder, command)).await;
-        release_stderr();
+        let chores = async {
+            tokio::join!(leftovers::sweep_forever(folder), undelivered.watch(), log::close_with(job));
+        };
+        tokio::select! {
+            _ = interrupts.unless(1, outlive_job(&agent, folder, job, &undelivered)) => {}
+            () = chores => {}
+        }
+        undelivered.announce();
+        log::release();
     };
     agent.run_beside_job(settings, hooks, api, ended).await;
     Ok(agent.has_spooled_traces())
 }
 
-async fn outlive_job(agent: &Agent, folder: &Path, command: Option<Process>) {
+async fn outlive_job(agent: &Agent, folder: &Path, job: Job, undelivered: &Undelivered<'_>) {
+    let mut last_hooked: Option<Instant> = None;
     let command_ended = async {
-        while command.is_some_and(Process::is_alive) {
+        while job.is_running() {
+            if !agent.hooked_pids().is_empty() {
+                last_hooked = Some(Instant::now());
+            }
             sleep(POLL).await;
         }
     };
     let watch = async {
-        warn_if_unhooked(agent, folder, command).await;
+        warn_if_unhooked(agent, folder, job).await;
         std::future::pending().await
     };
     tokio::select! {
         () = command_ended => {}
         () = watch => {}
     }
-    release_stderr();
-    let (ended, own) = (Instant::now(), std::process::id());
-    let has_background = || Process::all_of_job(folder).iter().any(|process| process.pid != own);
+    undelivered.announce_last().await;
+    log::release();
+    let ended = Instant::now();
     loop {
+        let unhooked_for = last_hooked.map(|last| last.elapsed());
         if !agent.hooked_pids().is_empty() {
+            last_hooked = Some(Instant::now());
             sleep(POLL).await;
-        } else if ended.elapsed() < BACKGROUND_GRACE && has_background() {
+        } else if ended.elapsed() < BACKGROUND_GRACE && job.may_have_orphans(unhooked_for) {
             sleep(BACKGROUND_POLL).await;
         } else {
             return agent.linger().await;
@@ -162,23 +184,16 @@ async fn outlive_job(agent: &Agent, folder: &Path, command: Option<Process>) {
 }
 
 /// Looks less and less often, until a hook has connected.
-async fn warn_if_unhooked(agent: &Agent, folder: &Path, command: Option<Process>) {
+async fn warn_if_unhooked(agent: &Agent, folder: &Path, job: Job) {
     let (began, python_path) = (Instant::now(), folder::python_path(folder));
     while agent.hooked_pids().is_empty() {
-        let mut processes = Process::all_of_job(folder).into_iter().chain(command);
-        let found = processes.find_map(|process| Some((process.pid, process.why_unhooked(&python_path)?)));
+        let found =
+            job.processes().find_map(|process| Some((process.pid, why_unhooked(&process, &python_path)?)));
         if let Some((pid, cause)) = found.filter(|_| !folder::was_loaded_by_wheel(folder)) {
             return say(&format!(
                 "process {pid} runs JAX unwatched, because {cause}, or install the sliceprof wheel"
             ));
         }
         sleep(BACKGROUND_POLL.max(began.elapsed() / 4)).await;
-    }
-}
-
-/// Whoever reads the job's stderr to its end must not wait for the agent.
-fn release_stderr() {
-    if let Ok(null) = File::options().write(true).open("/dev/null") {
-        let _ = nix::unistd::dup2_stderr(null);
     }
 }

@@ -146,6 +146,7 @@ class Lab:
             "NO_PROXY": "*",
             "no_proxy": "*",
             "TMPDIR": str(folder),
+            "XDG_STATE_HOME": str(folder / "state-home"),
         }
 
     def __enter__(self) -> Self:

@@ -30,15 +30,24 @@ def run(
 
 
 def agent_pids(lab: Lab, command: Process | None = None) -> list[int]:
-    """The agents that this lab's `run`s started, or one's. They are nobody's children."""
-    marks = [b"SLICEPROF_HOOK_ROLE=agent\0", f"SLICEPROF_HOOK_DIR={lab.folder}/".encode()]
-    marks += [f"SLICEPROF_HOOK_PID={command.child.pid}\0".encode()] if command else []
+    """The agents that this lab's `run`s started, or one's. They are orphans that work in its folder."""
+    mark = f"SLICEPROF_HOOK_PID={command.child.pid}\0".encode() if command else b""
     found = []
-    for environ in Path("/proc").glob("[0-9]*/environ"):
+    for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            text = environ.read_bytes()
-            found += [int(environ.parent.name)] if all(mark in text for mark in marks) else []
+            if (
+                (process / "cmdline").read_bytes().startswith(b"sliceprof-agent\0")
+                and (process / "cwd").readlink().is_relative_to(lab.folder)
+                and mark in (process / "environ").read_bytes()
+            ):
+                found.append(int(process.name))
     return found
+
+
+def run_folders(lab: Lab) -> list[Path]:
+    """Those that this lab's `run`s have now, with their state or in `TMPDIR`."""
+    parents = [Path(lab.env["XDG_STATE_HOME"], "sliceprof"), lab.folder]
+    return [folder for parent in parents for folder in parent.glob("sliceprof-run-*")]
 
 
 def end_agents(lab: Lab) -> None:
