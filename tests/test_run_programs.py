@@ -1,12 +1,14 @@
 """Which of a job's programs the hook takes for its step."""
 
+import dataclasses
 import sys
 
-import jax  # noqa: F401 (the hook uses the job's own)
+import jax
 import numpy as np
 from harness import ROOT
 
 sys.path.insert(0, str(ROOT / "python"))
+from sliceprof.hook.outputs import size_of
 from sliceprof.hook.programs import HALF_LIFE_NS, Programs
 
 WEIGHTS, LOSS = np.zeros((64, 64), "f4"), np.zeros((), "f4")
@@ -44,3 +46,26 @@ def test_a_lighter_program_leads_once_training_has_stopped_for_good():
     for half_lives in (2, 4):
         programs.age(half_lives * HALF_LIFE_NS)
     assert leads_after(programs, evaluate, 5000)
+
+
+def test_two_lambdas_with_other_outputs_are_two_programs():
+    programs, step, log = Programs(), lambda: WEIGHTS, lambda: (LOSS, LOSS)
+    assert leads_after(programs, step, 10)
+    assert not leads_after(programs, log, 5)
+    assert programs.main.runs == 10
+
+
+def test_a_pytree_weighs_what_its_leaves_do():
+    @dataclasses.dataclass
+    class State:
+        weights: dict
+        loader: object
+
+    class Loader:
+        def __init__(self):
+            self.records = np.zeros(10**6)
+
+    jax.tree_util.register_dataclass(State, ["weights"], ["loader"])
+    tree = [State({"a": WEIGHTS, "b": (WEIGHTS, None)}, Loader()), LOSS]
+
+    assert size_of(tree) == sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

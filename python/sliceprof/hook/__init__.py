@@ -1,14 +1,21 @@
 """What `sliceprof run` loads into the job's Python. It is no public API.
 
 The binary carries a copy, which it unpacks as `_sliceprof_hook`. So this package uses only the standard
-library and relative imports. No exception of its own may reach the job.
+library and relative imports.
 
-Every Python process of the job runs this file. The other modules are loaded only once a backend is up.
+The hook only looks. It runs none of the job's code and starts no work on its devices. No exception of its own
+may reach the job, and none of the job's may be lost. tests/test_run_differential.py checks that.
+
+Every Python process of the job runs this file and the two that it imports. The other modules are loaded only
+once a backend is up.
 """
 
 from __future__ import annotations
 
 import sys
+
+from .faults import say_once, shielded
+from .wrappers import watch_exits, watched
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,30 +26,18 @@ if TYPE_CHECKING:
 
 BRIDGE, TORCH_XLA = "jax._src.xla_bridge", "torch_xla"
 
-_said: set[str] = set()
-# Popped by the first framework to come up. PyTorch/XLA may use JAX on the side.
-_unstarted = [True]
+# Emptied by the first framework to come up. PyTorch/XLA may use JAX on the side.
+_unstarted = {"hook": True}
 
 
 def install() -> None:
-    """Waits for JAX or PyTorch/XLA to be imported. A second call does nothing."""
+    """Waits for JAX or PyTorch/XLA to be imported."""
+    watch_exits()
     if BRIDGE in sys.modules:
         _watch(sys.modules[BRIDGE])
     elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        # It stays for good: an import on another thread would skip a finder if the list became shorter.
         sys.meta_path.insert(0, _Finder())
-
-
-def say_once(kind: str, text: str) -> None:
-    """Writes one line on stderr, the first time that this kind of fault occurs."""
-    if kind not in _said:
-        _said.add(kind)
-        try:
-            # Unlike `sys.stderr`, this takes no lock that the job's thread could be holding.
-            import os
-
-            os.write(2, f"sliceprof: {' '.join(text.split())}\n".encode(errors="replace"))
-        except OSError:
-            pass
 
 
 class _Finder:
@@ -51,65 +46,59 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in (BRIDGE, TORCH_XLA):
+        if name not in (BRIDGE, TORCH_XLA) or self not in sys.meta_path:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None and spec.loader is not None:
-                spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            if spec is not None:
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
                 return spec
         return None
 
 
 class _Loader:
     def __init__(self, loader: Any) -> None:
+        def step_aside(module: Any) -> None:
+            module.__loader__ = module.__spec__.loader = loader
+
         self._loader = loader
+        self.exec_module = watched(loader.exec_module, step_aside, lambda _, module: _watch(module))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        _watch(module)
+        return getattr(vars(self).get("_loader"), name)
 
 
 def _watch(module: Any) -> None:
     """These first returns are the earliest safe moments: ranks are known, and the backend's lock is free."""
     if module.__name__ == BRIDGE:
-        _after_first_call(module, "backends", _start_jax)
+        _after_first_call(module, "backends", _load_for_jax)
     else:
-        _after_first_call(getattr(module, "_XLAC", None), "_xla_step_marker", _start_pytorch)
+        _after_first_call(getattr(module, "_XLAC", None), "_xla_step_marker", _load_for_pytorch)
 
 
-def _start_jax(bridge: Any) -> None:
+def _load_for_jax() -> Callable[[Any], None]:
     from . import startup
 
-    startup.start_jax(bridge)
+    return startup.start_jax
 
 
-def _start_pytorch(native: Any) -> None:
+def _load_for_pytorch() -> Callable[[Any], None]:
     from . import pytorch
 
-    pytorch.start(native)
+    return pytorch.start
 
 
-def _after_first_call(owner: Any, name: str, start: Callable[[Any], None]) -> None:
+def _after_first_call(owner: Any, name: str, load: Callable[[], Callable[[Any], None]]) -> None:
     original = getattr(owner, name, None)
     if original is None:
         return say_once("start", "this JAX or PyTorch/XLA is unknown to the hook; the job runs on, unwatched")
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        found = original(*args, **kwargs)
-        try:
-            _unstarted.pop()
-        except IndexError:
-            return found
-        setattr(owner, name, original)
-        try:
-            start(owner)
-        except Exception as error:
-            say_once("start", f"the hook did not start ({error!r}); the job runs on, unwatched")
-        return found
+    def start_once(*_: Any, **__: Any) -> None:
+        # Loading takes most of the time. If a signal interrupts it, the next call tries again.
+        if _unstarted:
+            start = load()
+            if _unstarted.pop("hook", False):
+                start(owner)
 
-    setattr(owner, name, call)
+    setattr(owner, name, watched(original, after=shielded(start_once, "did not start")))

@@ -13,7 +13,8 @@ from types import CodeType, FrameType
 from typing import Any, Literal
 
 from . import callee
-from .frames import Frame, is_ours
+from .faults import is_ours
+from .frames import Frame
 
 Activity = Literal["waiting_on_jax", "compiling", "exiting", "waiting_on_thread", "outside_jax", "unknown"]
 

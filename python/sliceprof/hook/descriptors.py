@@ -6,11 +6,14 @@ A job may close every low descriptor, and then expects the next file that it ope
 import contextlib
 import fcntl
 import os
-import resource
 from collections.abc import Iterator
+
+from .native import resource
 
 # `select` takes no descriptor from 1024 on.
 FLOOR = 512
+# src/commands/run/folder.rs lays it out. By now the job may have cleared its environment.
+_RUN_FOLDER = os.path.normpath(os.path.join(__file__, "../../.."))
 
 
 @contextlib.contextmanager
@@ -27,6 +30,16 @@ def placed_high() -> Iterator[None]:
     finally:
         for descriptor in held:
             os.close(descriptor)
+
+
+@contextlib.contextmanager
+def in_run_folder(name: str) -> Iterator[str]:
+    """A path that is short enough for a socket, however deep the folder of this `run` lies."""
+    folder = os.open(_RUN_FOLDER, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{name}"
+    finally:
+        os.close(folder)
 
 
 def now_open() -> set[int]:

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-_HOOK = os.path.dirname(__file__) + os.sep
+from .faults import is_ours
+
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 
 _walking = threading.Lock()
@@ -71,10 +72,6 @@ def _resume_collections() -> None:
 
 
 os.register_at_fork(after_in_child=_resume_collections)
-
-
-def is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_HOOK)
 
 
 def walk(frame: FrameType | None) -> list[Frame]:

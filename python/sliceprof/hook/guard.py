@@ -11,7 +11,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import link, say_once
+from . import link
+from .faults import say_once
+from .wrappers import watched
 
 EXPORT_TIMEOUT_SECS = 30.0
 AGENT_ANSWER_SECS = 1.0
@@ -30,6 +32,7 @@ def install(profiler: Any, session_class: str, is_recording: Callable[[], bool])
     real = getattr(profiler, session_class)
 
     class ProfilerSession:
+        @watched
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             # Within the job's own trace there is no capture to wait for, and a clash is the job's to meet.
             self._is_nested = bool(_open)
@@ -55,7 +58,7 @@ def install(profiler: Any, session_class: str, is_recording: Callable[[], bool])
                 finally:
                     _close(self)
 
-            return stop
+            return watched(stop)
 
         # By the time that the interpreter frees an open session, this module's names may be gone.
         def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:

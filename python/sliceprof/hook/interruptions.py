@@ -7,21 +7,26 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .faults import shielded
+from .wrappers import watched
+
+FAILURE = "cannot add its events to a trace"
+
 
 @contextlib.contextmanager
 def garbage_collections(begin: Callable[..., Any]) -> Iterator[None]:
     running: list[Any] = []
 
-    def on_collection(phase: str, info: dict[str, int]) -> None:
+    def note(phase: str, info: dict[str, int]) -> None:
         # The youngest generation is collected thousands of times a second, in microseconds.
         if not info["generation"]:
             return
-        with contextlib.suppress(Exception):
-            if phase == "start":
-                running.append(begin("garbage collection", generation=info["generation"]))
-            elif running:
-                running.pop().__exit__(None, None, None)
+        if phase == "start":
+            running.append(begin("garbage collection", generation=info["generation"]))
+        elif running:
+            running.pop().__exit__(None, None, None)
 
+    on_collection = shielded(note, FAILURE)
     gc.callbacks.append(on_collection)
     try:
         yield
@@ -38,28 +43,23 @@ def compilations(begin: Callable[..., Any]) -> Iterator[None]:
     if timer is None:
         yield
         return
-    compiling: set[int] = set()
+    # Each compiling thread's outermost stage, and its event. Tracing a function also traces those it calls.
+    compiling: dict[int, tuple[object, Any]] = {}
+
+    def begin_event(_: object, stage: Any) -> None:
+        if threading.get_ident() not in compiling and isinstance(stage.name, str):
+            compiling[threading.get_ident()] = (stage, begin(f"compilation of {function_name(stage.name)}"))
+
+    def end_event(stage: Any, *_: object) -> None:
+        if compiling.get(threading.get_ident(), [None])[0] is stage:
+            compiling.pop(threading.get_ident())[1].__exit__(None, None, None)
 
     class Stage:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            self._timer, self._name = timer(*args, **kwargs), kwargs.get("fun_name")
-            self._event: Any = None
+            self.timer, self.name = timer(*args, **kwargs), kwargs.get("fun_name")
 
-        def __enter__(self) -> Any:
-            entered = self._timer.__enter__()
-            # Tracing a function also traces those that it calls.
-            if threading.get_ident() not in compiling and isinstance(self._name, str):
-                with contextlib.suppress(Exception):
-                    self._event = begin(f"compilation of {function_name(self._name)}")
-                    compiling.add(threading.get_ident())
-            return entered
-
-        def __exit__(self, *error: Any) -> Any:
-            if self._event is not None:
-                compiling.discard(threading.get_ident())
-                with contextlib.suppress(Exception):
-                    self._event.__exit__(None, None, None)
-            return self._timer.__exit__(*error)
+        __enter__ = watched(lambda self: self.timer.__enter__(), after=shielded(begin_event, FAILURE))
+        __exit__ = watched(lambda self, *error: self.timer.__exit__(*error), shielded(end_event, FAILURE))
 
     dispatch.log_elapsed_time = Stage
     try:

@@ -8,7 +8,6 @@ import _thread
 import contextlib
 import json
 import os
-import resource
 import select
 import signal
 import socket
@@ -17,7 +16,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import descriptors, say_once
+from . import descriptors
+from .faults import is_own, say_once
+from .native import resource
 
 # The job's thread never wakes this one: that would cost it a system call a step.
 TICK_SECS = 0.1
@@ -53,7 +54,9 @@ def notify(notice: str, fields: Message) -> bool:
         return False
     try:
         connection.send(_line({"notice": notice, **fields}), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
-    except OSError:
+    except OSError as error:
+        if not is_own(error):
+            raise
         return False
     finally:
         _sending.release()
@@ -97,23 +100,21 @@ def context_switches() -> int:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
-def start(path: str, hello: Message) -> bool:
+def start(hello: Message) -> bool:
     """Says whether the agent was there."""
     global _socket
     with descriptors.placed_high():
         connection = socket.socket(socket.AF_UNIX)
     try:
         connection.settimeout(LOCK_TIMEOUT_SECS)
-        # By its descriptor the folder's path is short enough for a socket, however long TMPDIR is.
-        folder = os.open(os.path.dirname(path), os.O_PATH)
-        try:
-            connection.connect(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
-        finally:
-            os.close(folder)
+        with descriptors.in_run_folder("agent.sock") as path:
+            connection.connect(path)
         connection.sendall(_line(hello), socket.MSG_NOSIGNAL)
         connection.settimeout(None)
     except OSError as error:
         connection.close()
+        if not is_own(error):
+            raise
         _lose_agent(error)
         return False
     _socket = connection

@@ -7,25 +7,27 @@ import _socket
 import contextlib
 from typing import Any
 
+from .faults import Suppress
+from .wrappers import watched
+
 MOVE_TIMEOUT_SECS = 2.0
 
 
 def install(socket_module: Any) -> None:
-    def bind(self: Any, address: Any, /) -> None:
-        if isinstance(address, tuple) and len(address) > 1 and self.family in _INTERNET:
-            with contextlib.suppress(OSError):
-                if self.type == _socket.SOCK_STREAM:
-                    vacate(address[1], bool(self.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR)))
-        _socket.socket.bind(self, address)
+    def make_way(own: Any, address: Any = None, *_: Any, **__: Any) -> None:
+        if isinstance(address, tuple) and len(address) > 1 and own.family in _INTERNET:
+            with Suppress(OSError):
+                if own.type == _socket.SOCK_STREAM:
+                    vacate(address[1], bool(own.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR)))
 
-    socket_module.socket.bind = bind
+    socket_module.socket.bind = watched(socket_module.socket.bind, make_way)
 
 
 def vacate(port: object, reuses_address: bool) -> None:
     """Returns once no agent listens on `port`. Its captures go on if the job's socket can bear them."""
     if not isinstance(port, int) or port <= 0:
         return
-    with contextlib.suppress(OSError), contextlib.closing(_socket.socket(_socket.AF_UNIX)) as holder:
+    with Suppress(OSError), contextlib.closing(_socket.socket(_socket.AF_UNIX)) as holder:
         holder.settimeout(MOVE_TIMEOUT_SECS)
         holder.connect(f"\0sliceprof-port-{port}")
         holder.send(b"move" if reuses_address else b"hang up", _socket.MSG_NOSIGNAL)

@@ -4,8 +4,10 @@ import functools
 import importlib
 from typing import Any
 
-from . import guard, say_once, stacks, startup, steps, window
+from . import guard, stacks, startup, steps, window
 from .activity import Activity
+from .faults import shielded
+from .wrappers import watched
 
 
 def start(native: Any) -> None:
@@ -24,17 +26,8 @@ def start(native: Any) -> None:
 
 def _watch_steps(native: Any) -> None:
     steps.follow(importlib.import_module("torch_xla.debug.profiler").StepTrace)
-    original = native._xla_step_marker
-
-    def sync(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        try:
-            steps.loop.synced()
-        except Exception as error:
-            say_once("steps", f"the hook cannot follow the job's steps ({error!r}); the job runs on")
-        return result
-
-    native._xla_step_marker = sync
+    synced = shielded(lambda *_, **__: steps.loop.synced(), steps.FAILURE)
+    native._xla_step_marker = watched(native._xla_step_marker, after=synced)
 
 
 def _activity(native: Any) -> Activity:

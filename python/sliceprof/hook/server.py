@@ -6,16 +6,17 @@ listener away, and hands that connection to the agent, which serves the public p
 
 import contextlib
 import ctypes
-import functools
 import importlib
 import os
 import re
 import socket
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from . import descriptors, link, ports
+from .wrappers import watched
 
 FREEZING_FROM, FREEZING_UNTIL = (0, 5), (0, 9)
 ACCEPT_TIMEOUT_SECS = 5.0
@@ -37,12 +38,10 @@ def install(profiler: Any) -> None:
     """The server starts when the agent asks, on the hook's thread: gRPC's threads then block signals too."""
     start_server = profiler.start_server
 
-    @functools.wraps(start_server)
-    def start_for_the_job(*args: Any, **kwargs: Any) -> Any:
-        ports.vacate(args[0] if args else kwargs.get("port"), reuses_address=True)
-        return start_server(*args, **kwargs)
+    def make_way(port: object = None, *_: Any, **__: Any) -> None:
+        ports.vacate(port, reuses_address=True)
 
-    profiler.start_server = start_for_the_job
+    profiler.start_server = watched(start_server, make_way)
     ports.install(socket)
     link.on_ask("serve", lambda _: _serve(start_server))
     link.on_ask("served", lambda _: _served.set())
@@ -65,7 +64,12 @@ def immunize(profiler: Any) -> None:
 def _serve(start_server: Any) -> None:
     if len(_servers) >= MAX_SERVERS:
         raise OSError(f"it has started {MAX_SERVERS} servers already")
-    with descriptors.placed_high(), socket.socket() as reserved, socket.socket() as connection:
+    with (
+        descriptors.placed_high(),
+        _inert() as inert,
+        socket.socket() as reserved,
+        socket.socket() as connection,
+    ):
         # The server reports neither its port nor a failure to bind, so hold a port that it can share.
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("", 0))
@@ -77,7 +81,7 @@ def _serve(start_server: Any) -> None:
             # The server speaks first, once it has accepted.
             connection.recv(1, socket.MSG_PEEK)
         finally:
-            _seal(port, before, connection.getsockname()[1])
+            _seal(port, before, connection.getsockname()[1], inert)
         link.hand_over(connection)
 
 
@@ -87,16 +91,26 @@ def _keep(server: object) -> None:
     _servers.append(server)
 
 
-def _seal(port: int, before: set[int], own_port: int) -> None:
+@contextlib.contextmanager
+def _inert() -> Iterator[socket.socket]:
+    """A listener that has no name, so nothing ever happens on it. On any other socket gRPC logs an error."""
+    with socket.socket(socket.AF_UNIX) as inert, descriptors.in_run_folder(os.urandom(8).hex()) as path:
+        inert.bind(path)
+        os.unlink(path)
+        inert.listen()
+        inert.setblocking(False)
+        yield inert
+
+
+def _seal(port: int, before: set[int], own_port: int, inert: socket.socket) -> None:
     """Closes the listener, and any connection but ours that came in the instant for which it was open.
 
-    gRPC still holds their numbers, so each is replaced by a socket on which nothing ever happens.
+    gRPC still holds their numbers, so each is replaced by `inert`.
     """
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as inert:
-        for listening in (True, False):
-            for descriptor in descriptors.now_open() - before:
-                if _is_door(descriptor, port, own_port, listening):
-                    os.dup2(inert.fileno(), descriptor, inheritable=False)
+    for listening in (True, False):
+        for descriptor in descriptors.now_open() - before:
+            if _is_door(descriptor, port, own_port, listening):
+                os.dup2(inert.fileno(), descriptor, inheritable=False)
 
 
 def _is_door(descriptor: int, port: int, own_port: int, listening: bool) -> bool:

@@ -11,7 +11,8 @@ from typing import Any
 
 from . import BRIDGE, link
 from .activity import Activity, activity, at_instruction
-from .frames import Frame, current_frames, is_ours, walk
+from .faults import is_ours
+from .frames import Frame, current_frames, walk
 from .steps import loop
 
 # The agent keeps fewer of both.

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import exits, guard, link, pauses, say_once, server, stacks, steps, window
+from . import exits, guard, link, pauses, server, stacks, steps, window
+from .faults import is_own, say_once
 
 Parts = dict[str, Callable[[], None]]
 
@@ -47,16 +48,18 @@ def start(
         try:
             install()
         except Exception as error:
+            if not is_own(error):
+                raise
             failures.append(f"{name} ({error!r})")
     if failures:
         say_once("start", f"with this release the hook lacks {', '.join(failures)}; the job runs on")
-    if link.start(os.path.join(os.environ["SLICEPROF_HOOK_DIR"], "agent.sock"), hello) and not is_helper:
+    if link.start(hello) and not is_helper:
         server.wait_until_served()
 
 
 def _looks_like_a_helper() -> bool:
     """A data loader or a script's one-liner. If it is the job after all, the agent asks it to serve."""
-    if os.environ.get("SLICEPROF_HOOK_PID") == str(os.getpid()) and "SLICEPROF_RUN" not in os.environ:
+    if os.environ.get("SLICEPROF_HOOK_PID") == str(os.getpid()) and not os.environ.get("SLICEPROF_RUN"):
         return False
     multiprocessing = sys.modules.get("multiprocessing")
     is_worker = multiprocessing is not None and multiprocessing.parent_process() is not None

@@ -1,19 +1,22 @@
 """Follows the job's loop: its steps, and when it last did anything.
 
 Steps are the job's `StepTraceAnnotation`s, or else the dispatches of its main program. The functions that the
-job's thread calls here take a microsecond or two, and neither block nor raise.
+job's thread calls here take a microsecond or two, and do not block. They run at every step, so they spell out
+what `watched` and `shielded` would do with three more calls.
 """
 
 import collections
-import importlib
 import operator
 import sys
 from threading import get_ident
 from time import monotonic_ns
 from typing import Any
 
-from . import link, say_once
-from .programs import Program, Programs, Results
+from . import dispatches, link
+from .faults import Suppress, excuse, hide_hook
+from .outputs import Results, path_to_small_array
+from .programs import Program, Programs
+from .wrappers import named_after
 
 MAX_BACKLOG = 1024
 MAX_MARKER_NAMES = 64
@@ -23,6 +26,7 @@ MAX_RUNS_UNMARKED = 1000
 # Results are looked at only in a wait this long, and in the first steps, which may all be mere dispatches.
 LONG_WAIT_NS = 1_000_000_000
 RUN_AHEAD_STEPS = 70
+FAILURE = "cannot follow the job's steps"
 
 
 class Loop:
@@ -40,8 +44,9 @@ class Loop:
         self.usual_idle_ns = 0
         self.queued = 0
         """In a long wait, how many runs of the main program are known to be unfinished."""
+        self.results = Results()
 
-        self._programs, self._results = Programs(), Results()
+        self._programs = Programs()
         self._syncs = Program(runs=1)
         self._source: str | Program | None = None
         self._source_count = self._steps_of_source = self._runs_unmarked = 0
@@ -71,10 +76,11 @@ class Loop:
         """jaxlib calls this after each call of a jitted function."""
         try:
             program = self._programs.count(function, args, output)
-            now = self._note_activity(is_stepping=program is self._source)
+            now = self._note_activity(program is self._source)
             if program is not self._programs.main:
                 return
-            self._results.add(program, output)
+            if (path := program.result_path) is not None and not self.results.add(output, path):
+                program.result_path = path_to_small_array(output)
             if isinstance(self._source, str):
                 self._runs_unmarked += 1
                 if self._runs_unmarked < MAX_RUNS_UNMARKED:
@@ -82,8 +88,9 @@ class Loop:
             if program is not self._source:
                 self._follow(program)
             self._begin(program.runs - 1, now)
-        except Exception as error:
-            say_once("steps", f"the hook cannot follow the job's steps ({error!r}); the job runs on")
+        except BaseException as error:
+            if not excuse(error, FAILURE):
+                raise
 
     def synced(self) -> None:
         """PyTorch/XLA has dispatched what the job had traced."""
@@ -133,7 +140,7 @@ class Loop:
         # A daemon thread that is inside jaxlib when the interpreter ends aborts the process.
         self._has_ended |= is_last
         if not self._has_ended and (is_waiting or self._steps_of_source < RUN_AHEAD_STEPS):
-            finished, queued = self._results.poll()
+            finished, queued = self.results.poll()
             # At the first look in a wait, what has finished may have done so long before.
             if self._polled_after != active:
                 self._ready_looks = 0
@@ -147,10 +154,18 @@ class Loop:
         self._programs.age(now)
         return {
             "source": self._source_count,
-            "steps": [self._begun.popleft() for _ in range(len(self._begun))],
+            "steps": self._take_begun(),
             "idle_ns": self.idle_ns(now),
             "queued": queued,
         }
+
+    def _take_begun(self) -> list[tuple[int, int, int]]:
+        """The job's thread may be taking them too as it ends, or dropping them."""
+        taken = []
+        with Suppress(IndexError):
+            for _ in range(len(self._begun)):
+                taken.append(self._begun.popleft())
+        return taken
 
     def idle_ns(self, now: int) -> int:
         """Since the loop last did anything, or a run of its main program was seen to end."""
@@ -163,65 +178,30 @@ class Loop:
 loop = Loop()
 
 
-def install() -> None:
-    follow(importlib.import_module("jax._src.profiler").StepTraceAnnotation)
-    _watch_dispatches()
-
-
 def follow(marker: Any) -> None:
     """Reports the loop to the agent. `marker` is the framework's class of step markers."""
     link.on_tick("progress", loop.report)
     link.on_ask("pace", loop.set_pace)
     original = marker.__init__
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
+    def __init__(*args: Any, **kwargs: Any) -> None:
         try:
-            loop.marked(args[0] if args else kwargs["name"], kwargs.get("step_num"))
-        except Exception as error:
-            say_once("steps", f"the hook cannot follow the job's steps ({error!r}); the job runs on")
+            original(*args, **kwargs)
+        except BaseException as error:
+            hide_hook(error)
+            raise
+        try:
+            name = args[1] if len(args) > 1 else kwargs["name"]
+            # A subclass of str could run the job's code at each comparison.
+            loop.marked(name if type(name) is str else str.__str__(name), kwargs.get("step_num"))
+        except BaseException as error:
+            if not excuse(error, FAILURE):
+                raise
 
-    marker.__init__ = __init__
-
-
-class _SharedSlot:
-    """Stands for jaxlib's post-call hook, which JAX sets for `jax_debug_nans` and clears all the time."""
-
-    def __init__(self, slot: Any) -> None:
-        self._slot = slot
-        self.set_local(slot.value)
-        self.set_global(slot.get_global())
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._slot, name)
-
-    def set_global(self, theirs: Any) -> None:
-        self._slot.set_global(theirs or loop.dispatched)
-
-    def set_local(self, theirs: Any) -> None:
-        self._slot.set_local(theirs or loop.dispatched)
+    marker.__init__ = named_after(original, __init__)
 
 
-def _watch_dispatches() -> None:
-    api: Any = importlib.import_module("jax._src.api")
-    if hasattr(api, "_post_hook_state"):
-        api._post_hook_state = _SharedSlot(api._post_hook_state)
-    else:
-        state = sys.modules["jax._src.lib"].jax_jit.global_state()
-
-        def take_slot() -> None:
-            state.post_hook = state.post_hook or loop.dispatched
-
-        take_slot()
-        link.on_tick("dispatches", take_slot)
-
-    # A program's first run, and every run of one with host callbacks, go through Python and miss the slot.
-    executable = importlib.import_module("jax._src.interpreters.pxla").ExecuteReplicated
-    original = executable.__call__
-
-    def __call__(self: Any, *args: Any) -> Any:
-        output = original(self, *args)
-        loop.dispatched(self, args, None, output)
-        return output
-
-    executable.__call__ = __call__
+def install() -> None:
+    follow(sys.modules["jax._src.profiler"].StepTraceAnnotation)
+    dispatches.watch(loop.dispatched)
+    dispatches.release_when_asked(loop.results)

@@ -6,12 +6,12 @@ that question, on each tick, is all: no thread runs, and nothing of the job is w
 
 import contextlib
 import os
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from . import cpu, feeders, interruptions, link, say_once
+from . import cpu, feeders, interruptions, link
+from .faults import say_once
 from .samples import Sampler
 
 # Readers of the trace know the hook's events and threads by these: crates/trace/src/names.rs.
@@ -25,7 +25,7 @@ GOLDEN_RATIO = 0.618034
 class Recorder:
     def __init__(self, trace_me: Any, is_open: Callable[[], bool]) -> None:
         self._trace_me, self._is_open = trace_me, is_open
-        self._thread: threading.Thread | None = None
+        self._is_running = False
         self._sampler: Sampler | None = None
         # Undoes what was wrapped for the window.
         self._changes = contextlib.ExitStack()
@@ -34,13 +34,13 @@ class Recorder:
     def tick(self) -> None:
         if sampler := self._sampler:
             sampler.glimpse()
-        elif self._is_open() and not (self._thread and self._thread.is_alive()):
+        elif self._is_open() and not self._is_running:
             # A trace names a line after its thread. The new thread inherits this name.
             with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
                 name.write(LINE_NAME)
             self._begin("sampling begins").__exit__(None, None, None)
-            self._thread = threading.Thread(target=self._run, name="sliceprof-window", daemon=True)
-            self._thread.start()
+            self._is_running = True
+            link.spawn(self._run)
 
     def _begin(self, name: str, **stats: int) -> Any:
         # To the profiler, a name ends at "#". And it takes only UTF-8, which a file's name need not be.
@@ -59,6 +59,8 @@ class Recorder:
                 self._sample(self._sampler)
         except Exception as error:
             say_once("window", f"the hook cannot add its events to a trace ({error!r}); the job runs on")
+        finally:
+            self._is_running = False
 
     def _sample(self, sampler: Sampler) -> None:
         meter, period, period_ends = cpu.Meter(), self._begin("CPU"), time.monotonic() + CPU_SECS
