@@ -17,7 +17,10 @@ const CPU_INTERVAL: Duration = Duration::from_millis(400);
 
 /// Call while the hook still answers: by the time that it must be read from outside, it cannot agree to that.
 pub(crate) fn allow_reading(hook: &Hook) {
-    hook.tell(Ask::AllowReader { pid: std::process::id() });
+    // A process can name only one reader. If it has named everybody, as MPI does, that must stand.
+    if !procfs::is_readable(hook.pid) {
+        hook.tell(Ask::AllowReader { pid: std::process::id() });
+    }
 }
 
 /// Never fails: that a process is silent or gone is itself the evidence.

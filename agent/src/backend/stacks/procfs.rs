@@ -16,6 +16,11 @@ pub fn state(pid: u32) -> ProcessState {
     }
 }
 
+/// Whether the kernel lets this process read that one's memory.
+pub fn is_readable(pid: u32) -> bool {
+    open(pid).is_some_and(|process| process.mem().is_ok())
+}
+
 /// The start of a measurement.
 pub struct Usage {
     process: Process,
