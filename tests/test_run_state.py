@@ -31,7 +31,8 @@ def event_names(trace):
 
 
 def test_traces_that_outlive_job_and_coordinator_are_announced_fetched_and_expired(lab, sliceprof):
-    coordinator, peers, logs = Coordinator(lab), f"127.0.0.1:{free_port()}", lab.folder / "fetched"
+    coordinator = Coordinator(lab, "--agent-grace", "1s")
+    peers, logs = f"127.0.0.1:{free_port()}", lab.folder / "fetched"
     # Neither host sees the other's state. The second has no home to write in.
     (lab.folder / "first").mkdir()
     hosts = [{"TMPDIR": str(lab.folder / "first")}, {"XDG_STATE_HOME": "/dev/null"}]
