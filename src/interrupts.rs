@@ -60,8 +60,6 @@ impl Interrupts {
 
 /// As under `nohup`. Where the system does not say, the sign is that `nohup` leaves no output on the terminal.
 fn hangup_is_ignored() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    ignored.map_or_else(|| !std::io::stderr().is_terminal(), |signals| signals & 1 == 1)
+    let status = procfs::process::Process::myself().and_then(|process| process.status());
+    status.map_or_else(|_| !std::io::stderr().is_terminal(), |status| status.sigign & 1 == 1)
 }

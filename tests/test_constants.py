@@ -29,9 +29,9 @@ jax.profiler.start_server(port)
 """
 EACH_STEP = """
 if os.path.exists("trace-yourself"):
-    keep = open("trace-yourself").read() == "keep"
+    order = open("trace-yourself").read()
     os.remove("trace-yourself")
-    with sliceprof.Profiler(subfolder="own", tracer=sliceprof.Tracer(keep_constants=keep)):
+    with sliceprof.Profiler(subfolder=order, tracer=sliceprof.Tracer(keep_constants=order == "keep")):
         look_up(jnp.arange(1, 9)).block_until_ready()
 look_up(jnp.arange(1, 9))
 """
@@ -95,11 +95,12 @@ def test_a_trace_that_is_fetched_from_the_spool_of_a_restarted_agent(job, lab, f
     assert held(fetched.session) == expected
 
 
-def test_a_trace_that_the_job_takes_itself(job):
-    (job.folder / "order").write_text("blank")
+@pytest.mark.parametrize(("order", "expected"), [("blank", BLANKED), ("keep", KEPT)], ids=["blank", "keep"])
+def test_a_trace_that_the_job_takes_itself(job, order, expected):
+    (job.folder / "order").write_text(order)
     (job.folder / "order").rename(job.folder / "trace-yourself")
 
-    assert held(manifests(job.coordinator.logdir / "own")[0]["path"]) == BLANKED
+    assert held(manifests(job.coordinator.logdir / order)[0]["path"]) == expected
 
 
 def test_xprofs_tools_read_a_program_whose_constants_are_blanked(job, direct):

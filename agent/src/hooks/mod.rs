@@ -19,9 +19,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sliceprof_core::Address;
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
+use sliceprof_core::{Address, printable};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
@@ -114,6 +114,6 @@ impl Hooks {
 
 /// One write, so that the line does not mix with the job's.
 pub fn say(text: &str) {
-    let line = format!("sliceprof: {}\n", text.replace(char::is_control, " "));
+    let line = format!("sliceprof: {}\n", printable(text));
     let _ = std::io::stderr().write_all(line.as_bytes());
 }

@@ -45,6 +45,8 @@ pub struct Upload {
     start_ns: i64,
     duration_ns: u64,
     bytes: u64,
+    #[serde(default)]
+    keep_constants: bool,
 }
 
 #[derive(Serialize)]
@@ -65,7 +67,8 @@ pub async fn receive(
     // No stranger gets to fill the spool.
     caller.identify(&api).await?;
     let (agent, format) = (&api.agent, upload.backend.format());
-    let draft = write_draft(&agent.spool, upload.bytes, body).await?;
+    let mut draft = write_draft(&agent.spool, upload.bytes, body).await?;
+    draft.keeps_constants = upload.keep_constants;
     let path = draft.file.path().to_owned();
     let scanned = tokio::task::spawn_blocking(move || spool::scan(&path, format)).await;
     let scanned = (scanned.unwrap_or_else(|cause| Err(cause.into())))

@@ -1,7 +1,5 @@
 //! One call to a hooked process's profiler server. A trace comes by file, and the job may cut its window short.
 
-use std::fs::Permissions;
-use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
@@ -11,10 +9,10 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use prost::Message;
 use sliceprof_core::check_name;
+use sliceprof_logdir::private_temp_dir;
 use sliceprof_proto::xla::{ProfileOptions, ProfileRequest, TerminateRequest};
 use sliceprof_trace::wire;
 use sliceprof_trace::xspace::MAX_BYTES;
-use tempfile::TempDir;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::io::ReaderStream;
@@ -143,7 +141,7 @@ async fn by_file(
     }
     let no_file =
         |cause| Status::internal(format!("cannot take the trace through the job's TMPDIR: {cause}"));
-    let folder = private_folder().map_err(no_file)?;
+    let folder = private_temp_dir(".sliceprof-handover-").map_err(no_file)?;
     // In protobuf a later field replaces an earlier one, and those that we do not know stay as they are.
     let overrides = [
         wire::delimited(REPOSITORY_ROOT, folder.path().as_os_str().as_encoded_bytes()),
@@ -163,14 +161,6 @@ async fn by_file(
     let head = [&[0][..], &((fields.len() as u64 + length) as u32).to_be_bytes(), &fields].concat();
     let trace = ReaderStream::with_capacity(file, CHUNK_BYTES).map_err(no_file);
     Ok(stream::iter([Ok(head.into())]).chain(trace).boxed())
-}
-
-fn private_folder() -> std::io::Result<TempDir> {
-    let parent = std::path::absolute(std::env::temp_dir())?;
-    tempfile::Builder::new()
-        .prefix(".sliceprof-handover-")
-        .permissions(Permissions::from_mode(0o700))
-        .tempdir_in(parent)
 }
 
 /// A call that was cancelled keeps the profiler a little longer, and only another session can tell how long.

@@ -6,6 +6,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use crate::statistics;
+
 pub(super) const MEDIAN_OF: usize = 100;
 
 /// Enough for the cycles that are judged and their baseline, with a wait every 1,000 steps.
@@ -72,14 +74,15 @@ fn cycle(times: &[f64]) -> Option<usize> {
     let waits: Vec<_> =
         (0..times.len()).filter(is_wait).filter(|at| *at == 0 || !is_wait(&(at - 1))).collect();
     let gaps: Vec<_> = waits.windows(2).map(|pair| pair[1] - pair[0]).collect();
-    let usual = median(gaps.iter().copied(), 2).filter(|_| waited >= MIN_WAIT_SHARE * total)?;
+    let usual = statistics::median(gaps.iter().map(|gap| *gap as f64));
+    let usual = usual.filter(|_| gaps.len() >= 2 && waited >= MIN_WAIT_SHARE * total)?.round() as usize;
     let regular = gaps.iter().filter(|gap| gap.abs_diff(usual) <= usual / 10).count();
     (3 * regular > 2 * gaps.len()).then_some(usual)
 }
 
-/// Of at least `least` values.
-pub(crate) fn median<T: Ord + Copy>(values: impl Iterator<Item = T>, least: usize) -> Option<T> {
-    let mut values: Vec<_> = values.collect();
-    let middle = values.len() / 2;
-    (values.len() >= least).then(|| *values.select_nth_unstable(middle).1)
+/// Of at least `least` times.
+pub(crate) fn median(times: impl Iterator<Item = Duration>, least: usize) -> Option<Duration> {
+    let nanos = Vec::from_iter(times.map(|time| time.as_nanos() as f64));
+    let is_enough = nanos.len() >= least;
+    statistics::median(nanos).filter(|_| is_enough).map(|nanos| Duration::from_nanos(nanos as u64))
 }
