@@ -3,41 +3,20 @@
 import sys
 
 import pytest
-from harness import Coordinator, Outcome, StandIn, free_port, wait_for
+from harness import Coordinator, Outcome, StandIn, free_port
+from harness.oversized import FLOOD, assert_steps_on
 from harness.run import run
 from harness.strangers import TwoHosts
-
-# In any window it makes 128 MiB of events a step, until that has 2.25 GiB. It prints "full" then.
-JOB = """
-import itertools, sys, time, jax
-jax.devices()
-if sys.argv[1:]:
-    jax.profiler.start_server(int(sys.argv[1]))
-name, made = "x" * (16 << 20), 0
-for step in itertools.count():
-    made = made + 1 if jax.profiler.TraceAnnotation.is_enabled() else 0
-    for event in range(8 if 0 < made <= 18 else 0):
-        with jax.profiler.TraceAnnotation(f"{step} {event} {name}"):
-            pass
-    print("full" if made == 19 else "step", flush=True)
-    time.sleep(0.1)
-"""
-
-
-def assert_steps_on(job):
-    then = job.stdout.count("step")
-    wait_for(lambda: not job.alive or job.stdout.count("step") > then + 1, "more steps")
-    assert job.alive, job.stderr
 
 
 @pytest.mark.parametrize("is_under_run", [True, False], ids=["under run", "through an agent"])
 def test_a_real_job_steps_on_after_a_window_of_over_2_gib(lab, is_under_run):
     coordinator, port = Coordinator(lab), free_port()
     if is_under_run:
-        job = run(lab, sys.executable, "-c", JOB, coordinator=coordinator)
+        job = run(lab, sys.executable, "-c", FLOOD, 15, coordinator=coordinator)
         coordinator.wait_for_agents(1)
     else:
-        job = lab.spawn("job", sys.executable, "-c", JOB, port)
+        job = lab.spawn("job", sys.executable, "-c", FLOOD, 15, port)
         coordinator.agents([f"127.0.0.1:{port}"])
     job.wait_to_say("step")
     capture = coordinator.start("capture", "--job", "train", "--open-ended", "--json")
