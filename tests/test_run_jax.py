@@ -36,15 +36,15 @@ signal.pause()
 """
 # The profiler moves up one port each time.
 WANTS_THE_PORT = """
-import socket, sys, time, jax
+import socket, subprocess, sys, time, jax
 step, port = jax.jit(lambda x: x + 1), int(sys.argv[1])
 step(0)
 print("ready", flush=True)
 while not jax.profiler.TraceAnnotation.is_enabled():
     time.sleep(0.01)
 jax.profiler.start_server(port)
-reusing, plain = socket.create_server(("", port + 1)), socket.socket()
-plain.bind(("", port + 2))
+reusing = socket.create_server(("", port + 1))
+subprocess.run([sys.executable, "-c", f"import socket; socket.socket().bind(('', {port + 2}))"], check=True)
 step(0)
 print("has all three", flush=True)
 while step(0):

@@ -6,8 +6,8 @@ library and relative imports.
 The hook only looks. It runs none of the job's code and starts no work on its devices. No exception of its own
 may reach the job, and none of the job's may be lost. tests/test_run_differential.py checks that.
 
-Every Python process of the job runs this file and the two that it imports. The other modules are loaded only
-once a backend is up.
+Every Python process of the job runs this file and the two that it imports. `ports` comes with `socket`, and
+the other modules only once a backend is up.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-BRIDGE, TORCH_XLA = "jax._src.xla_bridge", "torch_xla"
+BRIDGE, TORCH_XLA, SOCKET = "jax._src.xla_bridge", "torch_xla", "socket"
 
 # Emptied by the first framework to come up. PyTorch/XLA may use JAX on the side.
 _unstarted = {"hook": True}
@@ -33,6 +33,8 @@ _unstarted = {"hook": True}
 def install() -> None:
     """Waits for JAX or PyTorch/XLA to be imported."""
     watch_exits()
+    if SOCKET in sys.modules:
+        _watch(sys.modules[SOCKET])
     if BRIDGE in sys.modules:
         _watch(sys.modules[BRIDGE])
     elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):
@@ -41,12 +43,12 @@ def install() -> None:
 
 
 class _Finder:
-    """Finds nothing by itself. It only adds a step to the import of a framework's backend."""
+    """Finds nothing by itself. It only adds a step to the import of a framework's backend, or of `socket`."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in (BRIDGE, TORCH_XLA) or self not in sys.meta_path:
+        if name not in (BRIDGE, TORCH_XLA, SOCKET) or self not in sys.meta_path:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -70,11 +72,20 @@ class _Loader:
 
 
 def _watch(module: Any) -> None:
-    """These first returns are the earliest safe moments: ranks are known, and the backend's lock is free."""
-    if module.__name__ == BRIDGE:
+    """A framework's first returns are the earliest safe moments: ranks are known, and the backend's lock is free."""
+    if module.__name__ == SOCKET:
+        shielded(_share_ports, "cannot give way on its port")(module)
+    elif module.__name__ == BRIDGE:
         _after_first_call(module, "backends", _load_for_jax)
     else:
         _after_first_call(getattr(module, "_XLAC", None), "_xla_step_marker", _load_for_pytorch)
+
+
+def _share_ports(socket: Any) -> None:
+    """Any process of the job may want the profiler's port, whether or not it has a backend."""
+    from . import ports
+
+    ports.install(socket)
 
 
 def _load_for_jax() -> Callable[[Any], None]:

@@ -3,14 +3,19 @@
 An agent that holds a port also listens on an abstract Unix socket of its number, and moves when called there.
 """
 
+from __future__ import annotations
+
 import _socket
-import contextlib
-from typing import Any
 
 from .faults import Suppress
 from .wrappers import watched
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 MOVE_TIMEOUT_SECS = 2.0
+_INTERNET = (_socket.AF_INET, _socket.AF_INET6)
 
 
 def install(socket_module: Any) -> None:
@@ -27,11 +32,12 @@ def vacate(port: object, reuses_address: bool) -> None:
     """Returns once no agent listens on `port`. Its captures go on if the job's socket can bear them."""
     if not isinstance(port, int) or port <= 0:
         return
-    with Suppress(OSError), contextlib.closing(_socket.socket(_socket.AF_UNIX)) as holder:
-        holder.settimeout(MOVE_TIMEOUT_SECS)
-        holder.connect(f"\0sliceprof-port-{port}")
-        holder.send(b"move" if reuses_address else b"hang up", _socket.MSG_NOSIGNAL)
-        holder.recv(1)
-
-
-_INTERNET = (_socket.AF_INET, _socket.AF_INET6)
+    with Suppress(OSError):
+        holder = _socket.socket(_socket.AF_UNIX)
+        try:
+            holder.settimeout(MOVE_TIMEOUT_SECS)
+            holder.connect(f"\0sliceprof-port-{port}")
+            holder.send(b"move" if reuses_address else b"hang up", _socket.MSG_NOSIGNAL)
+            holder.recv(1)
+        finally:
+            holder.close()

@@ -42,7 +42,6 @@ def install(profiler: Any) -> None:
         ports.vacate(port, reuses_address=True)
 
     profiler.start_server = watched(start_server, make_way)
-    ports.install(socket)
     link.on_ask("serve", lambda _: _serve(start_server))
     link.on_ask("served", lambda _: _served.set())
 
