@@ -160,7 +160,7 @@ def gate(trials: Trials, args: argparse.Namespace) -> bool:
             (bench.session(f"gate-{run}-slower", slower), 4),
         ]:
             compare = partial(Outcome.of, bench.lab, "compare", before, after, "--max-regression", "5%")
-            plain, strict = compare(), compare("--strict")
+            plain, strict = compare("--strict=false"), compare()
             if (plain.status, strict.status) != (right, right):
                 note(f"{after}: exits {plain.status} and {strict.status}: {plain.stdout.splitlines()[:1]}")
             change = Truth.load(after).mean_step_ms / Truth.load(before).mean_step_ms - 1

@@ -101,7 +101,7 @@ def test_a_throttled_host_has_a_slow_link(analyse):
 
 
 def test_a_hang_that_begins_in_the_window_names_who_stopped_first(analyse):
-    assert answer(analyse("maxtext-hang_read")) == ("stalled", "hang", [2])
+    assert answer(analyse("maxtext-hang_read")) == ("stalled", "stopped", [2])
 
 
 def test_steps_that_a_window_of_the_jobs_own_cuts_give_no_figure(replay):
@@ -115,7 +115,7 @@ def test_steps_that_a_window_of_the_jobs_own_cuts_give_no_figure(replay):
 def test_a_job_that_ends_its_own_trace_after_a_long_checkpoint_does_not_hang(replay):
     _, report = replay("pause_at_the_edge")
 
-    assert "hang" not in [found["kind"] for found in report["findings"]]
+    assert "stopped" not in [found["kind"] for found in report["findings"]]
     assert "the job paused or stopped at its edge" in str([report["finding"], report["notes"]])
 
 

@@ -144,7 +144,7 @@ def recording(tmp_path, rank, start_secs, logdir):
     file = tmp_path / f"{rank}-{start_secs}.xplane.pb"
     file.write_text(f"{rank} {start_secs}")
     return _delivery.Recording(
-        lambda: file, "xla", "step5", rank, True, logdir, "", start_secs * 10**9, 10**9
+        lambda: file, "xla", "step5", rank, True, logdir, "", start_secs * 10**9, 10**9, False
     )
 
 

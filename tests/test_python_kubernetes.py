@@ -39,6 +39,8 @@ def test_a_pod_speaks_for_its_own_workload_and_only_from_its_profilers_port(lab,
         captured = client.capture(0.1).wait()
         assert (captured["job"], captured["state"]) == ("team/job/train", "succeeded")
 
-        _delivery._deliver(_delivery.Recording(lambda: trace, "xla", "step1", 0, True, None, "own", 0, 1))
+        _delivery._deliver(
+            _delivery.Recording(lambda: trace, "xla", "step1", 0, True, None, "own", 0, 1, False)
+        )
         (session,) = manifests(lab.folder / "logs/team/own")
         assert [target["file"] for target in session["targets"]] == [captured["targets"][0]["file"]]

@@ -72,7 +72,7 @@ class _Loader:
 
 
 def _watch(module: Any) -> None:
-    """A framework's first returns are the earliest safe moments: ranks are known, and the backend's lock is free."""
+    """A first return is the earliest safe moment: ranks are known, and the backend's lock is free."""
     if module.__name__ == SOCKET:
         shielded(_share_ports, "cannot give way on its port")(module)
     elif module.__name__ == BRIDGE:

@@ -11,7 +11,7 @@ from typing import Any
 from corpus.truth import Truth
 
 STEP_TOLERANCE, LOSS_TOLERANCE = 0.05, 0.2
-KINDS_THAT_BLAME = ("slow_host", "pause", "slow_link", "hang")
+KINDS_THAT_BLAME = ("slow_host", "pause", "slow_link", "stopped")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Score:
     @property
     def match(self) -> dict[str, Any] | None:
         """The finding of the true kind against the true hosts. A job may have others too."""
-        wanted = (self.truth.kind, sorted(self.truth.hosts))
+        # A trace shows only that a job which hangs has stopped.
+        wanted = ("stopped" if self.truth.kind == "hang" else self.truth.kind, sorted(self.truth.hosts))
         return next((f for f in self.findings if (f["kind"], sorted(f["hosts"])) == wanted), None)
 
     @property

@@ -18,10 +18,11 @@ STORED = ROOT / "tests/fixtures/recordings"
 class Recording:
     """Unpacks one into `scratch`. SLICEPROF_RECORDINGS names another folder than the stored one."""
 
-    def __init__(self, name: str, scratch: Path) -> None:
+    def __init__(self, name: str, scratch: Path, archives: Path | None = None) -> None:
         self.folder = scratch / name
         self.session = self.folder / "session"
-        with tarfile.open(Path(os.environ.get("SLICEPROF_RECORDINGS", STORED), f"{name}.tar.xz")) as archive:
+        archives = archives or Path(os.environ.get("SLICEPROF_RECORDINGS", STORED))
+        with tarfile.open(archives / f"{name}.tar.xz") as archive:
             for member in archive:
                 if content := archive.extractfile(member):
                     (self.folder / member.name).parent.mkdir(parents=True, exist_ok=True)

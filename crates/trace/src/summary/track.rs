@@ -53,9 +53,10 @@ pub(super) struct ActivityTime {
 }
 
 impl ActivityTime {
-    /// What a call of a collective takes if no member of the group is late.
+    /// What a call of a collective takes if no member of the group is late. On a busy host most calls also wait
+    /// for a CPU, but a slow link slows even the quickest.
     pub fn quick_ns(&self) -> Option<f64> {
-        quantile(self.durations_ns.iter().map(|ns| *ns as f64), 0.25)
+        quantile(self.durations_ns.iter().map(|ns| *ns as f64), 0.1)
     }
 }
 

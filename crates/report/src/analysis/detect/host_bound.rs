@@ -45,8 +45,12 @@ pub(super) fn detect(table: &StepTable, late: &Late, found: &mut Detections) {
     let steps: Vec<_> = table.steps().filter(|step| idle[*step] >= lost_ns / 2.0).collect();
     let event = TypicalHost::of(table, &table.rows().collect::<Vec<_>>()).idle_in(lost_ns);
     let event = samples::refine(event, idle_samples(table, late), lost_ns, table.steps().len());
-    let is_starved = table.rows().filter(|row| table.summary(*row).loop_stats().self_paced).count() * 2
-        > table.rows().len();
+    // A host whose batch lies ready while its devices idle is waiting for something else.
+    let waits_for_input = |row: &usize| {
+        let stats = table.summary(*row).loop_stats();
+        stats.self_paced && stats.batch_lead_ns.is_none_or(|lead| (lead as f64) < lost_ns / 2.0)
+    };
+    let is_starved = table.rows().filter(waits_for_input).count() * 2 > table.rows().len();
     let (cause, advice) = match event {
         _ if !is_steady => (
             event.map(|event| event.name),
