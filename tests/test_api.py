@@ -102,7 +102,7 @@ def test_an_overlapping_request_waits_and_names_the_first(lab):
         cancelled
     )
     assert Outcome(second).status == 0
-    assert [call["call"] for call in profiler.calls() if call["call"] != "probe"] == [
+    assert [call["call"] for call in profiler.calls() if call["call"] not in ("probe", "sample")] == [
         "window",
         "cancelled",
         "window",

@@ -25,6 +25,11 @@ impl Agent {
         entries.into_iter().filter_map(|(key, (_, origin))| origin.map(|_| key.capture)).collect()
     }
 
+    /// Completes when no trace is waiting to be delivered.
+    pub async fn spool_emptied(&self) {
+        let _ = self.spool.entries().wait_for(|entries| entries.is_empty()).await;
+    }
+
     pub fn is_attached(&self) -> bool {
         self.uplink.is_attached()
     }

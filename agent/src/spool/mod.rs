@@ -25,7 +25,6 @@ use tokio::sync::watch;
 use self::entry::{Note, blanked_constants, unreadable};
 pub use self::entry::{Spooled, scan};
 use self::files::{DRAFT_PREFIX, IDENTITY, read_or_make_identity, read_versioned, write_whole};
-use crate::agent::Agent;
 use crate::error::TargetError;
 
 const MIB: u64 = 1 << 20;
@@ -234,13 +233,6 @@ impl Spool {
             "cannot write to the spool {}: {cause}; free some space, or move it",
             self.0.dir.display()
         ))
-    }
-}
-
-impl Agent {
-    /// Completes when no trace is waiting to be delivered.
-    pub async fn spool_emptied(&self) {
-        let _ = self.spool.entries().wait_for(Entries::is_empty).await;
     }
 }
 

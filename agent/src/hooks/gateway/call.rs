@@ -1,5 +1,6 @@
 //! One call to a hooked process's profiler server. A trace comes by file, and the job may cut its window short.
 
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
@@ -13,6 +14,7 @@ use sliceprof_logdir::private_temp_dir;
 use sliceprof_proto::xla::{ProfileOptions, ProfileRequest, TerminateRequest};
 use sliceprof_trace::wire;
 use sliceprof_trace::xspace::MAX_BYTES;
+use tempfile::TempDir;
 use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::io::ReaderStream;
@@ -22,6 +24,7 @@ use crate::backend::xla::{Body, Client, GRPC_PREFIX, NOWHERE, RpcError, XSPACE, 
 use crate::hooks::hook::Hook;
 
 const BUSY: &str = "Another profiling session active.";
+const FOLDER: &str = ".sliceprof-handover-";
 const HOST_NAME: &str = "trace";
 const CHUNK_BYTES: usize = 256 << 10;
 const FREE_POLL: Duration = Duration::from_millis(20);
@@ -35,6 +38,8 @@ const OVERRIDE_HOSTNAME: u64 = 15;
 pub struct Gateway {
     hook: Arc<Hook>,
     server: watch::Receiver<Option<Arc<Client>>>,
+    /// Where traces go if `TMPDIR` has gone. It may be on a shared disk.
+    state_dir: PathBuf,
     /// The server is from before `emit_xspace`.
     only_writes_files: AtomicBool,
 }
@@ -46,8 +51,8 @@ pub struct Reply {
 }
 
 impl Gateway {
-    pub fn new(hook: Arc<Hook>, server: watch::Receiver<Option<Arc<Client>>>) -> Self {
-        Self { hook, server, only_writes_files: AtomicBool::new(false) }
+    pub fn new(hook: Arc<Hook>, server: watch::Receiver<Option<Arc<Client>>>, state_dir: PathBuf) -> Self {
+        Self { hook, server, state_dir, only_writes_files: AtomicBool::new(false) }
     }
 
     /// `left` completes if the caller gives up.
@@ -111,7 +116,7 @@ impl Gateway {
                 body => return body.map(as_it_comes),
             }
         }
-        by_file(server, &request.session_id, message).await
+        by_file(server, &request.session_id, message, &self.state_dir).await
     }
 }
 
@@ -135,13 +140,15 @@ async fn by_file(
     server: &Client,
     session: &str,
     message: &[u8],
+    state_dir: &Path,
 ) -> Result<BoxStream<'static, Result<Bytes, Status>>, Status> {
     if !session.is_empty() {
         check_name("session id", session).map_err(|error| Status::invalid_argument(error.message))?;
     }
     let no_file =
         |cause| Status::internal(format!("cannot take the trace through the job's TMPDIR: {cause}"));
-    let folder = private_temp_dir(".sliceprof-handover-").map_err(no_file)?;
+    let folder =
+        private_temp_dir(FOLDER).or_else(|_| TempDir::with_prefix_in(FOLDER, state_dir)).map_err(no_file)?;
     // In protobuf a later field replaces an earlier one, and those that we do not know stay as they are.
     let overrides = [
         wire::delimited(REPOSITORY_ROOT, folder.path().as_os_str().as_encoded_bytes()),

@@ -40,7 +40,7 @@ pub async fn serve_forever(agent: &Agent, hook: &Arc<Hook>) {
 async fn serve(agent: &Agent, hook: &Arc<Hook>) -> Result<(), String> {
     let Some(settings) = agent.hooks.settings() else { return Ok(()) };
     let server = watch::Sender::new(None);
-    let gateway = Arc::new(Gateway::new(hook.clone(), server.subscribe()));
+    let gateway = Arc::new(Gateway::new(hook.clone(), server.subscribe(), agent.config.state_dir.clone()));
     let ended = CancellationToken::new();
     // A forked child keeps the server's end of the connection open, so the calls would never fail by themselves.
     let _at_the_end = scopeguard::guard((), |()| {

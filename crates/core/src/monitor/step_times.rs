@@ -6,7 +6,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::trigger::wait_cycle::{WaitCycle, median};
+use crate::statistics::upper_median;
+use crate::trigger::wait_cycle::WaitCycle;
 
 /// The first steps compile.
 const WARM_UP_STEPS: usize = 2;
@@ -57,12 +58,12 @@ impl StepTimes {
         }
         if let Some(cycle) = self.cycle.cycle() {
             let count = if cycle < SHORT_CYCLE { LATEST } else { MIN_CYCLES };
-            return median(self.cycle.step_times().take(count), 1);
+            return upper_median(self.cycle.step_times().take(count), 1);
         }
         // Until the loop first waits for the devices that it runs ahead of, these are the times of dispatches.
         let has_waited = || {
             Some(times.iter().max().map_or(Duration::ZERO, |longest| *longest / WAIT_FACTOR))
-                > median(times.iter().copied(), 1)
+                > upper_median(times.iter().copied(), 1)
         };
         if queued > MAX_LAG && times.len() < MAX_RUN_AHEAD && !has_waited() {
             return None;
@@ -73,12 +74,12 @@ impl StepTimes {
         let bursts = &bursts[usize::from(bursts.len() > 1).max(bursts.len().saturating_sub(MEDIAN_OF))..];
         let longest_burst = bursts.iter().map(|burst| burst.len()).max()?;
         if unfinished.len() > MAX_QUICK_RUN.max(2 * longest_burst) {
-            return median(unfinished.iter().rev().take(MEDIAN_OF).copied(), 1);
+            return upper_median(unfinished.iter().rev().take(MEDIAN_OF).copied(), 1);
         }
         // A pause that follows another long step is a burst by itself, and may be the median of a few.
         // The mean lacks only the steps that are still queued, which are at most half.
-        let latest = median(times.iter().rev().take(LATEST).copied(), 1)?;
-        let pace = median(bursts.iter().map(|burst| mean(burst)), 1)?;
+        let latest = upper_median(times.iter().rev().take(LATEST).copied(), 1)?;
+        let pace = upper_median(bursts.iter().map(|burst| mean(burst)), 1)?;
         Some(pace.min(mean(times).saturating_mul(2).max(latest)))
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use self::wait_cycle::{MEDIAN_OF, WaitCycle};
 use crate::spec::{Setting, Tracer};
+use crate::statistics::upper_median;
 use crate::time::human;
 use crate::{ApiError, RefInstant};
 
@@ -143,7 +144,7 @@ impl Detector {
         step: i64,
         time: Duration,
     ) -> Option<Slowdown> {
-        let median = wait_cycle::median(self.history.iter().copied(), MIN_HISTORY);
+        let median = upper_median(self.history.iter().copied(), MIN_HISTORY);
         let usual = median.and_then(|median| self.usual_time(median, time));
         let slower_than = usual.filter(|usual| rule.is_slow(time, *usual));
         if self.follows_restart(step, slower_than.is_some()) {

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::statistics;
+use crate::statistics::upper_median;
 
 pub(super) const MEDIAN_OF: usize = 100;
 
@@ -56,7 +56,7 @@ impl WaitCycle {
     /// The median pace of the cycles before the newest `skipped`.
     pub fn usual_step_time(&self, skipped: usize) -> Option<Duration> {
         let count = BASELINE_CYCLES.max(super::MEDIAN_OF / self.cycle?);
-        median(self.step_times().skip(skipped).take(count), MIN_BASELINE_CYCLES)
+        upper_median(self.step_times().skip(skipped).take(count), MIN_BASELINE_CYCLES)
     }
 }
 
@@ -74,15 +74,7 @@ fn cycle(times: &[f64]) -> Option<usize> {
     let waits: Vec<_> =
         (0..times.len()).filter(is_wait).filter(|at| *at == 0 || !is_wait(&(at - 1))).collect();
     let gaps: Vec<_> = waits.windows(2).map(|pair| pair[1] - pair[0]).collect();
-    let usual = statistics::median(gaps.iter().map(|gap| *gap as f64));
-    let usual = usual.filter(|_| gaps.len() >= 2 && waited >= MIN_WAIT_SHARE * total)?.round() as usize;
+    let usual = upper_median(gaps.iter().copied(), 2).filter(|_| waited >= MIN_WAIT_SHARE * total)?;
     let regular = gaps.iter().filter(|gap| gap.abs_diff(usual) <= usual / 10).count();
     (3 * regular > 2 * gaps.len()).then_some(usual)
-}
-
-/// Of at least `least` times.
-pub(crate) fn median(times: impl Iterator<Item = Duration>, least: usize) -> Option<Duration> {
-    let nanos = Vec::from_iter(times.map(|time| time.as_nanos() as f64));
-    let is_enough = nanos.len() >= least;
-    statistics::median(nanos).filter(|_| is_enough).map(|nanos| Duration::from_nanos(nanos as u64))
 }

@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
 use sliceprof_core::statistics::{mean, median};
 use sliceprof_trace::names;
 use sliceprof_trace::summary::{Cost, CostCategory, Cutoffs, Device};
 
 use super::cpu_delay::{CpuDelay, UsualDelays};
-use super::finding::OpOrigin;
+use super::finding::{OpOrigin, Side};
 use super::samples;
 use super::suspect::{Suspect, innermost};
 use super::table::StepTable;
@@ -21,13 +20,6 @@ const MAX_CAUSE: usize = 272;
 pub(super) const MAX_QUOTED: usize = 120;
 pub(super) const DEVICE_COMPUTE: &str = "device compute";
 pub(crate) const UNANNOTATED: &str = "unannotated host time";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Side {
-    Host,
-    Device,
-}
 
 pub(super) struct Cause {
     pub side: Side,

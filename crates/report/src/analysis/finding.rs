@@ -3,9 +3,15 @@
 use serde::{Deserialize, Serialize};
 use sliceprof_trace::summary::Cost;
 
-use super::Side;
 use super::cpu_delay::CpuDelay;
 use crate::words::place;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Side {
+    Host,
+    Device,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -29,9 +29,9 @@ use sliceprof_trace::summary::runs_of;
 
 use self::align::Grid;
 pub(crate) use self::bound::Bound;
-pub(crate) use self::cause::{Side, UNANNOTATED};
+pub(crate) use self::cause::UNANNOTATED;
 use self::evidence::Doubt;
-pub(crate) use self::finding::{Finding, FindingKind, Straggler, Verdict};
+pub(crate) use self::finding::{Finding, FindingKind, Side, Straggler, Verdict};
 pub(crate) use self::job::{BaselineStep, Hints};
 pub use self::job::{Host, Job};
 use self::table::StepTable;

@@ -7,8 +7,8 @@ mod render;
 mod scopes;
 
 use estimate::Change;
-use moved::{MovedHost, MovedOp};
-use scopes::MovedLayer;
+use moved::MovedHost;
+use scopes::{MovedLayer, MovedOp};
 use serde::Serialize;
 
 use crate::{Error, Report};

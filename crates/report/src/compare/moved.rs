@@ -8,7 +8,7 @@ use sliceprof_trace::names;
 use sliceprof_trace::summary::{CostCategory, Cutoffs};
 
 use super::likeness;
-use super::scopes::{self, Growth, MovedLayer};
+use super::scopes::{self, Growth, MovedLayer, MovedOp};
 use crate::Report;
 use crate::analysis::UNANNOTATED;
 use crate::report::{HostReport, StepCost};
@@ -17,17 +17,6 @@ use crate::words::{clip, milliseconds, place, time};
 /// An op or a host is listed when it moved by this share of a step.
 pub(super) const WORTH_LISTING: f64 = 0.01;
 const MAX_LISTED: usize = 10;
-
-#[derive(Debug, Serialize)]
-pub(super) struct MovedOp {
-    pub name: String,
-    #[serde(rename = "place")]
-    pub category: CostCategory,
-    pub scope: Option<String>,
-    pub source: Option<String>,
-    pub base_ms: f64,
-    pub new_ms: f64,
-}
 
 /// The time per step that a host spends outside collectives.
 #[derive(Debug, Serialize)]

@@ -6,13 +6,23 @@ use serde::Serialize;
 use sliceprof_trace::names::{has_word, innermost};
 use sliceprof_trace::summary::{CostCategory, Pass, Resource};
 
-use super::moved::MovedOp;
 use crate::Report;
 use crate::layers::{Layer, PASSES};
 use crate::profile::ScopeCost;
 use crate::words::{clip, milliseconds, time};
 
 const MAX_LAYERS: usize = 16;
+
+#[derive(Debug, Serialize)]
+pub(super) struct MovedOp {
+    pub name: String,
+    #[serde(rename = "place")]
+    pub category: CostCategory,
+    pub scope: Option<String>,
+    pub source: Option<String>,
+    pub base_ms: f64,
+    pub new_ms: f64,
+}
 
 /// A row of the difference of two trees.
 #[derive(Debug, Serialize)]

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use sliceprof_trace::Error;
 use sliceprof_trace::events::{Contents, Trace};
-use sliceprof_trace::summary::spans::{Span, SpanKind, SpanReader, accelerator, is_host};
+use sliceprof_trace::summary::planes::{accelerator, is_host};
+use sliceprof_trace::summary::spans::{Span, SpanKind, SpanReader};
 use sliceprof_trace::summary::{Device, Step};
 
 use super::lane::{Bar, Lane};

@@ -6,10 +6,11 @@ use prost::Message;
 
 use super::breakdown::Model;
 use super::hlo::{self, Collectives};
+use super::planes::accelerator;
 use super::prepass::{Prepass, Program};
 use super::sample::{runs_of, sample};
 use super::span_types::{Span, SpanKind};
-use super::spans::{SpanReader, accelerator};
+use super::spans::SpanReader;
 use super::steps::Loop;
 use super::totals::Totals;
 use super::track::{Running, Track};

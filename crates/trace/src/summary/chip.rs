@@ -2,7 +2,7 @@
 
 use super::DeviceMemory;
 use super::detail::Chip;
-use super::spans::accelerator;
+use super::planes::accelerator;
 use crate::Error;
 use crate::events::{Contents, Event, IdMap, Trace, Value};
 

@@ -7,8 +7,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::event_type::EventType;
-use crate::events::{Event, IdMap};
+use crate::events::Event;
 use crate::names;
 
 /// The events of one name that start within whole steps.
@@ -34,15 +33,14 @@ impl Tally {
 }
 
 /// By the name of an op: how many times as long as its events it takes.
-pub(super) fn stretches(event_types: &IdMap<EventType>) -> HashMap<String, f64> {
-    let tallied =
-        || event_types.iter().map(|(_, kind)| (kind, kind.tally.get())).filter(|(_, tally)| tally.count > 0);
+pub(super) fn stretches<'a>(tallies: impl Iterator<Item = (&'a str, Tally)>) -> HashMap<String, f64> {
+    let tallied: Vec<_> = tallies.filter(|(_, tally)| tally.count > 0).collect();
     let ends: HashMap<_, _> =
-        tallied().filter_map(|(kind, tally)| Some((names::ended_op(&kind.name)?, tally))).collect();
-    let stretch = |(kind, op): (&EventType, Tally)| {
-        let ends = ends.get(kind.name.as_str()).filter(|ends| ends.count == op.count)?;
+        tallied.iter().filter_map(|&(name, tally)| Some((names::ended_op(name)?, tally))).collect();
+    let stretch = |&(name, op): &(&str, Tally)| {
+        let ends = ends.get(name).filter(|ends| ends.count == op.count)?;
         let stretch = (ends.starts_ns - op.starts_ns) as f64 / op.durations_ns.max(1) as f64;
-        (stretch > 1.0).then(|| (kind.name.clone(), stretch))
+        (stretch > 1.0).then(|| (name.to_owned(), stretch))
     };
-    tallied().filter_map(stretch).collect()
+    tallied.iter().filter_map(stretch).collect()
 }

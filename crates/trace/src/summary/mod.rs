@@ -17,6 +17,7 @@ mod hook_costs;
 mod message;
 mod nesting;
 mod op_times;
+pub mod planes;
 mod prepass;
 mod sample;
 mod scope;

@@ -7,6 +7,7 @@ use super::chip::Allocations;
 use super::event_type::EventType;
 use super::hook::{self, WindowFacts};
 use super::nesting::{self, Depths};
+use super::planes::{accelerator, is_host};
 pub use super::span_types::{Span, SpanKind};
 use super::{Device, DeviceMemory, Op, OpFacts, handoffs, stated};
 use crate::Error;
@@ -15,20 +16,6 @@ use crate::names::{self, shorten};
 
 /// Of stats that are remembered for each kind of event.
 pub(super) const MAX_PREFIX: usize = 256;
-
-/// The accelerator that a plane shows. A SparseCore only repeats what its TensorCore offloaded.
-pub fn accelerator(plane: &Plane) -> Option<Device> {
-    match &plane.name {
-        name if plane.lines.is_empty() || name.contains("SparseCore") => None,
-        name if name.starts_with("/device:TPU:") => Some(Device::Tpu),
-        name if name.starts_with("/device:GPU:") => Some(Device::Gpu),
-        _ => None,
-    }
-}
-
-pub fn is_host(plane: &Plane) -> bool {
-    plane.name.starts_with("/host:") && !plane.lines.is_empty()
-}
 
 #[derive(Clone, Copy)]
 enum Reading {
@@ -212,7 +199,8 @@ impl SpanReader {
         if device == Some(Device::Tpu) {
             self.name_modules(&event_types);
         }
-        self.stretches.extend(handoffs::stretches(&event_types));
+        let tallies = event_types.iter().map(|(_, kind)| (kind.name.as_str(), kind.tally.get()));
+        self.stretches.extend(handoffs::stretches(tallies));
         Ok(())
     }
 

@@ -5,7 +5,7 @@
 
 use std::io::{self, BufRead};
 
-use super::edit::{Span, Splice};
+use super::splice::{Span, Splice};
 use crate::limits::MAX_PARTS;
 use crate::wire::Header::Delimited;
 use crate::wire::Stream;

@@ -2,12 +2,10 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
-use std::ops::Range;
 
 use super::constants::Blanks;
+use super::splice::{Span, Splice};
 use crate::wire;
-
-pub(super) type Span = Range<u64>;
 
 /// Where the bytes that an edit touches lie in one file.
 #[derive(Clone, Debug, Default)]
@@ -40,28 +38,6 @@ pub(super) struct Line {
 pub enum Constants {
     Blank,
     Keep,
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct Splice {
-    old: Span,
-    new: Vec<u8>,
-}
-
-impl Splice {
-    pub fn removal(old: Span) -> Self {
-        Self { old, new: Vec::new() }
-    }
-
-    fn growth(&self) -> i64 {
-        self.new.len() as i64 - (self.old.end - self.old.start) as i64
-    }
-
-    /// The header of a message whose body changes by `inner`.
-    pub fn around(field: u64, header: &Span, length: u64, inner: &[Self]) -> Self {
-        let length = length.saturating_add_signed(inner.iter().map(Self::growth).sum());
-        Self { old: header.clone(), new: wire::header(field, length) }
-    }
 }
 
 impl Offsets {

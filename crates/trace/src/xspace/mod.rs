@@ -9,6 +9,7 @@ mod constants;
 mod edit;
 mod leaf;
 mod scan;
+mod splice;
 #[cfg(test)]
 mod tests;
 

@@ -5,8 +5,9 @@ use std::io::{self, BufRead};
 use sliceprof_core::HostInstant;
 
 use super::constants::{Blanks, Message};
-use super::edit::{Line, Offsets, Plane, Span};
+use super::edit::{Line, Offsets, Plane};
 use super::leaf::{self, Metadata};
+use super::splice::Span;
 use crate::error::Malformed;
 use crate::limits::MAX_PARTS;
 use crate::names;

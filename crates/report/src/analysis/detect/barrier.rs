@@ -5,7 +5,8 @@ use sliceprof_trace::names;
 use sliceprof_trace::summary::{CostCategory, Step};
 
 use super::{LateHost, MIN_SHARE};
-use crate::analysis::cause::{Side, TypicalHost};
+use crate::analysis::Side;
+use crate::analysis::cause::TypicalHost;
 use crate::analysis::table::StepTable;
 
 /// Every host then only looks idle. The late one still

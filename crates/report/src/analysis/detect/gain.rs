@@ -5,7 +5,8 @@ use sliceprof_trace::summary::Step;
 
 use super::LateHost;
 use super::late::Late;
-use crate::analysis::cause::{Side, sample};
+use crate::analysis::Side;
+use crate::analysis::cause::sample;
 use crate::analysis::table::StepTable;
 
 /// For each of `late.slow`, in a mean step of the job.

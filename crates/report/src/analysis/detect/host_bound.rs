@@ -5,10 +5,10 @@ use sliceprof_trace::summary::{Cost, StepSource};
 
 use super::late::Late;
 use super::{Detections, MIN_SHARE, barrier};
-use crate::analysis::cause::{MAX_QUOTED, Side, TypicalHost, UNANNOTATED, sample};
+use crate::analysis::cause::{MAX_QUOTED, TypicalHost, UNANNOTATED, sample};
 use crate::analysis::suspect::Suspect;
 use crate::analysis::table::StepTable;
-use crate::analysis::{Finding, FindingKind, samples};
+use crate::analysis::{Finding, FindingKind, Side, samples};
 use crate::words::{clip, milliseconds, percent, time};
 
 /// Launching a program leaves the devices idle for about this long in any loop.

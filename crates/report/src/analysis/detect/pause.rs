@@ -2,9 +2,8 @@
 
 use super::late::Late;
 use super::{Detections, slow_host};
-use crate::analysis::cause::Side;
 use crate::analysis::table::StepTable;
-use crate::analysis::{Finding, FindingKind};
+use crate::analysis::{Finding, FindingKind, Side};
 use crate::words::{clip, milliseconds, percent, time};
 
 pub(super) fn describe(table: &StepTable, late: &Late, found: &mut Detections) {

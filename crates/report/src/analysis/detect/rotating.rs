@@ -7,10 +7,10 @@ use sliceprof_trace::summary::{Cost, Device, Summary};
 
 use super::late::Late;
 use super::{Detections, MIN_SHARE, SENSITIVITY};
-use crate::analysis::cause::{DEVICE_COMPUTE, MAX_QUOTED, Side, UNANNOTATED, likeliest, sample};
+use crate::analysis::cause::{DEVICE_COMPUTE, MAX_QUOTED, UNANNOTATED, likeliest, sample};
 use crate::analysis::suspect::Suspect;
 use crate::analysis::table::StepTable;
-use crate::analysis::{Finding, FindingKind, cpu_delay, samples};
+use crate::analysis::{Finding, FindingKind, Side, cpu_delay, samples};
 use crate::words::{clip, milliseconds, percent, time};
 
 /// The host that a step waited for, beyond those that a finding names already.

@@ -6,9 +6,9 @@ use sliceprof_core::statistics::median;
 
 use super::late::Late;
 use super::{Detections, LateHost, gain};
-use crate::analysis::cause::{Cause, Side};
+use crate::analysis::cause::Cause;
 use crate::analysis::table::StepTable;
-use crate::analysis::{Finding, FindingKind, Straggler};
+use crate::analysis::{Finding, FindingKind, Side, Straggler};
 use crate::words::{clip, count, milliseconds, percent, time};
 
 pub(super) fn describe(table: &StepTable, late: &Late, found: &mut Detections) {

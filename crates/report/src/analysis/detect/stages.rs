@@ -3,9 +3,9 @@
 use sliceprof_core::statistics::{mean, median};
 
 use super::late::Late;
-use crate::analysis::cause::{Cause, Side, TypicalHost, likeliest};
+use crate::analysis::cause::{Cause, TypicalHost, likeliest};
 use crate::analysis::table::{FLOOR, StepTable};
-use crate::analysis::{Finding, FindingKind};
+use crate::analysis::{Finding, FindingKind, Side};
 use crate::words::{percent, time};
 
 pub(super) fn detect(table: &StepTable, late: &Late, notes: &mut Vec<String>) -> Option<Finding> {

@@ -7,7 +7,7 @@ use super::runs::MAX_KEPT;
 use super::{DeviceRuns, Mark, Prepass, Program, Run};
 use crate::events::{Line, Plane, Trace, Value};
 use crate::summary::Device;
-use crate::summary::spans::accelerator;
+use crate::summary::planes::accelerator;
 use crate::{Error, names};
 
 pub(super) fn read(trace: &mut Trace, plane: &Plane, prepass: &mut Prepass) -> Result<(), Error> {

@@ -9,7 +9,8 @@ use super::runs::{MAX_KEPT, RunsById};
 use super::{DeviceRuns, Mark, Marks, Prepass};
 use crate::events::{Contents, Event, IdMap, Plane, Trace, Value};
 use crate::summary::Device;
-use crate::summary::spans::{MAX_PREFIX, is_host};
+use crate::summary::planes::is_host;
+use crate::summary::spans::MAX_PREFIX;
 use crate::{Error, names};
 
 /// The `_pt` of the event that enqueues a TPU run.
