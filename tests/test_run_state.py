@@ -82,6 +82,14 @@ def test_traces_that_outlive_job_and_coordinator_are_announced_fetched_and_expir
     assert f"this host has no trace of capture {capture}" in late.stderr
 
 
+def test_the_shortest_job_expires_old_folders_and_leaves_none(lab):
+    for _ in range(20):
+        (old := Path(lab.env["TMPDIR"]) / "sliceprof-run-old").mkdir()
+        age(old, 25)
+        run(lab, "true").wait()
+        wait_for(lambda: not run_folders(lab), "both folders to go")
+
+
 def test_the_folder_of_a_running_job_never_expires_and_that_of_a_killed_agent_does(lab, sliceprof):
     job = run(lab, "sleep", "100")
     (folder,) = wait_for(lambda: [one for one in run_folders(lab) if (one / "alive").exists()], "its agent")

@@ -10,26 +10,22 @@ use super::folder;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(3600);
 
+/// Removes the folders that have expired.
+pub fn sweep() {
+    folder::all().filter(|folder| has_expired(folder)).for_each(|folder| folder::remove(&folder, false));
+}
+
 /// The state directories of this user's runs, once the expired ones have gone.
 pub fn state_dirs() -> Vec<PathBuf> {
-    let mut kept = Vec::new();
-    for folder in folder::all() {
-        match has_expired(&folder) {
-            true => folder::remove(&folder, false),
-            false => kept.push(folder::state_dir(&folder)),
-        }
-    }
-    kept
+    sweep();
+    folder::all().map(|folder| folder::state_dir(&folder)).collect()
 }
 
 /// Expires the folders of other runs, and keeps them from expiring `own`.
 pub async fn sweep_forever(own: &Path) {
     loop {
-        let own = own.to_owned();
-        let sweep = move || {
-            folder::mark_in_use(&own);
-            state_dirs()
-        };
+        // Not on the other thread, which could mark the folder while it is being removed.
+        folder::mark_in_use(own);
         let _ = tokio::task::spawn_blocking(sweep).await;
         tokio::time::sleep(SWEEP_EVERY).await;
     }

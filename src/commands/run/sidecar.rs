@@ -97,6 +97,8 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
         false
     });
     folder::remove(&folder, keeps_state);
+    // A short job ends before the first sweep has.
+    leftovers::sweep();
     Ok(Exit::Success)
 }
 
