@@ -178,7 +178,7 @@ def test_a_gzipped_trace_is_read_like_the_others(report, tmp_path, name):
     ("name", "make", "cause"),
     [
         ("w-2.xplane.riegeli", lambda path: path.write_bytes(b"\x83\xaf"), "enable_continuous_profiling"),
-        ("w-2.trace.json.gz", lambda path: path.write_bytes(gzip.compress(b"{}")), "viewer's copy"),
+        ("w-2.trace.json.gz", lambda path: path.write_bytes(gzip.compress(b"{}")), "no event"),
         ("w-2.xplane.pb.zst", lambda path: path.write_bytes(b"(\xb5/\xfd"), "unpack"),
         ("w-2.xplane.pb", os.mkfifo, "pipe"),
         ("w-2.xplane.pb", os.mkdir, "folder"),

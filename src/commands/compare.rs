@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use clap::builder::BoolishValueParser;
-use sliceprof_logdir::{Session, is_trace_file};
+use sliceprof_logdir::{Session, holds_trace, is_trace_file};
 use sliceprof_report::{Report, SessionSummary};
 
 use crate::exit::Exit;
@@ -61,7 +61,7 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
 pub(super) async fn load(source: &str, step_name: Option<&str>) -> anyhow::Result<Report> {
     let path = Path::new(source);
 
-    if path.exists() && !path.is_dir() && !is_trace_file(source) {
+    if path.exists() && !path.is_dir() && !is_trace_file(source) && !holds_trace(path) {
         let file = File::open(path).with_context(|| format!("cannot read {source}"))?;
         let advice = || format!("{source} is not a report of steps; save one with `sliceprof report --json`");
         return Report::read(file).with_context(advice);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use sliceprof_core::ApiError;
-use sliceprof_logdir::{Session, is_trace_file};
+use sliceprof_logdir::{Session, holds_trace, is_trace_file};
 use sliceprof_report::Error;
 use tempfile::NamedTempFile;
 
@@ -66,7 +66,7 @@ impl OutputFile {
         let mut out = Self { path: path.canonicalize().unwrap_or_else(|_| path.into()), temporary: None };
         ensure!(!path.is_dir(), "{}: it is a folder; give a file's name", out.cannot_write());
         ensure!(
-            !is_trace_file(&out.path.to_string_lossy()),
+            !is_trace_file(&out.path.to_string_lossy()) && !holds_trace(&out.path),
             "{}: that is the name of a trace; choose another",
             out.cannot_write()
         );

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use serde::Serialize;
+use sliceprof_core::artifact::Format;
 use sliceprof_logdir::Session;
-use sliceprof_report::{Peers, Report, SessionSummary, StacksReport, Unreadable};
+use sliceprof_report::{HangReport, Peers, Report, SessionSummary, StacksReport, Unreadable};
 
 use super::export::OutputFile;
 use crate::exit::Exit;
@@ -14,8 +15,8 @@ use crate::terminal::{self, quoted};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A session folder, a logdir or its parent (the newest session), or one trace; local, s3:// or gs://.
-    /// Several are read as the parts of one capture
+    /// A session folder, a logdir or its parent (the newest session), or one trace; local, s3:// or gs://. A folder
+    /// may hold XSpaces, JSON traces of PyTorch or JAX, or Flight Recorder dumps. Several are read as the parts of one capture
     #[arg(value_name = "SESSION_OR_LOGDIR", required = true)]
     sessions: Vec<String>,
     /// The loop to analyse, by the name of its step marker or its program [default: the one that takes most time]
@@ -51,6 +52,15 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
         }
         return Ok(print(&report, &report.unreadable, args.json));
     }
+    if session.is_flight_recorder() {
+        let report = HangReport::read(&session).await?;
+        if let Some(page) = page {
+            report.write_html(page.file()?).with_context(|| page.cannot_write())?;
+            page.publish()?;
+        }
+        return Ok(print(&report, &report.unreadable, args.json));
+    }
+    let opens_in_xprof = session.traces().iter().any(|trace| trace.format == Format::XSpace);
     let mut summaries = SessionSummary::read(session, step_name).await?;
     if let Some(peers) = &args.peers {
         summaries.set_peers(peers)?;
@@ -65,14 +75,14 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let report = summaries.report();
     let exit = print(&report, &report.unreadable, args.json);
     if !args.json {
-        terminal::out(&format!("\nDetail     {}", detail_command(&report)));
+        terminal::out(&format!("\nDetail     {}", detail_command(&report, opens_in_xprof)));
     }
     Ok(exit)
 }
 
-/// XProf finds a session only under `plugins/profile`.
-fn detail_command(report: &Report) -> String {
-    match report.logdir() {
+/// XProf finds only XSpaces, and only under `plugins/profile`.
+fn detail_command(report: &Report, opens_in_xprof: bool) -> String {
+    match report.logdir().filter(|_| opens_in_xprof) {
         Some(logdir) if !logdir.starts_with("s3://") => format!("xprof --logdir {}", quoted(logdir)),
         Some(_) => {
             format!("sliceprof fetch {} --logdir logs && xprof --logdir logs", quoted(report.session()))

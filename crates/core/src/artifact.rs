@@ -8,6 +8,18 @@ pub enum Format {
     #[serde(rename = "xspace")]
     #[strum(serialize = "xspace")]
     XSpace,
+    /// PyTorch's trace, as JSON, which HTA and Perfetto open.
+    #[serde(rename = "kineto")]
+    #[strum(serialize = "kineto")]
+    Kineto,
+    /// Another trace in Chrome's JSON, such as the copy of an XSpace that JAX writes.
+    #[serde(rename = "trace-json")]
+    #[strum(serialize = "trace-json")]
+    TraceJson,
+    /// One rank's last collectives, as PyTorch dumps them: a pickle, or JSON.
+    #[serde(rename = "flight-recorder")]
+    #[strum(serialize = "flight-recorder")]
+    FlightRecorder,
     /// Nsight Systems' report. It is stored as it is, and not read.
     #[serde(rename = "nsys-rep")]
     #[strum(serialize = "nsys-rep")]
@@ -27,6 +39,9 @@ impl Format {
     pub fn suffix(self) -> &'static str {
         match self {
             Self::XSpace => ".xplane.pb",
+            Self::Kineto => ".pt.trace.json",
+            Self::TraceJson => ".trace.json",
+            Self::FlightRecorder => ".flight-recorder",
             Self::NsysReport => ".nsys-rep",
             Self::Stacks => ".stacks.json",
             Self::Other => ".bin",
@@ -39,7 +54,7 @@ impl Format {
 
     /// Only for a file that nothing describes: one of another tool's, or one in a manifest that lists no artifacts.
     pub fn from_file_name(name: &str) -> Self {
-        let known = [Self::XSpace, Self::NsysReport, Self::Stacks];
+        let known = [Self::XSpace, Self::Kineto, Self::TraceJson, Self::NsysReport, Self::Stacks];
         known.into_iter().find(|format| name.ends_with(format.suffix())).unwrap_or(Self::Other)
     }
 }

@@ -22,12 +22,14 @@ pub enum Error {
     #[error("{0} changed on its way to the store, and was not kept")]
     Checksum(String),
     #[error(
-        "{0} holds no *.xplane.pb; give a session folder, or a logdir with plugins/profile/<session>/ in it"
+        "{0} holds no *.xplane.pb, JSON trace or Flight Recorder dump; give a session folder, or a logdir with plugins/profile/<session>/ in it"
     )]
     NoSession(String),
     #[error("{0} does not exist; check the path")]
     NotFound(String),
-    #[error("{0} is a file, but not a *.xplane.pb; give a trace, a session folder or a logdir")]
+    #[error(
+        "{0} is a file, but not a *.xplane.pb, a JSON trace or a Flight Recorder dump; give a trace, a session folder or a logdir"
+    )]
     NotATrace(String),
     #[error("{0} has too many folders to search, and no session was among the first; give the logdir itself")]
     TooWide(String),
@@ -36,6 +38,11 @@ pub enum Error {
          and a capture without --backend stacks records traces"
     )]
     OnlyStacks(String),
+    #[error(
+        "{0} holds Flight Recorder dumps, which have no steps and no timeline; `sliceprof report` with no other \
+         option reads them"
+    )]
+    OnlyDumps(String),
     #[error("{stacks} holds stacks and {traces} holds traces; give one at a time")]
     StacksAndTraces { stacks: String, traces: String },
     #[error("no trace in {session} can be read. {causes}")]

@@ -22,5 +22,5 @@ pub use hasher::{Hasher, Stored, sha256_of};
 pub use location::Location;
 pub use logdir::Logdir;
 pub use private::{make_private, private_dir, private_temp_dir};
-pub use session::{Session, TraceFile, Unread, is_trace_file};
+pub use session::{Session, TraceFile, Unread, holds_trace, is_trace_file};
 pub use upload::Upload;

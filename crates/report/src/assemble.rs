@@ -77,7 +77,9 @@ impl SessionSummary {
             top_ops: self.profile.top_ops(),
             step_costs: step_costs(&self.hosts),
             absent: absent.collect(),
-            unreadable: self.unreadable.clone(),
+            unreadable: [&self.unreadable[..], &self.set_aside].concat(),
+            set_aside: self.set_aside.len(),
+            first_device: self.profile.first_device(),
             notes: Vec::new(),
         };
         report.notes = crate::notes::of(self, analysis, &report);

@@ -49,7 +49,7 @@ impl FromStr for Peers {
 }
 
 impl SessionSummary {
-    /// Hosts that no group names are one more group. Without a manifest, a host's rank is its place by name.
+    /// Hosts that no group names are one more group. Where nothing states a host's rank, it is its place by name.
     pub fn set_peers(&mut self, peers: &Peers) -> Result<(), Error> {
         let mut names: Vec<_> = self.hosts.iter().map(|host| &host.name).collect();
         names.extend(self.unreadable.iter().map(|file| &file.host));
@@ -59,7 +59,7 @@ impl SessionSummary {
 
         let listed = manifest(&self.session)
             .map(|manifest| manifest.targets.iter().map(|target| target.rank).collect());
-        let all: BTreeSet<u32> = listed.unwrap_or_else(|| places.values().copied().collect());
+        let all: BTreeSet<u32> = listed.unwrap_or_else(|| places.values().chain(&ranks).copied().collect());
         let (first, last) = (all.first().copied().unwrap_or(0), all.last().copied().unwrap_or(0));
         let mut ends = peers.0.iter().flat_map(|(range, _)| [*range.start(), *range.end()]);
         if let Some(rank) = ends.find(|rank| !(first..=last).contains(rank)) {

@@ -6,8 +6,10 @@
 
 mod analysis;
 mod assemble;
+mod captures;
 mod compare;
 mod error;
+mod hang;
 mod hints;
 mod html;
 mod layers;
@@ -26,6 +28,7 @@ mod words;
 pub use analysis::{Host, Job, assess};
 pub use compare::{Comparison, compare};
 pub use error::Error;
+pub use hang::HangReport;
 pub use hints::Peers;
 pub use perfetto::{Exported, export};
 pub use report::{Report, Unreadable};

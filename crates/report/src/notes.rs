@@ -22,11 +22,17 @@ pub(crate) fn of(summaries: &SessionSummary, analysis: &Analysis, report: &Repor
             "The hosts have {roles} roles, and each is compared within its own. --peers states others."
         ));
     }
-    notes.extend(on_ops(report));
-    if !report.absent.is_empty() || !report.unreadable.is_empty() {
+    if !is_torch(summaries) {
+        notes.extend(on_ops(report));
+    }
+    if !report.absent.is_empty() || !summaries.unreadable.is_empty() {
         notes.push("Some hosts have no readable trace, and a slow one among them would not be seen.".into());
     }
     notes
+}
+
+fn is_torch(summaries: &SessionSummary) -> bool {
+    summaries.hosts.iter().all(|host| host.summary.is_torch)
 }
 
 fn on_ops(report: &Report) -> Vec<String> {
@@ -86,7 +92,7 @@ fn on_hosts(summaries: &SessionSummary, analysis: &Analysis) -> Vec<String> {
             "per-step figures rest on a sample of the steps; op totals count every event",
         ),
         note(
-            &|_, summary| summary.hostname.is_none(),
+            &|_, summary| summary.hostname.is_none() && summary.rank.is_none(),
             "no host name in the trace, so the file's name stands for it",
         ),
         note(
@@ -104,6 +110,7 @@ fn on_steps(summaries: &SessionSummary, analysis: &Analysis, report: &Report) ->
     let program = clip(&first.loop_stats().program, 64);
     let mut notes = Vec::new();
     match (first.source(), report.runs_per_step.unwrap_or(1)) {
+        _ if first.is_torch => {}
         (StepSource::HostMarkers, _) if stepping().any(|summary| summary.loop_stats().averaged) => notes.push(
             "The traces show no program runs, and the markers run ahead. Each step is given the mean period of the \
              markers between two waits."

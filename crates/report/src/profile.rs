@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use sliceprof_core::statistics::median;
-use sliceprof_trace::summary::{Chip, CollectiveKey, Detail, OpFacts, Origin, Pass, Resource};
+use sliceprof_trace::summary::{Chip, CollectiveKey, Detail, OpFacts, Origin, Pass, Resource, Total};
 
 use crate::words::{bytes, cell, milliseconds, rate};
 
@@ -88,6 +88,14 @@ pub(crate) struct ChipUse {
     pub share_without_cost_model: f64,
 }
 
+/// What one device ran over the whole trace, which is known even without steps. Largest first.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct DeviceTotals {
+    pub programs: Vec<Total>,
+    /// Of a TPU's ops.
+    pub categories: Vec<Total>,
+}
+
 struct OpSum {
     ps: u128,
     occurrences: u64,
@@ -119,6 +127,8 @@ pub(crate) struct Profile {
     scopes: BTreeMap<(Origin, Resource), Sum>,
     /// Calls, exposed time and the time of a transfer.
     collectives: BTreeMap<CollectiveKey, (f64, f64, Option<f64>)>,
+    /// With the index of its file.
+    first_device: Option<(usize, DeviceTotals)>,
     chip: Chip,
     flop_rates: Vec<f64>,
     /// In millionths.
@@ -126,7 +136,11 @@ pub(crate) struct Profile {
 }
 
 impl Profile {
-    pub fn add(&mut self, detail: Detail) {
+    pub fn add(&mut self, file: usize, detail: Detail) {
+        if self.first_device.as_ref().is_none_or(|(first, _)| file < *first) {
+            self.first_device =
+                Some((file, DeviceTotals { programs: detail.programs, categories: detail.categories }));
+        }
         self.hosts += 1;
         self.hosts_with_scopes += usize::from(!detail.scopes.is_empty());
         // On a CPU or GPU each process numbers its programs itself, so namesakes are matched by their order.
@@ -158,6 +172,10 @@ impl Profile {
         if detail.chip > self.chip {
             self.chip = detail.chip;
         }
+    }
+
+    pub fn first_device(&self) -> DeviceTotals {
+        self.first_device.clone().unwrap_or_default().1
     }
 
     pub fn top_ops(&self) -> Vec<TopOp> {

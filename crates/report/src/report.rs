@@ -8,7 +8,7 @@ use sliceprof_logdir::TraceFile;
 use sliceprof_trace::summary::{CostCategory, Device, StepSource};
 
 use crate::analysis::{Bound, Finding, Straggler, Verdict};
-use crate::profile::{ChipUse, CollectiveCost, ScopeCost, TopOp};
+use crate::profile::{ChipUse, CollectiveCost, DeviceTotals, ScopeCost, TopOp};
 use crate::words::{bytes, clip, percent, rate};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,10 +50,15 @@ pub struct Report {
     #[serde(default)]
     pub(crate) collectives: Vec<CollectiveCost>,
     pub(crate) top_ops: Vec<TopOp>,
+    #[serde(default)]
+    pub(crate) first_device: DeviceTotals,
     pub(crate) step_costs: Vec<StepCost>,
     /// Targets of the capture that left no trace.
     pub(crate) absent: Vec<Absent>,
     pub unreadable: Vec<Unreadable>,
+    /// How many of those are no hosts of this capture.
+    #[serde(default)]
+    pub(crate) set_aside: usize,
     pub(crate) notes: Vec<String>,
 }
 
@@ -139,7 +144,7 @@ impl Report {
 
     /// With those that left no trace, or none that can be read.
     pub(crate) fn expected_hosts(&self) -> usize {
-        self.hosts.len() + self.absent.len() + self.unreadable.len()
+        self.hosts.len() + self.absent.len() + self.unreadable.len().saturating_sub(self.set_aside)
     }
 
     /// Where the first line is about what bounds the step.

@@ -6,12 +6,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use sliceprof_core::artifact::Format;
 use sliceprof_core::{Manifest, TargetResult};
 use sliceprof_logdir::Session;
 use sliceprof_trace::events::{Contents, Trace};
-use sliceprof_trace::{Error as TraceError, summary};
+use sliceprof_trace::{Error as TraceError, Summary, summary};
 
 use crate::analysis::{Analysis, Hints};
+use crate::captures::{self, Recording};
 use crate::profile::Profile;
 use crate::words::{clip, natural_order};
 use crate::{Error, Host, Job, Unreadable};
@@ -30,6 +32,8 @@ pub struct SessionSummary {
     pub(crate) profile: Profile,
     pub(crate) hints: Hints,
     pub(crate) unreadable: Vec<Unreadable>,
+    /// Traces of other captures, and second ones of a rank.
+    pub(crate) set_aside: Vec<Unreadable>,
     /// Sentences on which folders were chosen, read together or left out.
     pub(crate) notes: Vec<String>,
 }
@@ -39,18 +43,22 @@ impl SessionSummary {
     ///
     /// `step_name` chooses among several loops, by the name of a step marker or of a program.
     pub async fn read(session: Session, step_name: Option<&str>) -> Result<Self, Error> {
-        let (session, name) = (Arc::new(session), step_name.map(String::from));
-        let profile = Arc::new(Mutex::new(Profile::default()));
-        let shared = profile.clone();
-        let summarize = move |_, trace: &mut Trace, contents: &_| {
-            let (summary, detail) = summary::build(trace, contents, name.as_deref())?;
-            shared.lock().unwrap_or_else(PoisonError::into_inner).add(detail);
-            Ok(summary)
-        };
-        let read = read_each(&session, in_rank_order(&session), summarize).await;
-        let profile = std::mem::take(&mut *profile.lock().unwrap_or_else(PoisonError::into_inner));
+        let session = Arc::new(session);
+        let (mut read, mut profile) = summarize(&session, in_rank_order(&session), step_name).await;
+        let recordings = read.iter().filter_map(|(file, read)| Some((*file, read.as_ref().ok()?.1?)));
+        let set_aside = captures::set_aside(&session, recordings.collect());
+        if !set_aside.is_empty() {
+            // The profile has taken in every trace, and cannot give one back.
+            let kept = read.iter().map(|(file, _)| *file).filter(|file| !set_aside.contains_key(file));
+            (read, profile) = summarize(&session, kept.collect(), step_name).await;
+        }
         let (summaries, mut unreadable) = split_unreadable(&session, read)?;
+        let mut summaries: Vec<_> =
+            summaries.into_iter().map(|(file, (summary, _))| (file, summary)).collect();
         unreadable.extend(unopened(&session));
+        if manifest(&session).is_none() {
+            summaries.sort_by_key(|(_, summary)| summary.rank);
+        }
 
         let clocks = summaries.iter().map(|(file, summary)| Clock {
             file: *file,
@@ -59,15 +67,18 @@ impl SessionSummary {
         });
         let shifts_ns = shifts(&session, &clocks.collect::<Vec<_>>());
         let targets = targets(&session);
-        let host = |((file, summary), shift_ns): ((usize, _), i64)| {
+        let host = |((file, summary), shift_ns): ((usize, Summary), i64)| {
             let name = session.traces()[file].host.clone();
             let target = targets.get(name.as_str());
-            let (rank, slice) = (target.map(|target| target.rank), target.and_then(|target| target.slice));
+            let rank = target.map(|target| target.rank).or(summary.rank);
+            let slice = target.and_then(|target| target.slice);
             (file, Host { name, rank, slice, shift_ns, summary })
         };
         let (files, hosts) = summaries.into_iter().zip(shifts_ns).map(host).unzip();
         let (hints, notes) = (Hints::default(), session.notes().to_vec());
-        let summaries = Self { hosts, files, profile, hints, unreadable, notes, session: session.clone() };
+        let set_aside = set_aside.into_values().collect();
+        let summaries =
+            Self { hosts, files, profile, hints, unreadable, set_aside, notes, session: session.clone() };
         step_name.map_or(Ok(()), |name| summaries.check_loop(name))?;
         Ok(summaries)
     }
@@ -102,6 +113,24 @@ impl SessionSummary {
             manifest.iter().flat_map(|manifest| &manifest.targets).any(|target| target.stopped_on_host);
         Analysis::of(&self.hosts, &Job { unread, window, was_stopped_on_a_host }, &self.hints)
     }
+}
+
+type Summarized = (usize, Result<(Summary, Option<Recording>), TraceError>);
+
+async fn summarize(
+    session: &Arc<Session>,
+    files: Vec<usize>,
+    step_name: Option<&str>,
+) -> (Vec<Summarized>, Profile) {
+    let (profile, name) = (Arc::new(Mutex::new(Profile::default())), step_name.map(String::from));
+    let shared = profile.clone();
+    let summarize = move |file, trace: &mut Trace, contents: &_| {
+        let (summary, detail) = summary::build(trace, contents, name.as_deref())?;
+        shared.lock().unwrap_or_else(PoisonError::into_inner).add(file, detail);
+        Ok((summary, Recording::of(contents)))
+    };
+    let read = read_each(session, files, summarize).await;
+    (read, std::mem::take(&mut *profile.lock().unwrap_or_else(PoisonError::into_inner)))
 }
 
 /// The session's manifest, if it has one that can be read.
@@ -216,14 +245,16 @@ impl Clock {
 
 /// What to add to each trace's times to put them all on one clock.
 ///
-/// A capture has shifted its traces already, but for one that began before the window. Another
+/// A capture has shifted its XSpaces already, but for one that began before the window. Another
 /// tool's traces each count from their own start, which only the host's wall clock can place.
 pub(crate) fn shifts(session: &Session, clocks: &[Clock]) -> Vec<i64> {
     if !matches!(session.manifest(), Ok(None)) {
         let targets = targets(session);
         let shift = |clock: &Clock| {
-            let target = targets.get(session.traces()[clock.file].host.as_str())?;
-            target.start_delay_us.filter(|_| target.shift_ns.unwrap_or(0) == 0)?.checked_mul(1000)
+            let trace = &session.traces()[clock.file];
+            let target = targets.get(trace.host.as_str())?;
+            let is_shifted = trace.format == Format::XSpace && target.shift_ns.unwrap_or(0) != 0;
+            target.start_delay_us.filter(|_| !is_shifted)?.checked_mul(1000)
         };
         return clocks.iter().map(|clock| shift(clock).unwrap_or(0)).collect();
     }

@@ -12,6 +12,8 @@ pub enum Error {
     Corrupt { offset: u64, cause: Malformed },
     #[error("the trace has over {0}, which is more than sliceprof reads; capture a shorter window")]
     TooLarge(&'static str),
+    #[error("it is JSON, but holds no event of PyTorch's profiler or of XLA's; copy or capture it again")]
+    NoEvents,
     #[error("sliceprof does not read files of format {0}; open it with its profiler's own tools")]
     Unsupported(Format),
 }
@@ -36,6 +38,10 @@ pub enum Malformed {
     TooManyParts,
     #[error("no planes")]
     NoPlanes,
+    #[error("JSON that does not end")]
+    UnendedJson,
+    #[error("text that is not JSON")]
+    NotJson,
 }
 
 impl Malformed {

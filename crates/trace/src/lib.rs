@@ -1,11 +1,13 @@
 //! Reads traces, in memory that does not grow with their number of events.
 //!
-//! [`open`] gives a file of any readable format as planes, lines and events, which is XSpace's data model.
-//! The summary, the report's timeline and the Perfetto export read nothing else. So another format needs only
-//! a module that converts it to an XSpace, as XProf does too, and an arm in `converter`.
+//! [`open`] gives a file of any readable format as planes, lines and events, in its profiler's own words. The
+//! Perfetto export copies those. [`summary`] has a reader for each vocabulary, XLA's and PyTorch's, and the
+//! analysis and the report's timeline read only the steps and spans that these give.
 
 mod error;
 pub mod events;
+pub mod flight;
+pub mod json;
 mod limits;
 pub mod names;
 pub mod stacks;
@@ -16,27 +18,20 @@ pub mod xspace;
 use std::io::{Read, Seek};
 
 pub use error::Error;
-use events::{Contents, ReadSeek, Trace};
+use events::{Contents, Trace};
 use sliceprof_core::artifact::Format;
 pub use summary::Summary;
 
-type Converter = for<'a> fn(Box<dyn ReadSeek + 'a>) -> Result<Box<dyn ReadSeek + 'a>, Error>;
-
-/// What makes an XSpace of a file of this format.
-fn converter(format: Format) -> Option<Converter> {
-    match format {
-        Format::XSpace => Some(|file| Ok(file)),
-        Format::NsysReport | Format::Stacks | Format::Other => None,
-    }
-}
-
 pub fn can_read(format: Format) -> bool {
-    converter(format).is_some()
+    format == Format::XSpace || json::can_read(format)
 }
 
 pub fn open<'a>(format: Format, file: impl Read + Seek + 'a) -> Result<(Trace<'a>, Contents), Error> {
-    let convert = converter(format).ok_or(Error::Unsupported(format))?;
-    Trace::open(convert(Box::new(file))?)
+    match format {
+        Format::XSpace => Trace::open(Box::new(file)),
+        _ if json::can_read(format) => json::open(file, json::Args::Needed),
+        _ => Err(Error::Unsupported(format)),
+    }
 }
 
 /// `step_name` chooses a loop by its step marker or main program; by default it is the one that takes most time.

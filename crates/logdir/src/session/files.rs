@@ -2,6 +2,8 @@
 
 use sliceprof_core::artifact::Format;
 use sliceprof_trace::events::{Contents, Trace};
+use sliceprof_trace::flight::{self, Dump};
+use sliceprof_trace::json::{self, Args};
 use sliceprof_trace::stacks::Stacks;
 
 use super::path::StorePath;
@@ -19,7 +21,19 @@ pub struct TraceFile {
 impl TraceFile {
     /// This and the trace's methods block. Call them on a blocking thread of a tokio runtime.
     pub fn open(&self) -> Result<(Trace<'static>, Contents), sliceprof_trace::Error> {
-        sliceprof_trace::open(self.format, reader::open(&self.path, self.bytes)?)
+        self.open_with(Args::Needed)
+    }
+
+    pub fn open_with(&self, args: Args) -> Result<(Trace<'static>, Contents), sliceprof_trace::Error> {
+        match json::can_read(self.format) {
+            true => json::open(reader::stream(&self.path, self.bytes)?, args),
+            false => sliceprof_trace::open(self.format, reader::open(&self.path, self.bytes)?),
+        }
+    }
+
+    /// Blocks, as [`TraceFile::open`] does.
+    pub fn read_dump(&self) -> Result<Dump, flight::Error> {
+        Dump::read(reader::stream(&self.path, self.bytes)?)
     }
 
     /// Blocks, as [`TraceFile::open`] does.

@@ -28,7 +28,7 @@ pub(super) async fn folder(
     if !path.is_bucket() || split_name(&path.name()).is_some() {
         let entry = path.entry().await?;
         if !matches!(entry.kind, EntryKind::Folder { .. }) {
-            let file = Folder::new(path, vec![entry]);
+            let file = Folder::of(path, vec![entry]).await;
             return if file.is_session() { Ok(file) } else { Err(Error::NotATrace(file.path.to_string())) };
         }
     }
@@ -36,7 +36,7 @@ pub(super) async fn folder(
     if entries.is_empty() && path.is_bucket() {
         return Err(Error::NotFound(path.to_string()));
     }
-    let here = Folder::new(path.clone(), entries);
+    let here = Folder::of(path.clone(), entries).await;
     if here.is_session() {
         return Ok(here);
     }

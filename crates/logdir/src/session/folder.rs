@@ -1,6 +1,6 @@
 //! Sorts the files of one folder into traces, hosts that cannot be read, and the manifest.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::time::SystemTime;
 
@@ -10,6 +10,7 @@ use sliceprof_core::spec::Backend;
 
 use super::files::{TraceFile, Unread, first_few};
 use super::path::{Entry, EntryKind, StorePath};
+use super::sniff;
 use crate::Error;
 use crate::manifest::{MAX_MANIFEST_BYTES, manifest_revision};
 
@@ -41,19 +42,45 @@ pub fn is_trace_file(name: &str) -> bool {
 
 /// The host and the rest of the name, for a file that a profiler wrote for one host.
 pub(super) fn split_name(name: &str) -> Option<(&str, &str)> {
-    let json = [".trace.json.gz", ".trace.json"].iter().find_map(|suffix| name.strip_suffix(suffix));
     let known = guess_format(name).and_then(|format| name.rfind(format.suffix()));
-    Some(name.split_at(known.or(name.rfind(".xplane.")).or(json.map(str::len))?))
+    Some(name.split_at(known.or(name.rfind(".xplane."))?))
 }
 
 impl Folder {
     pub async fn list(path: StorePath) -> Result<Self, Error> {
         let entries = path.list().await?;
-        Ok(Self::new(path, entries))
+        Ok(Self::of(path, entries).await)
+    }
+
+    /// PyTorch leaves the names of its files to the job. So outside XLA's folders and ours, their content counts.
+    pub async fn of(path: StorePath, entries: Vec<Entry>) -> Self {
+        let is_laid_out = entries.iter().map(|entry| entry.path.name()).any(|name| {
+            name == "plugins"
+                || name.contains(".xplane.")
+                || matches!(guess_format(&name), Some(Format::Stacks))
+        });
+        let is_unnamed = |entry: &&Entry| !is_laid_out && split_name(&entry.path.name()).is_none();
+        let unnamed = Vec::from_iter(entries.iter().filter(is_unnamed));
+        let mut sniffed = sniff::formats(&unnamed).await;
+        let is_dump = |format: &Format| *format == Format::FlightRecorder;
+        let has_named = entries.iter().any(|entry| split_name(&entry.path.name()).is_some());
+        if has_named {
+            // JAX's second copy of a trace.
+            sniffed.remove("perfetto_trace.json.gz");
+        }
+        let has_both = sniffed.values().any(is_dump) && (has_named || !sniffed.values().all(is_dump));
+        sniffed.retain(|_, format| !(has_both && is_dump(format)));
+        let mut folder = Self::new(path, entries, &sniffed);
+        let note =
+            "The Flight Recorder dumps beside the traces were not read; name those files to read them.";
+        folder.notes.extend(has_both.then(|| note.into()));
+        folder
     }
 
     /// `entries` are in order of name, which puts a trace before its gzipped copy.
-    pub fn new(path: StorePath, mut entries: Vec<Entry>) -> Self {
+    fn new(path: StorePath, mut entries: Vec<Entry>, sniffed: &HashMap<String, Format>) -> Self {
+        // JAX's JSON stands in only for an XSpace that is not there.
+        entries.sort_by_cached_key(|entry| guess_format(&entry.path.name()) == Some(Format::TraceJson));
         // A session is of traces or of stacks. Where both were copied into one folder, the traces count.
         if entries.iter().any(|entry| entry.path.name().contains(Format::XSpace.suffix())) {
             entries.retain(|entry| guess_format(&entry.path.name()) != Some(Format::Stacks));
@@ -62,7 +89,8 @@ impl Folder {
         let (mut hosts, mut modified, mut manifest, mut newest) = (HashSet::new(), None, None, None);
         for entry in entries {
             let file = entry.path.name();
-            let Some((host, suffix)) = split_name(&file) else {
+            let format = guess_format(&file).or(sniffed.get(&file).copied());
+            let Some((host, suffix)) = split_name(&file).or(format.map(|_| sniff::split_name(&file))) else {
                 if let Some(revision) = manifest_revision(&file) {
                     if Some(revision) > newest {
                         (manifest, newest) = (Some(entry), Some(revision));
@@ -77,7 +105,7 @@ impl Folder {
             }
             let cause = match (entry.kind, suffix) {
                 (EntryKind::File { bytes, .. }, _)
-                    if let Some(format) = guess_format(&file)
+                    if let Some(format) = format
                         && hosts.insert(host.to_owned()) =>
                 {
                     traces.push(TraceFile { host: host.into(), format, bytes, path: entry.path });
@@ -87,9 +115,6 @@ impl Folder {
                 (EntryKind::Folder { .. }, _) => "it is a folder, not a file".into(),
                 (_, ".xplane.riegeli") => {
                     "sliceprof cannot read Riegeli files; capture without enable_continuous_profiling".into()
-                }
-                (_, ".trace.json.gz" | ".trace.json") => {
-                    "it is only a trace viewer's copy; copy this host's .xplane.pb too".into()
                 }
                 _ => "its format is unknown; unpack or rename it to *.xplane.pb".into(),
             };

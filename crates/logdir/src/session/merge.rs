@@ -7,6 +7,7 @@ use std::collections::HashSet;
 
 use jiff::SignedDuration;
 use sliceprof_core::Manifest;
+use sliceprof_core::artifact::Format;
 
 use super::files::{TraceFile, Unread, first_few};
 use super::folder::{Folder, stamp};
@@ -199,7 +200,11 @@ async fn window(folder: &Folder) -> Option<Interval> {
     tokio::task::spawn_blocking(move || traces.iter().find_map(trace_window)).await.ok()?
 }
 
+/// A JSON trace would have to be read whole for its times. The report sorts those into captures.
 fn trace_window(trace: &TraceFile) -> Option<Interval> {
+    if trace.format != Format::XSpace {
+        return None;
+    }
     let times = trace.open().ok()?.1.times;
     let (start, stop) = times.start_ns.zip(times.stop_ns)?;
     (start <= stop).then_some(Interval { start, stop })

@@ -6,6 +6,7 @@ mod folder;
 mod merge;
 mod path;
 mod reader;
+mod sniff;
 
 use std::collections::HashMap;
 
@@ -18,6 +19,7 @@ use self::find::Wanted;
 use self::folder::Folder;
 pub use self::folder::is_trace_file;
 use self::path::StorePath;
+pub use self::sniff::holds_trace;
 use crate::Error;
 
 /// The traces of one capture, from one folder or several.
@@ -45,7 +47,11 @@ impl Session {
     /// As [`Session::find_all`], but passes over a logdir's sessions of stacks, and refuses one that is named.
     pub async fn find_traces(paths: &[impl AsRef<str>]) -> Result<Self, Error> {
         let session = Self::open(paths, Wanted::Traces).await?;
-        if session.is_stacks() { Err(Error::OnlyStacks(session.path)) } else { Ok(session) }
+        match session {
+            _ if session.is_stacks() => Err(Error::OnlyStacks(session.path)),
+            _ if session.is_flight_recorder() => Err(Error::OnlyDumps(session.path)),
+            _ => Ok(session),
+        }
     }
 
     async fn open(paths: &[impl AsRef<str>], wanted: Wanted) -> Result<Self, Error> {
@@ -115,6 +121,11 @@ impl Session {
     /// Whether its files are stacks, in place of traces.
     pub fn is_stacks(&self) -> bool {
         self.traces.iter().any(|file| file.format == Format::Stacks)
+    }
+
+    /// Whether its files are dumps of PyTorch's Flight Recorder.
+    pub fn is_flight_recorder(&self) -> bool {
+        self.traces.iter().all(|file| file.format == Format::FlightRecorder)
     }
 
     pub fn unread(&self) -> &[Unread] {

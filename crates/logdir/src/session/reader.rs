@@ -21,7 +21,8 @@ const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const MAX_GZIP_RATIO: u64 = 100;
 const ALWAYS_UNPACKED: u64 = 32 << 20;
 
-pub(super) fn open(path: &StorePath, bytes: u64) -> io::Result<Box<dyn ReadSeek>> {
+/// The file as it is, and whether it is gzipped.
+fn packed(path: &StorePath, bytes: u64) -> io::Result<(Box<dyn ReadSeek>, bool)> {
     let mut file: Box<dyn ReadSeek> = match path {
         StorePath::Disk(path) => Box::new(File::open(path)?),
         StorePath::Bucket { store, key, .. } => Box::new(BucketReader {
@@ -36,7 +37,20 @@ pub(super) fn open(path: &StorePath, bytes: u64) -> io::Result<Box<dyn ReadSeek>
     let mut magic = Vec::new();
     file.by_ref().take(2).read_to_end(&mut magic)?;
     file.rewind()?;
-    if magic != GZIP_MAGIC {
+    Ok((file, magic == GZIP_MAGIC))
+}
+
+/// For a format that is read once, in order, and so needs no unpacked copy.
+pub(super) fn stream(path: &StorePath, bytes: u64) -> io::Result<Box<dyn Read>> {
+    Ok(match packed(path, bytes)? {
+        (file, true) => Box::new(Unpacking { file: MultiGzDecoder::new(file), left: most_unpacked(bytes) }),
+        (file, false) => Box::new(file),
+    })
+}
+
+pub(super) fn open(path: &StorePath, bytes: u64) -> io::Result<Box<dyn ReadSeek>> {
+    let (file, is_gzipped) = packed(path, bytes)?;
+    if !is_gzipped {
         return Ok(file);
     }
     let explain = |cause| {
@@ -49,18 +63,38 @@ pub(super) fn open(path: &StorePath, bytes: u64) -> io::Result<Box<dyn ReadSeek>
 /// Readers jump about in a trace, so it is unpacked into a file that has no name and goes when closed.
 fn gunzip(packed: impl Read, bytes: u64) -> io::Result<File> {
     let mut file = io::BufWriter::with_capacity(256 << 10, tempfile::tempfile()?);
-    let limit = bytes.saturating_mul(MAX_GZIP_RATIO).clamp(ALWAYS_UNPACKED, MAX_BYTES);
+    let limit = most_unpacked(bytes).min(MAX_BYTES);
     if io::copy(&mut MultiGzDecoder::new(packed).take(limit + 1), &mut file)? > limit {
         return Err(io::Error::other(match limit {
             MAX_BYTES => "it holds over 2 GiB, which no trace can".into(),
-            _ => format!(
-                "it holds over {MAX_GZIP_RATIO} times its size; if it is a trace, unpack it with gunzip"
-            ),
+            _ => too_packed(),
         }));
     }
     let mut file = file.into_inner()?;
     file.rewind()?;
     Ok(file)
+}
+
+fn most_unpacked(bytes: u64) -> u64 {
+    bytes.saturating_mul(MAX_GZIP_RATIO).max(ALWAYS_UNPACKED)
+}
+
+fn too_packed() -> String {
+    format!("it holds over {MAX_GZIP_RATIO} times its size; if it is a trace, unpack it with gunzip")
+}
+
+struct Unpacking<R> {
+    file: MultiGzDecoder<R>,
+    left: u64,
+}
+
+impl<R: Read> Read for Unpacking<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let explain = |cause| io::Error::other(format!("it is gzipped, and unpacking it failed: {cause}"));
+        let count = self.file.read(buffer).map_err(|cause| explain(cause.to_string()))?;
+        self.left = self.left.checked_sub(count as u64).ok_or_else(|| explain(too_packed()))?;
+        Ok(count)
+    }
 }
 
 /// `object_store`'s own reader drops its buffer at every seek, and a trace is read in many short jumps.

@@ -4,13 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use sliceprof_core::statistics::median;
+pub(crate) use sliceprof_trace::summary::MIN_STEPS;
 use sliceprof_trace::summary::{Step, Summary};
 
 use super::job::Host;
 use crate::step_times::StepTimes;
-
-/// No verdict rests on fewer steps.
-pub(crate) const MIN_STEPS: usize = 3;
 
 /// The steps that a set of hosts all hold whole, in order of time.
 #[derive(Default)]

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use sliceprof_core::statistics::{mean, median};
 use sliceprof_trace::names;
-use sliceprof_trace::summary::{Cost, CostCategory, Cutoffs, Device};
+use sliceprof_trace::summary::{Cost, CostCategory, Cutoffs, Device, Summary};
 
 use super::cpu_delay::{CpuDelay, UsualDelays};
 use super::finding::{OpOrigin, Side};
@@ -101,15 +101,20 @@ pub(super) fn sample(rows: &[usize]) -> Vec<usize> {
 impl<'a> TypicalHost<'a> {
     pub fn of(table: &StepTable<'a>, rows: &[usize]) -> Self {
         let rows = sample(rows);
-        let summaries = || rows.iter().map(|row| table.summary(*row));
-        let samples = summaries().map(|summary| &summary.samples[..]).filter(|samples| !samples.is_empty());
         let compute = |step: usize| median(rows.iter().map(|row| table.cell(*row, step).compute_ns as f64));
+        let summaries: Vec<_> = rows.iter().map(|row| table.summary(*row)).collect();
+        Self { compute_ns: table.steps().filter_map(compute).collect(), ..Self::without_steps(&summaries) }
+    }
+
+    /// Of these hosts, where there is no table of steps.
+    pub fn without_steps(hosts: &[&'a Summary]) -> Self {
+        let samples = hosts.iter().map(|summary| &summary.samples[..]).filter(|samples| !samples.is_empty());
         Self {
-            compute_ns: table.steps().filter_map(compute).collect(),
-            costs: TypicalCosts::of(&Vec::from_iter(summaries().map(|summary| &summary.costs[..]))),
-            cutoffs: Cutoffs::typical(summaries().map(|summary| &summary.costs[..])),
+            compute_ns: Vec::new(),
+            costs: TypicalCosts::of(&Vec::from_iter(hosts.iter().map(|summary| &summary.costs[..]))),
+            cutoffs: Cutoffs::typical(hosts.iter().map(|summary| &summary.costs[..])),
             samples: TypicalCosts::of(&Vec::from_iter(samples)),
-            delays: UsualDelays::of(summaries()),
+            delays: UsualDelays::of(hosts.iter().copied()),
         }
     }
 
@@ -133,7 +138,17 @@ impl<'a> TypicalHost<'a> {
 
     /// The event, the line of Python and the CPU delay that set a host apart.
     pub fn cause(&self, table: &StepTable, row: usize, side: Side, lost_ns: f64) -> Cause {
-        let summary = table.summary(row);
+        self.cause_on(table.summary(row), side, lost_ns, (table.steps().len(), table.step_ns))
+    }
+
+    /// The same, for a host with so many steps of this length.
+    pub fn cause_on(
+        &self,
+        summary: &Summary,
+        side: Side,
+        lost_ns: f64,
+        (steps, step_ns): (usize, f64),
+    ) -> Cause {
         let sampled = |side| summary.samples.iter().map(move |cost| self.samples.suspect(cost, side));
         // Ops on a CPU share its cores with the compiler, and those that call Python wait out a collection. They
         // are then slow because of the host, whose time counts whether or not they run.
@@ -143,9 +158,9 @@ impl<'a> TypicalHost<'a> {
         let (side, measure) = if stalls_ops { (Side::Host, Side::Device) } else { (side, side) };
         let mut event = likeliest(summary.costs.iter().map(|cost| self.suspect(cost, side)), side, lost_ns);
         if side == Side::Host {
-            event = samples::refine(event, sampled(measure), lost_ns, table.steps().len());
+            event = samples::refine(event, sampled(measure), lost_ns, steps);
         }
-        Cause { side, event, cpu_delay: self.delays.exceeded_by(summary, table.step_ns, lost_ns) }
+        Cause { side, event, cpu_delay: self.delays.exceeded_by(summary, step_ns, lost_ns) }
     }
 
     pub fn suspect(&self, cost: &Cost, side: Side) -> Suspect {

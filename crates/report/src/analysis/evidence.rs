@@ -47,7 +47,13 @@ fn reason(
     table: Option<&StepTable>,
     found: &Detections,
 ) -> Option<String> {
-    if grid.times.step_ns.is_none() {
+    if grid.times.step_ns.is_none() && hosts.iter().all(|host| host.summary.is_torch) {
+        return Some(
+            "no trace holds a whole step, as none has a ProfilerStep or two steps of an optimizer. Give the \
+             profiler a schedule and call its step(), or name an annotation with --step-name"
+                .into(),
+        );
+    } else if grid.times.step_ns.is_none() {
         return Some(
             "no trace holds a whole step, as no XLA program runs again and again and no StepTraceAnnotation \
              times one. Capture for longer than a few steps, while the job is stepping"

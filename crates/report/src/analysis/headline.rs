@@ -19,7 +19,10 @@ pub(super) fn line(
 ) -> String {
     let why = doubt.map(Doubt::to_string).unwrap_or_default();
     let Some(step) = grid.times.step_ns.map(time) else {
-        return clip(&format!("Cannot tell: {why}."), MAX_LINE);
+        return clip(
+            &findings.first().map_or(format!("Cannot tell: {why}."), |first| first.summary.clone()),
+            MAX_LINE,
+        );
     };
     let steps = count(grid.numbers.len(), "step");
     let bound_by = bound.map(|bound| format!(" The job is {}.", bound.words())).unwrap_or_default();

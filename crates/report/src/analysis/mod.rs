@@ -12,6 +12,7 @@ mod evidence;
 mod finding;
 mod headline;
 mod job;
+mod pairs;
 #[cfg(test)]
 mod robustness;
 mod roles;

@@ -138,8 +138,12 @@ fn draw(trace: &mut Trace, contents: &Contents, request: &Request, wanted: &Want
 
         // The report's figures are those of the device that waits least, of those that join collectives.
         let rank = |lane: &Lane| (lane.wait_ns > 0, Reverse(lane.wait_ns), lane.busy_ns);
-        let title: Arc<str> =
-            if reader.device == Device::Cpu { "XLA on the CPU" } else { &plane.name }.into();
+        let title: Arc<str> = match reader.device {
+            Device::Cpu if contents.torch.is_some() => "Ops and collectives",
+            Device::Cpu => "XLA on the CPU",
+            _ => &plane.name,
+        }
+        .into();
         for (kept, lane) in devices.iter_mut().zip(device.lanes) {
             if kept.as_ref().is_none_or(|(_, kept)| rank(&lane) > rank(kept)) {
                 *kept = Some((title.clone(), lane));

@@ -10,7 +10,9 @@ use lanes::Lanes;
 use packets::Writer;
 use sliceprof_logdir::Session;
 use sliceprof_trace::events::{Contents, Plane, Trace};
+use sliceprof_trace::json::Args;
 
+use crate::captures::{self, Recording};
 use crate::session::{Clock, in_rank_order, read_each, shifts, split_unreadable, unopened};
 use crate::{Error, Unreadable};
 
@@ -35,15 +37,22 @@ pub async fn export(
         return Err(Error::NoSuchHost { session: session.path().into(), host: host.clone() });
     }
     let is_chosen = |host: &String| hosts.is_empty() || hosts.contains(host);
-    let read_clock = |file, _: &mut Trace, Contents { times, .. }: &Contents| {
-        Ok(Clock { file, start_time_ns: times.start_ns, first_line_ns: times.first_line_ns })
+    let read_clock = |file, _: &mut Trace, contents @ Contents { times, .. }: &Contents| {
+        Ok((
+            Clock { file, start_time_ns: times.start_ns, first_line_ns: times.first_line_ns },
+            Recording::of(contents),
+        ))
     };
     let clocks = read_each(&session, in_rank_order(&session), read_clock).await;
     let (clocks, mut unreadable) = split_unreadable(&session, clocks)?;
     unreadable.extend(unopened(&session));
+    let recordings = clocks.iter().filter_map(|(file, (_, recording))| Some((*file, (*recording)?)));
+    let set_aside = captures::set_aside(&session, recordings.collect());
+    let clocks = clocks.into_iter().filter(|(file, _)| !set_aside.contains_key(file));
+    let clocks: Vec<_> = clocks.map(|(_, (clock, _))| clock).collect();
+    unreadable.extend(set_aside.into_values());
     unreadable.retain(|file| is_chosen(&file.host));
 
-    let clocks: Vec<_> = clocks.into_iter().map(|(_, clock)| clock).collect();
     let shifts = shifts(&session, &clocks);
     // Perfetto has no times before zero.
     let begins = clocks.iter().zip(&shifts).map(|(clock, shift)| shift.saturating_add(clock.zero_ns()));
@@ -66,7 +75,7 @@ fn write_all(
     for &(file, shift_ns) in files {
         let file = &session.traces()[file];
         let mut copy = || {
-            let (mut trace, contents) = file.open()?;
+            let (mut trace, contents) = file.open_with(Args::All)?;
             let mut planes = contents.planes.iter().filter(|plane| !plane.lines.is_empty());
             planes.try_for_each(|plane| write_plane(&mut trace, plane, &file.host, shift_ns, &mut writer))
         };

@@ -36,7 +36,9 @@ impl fmt::Display for Report {
             out.write_str(&Table::new(["SLOW HOST", "LOST PER STEP", "SLOW STEPS", "CAUSE"], rows).text())?;
         }
         self.write_hosts(out)?;
-        for table in [model::layers(self), model::collectives(self), model::ops(self)] {
+        let tables =
+            [model::layers(self), model::collectives(self)].into_iter().chain(model::first_device(self));
+        for table in tables.chain([model::ops(self)]) {
             out.write_str(&table.text())?;
         }
 

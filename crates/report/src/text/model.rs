@@ -35,6 +35,17 @@ pub(super) fn collectives(report: &Report) -> Table {
     Table::new(["COLLECTIVE", "<GROUP", "SIZE", "CALLS", "EXPOSED", "BANDWIDTH"], rows)
 }
 
+/// Without steps, these stand in for the layers and the collectives.
+pub(super) fn first_device(report: &Report) -> [Table; 2] {
+    let totals = &report.first_device;
+    [("PROGRAM", &totals.programs), ("CATEGORY", &totals.categories)].map(|(heading, totals)| {
+        let shown = totals.iter().take(MAX_OPS).filter(|_| report.step_time_ms.is_none());
+        let rows =
+            shown.map(|total| [total.name.clone(), time(total.time_us * 1e3), total.count.to_string()]);
+        Table::new([heading, "ON THE FIRST DEVICE", "COUNT"], rows)
+    })
+}
+
 pub(super) fn ops(report: &Report) -> Table {
     let rows = report.top_ops.iter().take(MAX_OPS).map(|op| {
         let place = place(op.scope.as_deref(), op.source.as_deref()).unwrap_or_default();

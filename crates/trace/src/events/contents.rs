@@ -24,6 +24,22 @@ pub struct Contents {
     pub hostnames: Vec<String>,
     /// The errors and warnings that the profiler left in the file.
     pub warnings: Vec<String>,
+    /// Set if PyTorch's profiler wrote the trace, and so its words are not XLA's.
+    pub torch: Option<TorchProcess>,
+}
+
+/// What a Kineto trace says of its process.
+#[derive(Debug, Clone, Default)]
+pub struct TorchProcess {
+    pub rank: Option<u32>,
+    pub world_size: Option<u32>,
+    /// The numbers of its first and last `ProfilerStep`.
+    pub steps: Option<(i64, i64)>,
+    /// Without those of the hook of `sliceprof run`.
+    pub events: u64,
+    pub gpu: Option<String>,
+    pub peak_bytes: Option<u64>,
+    pub capacity_bytes: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -40,7 +56,7 @@ pub struct Times {
 pub struct Plane {
     pub name: String,
     pub lines: Vec<Line>,
-    stats: Vec<Vec<u8>>,
+    pub(super) stats: Vec<Vec<u8>>,
     /// Covers every entry of both metadata maps.
     pub(super) metadata: Extent,
     pub(super) metadata_entries: usize,

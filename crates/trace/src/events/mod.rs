@@ -1,20 +1,24 @@
-//! Reads the events of an XSpace file, in memory that does not grow with their number.
+//! The events of a trace as planes, lines and stats, read in memory that does not grow with their number.
 //!
+//! They are read from XSpace's encoding. A format that cannot be read out of order is first put in a [`Store`].
 //! A plane stores its names after its events, so a reader first maps the file ([`Contents`]),
 //! then fetches the names it wants and walks the lines it wants. The rest is never decoded.
 
 mod contents;
 mod ids;
 mod records;
+mod sort;
 mod source;
+mod store;
 #[cfg(test)]
 mod tests;
 
-pub use contents::{Contents, Line, Plane, Times};
+pub use contents::{Contents, Line, Plane, Times, TorchProcess};
 pub use ids::IdMap;
 pub use records::{Event, EventMetadata, Stat, Stats, Value};
 pub use source::ReadSeek;
 pub(crate) use source::{Extent, Field, Source};
+pub(crate) use store::{EncodedStats, Store};
 
 use crate::error::{Error, Malformed};
 use crate::wire::decode;
@@ -39,6 +43,12 @@ impl<'a> Trace<'a> {
             contents.times.stop_ns = time("profile_stop_time");
         }
         Ok((trace, contents))
+    }
+
+    /// `origin_ns` becomes time zero.
+    pub(crate) fn of_store(store: Store, origin_ns: i64) -> Result<(Self, Vec<Plane>), Error> {
+        let (file, planes) = store.finish(origin_ns)?;
+        Ok((Self { source: Source::new(Box::new(file))? }, planes))
     }
 
     /// The names of a plane's stats, which are also the strings that [`Value::Ref`] points to.

@@ -43,6 +43,7 @@ impl Model<'_> {
             chip: self.chip.clone(),
             flops_per_second: self.flops_per_second(times, device_ns),
             unmodelled: self.unmodelled(if step.is_empty() { &whole } else { &step }),
+            ..Detail::default()
         }
     }
 
@@ -106,7 +107,9 @@ impl Model<'_> {
             let key = CollectiveKey {
                 kind: traffic
                     .map_or_else(|| names::collective_kind(&op.name).into(), |traffic| traffic.kind.clone()),
-                group: traffic.and_then(|traffic| self.groups.get(&op.program)?.first_group(&traffic.op)),
+                group: traffic.and_then(|traffic| {
+                    traffic.group.clone().or_else(|| self.groups.get(&op.program)?.first_group(&traffic.op))
+                }),
                 bytes: traffic.and_then(|traffic| traffic.bytes),
             };
             let (exposed_ns, calls, all_ns) = sums.entry(key).or_insert((0.0, 0.0, Some(0.0)));

@@ -17,6 +17,16 @@ pub struct Detail {
     pub flops_per_second: Option<f64>,
     /// The ops that have no cost model, each with its part of the time in ops. Largest first.
     pub unmodelled: Vec<(String, f64)>,
+    /// The runs of the first device by program, and its ops by category, over the whole trace. Largest first.
+    pub programs: Vec<Total>,
+    pub categories: Vec<Total>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Total {
+    pub name: String,
+    pub count: u64,
+    pub time_us: f64,
 }
 
 /// An HLO op over the whole trace and all devices, as XProf counts it. Or else any other event that has a name.
@@ -25,6 +35,8 @@ pub struct Op {
     pub name: String,
     pub module: String,
     pub program: u64,
+    /// As a TPU states it, such as `convolution fusion`. Else empty.
+    pub category: String,
     pub self_ps: u64,
     /// Of its events. On a GPU an op may launch several kernels each time that it is executed.
     pub occurrences: u64,
@@ -67,6 +79,8 @@ pub struct Traffic {
     /// Its opcode, such as `all-gather`.
     pub kind: String,
     pub bytes: Option<u64>,
+    /// Where the event states it. See [`CollectiveKey::group`].
+    pub group: Option<(u32, String)>,
     /// The instruction's name, which a kernel's need not be.
     pub op: String,
 }

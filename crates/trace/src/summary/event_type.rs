@@ -11,6 +11,7 @@ use crate::names::{self, shorten};
 pub(super) struct EventType {
     pub name: String,
     pub program: u64,
+    pub category: String,
     pub collective: bool,
     pub callback: bool,
     pub barrier: bool,
@@ -65,6 +66,7 @@ impl EventType {
         let mut event_type = Self::named(shorten(names::instruction(&metadata.name)));
         event_type.program = program.and_then(Value::integer).unwrap_or(0).cast_unsigned();
         let category = category.and_then(|category| category.text(stats)).unwrap_or("");
+        event_type.category = shorten(category);
         event_type.callback = names::waits_for_host(&metadata.name, category, is_multislice);
         event_type.collective |= names::is_collective_op(&event_type.name)
             || names::is_collective_op(category.trim_start_matches("host "));

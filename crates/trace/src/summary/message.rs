@@ -68,6 +68,47 @@ pub struct Summary {
     /// Of the device that got fullest in the window.
     #[prost(message, optional, tag = "23")]
     pub memory: Option<DeviceMemory>,
+    /// Whether PyTorch's profiler wrote the trace.
+    #[prost(bool, tag = "24")]
+    pub is_torch: bool,
+    /// As the trace itself states it.
+    #[prost(uint32, optional, tag = "25")]
+    pub rank: Option<u32>,
+    /// The first collectives, in order, of a trace with too few steps to compare hosts by.
+    #[prost(message, repeated, tag = "26")]
+    pub calls: Vec<Call>,
+}
+
+/// One call of a collective, on one rank.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Call {
+    /// A hash of its process group. Where the trace names none, of the stream that it ran on.
+    #[prost(fixed32, tag = "1")]
+    pub channel: u32,
+    #[prost(bool, tag = "2")]
+    pub has_group: bool,
+    /// Its number in the group.
+    #[prost(sint64, optional, tag = "3")]
+    pub number: Option<i64>,
+    /// A hash of its kind. Zero where members need not end together, as in a send or a broadcast.
+    #[prost(uint32, tag = "4")]
+    pub kind: u32,
+    #[prost(sint64, tag = "5")]
+    pub start_ns: i64,
+    #[prost(uint64, tag = "6")]
+    pub duration_ns: u64,
+    /// The part of it that no computing hides.
+    #[prost(uint64, tag = "7")]
+    pub exposed_ns: u64,
+    /// For how long the device was idle since the call before.
+    #[prost(uint64, tag = "8")]
+    pub idle_before_ns: u64,
+}
+
+impl Call {
+    pub fn end_ns(&self) -> i64 {
+        self.start_ns.saturating_add_unsigned(self.duration_ns)
+    }
 }
 
 /// How the job's loop ran, beyond its steps.
@@ -130,6 +171,9 @@ pub struct LoopStats {
     /// Whether the trace holds more runs or markers than were read.
     #[prost(bool, tag = "20")]
     pub is_truncated: bool,
+    /// Whether [`Summary::calls`] holds all of the trace's.
+    #[prost(bool, tag = "21")]
+    pub has_all_calls: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -301,7 +345,7 @@ impl std::fmt::Display for Device {
 pub enum StepSource {
     /// `StepTraceAnnotation` and its like.
     HostMarkers = 0,
-    /// A device's `Steps` line.
+    /// A device's `Steps` line, or the kernels that PyTorch's markers launched.
     DeviceSteps = 1,
     /// The runs of the main program.
     ProgramRuns = 2,

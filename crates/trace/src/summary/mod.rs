@@ -1,8 +1,9 @@
 //! What one trace comes down to: a few kilobytes that travel in its place.
 //!
-//! A trace is read twice. The `prepass` finds program runs, launches and markers, from which `steps` makes
-//! the steps. `spans` then tells what kind of time each event is, and `track` adds it up by step. `hlo` says
-//! where each op comes from and what it costs, and `breakdown` divides the step by that.
+//! Each profiler's vocabulary has a reader, which gives an `outline` of the loop and then `spans` of time.
+//! For XLA, `prepass` finds program runs, launches and markers, `steps` makes steps of them, and `hlo` says
+//! where each op comes from. For PyTorch, `torch` does. The rest knows no profiler: `track` adds the spans up
+//! by step, and `breakdown` divides the step.
 
 mod breakdown;
 mod build;
@@ -17,18 +18,23 @@ mod hook_costs;
 mod message;
 mod nesting;
 mod op_times;
+mod outline;
 pub mod planes;
 mod prepass;
 mod sample;
 mod scope;
+mod span_reader;
 mod span_types;
 pub mod spans;
 mod stated;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod torch;
 mod totals;
 mod track;
+mod xla;
+mod xla_spans;
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -40,7 +46,7 @@ pub use self::build::build;
 pub use self::detail::*;
 pub use self::hook::{CpuDelays, Sampled};
 pub use self::message::*;
-pub use self::sample::{MIN_PAUSE_NS, is_long, runs_of};
+pub use self::sample::{MIN_PAUSE_NS, MIN_STEPS, is_long, runs_of};
 pub use self::totals::{Cutoffs, MAX_TRANSFERS};
 
 const MAX_ENCODING: usize = 32 << 10;
@@ -69,6 +75,11 @@ impl Summary {
 
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         (bytes.len() <= MAX_ENCODING).then(|| Self::decode(bytes).ok())?
+    }
+
+    /// What the job calls to name a stretch of its own code.
+    pub fn annotation(&self) -> &'static str {
+        if self.is_torch { "torch.profiler.record_function" } else { "jax.profiler.TraceAnnotation" }
     }
 
     pub fn loop_stats(&self) -> &LoopStats {

@@ -1,10 +1,13 @@
 //! Cuts a long list of steps down to what a summary can hold.
 
 use super::Step;
-use sliceprof_core::statistics::median;
+use sliceprof_core::statistics::{mean, median};
 
 /// Steps are kept in blocks, so that hosts whose counts differ by a few still keep mostly the same ones.
 const BLOCK: i64 = 32;
+
+/// Hosts are not compared on fewer steps.
+pub const MIN_STEPS: usize = 3;
 
 /// No shorter delay is a pause.
 pub const MIN_PAUSE_NS: f64 = 100e6;
@@ -12,6 +15,14 @@ pub const MIN_PAUSE_NS: f64 = 100e6;
 /// Whether a step is long enough to be a pause, beside the median period.
 pub fn is_long(period_ns: f64, median_ns: f64) -> bool {
     period_ns > 2.0 * median_ns
+}
+
+/// The step time to size a window by.
+pub(super) fn period_ns(steps: &[Step]) -> u64 {
+    let periods = || steps.iter().map(|step| step.period_ns.saturating_sub(step.other_loop_ns) as f64);
+    let usual = median(periods()).unwrap_or(0.0);
+    let without_pauses = mean(periods().filter(|period| !is_long(*period, usual)));
+    without_pauses.unwrap_or(usual).max(usual) as u64
 }
 
 /// Keeps `most` steps, and gives the number of long steps among all. The long ones come first, since a

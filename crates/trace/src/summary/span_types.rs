@@ -4,7 +4,7 @@
 pub enum SpanKind {
     Compute,
     Collective,
-    /// A program is running on the CPU, in whichever op.
+    /// A program is running on the CPU, in whichever op or between two.
     Program,
     /// An op in which the device waits for its own host.
     Callback,

@@ -73,6 +73,7 @@ impl StatIds {
             traffic: category.filter(|category| names::is_collective_op(category)).map(|category| Traffic {
                 kind: names::shorten(names::collective_kind(category)),
                 bytes: None,
+                group: None,
                 op: String::new(),
             }),
         }

@@ -166,8 +166,8 @@ impl Totals {
             collectives().map(|((_, name), _)| name).filter(|name| names::is_point_to_point(name));
         let permutes = collectives().filter(|((_, name), _)| names::is_permute(name));
         let role = &mut summary.role;
-        role.point_to_point =
-            point_to_point.fold(0, |hash, name| hash.rotate_left(5) ^ names::hash(name.as_bytes()));
+        role.point_to_point = point_to_point
+            .fold(role.point_to_point, |hash, name| hash.rotate_left(5) ^ names::hash(name.as_bytes()));
         role.permute_ns_per_step = permutes.fold(0, |sum: u64, (_, ([ns, ..], _))| sum.saturating_add(*ns));
         role.stage = self.stage(hlo);
         role.job_devices = hlo.devices() as u32;

@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 
 use super::cover::{Cover, Watermark, Windows};
-use super::prepass::Program;
 use super::span_types::{Span, SpanKind};
-use super::{CostCategory, Device, Marker, Step};
+use super::{CostCategory, Marker, Step};
 use sliceprof_core::statistics::quantile;
 
 /// So many calls of a collective tell how short it can be.
@@ -61,14 +60,20 @@ impl ActivityTime {
 }
 
 impl<'a> Track<'a> {
-    pub fn new(steps: &[Step], device: Device) -> Self {
+    /// `overlaps` is whether collectives run beside the ops that compute.
+    pub fn new(steps: &[Step], overlaps: bool) -> Self {
         let (windows, recorded) = (Windows::new(steps.to_vec()), vec![[false; 2]; steps.len()]);
-        Self { windows, recorded, overlaps: device == Device::Gpu, ..Self::default() }
+        Self { windows, recorded, overlaps, ..Self::default() }
     }
 
     /// For the host's threads, whose events cost time only while no program is `running`.
-    pub fn of_host(steps: &[Step], marker: Option<&'a Marker>, running: Option<&'a Running>) -> Self {
-        Self { marker, running, ..Self::new(steps, Device::Cpu) }
+    pub fn of_host(
+        steps: &[Step],
+        marker: Option<&'a Marker>,
+        running: Option<&'a Running>,
+        overlaps: bool,
+    ) -> Self {
+        Self { marker, running, ..Self::new(steps, overlaps) }
     }
 
     /// Counts the gaps between a run's ops as the device's time. They are not the host's doing.
@@ -85,7 +90,7 @@ impl<'a> Track<'a> {
             SpanKind::Collective => Some(&mut self.collectives),
             SpanKind::Barrier => Some(&mut self.barriers),
             SpanKind::Callback => Some(&mut self.apart),
-            SpanKind::Compute if self.overlaps => Some(&mut self.apart),
+            SpanKind::Compute | SpanKind::Program if self.overlaps => Some(&mut self.apart),
             _ => None,
         };
         if let Some(cover) = cover {
@@ -179,17 +184,16 @@ impl<'a> Track<'a> {
     }
 }
 
-/// When a device was running some program.
+/// When a device was at work.
+#[derive(Clone)]
 pub(super) struct Running {
     /// Start, end, and the running time before the start.
     stretches: Vec<(i64, i64, u64)>,
 }
 
 impl Running {
-    pub fn of(programs: &[Program]) -> Self {
-        let runs = programs.iter().flat_map(|program| &program.runs);
-        let mut stretches: Vec<_> =
-            runs.map(|run| (run.start_ns, run.end_ns.max(run.start_ns), 0_u64)).collect();
+    pub fn of(runs: impl Iterator<Item = (i64, i64)>) -> Self {
+        let mut stretches: Vec<_> = runs.map(|(start, end)| (start, end.max(start), 0_u64)).collect();
         stretches.sort_unstable();
         stretches.dedup_by(|next, kept| {
             let overlaps = next.0 <= kept.1;
@@ -203,7 +207,7 @@ impl Running {
         Self { stretches }
     }
 
-    fn idle_ns(&self, from_ns: i64, to_ns: i64) -> u64 {
+    pub fn idle_ns(&self, from_ns: i64, to_ns: i64) -> u64 {
         let until = |at_ns: i64| {
             let begun = &self.stretches[..self.stretches.partition_point(|stretch| stretch.0 < at_ns)];
             begun

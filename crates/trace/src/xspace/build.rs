@@ -9,7 +9,7 @@ use self::xplane::{XEvent, XEventMetadata, XLine, XPlane, XSpace, XStat, XStatMe
 use crate::wire::delimited;
 
 #[allow(clippy::enum_variant_names, reason = "the names are XLA's")]
-mod xplane {
+pub(crate) mod xplane {
     include!(concat!(env!("OUT_DIR"), "/tensorflow.profiler.rs"));
 }
 

@@ -1,6 +1,6 @@
 //! Runs the detectors in order. Time that one of them has explained is left out by the next.
 
-use super::{Detections, host_bound, late, pause, rotating, slow_host, slow_link, stages, stopped};
+use super::{Detections, arrivals, host_bound, late, pause, rotating, slow_host, slow_link, stages, stopped};
 use crate::analysis::align::Grid;
 use crate::analysis::table::StepTable;
 use crate::analysis::{FindingKind, Host, Job};
@@ -18,6 +18,8 @@ pub fn all(hosts: &[Host], job: &Job, grid: &Grid, table: Option<&StepTable>) ->
         rotating::detect(table, &late, stages.is_some(), &mut found);
         found.findings.extend(stages);
         host_bound::detect(table, &late, &mut found);
+    } else {
+        arrivals::detect(hosts, grid, &mut found);
     }
     found.findings.sort_by(|a, b| b.share.total_cmp(&a.share).then(a.kind.cmp(&b.kind)));
     found.findings.sort_by_key(|finding| finding.kind != FindingKind::Stopped);

@@ -51,21 +51,29 @@ pub(super) fn detect(table: &StepTable, late: &Late, found: &mut Detections) {
         stats.self_paced && stats.batch_lead_ns.is_none_or(|lead| (lead as f64) < lost_ns / 2.0)
     };
     let is_starved = table.rows().filter(waits_for_input).count() * 2 > table.rows().len();
+    let unnamed = format!(
+        "Prefetch batches in a thread, and fetch results a step late. To name the code, start the job with \
+         `sliceprof run`, or wrap it, and any barrier, in {}.",
+        table.annotation()
+    );
     let (cause, advice) = match event {
         _ if !is_steady => (
             event.map(|event| event.name),
             "All hosts stop together, as for logging or a checkpoint. Do that less often, or in the background.",
         ),
-        Some(event) if event.name.contains(") waiting for ") => (Some(event.name), STARVED),
+        Some(event) if event.name.contains(") waiting for ") || event.name.contains("DataLoader") => {
+            (Some(event.name), STARVED)
+        }
+        Some(event) if table.summary(0).is_torch => (
+            Some(event.name),
+            "Make that faster. If it only launches small ops, use a larger batch, torch.compile or CUDA graphs.",
+        ),
         Some(event) => (
             Some(event.name),
             "Make that faster, or overlap it with the devices: prefetch batches in a thread, and fetch results a step late.",
         ),
         None if is_starved => (Some("the wait for input".into()), STARVED),
-        None => (
-            None,
-            "Prefetch batches in a thread, and fetch results a step late. To name the code, start the job with `sliceprof run`, or wrap it, and any barrier, in jax.profiler.TraceAnnotation.",
-        ),
+        None => (None, unnamed.as_str()),
     };
     let cause = cause.unwrap_or(UNANNOTATED.into());
     let mut finding =
@@ -76,7 +84,8 @@ pub(super) fn detect(table: &StepTable, late: &Late, found: &mut Detections) {
         finding.lost_ms_per_step = milliseconds(typical_ns);
     }
     found.may_idle_at_barrier =
-        table.rows().len() > 1 && !late.at_barrier && (cause == UNANNOTATED || barrier::is_meeting(&cause));
+        // PyTorch's barriers are collectives, and leave events.
+        table.rows().len() > 1 && !table.summary(0).is_torch && !late.at_barrier && (cause == UNANNOTATED || barrier::is_meeting(&cause));
     let (share, within) = (percent(finding.share), clip(&cause, MAX_QUOTED));
     let how_long = if is_steady {
         format!("for {} a step ({share} of the time)", time(typical_ns))

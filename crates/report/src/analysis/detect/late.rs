@@ -8,7 +8,7 @@ use crate::analysis::cause::TypicalHost;
 use crate::analysis::table::{FLOOR, StepTable};
 
 /// The chance that each test has of naming some host of a healthy job.
-const FALSE_ALARMS: f64 = 0.001;
+pub(super) const FALSE_ALARMS: f64 = 0.001;
 /// In place of [`FLOOR`], where steps vary.
 const NOISY_FLOOR: f64 = 0.07;
 const MIN_SLOW_STEPS: usize = 3;

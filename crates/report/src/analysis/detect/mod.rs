@@ -1,6 +1,7 @@
 //! One detector for each kind of finding.
 
 mod all;
+mod arrivals;
 mod barrier;
 mod gain;
 mod host_bound;
@@ -75,6 +76,11 @@ impl StepTable<'_> {
         let mut steps: Vec<_> = steps.into_iter().collect();
         steps.sort_by(|a, b| self.period_ns(*a).total_cmp(&self.period_ns(*b)));
         steps.get(steps.len() / 2).copied()
+    }
+
+    /// What the job calls to name its own code.
+    fn annotation(&self) -> &'static str {
+        self.summary(0).annotation()
     }
 
     fn names(&self, rows: &[usize]) -> String {

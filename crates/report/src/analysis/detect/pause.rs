@@ -44,16 +44,17 @@ pub(super) fn describe(table: &StepTable, late: &Late, found: &mut Detections) {
         [] => String::new(),
         others => format!(" So does {}.", table.names(others)),
     };
-    let advice = match (worst.cause.side, &worst.cause.event) {
+    let advice: &str = match (worst.cause.side, &worst.cause.event) {
         (Side::Device, _) => {
             "Its devices take longer on those steps: look for an outsized batch, or for throttling."
         }
         (Side::Host, Some(_)) => {
             "Move that work off the training thread, or do it less often. If it compiles, pad inputs to fixed shapes."
         }
-        (Side::Host, None) => {
-            "Suspect a checkpoint, a garbage collection or a slow read. To name it, start the job with `sliceprof run`, or wrap them in jax.profiler.TraceAnnotation."
-        }
+        (Side::Host, None) => &format!(
+            "Suspect a checkpoint, a garbage collection or a slow read. To name it, start the job with `sliceprof run`, or wrap them in {}.",
+            table.annotation()
+        ),
     };
     let delay = worst.cause.cpu_delay.map(|delay| delay.sentence()).unwrap_or_default();
     found.findings.push(Finding {

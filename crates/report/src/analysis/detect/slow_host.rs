@@ -8,7 +8,7 @@ use super::late::Late;
 use super::{Detections, LateHost, gain};
 use crate::analysis::cause::Cause;
 use crate::analysis::table::StepTable;
-use crate::analysis::{Finding, FindingKind, Side, Straggler};
+use crate::analysis::{Finding, FindingKind, Host, Side, Straggler};
 use crate::words::{clip, count, milliseconds, percent, time};
 
 pub(super) fn describe(table: &StepTable, late: &Late, found: &mut Detections) {
@@ -54,7 +54,7 @@ pub(super) fn describe(table: &StepTable, late: &Late, found: &mut Detections) {
     found.findings.push(Finding {
         cause: worst.cause.name(),
         origin: worst.cause.origin(),
-        advice: worst.cause.advice(advice(&worst.cause)),
+        advice: worst.cause.advice(&advice(&worst.cause, table.annotation())),
         summary: format!("{who} holds the job up {cost}: {why}.{delay}{also}"),
         share: (share * 1e4).round() / 1e4,
         title: format!("{who} holds the job up by {} a step", time(lost)),
@@ -62,35 +62,56 @@ pub(super) fn describe(table: &StepTable, late: &Late, found: &mut Detections) {
     });
 }
 
-fn advice(cause: &Cause) -> &'static str {
+pub(super) fn advice(cause: &Cause, annotation: &str) -> String {
     match (cause.side, &cause.event) {
         (Side::Device, _) => {
-            "If it gets larger batches than its peers, even them out. If the work is the same, its chips are throttled or faulty: move the job off that host."
+            "If it gets larger batches than its peers, even them out. If the work is the same, its chips are throttled or faulty: move the job off that host.".into()
         }
         (Side::Host, Some(_)) => {
-            "Look at what that code does on this host: its data shard, its disk and network, and what shares its CPUs."
+            "Look at what that code does on this host: its data shard, its disk and network, and what shares its CPUs.".into()
         }
         (Side::Host, None) => {
-            "Its devices wait for their host, most often for input. To name the code, start the job with `sliceprof run`, or wrap the suspects in jax.profiler.TraceAnnotation."
+            format!("Its devices wait for their host, most often for input. To name the code, start the job with `sliceprof run`, or wrap the suspects in {annotation}.")
         }
     }
 }
 
 pub(super) fn straggler(table: &StepTable, host: &LateHost, gain_ns: f64) -> Straggler {
     let excess_ns = median(host.steps.iter().map(|step| table.excess_ns[host.row][*step]));
-    Straggler {
-        host: table.host(host.row).name.clone(),
-        lost_ms_per_step: milliseconds(gain_ns),
-        // Behind a barrier that leaves no event, the table shows no excess.
-        late_ms: excess_ns.map(|ns| milliseconds(ns.max(host.lost_ns))),
-        cause: host.cause.name(),
-        origin: host.cause.origin(),
-        cause_side: host.cause.side,
-        cause_ms: host.cause.event.as_ref().map(|event| milliseconds(event.own_ns)),
-        cause_peer_ms: host.cause.event.as_ref().map(|event| milliseconds(event.usual_ns)),
-        cpu_delay: host.cause.cpu_delay,
-        slow_steps: host.steps.len(),
-        index: table.grid.rows[host.row].host,
+    // Behind a barrier that leaves no event, the table shows no excess.
+    let late_ns = excess_ns.map(|ns| ns.max(host.lost_ns));
+    Straggler::new(
+        table.hosts,
+        table.grid.rows[host.row].host,
+        &host.cause,
+        gain_ns,
+        late_ns,
+        host.steps.len(),
+    )
+}
+
+impl Straggler {
+    pub(super) fn new(
+        hosts: &[Host],
+        index: usize,
+        cause: &Cause,
+        gain_ns: f64,
+        late_ns: Option<f64>,
+        slow_steps: usize,
+    ) -> Self {
+        Self {
+            host: hosts[index].name.clone(),
+            lost_ms_per_step: milliseconds(gain_ns),
+            late_ms: late_ns.map(milliseconds),
+            cause: cause.name(),
+            origin: cause.origin(),
+            cause_side: cause.side,
+            cause_ms: cause.event.as_ref().map(|event| milliseconds(event.own_ns)),
+            cause_peer_ms: cause.event.as_ref().map(|event| milliseconds(event.usual_ns)),
+            cpu_delay: cause.cpu_delay,
+            slow_steps,
+            index,
+        }
     }
 }
 

@@ -209,5 +209,5 @@ fn traffic(op: &Instruction, operands: &[&Value], called: Option<&Computation>) 
         "recv" => result.main().bytes(),
         _ => operands.iter().map(|operand| operand.shape.bytes()).sum(),
     };
-    Some(Traffic { kind: names::shorten(kind), bytes: Some(bytes as u64), op: String::new() })
+    Some(Traffic { kind: names::shorten(kind), bytes: Some(bytes as u64), group: None, op: String::new() })
 }

@@ -10,7 +10,7 @@ use super::{DeviceRuns, Mark, Marks, Prepass};
 use crate::events::{Contents, Event, IdMap, Plane, Trace, Value};
 use crate::summary::Device;
 use crate::summary::planes::is_host;
-use crate::summary::spans::MAX_PREFIX;
+use crate::summary::xla_spans::MAX_PREFIX;
 use crate::{Error, names};
 
 /// The `_pt` of the event that enqueues a TPU run.

@@ -2,7 +2,7 @@
 
 use super::{Loop, loops, marked, of_runs};
 use crate::summary::prepass::Prepass;
-use sliceprof_core::statistics::{mean, median};
+use crate::summary::sample::period_ns;
 
 const MAX_OTHER_LOOPS: usize = 8;
 
@@ -18,7 +18,10 @@ impl<'s> Loop<'s> {
                 .unwrap_or_default(),
         };
         let is_marked = found.marker.as_ref().is_some_and(|marker| marker.given_name().is_some());
-        if name.is_none() && !is_marked && is_one_burst(prepass, found.period_ns(), zero_ns, recorded_ns) {
+        if name.is_none()
+            && !is_marked
+            && is_one_burst(prepass, period_ns(&found.steps), zero_ns, recorded_ns)
+        {
             found = Self::default();
         }
         found.steps.retain(|step| step.period_ns > 0);
@@ -40,15 +43,6 @@ impl<'s> Loop<'s> {
         loop_stats.recorded_ns = recorded_ns;
         (loop_stats.active_from_ns, loop_stats.active_until_ns) = prepass.activity.0.unwrap_or_default();
         found
-    }
-
-    /// The step time to size a window by.
-    pub fn period_ns(&self) -> u64 {
-        let periods =
-            || self.steps.iter().map(|step| step.period_ns.saturating_sub(step.other_loop_ns) as f64);
-        let usual = median(periods()).unwrap_or(0.0);
-        let without_pauses = mean(periods().filter(|period| !crate::summary::is_long(*period, usual)));
-        without_pauses.unwrap_or(usual).max(usual) as u64
     }
 }
 
