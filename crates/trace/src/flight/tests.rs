@@ -1,3 +1,6 @@
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
 use super::{Dump, State};
 
 #[test]
@@ -22,4 +25,17 @@ fn the_sends_of_a_batch_that_has_ended_are_not_pending() {
     let states: Vec<_> =
         Dump::read(json.as_bytes()).unwrap().entries.iter().map(|entry| entry.state).collect();
     assert_eq!(states, [State::Completed, State::Scheduled]);
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), cases: 2000, failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn opcodes_in_any_order_give_no_entries_and_no_panic(
+        opcodes in prop::collection::vec(prop::sample::select(
+            vec![&b"("[..], b"]", b"}", b"N", b"t", b"\x86", b"e", b"u", b"a", b"s", b"q\0", b"h\0", b"\x94", b"\x8c\x06frames"]), 0..24),
+    ) {
+        let pickle = [&b"\x80\x02"[..], &opcodes.concat(), b"."].concat();
+        prop_assert!(Dump::read(&pickle[..]).map_or(true, |dump| dump.entries.is_empty()));
+    }
 }

@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use serde::Deserialize;
-use serde_json::value::RawValue;
 
 use super::args::Args;
-use super::event::{ArgMap, Event, add_stat, text};
+use super::event::{Event, add_stat};
+use super::tokens::text;
 use crate::events::{Contents, EncodedStats, Store, Times, TorchProcess, Trace, Value};
 use crate::{Error, names};
 
@@ -70,20 +70,6 @@ struct Gpu {
     bytes: Option<u64>,
 }
 
-#[derive(Default, Deserialize)]
-struct Launch {
-    correlation: Option<i64>,
-}
-
-#[derive(Default, Deserialize)]
-struct Allocation {
-    /// Zero is the CPU.
-    #[serde(rename = "Device Type")]
-    device_type: i64,
-    #[serde(rename = "Total Allocated")]
-    bytes: Option<u64>,
-}
-
 pub(super) struct Kineto {
     args: Args,
     store: Store,
@@ -125,28 +111,28 @@ impl Kineto {
         })
     }
 
-    pub fn field(&mut self, name: &str, value: &RawValue) {
+    pub fn field(&mut self, name: &str, value: &str) {
         match name {
             "baseTimeNanoseconds" => self.base_ns = text(value).parse().unwrap_or(0),
             "host_name" => self.hostname = Some(names::shorten(&text(value))),
-            "distributedInfo" => self.distributed = serde_json::from_str(value.get()).unwrap_or_default(),
-            "deviceProperties" => self.gpus = serde_json::from_str(value.get()).unwrap_or_default(),
+            "distributedInfo" => self.distributed = serde_json::from_str(value).unwrap_or_default(),
+            "deviceProperties" => self.gpus = serde_json::from_str(value).unwrap_or_default(),
             _ => {}
         }
     }
 
-    pub fn metadata(&mut self, event: &Event) -> Result<(), Error> {
+    pub fn metadata(&mut self, event: &Event) {
         if event.name == "thread_name" && self.line_names.len() < Self::MAX_LINE_NAMES {
-            let name = event.given_name().map(|name| names::shorten(name.trim()));
+            let name = event.arg("name").map(|name| names::shorten(name.trim()));
             self.line_names.extend(name.map(|name| (event.pid(), event.tid(), name)));
         }
-        Ok(())
     }
 
     pub fn instant(&mut self, event: &Event) {
-        if event.name == "[memory]" {
-            let Allocation { device_type, bytes } = event.args();
-            self.process.peak_bytes = self.process.peak_bytes.max(bytes.filter(|_| device_type != 0));
+        // Type zero is the CPU.
+        if event.name == "[memory]" && event.arg("Device Type").is_some_and(|device| device != "0") {
+            let bytes = event.arg("Total Allocated").and_then(|bytes| bytes.parse().ok());
+            self.process.peak_bytes = self.process.peak_bytes.max(bytes);
         }
     }
 
@@ -171,11 +157,11 @@ impl Kineto {
         let is_collective = category == Category::Kernel && names::is_collective_kernel(&event.name)
             || event.name.starts_with("gloo:");
         if self.args == Args::All || is_from_hook || is_collective {
-            for arg in event.args::<ArgMap>() {
+            for arg in event.args() {
                 add_stat(&mut self.store, plane, arg, &mut self.stats)?;
             }
         } else if matches!(category, Category::Kernel | Category::Runtime)
-            && let Launch { correlation: Some(correlation) } = event.args()
+            && let Some(correlation) = event.arg(CORRELATION).and_then(|id| id.parse().ok())
         {
             self.stats.push(correlation_id, Value::Signed(correlation));
         }

@@ -8,11 +8,11 @@ pub(crate) mod kineto;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod xla;
 
 use std::io::Read;
 
-use serde_json::value::RawValue;
 use sliceprof_core::HostInstant;
 use sliceprof_core::artifact::Format;
 
@@ -74,7 +74,10 @@ struct Readers {
 impl stream::Visitor for Readers {
     fn event(&mut self, event: &Event) -> Result<(), Error> {
         match &*event.ph {
-            "M" => self.kineto.metadata(event).and_then(|()| self.xla.metadata(event)),
+            "M" => {
+                self.kineto.metadata(event);
+                self.xla.metadata(event)
+            }
             "X" if event.cat.is_empty() => self.xla.span(event),
             "X" => self.kineto.span(event),
             "i" | "I" => {
@@ -85,7 +88,7 @@ impl stream::Visitor for Readers {
         }
     }
 
-    fn field(&mut self, name: &str, value: &RawValue) {
+    fn field(&mut self, name: &str, value: &str) {
         self.kineto.field(name, value);
     }
 }

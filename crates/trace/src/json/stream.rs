@@ -1,26 +1,21 @@
-//! Walks the outer two levels of a JSON trace through a window, and hands each value within them to serde.
+//! Walks the outer two levels of a JSON trace through a window.
 //!
-//! Profilers write this JSON by hand, and slip. So commas count as white space at those levels, bad UTF-8 is
-//! replaced, and an event that does not parse is passed over and counted.
+//! Profilers write this JSON by hand, and slip. So commas count as white space, bad UTF-8 is replaced, and an
+//! event that does not parse is passed over and counted.
 
 use std::io::Read;
 
-use serde::Deserialize;
-use serde_json::Deserializer;
-use serde_json::value::RawValue;
-
 use super::event::Event;
+use super::tokens::{Failure, value_end};
 use crate::error::{Error, Malformed};
 
 const READ_BYTES: usize = 256 << 10;
-/// So much lies ahead when a value is begun, so that few are parsed twice.
-const AHEAD_BYTES: usize = 32 << 10;
 const MAX_VALUE_BYTES: usize = 16 << 20;
 
 pub(super) trait Visitor {
     fn event(&mut self, event: &Event) -> Result<(), Error>;
     /// A field of the trace other than its events.
-    fn field(&mut self, name: &str, value: &RawValue);
+    fn field(&mut self, name: &str, value: &str);
 }
 
 /// Gives the number of damaged events.
@@ -37,7 +32,7 @@ pub(super) fn walk(source: &mut dyn Read, visitor: &mut impl Visitor) -> Result<
     let mut damaged = 0;
     while window.next_byte()? != b'}' {
         let name = window.value()?;
-        match (name.get().trim_matches('"'), window.next_byte()?) {
+        match (name.trim_matches('"'), window.next_byte()?) {
             ("traceEvents", b'[') => damaged += window.events(visitor)?,
             (name, _) => visitor.field(name, &window.value()?),
         }
@@ -56,38 +51,21 @@ struct Window<'a> {
     ended: bool,
 }
 
-/// The value that was parsed, with its length.
-fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<(T, usize), Failure> {
-    let mut values = Deserializer::from_str(text).into_iter();
-    match values.next() {
-        Some(Ok(value)) => Ok((value, values.byte_offset())),
-        Some(Err(error)) if !error.is_eof() => {
-            let lines = text.split_inclusive('\n').take(error.line().saturating_sub(1));
-            Err(Failure::Damaged(lines.map(str::len).sum::<usize>() + error.column()))
-        }
-        _ => Err(Failure::Unended),
-    }
-}
-
-enum Failure {
-    Unended,
-    /// So many bytes in.
-    Damaged(usize),
-}
-
 impl Window<'_> {
     /// From the opening bracket to past the closing one.
     fn events(&mut self, visitor: &mut impl Visitor) -> Result<u64, Error> {
         self.at += 1;
         let mut damaged = 0;
         while self.next_byte()? != b']' {
-            let parsed = parse(&self.text[self.at..]);
-            match parsed.map(|(event, length)| visitor.event(&event).map(|()| length)) {
-                Ok(length) => self.at += length?,
+            match Event::parse(&self.text[self.at..]) {
+                Ok((event, length)) => {
+                    visitor.event(&event)?;
+                    self.at += length;
+                }
                 Err(Failure::Unended) => self.refill()?,
                 Err(Failure::Damaged(length)) => {
                     damaged += 1;
-                    self.at += length.saturating_sub(1);
+                    self.at += length;
                     self.skip_to_next_event()?;
                 }
             }
@@ -96,15 +74,14 @@ impl Window<'_> {
         Ok(damaged)
     }
 
-    fn value(&mut self) -> Result<Box<RawValue>, Error> {
+    fn value(&mut self) -> Result<String, Error> {
         loop {
-            match parse(&self.text[self.at..]) {
-                Ok((value, length)) => {
-                    self.at += length;
-                    return Ok(value);
+            match value_end(self.text.as_bytes(), self.at) {
+                Ok(end) if end > self.at => {
+                    return Ok(self.text[std::mem::replace(&mut self.at, end)..end].into());
                 }
                 Err(Failure::Unended) => self.refill()?,
-                Err(Failure::Damaged(_)) => return Err(self.corrupt(Malformed::NotJson)),
+                _ => return Err(self.corrupt(Malformed::NotJson)),
             }
         }
     }
@@ -120,7 +97,6 @@ impl Window<'_> {
                 has_closed = byte == b'}' || has_closed && is_separator(byte);
                 self.at += 1;
             }
-            self.at = self.text.len();
             self.refill()?;
         }
     }
@@ -128,12 +104,10 @@ impl Window<'_> {
     /// The next byte that matters, which stays unread.
     fn next_byte(&mut self) -> Result<u8, Error> {
         loop {
-            let rest = &self.text.as_bytes()[self.at..];
-            let skipped = rest.iter().position(|byte| !is_separator(*byte)).unwrap_or(rest.len());
-            self.at += skipped;
-            match rest.get(skipped) {
-                Some(byte) if self.ended || rest.len() - skipped >= AHEAD_BYTES => return Ok(*byte),
-                _ => self.refill()?,
+            match self.text.as_bytes().get(self.at) {
+                Some(byte) if is_separator(*byte) => self.at += 1,
+                Some(byte) => return Ok(*byte),
+                None => self.refill()?,
             }
         }
     }

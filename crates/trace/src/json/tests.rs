@@ -97,6 +97,18 @@ fn without_a_schedule_the_optimizer_ends_each_step() {
 }
 
 #[test]
+fn ranks_that_do_unequal_work_have_different_roles_only_in_a_pipeline() {
+    let role = |layers: u64, exchange: &str| {
+        let ops = (0..layers).map(|layer| span("cpu_op", "aten::relu", (9, 9), 2000 + 10 * layer, 5, ""));
+        let events =
+            [on_gloo(1), ops.collect(), vec![span("user_annotation", exchange, (9, 9), 5000, 5, "")]];
+        summary(trace(&events.concat())).unwrap().role.point_to_point
+    };
+    assert_eq!(role(3, "gloo:all_reduce"), role(4, "gloo:all_reduce"));
+    assert_ne!(role(3, "gloo:send"), role(4, "gloo:send"));
+}
+
+#[test]
 fn the_order_of_more_events_than_are_sorted_in_memory_has_no_effect() {
     let mut events = on_gloo(8000);
     let in_order = summary(trace(&events)).unwrap();
@@ -114,6 +126,9 @@ fn a_writers_slips_cost_at_most_the_event_that_has_them() {
     let bad_utf8: Vec<_> =
         json.replace("addmm", "add?m").bytes().map(|byte| if byte == b'?' { 0xff } else { byte }).collect();
     assert_eq!(summary(bad_utf8).unwrap().steps, clean.steps);
+
+    let odd_args = json.replace(r#""args": {}"#, r#""args": {"desc": , "rate": nan, "path": "C:\dir",}"#);
+    assert_eq!(summary(odd_args).unwrap(), clean);
 
     let unescaped = summary(json.replacen("addmm", "add\"mm", 1)).unwrap();
     assert_eq!((unescaped.events, &unescaped.steps), (clean.events - 1, &clean.steps));

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::args::Args;
-use super::event::{ArgMap, Event, add_stat, text};
+use super::event::{Event, add_stat};
+use super::tokens::text;
 use crate::events::{Contents, EncodedStats, Store, Trace, Value};
 use crate::{Error, names};
 
@@ -51,7 +52,7 @@ impl Xla {
     }
 
     pub fn metadata(&mut self, event: &Event) -> Result<(), Error> {
-        let Some(name) = event.given_name() else { return Ok(()) };
+        let Some(name) = event.arg("name") else { return Ok(()) };
         if event.name == "thread_name" {
             let plane = self.plane(event)?;
             self.store.name_line(plane, event.tid(), &name)?;
@@ -68,7 +69,7 @@ impl Xla {
 
     pub fn span(&mut self, event: &Event) -> Result<(), Error> {
         let Some(times @ [start_ns, duration_ps]) = event.times() else { return Ok(()) };
-        let (plane, mut args) = (self.plane(event)?, event.args::<ArgMap>());
+        let (plane, mut args) = (self.plane(event)?, BTreeMap::from_iter(event.args()));
         self.events += 1;
         if let Some((_, program)) = names::module(&event.name).filter(|_| self.runs.len() < MAX_RUNS) {
             self.runs.insert((plane, start_ns), (start_ns.saturating_add(duration_ps / 1000), program));
