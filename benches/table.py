@@ -13,6 +13,7 @@ from pathlib import Path
 
 import analysis
 import footprint
+import kineto
 import kubernetes_scale
 import run_overhead
 import scale
@@ -36,6 +37,7 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "idle": footprint.idle_agent,
     "report": analysis.report_on_a_large_session,
     "hosts": analysis.report_on_many_hosts,
+    "kineto": kineto.beside_hta,
     "overhead": footprint.step_time,
     "run": run_overhead.beside_a_plain_job,
     "reporter": step_reporter.per_call,

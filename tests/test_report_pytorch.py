@@ -6,6 +6,7 @@ The answers for real traces are their owners', or sums over the files as Python'
 import gzip
 import json
 import shutil
+import sys
 from collections import Counter
 
 import pytest
@@ -196,3 +197,31 @@ def test_a_file_that_is_cut_short_is_named_whatever_the_job_called_it(report, tm
     found = report(tmp_path, status=3)
 
     assert ([file["host"] for file in found["unreadable"]], len(found["hosts"])) == (["rank0_trace"], 2)
+
+
+JAX_LOOP = """
+import sys, jax
+step = jax.jit(lambda x: jax.numpy.tanh(x @ x))
+x = step(jax.numpy.ones((400, 400))).block_until_ready()
+with jax.profiler.trace(sys.argv[1], create_perfetto_trace=True):
+    for number in range(20):
+        with jax.profiler.StepTraceAnnotation("train", step_num=number):
+            x = step(x).block_until_ready()
+"""
+
+
+def test_jaxs_json_gives_the_steps_and_the_ops_of_the_xspace_beside_it(lab, report, tmp_path):
+    assert lab.spawn("jax", sys.executable, "-c", JAX_LOOP, tmp_path / "logs").child.wait() == 0
+    whole = report(tmp_path / "logs")
+    next(tmp_path.glob("logs/**/*.xplane.pb")).unlink()
+    copy = report(tmp_path / "logs")
+
+    assert (len(copy["hosts"]), copy["step_name"], copy["compared_steps"]) == (
+        1,
+        "train",
+        whole["compared_steps"],
+    )
+    assert copy["step_periods_ms"] == pytest.approx(whole["step_periods_ms"], abs=1e-5)
+    ours, theirs = ({op["name"]: op["self_time_us"] for op in one["top_ops"]} for one in (copy, whole))
+    assert ours == pytest.approx(theirs, abs=0.05)
+    assert whole["scopes"] and not copy["scopes"]

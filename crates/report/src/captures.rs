@@ -31,7 +31,9 @@ impl Recording {
     fn is_with(&self, other: &Self) -> bool {
         let gap_ns = self.start_ns.max(other.start_ns).saturating_sub(self.stop_ns.min(other.stop_ns));
         let share_steps = self.steps.zip(other.steps).is_none_or(|(a, b)| a.0 <= b.1 && b.0 <= a.1);
-        self.world_size == other.world_size && share_steps && gap_ns <= MAX_SKEW_NS
+        // Ranks that are profiled on demand start together, and need not be at the same step.
+        let mostly_overlap = gap_ns.saturating_mul(2) < self.start_ns.saturating_sub(self.stop_ns);
+        self.world_size == other.world_size && (mostly_overlap || share_steps && gap_ns <= MAX_SKEW_NS)
     }
 }
 
