@@ -16,7 +16,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 use sliceprof_core::Manifest;
 use sliceprof_core::capture::Phase;
-use sliceprof_core::monitor::{IncidentKind, JobState};
+use sliceprof_core::ledger::{IncidentKind, JobState};
 use sliceprof_core::spec::JobRef;
 
 type Label = [(&'static str, String); 1];

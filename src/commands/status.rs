@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use sliceprof_client::Stub;
 use sliceprof_core::RefInstant;
-use sliceprof_core::monitor::JobStatus;
+use sliceprof_core::ledger::JobStatus;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::time::parse_duration;
 use sliceprof_proto::v1;

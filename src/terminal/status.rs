@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use console::style;
-use sliceprof_core::monitor::{Incident, IncidentKind, JobState, JobStatus, RankStatus, Sample};
+use sliceprof_core::ledger::{Incident, IncidentKind, JobState, JobStatus, RankStatus, Sample};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::time::human;
 

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sliceprof_core::Address;
-use sliceprof_core::monitor::{Life, Pause, Progress};
+use sliceprof_core::ledger::{Life, Pause, Progress};
 use tokio::sync::{Notify, RwLock, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;

@@ -1,6 +1,6 @@
 //! Reports each rank's progress to the coordinator.
 
-use sliceprof_core::monitor::{Progress, report_interval};
+use sliceprof_core::ledger::{Progress, report_interval};
 use sliceprof_proto::link::{self, FromAgent, from_agent};
 use tokio::sync::mpsc;
 use tokio::time::sleep;

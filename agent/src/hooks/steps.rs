@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use sliceprof_core::monitor::{Progress, StepTimes};
+use sliceprof_core::ledger::{Progress, StepTimes};
 use sliceprof_proto::link::step_report::Step;
 use tokio::time::Instant;
 

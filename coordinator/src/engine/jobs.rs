@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use parking_lot::Mutex;
-use sliceprof_core::monitor::{JobLog, JobMonitor};
+use sliceprof_core::ledger::{JobLog, JobMonitor};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, RefInstant};
 

@@ -25,7 +25,7 @@ use sliceprof_core::capture::{
     CaptureError, Event, ExpectedTarget, Phase, Record, Slot, Submission, Target, View,
 };
 use sliceprof_core::link::StatusReport;
-use sliceprof_core::monitor::Incident;
+use sliceprof_core::ledger::Incident;
 use sliceprof_core::queue::Queue;
 use sliceprof_core::spec::{JobRef, Workload};
 use sliceprof_core::{ApiError, Spec};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use sliceprof_core::capture::{Phase, Record};
 use sliceprof_core::link::Declared;
-use sliceprof_core::monitor::{Diagnosis, Incident, JobMonitor, JobState, JobStatus, Progress};
+use sliceprof_core::ledger::{Diagnosis, Incident, JobMonitor, JobState, JobStatus, Progress};
 use sliceprof_core::spec::{Backend, JobRef};
 use sliceprof_core::{ApiError, RefInstant, Spec};
 use tokio::time::sleep;

@@ -9,9 +9,9 @@ pub mod artifact;
 pub mod capture;
 mod clock;
 mod error;
+pub mod ledger;
 pub mod link;
 mod manifest;
-pub mod monitor;
 mod name;
 mod outcome;
 mod printable;
@@ -22,7 +22,6 @@ pub mod spec;
 pub mod statistics;
 pub mod steps;
 pub mod time;
-pub mod trigger;
 
 pub use self::address::Address;
 pub use self::clock::{ClockOffset, Exchange};

@@ -9,13 +9,6 @@ pub fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f64
     Some(*below + (above - *below) * place.fract())
 }
 
-/// Of at least `least` values, and always one of them: halfway between a dispatch and a step is the time of neither.
-pub(crate) fn upper_median<T: Ord + Copy>(values: impl Iterator<Item = T>, least: usize) -> Option<T> {
-    let mut values: Vec<_> = values.collect();
-    let middle = values.len() / 2;
-    (values.len() >= least).then(|| *values.select_nth_unstable(middle).1)
-}
-
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     quantile(values, 0.5)
 }

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::monitor::Diagnosis;
+use crate::ledger::Diagnosis;
 
 /// Runs of consecutive step numbers, in order of time. They are sorted unless the job's numbers restart.
 pub type Runs = Vec<RangeInclusive<i64>>;

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use sliceprof_core::monitor::{
+use sliceprof_core::ledger::{
     Incident, IncidentKind, JobState, JobStatus, Life, Pause, Progress, RankStatus, Sample,
 };
 

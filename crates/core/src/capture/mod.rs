@@ -114,6 +114,17 @@ impl Capture {
         Self::restore(Record::new(request), Vec::new(), timing)
     }
 
+    /// With the job's pace known, `--steps` needs no probe.
+    pub fn with_pace(mut self, pace: Option<Duration>) -> Self {
+        if let (Length::Steps { count, .. }, Some(pace)) = (self.record.request.spec.length, pace)
+            && let window = steps::window_for(count, pace)
+            && window <= self.timing.max_window
+        {
+            self.record.plan = Plan::Record(window);
+        }
+        self
+    }
+
     pub fn restore(record: Record, targets: Vec<Target>, timing: Timing) -> Self {
         Self {
             record,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::expected::ExpectedTarget;
 use crate::link::{Readiness, Status};
-use crate::monitor::Diagnosis;
+use crate::ledger::Diagnosis;
 use crate::steps::Runs;
 use crate::{Manifest, Reason, RefInstant, Spec, State, Window};
 

@@ -2,7 +2,7 @@
 
 use kube::Resource;
 use kube::runtime::events::EventType;
-use sliceprof_core::monitor::{Incident, IncidentKind};
+use sliceprof_core::ledger::{Incident, IncidentKind};
 use sliceprof_core::spec::Workload;
 
 use super::kinds;

@@ -20,7 +20,7 @@ use kube::api::ListParams;
 use moka::future::Cache;
 use sliceprof_coordinator::{Registry, Workloads};
 use sliceprof_core::capture::{CaptureError, ExpectedTarget};
-use sliceprof_core::monitor::Incident;
+use sliceprof_core::ledger::Incident;
 use sliceprof_core::spec::{Backend, JobRef, Workload};
 use sliceprof_core::{ApiError, Spec, TargetResult, host_of_process};
 use tokio::time::{Instant, sleep_until};

@@ -24,7 +24,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use sliceprof_core::monitor::Diagnosis;
+use sliceprof_core::ledger::Diagnosis;
 use sliceprof_core::steps::{self, Assessment, Runs};
 use sliceprof_trace::summary::runs_of;
 

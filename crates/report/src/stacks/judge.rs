@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sliceprof_core::monitor::Diagnosis;
+use sliceprof_core::ledger::Diagnosis;
 use sliceprof_core::steps::Assessment;
 use sliceprof_core::time::human;
 use sliceprof_trace::stacks::{ProcessState, Source, Stacks};

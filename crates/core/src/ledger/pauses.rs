@@ -4,20 +4,18 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::incident::Diagnosis;
+use super::report::Pause;
 use crate::RefInstant;
 
 const MAX_OPEN: usize = 32;
 
-/// A time in which a rank neither stepped nor dispatched.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pause {
-    /// From its end to the report.
-    pub age: Duration,
+/// A pause of the job.
+pub(super) struct Settled {
+    pub began: RefInstant,
     pub duration: Duration,
-    /// The function, file and line in which most of it passed.
-    pub place: String,
-    /// The rank only waited for its devices, and so perhaps for another rank.
+    /// No rank's own work explains it.
     pub is_wait: bool,
+    pub diagnosis: Diagnosis,
 }
 
 /// Those of which more reports may come.
@@ -62,19 +60,20 @@ impl Pauses {
         now: RefInstant,
         interval: Duration,
         heard: usize,
-    ) -> Vec<(RefInstant, Duration, Diagnosis)> {
+    ) -> Vec<Settled> {
         // A wait is an incident only where no rank's own pause explains it.
         let own: Vec<_> =
             self.0.iter().filter(|open| !open.is_wait).map(|open| open.began..=open.ended).collect();
         let middle = |open: &Merged| open.began + open.ended.since(open.began) / 2;
         self.0.retain(|open| !(open.is_wait && own.iter().any(|own| own.contains(&middle(open)))));
-        // Ranks that do the same thing may take their time over it.
+        // Ranks that pause in the same function can pause for different lengths.
         let is_settled =
             |open: &mut Merged| now.since(open.ended) > interval * 3 + open.ended.since(open.began);
-        let settled = self.0.extract_if(.., is_settled);
-        settled
-            .filter_map(|open| Some((open.began, open.ended.since(open.began), open.diagnosis(heard)?)))
-            .collect()
+        let settle = |open: Merged| {
+            let Merged { began, ended, is_wait, .. } = open;
+            Some(Settled { began, duration: ended.since(began), is_wait, diagnosis: open.diagnosis(heard)? })
+        };
+        self.0.extract_if(.., is_settled).filter_map(settle).collect()
     }
 }
 
