@@ -9,7 +9,7 @@ use sliceprof_core::link::{Declared, SpoolEntry};
 use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::error_from_status;
 use sliceprof_proto::link::link_client::LinkClient;
-use sliceprof_proto::link::{FromAgent, Hello, SpoolEntries, ToAgent, from_agent, to_agent};
+use sliceprof_proto::link::{FromAgent, Hello, Run, SpoolEntries, ToAgent, from_agent, to_agent};
 use sliceprof_proto::link_version::{self, Peer};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -98,6 +98,7 @@ async fn attach(
         instance: agent.spool.instance().into(),
         process,
         targets: targets.into_iter().map(Into::into).collect(),
+        run: agent.hooks.settings().map(|run| Run { job: run.job.to_string(), host: run.host.clone() }),
     };
     let (outbound, messages) = mpsc::channel(32);
     let _ = outbound.try_send(FromAgent { message: Some(from_agent::Message::Hello(hello)) });
@@ -147,6 +148,7 @@ async fn serve(
                 Ok(Some(ToAgent { message })) => match message {
                     Some(to_agent::Message::ClockReply(reply)) => agent.clock.answered(reply),
                     Some(to_agent::Message::Assignments(assignments)) => {
+                        agent.hooks.set_stall_after(Duration::from_nanos(assignments.stall_after_ns));
                         drop(assigned.send_replace(Some(tasks.reconcile(assignments))))
                     }
                     Some(to_agent::Message::Released(released)) => {
@@ -169,7 +171,7 @@ async fn serve(
         broken = send_reports => broken,
         broken = obey => broken,
         _ = list_spool(agent, assigned.subscribe(), &outbound) => closed(),
-        _ = hooks::send_progress(agent, &outbound) => closed(),
+        _ = hooks::send_reports(agent, &outbound) => closed(),
         never = agent.clock.keep_estimate(), if may_be_in_a_crowd => never,
     }
 }

@@ -37,7 +37,7 @@ impl Tasks {
     }
 
     /// Gives the targets that the assignments name.
-    pub fn reconcile(&mut self, link::Assignments { assignments }: link::Assignments) -> HashSet<Key> {
+    pub fn reconcile(&mut self, link::Assignments { assignments, .. }: link::Assignments) -> HashSet<Key> {
         while self.tasks.try_join_next().is_some() {}
         let rounds: HashMap<_, _> =
             assignments.iter().map(|assignment| (assignment.capture.clone(), assignment.round)).collect();

@@ -62,7 +62,12 @@ impl Metrics {
             steps: add(&mut all, "job_step", "The step that a monitored job has reached", Family::default()),
             step_times: add(&mut all, "job_step_time_seconds", "Its recent step time", Family::default()),
             stalled: add(&mut all, "job_stalled", "Whether it hangs", Family::default()),
-            incidents: add(&mut all, "job_incidents", "Its hangs, pauses and slowdowns", Family::default()),
+            incidents: add(
+                &mut all,
+                "job_incidents",
+                "Its hangs, pauses, slowdowns and crashes",
+                Family::default(),
+            ),
             state_bytes: add(
                 &mut all,
                 "state_written_bytes",
@@ -94,7 +99,7 @@ impl Metrics {
 
     pub fn forget_job(&self, job: &JobRef) {
         self.stalled.remove(&[job_label(job)]);
-        for kind in [IncidentKind::Hang, IncidentKind::Pause, IncidentKind::Slowdown] {
+        for kind in [IncidentKind::Hang, IncidentKind::Pause, IncidentKind::Slowdown, IncidentKind::Crash] {
             self.incidents.remove(&[job_label(job), ("kind", kind.to_string())]);
         }
     }

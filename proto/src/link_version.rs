@@ -7,8 +7,8 @@ use std::cmp::Ordering;
 use sliceprof_core::ApiError;
 use tonic::metadata::MetadataMap;
 
-/// Raise this with any change to `link.proto`, `job.proto` or a trace's summary.
-const VERSION: u32 = 2;
+/// Raise this with any change to `link.proto`, `job.proto`, a ledger's report or a trace's summary.
+const VERSION: u32 = 3;
 /// sliceprof 0.1.0 sent no header.
 const UNSTAMPED: u32 = 1;
 const HEADER: &str = "sliceprof-link";

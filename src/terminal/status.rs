@@ -1,10 +1,12 @@
-//! A job's status: its state, a chart of its step time, its ranks and its incidents.
+//! A job's status: its state, goodput and findings, a chart of its step time, its ranks and its incidents.
 
 use std::cmp::Reverse;
 use std::time::Duration;
 
 use console::style;
-use sliceprof_core::ledger::{Incident, IncidentKind, JobState, JobStatus, RankStatus, Sample};
+use sliceprof_core::ledger::{
+    Incident, IncidentKind, JobState, JobStatus, Phase, RankStatus, Sample, Seconds,
+};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::time::human;
 
@@ -18,13 +20,26 @@ const MAX_INCIDENTS: usize = 20;
 /// `flags` reach the same coordinator again.
 pub fn print_status(job: &JobRef, status: &JobStatus, flags: &str) {
     let is_paused = status.incidents.iter().any(|one| one.is_ongoing && one.kind == IncidentKind::Pause);
-    let state = match status.state {
-        JobState::Running if is_paused => style("paused: its steps have stopped").yellow(),
-        JobState::Running => style("running").green(),
-        JobState::Stalled => style("stalled").red(),
-        JobState::Gone => style("gone: no rank reports").yellow(),
+    let is_slow = status.incidents.iter().any(|one| one.is_ongoing && one.kind == IncidentKind::Slowdown);
+    let state = match (status.phase, status.state) {
+        (Some(Phase::Failed), JobState::Stalled) => style("has failed, and ranks are left waiting").red(),
+        (Some(Phase::Failed), _) => style("has failed").red(),
+        (Some(Phase::Finished), _) => style("has finished").green(),
+        (Some(Phase::Stopped), _) => style("was stopped").yellow(),
+        (_, JobState::Stalled) => style("is stalled").red(),
+        (_, JobState::Gone) => style("is gone: no rank reports").yellow(),
+        _ if is_paused => style("is paused: its steps have stopped").yellow(),
+        (Some(Phase::Starting), _) => style("is starting: no step has ended yet").yellow(),
+        _ if is_slow => style("is running, but has slowed down").yellow(),
+        _ => style("is running").green(),
     };
-    out(&format!("{} is {}", plain(&job.to_string()), state.bold()));
+    let attempt = status.attempts.last().filter(|last| last.number > 1);
+    let attempt = attempt.map(|last| format!(" (attempt {})", last.number)).unwrap_or_default();
+    out(&format!("{} {}{attempt}", plain(&job.to_string()), state.bold()));
+    goodput(&status.goodput).iter().for_each(|line| out(line));
+    for finding in &status.findings {
+        out(&plain(&format!("{} {}", finding.summary, finding.advice)));
+    }
     chart(&status.history).iter().flatten().for_each(|line| out(line));
 
     let mut ranks = Vec::from_iter(&status.ranks);
@@ -55,6 +70,17 @@ pub fn print_status(job: &JobRef, status: &JobStatus, flags: &str) {
     if let Some(id) = status.incidents.iter().rev().find_map(|incident| incident.capture_id.as_ref()) {
         out(&format!("\nSee the latest capture: sliceprof show {} {flags}", quoted(id)));
     }
+}
+
+/// `Goodput 61% of 3 min 22 s; lost to startup 20%, input 9%`
+fn goodput(seconds: &Seconds) -> Option<String> {
+    let total = Duration::try_from_secs_f64(seconds.total().round()).ok().filter(|total| !total.is_zero())?;
+    let losses = seconds.losses().into_iter().map(|(cause, lost)| (cause, 100.0 * lost / seconds.total()));
+    let losses = Vec::from_iter(
+        losses.filter(|(_, percent)| *percent >= 0.5).map(|(cause, it)| format!("{cause} {it:.0}%")),
+    );
+    let lost = if losses.is_empty() { String::new() } else { format!("; lost to {}", losses.join(", ")) };
+    Some(format!("Goodput {:.0}% of {}{lost}", seconds.share() * 100.0, human(total)))
 }
 
 fn rank_row(rank: &RankStatus) -> Vec<String> {

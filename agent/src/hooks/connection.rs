@@ -4,41 +4,79 @@ use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Duration;
 
-use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
-use rustix::process::{Pid, test_kill_process};
-use sliceprof_core::ledger::Pause;
+use sliceprof_core::ledger::Stage;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
+use tokio::net::unix::OwnedWriteHalf;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use super::hook::{AskError, End, Hook};
-use super::message::{Notice, Request};
-use super::{gateway, own_trace, step_reports};
+use super::hook::{AskError, Hook};
+use super::message::{Hello, Notice, Request};
+use super::watched::Watched;
+use super::{gateway, own_trace};
 use crate::agent::Agent;
 
 const MAX_LINE: usize = 16 << 20;
 const READ_BYTES: usize = 16 << 10;
 const MAX_REQUESTS: usize = 32;
-const LIFE_POLL: Duration = Duration::from_secs(1);
 
 pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     // The process may be in a PID namespace of its own, and the kernel knows its number in ours.
-    let peer = stream.peer_cred().ok().and_then(|peer| Pid::from_raw(peer.pid()?));
-    let (reader, mut writer) = stream.into_split();
+    let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()?.try_into().ok()).filter(|pid| *pid > 0);
+    let (watched, (reader, writer)) = (Arc::new(Watched::new(pid)), stream.into_split());
     let mut lines = Lines { socket: reader.as_ref(), unread: Vec::new(), descriptor: None };
-    let Some(Ok(hello)) = lines.next().await.map(|line| serde_json::from_slice(&line)) else { return };
-    let (requests, mut unsent) = mpsc::channel::<Request>(MAX_REQUESTS);
-    let mut hook = Hook::new(hello, requests);
-    hook.pid = peer.map_or(hook.pid, |pid| pid.as_raw_nonzero().get().unsigned_abs());
-    let hook = Arc::new(hook);
-    crate::backend::stacks::allow_reading(&hook);
+    let mut hook = None;
+    let converse = async {
+        let hello = wait_for_hello(&agent, &watched, &mut lines).await?;
+        watched.start_meter();
+        let (requests, unsent) = mpsc::channel(MAX_REQUESTS);
+        let mut new = Hook::new(hello, watched.clone(), requests);
+        new.pid = pid.unwrap_or(new.pid);
+        serve_hook(&agent, hook.insert(Arc::new(new)), &mut lines, writer, unsent).await;
+        Some(())
+    };
+    // A child that C code forked keeps the connection open after its parent's death.
+    tokio::select! {
+        biased;
+        _ = converse => {}
+        () = watched.outlive(None) => {}
+    }
+    watched.find_end().await;
+    hook.inspect(|hook| hook.state.lock().waiting.clear());
+    agent.hooks.changed.notify_one();
+    agent.hooks.has_news.notify_one();
+}
+
+async fn wait_for_hello(agent: &Agent, watched: &Arc<Watched>, lines: &mut Lines<'_>) -> Option<Hello> {
+    loop {
+        let line = lines.next().await?;
+        match serde_json::from_slice(&line) {
+            Ok(Notice::Joining { rank, size, waits_in }) => {
+                watched.set_stage(Stage::Joining { rank, size, waits_in });
+                let mut joining = agent.hooks.joining.lock();
+                joining.retain(|other| !other.is_over() && !Arc::ptr_eq(other, watched));
+                joining.push(watched.clone());
+            }
+            Ok(Notice::Exit { kind, what }) => watched.note_exit(kind, what),
+            _ => return serde_json::from_slice(&line).ok(),
+        }
+        agent.hooks.has_news.notify_one();
+    }
+}
+
+async fn serve_hook(
+    agent: &Agent,
+    hook: &Arc<Hook>,
+    lines: &mut Lines<'_>,
+    mut writer: OwnedWriteHalf,
+    mut unsent: mpsc::Receiver<Request>,
+) {
+    crate::backend::stacks::allow_reading(hook);
     agent.hooks.all.lock().push(hook.clone());
     agent.hooks.changed.notify_one();
-
     let write = async {
         while let Some(Ok(request)) = unsent.recv().await.map(|request| serde_json::to_string(&request)) {
             // What the process said before it went is still to be read.
@@ -49,54 +87,36 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
         while let Some(line) = lines.next().await {
             hook.state.lock().heard = Instant::now();
             match serde_json::from_slice(&line) {
-                Ok(notice) => take(&hook, notice, &mut lines.descriptor),
+                Ok(notice) => take(agent, hook, notice, &mut lines.descriptor),
                 Err(cause) => {
                     tracing::debug!("ignored a line from the hook of process {}: {cause}", hook.pid)
                 }
             }
         }
     };
-    // A child that C code forked keeps the connection open after its parent's death.
-    let died = async {
-        while peer.is_none_or(|pid| test_kill_process(pid) != Err(Errno::SRCH)) {
-            sleep(LIFE_POLL).await;
-        }
-        sleep(LIFE_POLL).await;
-    };
     tokio::select! {
         () = write => {}
         () = read => {}
-        () = died => {}
-        () = gateway::serve_forever(&agent, &hook) => {}
-        () = own_trace::serve_forever(&agent, &hook) => {}
-        () = step_reports::send_forever(&agent, &hook) => {}
+        () = gateway::serve_forever(agent, hook) => {}
+        () = own_trace::serve_forever(agent, hook) => {}
     }
-    drop(unsent);
-    hook.mark_ended();
-    agent.hooks.changed.notify_one();
 }
 
-fn take(hook: &Hook, notice: Notice, descriptor: &mut Option<OwnedFd>) {
+fn take(agent: &Agent, hook: &Hook, notice: Notice, descriptor: &mut Option<OwnedFd>) {
     match notice {
         Notice::Reply { id, reply, error } => {
             if let Some(waiter) = hook.state.lock().waiting.remove(&id) {
                 let _ = waiter.send(error.map_or(Ok(reply), |error| Err(AskError::Failed(error))));
             }
         }
-        Notice::Progress(report) => {
-            let pace = hook.steps.lock().take(report);
-            hook.has_steps.notify_one();
-            if let Some(pace) = pace {
-                hook.tell(pace);
-            }
-        }
-        Notice::Pause { age_ns, duration_ns, place, is_wait } => {
-            let (age, duration) = (Duration::from_nanos(age_ns), Duration::from_nanos(duration_ns));
-            hook.add_pause(Pause { age, duration, place, is_wait });
-        }
+        Notice::Joining { .. } => {}
+        Notice::Looks { looks } => hook.watched.look(looks, agent.hooks.stall_after()),
         Notice::Server => hook.state.lock().server = descriptor.take(),
         Notice::Tracing { is_on } => drop(hook.tracing.send_replace(is_on)),
-        Notice::Exit { error } => hook.state.lock().exit = Some(error.map_or(End::Orderly, End::Failed)),
+        Notice::Exit { kind, what } => {
+            hook.watched.note_exit(kind, what);
+            agent.hooks.has_news.notify_one();
+        }
     }
 }
 

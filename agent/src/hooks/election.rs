@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use sliceprof_core::ledger::Stage;
 use sliceprof_core::link::Declared;
 use sliceprof_core::process_name;
 use tokio::time::timeout;
@@ -22,10 +23,13 @@ pub async fn run_forever(agent: &Agent, settings: &RunSettings) {
         let mut chosen = choose(&hooks);
         chosen.iter().for_each(|hook| hook.needs_port.cancel());
         chosen.retain(|hook| hook.address().is_some());
+        chosen
+            .iter()
+            .for_each(|hook| hook.watched.set_stage(Stage::Rank { rank: hook.rank, size: hook.size }));
         for hook in &hooks {
             hook.is_target.store(chosen.iter().any(|other| Arc::ptr_eq(hook, other)), Ordering::Relaxed);
         }
-        agent.hooks.all.lock().retain(|hook| hook.is_target() || hook.end().is_none());
+        agent.hooks.all.lock().retain(|hook| hook.is_target() || !hook.has_ended());
 
         chosen.sort_by_key(|hook| hook.rank);
         let targets: Vec<_> = chosen.iter().filter_map(|hook| declare(hook, settings)).collect();
@@ -37,17 +41,17 @@ pub async fn run_forever(agent: &Agent, settings: &RunSettings) {
 /// At most one process for each rank, all of one job size.
 fn choose(hooks: &[Arc<Hook>]) -> Vec<Arc<Hook>> {
     let is_proven = |hook: &Hook| {
-        !hook.is_helper || hook.connected.elapsed() > PROBATION && hook.progress().step.is_some()
+        !hook.is_helper || hook.connected.elapsed() > PROBATION && hook.reading().step.is_some()
     };
     let may_stand = |hook: &&Arc<Hook>| {
         hook.is_target()
-            || hook.end().is_none() && is_proven(hook) && !hook.was_passed_over.load(Ordering::Relaxed)
+            || !hook.has_ended() && is_proven(hook) && !hook.was_passed_over.load(Ordering::Relaxed)
     };
     let mut candidates: Vec<_> = hooks.iter().filter(may_stand).cloned().collect();
     // The sort is stable, so among equals the one that came first keeps its rank.
-    candidates.sort_by_key(|hook| (hook.end().is_some(), Reverse(hook.size), hook.is_helper));
+    candidates.sort_by_key(|hook| (hook.has_ended(), Reverse(hook.size), hook.is_helper));
     let Some(best) = candidates.first().cloned() else { return candidates };
-    if best.end().is_none() && !best.is_helper {
+    if !best.has_ended() && !best.is_helper {
         for other in hooks.iter().filter(|hook| hook.size == 1 && !Arc::ptr_eq(hook, &best)) {
             other.was_passed_over.store(true, Ordering::Relaxed);
         }
@@ -67,7 +71,7 @@ fn declare(hook: &Hook, settings: &RunSettings) -> Option<Declared> {
         slice: hook.slice,
         address: hook.address()?,
         name: Some(process_name(&settings.host, hook.rank)),
-        has_ended: hook.end().is_some(),
+        has_ended: hook.has_ended(),
     };
     declared.checked().ok()
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -9,25 +10,15 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sliceprof_core::Address;
-use sliceprof_core::ledger::{Life, Pause, Progress};
-use tokio::sync::{Notify, RwLock, mpsc, oneshot, watch};
+use sliceprof_core::ledger::{End, Reading};
+use sliceprof_proto::link::Process;
+use tokio::sync::{RwLock, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::message::{Ask, Hello, Request};
-use super::steps::Steps;
-
-const MAX_PAUSES: usize = 16;
-
-/// How a process, or its program, ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum End {
-    Orderly,
-    /// What it did, as in "raised ValueError" or "exited with status 3".
-    Failed(String),
-    /// It went without a word: by a signal, or a crash.
-    Killed,
-}
+use super::watched::Watched;
+use crate::agent::Agent;
 
 #[derive(Debug, thiserror::Error)]
 pub enum AskError {
@@ -56,16 +47,12 @@ pub struct Hook {
     pub(super) profiler: RwLock<()>,
     pub(super) connected: Instant,
     pub(super) state: Mutex<State>,
-    pub(super) steps: Mutex<Steps>,
+    pub(super) watched: Arc<Watched>,
     pub(super) is_target: AtomicBool,
     /// Another process had its rank, so it is no part of the job.
     pub(super) was_passed_over: AtomicBool,
-    /// The job reports its steps by itself.
-    pub has_step_reporter: AtomicBool,
-    pub(super) has_steps: Notify,
     /// It is taking a trace of its own, or waiting to.
     pub(super) tracing: watch::Sender<bool>,
-    end: watch::Sender<Option<End>>,
     requests: mpsc::Sender<Request>,
     next_id: AtomicU64,
 }
@@ -75,14 +62,11 @@ pub(super) struct State {
     /// The connection to its profiler server, until the gateway takes it.
     pub server: Option<OwnedFd>,
     pub heard: Instant,
-    /// How its program ended. The process may take long to follow.
-    pub exit: Option<End>,
     pub waiting: HashMap<u64, oneshot::Sender<Answer>>,
-    pauses: Vec<(Instant, Pause)>,
 }
 
 impl Hook {
-    pub(super) fn new(hello: Hello, requests: mpsc::Sender<Request>) -> Self {
+    pub(super) fn new(hello: Hello, watched: Arc<Watched>, requests: mpsc::Sender<Request>) -> Self {
         let (Hello { pid, rank, size, slice, platform, is_helper }, now) = (hello, Instant::now());
         Self {
             pid,
@@ -95,21 +79,11 @@ impl Hook {
             needs_port: CancellationToken::new(),
             profiler: RwLock::default(),
             connected: now,
-            state: Mutex::new(State {
-                port: None,
-                server: None,
-                heard: now,
-                exit: None,
-                waiting: HashMap::new(),
-                pauses: Vec::new(),
-            }),
-            steps: Mutex::new(Steps::new(now)),
+            state: Mutex::new(State { port: None, server: None, heard: now, waiting: HashMap::new() }),
+            watched,
             is_target: AtomicBool::new(false),
             was_passed_over: AtomicBool::new(false),
-            has_step_reporter: AtomicBool::new(false),
-            has_steps: Notify::new(),
             tracing: watch::Sender::new(false),
-            end: watch::Sender::new(None),
             requests,
             next_id: AtomicU64::new(0),
         }
@@ -136,48 +110,29 @@ impl Hook {
         let _ = self.requests.try_send(Request { id: self.next_id.fetch_add(1, Ordering::Relaxed), ask });
     }
 
-    /// As of now, without pauses.
-    pub fn progress(&self) -> Progress {
-        let life = match (self.end(), self.exit()) {
-            (Some(_), _) => Life::Ended,
-            (None, Some(End::Orderly)) => Life::Exiting,
-            (None, _) => Life::Running,
-        };
-        Progress { life, ..self.steps.lock().progress() }
+    pub fn reading(&self) -> Reading {
+        self.watched.reading()
     }
 
-    /// A hook that can take the GIL speaks at least twice a second.
+    /// A hook that can take the GIL speaks several times a second.
     pub fn silent_for(&self) -> Duration {
         self.state.lock().heard.elapsed()
     }
 
     /// How its program ended, even if the process is still shutting down.
     pub fn exit(&self) -> Option<End> {
-        self.state.lock().exit.clone()
+        self.watched.exit()
     }
 
-    /// Unset while the process lives. Once it is set, `pid` and the port may be another's.
-    pub fn end(&self) -> Option<End> {
-        self.end.borrow().clone()
+    /// Once it has, `pid` and the port may be another's.
+    pub fn has_ended(&self) -> bool {
+        self.watched.is_over()
     }
 
     /// Completes when the process wants its profiler back, and says why.
     pub async fn wants_profiler(&self) -> &'static str {
         let _ = self.tracing.subscribe().wait_for(|is_tracing| *is_tracing).await;
         if self.exit().is_some() { "the job is exiting" } else { "the job began a trace of its own" }
-    }
-
-    /// Adds to the next report.
-    pub fn add_pause(&self, pause: Pause) {
-        let pauses = &mut self.state.lock().pauses;
-        if pauses.len() < MAX_PAUSES {
-            pauses.push((Instant::now(), pause));
-        }
-    }
-
-    pub(super) fn take_pauses(&self) -> Vec<Pause> {
-        let aged = |(added, pause): (Instant, Pause)| Pause { age: pause.age + added.elapsed(), ..pause };
-        std::mem::take(&mut self.state.lock().pauses).into_iter().map(aged).collect()
     }
 
     pub(super) fn address(&self) -> Option<Address> {
@@ -188,8 +143,9 @@ impl Hook {
         self.is_target.load(Ordering::Relaxed)
     }
 
-    pub(super) fn mark_ended(&self) {
-        self.end.send_replace(Some(self.exit().unwrap_or(End::Killed)));
-        self.state.lock().waiting.clear();
+    /// How the coordinator knows it, if it does.
+    pub(super) fn as_process(&self, agent: &Agent) -> Option<Process> {
+        let declared = self.address().filter(|_| self.is_target() && agent.uplink.is_attached())?.to_string();
+        Some(Process { agent: agent.config.name.clone(), declared, ..Process::default() })
     }
 }

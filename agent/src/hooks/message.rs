@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use sliceprof_core::ledger::{EndKind, Look};
 
-/// A hook's first line.
+/// A hook's first line once its process has devices. Only `Joining` and `Exit` can come before.
 #[derive(Deserialize)]
 pub struct Hello {
     /// In the process's own PID namespace.
@@ -27,13 +28,14 @@ pub enum Notice {
         reply: Value,
         error: Option<String>,
     },
-    Progress(Report),
-    Pause {
-        age_ns: u64,
-        duration_ns: u64,
-        place: String,
-        #[serde(default)]
-        is_wait: bool,
+    /// It has called the job's rendezvous, or has come through it.
+    Joining {
+        rank: u32,
+        size: u32,
+        waits_in: Option<String>,
+    },
+    Looks {
+        looks: Vec<Look>,
     },
     /// A connection to the process's profiler server comes with this line.
     Server,
@@ -42,19 +44,9 @@ pub enum Notice {
         is_on: bool,
     },
     Exit {
-        error: Option<String>,
+        kind: EndKind,
+        what: String,
     },
-}
-
-/// What a hook says of its loop.
-#[derive(Deserialize)]
-pub struct Report {
-    /// Changes when the hook begins to count other markers, or another program.
-    pub source: u64,
-    /// Each step that has begun: its number, when, and the longest idle time in the step before.
-    pub steps: Vec<(i64, u64, u64)>,
-    pub idle_ns: u64,
-    pub queued: usize,
 }
 
 #[derive(Serialize)]
@@ -74,10 +66,6 @@ pub enum Ask {
     /// The answer to [`Notice::Tracing`]: at once, and again when no capture has the profiler.
     Profiler {
         is_free: bool,
-    },
-    Pace {
-        step_time_ns: Option<u64>,
-        usual_idle_ns: u64,
     },
     Stacks,
     /// Let this process read yours.

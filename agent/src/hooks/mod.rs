@@ -6,12 +6,12 @@ mod connection;
 mod election;
 mod gateway;
 mod hook;
+mod kernel;
 mod message;
 mod own_trace;
-mod progress;
+mod reports;
 mod serve;
-mod step_reports;
-mod steps;
+mod watched;
 
 use std::collections::HashSet;
 use std::io::Write;
@@ -19,6 +19,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use sliceprof_core::ledger::EndKind;
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{Address, printable};
@@ -26,9 +27,10 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::hook::{AskError, End, Hook};
+pub(crate) use self::hook::{AskError, Hook};
 pub(crate) use self::message::Ask;
-pub(crate) use self::progress::send_forever as send_progress;
+pub(crate) use self::reports::send_forever as send_reports;
+use self::watched::Watched;
 
 /// With no coordinator for this long, there is nobody to linger for.
 const MAX_DETACHED: Duration = Duration::from_secs(5);
@@ -48,6 +50,8 @@ pub struct RunSettings {
     pub first_port: u16,
     /// Profilers are served to anyone, and not only to this user and root on this host.
     pub is_exposed: bool,
+    /// The process that `run` became.
+    pub command: Option<u32>,
 }
 
 #[derive(Default)]
@@ -56,6 +60,12 @@ pub(crate) struct Hooks {
     /// Those that are connected, and the targets that have ended, oldest first.
     all: Mutex<Vec<Arc<Hook>>>,
     changed: Notify,
+    /// Processes that have called the job's rendezvous, and are no targets yet.
+    joining: Mutex<Vec<Arc<Watched>>>,
+    command: OnceLock<Arc<Watched>>,
+    /// Something has happened that the ledger should hear of at once.
+    has_news: Notify,
+    stall_after: Mutex<Duration>,
     /// The gateways' connections. A trace may still be on its way when its process has gone.
     callers: TaskTracker,
     /// The targets that the coordinator has accepted.
@@ -72,12 +82,21 @@ impl Hooks {
     /// The profiler's port of the living process that knows itself as `pid`.
     pub fn port_of(&self, pid: u32) -> Option<u16> {
         let all = self.all.lock();
-        all.iter().rfind(|hook| hook.own_pid == pid && hook.end().is_none())?.state.lock().port
+        all.iter().rfind(|hook| hook.own_pid == pid && !hook.has_ended())?.state.lock().port
     }
 
     /// Unset for an agent that `sliceprof run` did not start.
     pub fn settings(&self) -> Option<&RunSettings> {
         self.settings.get()
+    }
+
+    /// The coordinator's. Zero until it has said, and if stalls are turned off.
+    pub fn stall_after(&self) -> Duration {
+        *self.stall_after.lock()
+    }
+
+    pub fn set_stall_after(&self, stall_after: Duration) {
+        *self.stall_after.lock() = stall_after;
     }
 
     /// Writes one line on the job's stderr, the first time that this kind of fault occurs.
@@ -108,7 +127,9 @@ impl Hooks {
     /// Whether ranks on other hosts may now be waiting for one that has died here.
     fn has_left_peers_waiting(&self) -> bool {
         let targets = self.targets();
-        targets.iter().any(|hook| hook.end() != Some(End::Orderly) && hook.size as usize > targets.len())
+        let has_finished =
+            |hook: &Hook| hook.has_ended() && hook.exit().is_some_and(|end| end.kind == EndKind::Finished);
+        targets.iter().any(|hook| !has_finished(hook) && hook.size as usize > targets.len())
     }
 }
 

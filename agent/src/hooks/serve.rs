@@ -7,7 +7,7 @@ use tokio::net::{TcpListener, UnixListener};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{MAX_DETACHED, RunSettings, connection, election, say};
+use super::{MAX_DETACHED, RunSettings, Watched, connection, election, say};
 use crate::agent::Agent;
 
 const MAX_CONNECTIONS: usize = 1024;
@@ -39,9 +39,21 @@ impl Agent {
         };
         tokio::select! {
             () = serve => {}
+            () = self.watch_command(settings.command) => {}
             () = self.accept_forever(hooks) => {}
             () = election::run_forever(self, settings) => {}
         }
+    }
+
+    /// A job that fails before it has imported its framework has no hook to say so.
+    async fn watch_command(&self, pid: Option<u32>) {
+        if pid.is_some() {
+            let command = self.hooks.command.get_or_init(|| Arc::new(Watched::new(pid)));
+            command.outlive(Some(POLL * 4)).await;
+            command.find_end().await;
+            self.hooks.has_news.notify_one();
+        }
+        std::future::pending().await
     }
 
     async fn accept_forever(self: &Arc<Self>, listener: UnixListener) {
@@ -59,7 +71,7 @@ impl Agent {
 
     /// The processes whose hooks are connected.
     pub fn hooked_pids(&self) -> Vec<u32> {
-        self.hooks.all.lock().iter().filter(|hook| hook.end().is_none()).map(|hook| hook.pid).collect()
+        self.hooks.all.lock().iter().filter(|hook| !hook.has_ended()).map(|hook| hook.pid).collect()
     }
 
     pub fn has_spooled_traces(&self) -> bool {
@@ -70,7 +82,7 @@ impl Agent {
     pub async fn linger(&self) {
         self.hooks.callers.close();
         let _ = timeout(MAX_LINGER, self.hooks.callers.wait()).await;
-        if self.hooks.targets().is_empty() || self.hooks.settings().is_none_or(|run| !run.has_coordinator) {
+        if self.hooks.settings().is_none_or(|run| !run.has_coordinator) {
             return;
         }
         let (began, mut attached) = (Instant::now(), Instant::now());

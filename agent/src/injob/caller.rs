@@ -134,10 +134,6 @@ impl FromRequestParts<Arc<JobApi>> for Caller {
 }
 
 impl Caller {
-    pub fn address(&self) -> Option<&Address> {
-        self.declared.as_ref().map(|(address, _)| address)
-    }
-
     /// The address of its profiler, and its rank. Only a pod needs the coordinator for that.
     pub async fn identify(&self, api: &JobApi) -> Result<(Address, u32), ApiError> {
         if let Some(declared) = self.declared.clone() {

@@ -1,7 +1,6 @@
 //! Passes a process's steps on to the coordinator.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use axum::Json;
 use axum::extract::State;
@@ -43,9 +42,6 @@ pub async fn report(
     caller: Caller,
     Json(report): Json<Report>,
 ) -> Result<Json<Reply>, HttpError> {
-    if let Some(hook) = caller.address().and_then(|address| api.agent.hooks.get(address)) {
-        hook.has_step_reporter.store(true, Ordering::Relaxed);
-    }
     let newest = report.steps.iter().skip(report.steps.len().saturating_sub(MAX_STEPS));
     let report = StepReport {
         process: Some(caller.process),

@@ -157,7 +157,7 @@ impl TargetTask {
     /// Completes if the target wants its profiler back, and says why. The job comes before a capture.
     async fn job_wants_profiler(&self) -> &'static str {
         let hook = self.target.addresses.iter().find_map(|address| self.agent.hooks.get(address));
-        match hook.filter(|hook| self.round.assignment.backend == Backend::Xla && hook.end().is_none()) {
+        match hook.filter(|hook| self.round.assignment.backend == Backend::Xla && !hook.has_ended()) {
             Some(hook) => hook.wants_profiler().await,
             None => std::future::pending().await,
         }

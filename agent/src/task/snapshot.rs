@@ -20,7 +20,7 @@ const MEMORY: &str = "/dev/shm";
 impl TargetTask {
     pub(super) async fn snapshot(&self) -> Result<Collected, TargetError> {
         let (_, hook) = self.find_hook()?;
-        let json = stacks::take(&hook).await.to_json();
+        let json = stacks::take(&hook, self.agent.hooks.stall_after()).await.to_json();
         let origin = self.origin(self.round.recording(|_| true).await.window);
         let keep_in = |spool: &Spool| {
             let mut draft = spool.draft(json.len() as u64)?;

@@ -95,7 +95,11 @@ impl Engine {
                 }
             };
             let request = Request { id: id.clone(), session, logdir, created, ..request };
-            engine.start(Capture::new(request, engine.policy.timing), at_limit).await.map(|()| id)
+            let pace = engine.read_ledger(&request.spec.job, |ledger| ledger.current_pace(created)).flatten();
+            engine
+                .start(Capture::new(request, engine.policy.timing).with_pace(pace), at_limit)
+                .await
+                .map(|()| id)
         })
         .await
     }

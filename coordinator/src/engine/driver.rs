@@ -185,7 +185,9 @@ impl Driver {
     /// A window in which no host recorded anything says nothing, so the job's stacks give the finding.
     async fn explain_empty(&self) -> Option<Assessment> {
         let Request { id, spec, .. } = &self.capture.record().request;
-        if !self.capture.recorded_nothing() || !self.engine.is_monitored(&spec.job) {
+        if !self.capture.recorded_nothing()
+            || !self.engine.read_ledger(&spec.job, |it| it.has_live_ranks(now()))?
+        {
             return None;
         }
         let stacks = self.engine.take_stacks(

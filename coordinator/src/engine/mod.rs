@@ -5,9 +5,10 @@ mod driver;
 mod ended;
 mod jobs;
 mod late;
-mod monitor;
+mod ledgers;
 mod open;
 mod resolve;
+mod rows;
 mod searches;
 mod spool_index;
 mod spools;
@@ -24,8 +25,8 @@ use parking_lot::Mutex;
 use sliceprof_core::capture::{
     CaptureError, Event, ExpectedTarget, Phase, Record, Slot, Submission, Target, View,
 };
-use sliceprof_core::link::StatusReport;
 use sliceprof_core::ledger::Incident;
+use sliceprof_core::link::StatusReport;
 use sliceprof_core::queue::Queue;
 use sliceprof_core::spec::{JobRef, Workload};
 use sliceprof_core::{ApiError, Spec};
@@ -83,7 +84,7 @@ pub struct Engine {
     last_ended: LastEnded,
     spools: spool_index::Spools,
     searches: searches::Searches,
-    monitors: jobs::Monitors,
+    jobs: jobs::Jobs,
 }
 
 #[derive(Clone)]

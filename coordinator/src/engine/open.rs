@@ -26,7 +26,7 @@ impl Engine {
         store::check_format(&*store).await?;
         metrics.in_flight.set(0);
         let engine = Arc::new(Self {
-            monitors: jobs::Monitors::load(&*store).await?,
+            jobs: jobs::Jobs::load(&*store).await?,
             policy,
             store,
             registry: Registry::default(),
@@ -56,13 +56,13 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Looks after the captures that have ended, and the monitored jobs.
+    /// Looks after the captures that have ended, and the jobs' ledgers.
     pub async fn run_forever(self: &Arc<Self>) {
         tokio::join!(
             self.forget_forever(),
             self.answer_spools_forever(),
             self.search_forever(),
-            self.monitor_forever()
+            self.keep_ledgers_forever()
         );
     }
 }

@@ -1,4 +1,4 @@
-//! Each job's steps, for schedules and for the slow-step trigger.
+//! The steps that a job reports through `StepReporter`, on their way to its ledger and its schedules.
 //!
 //! In a synchronous job every process sees the same steps, so only the lowest rank that reports is heard. The others
 //! are told to pause, and ask again now and then in case it has gone.
@@ -7,16 +7,16 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sliceprof_core::capture::{Kind, Phase, Record};
+use sliceprof_core::capture::{Phase, Record};
+use sliceprof_core::ledger::{BUDGET_PERIOD, SlowStepRule};
 use sliceprof_core::spec::{JobRef, Length};
 use sliceprof_core::time::millis;
-use sliceprof_core::trigger::{BUDGET_PERIOD, Detector, SlowStepRule, Slowdown, unasked_tracer};
 use sliceprof_core::{ApiError, RefInstant, Spec};
 use sliceprof_proto::link::step_report::{SlowSteps, Step};
 use sliceprof_proto::link::{StepReply, StepReport};
 
 use super::members::Member;
-use crate::engine::{Engine, NewCapture};
+use crate::engine::Engine;
 use crate::now;
 use crate::service::Service;
 
@@ -35,8 +35,6 @@ pub struct Steps(Mutex<HashMap<JobRef, Job>>);
 #[derive(Default)]
 struct Job {
     reporter: Option<Reporter>,
-    /// Made when the job first gives a rule.
-    detector: Option<Detector>,
     /// By rank: when its own trace ended, or will be taken to have.
     tracing_until: HashMap<u32, RefInstant>,
     active: RefInstant,
@@ -70,21 +68,10 @@ impl Steps {
         }
         service.schedules.step_reported(&member.job, last.number);
 
-        let judge = |rule| self.with(&member.job, |job| job.judge(engine, member, &rule, &report.steps));
-        if let Some(Slowdown { why, window }) = rule.and_then(judge) {
-            let tracer = unasked_tracer(&report.platform);
-            let spec = Spec { tracer, ..spec(window.min(engine.policy.limits.max_window)) };
-            let new =
-                NewCapture { caller: member.caller(), request_id: None, trigger: Some(why.clone()), spec };
-            let note = match engine.capture_slowdown(new).await {
-                Ok(id) => format!("{why}; taking capture {id}"),
-                Err(error) => format!("{why}; cannot capture: {error}"),
-            };
-            tracing::info!(job = %member.job, "{note}");
-            reply.notes.push(note);
-        } else if self.with(&member.job, |job| job.detector.as_ref().is_some_and(Detector::is_in_slowdown)) {
-            engine.slowdown_continues(&member.job);
-        }
+        let is_profiled = self.with(&member.job, |job| job.was_profiled(engine, member, &report.steps));
+        let timed = |step: &Step| (step.number, time_of(step).filter(|_| !is_profiled));
+        let steps = Vec::from_iter(report.steps.iter().map(timed));
+        reply.notes.extend(engine.take_steps(&member.job, &report.platform, &steps, rule).await);
         Ok(reply)
     }
 
@@ -121,13 +108,8 @@ impl Job {
         None
     }
 
-    fn judge(
-        &mut self,
-        engine: &Engine,
-        member: &Member,
-        rule: &SlowStepRule,
-        steps: &[Step],
-    ) -> Option<Slowdown> {
+    /// Such steps are no evidence, either of a slowdown or of its end.
+    fn was_profiled(&mut self, engine: &Engine, member: &Member, steps: &[Step]) -> bool {
         let now = now();
         let span = steps.iter().filter_map(time_of).fold(AFTERMATH, Duration::saturating_add);
         let since = now - span;
@@ -138,25 +120,8 @@ impl Job {
                 && record.phase != Phase::Pending
                 && record.verdict.as_ref().is_none_or(|verdict| verdict.finished >= since)
         };
-        let is_profiled = !self.tracing_until.is_empty()
-            || !engine.records(|record| is_of_job(record) && has_overlapped(record)).is_empty();
-
-        // From the stored captures, so that no restart of the job or the coordinator refills the budget.
-        let detector = self.detector.get_or_insert_with(|| {
-            let earlier =
-                engine.records(|record| is_of_job(record) && record.request.kind == Kind::Triggered);
-            Detector::new(earlier.iter().map(|record| record.request.created).collect())
-        });
-        for step in steps {
-            match time_of(step).filter(|_| !is_profiled) {
-                None => detector.skip(),
-                Some(time) => match detector.observe(rule, now, step.number.saturating_sub(1), time) {
-                    None => {}
-                    slowdown => return slowdown,
-                },
-            }
-        }
-        None
+        !self.tracing_until.is_empty()
+            || !engine.records(|record| is_of_job(record) && has_overlapped(record)).is_empty()
     }
 }
 

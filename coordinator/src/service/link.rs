@@ -4,9 +4,10 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use futures::StreamExt;
-use sliceprof_core::link::{Declared, SpoolEntry};
+use sliceprof_core::ledger::{Report, Stage};
+use sliceprof_core::link::{Declared, MAX_JOB_SIZE, SpoolEntry};
 use sliceprof_core::spec::JobRef;
-use sliceprof_core::{ApiError, check_name};
+use sliceprof_core::{ApiError, check_name, host_of_process, process_name};
 use sliceprof_proto::link::link_server::Link;
 use sliceprof_proto::link::{self, FromAgent, Hello, RelayPart, RelayReply, ToAgent, from_agent, to_agent};
 use sliceprof_proto::link_version::{self, Peer};
@@ -47,6 +48,7 @@ impl Link for Service {
             return Err(Status::unavailable("the link did not open with a hello"));
         };
         let (principal, declared) = self.vet(&presented, &hello).await.map_err(status_from)?;
+        let run = self.vet_run(&principal, hello.run, &declared).await.map_err(status_from)?;
 
         let (outbound, replies) = mpsc::channel(4);
         let link = registry::Link { outbound, replaced: CancellationToken::new() };
@@ -61,7 +63,7 @@ impl Link for Service {
             )
             .map_err(status_from)?;
         tracing::debug!(agent = hello.name, "attached");
-        tokio::spawn(self.clone().converse(hello.name, principal, link, assignments, inbound));
+        tokio::spawn(self.clone().converse(hello.name, principal, run, link, assignments, inbound));
         let mut response = Response::new(ReceiverStream::new(replies).boxed());
         link_version::stamp(response.metadata_mut());
         Ok(response)
@@ -116,23 +118,64 @@ impl Service {
         Ok((agent, declared))
     }
 
+    /// The job and host of an agent under `sliceprof run` that has no target yet to name them.
+    async fn vet_run(
+        &self,
+        agent: &Principal,
+        run: Option<link::Run>,
+        declared: &[Declared],
+    ) -> Result<Option<(JobRef, String)>, ApiError> {
+        let Some(link::Run { job, host }) = run else { return Ok(None) };
+        let mut first = match declared.first() {
+            Some(target) => [target.clone()],
+            None => [Declared::for_host(job.parse()?, &host)?],
+        };
+        if declared.is_empty() {
+            if let Some(rights) = &agent.rights {
+                rights.rename(&mut first).await.map_err(denied)?;
+            }
+            agent.check(&first[0].job).await?;
+        }
+        let [Declared { job, name, .. }] = first;
+        self.engine.check_room_for(&job)?;
+        Ok(name.as_deref().and_then(host_of_process).map(|host| (job, host.into())))
+    }
+
     async fn converse(
         self,
         agent: String,
         principal: Principal,
+        run: Option<(JobRef, String)>,
         link: registry::Link,
         assignments: watch::Receiver<Assignments>,
         inbound: Streaming<FromAgent>,
     ) {
         self.announce_presence(&agent, &assignments).await;
         tokio::select! {
-            _ = send_assignments(assignments.clone(), &link.outbound) => {}
-            _ = self.listen(&agent, &principal, inbound, &link.outbound) => {}
+            _ = send_assignments(assignments.clone(), self.engine.policy.stall_after, &link.outbound) => {}
+            _ = self.listen(&agent, &principal, run, inbound, &link.outbound) => {}
             () = link.replaced.cancelled() => {}
         }
         self.engine.registry.detach(&agent, &link);
         tracing::debug!(agent, "detached");
         self.announce_presence(&agent, &assignments).await;
+    }
+
+    /// An agent speaks for a rank only if it has declared it.
+    fn take_report(&self, agent: &str, job: &JobRef, host: &str, declared: &[Declared], report: Report) {
+        let name = match report.stage {
+            Stage::Rank { rank, size } => {
+                let is_it = |target: &&Declared| (&target.job, target.rank, target.size) == (job, rank, size);
+                declared.iter().find(is_it).and_then(|target| target.name.clone())
+            }
+            Stage::Joining { rank, size, .. } => {
+                (rank < size && size <= MAX_JOB_SIZE).then(|| process_name(host, rank))
+            }
+            Stage::Command => Some(host.into()),
+        };
+        if let Some(step) = name.and_then(|name| self.engine.take_report(job, agent, &name, report)) {
+            self.schedules.step_reported(job, step);
+        }
     }
 
     async fn announce_presence(&self, agent: &str, assignments: &watch::Receiver<Assignments>) {
@@ -147,6 +190,7 @@ impl Service {
         &self,
         agent: &str,
         principal: &Principal,
+        run: Option<(JobRef, String)>,
         mut inbound: Streaming<FromAgent>,
         outbound: &Outbound,
     ) -> Option<()> {
@@ -169,9 +213,9 @@ impl Service {
                         Err(error) => tracing::warn!(agent, "ignored a report: {error}"),
                     }
                 }
-                Some(from_agent::Message::Progress(progress)) => {
-                    if let Some(target) = declared.iter().find(|target| target.rank == progress.rank) {
-                        self.engine.report_progress(agent, target, progress.into());
+                Some(from_agent::Message::Ledger(json)) => {
+                    if let (Some((job, host)), Ok(report)) = (&run, serde_json::from_slice(&json)) {
+                        self.take_report(agent, job, host, &declared, report);
                     }
                 }
                 Some(from_agent::Message::Spooled(spooled)) => {
@@ -202,10 +246,19 @@ async fn vet_spool(agent: &Principal, spooled: link::SpoolEntries) -> Vec<Spoole
     vetted
 }
 
-async fn send_assignments(mut assignments: watch::Receiver<Assignments>, outbound: &Outbound) -> Option<()> {
+async fn send_assignments(
+    mut assignments: watch::Receiver<Assignments>,
+    stall_after: Duration,
+    outbound: &Outbound,
+) -> Option<()> {
+    let stall_after_ns = stall_after.as_nanos().try_into().unwrap_or(u64::MAX);
     loop {
         let wire = assignments.borrow_and_update().values().map(|boxed| (**boxed).clone().into()).collect();
-        send(outbound, to_agent::Message::Assignments(link::Assignments { assignments: wire })).await?;
+        send(
+            outbound,
+            to_agent::Message::Assignments(link::Assignments { assignments: wire, stall_after_ns }),
+        )
+        .await?;
         assignments.changed().await.ok()?;
     }
 }

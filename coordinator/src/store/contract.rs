@@ -79,9 +79,9 @@ async fn no_value_grows_with_the_number_of_targets(store: &dyn Store) {
 async fn state_of_a_newer_release_is_refused_and_left_alone(store: &dyn Store) {
     check_format(store).await.unwrap();
     check_format(store).await.unwrap();
-    store.commit(vec![put("format", b"2")]).await.unwrap();
+    store.commit(vec![put("format", b"3")]).await.unwrap();
     assert!(check_format(store).await.unwrap_err().message.contains("newer sliceprof"));
-    assert_eq!(store.get("format").await, Ok(Some(b"2".into())));
+    assert_eq!(store.get("format").await, Ok(Some(b"3".into())));
 }
 
 #[tokio::test]

@@ -15,7 +15,8 @@ use sliceprof_core::ApiError;
 pub use self::embedded::Embedded;
 pub use self::guarded::Guarded;
 
-const FORMAT: u32 = 1;
+/// Format 2 added a job's attempts and crashes, and reads format 1 as it is.
+const FORMAT: u32 = 2;
 const FORMAT_KEY: &str = "format";
 /// etcd's limits, less room for its own framing. Both stores enforce them, so what works on one works on the other.
 const MAX_COMMIT_BYTES: usize = (3 << 19) - (16 << 10);
@@ -61,7 +62,7 @@ fn check_limits(changes: &[Change]) -> Result<(), ApiError> {
 pub async fn check_format(store: &dyn Store) -> Result<(), ApiError> {
     let marked = store.get(FORMAT_KEY).await?.map(|marked| decode(FORMAT_KEY, &marked)).transpose()?;
     match marked.unwrap_or(FORMAT) {
-        FORMAT => store.commit(vec![put(FORMAT_KEY.into(), &FORMAT)?]).await,
+        ..=FORMAT => store.commit(vec![put(FORMAT_KEY.into(), &FORMAT)?]).await,
         newer => Err(ApiError::precondition(format!(
             "the state was written by a newer sliceprof (format {newer}; this one reads {FORMAT}); upgrade, or start with empty state"
         ))),

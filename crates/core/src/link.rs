@@ -12,7 +12,7 @@ use crate::spec::{Backend, JobRef, Tracer};
 use crate::steps::Runs;
 use crate::{Address, ApiError, ClockOffset, Outcome, RefInstant, TargetResult, Window, check_name};
 
-const MAX_JOB_SIZE: u32 = 1 << 18;
+pub const MAX_JOB_SIZE: u32 = 1 << 18;
 
 /// A target as its agent declares it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,6 +30,12 @@ pub struct Declared {
 }
 
 impl Declared {
+    /// Stands for a host whose ranks are not known yet, so that its rights can be checked as a target's are.
+    pub fn for_host(job: JobRef, host: &str) -> Result<Self, ApiError> {
+        let (address, name) = (Address { host: host.into(), port: 0 }, Some(crate::process_name(host, 0)));
+        Self { job, rank: 0, size: 1, slice: None, address, name, has_ended: false }.checked()
+    }
+
     pub fn checked(self) -> Result<Self, ApiError> {
         self.name.as_ref().map_or(Ok(()), |name| check_name("target name", name))?;
         if self.size > MAX_JOB_SIZE {

@@ -151,6 +151,14 @@ impl Logdir {
         Ok(chunks.map_err(move |cause| failed(&cause)).boxed())
     }
 
+    /// Writes `ledger/JOB/FILE`. Unlike a session's files, these are replaced.
+    pub async fn write_rows(&self, job: &str, file: &str, rows: String) -> Result<(), Error> {
+        let parts = ["ledger"].into_iter().chain(job.splitn(3, '/')).chain([file]);
+        let key: Path = self.root.parts().chain(parts.map(Into::into)).collect();
+        let written = self.store.put(&key, rows.into()).await;
+        written.map(drop).map_err(|cause| Error::store("write to", &self.location, &cause))
+    }
+
     /// The names of a session's files. A session that does not exist has none.
     pub async fn files(&self, session: &str) -> Result<Vec<String>, Error> {
         let folder: Path = self.sessions().parts().chain([session.into()]).collect();

@@ -1,68 +1,42 @@
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sliceprof_core::ledger::{
-    Incident, IncidentKind, JobState, JobStatus, Life, Pause, Progress, RankStatus, Sample,
+    Attempt, Finding, FindingKind, Incident, IncidentKind, JobState, JobStatus, Phase, RankStatus, Sample,
+    Seconds,
 };
 
-use super::link::{clipped, wire_nanos};
 use super::{given, instant, same_variants, timestamp, wire_duration};
-use crate::link::{self, progress};
 use crate::v1::{self, incident, job_status};
 
-const MAX_PAUSES: usize = 16;
-
 same_variants!(JobState, job_status::State, Gone, [Running, Stalled, Gone]);
-same_variants!(IncidentKind, incident::Kind, Pause, [Hang, Pause, Slowdown]);
-same_variants!(Life, progress::Life, Running, [Running, Exiting, Ended]);
+same_variants!(Phase, job_status::Phase, Starting, [Starting, Training, Finished, Failed, Stopped]);
+same_variants!(IncidentKind, incident::Kind, Pause, [Hang, Pause, Slowdown, Crash]);
+same_variants!(
+    FindingKind,
+    job_status::finding::Kind,
+    StepsUnseen,
+    [SlowHost, HostBound, MemoryGrowth, StepsUnseen]
+);
 
-impl link::Progress {
-    pub fn new(rank: u32, progress: Progress) -> Self {
-        let pause = |Pause { age, duration, place, is_wait }| progress::Pause {
-            age_ns: wire_nanos(age),
-            duration_ns: wire_nanos(duration),
-            place,
-            is_wait,
-        };
-        Self {
-            rank,
-            step: progress.step,
-            step_time_ns: progress.step_time.map(wire_nanos),
-            usual_idle_ns: wire_nanos(progress.usual_idle),
-            idle_ns: wire_nanos(progress.idle),
-            life: progress::Life::from(progress.life).into(),
-            pauses: progress.pauses.into_iter().map(pause).collect(),
-        }
-    }
+fn wire_seconds(seconds: &Seconds) -> BTreeMap<String, f64> {
+    seconds.iter().map(|(cause, seconds)| (cause.to_string(), seconds)).collect()
 }
 
-impl From<link::Progress> for Progress {
-    fn from(wire: link::Progress) -> Self {
-        let pause = |progress::Pause { age_ns, duration_ns, place, is_wait }| Pause {
-            age: Duration::from_nanos(age_ns),
-            duration: Duration::from_nanos(duration_ns),
-            place: clipped(place),
-            is_wait,
-        };
-        Self {
-            life: wire.life().into(),
-            step: wire.step,
-            step_time: wire.step_time_ns.map(Duration::from_nanos),
-            usual_idle: Duration::from_nanos(wire.usual_idle_ns),
-            idle: Duration::from_nanos(wire.idle_ns),
-            pauses: wire.pauses.into_iter().take(MAX_PAUSES).map(pause).collect(),
-        }
-    }
+fn seconds(wire: BTreeMap<String, f64>) -> Seconds {
+    wire.into_iter().filter_map(|(cause, seconds)| Some((cause.parse().ok()?, seconds))).collect()
 }
 
 impl From<JobStatus> for v1::JobStatus {
     fn from(status: JobStatus) -> Self {
-        let rank = |RankStatus { rank, host, step, step_time, idle, is_gone }| job_status::Rank {
+        let rank = |RankStatus { rank, host, step, step_time, idle, is_gone, host_share }| job_status::Rank {
             rank,
             host,
             step,
             step_time: wire_duration(step_time),
             idle: wire_duration(Some(idle)),
             gone: is_gone,
+            host_share,
         };
         let sample = |Sample { time, step, step_time }| job_status::Sample {
             time: Some(timestamp(time)),
@@ -79,7 +53,23 @@ impl From<JobStatus> for v1::JobStatus {
             capture_id: incident.capture_id.unwrap_or_default(),
             ongoing: incident.is_ongoing,
         };
+        let attempt = |attempt: Attempt| job_status::Attempt {
+            number: attempt.number,
+            began: Some(timestamp(attempt.began)),
+            ended: attempt.ended.map(timestamp),
+            phase: job_status::Phase::from(attempt.phase).into(),
+            last_step: attempt.last_step,
+            seconds: wire_seconds(&attempt.seconds),
+        };
+        let finding = |Finding { kind, ranks, hosts, share, cause, advice, summary }| {
+            let kind = job_status::finding::Kind::from(kind).into();
+            job_status::Finding { kind, ranks, hosts, share, cause, advice, summary }
+        };
         Self {
+            phase: status.phase.map(job_status::Phase::from).unwrap_or_default().into(),
+            attempts: status.attempts.into_iter().map(attempt).collect(),
+            seconds: wire_seconds(&status.goodput),
+            findings: status.findings.into_iter().map(finding).collect(),
             state: job_status::State::from(status.state).into(),
             ranks: status.ranks.into_iter().map(rank).collect(),
             history: status.history.into_iter().map(sample).collect(),
@@ -91,13 +81,14 @@ impl From<JobStatus> for v1::JobStatus {
 impl From<v1::JobStatus> for JobStatus {
     fn from(wire: v1::JobStatus) -> Self {
         let duration = |wire: Option<prost_types::Duration>| Duration::try_from(wire?).ok();
-        let rank = |job_status::Rank { rank, host, step, step_time, idle, gone }| RankStatus {
+        let rank = |job_status::Rank { rank, host, step, step_time, idle, gone, host_share }| RankStatus {
             rank,
             host,
             step,
             step_time: duration(step_time),
             idle: duration(idle).unwrap_or_default(),
             is_gone: gone,
+            host_share,
         };
         let sample = |job_status::Sample { time, step, step_time }| Sample {
             time: instant(time),
@@ -114,8 +105,27 @@ impl From<v1::JobStatus> for JobStatus {
             capture_id: given(incident.capture_id),
             is_ongoing: incident.ongoing,
         };
+        let attempt = |attempt: job_status::Attempt| Attempt {
+            phase: attempt.phase().into(),
+            number: attempt.number,
+            began: instant(attempt.began),
+            ended: attempt.ended.map(|ended| instant(Some(ended))),
+            last_step: attempt.last_step,
+            seconds: seconds(attempt.seconds),
+        };
+        let finding = |finding: job_status::Finding| {
+            let kind = finding.kind().into();
+            let job_status::Finding { ranks, hosts, share, cause, advice, summary, .. } = finding;
+            Finding { kind, ranks, hosts, share, cause, advice, summary }
+        };
         Self {
             state: wire.state().into(),
+            phase: Some(wire.phase())
+                .filter(|phase| *phase != job_status::Phase::Unspecified)
+                .map(Into::into),
+            attempts: wire.attempts.into_iter().map(attempt).collect(),
+            goodput: seconds(wire.seconds),
+            findings: wire.findings.into_iter().map(finding).collect(),
             ranks: wire.ranks.into_iter().map(rank).collect(),
             history: wire.history.into_iter().map(sample).collect(),
             incidents: wire.incidents.into_iter().map(incident).collect(),

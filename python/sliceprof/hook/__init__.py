@@ -7,7 +7,7 @@ The hook only looks. It runs none of the job's code and starts no work on its de
 may reach the job, and none of the job's may be lost. tests/test_run_differential.py checks that.
 
 Every Python process of the job runs this file and the two that it imports. `ports` comes with `socket`, and
-the other modules only once a backend is up.
+the other modules only with a framework. They know none: all of that is in `adapters`.
 """
 
 from __future__ import annotations
@@ -77,6 +77,7 @@ def _watch(module: Any) -> None:
         shielded(_share_ports, "cannot give way on its port")(module)
     elif module.__name__ == BRIDGE:
         _after_first_call(module, "backends", _load_for_jax)
+        shielded(_watch_rendezvous, "cannot watch the job's rendezvous")(module)
     else:
         _after_first_call(getattr(module, "_XLAC", None), "_xla_step_marker", _load_for_pytorch)
 
@@ -88,16 +89,22 @@ def _share_ports(socket: Any) -> None:
     ports.install(socket)
 
 
-def _load_for_jax() -> Callable[[Any], None]:
-    from . import startup
+def _watch_rendezvous(bridge: Any) -> None:
+    from .adapters import jax_rendezvous
 
-    return startup.start_jax
+    jax_rendezvous.watch(bridge.distributed)
+
+
+def _load_for_jax() -> Callable[[Any], None]:
+    from .adapters import jax
+
+    return jax.start
 
 
 def _load_for_pytorch() -> Callable[[Any], None]:
-    from . import pytorch
+    from .adapters import torch_xla
 
-    return pytorch.start
+    return torch_xla.start
 
 
 def _after_first_call(owner: Any, name: str, load: Callable[[], Callable[[Any], None]]) -> None:

@@ -9,14 +9,17 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, Literal
 
 from . import callee
 from .faults import is_ours
 from .frames import Frame
 
-Activity = Literal["waiting_on_jax", "compiling", "exiting", "waiting_on_thread", "outside_jax", "unknown"]
+# "native" is code that runs no program, but may wait for an array, as NumPy does.
+Activity = Literal[
+    "waiting_on_jax", "compiling", "exiting", "waiting_on_thread", "outside_jax", "native", "unknown"
+]
 
 _COMPILERS = ("/compiler.py", "/interpreters/partial_eval.py", "/interpreters/mlir.py")
 _COMPILE_STAGES = ("lower", "compile", "_infer_params", "_resolve_and_lower")
@@ -25,6 +28,8 @@ _THREAD_WAITS = (
     "/queue.py",
     "/concurrent/futures/_base.py",
     "/concurrent/futures/thread.py",
+    "/multiprocessing/connection.py",
+    "/multiprocessing/queues.py",
 )
 _JAX_METHODS = (
     "block_until_ready",
@@ -46,9 +51,9 @@ _GO_BETWEENS = (
 )
 # No call is under way in these, or only one that takes a lock.
 _PLAIN_INSTRUCTIONS = ("RESUME", "JUMP", "POP_JUMP", "BEFORE_WITH", "SETUP_WITH")
-_MAX_SITES = 256
 
-_sites: dict[tuple[CodeType, int], Activity] = {}
+# Only the bytecode is remembered: one call site may call many things.
+_instruction_at = functools.lru_cache(maxsize=256)(callee.instruction_at)
 
 
 def activity(top: FrameType, frames: Sequence[Frame]) -> Activity:
@@ -66,8 +71,9 @@ def activity(top: FrameType, frames: Sequence[Frame]) -> Activity:
         return "waiting_on_jax"
     if frames[0].is_standard and frames[0].file.endswith(_THREAD_WAITS):
         return "waiting_on_thread"
-    # An event loop waits in select for its sockets and its threads alike.
-    if len(frames) > 1 and frames[1].file.endswith("/asyncio/base_events.py") and frames[0].is_standard:
+    # An event loop waits in select for its sockets and its threads alike, and so does a queue for a process.
+    selects = ("/asyncio/base_events.py", "/multiprocessing/connection.py")
+    if len(frames) > 1 and frames[1].file.endswith(selects) and frames[0].is_standard:
         return "waiting_on_thread"
     while is_ours(top) and top.f_back is not None:
         top = top.f_back
@@ -75,21 +81,16 @@ def activity(top: FrameType, frames: Sequence[Frame]) -> Activity:
 
 
 def at_instruction(frame: FrameType, offset: int) -> Activity:
-    site = (frame.f_code, offset)
-    if site not in _sites:
-        if len(_sites) >= _MAX_SITES:
-            _sites.clear()
-        try:
-            _sites[site] = _examine(frame, offset)
-        except Exception:  # The bytecode of a later Python, for one.
-            _sites[site] = "unknown"
-    return _sites[site]
+    try:
+        return _examine(frame, offset)
+    except Exception:  # The bytecode of a later Python, for one.
+        return "unknown"
 
 
 def _examine(frame: FrameType, offset: int) -> Activity:
-    instruction, name = callee.instruction_at(frame.f_code, offset)
+    instruction, name = _instruction_at(frame.f_code, offset)
     if name is None:
-        return "outside_jax" if instruction.startswith(_PLAIN_INSTRUCTIONS) else "unknown"
+        return "outside_jax" if instruction.startswith(_PLAIN_INSTRUCTIONS) else "native"
     method = name.attributes[-1] if name.attributes else None
     if method in _JAX_METHODS:
         return "waiting_on_jax"
@@ -97,7 +98,7 @@ def _examine(frame: FrameType, offset: int) -> Activity:
     if owners and _package(type(owners[-1]).__module__) == "jaxlib":
         return "waiting_on_jax"
     found = _of_calling(function)
-    return "outside_jax" if found == "unknown" and method in _OTHER_METHODS else found
+    return "outside_jax" if found in ("native", "unknown") and method in _OTHER_METHODS else found
 
 
 def _of_calling(function: Any) -> Activity:
@@ -114,7 +115,7 @@ def _of_calling(function: Any) -> Activity:
     elif kind is types.MethodDescriptorType:
         module = function.__objclass__.__module__
     elif issubclass(kind, type):
-        return "unknown"
+        return "native"
     else:
         call = next((vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None)
         if type(call) is not types.WrapperDescriptorType:
@@ -125,7 +126,7 @@ def _of_calling(function: Any) -> Activity:
         return "waiting_on_jax"
     if package == "_queue":
         return "waiting_on_thread"
-    return "unknown" if package in _GO_BETWEENS else "outside_jax"
+    return "native" if package in _GO_BETWEENS else "outside_jax"
 
 
 def _package(module: object) -> str:

@@ -1,35 +1,90 @@
 """Tells the agent how the program ends. A process that goes without a word was killed, or crashed."""
 
+from __future__ import annotations
+
 import atexit
+import dis
 import sys
 import threading
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
-from . import link
-from .faults import shielded
+from . import link, looks
+from .activity import at_instruction
+from .faults import is_ours, shielded
+from .frames import Frame, place
 from .steps import loop
 from .wrappers import os_exit, sys_exit
 
-MAX_ERROR_CHARS = 200
 FAILURE = "cannot report the job's end"
+# As shells report an end by SIGINT and by SIGTERM.
+STATUSES_OF_A_STOP = (130, 143)
 
-# What the last `sys.exit` meant, and the loop's last activity then. The job may catch the exception.
-_requested: tuple[str | None, int] | None = None
-_has_told = False
+# The kinds are those of `EndKind` in crates/core/src/ledger/report.rs.
+End = tuple[str, str]
+FINISHED: End = ("finished", "came to its end")
+
+_requested: End = FINISHED
+# The main thread's outermost frame. Once it has ended, it shows whether it returned.
+_program: list[FrameType] = []
+_is_installed = _has_told = _was_told_to_end = False
+
+
+class Raised(NamedTuple):
+    frames: list[Frame]
+    is_from_framework: bool
 
 
 def install() -> None:
+    global _is_installed
+    if _is_installed:
+        return
+    _is_installed = True
+    if threading.get_ident() == threading.main_thread().ident:
+        frame = sys._getframe()
+        while frame.f_back is not None:
+            frame = frame.f_back
+        _program.append(frame)
+        del frame
     sys_exit.before = shielded(_note_request, FAILURE)
-    os_exit.before = shielded(lambda *args, **kwargs: _tell(_failure(*args, *kwargs.values())), FAILURE)
+    os_exit.before = shielded(lambda *args, **kwargs: _tell(_of_status(*args, *kwargs.values())), FAILURE)
     # Handlers run last to first, so this precedes JAX's own, which waits for the other ranks.
     atexit.register(shielded(_at_exit, FAILURE))
     link.on_tick("exit", _check_main_thread)
 
 
+def note_preemption() -> None:
+    """The job has learnt that it must end, so an orderly end is a stop."""
+    global _was_told_to_end
+    _was_told_to_end = True
+
+
+def last_exception() -> Raised | None:
+    """Where the last uncaught exception came from."""
+    entry, entries = getattr(sys, "last_traceback", None), []
+    while entry is not None:
+        if not is_ours(entry.tb_frame):
+            entries.append(entry)
+        entry = entry.tb_next
+    if not entries:
+        return None
+    frames = [
+        Frame(entry.tb_frame.f_code.co_name, entry.tb_frame.f_code.co_filename, entry.tb_lineno or 0)
+        for entry in reversed(entries)
+    ]
+    # JAX hides its own frames from a traceback, and reports some failed collectives as a ValueError.
+    is_from_jax = (
+        frames[0].is_jax
+        or type(sys.last_value).__module__.startswith("jax")
+        or at_instruction(entries[-1].tb_frame, entries[-1].tb_lasti) == "waiting_on_jax"
+    )
+    return Raised(frames, is_from_jax)
+
+
 def _note_request(*args: Any, **_: Any) -> None:
     global _requested
     if threading.get_ident() == threading.main_thread().ident:
-        _requested = (_failure(*args), loop.active_ns)
+        _requested = _of_status(*args)
 
 
 def _check_main_thread() -> None:
@@ -40,22 +95,33 @@ def _check_main_thread() -> None:
 
 
 def _at_exit() -> None:
-    if (error := getattr(sys, "last_value", None)) is not None:
-        _tell(f"raised {type(error).__name__}")
+    has_returned = any(
+        dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN") for frame in _program
+    )
+    _program.clear()
+    error = getattr(sys, "last_value", None)
+    if has_returned or error is None:
+        # A `raise SystemExit` shows only in the exit status, which the agent reads.
+        _tell(FINISHED if has_returned else _requested)
+    elif type(error) is KeyboardInterrupt:
+        _tell(("stopped", "was interrupted"))
     else:
-        _tell(_requested[0] if _requested and _requested[1] == loop.active_ns else None)
+        raised = last_exception()
+        what = f"raised {type(error).__name__}" + (f" in {place(raised.frames)}" if raised else "")
+        _tell(("aborted" if raised and raised.is_from_framework else "failed", what))
 
 
-def _failure(status: Any = None, *_: object) -> str | None:
-    if status is None:
-        return None
-    number = int.__int__(status) if issubclass(type(status), int) else 1
-    return f"exited with status {number}" if number else None
+def _of_status(status: Any = None, *_: object) -> End:
+    number = 0 if status is None else int.__int__(status) if issubclass(type(status), int) else 1
+    kind = "stopped" if number in STATUSES_OF_A_STOP else "failed"
+    return (kind, f"exited with status {number}") if number else FINISHED
 
 
-def _tell(error: str | None) -> None:
+def _tell(end: End) -> None:
     global _has_told
     if not _has_told:
         _has_told = True
-        link.notify("progress", loop.report(is_last=True) or {})
-        link.notify("exit", {"error": error and error[:MAX_ERROR_CHARS]})
+        if looks.looker:
+            looks.looker.stop()
+        kind, what = ("stopped", "ended at a preemption") if _was_told_to_end and end is FINISHED else end
+        link.notify("exit", {"kind": kind, "what": what})

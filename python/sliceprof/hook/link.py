@@ -11,20 +11,21 @@ import os
 import select
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from . import descriptors
-from .faults import is_own, say_once
+from .faults import Suppress, is_own, say_once
 from .native import resource
 
 # The job's thread never wakes this one: that would cost it a system call a step.
-TICK_SECS = 0.1
+TICK_SECS = 0.04
+GOLDEN_RATIO = 0.618034
 LOCK_TIMEOUT_SECS = 0.2
-MIN_FROZEN_NS = 1_000_000_000
-MAX_SWITCHES_FROZEN = 10
+MIN_FROZEN_NS = 100_000_000
 
 Message = dict[str, Any]
 
@@ -101,8 +102,13 @@ def context_switches() -> int:
 
 
 def start(hello: Message) -> bool:
-    """Says whether the agent was there."""
+    """Sends `hello`, and connects first if need be. Says whether the agent was there."""
     global _socket
+    if (connection := _socket) is not None:
+        with Suppress(OSError):
+            _send(connection, _line(hello))
+            return True
+        return False
     with descriptors.placed_high():
         connection = socket.socket(socket.AF_UNIX)
     try:
@@ -124,7 +130,7 @@ def start(hello: Message) -> bool:
 
 
 def _run(connection: socket.socket) -> None:
-    poll, unread, next_tick = select.poll(), b"", 0.0
+    poll, unread, next_tick, phase = select.poll(), b"", 0.0, 0.0
     poll.register(connection, select.POLLIN)
     try:
         while True:
@@ -136,7 +142,9 @@ def _run(connection: socket.socket) -> None:
                     _send(connection, _answer(json.loads(line)))
             if time.monotonic() >= next_tick:
                 _tick(connection)
-                next_tick = time.monotonic() + TICK_SECS
+                # Even gaps could keep step with the job's loop, and always meet it at the same line.
+                phase = (phase + GOLDEN_RATIO) % 1
+                next_tick = time.monotonic() + TICK_SECS * (0.5 + phase)
     except Exception as error:
         _lose_agent(error)
         # If the job has closed it, its number may be that of a file of the job's by now.
@@ -150,7 +158,8 @@ def _wait(poll: "select.poll", seconds: float) -> bool:
     is_readable = bool(poll.poll(seconds * 1000))
     late_ns = time.monotonic_ns() - began_ns - int(seconds * 1e9)
     # Some sandboxes count no switches.
-    if late_ns >= MIN_FROZEN_NS and 0 < context_switches() - switches <= MAX_SWITCHES_FROZEN:
+    waits_for_gil = late_ns / 1e9 / sys.getswitchinterval()
+    if late_ns >= MIN_FROZEN_NS and 0 < context_switches() - switches <= 2 + waits_for_gil / 4:
         _frozen_ns += late_ns
     return is_readable
 
@@ -163,7 +172,7 @@ def _answer(request: Message) -> bytes:
 
 
 def _tick(connection: socket.socket) -> None:
-    for notice, ticker in _tickers:
+    for notice, ticker in _tickers.copy():
         try:
             fields = ticker()
             line = None if fields is None else _line({"notice": notice, **fields})

@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from . import BRIDGE, link
-from .activity import Activity, activity, at_instruction
-from .faults import is_ours
+from . import BRIDGE, exits, link, looks
+from .activity import Activity, activity
 from .frames import Frame, current_frames, walk
 from .steps import loop
 
@@ -47,17 +46,20 @@ def _answer(classify: Classifier) -> link.Message:
                     "name": thread and thread.name,
                     "id": thread and thread.native_id,
                     "is_stepping": ident == stepping,
-                    "activity": classify(tops[ident], frames),
+                    "activity": classify(tops[ident], frames).replace("native", "unknown"),
                     "frames": _encode(frames),
                     "omitted_frames": max(len(frames) - MAX_FRAMES, 0),
                 }
             )
     backend = getattr(sys.modules.get(BRIDGE), "_default_backend", None)
+    raised, completions = exits.last_exception(), looks.looker and looks.looker.completions
+    run = completions.running if completions and not completions.unseen_steps else None
     return {
         "threads": threads,
         "platform": getattr(backend, "platform", None),
-        "unfinished_runs": loop.queued,
-        "failure": _last_exception(),
+        "unfinished_runs": completions and completions.unfinished,
+        "running": run and {"is_main": run.is_main, "main_runs": run.main_runs},
+        "failure": raised and {"is_from_jax": raised.is_from_framework, "frames": _encode(raised.frames)},
     }
 
 
@@ -65,28 +67,6 @@ def _encode(frames: Sequence[Frame]) -> list[dict[str, Any]]:
     if len(frames) > MAX_FRAMES:
         frames = [*frames[: MAX_FRAMES // 2], *frames[-MAX_FRAMES // 2 :]]
     return [frame._asdict() for frame in frames]
-
-
-def _last_exception() -> link.Message | None:
-    """Where the last uncaught exception came from. The agent knows whether it ended the program."""
-    entry, entries = getattr(sys, "last_traceback", None), []
-    while entry is not None:
-        if not is_ours(entry.tb_frame):
-            entries.append(entry)
-        entry = entry.tb_next
-    if not entries:
-        return None
-    frames = [
-        Frame(entry.tb_frame.f_code.co_name, entry.tb_frame.f_code.co_filename, entry.tb_lineno or 0)
-        for entry in reversed(entries)
-    ]
-    # JAX hides its own frames from a traceback, and reports some failed collectives as a ValueError.
-    is_from_jax = (
-        frames[0].is_jax
-        or type(sys.last_value).__module__.startswith("jax")
-        or at_instruction(entries[-1].tb_frame, entries[-1].tb_lasti) == "waiting_on_jax"
-    )
-    return {"is_from_jax": is_from_jax, "frames": _encode(frames)}
 
 
 def _allow_reader(request: link.Message) -> None:

@@ -1,36 +1,31 @@
-"""Starts the hook's parts, in a process whose backend has just come up."""
+"""Starts the hook's parts, in a process whose devices have just come up."""
 
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import exits, guard, link, pauses, server, stacks, steps, window
+from . import exits, link, looks, server
+from .adapter import Adapter
 from .faults import is_own, say_once
 
-Parts = dict[str, Callable[[], None]]
+Parts = dict[str, Callable[[], object]]
 
 
-def start_jax(bridge: Any) -> None:
-    profiler = server.jax_profiler()
-    server.immunize(profiler)
-    parts: Parts = {
-        # Its tick must come before any that gives up the GIL.
-        "window": lambda: window.install(profiler, profiler.TraceMe.is_enabled),
-        "steps": steps.install,
-        "guard": lambda: guard.install(profiler, "ProfilerSession", profiler.TraceMe.is_enabled),
-        "stacks": stacks.install,
-        "pauses": pauses.install,
-    }
-    # JAX's own `process_index` would call `get_backend`, which is still on the stack and refuses that.
-    backend = bridge._default_backend
-    rank, size = backend.process_index(), 1 + max(device.process_index for device in backend.devices())
-    slice_index = getattr(backend.local_devices()[0], "slice_index", None)
-    start(profiler, parts, rank, size, slice_index, backend.platform)
+def joining(rank: int, size: int, waits_in: str | None) -> None:
+    """The process is about to wait for the other ranks in that call, or has come through it."""
+    exits.install()
+    link.start({"notice": "joining", "rank": rank, "size": size, "waits_in": waits_in})
 
 
 def start(
-    profiler: Any, parts: Parts, rank: int, size: int, slice_index: int | None = None, platform: str = ""
+    adapter: Adapter,
+    profiler: Any,
+    parts: Parts,
+    rank: int,
+    size: int,
+    slice_index: int | None = None,
+    platform: str = "",
 ) -> None:
     """A part that fails leaves the others working."""
     is_helper = size == 1 and _looks_like_a_helper()
@@ -44,7 +39,7 @@ def start(
     }
     server.install(profiler)
     failures = []
-    for name, install in (parts | {"exits": exits.install}).items():
+    for name, install in (parts | {"looks": lambda: looks.install(adapter), "exits": exits.install}).items():
         try:
             install()
         except Exception as error:

@@ -1,8 +1,8 @@
-"""Follows the job's loop: its steps, and when it last did anything.
+"""Follows the job's loop: its steps, and the runs that it has queued on its devices.
 
-Steps are the job's `StepTraceAnnotation`s, or else the dispatches of its main program. The functions that the
-job's thread calls here take a microsecond or two, and do not block. They run at every step, so they spell out
-what `watched` and `shielded` would do with three more calls.
+Steps are the job's markers, or else what the adapter takes for one. The functions that the job's thread calls
+here take a microsecond or two, and do not block. They run at every step, so they spell out what `watched` and
+`shielded` would do with three more calls.
 """
 
 import collections
@@ -12,21 +12,46 @@ from threading import get_ident
 from time import monotonic_ns
 from typing import Any
 
-from . import dispatches, link
 from .faults import Suppress, excuse, hide_hook
-from .outputs import Results, path_to_small_array
-from .programs import Program, Programs
+from .frames import walk
 from .wrappers import named_after
 
-MAX_BACKLOG = 1024
+MAX_QUEUED = 1024
 MAX_MARKER_NAMES = 64
-HEARTBEAT_NS = 500_000_000
-# After this many runs of the main program with no marker, the markers belonged to something else.
-MAX_RUNS_UNMARKED = 1000
-# Results are looked at only in a wait this long, and in the first steps, which may all be mere dispatches.
-LONG_WAIT_NS = 1_000_000_000
-RUN_AHEAD_STEPS = 70
+# After this many steps with no marker, the markers belonged to something else.
+MAX_STEPS_UNMARKED = 1000
 FAILURE = "cannot follow the job's steps"
+
+# As a witness: there is nothing to wait for.
+ENDED = object()
+
+
+class Program:
+    """What the hook's thread keeps count of for the adapter."""
+
+    is_evaluation = False
+    device_ns = 0
+
+
+class Run:
+    """One piece of work for the devices, or the mark at which a step begins. They take these in order."""
+
+    __slots__ = ("dispatched_ns", "is_main", "main_runs", "program", "source", "steps", "witness")
+
+    def __init__(
+        self,
+        dispatched_ns: int,
+        source: int,
+        steps: int,
+        witness: Any,
+        program: Program | None,
+        is_main: bool,
+    ) -> None:
+        self.dispatched_ns, self.source, self.steps = dispatched_ns, source, steps
+        self.witness, self.program, self.is_main = witness, program, is_main
+        # How many runs of the main program came before it.
+        self.main_runs = loop.main_runs
+        loop.main_runs += is_main
 
 
 class Loop:
@@ -37,151 +62,94 @@ class Loop:
         """The thread that steps."""
         self.step: int | None = None
         """The step that began last."""
+        self.first_step: int | None = None
+        """The job's own number for its first step."""
         self.active_ns = monotonic_ns()
         """When that thread last began a step or dispatched a program."""
-        self.step_time_ns: int | None = None
-        """As the agent has worked it out. It is unset until a few steps have been timed."""
-        self.usual_idle_ns = 0
-        self.queued = 0
-        """In a long wait, how many runs of the main program are known to be unfinished."""
-        self.results = Results()
+        self.source = 0
+        """Changes when other markers, or another program, become the steps."""
+        self.functions: set[tuple[str, str]] = set()
+        """The functions that the loop runs in, each with its file."""
+        self.queue: collections.deque[Run] = collections.deque(maxlen=MAX_QUEUED)
+        """Only the hook's thread takes from it."""
+        self.main_runs = 0
 
-        self._programs = Programs()
-        self._syncs = Program(runs=1)
-        self._source: str | Program | None = None
-        self._source_count = self._steps_of_source = self._runs_unmarked = 0
-        self._has_ended = False
+        self._followed: object = None
+        self._steps = self._begun = self._steps_unmarked = 0
+        self._has_risen = False
         self._markers: dict[str, int] = {}
-        # Each step's number, its start, and the longest idle time in the step before.
-        self._begun: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=MAX_BACKLOG)
-        self._longest_idle = self._ready_ns = self._reported_ns = self._polled_after = self._ready_looks = 0
 
     def marked(self, name: str, number: object) -> None:
-        now = self._note_activity(is_stepping=name == self._source)
         count = self._markers.get(name, 0)
         if count or len(self._markers) < MAX_MARKER_NAMES:
             self._markers[name] = count + 1
-        if name != self._source:
-            if isinstance(self._source, str) and self._standing(name) <= self._standing(self._source):
-                return
+        if name != self._followed:
+            if isinstance(self._followed, str) and self._standing(name) <= self._standing(self._followed):
+                return self.touched()
             self._follow(name)
-        self._runs_unmarked = 0
+        self._steps_unmarked = 0
         if type(number) is not int:
-            # Reading a JAX array would wait for its device.
-            is_numpy = type(number).__module__ == "numpy" and hasattr(type(number), "denominator")
-            number = operator.index(number) if is_numpy else count  # type: ignore[arg-type]
-        self._begin(number, now)
+            number = _from_numpy(number)
+        if self.first_step is None:
+            self.first_step = number
+        self._begin(count if number is None else number)
+        self.queue.append(Run(self.active_ns, self.source, self._steps, ENDED, None, False))
 
-    def dispatched(self, function: Any, args: Any, kwargs: Any, output: Any) -> None:
-        """jaxlib calls this after each call of a jitted function."""
-        try:
-            program = self._programs.count(function, args, output)
-            now = self._note_activity(program is self._source)
-            if program is not self._programs.main:
-                return
-            if (path := program.result_path) is not None and not self.results.add(output, path):
-                program.result_path = path_to_small_array(output)
-            if isinstance(self._source, str):
-                self._runs_unmarked += 1
-                if self._runs_unmarked < MAX_RUNS_UNMARKED:
-                    return
-            if program is not self._source:
-                self._follow(program)
-            self._begin(program.runs - 1, now)
-        except BaseException as error:
-            if not excuse(error, FAILURE):
-                raise
+    def stepped(self, source: object, number: int, witness: Any, program: Program | None = None) -> None:
+        """A run that is a step, unless the job marks its steps. `source` is whatever all such runs share."""
+        if source is not self._followed:
+            if isinstance(self._followed, str) and self._steps_unmarked < MAX_STEPS_UNMARKED:
+                self._steps_unmarked += 1
+                return self.dispatched(witness, program, is_main=True)
+            self._follow(source)
+        self._begin(number)
+        self.queue.append(Run(self.active_ns, self.source, self._steps, witness, program, True))
 
-    def synced(self) -> None:
-        """PyTorch/XLA has dispatched what the job had traced."""
-        now = self._note_activity(is_stepping=self._source is self._syncs)
-        if not isinstance(self._source, str):
-            if self._source is not self._syncs:
-                self._follow(self._syncs)
-            self._syncs.runs += 1
-            self._begin(self._syncs.runs, now)
+    def dispatched(self, witness: Any, program: Program | None = None, is_main: bool = False) -> None:
+        """Any other run. The adapter's `has_ended` gets `witness`, which is kept until it says yes."""
+        # An input thread may go on dispatching while the loop hangs.
+        if self.thread is None or self.thread == get_ident():
+            self.active_ns = now = monotonic_ns()
+            self.queue.append(Run(now, self.source, self._steps, witness, program, is_main))
+
+    def touched(self) -> None:
+        """A sign of life that is too small to follow."""
+        if self.thread is None or self.thread == get_ident():
+            self.active_ns = monotonic_ns()
 
     def _standing(self, name: str) -> tuple[bool, int]:
         """An evaluation may mark steps of its own, and more of them."""
-        return "train" in name.lower(), self._markers.get(name, 0) // (1 if name == self._source else 2)
+        return "train" in name.lower(), self._markers.get(name, 0) // (1 if name == self._followed else 2)
 
-    def _note_activity(self, is_stepping: bool) -> int:
-        """An input thread may go on dispatching while the loop hangs, so only the loop's thread counts."""
-        now = monotonic_ns()
-        if is_stepping or self.thread is None or self.thread == get_ident():
-            idle = now - self.active_ns
-            if idle > self._longest_idle and (idle < LONG_WAIT_NS or self._was_waiting_for_queue()):
-                self._longest_idle = idle
-            self.active_ns = now
-        return now
+    def _follow(self, source: object) -> None:
+        self._followed, self.first_step, self._has_risen = source, None, False
+        self._steps = self._begun = 0
+        self.source += 1
 
-    def _was_waiting_for_queue(self) -> bool:
-        """A long wait is usual if the devices worked through it, or if that cannot be seen."""
-        main = self._programs.main
-        return (
-            main is None
-            or main.result_path is None
-            or (self._polled_after == self.active_ns and self._ready_looks > 1)
-        )
+    def _begin(self, number: int) -> None:
+        # A job may mark only every so many steps, mark one twice, or give all the same number.
+        rise = number - self.step if self._begun and self.step is not None else -1
+        self._has_risen |= rise > 0
+        self._steps += rise if rise > 0 else int(rise < 0 or not self._has_risen)
+        self._begun += 1
+        if self._begun <= 2:
+            self.functions = {(frame.function, frame.file) for frame in walk(sys._getframe())}
+        self.thread, self.step, self.active_ns = get_ident(), number, monotonic_ns()
 
-    def _follow(self, source: str | Program) -> None:
-        self._begun.clear()
-        self._source, self._steps_of_source = source, 0
-        self._source_count += 1
 
-    def _begin(self, number: int, now: int) -> None:
-        self._begun.append((number, now, self._longest_idle))
-        self.thread, self.step, self.active_ns, self._longest_idle = get_ident(), number, now, 0
-        self._steps_of_source += 1
-
-    def report(self, is_last: bool = False) -> link.Message | None:
-        now, active, queued = monotonic_ns(), self.active_ns, 0
-        is_waiting = now - active > LONG_WAIT_NS
-        # A daemon thread that is inside jaxlib when the interpreter ends aborts the process.
-        self._has_ended |= is_last
-        if not self._has_ended and (is_waiting or self._steps_of_source < RUN_AHEAD_STEPS):
-            finished, queued = self.results.poll()
-            # At the first look in a wait, what has finished may have done so long before.
-            if self._polled_after != active:
-                self._ready_looks = 0
-            elif finished:
-                self._ready_ns, self._ready_looks = now, self._ready_looks + 1
-            self._polled_after = active
-        self.queued = queued
-        if not (self._begun or is_last or now - self._reported_ns >= HEARTBEAT_NS):
-            return None
-        self._reported_ns = now
-        self._programs.age(now)
-        return {
-            "source": self._source_count,
-            "steps": self._take_begun(),
-            "idle_ns": self.idle_ns(now),
-            "queued": queued,
-        }
-
-    def _take_begun(self) -> list[tuple[int, int, int]]:
-        """The job's thread may be taking them too as it ends, or dropping them."""
-        taken = []
-        with Suppress(IndexError):
-            for _ in range(len(self._begun)):
-                taken.append(self._begun.popleft())
-        return taken
-
-    def idle_ns(self, now: int) -> int:
-        """Since the loop last did anything, or a run of its main program was seen to end."""
-        return max(now - max(self.active_ns, self._ready_ns), 0)
-
-    def set_pace(self, request: link.Message) -> None:
-        self.step_time_ns, self.usual_idle_ns = request["step_time_ns"], request["usual_idle_ns"]
+def _from_numpy(number: Any) -> int | None:
+    """Reading any other array would wait for its device."""
+    if type(number).__module__ == "numpy":
+        with Suppress(TypeError):
+            return operator.index(number)
+    return None
 
 
 loop = Loop()
 
 
-def follow(marker: Any) -> None:
-    """Reports the loop to the agent. `marker` is the framework's class of step markers."""
-    link.on_tick("progress", loop.report)
-    link.on_ask("pace", loop.set_pace)
+def follow_markers(marker: Any) -> None:
+    """`marker` is the framework's class of step markers."""
     original = marker.__init__
 
     def __init__(*args: Any, **kwargs: Any) -> None:
@@ -199,9 +167,3 @@ def follow(marker: Any) -> None:
                 raise
 
     marker.__init__ = named_after(original, __init__)
-
-
-def install() -> None:
-    follow(sys.modules["jax._src.profiler"].StepTraceAnnotation)
-    dispatches.watch(loop.dispatched)
-    dispatches.release_when_asked(loop.results)

@@ -19,7 +19,6 @@ EVENT_PREFIX, LINE_NAME = "sliceprof: ", "sliceprof"
 SAMPLE_SECS, MAX_SAMPLE_SECS, CPU_SECS = 0.01, 0.1, 0.25
 # Samples are spaced out until they take no more of the time than this.
 MAX_LOAD = 0.005
-GOLDEN_RATIO = 0.618034
 
 
 class Recorder:
@@ -74,7 +73,7 @@ class Recorder:
                 period.__exit__(None, None, None)
                 period, period_ends = self._begin("CPU"), time.monotonic() + CPU_SECS
             # Even gaps could keep step with the job's loop, and always meet it at the same line.
-            phase = (phase + GOLDEN_RATIO) % 1
+            phase = (phase + link.GOLDEN_RATIO) % 1
             time.sleep(min(max(SAMPLE_SECS, cost / MAX_LOAD), MAX_SAMPLE_SECS) * (0.5 + phase))
 
 

@@ -53,14 +53,9 @@ impl Folder {
         let private = Permissions::from_mode(FOLDER_MODE);
         let folder = tempfile::Builder::new().prefix(PREFIX).permissions(private).tempdir_in(parent)?;
         let (python, package) = (python_path(folder.path()), python_path(folder.path()).join(PACKAGE));
-        for sources in [&python, &package] {
-            // Python would make this one by the umask.
-            make_private(&sources.join("__pycache__"))?;
-        }
-        for file in HOOK.files() {
-            let parent = if file.path() == Path::new("sitecustomize.py") { &python } else { &package };
-            write_private(&parent.join(file.path()), file.contents())?;
-        }
+        // Python would make this one by the umask.
+        make_private(&python.join("__pycache__"))?;
+        unpack(&HOOK, &python, &package)?;
         // By its descriptor the folder's path is short enough for a socket, however deep it lies.
         let opened = File::open(folder.path())?;
         let listener = UnixListener::bind(format!("/proc/self/fd/{}/{SOCKET}", opened.as_raw_fd()))?;
@@ -76,6 +71,16 @@ impl Folder {
     pub fn keep(self) -> PathBuf {
         self.0.keep()
     }
+}
+
+fn unpack(sources: &Dir, python: &Path, package: &Path) -> io::Result<()> {
+    make_private(&package.join(sources.path()).join("__pycache__"))?;
+    for file in sources.files() {
+        let parent = if file.path() == Path::new("sitecustomize.py") { python } else { package };
+        write_private(&parent.join(file.path()), file.contents())?;
+    }
+    let mut folders = sources.dirs().filter(|folder| !folder.path().ends_with("__pycache__"));
+    folders.try_for_each(|folder| unpack(folder, python, package))
 }
 
 /// The folders of all this user's runs, ended or not.

@@ -26,6 +26,10 @@ impl Job {
         Ok(Self { pid, started: starttime, group: pgrp, session })
     }
 
+    pub fn pid(self) -> u32 {
+        self.pid.unsigned_abs()
+    }
+
     /// False once the command has ended, even if its parent has not yet waited for it.
     pub fn is_running(self) -> bool {
         let stat = Process::new(self.pid).and_then(|command| command.stat());

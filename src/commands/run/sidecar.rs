@@ -120,6 +120,7 @@ async fn serve(args: &Args, folder: &Path) -> anyhow::Result<bool> {
         host: host.clone(),
         first_port: args.port,
         is_exposed: args.expose_profiler,
+        command: job.is_running().then(|| job.pid()),
     };
     let prefix = in_pod::agent_name_prefix(&args.connection.credentials());
     let agent = Agent::open(Config {

@@ -5,11 +5,12 @@ mod procfs;
 
 use std::time::Duration;
 
+use sliceprof_core::ledger::{End, EndKind};
 use sliceprof_core::time::human;
-use sliceprof_trace::stacks::{Failure, ProcessState, Source, Stacks};
+use sliceprof_trace::stacks::{Activity, Failure, ProcessState, Source, Stacks};
 use tokio::time::sleep;
 
-use crate::hooks::{Ask, AskError, End, Hook};
+use crate::hooks::{Ask, AskError, Hook};
 
 /// A hook that can take the GIL answers in milliseconds. With the read from outside, all is over in under 4 s.
 const HOOK_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -24,14 +25,14 @@ pub(crate) fn allow_reading(hook: &Hook) {
 }
 
 /// Never fails: that a process is silent or gone is itself the evidence.
-pub(crate) async fn take(hook: &Hook) -> Stacks {
+pub(crate) async fn take(hook: &Hook, stall_after: Duration) -> Stacks {
     let state = || match procfs::state(hook.pid) {
-        ProcessState::Unknown if hook.end().is_some() => ProcessState::Gone,
+        ProcessState::Unknown if hook.has_ended() => ProcessState::Gone,
         state => state,
     };
     let answer = match state() {
         ProcessState::Gone => Err(AskError::Ended),
-        _ if hook.end().is_some() => Err(AskError::Ended),
+        _ if hook.has_ended() => Err(AskError::Ended),
         ProcessState::Stopped => Err(AskError::Silent),
         _ => hook.ask::<Stacks>(Ask::Stacks, HOOK_TIMEOUT).await,
     };
@@ -41,26 +42,41 @@ pub(crate) async fn take(hook: &Hook) -> Stacks {
         Err(error) => read_from_outside(hook, &error).await,
     };
     if state() != ProcessState::Gone {
-        let helpers = stacks.threads.iter().filter(|thread| !thread.is_stepping && thread.name.is_some());
-        let usage = procfs::Usage::begin(hook.pid, helpers.filter_map(|thread| thread.id).collect());
-        sleep(CPU_INTERVAL).await;
-        (stacks.cpu, stacks.compute_cpu) = usage.and_then(procfs::Usage::end).unzip();
+        let waits_on_thread =
+            stacks.stepping_thread().is_some_and(|it| it.activity == Activity::WaitingOnThread);
+        let ids = |is_stepping| {
+            let threads =
+                stacks.threads.iter().filter(|it| it.is_stepping == is_stepping && it.name.is_some());
+            Vec::from_iter(threads.filter_map(|thread| thread.id))
+        };
+        let working = [ids(true), if waits_on_thread { ids(false) } else { Vec::new() }].concat();
+        let usage = procfs::Usage::begin(hook.pid, ids(false), working);
+        let workers =
+            async { if waits_on_thread { outside::read_workers(hook.pid).await } else { Vec::new() } };
+        let (workers, ()) = tokio::join!(workers, sleep(CPU_INTERVAL));
+        stacks.threads.extend(workers);
+        if let Some(used) = usage.and_then(procfs::Usage::end) {
+            (stacks.cpu, stacks.compute_cpu, stacks.work) =
+                (Some(used.cpu), Some(used.compute_cpu), Some(used.work));
+        }
     }
 
-    let (progress, state) = (hook.progress(), state());
-    let failure = match hook.exit() {
-        Some(End::Failed(what)) => Some(failure(what, stacks.failure.take())),
-        _ => None,
-    };
+    let (reading, state, exit) = (hook.reading(), state(), hook.exit());
+    let is_orderly =
+        |end: &End| matches!(end.kind, EndKind::Finished | EndKind::Stopped) && !is_by_signal(end);
+    let has_finished = exit.as_ref().is_some_and(is_orderly);
+    let failure =
+        exit.filter(|end| !has_finished && !is_by_signal(end)).map(|end| failure(end, stacks.failure.take()));
     let stacks = Stacks {
         format: Stacks::FORMAT,
         state,
         pid: Some(hook.pid),
-        step: progress.step,
-        step_time_ms: progress.step_time.map(milliseconds),
-        idle_ms: Some(milliseconds(progress.idle)),
-        usual_idle_ms: Some(milliseconds(progress.usual_idle)),
-        has_finished: hook.exit() == Some(End::Orderly),
+        step: reading.step,
+        step_time_ms: reading.pace.map(milliseconds),
+        idle_ms: Some(milliseconds(reading.idle)),
+        usual_idle_ms: reading.pace.map(|pace| milliseconds(pace.saturating_mul(reading.unseen_steps))),
+        stall_limit_ms: reading.stall_limit(stall_after).map(milliseconds),
+        has_finished,
         failure,
         gone_ms: (state == ProcessState::Gone).then(|| milliseconds(hook.silent_for())),
         ..stacks
@@ -97,10 +113,17 @@ async fn read_from_outside(hook: &Hook, error: &AskError) -> Stacks {
 }
 
 /// `traceback` is the hook's, and is lost with the process.
-fn failure(what: String, traceback: Option<Failure>) -> Failure {
-    let is_from_jax = what.ends_with("JaxRuntimeError") || what.ends_with("XlaRuntimeError");
-    let traceback = traceback.filter(|_| what.starts_with("raised"));
-    Failure { what, ..traceback.unwrap_or(Failure { is_from_jax, ..Failure::default() }) }
+fn failure(End { kind, what, .. }: End, traceback: Option<Failure>) -> Failure {
+    let is_from_jax = kind == EndKind::Aborted;
+    match traceback.filter(|_| what.starts_with("raised")) {
+        // Its frames give the place.
+        Some(raised) => Failure { what: what.split(" in ").next().unwrap_or_default().into(), ..raised },
+        None => Failure { what, is_from_jax, frames: Vec::new() },
+    }
+}
+
+fn is_by_signal(end: &End) -> bool {
+    end.what.starts_with("was killed")
 }
 
 fn milliseconds(time: Duration) -> f64 {

@@ -12,6 +12,7 @@ use tokio::time::timeout;
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// Memory that changes during a read makes it fail, about one time in three for a busy process.
 const TRIES: usize = 10;
+const MAX_WORKERS: usize = 32;
 const HOOK_FOLDERS: [&str; 2] = ["/_sliceprof_hook/", "/sliceprof/hook/"];
 
 #[derive(Debug, thiserror::Error)]
@@ -33,6 +34,29 @@ pub async fn read(pid: u32) -> Result<Vec<Thread>, ReadError> {
     // The interpreter lists its newest thread first. Only the hook knows which one steps, and mostly it is the main one.
     let traces = traces.into_iter().rev().filter(|trace| !is_ours(trace));
     Ok(traces.enumerate().map(|(index, trace)| thread(trace, index == 0)).collect())
+}
+
+/// The threads of the process's workers that are not just waiting for work, or for room to hand it in.
+pub async fn read_workers(pid: u32) -> Vec<Thread> {
+    let is_waiting = |thread: &Thread| {
+        let plumbing =
+            ["/multiprocessing/", "/threading.py", "/queue.py", "/selectors.py", "/concurrent/futures/"];
+        thread.frames.first().is_none_or(|frame| plumbing.iter().any(|part| frame.file.contains(part)))
+    };
+    let read_one = async |worker: u32| {
+        let threads = read(worker).await.unwrap_or_default().into_iter().filter(|thread| !is_waiting(thread));
+        Vec::from_iter(threads.map(|thread| Thread {
+            process: Some(worker),
+            name: Some(thread.name.clone().unwrap_or_default()),
+            is_stepping: false,
+            holds_gil: false,
+            activity: Activity::OutsideJax,
+            ..thread
+        }))
+    };
+    // A container's first process adopts the agent.
+    let workers = super::procfs::descendants(pid).into_iter().filter(|worker| *worker != std::process::id());
+    futures::future::join_all(workers.take(MAX_WORKERS).map(read_one)).await.concat()
 }
 
 fn read_until(pid: u32, deadline: Instant) -> Result<Vec<StackTrace>, ReadError> {
@@ -74,6 +98,7 @@ fn thread(trace: StackTrace, is_stepping: bool) -> Thread {
     Thread {
         name: trace.thread_name,
         id: trace.os_thread_id,
+        process: None,
         is_stepping,
         holds_gil: trace.owns_gil,
         activity: if is_compiling { Activity::Compiling } else { Activity::Unknown },

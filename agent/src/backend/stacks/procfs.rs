@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use procfs::process::{ProcState, Process, Stat};
-use sliceprof_trace::stacks::ProcessState;
+use procfs::process::{ProcState, Process, Stat, Task};
+use sliceprof_trace::stacks::{ProcessState, Work};
 
 pub fn state(pid: u32) -> ProcessState {
     match open(pid).and_then(|process| process.stat().ok()?.state().ok()) {
@@ -21,40 +21,83 @@ pub fn is_readable(pid: u32) -> bool {
     open(pid).is_some_and(|process| process.mem().is_ok())
 }
 
+/// The processes that one has started, and theirs: a data loader's workers may have a server between.
+pub fn descendants(pid: u32) -> Vec<u32> {
+    let children = |pid: u32| {
+        let tasks = open(pid).and_then(|process| process.tasks().ok()).into_iter().flatten().flatten();
+        Vec::from_iter(tasks.flat_map(|task| task.children().unwrap_or_default()))
+    };
+    let first = children(pid);
+    let second = Vec::from_iter(first.iter().copied().flat_map(children));
+    [first, second].concat()
+}
+
 /// The start of a measurement.
 pub struct Usage {
     process: Process,
     began: Instant,
+    /// Thread ids.
+    helpers: Vec<u64>,
+    working: Vec<u64>,
+    before: Counters,
+}
+
+pub struct Used {
+    pub cpu: f64,
+    /// Without the helper threads.
+    pub compute_cpu: f64,
+    pub work: Work,
+}
+
+struct Counters {
     ticks: u64,
-    /// By thread id.
-    helper_ticks: Vec<(u64, u64)>,
+    helper_ticks: u64,
+    working_ticks: u64,
+    working_bytes: u64,
 }
 
 impl Usage {
-    pub fn begin(pid: u32, helpers: Vec<u64>) -> Option<Self> {
+    pub fn begin(pid: u32, helpers: Vec<u64>, working: Vec<u64>) -> Option<Self> {
         let process = open(pid)?;
-        let helper_ticks =
-            helpers.into_iter().filter_map(|id| Some((id, thread_ticks(&process, id)?))).collect();
-        Some(Self { helper_ticks, ticks: ticks(process.stat().ok()?), began: Instant::now(), process })
+        let before = Counters::read(&process, &helpers, &working)?;
+        Some(Self { process, began: Instant::now(), helpers, working, before })
     }
 
-    /// The cores that the process has used since, with and without the helper threads.
-    pub fn end(self) -> Option<(f64, f64)> {
-        let all = ticks(self.process.stat().ok()?).saturating_sub(self.ticks);
-        let one_core = self.began.elapsed().as_secs_f64() * procfs::ticks_per_second() as f64;
-        let used = |(id, before): &(u64, u64)| thread_ticks(&self.process, *id)?.checked_sub(*before);
-        let helpers: u64 = self.helper_ticks.iter().filter_map(used).sum();
-        let cores = |ticks: u64| (ticks as f64 / one_core * 100.0).round() / 100.0;
-        Some((cores(all), cores(all.saturating_sub(helpers))))
+    pub fn end(self) -> Option<Used> {
+        let (now, before) = (Counters::read(&self.process, &self.helpers, &self.working)?, self.before);
+        let seconds = self.began.elapsed().as_secs_f64();
+        let cores =
+            |ticks: u64| (ticks as f64 / seconds / procfs::ticks_per_second() as f64 * 100.0).round() / 100.0;
+        let all = now.ticks.saturating_sub(before.ticks);
+        Some(Used {
+            cpu: cores(all),
+            compute_cpu: cores(all.saturating_sub(now.helper_ticks.saturating_sub(before.helper_ticks))),
+            work: Work {
+                cpu: cores(now.working_ticks.saturating_sub(before.working_ticks)),
+                bytes_per_second: (now.working_bytes.saturating_sub(before.working_bytes) as f64 / seconds)
+                    as u64,
+            },
+        })
+    }
+}
+
+impl Counters {
+    fn read(process: &Process, helpers: &[u64], working: &[u64]) -> Option<Self> {
+        let sum = |ids: &[u64], read: fn(Task) -> Option<u64>| {
+            ids.iter().filter_map(|id| read(process.task_from_tid((*id).try_into().ok()?).ok()?)).sum()
+        };
+        let thread_ticks = |task: Task| task.stat().ok().map(ticks);
+        Some(Self {
+            ticks: ticks(process.stat().ok()?),
+            helper_ticks: sum(helpers, thread_ticks),
+            working_ticks: sum(working, thread_ticks),
+            working_bytes: sum(working, |task| task.io().ok().map(|io| io.rchar + io.wchar)),
+        })
     }
 }
 
 fn open(pid: u32) -> Option<Process> {
     Process::new(pid.try_into().ok()?).ok()
-}
-
-fn thread_ticks(process: &Process, id: u64) -> Option<u64> {
-    Some(ticks(process.task_from_tid(id.try_into().ok()?).ok()?.stat().ok()?))
 }
 
 fn ticks(stat: Stat) -> u64 {

@@ -22,7 +22,8 @@ pub use self::record::{CaptureError, Conclusion, Kind, Phase, Plan, Record, Requ
 pub use self::submitted::{JOIN_TIMEOUT, Slot};
 use self::targets::TargetSet;
 use crate::link::{SpoolEntry, StatusReport};
-use crate::steps::Assessment;
+use crate::spec::Length;
+use crate::steps::{self, Assessment};
 use crate::{Address, ApiError, RefInstant, TargetResult, Window};
 
 const SAVE_AND_ANNOUNCE: [Action; 2] = [Action::Save, Action::Announce];

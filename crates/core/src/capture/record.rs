@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::expected::ExpectedTarget;
-use crate::link::{Readiness, Status};
 use crate::ledger::Diagnosis;
+use crate::link::{Readiness, Status};
 use crate::steps::Runs;
 use crate::{Manifest, Reason, RefInstant, Spec, State, Window};
 

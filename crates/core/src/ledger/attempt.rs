@@ -8,7 +8,9 @@ use super::cause::{Cause, Seconds};
 use super::members::Members;
 use crate::RefInstant;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::EnumIter,
+)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Phase {
@@ -50,12 +52,24 @@ impl Account {
     /// For the attempt that follows `last`.
     pub fn after(&self, last: &Attempt, began: RefInstant) -> Self {
         // A job that has finished is not waiting to be restarted, and whatever it does next is new.
-        let Some(ended) = last.ended.filter(|_| last.phase != Phase::Finished) else { return Self::default() };
-        Self { restart: began.since(ended), furthest_step: self.furthest_step.max(last.last_step), ..Self::default() }
+        let Some(ended) = last.ended.filter(|_| last.phase != Phase::Finished) else {
+            return Self::default();
+        };
+        Self {
+            restart: began.since(ended),
+            furthest_step: self.furthest_step.max(last.last_step),
+            ..Self::default()
+        }
     }
 
     /// `hang` is how long the attempt has been hanging. That time is nobody's work, whatever the ranks were in.
-    pub fn update(&mut self, attempt: &mut Attempt, members: &Members, until: RefInstant, hang: Option<Duration>) {
+    pub fn update(
+        &mut self,
+        attempt: &mut Attempt,
+        members: &Members,
+        until: RefInstant,
+        hang: Option<Duration>,
+    ) {
         // After a restart of the coordinator, ranks that have not reported again still count.
         if members.ranks.len() >= members.size as usize {
             self.lost = Seconds::default();
@@ -63,14 +77,17 @@ impl Account {
         let mut until_training = 0.0_f64;
         for member in members.ranks.values() {
             let reading = &member.report.reading;
-            let own = |cause| reading.seconds.of(cause) + if hang.is_some() { 0.0 } else { reading.idle_seconds.of(cause) };
+            let own = |cause| {
+                reading.seconds.of(cause) + if hang.is_some() { 0.0 } else { reading.idle_seconds.of(cause) }
+            };
             for (cause, _) in reading.seconds.iter().filter(|(cause, _)| *cause > Cause::Startup) {
                 self.lost.raise(cause, own(cause));
             }
             let late = member.began.since(attempt.began).as_secs_f64();
             until_training = until_training.max(late + own(Cause::Startup) + own(Cause::Compilation));
             if let (Some(first), Some(step), Some(pace)) = (reading.first_step, reading.step, reading.pace) {
-                let repeated = self.furthest_step.map_or(0, |furthest| step.min(furthest).saturating_sub(first));
+                let repeated =
+                    self.furthest_step.map_or(0, |furthest| step.min(furthest).saturating_sub(first));
                 self.redone = self.redone.max(repeated as f64 * pace.as_secs_f64());
             }
         }
@@ -78,7 +95,11 @@ impl Account {
         self.lost.raise(Cause::Startup, until_training - self.lost.of(Cause::Compilation));
 
         let mut seconds = Seconds::from_iter([(Cause::Training, until.since(attempt.began).as_secs_f64())]);
-        seconds.shift(Cause::Training, Cause::Stalled, (self.stalled + hang.unwrap_or_default()).as_secs_f64());
+        seconds.shift(
+            Cause::Training,
+            Cause::Stalled,
+            (self.stalled + hang.unwrap_or_default()).as_secs_f64(),
+        );
         self.lost.iter().for_each(|(cause, lost)| seconds.shift(Cause::Training, cause, lost));
         seconds.shift(Cause::Training, Cause::Redone, self.redone);
         if attempt.phase == Phase::Starting {

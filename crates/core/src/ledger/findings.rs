@@ -57,10 +57,12 @@ fn significant(share: f64, load: &Load) -> f64 {
 
 fn slow_hosts(members: &Members, loads: &[(u32, &Load)], typical: &Load) -> Option<Finding> {
     let is_slow = |(_, load): &&(u32, &Load)| load.share - typical.share >= significant(typical.share, load);
-    let ranks = Vec::from_iter(loads.iter().filter(is_slow).map(|(rank, _)| *rank).take(Diagnosis::MAX_RANKS));
+    let ranks =
+        Vec::from_iter(loads.iter().filter(is_slow).map(|(rank, _)| *rank).take(Diagnosis::MAX_RANKS));
     let (rank, worst) = loads.iter().find(is_slow)?;
     let share = worst.share - typical.share;
-    let others = if ranks.len() > 1 { format!(" So do {} more ranks.", ranks.len() - 1) } else { String::new() };
+    let others =
+        if ranks.len() > 1 { format!(" So do {} more ranks.", ranks.len() - 1) } else { String::new() };
     Some(Finding {
         kind: FindingKind::SlowHost,
         hosts: members.hosts(&ranks),
@@ -93,7 +95,8 @@ fn host_bound(typical: &Load) -> Option<Finding> {
 }
 
 fn memory_growth(members: &Members, ranks: &[(u32, &Member)]) -> Option<Finding> {
-    let mut leaks = Vec::from_iter(ranks.iter().filter_map(|(rank, it)| Some((*rank, it.report.reading.leak?))));
+    let mut leaks =
+        Vec::from_iter(ranks.iter().filter_map(|(rank, it)| Some((*rank, it.report.reading.leak?))));
     leaks.sort_by_key(|(_, leak)| leak.time_left);
     let (rank, leak) = leaks.first()?;
     let is_everywhere = leaks.len() == ranks.len() && ranks.len() > 1;

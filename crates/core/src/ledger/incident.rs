@@ -61,4 +61,3 @@ impl Diagnosis {
         Self { is_hang, ranks, cause: cause[..cause.floor_char_boundary(Self::MAX_CAUSE_BYTES)].into() }
     }
 }
-

@@ -41,7 +41,9 @@ impl Ledger {
         }
         let is_anyone_left = self.members.live(now).next().is_some();
         let is_next = match report.stage {
-            Stage::Rank { size, .. } if !self.members.ranks.is_empty() => holder.is_some() || size != self.members.size,
+            Stage::Rank { size, .. } if !self.members.ranks.is_empty() => {
+                holder.is_some() || size != self.members.size
+            }
             // The last attempt's survivors may hang on while their successors start.
             _ if is_anyone_left && attempt.ended.is_none() && attempt.phase == Phase::Training => {
                 return matches!(report.stage, Stage::Rank { .. });
@@ -90,7 +92,9 @@ impl Ledger {
                     let has_stepped = readings().any(|reading| reading.steps > 0);
                     attempt.phase = if has_stepped { Phase::Training } else { Phase::Starting };
                 }
-                if let Some(earliest) = self.members.all().map(|member| member.began).min().filter(|_| is_first) {
+                if let Some(earliest) =
+                    self.members.all().map(|member| member.began).min().filter(|_| is_first)
+                {
                     attempt.began = attempt.began.min(earliest);
                 }
                 self.settle_account(self.log.last_heard);
@@ -122,7 +126,8 @@ impl Ledger {
         self.close_incidents(at);
         if let Some(Crash { diagnosis: Diagnosis { ranks, cause, .. }, hosts }) = crash {
             let is_ongoing = self.members.live(now).next().is_some();
-            let crash = Incident { ranks, hosts, cause, is_ongoing, ..Incident::new(IncidentKind::Crash, at) };
+            let crash =
+                Incident { ranks, hosts, cause, is_ongoing, ..Incident::new(IncidentKind::Crash, at) };
             self.news.push(News::Began(crash.clone()));
             self.log.add(crash);
         }
@@ -165,7 +170,8 @@ fn judge(members: &Members, now: RefInstant, was_hung: bool, is_final: bool) -> 
     let early = || abnormal().filter(|(_, (_, at))| *at <= first + SAME_END);
     // A framework may abort for want of a peer before that peer's own end is known.
     let (_, (leader, _)) = early().min_by_key(|(_, (end, at))| (end.kind == EndKind::Aborted, *at))?;
-    let died_first = Vec::from_iter(early().filter(|(_, (end, _))| end.kind == leader.kind).map(|(it, _)| *it));
+    let died_first =
+        Vec::from_iter(early().filter(|(_, (end, _))| end.kind == leader.kind).map(|(it, _)| *it));
     let is_settled = |span| is_final || now.since(first) >= span;
     if !is_settled(END_SETTLES) {
         return None;
@@ -177,13 +183,18 @@ fn judge(members: &Members, now: RefInstant, was_hung: bool, is_final: bool) -> 
 
     // A container that is killed takes its agent along, and then only the silence shows.
     let is_unheard = |member: &&Member| member.report.end.is_none() && member.heard <= first;
-    let vanished = Vec::from_iter(members.all().filter(is_unheard).filter(|it| first.since(it.heard) < STOP_SPREAD * 4));
+    let vanished =
+        Vec::from_iter(members.all().filter(is_unheard).filter(|it| first.since(it.heard) < STOP_SPREAD * 4));
     if matches!(leader.kind, EndKind::Aborted | EndKind::Stopped) && !vanished.is_empty() {
         if !is_settled(members.silence()) {
             return None;
         }
         if vanished.len() * 2 <= everyone {
-            return failed(Some(crash(&vanished, everyone, "vanished with its agent, and so probably died first")));
+            return failed(Some(crash(
+                &vanished,
+                everyone,
+                "vanished with its agent, and so probably died first",
+            )));
         }
     }
     let is_everyone = died_first.len() == everyone && everyone > 1;
@@ -199,7 +210,10 @@ fn judge(members: &Members, now: RefInstant, was_hung: bool, is_final: bool) -> 
 
 fn crash(dead: &[&Member], everyone: usize, what: &str) -> Crash {
     if dead.len() == everyone && everyone > 1 {
-        return Crash { diagnosis: Diagnosis::new(false, &[], &format!("every rank {what}")), hosts: Vec::new() };
+        return Crash {
+            diagnosis: Diagnosis::new(false, &[], &format!("every rank {what}")),
+            hosts: Vec::new(),
+        };
     }
     let ranks = Vec::from_iter(dead.iter().filter_map(|member| member.report.stage.rank()));
     let hosts = dead.iter().take(Diagnosis::MAX_RANKS).map(|member| member.host.clone()).collect();

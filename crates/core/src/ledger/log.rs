@@ -78,7 +78,9 @@ impl JobLog {
 
     pub(super) fn has_incident_during(&self, began: RefInstant, duration: Duration) -> bool {
         let middle = began + duration / 2;
-        self.incidents.iter().any(|incident| (incident.time..=incident.time + incident.duration).contains(&middle))
+        self.incidents
+            .iter()
+            .any(|incident| (incident.time..=incident.time + incident.duration).contains(&middle))
     }
 
     /// Those that ended after `since`, before stacks were taken.

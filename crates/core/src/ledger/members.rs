@@ -43,7 +43,8 @@ impl Members {
         let earlier = self.unranked.remove(&(agent.clone(), process));
         if member.report.stage != Stage::Command {
             let own = self.unranked.range((agent.clone(), 0)..=(agent.clone(), u64::MAX));
-            let command = own.filter(|(_, other)| other.report.stage == Stage::Command).map(|(key, _)| key.clone());
+            let command =
+                own.filter(|(_, other)| other.report.stage == Stage::Command).map(|(key, _)| key.clone());
             Vec::from_iter(command).iter().for_each(|key| drop(self.unranked.remove(key)));
         }
         if let Some(earlier) = earlier.filter(|earlier| earlier.report.stage == member.report.stage) {
@@ -59,9 +60,11 @@ impl Members {
     /// Makes room for another attempt. A process that is still on its way in may belong to that.
     pub fn retire(&mut self, now: RefInstant) {
         let silence = self.silence();
-        let is_over = |_: &_, member: &mut Member| member.report.end.is_some() || now.since(member.heard) > silence;
+        let is_over =
+            |_: &_, member: &mut Member| member.report.end.is_some() || now.since(member.heard) > silence;
         let over = self.unranked.extract_if(.., is_over).map(|(_, member)| member);
-        self.retired = std::mem::take(&mut self.ranks).into_values().chain(over).map(|it| it.report.process).collect();
+        self.retired =
+            std::mem::take(&mut self.ranks).into_values().chain(over).map(|it| it.report.process).collect();
     }
 
     pub fn is_retired(&self, process: u64) -> bool {
@@ -87,7 +90,10 @@ impl Members {
     }
 
     pub fn live_ranks(&self, now: RefInstant) -> impl Iterator<Item = (u32, &Member)> {
-        self.ranks.iter().map(|(rank, member)| (*rank, member)).filter(move |(_, member)| self.is_live(now, member))
+        self.ranks
+            .iter()
+            .map(|(rank, member)| (*rank, member))
+            .filter(move |(_, member)| self.is_live(now, member))
     }
 
     /// In a synchronous job every rank takes the same steps, so the lowest speaks for all.

@@ -207,7 +207,8 @@ impl Meter {
         let Some((count_before, before_ns)) = self.started.replace((count, at_ns)) else { return };
         let (steps, time) = (count.saturating_sub(count_before), at_ns.saturating_sub(before_ns));
         self.steps = self.steps.saturating_add(steps);
-        let Some(lap) = self.pace.add(Lap { steps, time: Duration::from_nanos(time), is_traced }, !is_mixed) else {
+        let Some(lap) = self.pace.add(Lap { steps, time: Duration::from_nanos(time), is_traced }, !is_mixed)
+        else {
             return;
         };
         self.laps.push_back(lap);
@@ -243,6 +244,10 @@ impl Places {
     }
 
     fn commonest(&self) -> String {
-        self.by_place.iter().max_by_key(|(_, time)| **time).map(|(place, _)| place.clone()).unwrap_or_default()
+        self.by_place
+            .iter()
+            .max_by_key(|(_, time)| **time)
+            .map(|(place, _)| place.clone())
+            .unwrap_or_default()
     }
 }

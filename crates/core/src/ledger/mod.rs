@@ -9,6 +9,7 @@ mod cause;
 mod findings;
 mod history;
 mod incident;
+mod json;
 mod life;
 mod log;
 mod members;
@@ -88,8 +89,14 @@ impl Ledger {
         let (laps, pauses) = (std::mem::take(&mut report.laps), std::mem::take(&mut report.pauses));
         let (process, rank, source) = (report.process, report.stage.rank(), report.reading.source);
         let (step, rule) = (report.reading.step, report.slow_steps);
-        let member =
-            Member { agent: agent.into(), host: host.into(), began: now - report.age, arrived: now, heard: now, report };
+        let member = Member {
+            agent: agent.into(),
+            host: host.into(),
+            began: now - report.age,
+            arrived: now,
+            heard: now,
+            report,
+        };
         if !self.admit(now, &member) {
             return Reported::default();
         }
@@ -102,7 +109,8 @@ impl Ledger {
             return Reported::default();
         }
         // A job that reports its steps itself has the last word on their numbers, and on the rule.
-        let (step, rule) = self.reporter.as_ref().map_or((step, rule), |reporter| (None, reporter.rule.or(rule)));
+        let (step, rule) =
+            self.reporter.as_ref().map_or((step, rule), |reporter| (None, reporter.rule.or(rule)));
         let slowdown = rule.filter(|_| source > 0).and_then(|rule| self.judge_laps(now, source, &laps, rule));
         Reported { step, slowdown }
     }
@@ -135,7 +143,8 @@ impl Ledger {
         self.members.lead(now).is_some()
     }
 
-    fn has_ended(&self) -> bool {
+    /// Whether its last attempt has.
+    pub fn has_ended(&self) -> bool {
         self.log.attempts.last().is_some_and(|attempt| attempt.ended.is_some())
     }
 
@@ -153,7 +162,10 @@ impl Ledger {
                 self.log.account.stalled += settled.duration;
             }
             if !self.log.has_incident_during(settled.began, settled.duration) {
-                let pause = Incident { duration: settled.duration, ..Incident::new(IncidentKind::Pause, settled.began) };
+                let pause = Incident {
+                    duration: settled.duration,
+                    ..Incident::new(IncidentKind::Pause, settled.began)
+                };
                 self.record(pause, settled.diagnosis);
             }
         }

@@ -55,12 +55,7 @@ impl Pauses {
     }
 
     /// Those that all of the job's `heard` ranks have had time to report. Any sooner, the first would be blamed.
-    pub fn take_settled(
-        &mut self,
-        now: RefInstant,
-        interval: Duration,
-        heard: usize,
-    ) -> Vec<Settled> {
+    pub fn take_settled(&mut self, now: RefInstant, interval: Duration, heard: usize) -> Vec<Settled> {
         // A wait is an incident only where no rank's own pause explains it.
         let own: Vec<_> =
             self.0.iter().filter(|open| !open.is_wait).map(|open| open.began..=open.ended).collect();

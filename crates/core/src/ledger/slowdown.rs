@@ -182,7 +182,8 @@ impl Ledger {
     }
 
     fn judge_lap(&mut self, now: RefInstant, lap: Lap, rule: SlowStepRule) -> Option<Slowdown> {
-        let (usual, lasts) = (self.log.baseline?.step_time, self.log.ongoing(IncidentKind::Slowdown).is_some());
+        let (usual, lasts) =
+            (self.log.baseline?.step_time, self.log.ongoing(IncidentKind::Slowdown).is_some());
         // Halfway back, so that a pace near the limit is one incident and not many.
         let factor = if lasts { rule.factor.midpoint(1.0) } else { rule.factor };
         let time = lap.step_time();
@@ -204,7 +205,8 @@ impl Ledger {
         }
         let steps = streak.iter().fold(0_u64, |steps, lap| steps.saturating_add(lap.steps));
         let time = median_step_time(streak.into_iter())?;
-        let why = format!("slow steps: {steps} in a row took {} each, and usually {}", human(time), human(usual));
+        let why =
+            format!("slow steps: {steps} in a row took {} each, and usually {}", human(time), human(usual));
         // Until the pace had followed, each slow step looked like a pause.
         self.log.forget_short_pauses(since);
         self.slowdowns.is_explained = false;
@@ -217,7 +219,8 @@ impl Ledger {
     fn learn_baseline(&mut self, source: u64, lap: Lap) {
         let Slowdowns { block, blocks, .. } = &mut self.slowdowns;
         let is_first = self.log.baseline.is_none();
-        let size = if is_first { BLOCK_LAPS.0 } else { (BLOCK_LAPS.0 << (*blocks).clamp(1, 8)).min(BLOCK_LAPS.1) };
+        let size =
+            if is_first { BLOCK_LAPS.0 } else { (BLOCK_LAPS.0 << (*blocks).clamp(1, 8)).min(BLOCK_LAPS.1) };
         block.push(lap);
         let steps = block.iter().fold(0_u64, |steps, lap| steps.saturating_add(lap.steps));
         if block.len() >= size && (steps >= ESTABLISHED_STEPS || block.len() >= BLOCK_LAPS.1) {
@@ -255,11 +258,13 @@ impl Ledger {
     /// The ranks whose hosts account for the added time. A slow device takes a capture to see.
     fn explain_slowdown(&mut self, now: RefInstant, step_time: Duration) -> Option<Diagnosis> {
         let added = 1.0 - self.log.baseline?.step_time.div_duration_f64(step_time);
-        let loads = Vec::from_iter(self.members.live_ranks(now).map(|(rank, it)| (rank, &it.report.reading.latest)));
+        let loads =
+            Vec::from_iter(self.members.live_ranks(now).map(|(rank, it)| (rank, &it.report.reading.latest)));
         let suspects = Vec::from_iter(loads.iter().filter(|(_, load)| load.share >= added * EXPLAINED_SHARE));
         let (_, worst) = suspects.iter().max_by(|a, b| a.1.share.total_cmp(&b.1.share))?;
         // In a large job the others' reports may be older, and would soon show the same.
-        let is_few = suspects.len() * 2 <= loads.len() && self.members.have_all_reported_within(now, worst.span);
+        let is_few =
+            suspects.len() * 2 <= loads.len() && self.members.have_all_reported_within(now, worst.span);
         let ranks = Vec::from_iter(suspects.iter().map(|(rank, _)| *rank).filter(|_| is_few));
         let diagnosis = Diagnosis::new(false, &ranks, &worst.place);
         self.slowdowns.is_explained = true;

@@ -50,13 +50,20 @@ impl Ledger {
     }
 
     /// The stacks that [`Self::tick`] asked for say this, or could not be had for this reason.
-    pub fn examined(&mut self, now: RefInstant, capture_id: Option<String>, found: Result<Diagnosis, String>) {
+    pub fn examined(
+        &mut self,
+        now: RefInstant,
+        capture_id: Option<String>,
+        found: Result<Diagnosis, String>,
+    ) {
         let Some(began) = self.stall.examining.take() else { return };
         let has_ended = self.log.attempts.last().is_some_and(|attempt| attempt.ended.is_some());
         if has_ended || self.idle(now).is_some_and(|idle| has_resumed(now, began, idle)) {
             return;
         }
-        let unknown = |why| Diagnosis::new(false, &[], &format!("cannot tell whether it hangs, for want of stacks: {why}"));
+        let unknown = |why| {
+            Diagnosis::new(false, &[], &format!("cannot tell whether it hangs, for want of stacks: {why}"))
+        };
         let diagnosis = found.unwrap_or_else(unknown);
         let kind = if diagnosis.is_hang { IncidentKind::Hang } else { IncidentKind::Pause };
         self.stall.examine_after = now.since(began) * 2;
@@ -105,12 +112,15 @@ impl Ledger {
             }
         }
         let size = self.members.size;
-        let missing = Vec::from_iter((0..size).filter(|rank| !present.contains(rank)).take(Diagnosis::MAX_RANKS));
+        let missing =
+            Vec::from_iter((0..size).filter(|rank| !present.contains(rank)).take(Diagnosis::MAX_RANKS));
         let waiting = format!("{} of {size} ranks wait in {}", present.len(), call?);
         let cause = match (&missing[..], &on_their_way[..]) {
             ([], _) => format!("{waiting}; check that all have the same address, and can reach it"),
             ([rank], []) => format!("rank {rank} is missing: {waiting}"),
-            (_, []) => format!("{} ranks are missing: {waiting}", (size as usize).saturating_sub(present.len())),
+            (_, []) => {
+                format!("{} ranks are missing: {waiting}", (size as usize).saturating_sub(present.len()))
+            }
             (_, hosts) => format!("{waiting}, and the command has not come so far on {}", hosts.join(", ")),
         };
         Some(Diagnosis::new(true, &missing, &cause))

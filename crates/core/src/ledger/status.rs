@@ -77,7 +77,9 @@ impl Ledger {
     /// The pace, if the job is keeping it at this moment.
     pub fn current_pace(&self, now: RefInstant) -> Option<Duration> {
         let reading = &self.members.lead(now)?.report.reading;
-        reading.pace.filter(|pace| reading.idle < pace.saturating_mul(tuning::STALL_STEPS).max(tuning::MIN_PAUSE))
+        reading
+            .pace
+            .filter(|pace| reading.idle < pace.saturating_mul(tuning::STALL_STEPS).max(tuning::MIN_PAUSE))
     }
 
     /// Where the job's wall time went, over all its attempts.
@@ -104,7 +106,8 @@ impl Ledger {
         let mut ranks = Vec::from_iter(self.members.all().filter_map(rank));
         ranks.sort_by_key(|rank| rank.rank);
         ranks.dedup_by_key(|rank| rank.rank);
-        let incidents = self.log.incidents.iter().filter(|incident| incident.time + incident.duration >= since);
+        let incidents =
+            self.log.incidents.iter().filter(|incident| incident.time + incident.duration >= since);
         let as_it_is = |incident: &Incident| Incident {
             is_ongoing: incident.is_ongoing && state != JobState::Gone,
             ..incident.clone()
@@ -124,15 +127,18 @@ impl Ledger {
     /// One CSV row for each rank, with its sums since its process began. So rows can be dropped, but not counted twice.
     pub fn rows(&self) -> Option<String> {
         let attempt = self.log.attempts.last().filter(|_| !self.members.ranks.is_empty())?.number;
-        let own = |seconds: &Seconds| Vec::from_iter(seconds.iter().filter(|(cause, _)| *cause < Cause::Restart));
+        let own =
+            |seconds: &Seconds| Vec::from_iter(seconds.iter().filter(|(cause, _)| *cause < Cause::Restart));
         let causes = String::from_iter(own(&Seconds::default()).iter().map(|(cause, _)| format!(",{cause}")));
         let mut rows = format!("format,time,attempt,rank,host,step,steps,step_time_ms{causes}\n");
         for (rank, Member { host, heard, report, .. }) in &self.members.ranks {
             let (reading, time) = (&report.reading, heard.rfc3339());
             let step = reading.step.map(|step| step.to_string()).unwrap_or_default();
-            let pace = reading.pace.map(|pace| format!("{:.3}", pace.as_secs_f64() * 1e3)).unwrap_or_default();
+            let pace =
+                reading.pace.map(|pace| format!("{:.3}", pace.as_secs_f64() * 1e3)).unwrap_or_default();
             // A host's name has passed `check_name`, so it needs no quotes.
-            write!(rows, "{ROWS_FORMAT},{time},{attempt},{rank},{host},{step},{},{pace}", reading.steps).ok()?;
+            write!(rows, "{ROWS_FORMAT},{time},{attempt},{rank},{host},{step},{},{pace}", reading.steps)
+                .ok()?;
             for (cause, seconds) in own(&reading.seconds) {
                 write!(rows, ",{:.3}", seconds + reading.idle_seconds.of(cause)).ok()?;
             }

@@ -12,6 +12,7 @@ pub async fn publish(client: &KubeClient, workload: &Workload, incident: &Incide
     let (type_, reason) = match incident.kind {
         IncidentKind::Hang => (EventType::Warning, "Hang"),
         IncidentKind::Slowdown => (EventType::Warning, "Slowdown"),
+        IncidentKind::Crash => (EventType::Warning, "Crash"),
         // Short pauses may come every few steps, and would bury the workload's other Events.
         IncidentKind::Pause if incident.capture_id.is_none() => return,
         IncidentKind::Pause => (EventType::Normal, "Pause"),

@@ -10,16 +10,16 @@ use sliceprof_trace::stacks::{ProcessState, Source, Stacks};
 use super::Process;
 use super::groups::{Ranks, describe, groups, name};
 use super::standing::{self, Rank, Standing};
-use super::suspects::{Reading, is_busy, is_lost, read, select};
+use super::suspects::{Reading, is_at_work, is_busy, is_lost, is_saving, read, select};
 use crate::words::clip;
 
 const MAX_LINE: usize = 400;
 /// A rank is still stepping until it has been idle for both of these, and for twice what is usual in its loop.
 const OVERDUE_MS: f64 = 2e3;
 const OVERDUE_STEPS: f64 = 5.0;
-/// Ranks start at their own pace.
+/// Ranks start at their own pace. This stands in for the coordinator's limit, where there is none.
 const START_GRACE_MS: f64 = 60e3;
-/// What every rank does together, such as a checkpoint, is a hang after this long.
+/// A rank that is at work, or a checkpoint that all ranks take, is a hang after this long.
 const SHARED_GRACE_MS: f64 = 600e3;
 
 pub(super) struct Judgement<'a> {
@@ -78,13 +78,24 @@ pub(super) fn judge<'a>(ranks: &[Rank<'a>]) -> Judgement<'a> {
     let is_compiling = ranks.iter().any(|rank| rank.standing == Standing::Compiling && is_busy(rank));
     let is_patient = idle < SHARED_GRACE_MS || is_compiling;
     let is_untimed = alive().all(|stacks| stacks.step_time_ms.is_none());
+    let limit = alive().filter_map(|stacks| stacks.stall_limit_ms).reduce(f64::max);
+    let is_early = idle < limit.unwrap_or(START_GRACE_MS);
     let is_starting = |first: &Rank| match first.standing {
         Standing::Compiling => is_untimed && is_patient,
-        _ => step.is_none() && idle < START_GRACE_MS && !is_lost(first),
+        _ => step.is_none() && is_early && !is_lost(first),
     };
+    let may_go_on = |rank: &Rank| {
+        let computes = rank.standing == Standing::WaitingOnJax && is_busy(rank);
+        is_at_work(rank) || is_saving(rank) || computes || rank.standing == Standing::Exiting
+    };
+    let is_excused = limit.is_none_or(|limit| idle < limit) || ranks.iter().any(may_go_on);
     match read(ranks, is_patient) {
-        Reading::Together(cause) if is_patient => not_yet(cause),
+        Reading::Together(cause) if is_patient && is_excused => not_yet(cause),
         Reading::Together(cause) => match &groups(ranks)[..] {
+            [only] if ranks.len() == 1 => {
+                let doing = only[0].doing();
+                hang(only.clone(), doing.trim_start_matches("in ").into(), cause, advice(only[0].standing))
+            }
             [odd, rest] if odd.len() < rest.len() && odd[0].standing == rest[0].standing => {
                 hang(odd.clone(), odd[0].doing(), cause, advice(odd[0].standing))
             }
@@ -96,10 +107,23 @@ pub(super) fn judge<'a>(ranks: &[Rank<'a>]) -> Judgement<'a> {
             let cause =
                 if groups(culprits.clone()).len() == 1 { first.doing() } else { describe(culprits.clone()) };
             let said = describe(culprits.clone()) + &others;
-            hang(culprits, cause.trim_start_matches("in ").into(), said, advice(first.standing))
+            let cause = cause.trim_start_matches("in ").into();
+            if is_patient && culprits.iter().all(|rank| is_at_work(rank)) {
+                return Judgement {
+                    culprits: culprits.iter().map(|rank| rank.process).collect(),
+                    cause,
+                    ..not_yet(said)
+                };
+            }
+            hang(culprits, cause, said, advice(first.standing))
+        }
+        Reading::Diverged(apart) => {
+            let cause = format!("the ranks run different programs: {}", describe(ranks));
+            let culprits = if apart.len() * 2 <= ranks.len() { apart } else { Vec::new() };
+            hang(culprits, cause.clone(), cause, DIVERGED_ADVICE)
         }
         // Until a step has been timed, a long one is no surprise.
-        _ if is_untimed && idle < START_GRACE_MS => not_yet(describe(ranks)),
+        _ if is_untimed && is_early => not_yet(describe(ranks)),
         Reading::InProgram(rank) => {
             let cause = format!("inside the compiled program, {}", rank.doing());
             let said = format!("{} alone uses CPU, {cause}", name(&[rank]));
@@ -115,6 +139,7 @@ pub(super) fn judge<'a>(ranks: &[Rank<'a>]) -> Judgement<'a> {
 fn is_stepping(stacks: &Stacks) -> bool {
     let steps = stacks.step_time_ms.unwrap_or(0.0) * OVERDUE_STEPS;
     let overdue = OVERDUE_MS.max(steps).max(stacks.usual_idle_ms.unwrap_or(0.0) * 2.0);
+    let overdue = stacks.stall_limit_ms.map_or(overdue, |limit| limit.min(overdue));
     let may_step = stacks.state != ProcessState::Stopped && !stacks.has_finished && stacks.failure.is_none();
     may_step && stacks.idle_ms.is_some_and(|idle| idle < overdue)
 }
@@ -131,6 +156,7 @@ fn others(ranks: &[Rank], culprits: &[&Rank]) -> String {
 
 const SHARED_ADVICE: &str =
     "Look at what the ranks share there, such as a file system, a bucket or a data service.";
+const DIVERGED_ADVICE: &str = "Every rank must run the same programs in the same order. Look for a condition that differs between ranks.";
 const PROGRAM_ADVICE: &str = "Python's stacks end where the program begins. Look for a loop or a custom call that does \
     not end, for ranks that run different programs, and in the runtime's log for a failed device or link.";
 

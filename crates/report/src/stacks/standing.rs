@@ -106,7 +106,11 @@ impl<'a> Rank<'a> {
         let stacks = self.stacks();
         let within = place(self.frames).map(|place| format!(" in {place}")).unwrap_or_default();
         let blocker = self.blocker.and_then(|thread| {
-            Some(format!("in {} on thread {}", place(&thread.frames)?, thread.name.as_deref().unwrap_or("?")))
+            let place = place(&thread.frames)?;
+            Some(match thread.process {
+                Some(pid) => format!("in {place} in worker process {pid}"),
+                None => format!("in {place} on thread {}", thread.name.as_deref().unwrap_or("?")),
+            })
         });
         let failure = stacks.and_then(|stacks| stacks.failure.as_ref());
         match (self.standing, blocker) {
@@ -177,7 +181,8 @@ fn of_waiting_on_thread<'a>(stacks: &'a Stacks, normal: &Normal) -> (Standing, O
     };
     let odd: Vec<_> = helpers(stacks).filter(is_odd).collect();
     let has_twin = |thread: &&Thread| thread.name.as_deref().is_some_and(|name| normal.names.contains(name));
-    match (odd.iter().copied().find(has_twin), &odd[..]) {
+    let worker = odd.iter().copied().find(|thread| thread.process.is_some());
+    match (worker.or_else(|| odd.iter().copied().find(has_twin)), &odd[..]) {
         (Some(blocker), _) => (Standing::OutsideJax, Some(blocker)),
         // A thread that puts batches on the device, or takes a checkpoint to its barrier, passes the wait on.
         _ if helpers(stacks).any(|thread| thread.activity == Activity::WaitingOnJax) => {

@@ -3,6 +3,8 @@
 //! The culprit need have neither the rarest stack nor the lowest step: in an asynchronous loop the one rank that
 //! fetches the loss has both. So a rank is named for what it is doing, and the size of its group counts last.
 
+use std::collections::HashSet;
+
 use sliceprof_trace::stacks::Frame;
 
 use super::groups::{Ranks, describe, groups};
@@ -12,11 +14,15 @@ use super::standing::{Rank, Standing};
 const SAME_END_MS: f64 = 1e3;
 /// A process that uses fewer cores is idle.
 const BUSY_CORES: f64 = 0.1;
+/// More than a log or a poll moves.
+const BUSY_BYTES_PER_SECOND: u64 = 64 << 10;
 
 pub(super) enum Reading<'r, 'a> {
     Culprits(Ranks<'r, 'a>),
     /// All wait on JAX, and this one alone computes.
     InProgram(&'r Rank<'a>),
+    /// These wait in a program that the others have not run.
+    Diverged(Ranks<'r, 'a>),
     /// No rank holds up the others. This says what they are doing.
     Together(String),
     CannotTell(String),
@@ -47,7 +53,9 @@ pub(super) fn read<'r, 'a>(ranks: &'r [Rank<'a>], is_patient: bool) -> Reading<'
     let (busy, compiling) = (select(&[Silent, OutsideJax, Compiling]), select(&[Compiling]));
     // Ranks reach the end of a shared task at different times, and the first then wait.
     let saving = ranks.iter().filter(|rank| is_saving(rank)).count();
-    let are_shared = |tasks: usize, is_in: fn(&Rank) -> bool| is_most(tasks) && busy.iter().all(|r| is_in(r));
+    let are_shared = |tasks: usize, is_in: fn(&Rank) -> bool| {
+        is_most(tasks) && !busy.is_empty() && busy.iter().all(|r| is_in(r))
+    };
     let is_shared =
         are_shared(compiling.len(), |rank| rank.standing != OutsideJax) || are_shared(saving, is_saving);
     if is_shared && is_patient || !is_anyone_held && !is_most(select(&[Unknown]).len()) {
@@ -86,13 +94,39 @@ fn read_waiters<'r, 'a>(ranks: &'r [Rank<'a>]) -> Reading<'r, 'a> {
         let quarter = cores(only).unwrap_or(0.0) / 4.0;
         waiting.iter().filter(|rank| cores(rank).is_none_or(|cores| cores > quarter)).count() == 1
     };
+    let diverged = diverged(&waiting);
     match (&computing[..], &raised[..]) {
+        _ if !diverged.is_empty() => Reading::Diverged(diverged),
         _ if computing.len() == ranks.len() => Reading::Together("every rank is computing".into()),
         ([only], []) if is_far_ahead(only) && waiting.len() > 1 => Reading::InProgram(only),
         ([], _) if !unheard.is_empty() && unheard.len() * 2 <= ranks.len() => Reading::Culprits(unheard),
         (_, [_]) if waiting.len() + 1 == ranks.len() && !waiting.is_empty() => Reading::Culprits(raised),
         _ if raised.len() == ranks.len() => Reading::Together(describe(ranks)),
         _ => Reading::CannotTell(describe(ranks)),
+    }
+}
+
+/// The ranks that are in another program where a peer, after as many runs of the main one, is in the next of those.
+fn diverged<'r, 'a>(waiting: &[&'r Rank<'a>]) -> Ranks<'r, 'a> {
+    let running = |rank: &Rank| rank.stacks()?.running;
+    let in_main = waiting.iter().filter_map(|rank| running(rank)).filter(|run| run.is_main);
+    let in_main: HashSet<_> = in_main.map(|run| run.main_runs).collect();
+    let is_apart =
+        |rank: &&Rank| running(rank).is_some_and(|run| !run.is_main && in_main.contains(&run.main_runs));
+    waiting.iter().copied().filter(is_apart).collect()
+}
+
+/// Whether it visibly computes, reads or writes, and so may be done some time.
+pub(super) fn is_at_work(rank: &Rank) -> bool {
+    let work = rank.stacks().and_then(|stacks| stacks.work);
+    match rank.standing {
+        // Compilers and checkpointers work on threads of their own.
+        Standing::Compiling => is_busy(rank),
+        Standing::OutsideJax | Standing::Unknown => {
+            work.is_some_and(|work| work.cpu >= BUSY_CORES || work.bytes_per_second >= BUSY_BYTES_PER_SECOND)
+                || is_saving(rank) && is_busy(rank)
+        }
+        _ => false,
     }
 }
 
@@ -109,7 +143,7 @@ pub(super) fn is_busy(rank: &Rank) -> bool {
 }
 
 /// The loop's own function may have such a name too, so a rank that waits for a step does not count.
-fn is_saving(rank: &Rank) -> bool {
+pub(super) fn is_saving(rank: &Rank) -> bool {
     let is_in = |folder: &str| rank.frames.iter().any(|frame| frame.file.contains(folder));
     let is_named = |frame: &Frame| {
         !frame.is_jax() && ["save", "checkpoint", "ckpt"].iter().any(|word| frame.function.contains(word))

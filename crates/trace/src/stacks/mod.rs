@@ -36,6 +36,8 @@ pub struct Stacks {
     pub cpu: Option<f64>,
     /// The part of them outside the job's other Python threads: XLA's threads, and the one that steps.
     pub compute_cpu: Option<f64>,
+    /// What the thread that steps was doing meanwhile, and its helpers if it waits for them.
+    pub work: Option<Work>,
     /// JAX's default backend, such as `cpu` or `tpu`.
     pub platform: Option<String>,
     /// The step that began last.
@@ -45,8 +47,12 @@ pub struct Stacks {
     pub idle_ms: Option<f64>,
     /// The longest that its loop is idle as a rule.
     pub usual_idle_ms: Option<f64>,
-    /// Runs of its main program that it has dispatched and that are known not to have ended.
+    /// Its coordinator calls it stalled once it has been idle for this long.
+    pub stall_limit_ms: Option<f64>,
+    /// Runs that it has dispatched and that are known not to have ended.
     pub unfinished_runs: Option<u32>,
+    /// The oldest of them.
+    pub running: Option<Running>,
     /// Its program came to its end without an error.
     pub has_finished: bool,
     /// What ended its program. The process may live on, waiting for its peers to shut down.
@@ -55,6 +61,21 @@ pub struct Stacks {
     pub gone_ms: Option<f64>,
     pub threads: Vec<Thread>,
     pub omitted_threads: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Work {
+    /// In cores.
+    pub cpu: f64,
+    /// Read and written.
+    pub bytes_per_second: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Running {
+    pub is_main: bool,
+    /// How many runs of the main program came before it.
+    pub main_runs: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,6 +120,8 @@ pub struct Thread {
     pub name: Option<String>,
     /// The kernel's.
     pub id: Option<u64>,
+    /// Set for a thread of another process, such as a data loader's worker.
+    pub process: Option<u32>,
     pub is_stepping: bool,
     /// Known only from outside.
     pub holds_gil: bool,

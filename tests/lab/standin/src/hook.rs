@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, interval};
 
-/// It is also how often a real hook speaks when it has nothing to say.
+/// A real hook speaks more often, but to an agent that has a host to itself.
 const STEP_TIME: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
@@ -74,12 +74,14 @@ impl Rank {
             writer.write_all(format!("{message}\n").as_bytes()).await?;
             message = tokio::select! {
                 now = ticks.tick() => {
-                    let mut steps = Vec::new();
+                    let mut started = None;
                     if !*self.is_hung.borrow() {
-                        steps.push((step, nanos(now - began), nanos(STEP_TIME)));
-                        (active, step) = (now, step + 1);
+                        (active, step, started) = (now, step + 1, Some((step + 1, nanos(now - began))));
                     }
-                    json!({ "notice": "progress", "source": 1, "steps": steps, "idle_ns": nanos(active.elapsed()), "queued": 0 })
+                    let look = json!({
+                        "at_ns": nanos(now - began), "active_ns": nanos(active - began), "source": 1, "step": step, "started": started
+                    });
+                    json!({ "notice": "looks", "looks": [look] })
                 }
                 request = requests.next_line() => {
                     let Some(request) = request? else { return Ok(()) };

@@ -69,6 +69,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             has_coordinator: true,
             first_port: 0,
             is_exposed: false,
+            command: None,
         };
         tasks.spawn(async move {
             agent.run_beside_job(settings, hooks, None, pending()).await;

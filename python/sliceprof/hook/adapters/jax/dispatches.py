@@ -9,10 +9,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import BRIDGE, link
-from .faults import shielded
-from .outputs import Results
-from .wrappers import watched
+from ... import BRIDGE, link
+from ...faults import shielded
+from ...wrappers import watched
 
 # It takes the function, its arguments and keywords, and its output.
 Hook = Callable[[Any, Any, Any, Any], None]
@@ -68,10 +67,13 @@ def _share_plain_slot(jax_jit: Any, shared: dict[Hook | None, Hook]) -> None:
     link.on_tick("dispatches", refill)
 
 
-def release_when_asked(results: Results) -> None:
-    """The job must not find the hook's results among its arrays, nor a backend kept alive by them."""
+def release_when_asked(release: Callable[[bool], object]) -> None:
+    """The job must not find the hook's results among its arrays, nor a backend kept alive by them.
+
+    `release` is told whether to let go of those that are not ready too.
+    """
     bridge: Any = sys.modules[BRIDGE]
     client, failure = type(bridge._default_backend), "cannot let go of the job's results"
     for name in ("live_arrays", "heap_profile"):
-        setattr(client, name, watched(getattr(client, name), shielded(lambda _: results.poll(), failure)))
-    bridge._clear_backends = watched(bridge._clear_backends, results.clear)
+        setattr(client, name, watched(getattr(client, name), shielded(lambda _: release(False), failure)))
+    bridge._clear_backends = watched(bridge._clear_backends, shielded(lambda: release(True), failure))

@@ -1,0 +1,133 @@
+//! One process's entry in the ledger, from its start to its end.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sliceprof_core::ledger::{End, EndKind, Look, MemoryKind, Meter, Reading, Report, Stage};
+use tokio::time::{Instant, sleep};
+
+use super::kernel::{self, Handle, Life};
+
+const LIFE_POLL: Duration = Duration::from_secs(1);
+const EXIT_POLL: Duration = Duration::from_millis(5);
+/// A process closes its files last of all.
+const EXIT_TIMEOUT: Duration = Duration::from_millis(500);
+const MEMORY_POLL: Duration = Duration::from_secs(5);
+
+pub struct Watched {
+    id: u64,
+    handle: Option<Handle>,
+    /// When it was first seen, and how old it was then.
+    seen: Instant,
+    age: Duration,
+    state: Mutex<State>,
+}
+
+struct State {
+    stage: Stage,
+    meter: Meter,
+    looked: Instant,
+    /// How its program ended, and when. The process may take long to follow.
+    exit: Option<(EndKind, String, Instant)>,
+    is_over: bool,
+    memory_kills: Option<i64>,
+}
+
+impl Watched {
+    pub fn new(pid: Option<u32>) -> Self {
+        let (handle, now) = (pid.and_then(Handle::open), Instant::now());
+        let age = handle.as_ref().and_then(Handle::age).unwrap_or_default();
+        let (stage, meter, memory_kills) = (Stage::Command, Meter::new(age), kernel::memory_kills());
+        let state = State { stage, meter, looked: now, exit: None, is_over: false, memory_kills };
+        Self { id: rand::random(), handle, seen: now, age, state: Mutex::new(state) }
+    }
+
+    pub fn set_stage(&self, stage: Stage) {
+        self.state.lock().stage = stage;
+    }
+
+    /// Its hook begins to look.
+    pub fn start_meter(&self) {
+        let mut state = self.state.lock();
+        (state.meter, state.looked) = (Meter::new(self.age + self.seen.elapsed()), Instant::now());
+    }
+
+    pub fn look(&self, looks: Vec<Look>, stall_after: Duration) {
+        let mut state = self.state.lock();
+        looks.into_iter().for_each(|look| state.meter.look(look, stall_after));
+        state.looked = Instant::now();
+    }
+
+    pub fn reading(&self) -> Reading {
+        let state = self.state.lock();
+        state.meter.reading(state.looked.elapsed())
+    }
+
+    /// `None` if the process lives on without its hook: nothing is known of it then.
+    pub fn take_report(&self) -> Option<Report> {
+        let (reading, end) = (self.reading(), self.exit());
+        let state = &mut *self.state.lock();
+        (!state.is_over || end.is_some()).then(|| Report {
+            process: self.id,
+            age: self.age + self.seen.elapsed(),
+            stage: state.stage.clone(),
+            laps: state.meter.take_laps(),
+            pauses: state.meter.take_pauses(state.looked.elapsed()),
+            reading,
+            end,
+            ..Report::default()
+        })
+    }
+
+    /// How its program ended, even if the process is still shutting down.
+    pub fn exit(&self) -> Option<End> {
+        self.state.lock().exit.clone().map(|(kind, what, at)| End { kind, what, age: at.elapsed() })
+    }
+
+    pub fn note_exit(&self, kind: EndKind, what: String) {
+        self.state.lock().exit = Some((kind, what, Instant::now()));
+    }
+
+    /// The process has gone, or has closed its hook's connection. Its pid and port may then be another's.
+    pub fn is_over(&self) -> bool {
+        self.state.lock().is_over
+    }
+
+    /// Completes once the process has gone. Until then it follows its memory.
+    pub async fn outlive(&self, poll: Option<Duration>) {
+        let Some(handle) = &self.handle else { return std::future::pending().await };
+        let mut measured = Instant::now();
+        while matches!(handle.life(), Life::Alive) {
+            if measured.elapsed() >= MEMORY_POLL {
+                measured = Instant::now();
+                let (memory, kills, mut state) = (handle.memory(), kernel::memory_kills(), self.state.lock());
+                if let Some(memory) = memory.filter(|memory| memory.used > 0) {
+                    state.meter.note_memory(MemoryKind::Host, self.seen.elapsed(), memory);
+                    state.memory_kills = kills;
+                }
+            }
+            sleep(poll.unwrap_or(LIFE_POLL)).await;
+        }
+    }
+
+    /// Call as soon as the process seems to have gone.
+    pub async fn find_end(&self) {
+        let began = Instant::now();
+        let life = || self.handle.as_ref().map_or(Life::Ended(None), Handle::life);
+        // On its way out a process passes from one source of its status to the other.
+        while !matches!(life(), Life::Ended(Some(_))) && began.elapsed() < EXIT_TIMEOUT {
+            sleep(EXIT_POLL).await;
+        }
+        let (life, mut state) = (life(), self.state.lock());
+        state.is_over = true;
+        let Life::Ended(status) = life else { return };
+        let (kind, what) = kernel::interpret(status, kernel::memory_kills() > state.memory_kills);
+        let has_failed = status.and_then(|status| status.code()).is_some_and(|code| code != 0);
+        state.exit = match state.exit.take() {
+            // As after `raise SystemExit(1)`, which no hook can see.
+            Some((EndKind::Finished, _, at)) if has_failed => Some((EndKind::Failed, what, at)),
+            None if status.is_none() && state.stage == Stage::Command => None,
+            said => said.or(Some((kind, what, began))),
+        };
+    }
+}
