@@ -34,7 +34,6 @@ def test_a_rank_that_waits_outside_jax_is_named_with_its_line(replay, name, culp
 @pytest.mark.parametrize(
     ("name", "culprit", "cause"),
     [
-        ("compiling", 2, "compiling"),
         ("keep_gil", 2, "keeping the GIL in {keep_gil}"),
         ("spin", 2, "inside the compiled program"),
         ("stopped", 2, "stopped by a signal"),
@@ -52,6 +51,13 @@ def test_a_rank_that_holds_the_others_up_in_another_way_is_named(replay, name, c
     (finding,) = report["findings"]
     assert (report["verdict"], finding["kind"], finding["ranks"]) == ("stalled", "hang", [culprit])
     assert finding["cause"].startswith(cause.format_map(truth["places"]))
+
+
+def test_a_rank_that_is_visibly_at_work_pauses_the_job(replay):
+    _, report = replay("stall-compiling")
+
+    assert (report["verdict"], report["findings"]) == ("inconclusive", [])
+    assert "(rank 2) is compiling" in report["finding"]
 
 
 def test_a_rank_that_is_stuck_in_its_program_differs_only_in_its_cpu_use(replay):

@@ -30,8 +30,9 @@ asked = next(ask for ask in map(json.loads, agent.makefile()) if ask["ask"] == "
 with socket.create_connection((host, port)) as server:
     socket.send_fds(agent, [line(notice="server") + line(notice="reply", id=asked["id"])], [server.fileno()])
 signal.sigwait([signal.SIGUSR1])
-steps = [(step, (100 * step + 200 * max(step - 100, 0)) * 10**6, 0) for step in range(110)]
-agent.sendall(line(notice="progress", source=1, steps=steps, idle_ns=0, queued=0))
+times = [(100 * step + 200 * max(step - 100, 0)) * 10**6 for step in range(112)]
+looks = [dict(at_ns=at, active_ns=at, source=1, step=n, started=(n, at)) for n, at in enumerate(times)]
+agent.sendall(line(notice="looks", looks=looks))
 signal.pause()
 """
 # The profiler moves up one port each time.
@@ -285,13 +286,17 @@ def test_the_python_package_needs_no_set_up(lab):
     assert int(scheduled["trigger"].split("step ")[1].split()[0]) > 1100
 
 
+# Each with its exit status, and what the crash says.
 ENDINGS = {
-    "pass": 0,
-    "sys.exit(0)": 0,
-    "os._exit(0)": 0,
-    "sys.exit(3)": 3,
-    "1 / 0": 1,
-    "os.kill(os.getpid(), 9)": -9,
+    "pass": (0, None),
+    "sys.exit(0)": (0, None),
+    "os._exit(0)": (0, None),
+    "try: sys.exit(2)\nexcept SystemExit: pass": (0, None),
+    "sys.exit(3)": (3, "exited with status 3"),
+    "raise SystemExit(1)": (1, "exited with status 1"),
+    "1 / 0": (1, "raised ZeroDivisionError in <module> (<string>:3)"),
+    "os.kill(os.getpid(), 9)": (-9, "was killed by SIGKILL"),
+    "os.kill(os.getpid(), 11)": (-11, "was killed by SIGSEGV"),
 }
 
 
@@ -318,9 +323,14 @@ def test_only_after_an_abrupt_end_does_the_agent_stay_for_the_other_ranks(lab, e
     )
     coordinator.wait_for_agents(1)
     go.touch()
-    assert job.wait() == ENDINGS[ending]
+    exit_status, cause = ENDINGS[ending]
     wait_for_status(coordinator, lambda now: now["state"] == "gone", "the end")
-    if ENDINGS[ending]:
+    if cause:
+        # Before Linux 6.15 the agent can read a status only until the parent has.
+        now = wait_for_status(coordinator, lambda now: now["phase"] == "failed", "the crash")
+        assert [(it["kind"], it["ranks"], it["cause"]) for it in now["incidents"]] == [("crash", [0], cause)]
+    assert job.wait() == exit_status
+    if cause:
         assert "has ended" in coordinator.capture().stdout
         assert agent_pids(lab)
     else:

@@ -2,14 +2,15 @@
 
 import dataclasses
 import sys
+import time
 
 import jax
 import numpy as np
 from harness import ROOT
 
 sys.path.insert(0, str(ROOT / "python"))
-from sliceprof.hook.outputs import size_of
-from sliceprof.hook.programs import HALF_LIFE_NS, Programs
+from sliceprof.hook.adapters.jax.outputs import arrays
+from sliceprof.hook.adapters.jax.programs import HALF_LIFE_NS, Programs
 
 WEIGHTS, LOSS = np.zeros((64, 64), "f4"), np.zeros((), "f4")
 
@@ -44,7 +45,7 @@ def test_a_lighter_program_leads_once_training_has_stopped_for_good():
     programs = Programs()
     assert leads_after(programs, train, 100)
     for half_lives in (2, 4):
-        programs.age(half_lives * HALF_LIFE_NS)
+        programs.age(time.monotonic_ns() + half_lives * HALF_LIFE_NS)
     assert leads_after(programs, evaluate, 5000)
 
 
@@ -53,6 +54,25 @@ def test_two_lambdas_with_other_outputs_are_two_programs():
     assert leads_after(programs, step, 10)
     assert not leads_after(programs, log, 5)
     assert programs.main.runs == 10
+
+
+def test_two_lambdas_with_the_same_outputs_are_two_programs():
+    programs, first, second = Programs(), lambda: WEIGHTS, lambda: WEIGHTS
+    for _ in range(100):
+        leads_after(programs, first, 1)
+        leads_after(programs, second, 1)
+    assert programs.main.runs == 100
+
+
+def test_a_long_update_after_many_short_runs_is_the_step():
+    programs, cache = Programs(), np.zeros((256, 64), "f4")
+    decode, update = lambda: cache, lambda: WEIGHTS
+    for _ in range(5):
+        for _ in range(20):
+            programs.count(decode, [WEIGHTS, cache], decode()).device_ns += 15
+        updater = programs.count(update, [WEIGHTS], update())
+        updater.device_ns += 150
+    assert programs.main is updater
 
 
 def test_a_pytree_weighs_what_its_leaves_do():
@@ -68,4 +88,6 @@ def test_a_pytree_weighs_what_its_leaves_do():
     jax.tree_util.register_dataclass(State, ["weights"], ["loader"])
     tree = [State({"a": WEIGHTS, "b": (WEIGHTS, None)}, Loader()), LOSS]
 
-    assert size_of(tree) == sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+    assert sum(array.nbytes for _, array in arrays(tree)) == sum(
+        leaf.nbytes for leaf in jax.tree.leaves(tree)
+    )

@@ -142,8 +142,22 @@ def test_a_native_call_is_told_by_its_callee_and_none_of_the_jobs_code_runs():
     assert case(lambda loader, _: lambda: loader.wait(timeout=60 if loader else 1)) == ("outside_jax", 0)
     assert case(lambda _, wait: lambda: [1, wait(*[True])]) == ("outside_jax", 0)
     assert case(lambda loader, _: lambda: loader.computed()) == ("unknown", 1)
-    assert case(lambda _, wait: lambda: list(map(wait, [True]))) == ("unknown", 0)
+    assert case(lambda _, wait: lambda: list(map(wait, [True]))) == ("native", 0)
     assert case(lambda _, wait: lambda: (wait if wait else print)()) == ("unknown", 0)
+
+
+def test_one_call_site_is_told_anew_for_each_function_that_it_calls():
+    def calling(wait):
+        return lambda: wait()
+
+    lock, items = threading.Lock(), queue.SimpleQueue()
+    first, thread = activity_of(calling(lock.acquire), lock)
+    lock.release()
+    thread.join()
+    second, thread = activity_of(calling(items.get), threading.Lock())
+    items.put(None)
+
+    assert (first, second) == ("outside_jax", "waiting_on_thread")
 
 
 def test_looking_at_a_frame_keeps_none_of_its_variables_alive():

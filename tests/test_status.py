@@ -18,8 +18,9 @@ class Job:
         self.truth, self._stream = recorded.truth, recorded.read("stream.json")
         self.coordinator = Coordinator(lab, "--stall-after", "5m")
         self.hooks = scripted_hooks(self.coordinator, len(self._stream))
-        self._unsent = [[said for _, said in rank if said["notice"] == "progress"] for rank in self._stream]
-        self._last = self._unsent[0][0]
+        self._unsent = [list(rank) for rank in self._stream]
+        self._last = [rank[0] for rank in self._stream]
+        self._stalled_ns = 0
 
     def wait_for(self, condition, what):
         return wait_for_status(self.coordinator, condition, what)
@@ -27,28 +28,25 @@ class Job:
     def step(self, share=1):
         """Plays that share of the steps that are left, and gives the status that has them."""
         reached = []
-        for hook, unsent in zip(self.hooks, self._unsent, strict=True):
-            reports = [unsent.pop(0) for _ in range(round(share * len(unsent)))]
-            for report in reports:
-                hook.send(report)
-            reached.append([number for report in reports for number, *_ in report["steps"]][-1])
+        for rank, unsent in enumerate(self._unsent):
+            looks = [unsent.pop(0) for _ in range(round(share * len(unsent)))]
+            self.hooks[rank].send({"notice": "looks", "looks": [self._later(look) for look in looks]})
+            self._last[rank] = looks[-1]
+            reached.append(looks[-1]["step"])
         return self.wait_for(lambda now: [rank["step"] for rank in now["ranks"]] == reached, "the steps")
 
-    def pause(self):
-        """Plays the pauses, each as long before now as it was before the last one was reported."""
-        ranks = [[(at, said) for at, said in rank if said["notice"] == "pause"] for rank in self._stream]
-        last = max(at for rank in ranks for at, _ in rank)
-        for hook, pauses in zip(self.hooks, ranks, strict=True):
-            for at, said in pauses:
-                hook.send(said | {"age_ns": said["age_ns"] + last - at})
-        return self.wait_for(lambda now: now["incidents"], "the pause")["incidents"]
+    def _later(self, look):
+        return look | {key: look[key] + self._stalled_ns for key in ("at_ns", "active_ns")}
 
     def stall(self, recorded):
         """Every rank has been idle for over five minutes, with the recording's stacks."""
         for hook, file in zip(self.hooks, sorted(recorded.session.glob("*.stacks.json")), strict=True):
             hook.stacks = json.loads(file.read_text())
-        for hook in self.hooks:
-            hook.send(self._last | {"steps": [], "idle_ns": STALL_NS})
+        for hook, last in zip(self.hooks, self._last, strict=True):
+            hook.send(
+                {"notice": "looks", "looks": [last | {"at_ns": last["at_ns"] + STALL_NS, "started": None}]}
+            )
+        self._stalled_ns = STALL_NS
         return self.wait_for(lambda now: now["incidents"], "the stall")
 
 
@@ -88,15 +86,15 @@ def test_every_ranks_step_is_shown_with_its_history(job):
         ("nap", [1], "{place}"),
         ("collect", [1], "garbage collection"),
         ("freeze", [1], "the process did not run"),
-        # It waits in NumPy, which could as well be waiting for an array.
-        ("dawdle", [], "cannot tell"),
+        # It waits in NumPy, but has no run to wait for.
+        ("dawdle", [1], "dawdle"),
     ],
 )
 def test_a_pause_too_short_for_a_capture_has_its_rank_length_and_place(lab, recording, name, ranks, cause):
     job = Job(lab, recording(f"stream-{name}"))
     job.step()
 
-    (pause,) = job.pause()
+    (pause,) = job.wait_for(lambda now: now["incidents"], "the pause")["incidents"]
 
     assert (pause["kind"], pause["ranks"], pause["capture_id"], pause["ongoing"]) == (
         "pause",
@@ -141,6 +139,7 @@ def test_one_hang_is_one_incident_and_all_of_it_survives_a_crash_of_the_coordina
     (kept,) = after["incidents"]
     assert after["history"][0] == before["history"][0]
     assert (kept["time"], kept["capture_id"], kept["ongoing"]) == (hang["time"], hang["capture_id"], False)
+    assert (kept["kind"], len(after["attempts"])) == ("pause", 1)
     assert coordinator.run("status", "--job", "train", "--since", "1ms", "--json").json["incidents"] == []
 
 

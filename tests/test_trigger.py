@@ -13,7 +13,8 @@ from sliceprof import _agent
 from sliceprof._lease import Lease
 
 RULE = {"factor": 2, "sustain": 3, "cooldown_ns": 0, "budget": 100, "window_ns": 100_000_000}
-USUAL, SLOW = 1, 10
+# In milliseconds. Each is a lap of its own.
+USUAL, SLOW = 500, 1100
 
 
 class Job:
@@ -36,7 +37,7 @@ class Job:
 
     def triggers(self, **rule):
         """Whether a fresh slowdown is captured."""
-        self.report(30, USUAL, **rule)
+        self.report(10, USUAL, **rule)
         return bool(self.report(3, SLOW, **rule)["notes"])
 
 
@@ -57,7 +58,7 @@ def test_the_cost_of_a_capture_never_triggers_the_next(job):
 
 
 def test_the_cost_of_a_trace_that_another_rank_takes_triggers_nothing(job):
-    job.report(30, USUAL)
+    job.report(10, USUAL)
     job.be(1)
     lease = Lease()
     # The agent tells the coordinator of the lease after it has answered, on the link that this takes next.
@@ -107,11 +108,9 @@ def test_a_loop_that_waits_every_tenth_step_is_captured_only_when_its_device_slo
         (manifest,) = manifests(job.coordinator.logdir)
         wait_for(lambda: f"taking capture {manifest['id']}" in caplog.text, "the job to be told")
 
-    said = re.search(r"3 cycles of 10 steps .* up to step (\d+) they took (\d+) ms", manifest["trigger"])
+    said = re.search(r"50 in a row took (\d+) ms each", manifest["trigger"])
     assert said, manifest["trigger"]
-    assert int(said[1]) == recorded.truth["last_quick_step"] + 30
-    # That cycle also holds an evaluation of 150 ms.
-    assert int(said[2]) == pytest.approx(recorded.truth["slow_step_ms"] + 15, rel=0.05)
+    assert int(said[1]) == pytest.approx(recorded.truth["slow_step_ms"], rel=0.05)
 
 
 def test_one_slowdown_is_one_capture_which_says_why(job):
@@ -119,7 +118,7 @@ def test_one_slowdown_is_one_capture_which_says_why(job):
     (manifest,) = manifests(job.coordinator.logdir)
 
     assert job.report(50, SLOW)["notes"] == []
-    assert manifest["trigger"].startswith("slow steps: 3 in a row took over 2 times the median of")
+    assert manifest["trigger"].startswith("slow steps: 3 in a row took 1.1 s each, and usually 500 ms")
     assert [seen["id"] for seen in job.coordinator.run("list", "--json").lines] == [manifest["id"]]
 
 

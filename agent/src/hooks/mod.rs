@@ -19,7 +19,6 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sliceprof_core::ledger::EndKind;
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{Address, printable};
@@ -127,8 +126,7 @@ impl Hooks {
     /// Whether ranks on other hosts may now be waiting for one that has died here.
     fn has_left_peers_waiting(&self) -> bool {
         let targets = self.targets();
-        let has_finished =
-            |hook: &Hook| hook.has_ended() && hook.exit().is_some_and(|end| end.kind == EndKind::Finished);
+        let has_finished = |hook: &Hook| hook.has_ended() && hook.exit().is_some_and(|end| end.is_orderly());
         targets.iter().any(|hook| !has_finished(hook) && hook.size as usize > targets.len())
     }
 }

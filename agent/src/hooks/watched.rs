@@ -28,7 +28,7 @@ struct State {
     meter: Meter,
     looked: Instant,
     /// How its program ended, and when. The process may take long to follow.
-    exit: Option<(EndKind, String, Instant)>,
+    exit: Option<(End, Instant)>,
     is_over: bool,
     memory_kills: Option<i64>,
 }
@@ -81,11 +81,12 @@ impl Watched {
 
     /// How its program ended, even if the process is still shutting down.
     pub fn exit(&self) -> Option<End> {
-        self.state.lock().exit.clone().map(|(kind, what, at)| End { kind, what, age: at.elapsed() })
+        self.state.lock().exit.clone().map(|(end, at)| End { age: at.elapsed(), ..end })
     }
 
     pub fn note_exit(&self, kind: EndKind, what: String) {
-        self.state.lock().exit = Some((kind, what, Instant::now()));
+        self.state.lock().exit =
+            Some((End { kind, what, age: Duration::ZERO, is_own_word: true }, Instant::now()));
     }
 
     /// The process has gone, or has closed its hook's connection. Its pid and port may then be another's.
@@ -125,9 +126,11 @@ impl Watched {
         let has_failed = status.and_then(|status| status.code()).is_some_and(|code| code != 0);
         state.exit = match state.exit.take() {
             // As after `raise SystemExit(1)`, which no hook can see.
-            Some((EndKind::Finished, _, at)) if has_failed => Some((EndKind::Failed, what, at)),
+            Some((end, at)) if end.kind == EndKind::Finished && has_failed => {
+                Some((End { kind: EndKind::Failed, what, ..end }, at))
+            }
             None if status.is_none() && state.stage == Stage::Command => None,
-            said => said.or(Some((kind, what, began))),
+            said => said.or(Some((End { kind, what, age: Duration::ZERO, is_own_word: false }, began))),
         };
     }
 }

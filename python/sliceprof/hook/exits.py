@@ -123,5 +123,5 @@ def _tell(end: End) -> None:
         _has_told = True
         if looks.looker:
             looks.looker.stop()
-        kind, what = ("stopped", "ended at a preemption") if _was_told_to_end and end is FINISHED else end
+        kind, what = ("preempted", "ended at a preemption") if _was_told_to_end and end is FINISHED else end
         link.notify("exit", {"kind": kind, "what": what})

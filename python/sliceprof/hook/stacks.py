@@ -32,6 +32,7 @@ def _answer(classify: Classifier) -> link.Message:
     # `threading.enumerate` takes a lock that a stuck thread may hold.
     started = dict(vars(threading)["_active"])
     threads = []
+    own_frames: list[Frame] = []
     with current_frames() as tops:
         stepping = loop.thread if loop.thread in tops else main.ident
         for ident in sorted(tops, key=lambda ident: ident != stepping)[:MAX_THREADS]:
@@ -41,6 +42,7 @@ def _answer(classify: Classifier) -> link.Message:
             if ident in link.threads or (thread is not None and thread.name.startswith("sliceprof")):
                 continue
             frames = walk(tops[ident])
+            own_frames = frames if ident == stepping else own_frames
             threads.append(
                 {
                     "name": thread and thread.name,
@@ -53,14 +55,25 @@ def _answer(classify: Classifier) -> link.Message:
             )
     backend = getattr(sys.modules.get(BRIDGE), "_default_backend", None)
     raised, completions = exits.last_exception(), looks.looker and looks.looker.completions
-    run = completions.running if completions and not completions.unseen_steps else None
     return {
         "threads": threads,
         "platform": getattr(backend, "platform", None),
         "unfinished_runs": completions and completions.unfinished,
-        "running": run and {"is_main": run.is_main, "main_runs": run.main_runs},
+        "running": _running(own_frames),
         "failure": raised and {"is_from_jax": raised.is_from_framework, "frames": _encode(raised.frames)},
     }
+
+
+def _running(frames: Sequence[Frame]) -> link.Message | None:
+    """What the rank's devices are at, if that is certain."""
+    completions = looks.looker and looks.looker.completions
+    if not completions or completions.unseen_steps or completions.is_blind:
+        return None
+    if run := completions.running:
+        return {"is_main": run.is_main, "main_runs": run.main_runs}
+    # Nothing is queued. If it waits all the same, outside its loop's functions, that is for something else.
+    is_elsewhere = any(not frame.is_jax and frame[:2] not in loop.functions for frame in frames)
+    return {"is_main": False, "main_runs": loop.main_runs} if is_elsewhere else None
 
 
 def _encode(frames: Sequence[Frame]) -> list[dict[str, Any]]:

@@ -20,6 +20,8 @@ MAX_QUEUED = 1024
 MAX_MARKER_NAMES = 64
 # After this many steps with no marker, the markers belonged to something else.
 MAX_STEPS_UNMARKED = 1000
+# In these the hook learns which functions the loop runs in.
+FIRST_STEPS = 3
 FAILURE = "cannot follow the job's steps"
 
 # As a witness: there is nothing to wait for.
@@ -100,6 +102,8 @@ class Loop:
         if source is not self._followed:
             if isinstance(self._followed, str) and self._steps_unmarked < MAX_STEPS_UNMARKED:
                 self._steps_unmarked += 1
+                if self._begun <= FIRST_STEPS and self._steps_unmarked == 1:
+                    self._note_functions()
                 return self.dispatched(witness, program, is_main=True)
             self._follow(source)
         self._begin(number)
@@ -124,6 +128,7 @@ class Loop:
     def _follow(self, source: object) -> None:
         self._followed, self.first_step, self._has_risen = source, None, False
         self._steps = self._begun = 0
+        self.functions = set()
         self.source += 1
 
     def _begin(self, number: int) -> None:
@@ -132,9 +137,12 @@ class Loop:
         self._has_risen |= rise > 0
         self._steps += rise if rise > 0 else int(rise < 0 or not self._has_risen)
         self._begun += 1
-        if self._begun <= 2:
-            self.functions = {(frame.function, frame.file) for frame in walk(sys._getframe())}
+        if self._begun <= FIRST_STEPS:
+            self._note_functions()
         self.thread, self.step, self.active_ns = get_ident(), number, monotonic_ns()
+
+    def _note_functions(self) -> None:
+        self.functions |= {(frame.function, frame.file) for frame in walk(sys._getframe())}
 
 
 def _from_numpy(number: Any) -> int | None:

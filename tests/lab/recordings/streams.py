@@ -1,4 +1,4 @@
-"""What jobs say of their steps. A hook's stream has, for each rank, every notice and when it was sent."""
+"""What jobs say of their steps. A hook's stream has, for each rank, its looks."""
 
 import contextlib
 import itertools
@@ -54,7 +54,8 @@ def listening(job: RunJob, folder: Path, steps_before: int) -> Iterator[None]:
     step_on(job, 12)
     logs = sorted(job.coordinator.lab.folder.glob("notices-*.jsonl"))
     ranks = [[json.loads(line) for line in log.read_text().split("\n")[:-1]] for log in logs]
-    keep(folder, None, stream=[[[at - began, said] for at, said in rank if at > began] for rank in ranks])
+    stream = [[look for at, said in rank if at > began for look in said["looks"]] for rank in ranks]
+    keep(folder, None, stream=stream)
 
 
 def steady(job: Transformer, folder: Path) -> str | None:
@@ -79,7 +80,6 @@ def checkpoint(job: Transformer, folder: Path) -> str | None:
 
 def ordered(order: str, pause_ms: int) -> Scene:
     def play(job: StallingJob, folder: Path) -> None:
-        # Enough for earlier pauses to have left the step time, which a pause must exceed.
         with listening(job, folder, 70):
             job.order(order, 1)
         keep(folder, None, truth={"place": place("nap"), "pause_ms": pause_ms})

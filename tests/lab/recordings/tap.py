@@ -1,4 +1,4 @@
-"""Runs the script that TAP_SCRIPT names, and logs its hook's steps and pauses in TAP_FOLDER."""
+"""Runs the script that TAP_SCRIPT names, and logs its hook's looks in TAP_FOLDER."""
 
 import json
 import os
@@ -14,7 +14,7 @@ def main() -> None:
     with open(f"{os.environ['TAP_FOLDER']}/notices-{rank}.jsonl", "w", buffering=1) as log:
 
         def sendall(connection: socket.socket, data: bytes, *flags: Any) -> None:
-            if data.startswith((b'{"notice": "progress"', b'{"notice": "pause"')):
+            if data.startswith(b'{"notice": "looks"'):
                 log.write(json.dumps([time.time_ns(), json.loads(data)]) + "\n")
             send(connection, data, *flags)
 

@@ -62,11 +62,9 @@ pub(crate) async fn take(hook: &Hook, stall_after: Duration) -> Stacks {
     }
 
     let (reading, state, exit) = (hook.reading(), state(), hook.exit());
-    let is_orderly =
-        |end: &End| matches!(end.kind, EndKind::Finished | EndKind::Stopped) && !is_by_signal(end);
-    let has_finished = exit.as_ref().is_some_and(is_orderly);
+    let has_finished = exit.as_ref().is_some_and(End::is_orderly);
     let failure =
-        exit.filter(|end| !has_finished && !is_by_signal(end)).map(|end| failure(end, stacks.failure.take()));
+        exit.filter(|end| end.is_own_word && !has_finished).map(|end| failure(end, stacks.failure.take()));
     let stacks = Stacks {
         format: Stacks::FORMAT,
         state,
@@ -120,10 +118,6 @@ fn failure(End { kind, what, .. }: End, traceback: Option<Failure>) -> Failure {
         Some(raised) => Failure { what: what.split(" in ").next().unwrap_or_default().into(), ..raised },
         None => Failure { what, is_from_jax, frames: Vec::new() },
     }
-}
-
-fn is_by_signal(end: &End) -> bool {
-    end.what.starts_with("was killed")
 }
 
 fn milliseconds(time: Duration) -> f64 {

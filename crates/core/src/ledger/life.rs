@@ -119,7 +119,9 @@ impl Ledger {
     }
 
     fn end_attempt(&mut self, now: RefInstant, Verdict { phase, at, crash }: Verdict) {
-        if phase == Phase::Finished {
+        // Ranks that reach the end of their programs were not hanging.
+        let is_orderly = |member: &Member| member.end().is_some_and(|(end, _)| end.is_orderly());
+        if self.members.all().all(is_orderly) && phase != Phase::Failed {
             self.resume(at);
         }
         self.settle_account(at);
@@ -177,7 +179,7 @@ fn judge(members: &Members, now: RefInstant, was_hung: bool, is_final: bool) -> 
         return None;
     }
     let failed = |crash| Some(Verdict { phase: Phase::Failed, at: first, crash });
-    if was_hung && leader.kind != EndKind::Failed {
+    if was_hung && leader.kind != EndKind::Failed && !leader.is_orderly() {
         return failed(None);
     }
 
@@ -200,10 +202,11 @@ fn judge(members: &Members, now: RefInstant, was_hung: bool, is_final: bool) -> 
     let is_everyone = died_first.len() == everyone && everyone > 1;
     match leader.kind {
         EndKind::Killed if is_everyone => Some(Verdict { phase: Phase::Stopped, at: last, crash: None }),
-        EndKind::Stopped if is_final || members.live(now).next().is_none() => {
+        EndKind::Stopped | EndKind::Preempted if is_final || members.live(now).next().is_none() => {
             Some(Verdict { phase: Phase::Stopped, at: last, crash: None })
         }
         EndKind::Stopped if !is_settled(STOP_SPREAD) => None,
+        EndKind::Preempted => None,
         _ => failed(Some(crash(&died_first, everyone, &leader.what))),
     }
 }

@@ -147,13 +147,23 @@ pub struct End {
     pub what: String,
     /// From the end to the report.
     pub age: Duration,
+    /// Its program said so itself, and was not ended by a signal or by native code.
+    pub is_own_word: bool,
+}
+
+impl End {
+    pub fn is_orderly(&self) -> bool {
+        matches!(self.kind, EndKind::Finished | EndKind::Preempted)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EndKind {
     Finished,
-    /// It was told to end.
+    /// It was told to end, and came to the end of its program.
+    Preempted,
+    /// It was told to end, and did so where it was.
     Stopped,
     /// From outside, with no reason given.
     Killed,

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde::Serialize;
 use sliceprof_core::Outcome;
-use sliceprof_trace::stacks::{Activity, Frame, ProcessState, Source, Stacks, Thread, own_frame};
+use sliceprof_trace::stacks::{Activity, Frame, ProcessState, Source, Stacks, Thread, own_caller, own_frame};
 
 use super::Process;
 
@@ -106,7 +106,9 @@ impl<'a> Rank<'a> {
         let stacks = self.stacks();
         let within = place(self.frames).map(|place| format!(" in {place}")).unwrap_or_default();
         let blocker = self.blocker.and_then(|thread| {
-            let place = place(&thread.frames)?;
+            let caller =
+                own_caller(&thread.frames).map(|it| format!(", called by {it},")).unwrap_or_default();
+            let place = place(&thread.frames)? + &caller;
             Some(match thread.process {
                 Some(pid) => format!("in {place} in worker process {pid}"),
                 None => format!("in {place} on thread {}", thread.name.as_deref().unwrap_or("?")),

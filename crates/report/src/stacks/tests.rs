@@ -1,6 +1,6 @@
 //! What real jobs on two cores cannot show: long waits, accelerators, lost hosts and thousands of ranks.
 
-use sliceprof_trace::stacks::{Activity, Failure, Frame, ProcessState, Source, Thread};
+use sliceprof_trace::stacks::{Activity, Failure, Frame, ProcessState, Running, Source, Thread, Work};
 
 use super::*;
 
@@ -115,6 +115,30 @@ fn ranks_that_finish_a_shared_task_first_do_not_make_culprits_of_the_rest() {
     let finished = || Stacks { has_finished: true, ..waiter() };
     assert_eq!(hang([outside("upload"), finished(), finished(), finished()]), None);
     assert_eq!(hang([waiter(), waiter(), finished(), waiter()]), Some(vec![2]));
+}
+
+#[test]
+fn what_all_ranks_wait_for_is_a_hang_at_the_coordinators_limit_unless_they_are_at_work() {
+    let reading = |idle_ms, bytes_per_second| {
+        let work = Some(Work { cpu: 0.0, bytes_per_second });
+        Stacks { idle_ms: Some(idle_ms), stall_limit_ms: Some(30e3), work, ..outside("read") }
+    };
+    let all = |stacks: Stacks| hang([(); 4].map(|()| stacks.clone()));
+    assert_eq!(
+        (all(reading(20e3, 0)), all(reading(31e3, 0)), all(reading(31e3, 1 << 20))),
+        (None, Some(vec![]), None)
+    );
+    let one = |stacks| hang([stacks, waiter(), waiter(), waiter()]);
+    assert_eq!((one(reading(31e3, 0)), one(reading(31e3, 1 << 20))), (Some(vec![0]), None));
+    assert_eq!(hang_of([Ok(reading(31e3, 0))]), Some(vec![0]));
+}
+
+#[test]
+fn a_rank_in_another_program_after_as_many_steps_is_named_unless_most_are() {
+    let at = |is_main, main_runs| Stacks { running: Some(Running { is_main, main_runs }), ..waiter() };
+    assert_eq!(hang([at(false, 41), at(true, 41), at(true, 41), at(true, 41)]), Some(vec![0]));
+    assert_eq!(hang([at(false, 41), at(true, 41), at(false, 41), at(false, 41)]), Some(vec![]));
+    assert_eq!(hang([at(false, 41), at(true, 40), at(true, 40), at(true, 40)]), Some(vec![]));
 }
 
 #[test]

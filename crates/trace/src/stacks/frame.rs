@@ -64,6 +64,12 @@ pub fn own_frame(frames: &[Frame]) -> Option<&Frame> {
         .or_else(|| candidates().find(|frame| frame.package() == outermost))
 }
 
+/// The frame that called [`own_frame`], if it is of the same file. A helper's name alone may say little.
+pub fn own_caller(frames: &[Frame]) -> Option<&Frame> {
+    let own = own_frame(frames)?;
+    frames.iter().skip_while(|frame| *frame != own).nth(1).filter(|caller| caller.file == own.file)
+}
+
 /// Also replaces what a terminal would act on, and what would grow when written as JSON.
 pub(super) fn keep_start(text: &mut String, bytes: usize) {
     text.truncate(text.floor_char_boundary(bytes));

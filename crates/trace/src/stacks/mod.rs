@@ -11,7 +11,7 @@ use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::frame::{Frame, own_frame};
+pub use self::frame::{Frame, own_caller, own_frame};
 
 const MAX_BYTES: u64 = 8 << 20;
 const MAX_THREADS: usize = 64;
@@ -240,10 +240,11 @@ fn cut_middle(frames: &mut Vec<Frame>, most: usize) -> usize {
     excess
 }
 
-/// Keeps the innermost frame, and the innermost of the job's own. Gives how many it removed.
+/// Keeps the innermost frame, the innermost of the job's own, and that one's caller. Gives how many it removed.
 fn keep_place(frames: &mut Vec<Frame>) -> usize {
     let count = frames.len();
-    *frames = frames.first().into_iter().chain(own_frame(frames)).cloned().collect();
+    *frames =
+        frames.first().into_iter().chain(own_frame(frames)).chain(own_caller(frames)).cloned().collect();
     frames.dedup();
     count - frames.len()
 }

@@ -27,7 +27,7 @@ class Witnesses:
         self._paths: list[Path] = []
         self._searches = 0
         self._last: Any = None
-        # The abstract value of the last one, and whether that is small. Asking for a size costs a microsecond.
+        # The last one's abstract value, and whether that is small. Asking for a size costs a microsecond.
         self._aval: object = None
         self._is_small = False
 
@@ -71,10 +71,6 @@ def arrays(tree: Any) -> Iterator[tuple[Path, Any]]:
         elif id(item) not in seen and (issubclass(kind, tuple | list | dict) or kind in nodes):
             seen.add(id(item))
             unseen += [((*path, index), child) for index, child in enumerate(_children(item))]
-
-
-def size_of(tree: Any) -> int:
-    return sum(array.nbytes for _, array in arrays(tree))
 
 
 def _children(node: Any) -> Any:

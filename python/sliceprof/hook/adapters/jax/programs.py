@@ -95,12 +95,10 @@ class Programs:
             main.weight > program.weight * MUCH_HEAVIER or program.is_evaluation > main.is_evaluation
         ):
             return False
+        if main.is_evaluation > program.is_evaluation and program.weight >= main.weight:
+            return True
         # The margin keeps two programs of one size from taking turns.
-        return (
-            program.score > 2 * main.score
-            or main.is_evaluation > program.is_evaluation
-            and program.weight >= main.weight
-        )
+        return program.score > 2 * main.score
 
     def _meet(self, function: Any, args: Any, output: Any) -> Program:
         """A function's first run comes with its executable, and later ones with the function itself."""
@@ -159,7 +157,7 @@ def _function_being_run() -> Any:
 
 
 def _code_of(function: Any) -> types.CodeType | None:
-    """That of the innermost function that it wraps. Only types are compared, so none of the job's code runs."""
+    """That of the innermost function that it wraps. None of the job's code runs."""
     code = None
     for _ in range(MAX_WRAPPERS):
         kind = type(function)
