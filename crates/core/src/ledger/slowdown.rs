@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::incident::{Diagnosis, Incident, IncidentKind};
 use super::pace::{Lap, Pace, median_step_time};
-use super::tuning::{BLOCK_LAPS, ESTABLISHED_STEPS, EXPLAINED_SHARE, MIN_DELAY};
+use super::tuning::{BLOCK_LAPS, ESTABLISHED_STEPS, EXPLAINED_SHARE, LAP, MIN_DELAY};
 use super::{Ledger, News};
 use crate::spec::{Setting, Tracer};
 use crate::time::human;
@@ -208,7 +208,7 @@ impl Ledger {
         let why =
             format!("slow steps: {steps} in a row took {} each, and usually {}", human(time), human(usual));
         // Until the pace had followed, each slow step looked like a pause.
-        self.log.forget_short_pauses(since);
+        self.log.forget_short_pauses(since - time - LAP);
         self.slowdowns.is_explained = false;
         let diagnosis = self.explain_slowdown(now, time).unwrap_or(Diagnosis::new(false, &[], &why));
         self.record(Incident::ongoing(IncidentKind::Slowdown, since, now), diagnosis);
