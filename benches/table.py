@@ -15,6 +15,7 @@ import analysis
 import footprint
 import kineto
 import kubernetes_scale
+import own_coordinator
 import run_overhead
 import scale
 import skew
@@ -40,6 +41,8 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "kineto": kineto.beside_hta,
     "overhead": footprint.step_time,
     "run": run_overhead.beside_a_plain_job,
+    "own": own_coordinator.one_rank,
+    "leader": own_coordinator.whole_slice,
     "reporter": step_reporter.per_call,
     "kubernetes": kubernetes_scale.one_pod,
     "soak": footprint.soak,

@@ -9,11 +9,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
-from harness import ROOT, Coordinator, Lab, free_port
+from harness import ROOT, Lab, Process, free_port
 from harness.lab import Arg
-from harness.run import run, wait_for_status
+from harness.own import said, wait_for_line
+from harness.run import run
 
 CLOCK_ERRORS_MS = [0, 40, -25, 100]
 # The devices need 100 ms for a step, and rank 2's reader 500 ms for a batch.
@@ -24,26 +24,23 @@ def say(text: str) -> None:
     print(f"\n==> {text}", file=sys.stderr, flush=True)
 
 
-def start_job(coordinator: Coordinator, control: Path) -> None:
-    lab, log = coordinator.lab, control.with_name("steps.jsonl")
+def start_job(lab: Lab, control: Path) -> list[Process]:
     script: list[Arg] = [sys.executable, ROOT / "tests/lab/jobs/transformer.py", *SLOW_READER]
     script += ["--control", control, "--peers", f"127.0.0.1:{free_port()}"]
     ranks = []
     for rank, error_ms in enumerate(CLOCK_ERRORS_MS):
-        own: list[Arg] = ["--rank", rank, "--truth", log if rank == 2 else "/dev/null"]
-        ranks.append(run(lab, *script, *own, coordinator=coordinator, env=lab.wrong_clock(error_ms)))
+        own: list[Arg] = ["--rank", rank, "--truth", lab.folder / "steps.jsonl" if rank == 2 else "/dev/null"]
+        # Nobody wants to watch a demo hang for the usual 30 s.
+        env = lab.wrong_clock(error_ms) | {"SLICEPROF_STALL_AFTER": "5s"}
+        ranks.append(run(lab, *script, *own, env=env))
     for process in ranks:
         process.wait_to_say("ready", 300)
-    coordinator.wait_for_agents(len(ranks))
+    return ranks
 
 
 def own_step_ms(log: Path) -> float:
     times = [json.loads(line)["time"] for line in log.read_text().split("\n")[:-1]][-11:]
     return 1000 * float(statistics.median(after - before for before, after in itertools.pairwise(times)))
-
-
-def has_named_a_hang(status: Any) -> bool:
-    return any(incident["kind"] == "hang" and incident["ranks"] for incident in status["incidents"])
 
 
 def main(logdir: str) -> int:
@@ -52,23 +49,20 @@ def main(logdir: str) -> int:
     signal.signal(signal.SIGHUP, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="sliceprof-demo-") as folder, Lab(Path(folder)) as lab:
         binary, control = lab.binaries / "sliceprof", lab.folder / "control.json"
-        coordinator = Coordinator(lab, "--stall-after", "5s")
 
-        def sliceprof(command: str, *flags: str) -> int:
-            line = [command, "--coordinator", coordinator.url, "--job", "train", *flags]
-            say(f"sliceprof {shlex.join(line)}")
-            return subprocess.run([binary, *line], env=lab.env, check=False).returncode
-
-        say("starting 4 JAX processes under `sliceprof run`; their clocks disagree, and one reads slowly")
-        start_job(coordinator, control)
-        if status := sliceprof("capture", "--steps", "10", "--logdir", logdir):
+        say("sliceprof run -- python transformer.py    # 4 times; the clocks disagree, and one reads slowly")
+        first = start_job(lab, control)[0]
+        capture = ["capture", "--steps", "5", "--logdir", logdir]
+        say(f"sliceprof {shlex.join(capture)}")
+        if status := subprocess.run([binary, *capture], env=lab.env, check=False).returncode:
             return status
         say(f"by its own clock the job takes a step every {own_step_ms(lab.folder / 'steps.jsonl'):.0f} ms")
 
-        say("rank 1 now deadlocks, and nobody asks for a capture")
+        say("rank 1 now deadlocks, and nobody asks anything. Rank 0's log says:")
+        earlier = len(said(first))
         control.write_text(json.dumps({"fault": "hang-lock", "fault_rank": 1}))
-        wait_for_status(coordinator, has_named_a_hang, "the hang to be named")
-        sliceprof("status")
+        wait_for_line(first, "stacks are saved")
+        print(*(f"sliceprof: {line}" for line in said(first)[earlier:]), sep="\n", flush=True)
     xprof = Path(sys.executable).with_name("xprof")
     say(f"the job is ended. To look further:\n    {shlex.join([str(xprof), '--logdir', logdir])}")
     print(f"    {shlex.join([str(binary), 'report', logdir, '--html', 'report.html'])}\n", file=sys.stderr)

@@ -15,8 +15,9 @@ use crate::logging::Logging;
 const AFTER_HELP: &str = "\
 Examples:
   sliceprof run -- python train.py
+  sliceprof status
+  sliceprof capture --steps 5 --logdir logs
   sliceprof capture --service_addr host-0:9012,host-1:9012 --logdir logs --duration 2s
-  sliceprof capture --coordinator http://127.0.0.1:7450 --job train --steps 5 --logdir logs
   sliceprof report logs
 
 Every flag works with - and with _. Exit status: 0 all captured, 1 failed, 2 bad request, 3 partial,
@@ -27,7 +28,7 @@ const NEGATABLE: [&str; 2] = ["include-dataset-ops", "display-timestamp"];
 
 /// What `-h` shows of the commands that have many flags.
 const COMMON_FLAGS: [(&str, &str); 5] = [
-    ("run", "command coordinator job port"),
+    ("run", "command job logdir stall_after coordinator"),
     ("capture", "service_addr coordinator job logdir duration steps backend hosts json"),
     ("doctor", "service_addr coordinator job logdir json"),
     ("coordinator", "listen logdir state_dir access_file kubernetes stall_after"),

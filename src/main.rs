@@ -8,6 +8,7 @@ mod exit;
 mod flags;
 mod follow;
 mod interrupts;
+mod local;
 mod logging;
 mod terminal;
 mod tpu_monitoring;

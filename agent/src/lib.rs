@@ -36,7 +36,7 @@ use tokio::net::TcpListener;
 pub use self::agent::Agent;
 pub use self::config::{Config, Placement};
 pub use self::error::TargetError;
-pub use self::hooks::{RunSettings, say};
+pub use self::hooks::{Alternative, JobEvent, Rendezvous, RunSettings, numbered, say};
 pub use self::spool::SpoolLimits;
 pub use self::stranded::{Stranded, spool_dir};
 

@@ -70,7 +70,10 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
             ErrorCode::Conflict => started.elapsed() < CONFLICT_TIMEOUT,
             _ => false,
         };
-        if agent.hooks.settings().is_some() {
+        if broken.kind == ErrorCode::Conflict && agent.hooks.try_next_name() {
+            let _ = timeout(MAX_BACKOFF, targets.changed()).await;
+            continue;
+        } else if agent.hooks.settings().is_some() {
             // Nobody would start this agent again.
             agent.hooks.say_once("link", &format!("{broken}; the job runs on, and the agent keeps trying"));
             if !may_pass {
@@ -84,7 +87,7 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
             last_complaint = broken.message;
         }
         agent.config.coordinator.move_on();
-        sleep(pauses.next().unwrap_or(MAX_BACKOFF)).await;
+        let _ = timeout(pauses.next().unwrap_or(MAX_BACKOFF), targets.changed()).await;
     }
 }
 
@@ -98,7 +101,10 @@ async fn attach(
         instance: agent.spool.instance().into(),
         process,
         targets: targets.into_iter().map(Into::into).collect(),
-        run: agent.hooks.settings().map(|run| Run { job: run.job.to_string(), host: run.host.clone() }),
+        run: agent
+            .hooks
+            .settings()
+            .map(|run| Run { job: agent.hooks.name.latest(run).to_string(), host: run.host.clone() }),
     };
     let (outbound, messages) = mpsc::channel(32);
     let _ = outbound.try_send(FromAgent { message: Some(from_agent::Message::Hello(hello)) });

@@ -11,6 +11,7 @@ mod health;
 pub mod injob;
 mod listen;
 mod metrics;
+mod one_job;
 mod pathways;
 mod registry;
 mod reloading;
@@ -37,11 +38,13 @@ use self::clock::now;
 pub use self::cluster::{Cluster, Leader, LeaderTask};
 pub use self::engine::{Engine, NewCapture, Workloads};
 pub use self::listen::TlsFiles;
+pub use self::one_job::{JobCoordinator, Mode};
 pub use self::registry::Registry;
 pub use self::roots::Roots;
 pub use self::schedules::{CreateScheduleError, Schedules};
 pub use self::server::serve_built_in;
 pub use self::startup::serve;
+pub use self::store::Memory;
 
 #[derive(Clone, Debug)]
 pub struct Config {

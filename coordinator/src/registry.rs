@@ -29,7 +29,14 @@ pub struct Registry(Mutex<Inner>);
 impl Default for Registry {
     fn default() -> Self {
         let (agents, jobs, opened) = (BTreeMap::new(), BTreeMap::new(), Instant::now());
-        Self(Mutex::new(Inner { opened, warm_at: opened + WARM_UP_QUIET, agents, jobs, connected: 0 }))
+        Self(Mutex::new(Inner {
+            opened,
+            warm_at: opened + WARM_UP_QUIET,
+            agents,
+            jobs,
+            connected: 0,
+            is_partial: false,
+        }))
     }
 }
 
@@ -40,6 +47,7 @@ struct Inner {
     /// By job and rank: the agent that declared it last, and what it said.
     jobs: BTreeMap<JobRef, BTreeMap<u32, (String, Declared)>>,
     connected: usize,
+    is_partial: bool,
 }
 
 /// One run of an agent.
@@ -148,6 +156,20 @@ impl Registry {
         Instant::now() < self.0.lock().warm_at
     }
 
+    /// For a coordinator that no agent will look for.
+    pub fn end_warm_up(&self) {
+        self.0.lock().warm_at = Instant::now();
+    }
+
+    /// For a coordinator that the job's other hosts cannot find: a rank that nobody declares is then not missing.
+    pub fn set_partial(&self, is_partial: bool) {
+        self.0.lock().is_partial = is_partial;
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.0.lock().is_partial
+    }
+
     /// Whether the agent is connected, or was not long ago.
     pub fn knows(&self, agent: &str) -> bool {
         self.0.lock().agents.contains_key(agent)
@@ -234,7 +256,9 @@ impl Registry {
                 ..ExpectedTarget::default()
             },
         };
-        (0..size).map(target).collect()
+        let is_expected =
+            |rank: &u32| !inner.is_partial || ranks.is_some_and(|ranks| ranks.contains_key(rank));
+        (0..size).filter(is_expected).map(target).collect()
     }
 
     pub fn forget_departed(&self) {

@@ -13,6 +13,7 @@ pub struct Roots {
     default: String,
     /// Each with the one namespace that may use it, if it is not for all.
     others: Vec<(Option<String>, String)>,
+    allows_any_bucket: bool,
     pub(crate) opened: Logdirs,
 }
 
@@ -28,7 +29,12 @@ impl Roots {
         for root in others.iter().map(|(_, root)| root.as_str()).chain([default]) {
             locate(root, NO_NAMESPACE)?;
         }
-        Ok(Self { default: default.into(), others, opened: Logdirs::default() })
+        Ok(Self { default: default.into(), others, allows_any_bucket: false, opened: Logdirs::default() })
+    }
+
+    /// For a coordinator whose callers have its credentials anyway.
+    pub fn with_any_bucket(self) -> Self {
+        Self { allows_any_bucket: true, ..self }
     }
 
     /// The logdir for `spec`, if its job may write there.
@@ -48,7 +54,8 @@ impl Roots {
         let roots: Vec<_> = roots.collect::<Result<_, _>>()?;
         let location = Location::parse(wanted)?.as_logdir()?;
         let is_absolute = wanted.starts_with('/') || wanted.contains("://");
-        if is_absolute && roots.iter().any(|root| location.is_under(root)) {
+        let is_allowed = self.allows_any_bucket && location.is_bucket();
+        if is_allowed || is_absolute && roots.iter().any(|root| location.is_under(root)) {
             return Ok(location);
         }
         let roots = roots.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");

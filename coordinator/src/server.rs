@@ -173,7 +173,7 @@ fn with_reflection(routes: Routes) -> Result<Routes, ApiError> {
         .add_service(described().build_v1alpha().map_err(failed)?))
 }
 
-async fn serve_routes(
+pub(crate) async fn serve_routes(
     routes: Routes,
     sockets: impl Stream<Item = Socket>,
     accept_http1: bool,

@@ -22,6 +22,7 @@ const RESCUE_LOGDIR: &str = "sliceprof-undelivered";
 
 const AFTER_HELP: &str = "\
 Examples:
+  sliceprof capture --steps 5 --logdir logs
   sliceprof capture --service_addr host-0:9012,host-1:9012 --logdir logs --duration 2s
   sliceprof capture --coordinator http://127.0.0.1:7450 --job train --steps 5 --logdir logs
   sliceprof capture --tpu my-tpu --ports 9012 --logdir gs://bucket/run

@@ -3,8 +3,8 @@
 use anyhow::Context;
 use sliceprof_agent::Stranded;
 use sliceprof_client::{copy_session, fetch, writable_logdir};
+use sliceprof_core::Manifest;
 use sliceprof_core::capture::Phase;
-use sliceprof_core::{ApiError, Manifest};
 use sliceprof_logdir::{Location, Logdir, Session};
 
 use super::run;
@@ -63,10 +63,7 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
 }
 
 async fn from_coordinator(args: &Args) -> anyhow::Result<(Manifest, Logdir)> {
-    let client = args.connection.client().map_err(|error| match args.connection.coordinator {
-        Some(_) => error,
-        None => ApiError::invalid(format!("this host has no trace of capture {}, and {error}", args.id)),
-    })?;
+    let client = args.connection.capture(&args.id).await?;
     let view = follow::until(&client, &args.id, Phase::Done, &Progress::new()).await?;
     let logdir = writable_logdir(&args.logdir, &Progress::new()).await?;
     Ok((fetch(&client, view, &logdir, &Progress::new()).await?.manifest, logdir))

@@ -22,23 +22,23 @@ pub struct Args {
 }
 
 pub async fn show(args: Args) -> anyhow::Result<Exit> {
-    let client = args.connection.client()?;
+    let client = args.connection.capture(&args.id).await?;
     args.print(&client, &client.get(&args.id).await?);
     Ok(Exit::Success)
 }
 
 pub async fn wait(args: Args) -> anyhow::Result<Exit> {
-    Ok(args.wait(&args.connection.client()?).await?.map_or(Exit::Interrupted, Exit::from))
+    Ok(args.wait(&args.connection.capture(&args.id).await?).await?.map_or(Exit::Interrupted, Exit::from))
 }
 
 pub async fn stop(args: Args) -> anyhow::Result<Exit> {
-    let client = args.connection.client()?;
+    let client = args.connection.capture(&args.id).await?;
     client.stop(&args.id).await?;
     Ok(args.wait(&client).await?.map_or(Exit::Interrupted, Exit::from))
 }
 
 pub async fn cancel(args: Args) -> anyhow::Result<Exit> {
-    let client = args.connection.client()?;
+    let client = args.connection.capture(&args.id).await?;
     client.cancel(&args.id).await?;
     match args.wait(&client).await? {
         None => Ok(Exit::Interrupted),

@@ -37,13 +37,17 @@ pub struct ListArgs {
 }
 
 pub async fn jobs(args: JobsArgs) -> anyhow::Result<Exit> {
-    let client = args.connection.client()?;
-    let jobs = all_pages(usize::MAX, async |page_size, page_token| {
-        let request = v1::ListJobsRequest { page_size, page_token };
-        let page = client.call(Stub::list_jobs, request).await?;
-        Ok((page.jobs, page.next_page_token))
-    });
-    let jobs = jobs.await?;
+    let mut jobs = Vec::new();
+    for (client, name) in args.connection.all().await? {
+        let known = all_pages(usize::MAX, async |page_size, page_token| {
+            let request = v1::ListJobsRequest { page_size, page_token };
+            let page = client.call(Stub::list_jobs, request).await?;
+            Ok((page.jobs, page.next_page_token))
+        });
+        let known = known.await?;
+        jobs.extend(name.filter(|_| known.is_empty()).map(|name| v1::Job { name, ..v1::Job::default() }));
+        jobs.extend(known);
+    }
     if args.json {
         jobs.iter().for_each(|job| {
             terminal::json(&json!({"name": job.name, "expected": job.expected, "connected": job.connected}))
@@ -58,7 +62,10 @@ pub async fn jobs(args: JobsArgs) -> anyhow::Result<Exit> {
 }
 
 pub async fn list(args: ListArgs) -> anyhow::Result<Exit> {
-    let client = args.connection.client()?;
+    let client = match args.connection.coordinator {
+        Some(_) => args.connection.client()?,
+        None => args.connection.job(args.job.clone()).await?.0,
+    };
     let job = args.job.map(|job| job.to_string()).unwrap_or_default();
     let captures = all_pages(args.limit.unwrap_or(usize::MAX), async |page_size, page_token| {
         let request = v1::ListCapturesRequest { page_size, page_token, job: job.clone() };

@@ -106,7 +106,11 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
         Action::List(common) => common,
         Action::Show(one) | Action::Suspend(one) | Action::Resume(one) | Action::Delete(one) => &one.common,
     };
-    let client = common.connection.client()?;
+    let client = match (&common.connection.coordinator, &args.action) {
+        (Some(_), _) => common.connection.client()?,
+        (None, Action::Create(create)) => crate::local::running(Some(create.job.clone()), None).await?.0,
+        (None, _) => crate::local::running(None, None).await?.0,
+    };
     let schedules = args.action.perform(&client).await?;
     match (&args.action, &schedules[..]) {
         _ if common.json => schedules.iter().for_each(print_json),

@@ -17,9 +17,9 @@ use crate::terminal;
     after_help = "Example:\n  sliceprof status --coordinator http://127.0.0.1:7450 --job train --since 12h"
 )]
 pub struct Args {
-    /// A job that was started with `sliceprof run`
+    /// A job that was started with `sliceprof run` [default: yours on this host, or else the last]
     #[arg(long, value_name = "NAME")]
-    job: JobRef,
+    job: Option<JobRef>,
     /// How far back to show step times and incidents; a week is kept
     #[arg(long, value_name = "TIME", default_value = "24h", value_parser = parse_duration)]
     since: Duration,
@@ -31,13 +31,13 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
-    let client = args.connection.client()?;
-    let request = v1::GetJobStatusRequest { job: args.job.to_string(), since: args.since.try_into().ok() };
+    let (client, job) = args.connection.job(args.job).await?;
+    let request = v1::GetJobStatusRequest { job: job.to_string(), since: args.since.try_into().ok() };
     let status = JobStatus::from(client.call(Stub::get_job_status, request).await?);
     if args.json {
-        terminal::json(&status.to_json(&args.job));
+        terminal::json(&status.to_json(&job));
     } else {
-        terminal::print_status(&args.job, &status, client.flags.as_deref().unwrap_or_default());
+        terminal::print_status(&job, &status, client.flags.as_deref().unwrap_or_default());
     }
     Ok(Exit::Success)
 }

@@ -41,6 +41,10 @@ pub struct AddressFlags {
 }
 
 impl AddressFlags {
+    pub fn are_given(&self) -> bool {
+        self.tpu_vm || [&self.service_addr, &self.tpu, &self.workers_list].iter().any(|list| !list.is_empty())
+    }
+
     pub async fn resolve(&self, ports: &[u16], backend: Backend) -> Result<Vec<Address>, ApiError> {
         check_ports(ports)?;
         let (mut addresses, ports) = self.all_workers(ports).await?;

@@ -4,15 +4,17 @@ use std::path::PathBuf;
 
 use sliceprof_client::Client;
 use sliceprof_core::ApiError;
+use sliceprof_core::spec::JobRef;
 use sliceprof_kubernetes::in_pod;
 use sliceprof_net::{Credentials, Dialer};
 
+use crate::local;
 use crate::terminal::quoted;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Coordinator")]
 pub struct ConnectionFlags {
-    /// The coordinator, or a comma list of its replicas
+    /// The coordinator, or a comma list of its replicas [default: that of your job on this host]
     #[arg(long, env = "SLICEPROF_COORDINATOR", value_name = "URL")]
     pub coordinator: Option<String>,
     /// A file that holds a bearer token
@@ -48,6 +50,30 @@ impl ConnectionFlags {
             identity_files: self.tls_cert.clone().zip(self.tls_key.clone()),
             insecure: self.insecure,
             ..Credentials::default()
+        }
+    }
+
+    /// The coordinator that is named, or else that of this user's job.
+    pub async fn job(&self, job: Option<JobRef>) -> Result<(Client, JobRef), ApiError> {
+        match (&self.coordinator, job) {
+            (None, job) => local::job(job).await,
+            (Some(_), Some(job)) => Ok((self.client()?, job)),
+            (Some(_), None) => {
+                Err(ApiError::invalid("no job is named; add --job NAME, as `sliceprof jobs` lists them"))
+            }
+        }
+    }
+
+    /// The coordinator that is named, or else the one that has capture `id`.
+    pub async fn capture(&self, id: &str) -> Result<Client, ApiError> {
+        if self.coordinator.is_some() { self.client() } else { local::capture(id).await }
+    }
+
+    /// The coordinator that is named, or else that of each of this user's jobs, with the job's name.
+    pub async fn all(&self) -> Result<Vec<(Client, Option<String>)>, ApiError> {
+        match self.coordinator {
+            Some(_) => Ok(vec![(self.client()?, None)]),
+            None => Ok(local::all().await?.into_iter().map(|(client, name)| (client, Some(name))).collect()),
         }
     }
 

@@ -21,7 +21,7 @@ pub enum BadNumber {
 }
 
 /// A shell leaves the `~` of `--logdir=~/logs` and of `@~/hosts` as it is.
-fn expand_home(text: &str) -> String {
+pub fn expand_home(text: &str) -> String {
     match text.strip_prefix("~/").zip(std::env::home_dir()) {
         Some((rest, home)) => home.join(rest).to_string_lossy().into(),
         None => text.into(),

@@ -18,10 +18,10 @@ use crate::terminal::Progress;
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct TargetFlags {
-    /// A job to capture through --coordinator: NAME, or NAMESPACE/KIND/NAME on Kubernetes
+    /// The job to capture: NAME, or NAMESPACE/KIND/NAME on Kubernetes [default: yours on this host]
     #[arg(long, value_name = "NAME")]
     job: Option<JobRef>,
-    /// A folder on this machine, gs://… or s3://… [default with --job: the coordinator's own]
+    /// A folder on this machine, gs://… or s3://… [default with no addresses: the coordinator's own]
     #[arg(long, value_parser = |text: &str| Ok::<_, Infallible>(expand_home(text)), value_name = "DIR|URL")]
     pub logdir: Option<String>,
     #[command(flatten)]
@@ -45,15 +45,12 @@ pub struct Route {
 
 impl TargetFlags {
     pub fn is_direct(&self) -> bool {
-        self.job.is_none()
+        self.job.is_none() && (self.addresses.are_given() || self.connection.coordinator.is_some())
     }
 
     pub async fn route(&self) -> anyhow::Result<Route> {
         self.backends.check_used(self.is_direct().then_some(self.spec.backend))?;
-        match &self.job {
-            Some(job) => self.through_coordinator(job.clone()).await,
-            None => self.direct().await,
-        }
+        if self.is_direct() { self.direct().await } else { self.through_coordinator().await }
     }
 
     /// The servers of a direct capture.
@@ -76,8 +73,13 @@ impl TargetFlags {
         Ok(Route { client, spec, fetch_to: None, built_in: Some(built_in) })
     }
 
-    async fn through_coordinator(&self, job: JobRef) -> anyhow::Result<Route> {
-        let (mut spec, client) = (self.spec.spec(job)?, self.connection.client()?);
+    async fn through_coordinator(&self) -> anyhow::Result<Route> {
+        let mut spec = self.spec.spec(JobRef::Named(direct::JOB.into()))?;
+        let client;
+        (client, spec.job) = match self.connection.coordinator {
+            Some(_) => self.connection.job(self.job.clone()).await?,
+            None => crate::local::running(self.job.clone(), spec.wait_for_job).await?,
+        };
         let fetch_to = match &self.logdir {
             Some(folder) if !Location::is_url(folder) => {
                 spec.backend.check_logdir(folder)?;

@@ -171,7 +171,9 @@ fn print_directions(manifest: &Manifest, path: &str, remote: Option<&str>) {
     let fetch = match remote {
         // XProf reads Cloud Storage itself.
         _ if path.starts_with("gs://") && !is_nsys => None,
-        Some(flags) => Some(format!("{} {flags}", quoted(&manifest.id))),
+        // The job's own coordinator, whose logdir may well be on this host.
+        Some("") if std::path::Path::new(path).exists() => None,
+        Some(flags) => Some(format!("{} {flags}", quoted(&manifest.id)).trim_end().into()),
         None => path.contains("://").then(|| quoted(path)),
     };
     if let Some(what) = &fetch {

@@ -1,13 +1,14 @@
-"""docs/gke.md as it is written, on two real kubelets, with pods as XPK renders them."""
+"""docs/gke.md as it is written, on two real kubelets, with pods shaped as `gcluster` and XPK make them."""
 
 import json
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Lab, Outcome, need, wait_for, xpk
+from harness import ROOT, Lab, Outcome, gcluster, need, wait_for, xpk
 from harness.kubernetes import Kubernetes, Namespace
 from kubelets import BASE, add_volume, prebuilt_image, show_logs, with_this_machines_python
 
@@ -15,10 +16,10 @@ TRAIN_IMAGE = "localhost/maxtext"
 TAINTS = ["google.com/tpu", "cloud.google.com/gke-queued", "cloud.google.com/gke-spot"]
 # On a TPU the runtime gives each process its rank and its peers.
 LAUNCH = f"""
-mkdir /dev/shm/first 2>/dev/null; rank=$((2 * JOB_COMPLETION_INDEX + $?))
-peers=llama-slice-job-0-0.llama
+peers=llama-main-job-0-0.llama
 until getent hosts $peers; do sleep 1; done
-exec {sys.executable} {ROOT}/tests/lab/jobs/transformer.py --rank $rank --peers $peers:8482 --seconds 900 "$@"
+exec {sys.executable} {ROOT}/tests/lab/jobs/transformer.py --size 2 --rank $JOB_COMPLETION_INDEX \\
+    --peers $peers:8482 --seconds 900 "$@"
 """
 # The page's cloud programs. Only the commands' arguments come from the page.
 STAND_INS = """
@@ -27,7 +28,9 @@ docker() {
   if [[ $6 == - ]]; then mkdir from-stdin && cat >from-stdin/Dockerfile && context=(from-stdin); fi
   "$NODES" build "$5" "${context[@]}"
 }
-xpk() { printf '%s\\0' "$@" >xpk-arguments; }
+gcluster() {
+  if [[ $2 == submit ]]; then printf '%s\\0' "$@" >gcluster-arguments; else cat $LOGS/default_$3-main-job-0-0-*/*/*.log; fi
+}
 """
 
 
@@ -44,8 +47,9 @@ class Page:
             "PATH": ":".join(map(str, programs)),
             "NODES": str(ROOT / "tests/lab/cluster/nodes"),
         }
-        self.env |= {"PROJECT": "lab", "CLUSTER": "lab", "ZONE": "us-east5-a", "TPU_TYPE": "tpu7x-16"}
+        self.env |= {"PROJECT": "lab", "CLUSTER": "lab", "LOCATION": "us-east5", "TPU_TYPE": "tpu7x-16"}
         self.env |= {"LOGDIR": "", "IMAGE": "localhost/sliceprof", "TRAIN_IMAGE": TRAIN_IMAGE}
+        self.env["LOGS"] = f"{cluster.folder}/nodes/node-?/log/pods"
         self.env["TRAIN"] = f"bash {self.app}/launch.sh --control {self.app}/control.json"
 
     def run(self, step):
@@ -69,17 +73,31 @@ class Page:
         flags = ["--docker-image", f"{TRAIN_IMAGE}:sliceprof", "--command", command]
         self.admit(xpk.workload(self.cluster, name, tpu_type, *flags))
 
+    def train(self):
+        """Step 2, and then the part of the cluster."""
+        (self.app / "control.json").write_text("{}")
+        self.run(2)
+        self.admit(gcluster.render(*(self.folder / "gcluster-arguments").read_text().split("\0")[:-1]))
+
+    def wait_until_training(self):
+        wait_for(lambda: self.log("llama").split().count("ready") == 2, "the job to step", 240, every=0.2)
+
+    def hang(self):
+        (self.app / "control.json").write_text(json.dumps({"fault": "hang-lock", "fault_rank": 1}))
+
     def run_without_chart(self):
-        """The log of a job that trains until `run` has said that it finds no coordinator."""
-        self.start(
-            "early",
-            "v6e-4",
-            f"sliceprof run -- sh -c 'until [ -e {self.app}/go ]; do sleep 0.1; done; echo trained'",
-        )
-        wait_for(lambda: "sliceprof:" in self.log("early"), "`run` to say so", 120, every=0.5)
-        (self.app / "go").touch()
-        self.cluster.kubectl("wait", "--for=condition=Complete", "--timeout=2m", "job/early-slice-job-0")
-        return self.log("early")
+        """What steps 3 and 4 give."""
+        self.train()
+        self.wait_until_training()
+        captured = self.run(4)
+        self.hang()
+        wait_for(lambda: "stacks are saved" in self.log("llama"), "the log to explain the hang", 150, every=0.5)
+        log = self.run(3)
+        self.end("llama")
+        self.cluster.kubectl("delete", "jobset/llama", "service/llama")
+        for folder in self.cluster.folder.glob("nodes/node-?/log/pods/default_llama-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+        return log, captured
 
     def log(self, workload):
         logs = self.cluster.folder.glob(f"nodes/node-?/log/pods/default_{workload}-*/*/*.log")
@@ -106,52 +124,47 @@ def page(tmp_path_factory):
         add_volume(cluster, "disk")
         (image := lab.folder / "train-image").mkdir()
         (image / "Dockerfile").write_text(
-            f"FROM {BASE}\nENV PATH=/usr/local/bin:/usr/bin JAX_PLATFORMS=cpu\n"
+            f"FROM {BASE}\nENV PATH=/usr/local/bin:/usr/bin JAX_PLATFORMS=cpu SLICEPROF_STALL_AFTER=5s\n"
         )
         cluster.script("nodes", "build", f"{TRAIN_IMAGE}:latest", image)
         try:
             page = Page(cluster)
             page.run(1)
-            page.log_without_chart = page.run_without_chart()
-            page.run(3)
+            page.without_chart = page.run_without_chart()
+            page.run(6)
             yield page
         finally:
             show_logs(cluster)
 
 
-def test_with_no_chart_installed_a_pod_under_run_runs_on_and_says_so_once(page):
-    log = page.log_without_chart
+def test_with_no_chart_the_log_explains_a_hang_and_any_pod_captures_all(page):
+    log, captured = page.without_chart
 
-    assert "trained" in log and log.count("sliceprof:") == 1 and "run.enabled" in log, log
+    assert re.search(r"sliceprof: job launch hangs.*\(rank 1\) is in pause \(transformer\.py:\d+\)", log), log
+    assert "launch is running" in captured and captured.count(" captured ") >= 2, captured
+    assert len(list(page.folder.glob("pod-logs/plugins/profile/*/*.xplane.pb"))) == 2
 
 
-def test_two_containers_on_the_hosts_network_give_a_session_with_every_process_and_a_hang_is_an_event(
-    page, request
-):
+def test_with_the_chart_a_session_has_every_process_and_a_hang_is_an_event(page, request):
     request.addfinalizer(lambda: page.end("llama"))
-    page.run(4)
-    jobset = xpk.render(page.cluster, *(page.folder / "xpk-arguments").read_text().split("\0")[:-1])
-    pod = xpk.pod_spec(jobset)
-    assert pod["hostNetwork"] and len(pod["containers"]) == 2
-    assert not any({"ports", "readinessProbe"} & set(container) for container in pod["containers"])
-    page.admit(jobset)
+    page.train()
 
-    assert "Succeeded" in page.run(5)
-    assert page.team.status_when("first")["outcomes"] == {"captured": 4}
-    wait_for(lambda: "ready" in page.log("llama").split(), "the job to have compiled", 240, every=0.2)
-    assert "running" in page.run(6)
+    assert "Succeeded" in page.run(7)
+    assert page.team.status_when("first")["outcomes"] == {"captured": 2}
+    page.wait_until_training()
+    assert "running" in page.run(8)
     (session,) = page.folder.glob("logs/plugins/profile/*")
-    names = [f"llama-slice-job-0-{rank // 2}-rank{rank}.xplane.pb" for rank in range(4)]
+    names = [f"llama-main-job-0-{rank}-rank{rank}.xplane.pb" for rank in range(2)]
     assert sorted(file.name for file in session.glob("*.pb")) == names
 
-    (page.app / "control.json").write_text(json.dumps({"fault": "hang-lock", "fault_rank": 2}))
+    page.hang()
     wait_for(lambda: "Hang" in page.team.events("llama"), "the Event", 150, every=1)
 
-    (event,) = [line for line in page.run(7).splitlines() if "Hang" in line]
-    assert re.findall(r"rank \d \(.*?\)", event) == ["rank 2 (llama-slice-job-0-1-rank2)"], event
+    (event,) = [line for line in page.run(9).splitlines() if "Hang" in line]
+    assert re.findall(r"rank \d \(.*?\)", event) == ["rank 1 (llama-main-job-0-1-rank1)"], event
     assert "pause (transformer.py:" in event
     stacks = page.team.status_when(page.submit("stacks", "llama", backend="stacks"))
-    assert "llama-slice-job-0-1-rank2 " in stacks["finding"]
+    assert "llama-main-job-0-1-rank1 " in stacks["finding"]
 
 
 def test_the_same_install_waits_for_and_captures_a_job_that_listens_on_a_queued_spot_node(page, request):

@@ -104,9 +104,9 @@ def test_wait_for_job_waits_for_the_profiler_of_a_pod_that_is_ready(team):
     assert outcomes(team.status_when(name)) == [("w", None, "captured")]
 
 
-def under_run(coordinator, team, pod, address, claims=None, rank=0, size=2):
+def under_run(coordinator, team, pod, address, claims=None, rank=0, size=2, job="elsewhere/jobset/theirs"):
     """An agent as `run` names it, with the token that every pod has. It says that its job is another's."""
-    declared = target(rank, size, address, job="elsewhere/jobset/theirs") + ",name=another-pod"
+    declared = target(rank, size, address, job=job) + ",name=another-pod"
     token = team.token("default", None, pod)
     return Agent(
         coordinator, f"{team.name}_{claims or pod}_{rank}", "--token-file", token, "--target", declared
@@ -134,6 +134,20 @@ def test_a_pods_token_speaks_for_that_pod_only(installed, team, rendered, lab):
     assert result.outcomes == ["captured", "missing"], result
     assert result.json["targets"][0]["name"] == "llama-slice-job-0-0-rank0"
     assert second in result.json["targets"][1]["message"]
+
+
+def test_a_group_of_a_leader_worker_set_may_be_a_job_of_its_own_but_not_another_groups(installed, team, lab):
+    coordinator, token = serving(installed, team, "--kubernetes-pod-tokens")
+    for group in (0, 1):
+        labels = {"name": "serve", "group-index": str(group), "worker-index": "0"}
+        team.pod(f"serve-{group}", {f"leaderworkerset.sigs.k8s.io/{key}": text for key, text in labels.items()})
+        claim = f"{team.name}/statefulset/serve-1"
+        agent = under_run(coordinator, team, f"serve-{group}", StandIn(lab).address, size=1, job=claim)
+        agent.process.wait_to_say("attached")
+
+    jobs = [one["name"] for one in coordinator.run("jobs", "--json", "--token-file", token).lines]
+
+    assert jobs == [f"{team.name}/leaderworkerset/serve", claim]
 
 
 def test_ranks_that_do_not_cover_the_workload_are_no_clean_success(installed, team, rendered, lab):

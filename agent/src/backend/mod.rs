@@ -5,6 +5,7 @@
 mod dispatch;
 mod nsys;
 mod pathways;
+pub(crate) mod pathways_hook;
 mod settings;
 pub(crate) mod stacks;
 pub(crate) mod xla;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use reqwest::{Client, StatusCode};
 use serde_json::{Value, json};
 use sliceprof_core::artifact::{Artifact, ArtifactPath, Format};
+use sliceprof_core::link::Assignment;
 use sliceprof_core::time::millis;
 use sliceprof_core::{Address, ApiError, Outcome};
 use sliceprof_logdir::{Location, Logdir};
@@ -139,9 +140,7 @@ struct Server {
 impl Profiler for Server {
     async fn record(self: Box<Self>, request: RecordRequest<'_>) -> Result<(Recorded, Vec<String>)> {
         let RecordRequest { assignment, target, starts, duration, .. } = request;
-        // The reply names no files, so each window gets a folder of its own to list.
-        let folder =
-            format!("{}/pathways/{}/{target}", assignment.logdir.trim_end_matches('/'), assignment.session);
+        let folder = folder_for(assignment, target);
         sleep_until(starts).await;
         let began = Instant::now();
         let reply = self.post(json!({"duration_ms": millis(duration), "repository_path": folder})).await;
@@ -213,7 +212,12 @@ impl Server {
     }
 }
 
-async fn list_files(folder: &str) -> Result<(Recorded, Vec<String>)> {
+/// The job names no files, so each window gets a folder of its own to list.
+pub(super) fn folder_for(assignment: &Assignment, target: &str) -> String {
+    format!("{}/pathways/{}/{target}", assignment.logdir.trim_end_matches('/'), assignment.session)
+}
+
+pub(super) async fn list_files(folder: &str) -> Result<(Recorded, Vec<String>)> {
     let list = async { Ok(Logdir::open(Location::parse(folder)?)?.list(MAX_FILES + 1).await?) };
     let listed: Result<_, Box<dyn std::error::Error + Send + Sync>> =
         timeout(LIST_TIMEOUT, list).await.unwrap_or_else(|_| Err("the bucket does not answer".into()));

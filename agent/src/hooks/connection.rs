@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::hook::{AskError, Hook};
 use super::message::{Hello, Notice, Request};
 use super::watched::Watched;
-use super::{gateway, own_trace};
+use super::{JobEvent, Rendezvous, gateway, own_trace};
 use crate::agent::Agent;
 
 const MAX_LINE: usize = 16 << 20;
@@ -26,8 +26,18 @@ const MAX_REQUESTS: usize = 32;
 pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     // The process may be in a PID namespace of its own, and the kernel knows its number in ours.
     let pid = stream.peer_cred().ok().and_then(|peer| peer.pid()?.try_into().ok()).filter(|pid| *pid > 0);
+    let mut lines = Lines { socket: &stream, unread: Vec::new(), descriptor: None };
+    let Some(first) = lines.next().await else { return };
+    let Lines { unread, .. } = lines;
+    match serde_json::from_slice(&first) {
+        Ok(Notice::Store { rank, size, host }) => {
+            return agent.hooks.events.send(JobEvent::Met(Rendezvous::new(rank, size, host, stream)));
+        }
+        Ok(Notice::Leaving) => return agent.hooks.see_off(pid, stream).await,
+        _ => {}
+    }
     let (watched, (reader, writer)) = (Arc::new(Watched::new(pid)), stream.into_split());
-    let mut lines = Lines { socket: reader.as_ref(), unread: Vec::new(), descriptor: None };
+    let mut lines = Lines { socket: reader.as_ref(), unread: [first, unread].concat(), descriptor: None };
     let mut hook = None;
     let converse = async {
         let hello = wait_for_hello(&agent, &watched, &mut lines).await?;
@@ -109,7 +119,7 @@ fn take(agent: &Agent, hook: &Hook, notice: Notice, descriptor: &mut Option<Owne
                 let _ = waiter.send(error.map_or(Ok(reply), |error| Err(AskError::Failed(error))));
             }
         }
-        Notice::Joining { .. } => {}
+        Notice::Joining { .. } | Notice::Store { .. } | Notice::Leaving => {}
         Notice::Looks { looks } => hook.watched.look(looks, agent.hooks.stall_after()),
         Notice::Server => hook.state.lock().server = descriptor.take(),
         Notice::Tracing { is_on } => drop(hook.tracing.send_replace(is_on)),

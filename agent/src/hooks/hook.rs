@@ -41,6 +41,7 @@ pub struct Hook {
     pub(super) slice: Option<u32>,
     pub(super) platform: String,
     pub(super) is_helper: bool,
+    pub(super) has_store: bool,
     /// Cancelled once its profiler should be served. A helper's is only if it turns out to be the job.
     pub(super) needs_port: CancellationToken,
     /// Read by each call that may hold its profiler, and written while the job has that itself.
@@ -67,7 +68,7 @@ pub(super) struct State {
 
 impl Hook {
     pub(super) fn new(hello: Hello, watched: Arc<Watched>, requests: mpsc::Sender<Request>) -> Self {
-        let (Hello { pid, rank, size, slice, platform, is_helper }, now) = (hello, Instant::now());
+        let (Hello { pid, rank, size, slice, platform, is_helper, has_store }, now) = (hello, Instant::now());
         Self {
             pid,
             own_pid: pid,
@@ -76,6 +77,7 @@ impl Hook {
             slice,
             platform,
             is_helper,
+            has_store,
             needs_port: CancellationToken::new(),
             profiler: RwLock::default(),
             connected: now,
@@ -108,6 +110,10 @@ impl Hook {
     /// Asks, and waits for nothing. A hook that is far behind with its requests misses this one.
     pub fn tell(&self, ask: Ask) {
         let _ = self.requests.try_send(Request { id: self.next_id.fetch_add(1, Ordering::Relaxed), ask });
+    }
+
+    pub fn is_pathways(&self) -> bool {
+        self.platform == "pathways"
     }
 
     pub fn reading(&self) -> Reading {

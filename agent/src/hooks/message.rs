@@ -16,6 +16,9 @@ pub struct Hello {
     pub platform: String,
     /// It looks like a data loader or a script's one-liner.
     pub is_helper: bool,
+    /// It has offered its job's [`Notice::Store`].
+    #[serde(default)]
+    pub has_store: bool,
 }
 
 #[derive(Deserialize)]
@@ -34,6 +37,14 @@ pub enum Notice {
         size: u32,
         waits_in: Option<String>,
     },
+    /// Opens a connection of its own, on which the agent may use the store of the job's rendezvous.
+    Store {
+        rank: u32,
+        size: u32,
+        host: String,
+    },
+    /// Opens a connection of its own. The process is about to go, and waits until the agent closes that.
+    Leaving,
     Looks {
         looks: Vec<Look>,
     },
@@ -68,6 +79,16 @@ pub enum Ask {
         is_free: bool,
     },
     Stacks,
+    /// Have a Pathways client trace so many of its workers, or all.
+    TraceWorkers {
+        folder: String,
+        seconds: f64,
+        hosts: Option<i64>,
+    },
+    /// How that trace stands. `stop` ends it.
+    WorkerTrace {
+        stop: bool,
+    },
     /// Let this process read yours.
     AllowReader {
         pid: u32,

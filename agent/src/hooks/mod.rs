@@ -4,11 +4,14 @@
 
 mod connection;
 mod election;
+mod events;
 mod gateway;
 mod hook;
 mod kernel;
 mod message;
+mod naming;
 mod own_trace;
+mod rendezvous;
 mod reports;
 mod serve;
 mod watched;
@@ -26,8 +29,11 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
+pub use self::events::JobEvent;
 pub(crate) use self::hook::{AskError, Hook};
 pub(crate) use self::message::Ask;
+pub use self::naming::{Alternative, numbered};
+pub use self::rendezvous::Rendezvous;
 pub(crate) use self::reports::send_forever as send_reports;
 use self::watched::Watched;
 
@@ -65,6 +71,8 @@ pub(crate) struct Hooks {
     /// Something has happened that the ledger should hear of at once.
     has_news: Notify,
     stall_after: Mutex<Duration>,
+    events: events::Events,
+    pub name: naming::Name,
     /// The gateways' connections. A trace may still be on its way when its process has gone.
     callers: TaskTracker,
     /// The targets that the coordinator has accepted.

@@ -44,7 +44,7 @@ fn until_next(Report { stage, reading, .. }: &Report, stall_after: Duration) -> 
 
 impl Hooks {
     /// The targets and the processes on their way to become one, or else the command. Each with its platform.
-    fn reported(&self) -> Vec<(Arc<Watched>, String)> {
+    pub(super) fn reported(&self) -> Vec<(Arc<Watched>, String)> {
         let mut all =
             Vec::from_iter(self.targets().iter().map(|hook| (hook.watched.clone(), hook.platform.clone())));
         let mut joining = self.joining.lock();

@@ -78,10 +78,15 @@ impl Agent {
         !self.spool.entries().borrow().is_empty()
     }
 
-    /// Call once the job has ended here. Completes when nobody has any more use for this agent.
-    pub async fn linger(&self) {
+    /// Call once the job has ended here. Completes when its profilers' callers have their traces.
+    pub async fn finish_calls(&self) {
         self.hooks.callers.close();
         let _ = timeout(MAX_LINGER, self.hooks.callers.wait()).await;
+    }
+
+    /// The same, and then until a coordinator elsewhere has no more use for this agent.
+    pub async fn linger(&self) {
+        self.finish_calls().await;
         if self.hooks.settings().is_none_or(|run| !run.has_coordinator) {
             return;
         }

@@ -16,6 +16,7 @@ const MEMORY_POLL: Duration = Duration::from_secs(5);
 
 pub struct Watched {
     id: u64,
+    pub pid: Option<u32>,
     handle: Option<Handle>,
     /// When it was first seen, and how old it was then.
     seen: Instant,
@@ -39,7 +40,7 @@ impl Watched {
         let age = handle.as_ref().and_then(Handle::age).unwrap_or_default();
         let (stage, meter, memory_kills) = (Stage::Command, Meter::new(age), kernel::memory_kills());
         let state = State { stage, meter, looked: now, exit: None, is_over: false, memory_kills };
-        Self { id: rand::random(), handle, seen: now, age, state: Mutex::new(state) }
+        Self { id: rand::random(), pid, handle, seen: now, age, state: Mutex::new(state) }
     }
 
     pub fn set_stage(&self, stage: Stage) {
@@ -63,19 +64,25 @@ impl Watched {
         state.meter.reading(state.looked.elapsed())
     }
 
-    /// `None` if the process lives on without its hook: nothing is known of it then.
-    pub fn take_report(&self) -> Option<Report> {
-        let (reading, end) = (self.reading(), self.exit());
-        let state = &mut *self.state.lock();
+    /// Without laps and pauses. `None` if the process lives on without its hook: nothing is known of it then.
+    pub fn report(&self) -> Option<Report> {
+        let (reading, end, state) = (self.reading(), self.exit(), self.state.lock());
         (!state.is_over || end.is_some()).then(|| Report {
             process: self.id,
             age: self.age + self.seen.elapsed(),
             stage: state.stage.clone(),
-            laps: state.meter.take_laps(),
-            pauses: state.meter.take_pauses(state.looked.elapsed()),
             reading,
             end,
             ..Report::default()
+        })
+    }
+
+    pub fn take_report(&self) -> Option<Report> {
+        let (report, state) = (self.report()?, &mut *self.state.lock());
+        Some(Report {
+            laps: state.meter.take_laps(),
+            pauses: state.meter.take_pauses(state.looked.elapsed()),
+            ..report
         })
     }
 

@@ -244,6 +244,14 @@ impl TargetTask {
         if let Some(prepare) = &self.agent.simulated {
             return Ok((lease, prepare()?));
         }
+        if let Some(client) = self.agent.hooks.get(address).filter(|hook| hook.is_pathways())
+            && self.round.assignment.backend == sliceprof_core::spec::Backend::Pathways
+        {
+            return Ok((
+                lease,
+                crate::backend::pathways_hook::prepare(client, &self.round.assignment).await?,
+            ));
+        }
         Ok((lease, self.agent.backends.prepare(&self.round.assignment, address).await?))
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rand::seq::IndexedRandom;
 use sliceprof_core::admission::AtLimit;
 use sliceprof_core::capture::{Capture, Kind, Record, Request, View};
+use sliceprof_core::spec::Backend;
 use sliceprof_core::{ApiError, Reason, Spec};
 
 use super::Engine;
@@ -75,7 +76,10 @@ impl Engine {
         spec.backend.check_logdir(&logdir).map(|()| logdir)
     }
 
-    async fn admit(self: &Arc<Self>, request: Request, at_limit: AtLimit) -> Result<String, ApiError> {
+    async fn admit(self: &Arc<Self>, mut request: Request, at_limit: AtLimit) -> Result<String, ApiError> {
+        if request.spec.backend == Backend::default() && request.kind != Kind::Triggered {
+            request.spec.backend = self.default_backend(&request.spec.job);
+        }
         if let Some(id) = self.repeated(&request)? {
             return Ok(id);
         }

@@ -21,7 +21,7 @@ impl Jobs {
         let mut jobs = HashMap::new();
         for (key, bytes) in store.list(KEYS).await? {
             let ledger = Ledger::restore(decode::<JobLog>(&key, &bytes)?);
-            jobs.insert(key[KEYS.len()..].parse()?, Watched { ledger, saved: now(), rows: Rows::default() });
+            jobs.insert(key[KEYS.len()..].parse()?, Watched { ledger, saved: now(), ..Watched::default() });
         }
         Ok(Self(Mutex::new(jobs)))
     }
@@ -32,6 +32,8 @@ pub(super) struct Watched {
     pub ledger: Ledger,
     pub saved: RefInstant,
     pub rows: Rows,
+    /// Its one rank is a client, whose own trace would show none of its devices.
+    pub is_pathways: bool,
 }
 
 #[cfg(test)]

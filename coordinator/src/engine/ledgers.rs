@@ -31,6 +31,9 @@ impl Engine {
     ) -> Option<i64> {
         let platform = report.platform.clone();
         let reported = self.with_ledger(job, |ledger| ledger.report(now(), agent, host, report))?;
+        if !platform.is_empty() {
+            self.jobs.0.lock().entry(job.clone()).and_modify(|job| job.is_pathways = platform == "pathways");
+        }
         if let Some(slowdown) = reported.slowdown {
             let (engine, job) = (self.clone(), job.clone());
             tokio::spawn(async move { engine.capture_slowdown(&job, &platform, slowdown).await });
@@ -160,7 +163,7 @@ impl Engine {
     /// Gives what is to be saved, and adds to `news`.
     fn tick_ledgers(self: &Arc<Self>, news: &mut Vec<(JobRef, News)>) -> Vec<Result<Change, ApiError>> {
         let (mut jobs, now, mut changes) = (self.jobs.0.lock(), now(), Vec::new());
-        for (job, Watched { ledger, saved, rows }) in jobs.iter_mut() {
+        for (job, Watched { ledger, saved, rows, .. }) in jobs.iter_mut() {
             if let Some(why) = ledger.tick(now, self.policy.stall_after) {
                 tokio::spawn(self.clone().examine(job.clone(), why));
             }
@@ -199,7 +202,38 @@ impl Engine {
         self.with_ledger(&job, |ledger| ledger.examined(now(), id, diagnosis));
     }
 
+    /// An agent may have reported to another job, before it knew that the name was taken.
+    pub(crate) fn note_job_of(&self, agent: &str, job: &JobRef) {
+        let mut jobs = self.jobs.0.lock();
+        jobs.iter_mut().filter(|(other, _)| *other != job).for_each(|(_, other)| other.ledger.disown(agent));
+    }
+
+    /// The backend that a request with none of its own should get.
+    pub(super) fn default_backend(&self, job: &JobRef) -> Backend {
+        if self.jobs.0.lock().get(job).is_some_and(|job| job.is_pathways) {
+            Backend::Pathways
+        } else {
+            Backend::default()
+        }
+    }
+
+    /// Saves every ledger as it stands, for a coordinator that is about to end.
+    pub async fn save_jobs(&self) {
+        let logs = Vec::from_iter(
+            self.jobs.0.lock().iter().map(|(job, it)| put(format!("{KEYS}{job}"), it.ledger.log())),
+        );
+        for change in logs.into_iter().flatten() {
+            let _ = self.store.commit(vec![change]).await;
+        }
+    }
+
+    /// What happens to any job from now on, once it is saved.
+    pub fn news(&self) -> tokio::sync::broadcast::Receiver<(JobRef, News)> {
+        self.news.subscribe()
+    }
+
     fn announce(&self, job: &JobRef, news: News) {
+        let _ = self.news.send((job.clone(), news.clone()));
         let News::Began(incident) = news else { return };
         let Incident { kind, ranks, cause, capture_id, .. } = &incident;
         tracing::info!(%job, %kind, ?ranks, cause, capture = capture_id, "incident");

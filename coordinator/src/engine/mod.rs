@@ -84,6 +84,7 @@ pub struct Engine {
     last_ended: LastEnded,
     spools: spool_index::Spools,
     searches: searches::Searches,
+    news: tokio::sync::broadcast::Sender<(JobRef, sliceprof_core::ledger::News)>,
     jobs: jobs::Jobs,
 }
 

@@ -39,6 +39,7 @@ impl Engine {
             last_ended: Default::default(),
             spools: Default::default(),
             searches: Default::default(),
+            news: tokio::sync::broadcast::Sender::new(64),
         });
         let mut in_flight = Vec::new();
         for (record, chunks) in captures::load_all(&*engine.store).await? {

@@ -63,6 +63,7 @@ impl Link for Service {
             )
             .map_err(status_from)?;
         tracing::debug!(agent = hello.name, "attached");
+        run.iter().for_each(|(job, _)| self.engine.note_job_of(&hello.name, job));
         tokio::spawn(self.clone().converse(hello.name, principal, run, link, assignments, inbound));
         let mut response = Response::new(ReceiverStream::new(replies).boxed());
         link_version::stamp(response.metadata_mut());
@@ -162,7 +163,7 @@ impl Service {
     }
 
     /// An agent speaks for a rank only if it has declared it.
-    fn take_report(&self, agent: &str, job: &JobRef, host: &str, declared: &[Declared], report: Report) {
+    fn take_report(&self, agent: &str, job: &JobRef, host: &str, declared: &[Declared], mut report: Report) {
         let name = match report.stage {
             Stage::Rank { rank, size } => {
                 let is_it = |target: &&Declared| (&target.job, target.rank, target.size) == (job, rank, size);
@@ -173,6 +174,11 @@ impl Service {
             }
             Stage::Command => Some(host.into()),
         };
+        if let Stage::Rank { size, .. } = &mut report.stage
+            && self.engine.registry.is_partial()
+        {
+            *size = declared.len() as u32;
+        }
         if let Some(step) = name.and_then(|name| self.engine.take_report(job, agent, &name, report)) {
             self.schedules.step_reported(job, step);
         }

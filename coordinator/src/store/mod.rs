@@ -7,6 +7,7 @@ mod embedded;
 #[cfg(feature = "etcd")]
 pub mod etcd;
 mod guarded;
+mod memory;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,6 +15,7 @@ use sliceprof_core::ApiError;
 
 pub use self::embedded::Embedded;
 pub use self::guarded::Guarded;
+pub use self::memory::Memory;
 
 /// Format 2 added a job's attempts and crashes, and reads format 1 as it is.
 const FORMAT: u32 = 2;

@@ -17,7 +17,7 @@ use sliceprof_core::{ApiError, process_name, safe_host_name};
 use crate::cache;
 use crate::client::{KubeClient, KubeError};
 use crate::crd::GROUP;
-use crate::discovery::{Discovery, PodRef, sidecar_name};
+use crate::discovery::{Discovery, Place, PodRef, sidecar_name};
 use crate::settings::Settings;
 
 /// The two differ, so that an agent's token is worth nothing as a caller's, nor either at the API server.
@@ -233,7 +233,8 @@ struct OwnWorkload {
 #[async_trait::async_trait]
 impl Rights for OwnWorkload {
     async fn cover(&self, job: &JobRef) -> Result<bool, ApiError> {
-        Ok(self.discovery.place_of(&self.pod).await?.0 == *job)
+        let place = self.discovery.place_of(&self.pod).await?;
+        Ok(place.job == *job || place.group.as_ref() == Some(job))
     }
 
     fn remedy(&self, _: &JobRef) -> String {
@@ -242,7 +243,8 @@ impl Rights for OwnWorkload {
 
     async fn rename(&self, targets: &mut [Declared]) -> Result<(), ApiError> {
         for target in targets {
-            let (job, host) = self.discovery.place_of(&self.pod).await?;
+            let Place { job, group, host } = self.discovery.place_of(&self.pod).await?;
+            let job = group.filter(|group| *group == target.job).unwrap_or(job);
             (target.job, target.name) = (job, Some(process_name(&safe_host_name(&host), target.rank)));
         }
         Ok(())

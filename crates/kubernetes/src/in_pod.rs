@@ -11,6 +11,7 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use k8s_openapi::api::core::v1::Service;
 use kube::{Api, Client, Config, ResourceExt};
 use serde_json::Value;
+use sliceprof_core::spec::JobRef;
 use sliceprof_core::{Address, ApiError};
 use sliceprof_net::{Credentials, Dialer, Locator};
 use tokio::sync::Mutex;
@@ -39,6 +40,13 @@ pub fn agent_name_prefix(credentials: &Credentials) -> Option<String> {
     Some(run_agent_prefix(claim("/namespace")?, claim("/pod/name")?, claim("/pod/uid")?))
 }
 
+/// In a LeaderWorkerSet, this pod's group as a job of its own. The group's StatefulSet is named after its leader.
+pub fn own_group() -> Option<JobRef> {
+    let leader = std::env::var("LWS_LEADER_ADDRESS").ok()?;
+    let [name, _subdomain, namespace] = leader.split('.').collect::<Vec<_>>()[..] else { return None };
+    format!("{namespace}/statefulset/{name}").parse().ok()
+}
+
 fn is_in_pod() -> bool {
     std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() && Path::new(TOKEN_FILE).exists()
 }
@@ -60,6 +68,22 @@ pub fn dialer(url: Option<&str>, credentials: &Credentials) -> Option<Dialer> {
         return None;
     }
     Some(ServiceLocator::dialer(url.map_or(Some(USUAL_SERVICE), service_in)?, url, credentials))
+}
+
+/// Whether the chart is installed in its usual place, and takes pods under `sliceprof run`.
+pub async fn has_usual_coordinator() -> Result<bool, ApiError> {
+    let service = read_service(USUAL_SERVICE.0, USUAL_SERVICE.1).await?;
+    Ok(service.is_some_and(|service| service.annotations().contains_key(URL_ANNOTATION)))
+}
+
+/// `None` if there is none that pods may read.
+async fn read_service(name: &str, namespace: &str) -> Result<Option<Service>, KubeError> {
+    let config = Config::incluster().map_err(|cause| KubeError::Unreachable(cause.to_string()))?;
+    let services = Api::namespaced(Client::try_from(config)?, namespace);
+    match timeout(REQUEST_TIMEOUT, services.get(name)).await?.map_err(KubeError::from) {
+        Err(KubeError::Forbidden(_) | KubeError::NotFound(_)) => Ok(None),
+        found => found.map(Some),
+    }
 }
 
 /// The name and namespace in `[SCHEME://]NAME.NAMESPACE.svc[.DOMAIN][:PORT]`.
@@ -91,7 +115,7 @@ impl Locator for ServiceLocator {
         let mut last = self.last.lock().await;
         let (answer, expires) = match last.take() {
             Some(known) if Instant::now() < known.1 => known,
-            expired => match self.service().await {
+            expired => match read_service(&self.name, &self.namespace).await {
                 Ok(service) => (self.through(service), Instant::now() + ANSWER_TTL),
                 Err(outage) => {
                     let earlier = expired.and_then(|(answer, _)| answer.ok());
@@ -114,16 +138,6 @@ impl ServiceLocator {
             url: url.map(Into::into),
             last: Mutex::default(),
         })
-    }
-
-    /// `None` if there is none that pods may read.
-    async fn service(&self) -> Result<Option<Service>, KubeError> {
-        let config = Config::incluster().map_err(|cause| KubeError::Unreachable(cause.to_string()))?;
-        let services = Api::namespaced(Client::try_from(config)?, &self.namespace);
-        match timeout(REQUEST_TIMEOUT, services.get(&self.name)).await?.map_err(KubeError::from) {
-            Err(KubeError::Forbidden(_) | KubeError::NotFound(_)) => Ok(None),
-            found => found.map(Some),
-        }
     }
 
     fn through(&self, service: Option<Service>) -> Result<Dialer, ApiError> {

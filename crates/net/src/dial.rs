@@ -10,7 +10,7 @@ use std::time::Duration;
 use hyper_util::rt::TokioIo;
 use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::{status_from, transport_failure};
-use tokio::io::DuplexStream;
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
 use tokio::sync::mpsc;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
@@ -53,12 +53,22 @@ enum Route {
     Network { endpoints: Arc<[Endpoint]>, next: Arc<AtomicUsize> },
     InProcess(mpsc::Sender<DuplexStream>),
     Located(Arc<dyn Locator>),
+    Tunnel(Arc<dyn Tunnel>),
 }
 
 /// Finds a coordinator whose address is not known beforehand. It is asked for every connection.
 #[tonic::async_trait]
 pub trait Locator: std::fmt::Debug + Send + Sync {
     async fn locate(&self) -> Result<Dialer, ApiError>;
+}
+
+pub trait Pipe: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Pipe for T {}
+
+/// Opens connections to a coordinator by means of its own, which also secure them.
+#[tonic::async_trait]
+pub trait Tunnel: std::fmt::Debug + Send + Sync {
+    async fn open(&self) -> Result<Box<dyn Pipe>, ApiError>;
 }
 
 impl Dialer {
@@ -97,11 +107,16 @@ impl Dialer {
         Self { route: Route::Located(Arc::new(locator)), credentials: Credentials::default() }
     }
 
+    pub fn through(tunnel: Arc<dyn Tunnel>) -> Self {
+        Self { route: Route::Tunnel(tunnel), credentials: Credentials::default() }
+    }
+
     /// Opens a new connection to the address that answered last, or else to the first that answers.
     pub async fn connect(&self) -> Result<Connection, ApiError> {
         let channel = match &self.route {
             Route::Network { endpoints, next } => self.connect_to_any(endpoints, next).await?,
             Route::InProcess(server) => connect_in_process(server.clone()).await?,
+            Route::Tunnel(tunnel) => connect_over(tunnel.open().await?).await?,
             Route::Located(locator) => return Box::pin(locator.locate().await?.connect()).await,
         };
         Ok(InterceptedService::new(channel, Bearer(self.credentials.token_file.clone())))
@@ -194,6 +209,18 @@ async fn connect_in_process(server: mpsc::Sender<DuplexStream>) -> Result<Channe
     });
     let connected = Endpoint::from_static("http://in-process").connect_with_connector(connector).await;
     connected.map_err(|cause| transport_failure("the built-in coordinator", &cause))
+}
+
+/// The channel lasts as long as `pipe`. Its callers connect again, and so hear why a tunnel does not open.
+async fn connect_over(pipe: Box<dyn Pipe>) -> Result<Channel, ApiError> {
+    let mut pipe = Some(TokioIo::new(pipe));
+    let connector = tower::service_fn(move |_| {
+        std::future::ready(pipe.take().ok_or(std::io::Error::from(std::io::ErrorKind::ConnectionReset)))
+    });
+    let endpoint = Endpoint::from_static("http://tunnel").buffer_size(32);
+    let endpoint = endpoint.http2_keep_alive_interval(PING_EVERY).keep_alive_timeout(PING_TIMEOUT);
+    let connected = endpoint.connect_with_connector(connector).await;
+    connected.map_err(|cause| transport_failure("the job's coordinator", &cause))
 }
 
 impl Credentials {

@@ -12,6 +12,7 @@ the other modules only with a framework. They know none: all of that is in `adap
 
 from __future__ import annotations
 
+import atexit
 import sys
 
 from .faults import say_once, shielded
@@ -33,6 +34,8 @@ _unstarted = {"hook": True}
 def install() -> None:
     """Waits for JAX or PyTorch/XLA to be imported."""
     watch_exits()
+    # Handlers run last to first, so this follows a framework's own, which waits for the other ranks.
+    atexit.register(shielded(_leave, "cannot wait for the job's summary"))
     if SOCKET in sys.modules:
         _watch(sys.modules[SOCKET])
     if BRIDGE in sys.modules:
@@ -40,6 +43,11 @@ def install() -> None:
     elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         # It stays for good: an import on another thread would skip a finder if the list became shorter.
         sys.meta_path.insert(0, _Finder())
+
+
+def _leave() -> None:
+    if exits := sys.modules.get(f"{__name__}.exits"):
+        exits.leave()
 
 
 class _Finder:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from . import link, looks
 from .activity import at_instruction
-from .faults import is_ours, shielded
+from .faults import Suppress, is_ours, shielded
 from .frames import Frame, place
 from .steps import loop
 from .wrappers import os_exit, sys_exit
@@ -19,6 +19,7 @@ from .wrappers import os_exit, sys_exit
 FAILURE = "cannot report the job's end"
 # As shells report an end by SIGINT and by SIGTERM.
 STATUSES_OF_A_STOP = (130, 143)
+LEAVE_TIMEOUT_SECS = 3.0
 
 # The kinds are those of `EndKind` in crates/core/src/ledger/report.rs.
 End = tuple[str, str]
@@ -47,7 +48,7 @@ def install() -> None:
         _program.append(frame)
         del frame
     sys_exit.before = shielded(_note_request, FAILURE)
-    os_exit.before = shielded(lambda *args, **kwargs: _tell(_of_status(*args, *kwargs.values())), FAILURE)
+    os_exit.before = shielded(_exit_at_once, FAILURE)
     # Handlers run last to first, so this precedes JAX's own, which waits for the other ranks.
     atexit.register(shielded(_at_exit, FAILURE))
     link.on_tick("exit", _check_main_thread)
@@ -79,6 +80,19 @@ def last_exception() -> Raised | None:
         or at_instruction(entries[-1].tb_frame, entries[-1].tb_lasti) == "waiting_on_jax"
     )
     return Raised(frames, is_from_jax)
+
+
+def leave() -> None:
+    """Waits while the agent writes the job's summary and record: Slurm and containers end it with the job."""
+    if _has_told and link.is_connected():
+        with Suppress(OSError), link.connect({"notice": "leaving"}) as agent:
+            agent.settimeout(LEAVE_TIMEOUT_SECS)
+            agent.recv(1)
+
+
+def _exit_at_once(*args: Any, **kwargs: Any) -> None:
+    _tell(_of_status(*args, *kwargs.values()))
+    leave()
 
 
 def _note_request(*args: Any, **_: Any) -> None:

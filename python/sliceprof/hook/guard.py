@@ -35,7 +35,7 @@ def install(profiler: Any, session_class: str, is_recording: Callable[[], bool])
         @watched
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             # Within the job's own trace there is no capture to wait for, and a clash is the job's to meet.
-            self._is_nested = bool(_open)
+            self._is_nested = bool(_open) or threading.get_ident() in link.threads
             _open.add(id(self))
             if not self._is_nested:
                 _end_capture()

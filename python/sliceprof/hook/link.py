@@ -101,6 +101,26 @@ def context_switches() -> int:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
+def is_connected() -> bool:
+    return _socket is not None
+
+
+def connect(first: Message) -> socket.socket:
+    """A new connection to the agent, which its first line tells what it is for."""
+    with descriptors.placed_high():
+        connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(LOCK_TIMEOUT_SECS)
+        with descriptors.in_run_folder("agent.sock") as path:
+            connection.connect(path)
+        connection.sendall(_line(first), socket.MSG_NOSIGNAL)
+        connection.settimeout(None)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
 def start(hello: Message) -> bool:
     """Sends `hello`, and connects first if need be. Says whether the agent was there."""
     global _socket
@@ -109,16 +129,9 @@ def start(hello: Message) -> bool:
             _send(connection, _line(hello))
             return True
         return False
-    with descriptors.placed_high():
-        connection = socket.socket(socket.AF_UNIX)
     try:
-        connection.settimeout(LOCK_TIMEOUT_SECS)
-        with descriptors.in_run_folder("agent.sock") as path:
-            connection.connect(path)
-        connection.sendall(_line(hello), socket.MSG_NOSIGNAL)
-        connection.settimeout(None)
+        connection = connect(hello)
     except OSError as error:
-        connection.close()
         if not is_own(error):
             raise
         _lose_agent(error)

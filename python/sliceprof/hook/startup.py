@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import exits, link, looks, server
+from . import exits, link, looks, rendezvous, server
 from .adapter import Adapter
 from .faults import is_own, say_once
 
@@ -35,6 +35,7 @@ def start(
         "size": size,
         "slice": slice_index,
         "is_helper": is_helper,
+        "has_store": rendezvous.was_offered(),
         "platform": platform,
     }
     server.install(profiler)

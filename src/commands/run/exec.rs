@@ -8,6 +8,7 @@ use std::process::Command;
 
 use sliceprof_agent::say;
 
+use super::coordinator::IGNORED_FLAGS;
 use super::folder::{self, Folder};
 use super::{AGENT_VARIABLE, Args, DIR_VARIABLE, PID_VARIABLE, file_limit, sidecar};
 use crate::exit::Exit;
@@ -37,14 +38,23 @@ fn add_hook(args: &Args, command: &mut Command) -> anyhow::Result<()> {
     if let Some(Err(error)) = &dialer {
         say(&format!("{error}; the job runs on, and only direct captures reach it"));
     }
+    if args.connection.coordinator.is_some() && (args.logdir.is_some() || args.stall_after.is_some()) {
+        say(IGNORED_FLAGS);
+    }
     let (folder, hooks) = Folder::create()?;
     let mut python_path = folder::python_path(folder.path()).into_os_string();
+    let outer = env::var_os(DIR_VARIABLE).filter(|folder| !folder.is_empty());
     if let Some(theirs) = env::var_os("PYTHONPATH").filter(|path| !path.is_empty()) {
         python_path.extend([OsStr::new(":"), &theirs]);
     }
     let api = sidecar::start(args, folder.path(), hooks, matches!(dialer, Some(Ok(_))))?;
-    if let Some(api) = api.filter(|_| env::var_os(AGENT_VARIABLE).is_none_or(|agent| agent.is_empty())) {
-        command.env(AGENT_VARIABLE, api.to_string());
+    // Inside another `run`, the job's processes are this one's, and the other's agent would refuse them.
+    outer.iter().for_each(|outer| folder::mark_nested(outer.as_ref()));
+    if outer.is_some() || env::var_os(AGENT_VARIABLE).is_none_or(|agent| agent.is_empty()) {
+        match api {
+            Some(api) => command.env(AGENT_VARIABLE, api.to_string()),
+            None => command.env_remove(AGENT_VARIABLE),
+        };
     }
     command
         .env("PYTHONPATH", python_path)

@@ -21,6 +21,8 @@ const PACKAGE: &str = "_sliceprof_hook";
 const SOCKET: &str = "agent.sock";
 const STATE: &str = "state";
 const HEARTBEAT: &str = "alive";
+/// Present if the command has started another `run`.
+const NESTED: &str = "nested";
 const FOLDER_MODE: u32 = 0o700;
 const FILE_MODE: u32 = 0o600;
 
@@ -93,6 +95,31 @@ pub fn all() -> impl Iterator<Item = PathBuf> {
         .map(|entry| entry.path())
 }
 
+/// The same without those whose job has a `run` of its own inside.
+pub fn of_jobs() -> Vec<PathBuf> {
+    all().filter(|folder| !folder.join(NESTED).exists()).collect()
+}
+
+pub fn mark_nested(folder: &Path) {
+    let _ = write_private(&folder.join(NESTED), b"");
+}
+
+/// Where the records of jobs outlast the run that has `folder`.
+pub fn make_job_folders(folder: &Path) -> io::Result<PathBuf> {
+    let is_at_home = |home: &PathBuf| folder.starts_with(home);
+    let jobs = state_home().filter(is_at_home).map_or_else(temporary_jobs, |home| home.join("jobs"));
+    make_own(&jobs).map(|()| jobs)
+}
+
+pub fn job_folders() -> Vec<PathBuf> {
+    let places = state_home().map(|home| home.join("jobs")).into_iter().chain([temporary_jobs()]);
+    places.filter(|jobs| jobs.symlink_metadata().is_ok_and(is_own_folder)).collect()
+}
+
+fn temporary_jobs() -> PathBuf {
+    temporary().join(format!("sliceprof-jobs-{}", rustix::process::geteuid().as_raw()))
+}
+
 pub fn python_path(folder: &Path) -> PathBuf {
     folder.join(PYTHON)
 }
@@ -113,9 +140,11 @@ pub fn mark_in_use(folder: &Path) {
 
 /// Removes only what is ours by name.
 pub fn remove(folder: &Path, keeps_state: bool) {
-    let _ = fs::remove_file(folder.join(SOCKET));
-    let _ = fs::remove_file(folder.join(HEARTBEAT));
+    for file in [SOCKET, sliceprof_embedded::SOCKET, HEARTBEAT, NESTED] {
+        let _ = fs::remove_file(folder.join(file));
+    }
     let _ = fs::remove_dir_all(folder.join(PYTHON));
+    let _ = fs::remove_dir_all(folder.join(sliceprof_embedded::SPARE_LOGS));
     if !keeps_state {
         let _ = fs::remove_dir_all(state_dir(folder));
         let _ = fs::remove_dir(folder);
@@ -137,7 +166,8 @@ fn temporary() -> PathBuf {
 /// The job runs the code that lies in `folder`, so nobody else may be able to replace that.
 fn make_own(folder: &Path) -> io::Result<()> {
     make_private(folder)?;
-    if !is_own_folder(folder.metadata()?) {
+    let is_link_of_another = folder.symlink_metadata()?.uid() != rustix::process::geteuid().as_raw();
+    if is_link_of_another || !is_own_folder(folder.metadata()?) {
         return Err(io::Error::other("it belongs to another user"));
     }
     fs::set_permissions(folder, Permissions::from_mode(FOLDER_MODE))

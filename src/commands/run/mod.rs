@@ -2,6 +2,7 @@
 //!
 //! This runs before the process has changed a limit, caught a signal or started a thread, so the job inherits none.
 
+mod coordinator;
 mod exec;
 mod file_limit;
 mod folder;
@@ -13,13 +14,16 @@ mod undelivered;
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
+use std::time::Duration;
 
 use sliceprof_core::ApiError;
 use sliceprof_core::spec::JobRef;
+use sliceprof_core::time::parse_duration;
 use sliceprof_kubernetes::in_pod;
 use sliceprof_net::Dialer;
 
 pub use self::exec::run;
+pub use self::folder::{job_folders, of_jobs as run_folders};
 pub use self::leftovers::state_dirs;
 pub use self::sidecar::{is_launcher, is_sidecar, launch, run as run_sidecar};
 use crate::flags::connection::ConnectionFlags;
@@ -29,6 +33,8 @@ const DIR_VARIABLE: &str = "SLICEPROF_HOOK_DIR";
 /// The command's own process.
 const PID_VARIABLE: &str = "SLICEPROF_HOOK_PID";
 const JOB_VARIABLE: &str = "SLICEPROF_JOB";
+/// What the command is called, for an agent that is not given the command.
+const SCRIPT_VARIABLE: &str = "SLICEPROF_HOOK_SCRIPT";
 const AGENT_VARIABLE: &str = "SLICEPROF_AGENT";
 
 const AFTER_HELP: &str = "\
@@ -36,15 +42,23 @@ Examples:
   sliceprof run -- python train.py
   sliceprof run --coordinator http://127.0.0.1:7450 --job train -- python train.py
 
-In a Kubernetes pod it finds the coordinator and its own workload, and needs no flag.
+With no --coordinator the job has its own, in rank 0's agent. It explains hangs, crashes and slowdowns in the job's
+log, and on any host of the job `sliceprof status` and `sliceprof capture` find it. In a Kubernetes pod it uses the
+chart's coordinator, if that is installed.
 The exit status is the command's own: 127 if it does not exist, and 126 if it cannot be run.";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Args {
-    /// The job's name, the same on every host [default: the script's name; in a pod, its workload]
+    /// The job's name, the same on every host [default: the script's name, Slurm's job id, or the pod's workload]
     #[arg(long, env = JOB_VARIABLE, value_name = "NAME")]
     job: Option<JobRef>,
+    /// Where the job's own coordinator stores captures: a folder, gs://… or s3://… [default: under $XDG_STATE_HOME]
+    #[arg(long, env = "SLICEPROF_RUN_LOGDIR", value_parser = parse_logdir, value_name = "DIR|URL")]
+    logdir: Option<String>,
+    /// The job's own coordinator takes its stacks after this long without a step; 0 turns it off [default: 30s]
+    #[arg(long, env = "SLICEPROF_STALL_AFTER", value_parser = parse_duration, value_name = "TIME")]
+    stall_after: Option<Duration>,
     /// Each process's profiler is served on the first free port from this one
     #[arg(long, env = "SLICEPROF_RUN_PORT", default_value_t = 9012, value_parser = clap::value_parser!(u16).range(1..))]
     port: u16,
@@ -70,7 +84,12 @@ impl Args {
     }
 
     fn job(&self) -> JobRef {
-        self.job.clone().unwrap_or_else(|| JobRef::Named(name_of(&self.command)))
+        self.job.clone().unwrap_or_else(|| JobRef::Named(self.script()))
+    }
+
+    fn script(&self) -> String {
+        let given = std::env::var(SCRIPT_VARIABLE).ok().filter(|_| is_launcher() || is_sidecar());
+        given.unwrap_or_else(|| name_of(&self.command))
     }
 }
 
@@ -83,6 +102,10 @@ fn name_of(command: &[OsString]) -> String {
     let stem = |word: &OsString| Path::new(word).file_stem().map(OsStr::to_owned);
     let name = script.and_then(stem).or(module.map(OsStr::to_owned)).or(command.first().and_then(stem));
     sliceprof_core::safe_host_name(&name.unwrap_or_default().to_string_lossy())
+}
+
+fn parse_logdir(text: &str) -> Result<String, ApiError> {
+    Ok(sliceprof_logdir::Location::parse(&crate::flags::expand_home(text))?.as_logdir()?.to_string())
 }
 
 fn parse_factor(text: &str) -> Result<f64, &'static str> {

@@ -17,12 +17,12 @@ use std::time::Duration;
 use anyhow::Context;
 use sliceprof_agent::{Agent, Config, Placement, RunSettings, say};
 use sliceprof_kubernetes::in_pod;
-use sliceprof_net::Dialer;
 use tokio::time::{Instant, sleep};
 
+use super::coordinator::Coordinator;
 use super::processes::{Job, why_unhooked};
 use super::undelivered::Undelivered;
-use super::{Args, DIR_VARIABLE, JOB_VARIABLE, PID_VARIABLE, file_limit, folder, leftovers, log};
+use super::{Args, DIR_VARIABLE, PID_VARIABLE, SCRIPT_VARIABLE, file_limit, folder, leftovers, log};
 use crate::exit::Exit;
 use crate::interrupts::Interrupts;
 
@@ -31,6 +31,8 @@ const PROCESS_VARIABLE: &str = "SLICEPROF_HOOK_PROCESS";
 const POLL: Duration = Duration::from_millis(50);
 /// How long a process that the command left in the background has to bring up JAX.
 const BACKGROUND_GRACE: Duration = Duration::from_secs(60);
+/// A scheduler signals the agent together with the job, whose end is still to be recorded.
+const SIGNAL_GRACE: Duration = Duration::from_secs(5);
 const BACKGROUND_POLL: Duration = Duration::from_millis(500);
 
 pub fn is_launcher() -> bool {
@@ -45,7 +47,7 @@ pub fn is_sidecar() -> bool {
 fn this_command(args: &Args, role: &str) -> io::Result<Command> {
     let mut command = Command::new(env::current_exe()?);
     let flags = env::args_os().skip(1).take_while(|word| word != "--");
-    command.args(flags).args(["--", role]).env(ROLE_VARIABLE, role).env(JOB_VARIABLE, args.job().to_string());
+    command.args(flags).args(["--", role]).env(ROLE_VARIABLE, role).env(SCRIPT_VARIABLE, args.script());
     Ok(command)
 }
 
@@ -110,13 +112,13 @@ async fn serve(args: &Args, folder: &Path) -> anyhow::Result<bool> {
     hooks.set_nonblocking(true)?;
     let api = TcpListener::from(io::stdout().as_fd().try_clone_to_owned()?);
     let api = api.local_addr().and_then(|_| api.set_nonblocking(true)).map(|()| api).ok();
-    let dialer = args.dialer().and_then(Result::ok).filter(|_| api.is_some());
 
     let host = sliceprof_core::safe_host_name(&rustix::system::uname().nodename().to_string_lossy());
+    let coordinator = Coordinator::new(args, folder, &host)?;
     let settings = RunSettings {
         job: args.job(),
         slow_step_factor: Some(args.slow_steps).filter(|factor| *factor > 0.0),
-        has_coordinator: dialer.is_some(),
+        has_coordinator: coordinator.exists(),
         host: host.clone(),
         first_port: args.port,
         is_exposed: args.expose_profiler,
@@ -126,7 +128,7 @@ async fn serve(args: &Args, folder: &Path) -> anyhow::Result<bool> {
     let agent = Agent::open(Config {
         // Containers can share a host name, and all have the same process ids.
         name: format!("{}{:08x}", prefix.unwrap_or(host + "-"), rand::random::<u32>()),
-        coordinator: dialer.unwrap_or_else(|| Dialer::in_process().0),
+        coordinator: coordinator.dialer(),
         state_dir: folder::state_dir(folder),
         targets: Vec::new(),
         placement: Placement::Host,
@@ -139,12 +141,21 @@ async fn serve(args: &Args, folder: &Path) -> anyhow::Result<bool> {
     let undelivered = Undelivered::new(&agent, folder);
     let ended = async {
         let chores = async {
-            tokio::join!(leftovers::sweep_forever(folder), undelivered.watch(), log::close_with(job));
+            let (sweep, log) = (leftovers::sweep_forever(folder), log::close_with(job));
+            tokio::join!(sweep, log, undelivered.watch(), coordinator.run(&agent));
+        };
+        let told_to_end = async {
+            interrupts.reached(1).await;
+            if coordinator.is_own() {
+                interrupts.unless(2, sleep(SIGNAL_GRACE)).await;
+            }
         };
         tokio::select! {
-            _ = interrupts.unless(1, outlive_job(&agent, folder, job, &undelivered)) => {}
+            () = outlive_job(&agent, folder, job, &undelivered, &coordinator) => {}
+            () = told_to_end => {}
             () = chores => {}
         }
+        coordinator.close().await;
         undelivered.announce();
         log::release();
     };
@@ -152,7 +163,13 @@ async fn serve(args: &Args, folder: &Path) -> anyhow::Result<bool> {
     Ok(agent.has_spooled_traces())
 }
 
-async fn outlive_job(agent: &Agent, folder: &Path, job: Job, undelivered: &Undelivered<'_>) {
+async fn outlive_job(
+    agent: &Agent,
+    folder: &Path,
+    job: Job,
+    undelivered: &Undelivered<'_>,
+    coordinator: &Coordinator,
+) {
     let mut last_hooked: Option<Instant> = None;
     let command_ended = async {
         while job.is_running() {
@@ -170,7 +187,7 @@ async fn outlive_job(agent: &Agent, folder: &Path, job: Job, undelivered: &Undel
         () = command_ended => {}
         () = watch => {}
     }
-    undelivered.announce_last().await;
+    tokio::join!(undelivered.announce_last(), coordinator.settle(agent));
     log::release();
     let ended = Instant::now();
     loop {
@@ -181,7 +198,7 @@ async fn outlive_job(agent: &Agent, folder: &Path, job: Job, undelivered: &Undel
         } else if ended.elapsed() < BACKGROUND_GRACE && job.may_have_orphans(unhooked_for) {
             sleep(BACKGROUND_POLL).await;
         } else {
-            return agent.linger().await;
+            return coordinator.linger(agent).await;
         }
     }
 }

@@ -24,6 +24,8 @@ use crate::backend::xla::{Body, Client, GRPC_PREFIX, NOWHERE, RpcError, XSPACE, 
 use crate::hooks::hook::Hook;
 
 const BUSY: &str = "Another profiling session active.";
+const PATHWAYS: &str = "this is a Pathways client, whose own trace would show none of the job's devices; trace its \
+                        workers with `sliceprof capture --logdir gs://…`, which takes no address";
 const FOLDER: &str = ".sliceprof-handover-";
 const HOST_NAME: &str = "trace";
 const CHUNK_BYTES: usize = 256 << 10;
@@ -60,7 +62,9 @@ impl Gateway {
         let server = self.server.borrow().clone();
         let server =
             server.ok_or_else(|| Status::unavailable("the job's profiler server has not started"))?;
-        if method == "Profile" {
+        if method == "Profile" && self.hook.is_pathways() {
+            return Err(Status::failed_precondition(PATHWAYS));
+        } else if method == "Profile" {
             return self.profile(&server, message, left).await;
         }
         tokio::select! {

@@ -175,7 +175,7 @@ fn judge(members: &Members, now: RefInstant, was_hung: bool, is_final: bool) -> 
     let died_first =
         Vec::from_iter(early().filter(|(_, (end, _))| end.kind == leader.kind).map(|(it, _)| *it));
     let is_settled = |span| is_final || now.since(first) >= span;
-    if !is_settled(END_SETTLES) {
+    if !have_all_ended && !is_settled(END_SETTLES) {
         return None;
     }
     let failed = |crash| Some(Verdict { phase: Phase::Failed, at: first, crash });

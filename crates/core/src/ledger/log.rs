@@ -42,6 +42,10 @@ impl JobLog {
         Duration::from_secs(2) + Duration::from_millis(40) * entries as u32
     }
 
+    pub fn last_attempt(&self) -> Option<&Attempt> {
+        self.attempts.last()
+    }
+
     pub fn has_expired(&self, now: RefInstant) -> bool {
         now.since(self.last_heard) > KEEP
     }

@@ -67,6 +67,10 @@ impl Members {
             std::mem::take(&mut self.ranks).into_values().chain(over).map(|it| it.report.process).collect();
     }
 
+    pub fn forget_unranked(&mut self, agent: &str) {
+        self.unranked.extract_if((agent.into(), 0)..=(agent.into(), u64::MAX), |_, _| true).for_each(drop);
+    }
+
     pub fn is_retired(&self, process: u64) -> bool {
         self.retired.contains(&process)
     }

@@ -129,6 +129,11 @@ impl Ledger {
         self.follow_stall(now, stall_after)
     }
 
+    /// The agent's processes have turned out to be of another job, which had the same name until its rendezvous.
+    pub fn disown(&mut self, agent: &str) {
+        self.members.forget_unranked(agent);
+    }
+
     pub fn take_news(&mut self) -> Vec<News> {
         std::mem::take(&mut self.news)
     }

@@ -83,7 +83,7 @@ impl Backend {
         match self {
             Self::Xla | Self::Stacks => None,
             Self::Pathways => Some(
-                "Pathways takes no start time and traces the client and one worker host, so no skew is measured",
+                "Pathways takes no start time, so no skew is measured. Outside `sliceprof run` it traces one worker host",
             ),
             Self::Nsys => {
                 Some("nsys takes no start time and its reports are not read, so no skew is measured")

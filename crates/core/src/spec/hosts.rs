@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use super::Setting;
 use crate::ApiError;
 use crate::capture::ExpectedTarget;
 
@@ -21,6 +22,20 @@ pub enum HostChoice {
 }
 
 impl HostChoice {
+    /// Among an assignment's tracer settings: how many worker hosts a Pathways client should trace. Absent for all.
+    pub const PATHWAYS_SETTING: &str = "max_num_hosts";
+
+    /// A Pathways job's only target is its client, which takes a number of workers and no other choice.
+    pub fn for_pathways(&self) -> Option<(String, Setting)> {
+        let hosts = match self {
+            Self::All => return None,
+            Self::First => Setting::Int(1),
+            Self::Sample(count) => Setting::Int((*count).into()),
+            other => Setting::Text(other.to_string()),
+        };
+        Some((Self::PATHWAYS_SETTING.into(), hosts))
+    }
+
     /// Chooses among `targets`, which are sorted by rank.
     pub fn apply(&self, mut targets: Vec<ExpectedTarget>) -> Result<Vec<ExpectedTarget>, ApiError> {
         match self {

@@ -54,6 +54,15 @@ struct PodIndex {
     targets: HashMap<String, Vec<ExpectedTarget>>,
 }
 
+/// Where a pod under `sliceprof run` belongs.
+#[derive(Clone)]
+pub struct Place {
+    pub job: JobRef,
+    /// What it may call its job instead.
+    pub group: Option<JobRef>,
+    pub host: String,
+}
+
 pub struct Discovery {
     lister: Lister,
     settings: Settings,
@@ -61,7 +70,7 @@ pub struct Discovery {
     /// By agent and address.
     callers: Cache<(String, IpAddr), Option<Membership>>,
     indexes: Cache<Workload, Arc<PodIndex>>,
-    places: Cache<PodRef, (JobRef, String)>,
+    places: Cache<PodRef, Place>,
 }
 
 #[async_trait::async_trait]
@@ -136,7 +145,7 @@ impl Discovery {
     }
 
     /// The workload and the host name of a pod under `sliceprof run`.
-    pub async fn place_of(&self, wanted: &PodRef) -> Result<(JobRef, String), ApiError> {
+    pub async fn place_of(&self, wanted: &PodRef) -> Result<Place, ApiError> {
         let look_up = async {
             let by_name = ListParams::default().fields(&format!("metadata.name={}", wanted.name));
             let pod = self.lister.pods(Some(&wanted.namespace), by_name).await?.pop();
@@ -148,7 +157,11 @@ impl Discovery {
             let workload = pod.workload().ok_or_else(|| {
                 refuse("is in no JobSet, Job, StatefulSet, LeaderWorkerSet or RayCluster; run it as one")
             })?;
-            Ok((JobRef::Workload(workload), pod.hostname))
+            Ok(Place {
+                job: JobRef::Workload(workload),
+                group: pod.group().map(JobRef::Workload),
+                host: pod.hostname,
+            })
         };
         self.places.try_get_with_by_ref(wanted, look_up).await.map_err(Arc::unwrap_or_clone)
     }

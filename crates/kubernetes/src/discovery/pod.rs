@@ -116,7 +116,12 @@ impl From<PodJson> for Pod {
         let has_accelerator = |container: &&Container| {
             let mut limits =
                 container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
-            limits.any(|(name, count)| (name.ends_with("/tpu") || name.ends_with("/gpu")) && count.0 != "0")
+            // Only a claim's own object says what it is for, and a job's helpers claim no devices.
+            let mut claims =
+                container.resources.iter().flat_map(|resources| resources.claims.iter().flatten());
+            claims.next().is_some()
+                || limits
+                    .any(|(name, count)| (name.ends_with("/tpu") || name.ends_with("/gpu")) && count.0 != "0")
         };
         let ip = status.pod_ip.as_ref().and_then(|ip| ip.parse().ok());
         let (state, is_live) = match status.phase.as_deref() {
@@ -227,6 +232,12 @@ impl Pod {
         Some(Workload { namespace: self.namespace.clone(), kind, name })
     }
 
+    /// The StatefulSet of its group in a LeaderWorkerSet. The groups may be one job, or a job each.
+    pub fn group(&self) -> Option<Workload> {
+        let name = format!("{}-{}", self.label(LWS_NAME)?, self.number(LWS_GROUP)?);
+        Some(Workload { namespace: self.namespace.clone(), kind: WorkloadKind::StatefulSet, name })
+    }
+
     /// The name of the one agent that serves it.
     pub fn agent(&self) -> String {
         if self.has_sidecar { sidecar_name(&self.namespace, &self.name) } else { self.node.clone() }
@@ -247,5 +258,24 @@ impl Pod {
             let (_, container, reason) = self.last_exit.as_ref().filter(|(time, ..)| is_later(*time))?;
             Some(format!("container {container} of pod {} ended ({reason})", self.name))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn accelerators_come_by_limit_or_by_claim() {
+        let resources = [
+            json!({"limits": {"google.com/tpu": "4"}}),
+            json!({"claims": [{"name": "gpus"}]}),
+            json!({"limits": {"nvidia.com/gpu": "0", "cpu": "1"}, "claims": []}),
+        ];
+        let containers = resources.map(|resources| json!({"name": "c", "resources": resources}));
+        let pod = Pod::deserialize(json!({"spec": {"containers": containers}})).unwrap();
+        assert_eq!(pod.accelerator_containers, 2);
     }
 }

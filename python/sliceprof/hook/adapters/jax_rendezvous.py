@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 FAILURE = "cannot watch the job's rendezvous"
+OLD_GET_TIMEOUT_MS = 50
 
 
 def watch(distributed: Any) -> None:
@@ -28,11 +29,32 @@ def watch(distributed: Any) -> None:
         from .. import startup
 
         startup.joining(state.process_id, state.num_processes, None)
+        _offer_store(state)
         _watch_preemptions(type(state.preemption_sync_manager))
 
     make_client, initialize = native.get_distributed_runtime_client, distributed.State.initialize
     native.get_distributed_runtime_client = watched(make_client, after=shielded(before_connecting, FAILURE))
     distributed.State.initialize = watched(initialize, after=shielded(after_connecting, FAILURE))
+
+
+def _offer_store(state: Any) -> None:
+    """The client is looked up for each call, so that `jax.distributed.shutdown` frees it as usual."""
+    from .. import rendezvous
+
+    def get(key: str) -> Any:
+        client = state.client
+        try:
+            if hasattr(client, "key_value_try_get"):
+                return client.key_value_try_get(key)
+            return client.blocking_key_value_get(key, OLD_GET_TIMEOUT_MS)
+        except Exception as error:
+            if str(error).startswith(("NOT_FOUND", "DEADLINE_EXCEEDED")):
+                return None
+            raise
+
+    host = state.coordinator_address.rpartition(":")[0]
+    store = rendezvous.Store(lambda key, value: state.client.key_value_set(key, value), get)
+    rendezvous.offer(store, state.process_id, state.num_processes, host)
 
 
 def _watch_preemptions(manager: Any) -> None:

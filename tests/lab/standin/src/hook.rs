@@ -6,10 +6,12 @@ use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use sliceprof_core::Address;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpStream, UnixStream};
@@ -31,6 +33,9 @@ pub struct Args {
     /// The rank that hangs the job at SIGUSR1
     #[arg(long)]
     culprit: u32,
+    /// The ranks have met, and lend their agents a store
+    #[arg(long)]
+    store: bool,
 }
 
 pub fn socket(state_dir: &Path, rank: u32) -> PathBuf {
@@ -44,12 +49,42 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     tokio::spawn(async move { hang.send_replace(hang_signal.recv().await.is_some()) });
 
     let mut ranks = JoinSet::new();
+    let store = Arc::default();
     for (rank, Address { port, .. }) in (0..).zip(addresses) {
+        if args.store {
+            let agent = UnixStream::connect(socket(&args.state_dir, rank)).await?;
+            ranks.spawn(lend_store(agent, rank, size, Arc::clone(&store)));
+        }
         let stream = UnixStream::connect(socket(&args.state_dir, rank)).await?;
-        ranks.spawn(Rank { rank, size, port, culprit: args.culprit, is_hung: is_hung.clone() }.run(stream));
+        ranks.spawn(
+            Rank { rank, size, port, has_store: args.store, culprit: args.culprit, is_hung: is_hung.clone() }
+                .run(stream),
+        );
     }
     while let Some(ended) = ranks.join_next().await {
         ended??;
+    }
+    Ok(())
+}
+
+/// As `python/sliceprof/hook/rendezvous.py` does.
+async fn lend_store(
+    agent: UnixStream,
+    rank: u32,
+    size: u32,
+    store: Arc<Mutex<Map<String, Value>>>,
+) -> anyhow::Result<()> {
+    let (reader, mut writer) = agent.into_split();
+    let mut requests = BufReader::new(reader).lines();
+    let mut message = json!({ "notice": "store", "rank": rank, "size": size, "host": "127.0.0.1" });
+    while writer.write_all(format!("{message}\n").as_bytes()).await.is_ok()
+        && let Some(request) = requests.next_line().await?
+    {
+        let (request, mut store): (Value, _) = (serde_json::from_str(&request)?, store.lock());
+        store.extend(request["put"].as_str().map(|key| (key.into(), request["value"].clone())));
+        let get = |key: &Value| store.get(key.as_str()?).cloned();
+        message =
+            json!({ "reply": request["get"].as_array().map(|keys| Vec::from_iter(keys.iter().map(get))) });
     }
     Ok(())
 }
@@ -58,6 +93,7 @@ struct Rank {
     rank: u32,
     size: u32,
     port: u16,
+    has_store: bool,
     /// In a hang, this rank blocks in a read and the others wait for it.
     culprit: u32,
     is_hung: watch::Receiver<bool>,
@@ -69,7 +105,7 @@ impl Rank {
         let (mut requests, mut ticks) = (BufReader::new(reader).lines(), interval(STEP_TIME));
         let (began, mut active, mut step) = (Instant::now(), Instant::now(), 0);
         let Self { rank, size, port, .. } = self;
-        let mut message = json!({ "pid": std::process::id(), "rank": rank, "size": size, "platform": "tpu", "is_helper": false });
+        let mut message = json!({ "pid": std::process::id(), "rank": rank, "size": size, "platform": "tpu", "is_helper": false, "has_store": self.has_store });
         loop {
             writer.write_all(format!("{message}\n").as_bytes()).await?;
             message = tokio::select! {

@@ -2,19 +2,22 @@
 
 use std::future::pending;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use sliceprof_agent::{Agent, Config, Placement, RunSettings, SpoolLimits};
 use sliceprof_core::Address;
 use sliceprof_core::link::Declared;
 use sliceprof_core::spec::JobRef;
+use sliceprof_embedded::{Member, Settings};
 use sliceprof_net::{Credentials, Dialer};
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Without it the job has its own, whose rank 0 is left to a real `sliceprof run`
     #[arg(long)]
-    coordinator: String,
+    coordinator: Option<String>,
     #[arg(long)]
     state_dir: PathBuf,
     #[arg(long)]
@@ -46,8 +49,24 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let (name, job) = (format!("worker-{rank}"), JobRef::Named(args.job.clone()));
         let target =
             Declared { job: job.clone(), has_ended: false, rank, size, slice: None, address, name: None };
+        let (coordinator, member) = match &args.coordinator {
+            Some(url) => (Dialer::new(url, credentials.clone())?, None),
+            None if rank == 0 => continue,
+            None => {
+                let member = Member::new(Settings {
+                    name: args.job.clone(),
+                    is_named: true,
+                    host: name.clone(),
+                    run_folder: "/nonexistent".into(),
+                    jobs: Ok(args.state_dir.join(format!("{name}-jobs"))),
+                    logdir: None,
+                    stall_after: Duration::ZERO,
+                })?;
+                (Dialer::through(member.clone()), Some(member))
+            }
+        };
         let agent = Agent::open(Config {
-            coordinator: Dialer::new(&args.coordinator, credentials.clone())?,
+            coordinator,
             state_dir: args.state_dir.join(&name),
             name: name.clone(),
             targets: if args.hooked { Vec::new() } else { vec![target] },
@@ -60,6 +79,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         if !args.hooked {
             tasks.spawn(async move { Ok(agent.run(pending()).await?) });
             continue;
+        }
+        if let Some((member, agent)) = member.map(|member| (member, agent.clone())) {
+            agent.keep_quiet_about_link();
+            tokio::spawn(async move { member.run(&agent).await });
         }
         let hooks = UnixListener::bind(crate::hook::socket(&args.state_dir, rank))?;
         let settings = RunSettings {

@@ -10,7 +10,7 @@ from ...activity import activity
 from ...adapter import Adapter, Doing
 from ...faults import excuse
 from ...frames import Frame
-from . import dispatches
+from . import dispatches, pathways
 from .outputs import has_ended
 from .programs import Programs
 
@@ -37,7 +37,10 @@ def start(bridge: Any) -> None:
     rank, size = backend.process_index(), 1 + max(device.process_index for device in backend.devices())
     slice_index = getattr(backend.local_devices()[0], "slice_index", None)
     adapter = Adapter(_doing, has_ended, is_recording, lambda: _device_memory(bridge._default_backend))
-    startup.start(adapter, profiler, parts, rank, size, slice_index, backend.platform)
+    platform = backend.platform
+    if pathways.is_used():
+        platform, parts["pathways"] = "pathways", lambda: pathways.install(backend.device_count())
+    startup.start(adapter, profiler, parts, rank, size, slice_index, platform)
 
 
 def _watch_steps() -> None:

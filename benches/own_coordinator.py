@@ -1,0 +1,79 @@
+"""A job's own coordinator: what it costs one rank, and rank 0's agent in a whole slice of stand-ins.
+
+RANKS in the environment sets another size.
+"""
+
+import os
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness import ROOT, Lab, Outcome, StandIn, wait_for
+from harness.lab import Arg
+from harness.own import wait_for_line
+from harness.run import agent_pids, run, run_folders
+from measure import Row
+from run_overhead import START, STARTS, resident_mib, start_ms
+from stacks import CULPRIT, RANKS, SETTLE_SECONDS, WATCH_SECONDS
+
+# Each agent has several sockets, and a process only so many.
+SWARM_SIZE = 1200
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def one_rank(lab: Lab) -> Iterator[Row]:
+    starts: tuple[list[float], list[float]] = ([], [])
+    for _ in range(STARTS):
+        starts[0].append(start_ms(run(lab, sys.executable, "-c", START)))
+        time.sleep(1)
+        starts[1].append(start_ms(lab.spawn("plain", sys.executable, "-c", START)))
+    ours, usual = map(statistics.median, starts)
+    yield Row("Start-up", "≤ 100 ms more", f"{ours - usual:.0f} ms more", f"{usual:.0f} ms", ours - usual <= 100)
+
+    loop: list[Arg] = [sys.executable, ROOT / "tests/lab/jobs/plain_loop.py"]
+    hooked, plain = run(lab, *loop), lab.spawn("plain", *loop)
+    for job in (hooked, plain):
+        job.wait_to_say("step 200\n")
+    added = hooked.memory_mib() - plain.memory_mib() + sum(map(resident_mib, agent_pids(lab, hooked)))
+    yield Row("Memory", "≤ 30 MiB more", f"{added:.1f} MiB", f"{plain.memory_mib():.0f} MiB", added <= 30)
+
+
+def whole_slice(lab: Lab) -> Iterator[Row]:
+    """Rank 0's agent is that of a real `run`."""
+    first, agents = run(lab, "sleep", "infinity", flags=["--job", "train"]), lab.folder / "agents"
+    (folder,) = wait_for(lambda: [one for one in run_folders(lab) if (one / "alive").exists()], "the agent")
+    agents.mkdir()
+    (agents / "0.sock").symlink_to(folder / "agent.sock")
+    addresses = StandIn(lab, "--count", RANKS).address.split(",")
+    for rank in range(0, RANKS, SWARM_SIZE):
+        part = addresses[rank : rank + SWARM_SIZE]
+        place: list[Arg] = ["--addresses", ",".join(part), "--first-rank", rank, "--size", RANKS]
+        lab.spawn("swarm", lab.standin, "swarm", "--hooked", "--job", "train", "--state-dir", agents, *place)
+        wait_for((agents / f"{rank + len(part) - 1}.sock").exists, "the agents' sockets")
+    job: list[Arg] = ["--addresses", ",".join(addresses), "--state-dir", agents]
+    hooks = lab.spawn("hooks", lab.standin, "hooks", *job, "--culprit", CULPRIT, "--store")
+
+    def is_whole() -> bool:
+        return any(job["connected"] == RANKS for job in Outcome.of(lab, "jobs", "--json").lines)
+
+    wait_for(is_whole, "every rank", 300, every=2)
+    time.sleep(SETTLE_SECONDS)
+    (leader,) = agent_pids(lab, first)
+    before = cpu_seconds(leader)
+    time.sleep(WATCH_SECONDS)
+    cores, stepping = (cpu_seconds(leader) - before) / WATCH_SECONDS, resident_mib(leader)
+    yield Row(f"Rank 0's agent, with {RANKS:,} ranks", "0.2 of a core", f"{cores:.3f}", "", cores < 0.2)
+
+    hooks.signal(signal.SIGUSR1)
+    is_named = f"rank{CULPRIT} " in wait_for_line(first, "hangs|no progress", 300)
+    status = Path(f"/proc/{leader}/status").read_text()
+    peak = int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    measured = f"{peak:.0f} MiB; the culprit is {'named' if is_named else 'not named'}"
+    yield Row("Its peak, through a hang", "256 MiB", measured, f"{stepping:.0f} MiB before", peak < 256 and is_named)
