@@ -152,7 +152,7 @@ def test_a_missing_nsys_is_named(lab, direct):
     [
         (["--steps", 3], "cannot count steps"),
         (["--host_tracer_level", 3], "cannot take tracer options"),
-        (["--export", "trace.pftrace"], "needs the xla backend"),
+        (["--export", "trace.pftrace"], "needs the xla or kineto backend"),
         (["--backend", "xla"], "--nsys has no effect without --backend nsys"),
     ],
 )

@@ -39,6 +39,10 @@ impl ClockMap {
         (instant + at.since(reference)).checked_sub(reference.since(at)).unwrap_or(instant)
     }
 
+    pub fn now(&self) -> RefInstant {
+        self.anchor.0 + self.anchor.1.elapsed()
+    }
+
     /// On the wall clock as it is now. Were a step missed, a profiler would sit locked until the wrong time.
     pub fn wall_time(&self, at: RefInstant) -> HostInstant {
         HostInstant(self.offset.to_host(at).0.saturating_add(self.step()))

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use sliceprof_client::{fetch, writable_logdir};
 use sliceprof_core::capture::{Phase, View};
-use sliceprof_core::spec::{Backend, Length};
+use sliceprof_core::spec::Length;
 use sliceprof_core::{ApiError, Outcome};
 use sliceprof_logdir::Location;
 
@@ -64,8 +64,11 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
     args.warn_of_perfetto();
     let route = args.target.route().await?;
     let result = async {
-        if args.export.is_some() && route.spec.backend != Backend::Xla {
-            Err(ApiError::invalid(format!("--export needs the xla backend, not {}", route.spec.backend)))?;
+        if args.export.is_some() && !route.spec.backend.abilities().steps {
+            Err(ApiError::invalid(format!(
+                "--export needs the xla or kineto backend, not {}",
+                route.spec.backend
+            )))?;
         }
         let interrupts = Interrupts::catch()?;
         // A direct capture ends with this process, so a terminal that closes must not end that.

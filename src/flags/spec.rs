@@ -46,7 +46,7 @@ pub struct SpecFlags {
     #[arg(long, value_delimiter = ',', value_name = "PORT,…", help_heading = "Hosts")]
     pub ports: Vec<u16>,
 
-    #[arg(long, default_value = "xla", value_parser = parse_backend, help = format!("One of {}; xla drives JAX, PyTorch/XLA and TensorFlow", Backend::VARIANTS.join(", ")), value_name = "NAME", help_heading = "Profiler")]
+    #[arg(long, default_value = "xla", value_parser = parse_backend, help = format!("One of {}; xla drives JAX, PyTorch/XLA and TensorFlow, and turns into kineto for PyTorch under `run`", Backend::VARIANTS.join(", ")), value_name = "NAME", help_heading = "Profiler")]
     pub backend: Backend,
     /// 0 off, 1 the job's own annotations, 2 also ops, 3 also cheap ops [default: 2]
     #[arg(long, value_name = "LEVEL", help_heading = "Profiler")]

@@ -170,7 +170,7 @@ fn print_directions(manifest: &Manifest, path: &str, remote: Option<&str>) {
     let is_nsys = artifacts.map(|artifact| artifact.format).any(|format| format == Format::NsysReport);
     let fetch = match remote {
         // XProf reads Cloud Storage itself.
-        _ if path.starts_with("gs://") && !is_nsys => None,
+        _ if path.starts_with("gs://") && !is_nsys && manifest.backend != Backend::Kineto => None,
         // The job's own coordinator, whose logdir may well be on this host.
         Some("") if std::path::Path::new(path).exists() => None,
         Some(flags) => Some(format!("{} {flags}", quoted(&manifest.id)).trim_end().into()),
@@ -180,7 +180,7 @@ fn print_directions(manifest: &Manifest, path: &str, remote: Option<&str>) {
         line("fetch", &format!("sliceprof fetch {what} --logdir logs"));
     }
     let logdir = if fetch.is_some() { "logs" } else { &logdir };
-    if manifest.backend == Backend::Stacks {
+    if matches!(manifest.backend, Backend::Stacks | Backend::Kineto) {
         let copy = format!("logs/plugins/profile/{}", manifest.session);
         return line(
             "view",

@@ -32,11 +32,7 @@ def fork_for(name):
     return False
 
 
-if __name__ == "__main__":
-    import endings
-    import habits
-
-    programs = vars(habits) | vars(endings)
+def run_each(programs):
     warnings.simplefilter("always", ResourceWarning)
     # Or each program would spend most of its time collecting JAX's modules as it ends.
     gc.freeze()
@@ -44,3 +40,10 @@ if __name__ == "__main__":
         if fork_for(name):
             programs[name]()
             break
+
+
+if __name__ == "__main__":
+    import endings
+    import habits
+
+    run_each(vars(habits) | vars(endings))

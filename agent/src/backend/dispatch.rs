@@ -7,8 +7,9 @@ use sliceprof_core::link::{Assignment, Stage};
 use sliceprof_core::spec::Backend;
 use tokio_util::task::TaskTracker;
 
-use super::{NO_HOOK, Prepared, Result, Settings, nsys, pathways, xla};
+use super::{NO_HOOK, Prepared, Result, Settings, kineto, nsys, pathways, pathways_hook, xla};
 use crate::error::TargetError;
+use crate::hooks::Hook;
 
 pub(crate) struct Backends {
     xla: xla::Xla,
@@ -24,8 +25,17 @@ impl Backends {
     }
 
     /// Checks that the profiler at `address` answers and is free, in bounded time.
-    pub async fn prepare(&self, assignment: &Assignment, address: &Address) -> Result<Prepared> {
+    pub async fn prepare(
+        &self,
+        assignment: &Assignment,
+        address: &Address,
+        hook: Option<Arc<Hook>>,
+    ) -> Result<Prepared> {
         match assignment.backend {
+            Backend::Kineto => kineto::prepare(hook, &assignment.tracer).await,
+            Backend::Xla if hook.as_ref().is_some_and(|hook| !hook.has_server) => {
+                kineto::prepare(hook, &assignment.tracer).await
+            }
             Backend::Xla => {
                 let window = match assignment.stage {
                     Stage::Prepare { window, .. } if !assignment.dry_run => Some(window),
@@ -33,9 +43,10 @@ impl Backends {
                 };
                 self.xla.prepare(address, &assignment.tracer, window).await
             }
-            Backend::Pathways => {
-                pathways::prepare(&self.settings.pathways_token, self.settings.locality, address).await
-            }
+            Backend::Pathways => match hook.filter(|hook| hook.is_pathways()) {
+                Some(client) => pathways_hook::prepare(client, assignment).await,
+                None => pathways::prepare(&self.settings.pathways_token, self.settings.locality, address).await,
+            },
             Backend::Stacks => Err(TargetError::failed(NO_HOOK)),
             Backend::Nsys => nsys::prepare(&self.settings.nsys, address, &self.cleanup).await,
         }

@@ -3,6 +3,7 @@
 //! What each can honour is stated in [`sliceprof_core::spec::Abilities`], where requests are checked against it.
 
 mod dispatch;
+mod kineto;
 mod nsys;
 mod pathways;
 pub(crate) mod pathways_hook;
@@ -17,8 +18,10 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use sliceprof_core::artifact::{Artifact, Format};
 use sliceprof_core::link::Assignment;
+use sliceprof_core::spec::Backend;
+use sliceprof_core::steps::StepRange;
 use sliceprof_core::time::human;
-use sliceprof_core::{Address, ClockOffset, HostInstant, Outcome};
+use sliceprof_core::{Address, ClockOffset, HostInstant, Outcome, RefInstant};
 use sliceprof_trace::xspace::{Offsets, TraceInfo};
 use tokio::time::Instant;
 
@@ -50,6 +53,16 @@ pub(crate) trait Profiler: Send {
     fn timeout_hint(&self, _: &Assignment) -> String {
         String::new()
     }
+
+    /// Its backend, if it is one that stands in for the default.
+    fn stands_in(&self) -> Option<Backend> {
+        None
+    }
+
+    /// The step under way and the step time, if it can be told which steps to record.
+    fn pace(&self) -> Option<(i64, Duration)> {
+        None
+    }
 }
 
 pub(crate) struct Prepared {
@@ -77,6 +90,9 @@ pub(crate) struct RecordRequest<'a> {
     pub starts: Instant,
     /// From the start, or from now if that is later, to the window's end.
     pub duration: Duration,
+    pub steps: Option<StepRange>,
+    /// The profiler's clock minus the coordinator's.
+    pub offset_ns: i64,
     /// Completes at the window's new end if the caller stops it early, and otherwise never.
     pub stopped: BoxFuture<'a, ()>,
     /// Set by whoever ends the window early on this host alone, to say why.
@@ -90,6 +106,8 @@ pub(crate) struct RecordRequest<'a> {
 pub(crate) enum Recorded {
     /// A whole file for the agent to deliver. An XSpace was scanned as it arrived.
     Spooled { draft: Draft, format: Format, scanned: Option<(TraceInfo, Offsets)> },
+    /// A whole file that is on the coordinator's clock already, and when its first event began.
+    Corrected { draft: Draft, start: RefInstant },
     /// Files that the profiler stored itself.
     Stored(Vec<Artifact>),
 }

@@ -39,7 +39,9 @@ pub struct Hook {
     pub rank: u32,
     pub size: u32,
     pub(super) slice: Option<u32>,
-    pub(super) platform: String,
+    pub platform: String,
+    pub has_server: bool,
+    pub has_kineto: bool,
     pub(super) is_helper: bool,
     pub(super) has_store: bool,
     /// Cancelled once its profiler should be served. A helper's is only if it turns out to be the job.
@@ -68,7 +70,8 @@ pub(super) struct State {
 
 impl Hook {
     pub(super) fn new(hello: Hello, watched: Arc<Watched>, requests: mpsc::Sender<Request>) -> Self {
-        let (Hello { pid, rank, size, slice, platform, is_helper, has_store }, now) = (hello, Instant::now());
+        let Hello { pid, rank, size, slice, platform, is_helper, has_store, has_server, has_kineto } = hello;
+        let now = Instant::now();
         Self {
             pid,
             own_pid: pid,
@@ -78,6 +81,8 @@ impl Hook {
             platform,
             is_helper,
             has_store,
+            has_server,
+            has_kineto,
             needs_port: CancellationToken::new(),
             profiler: RwLock::default(),
             connected: now,

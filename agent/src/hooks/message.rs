@@ -1,5 +1,7 @@
 //! What an agent and a hook say to each other, as lines of JSON. python/sliceprof/hook/link.py is the other end.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sliceprof_core::ledger::{EndKind, Look};
@@ -19,6 +21,15 @@ pub struct Hello {
     /// It has offered its job's [`Notice::Store`].
     #[serde(default)]
     pub has_store: bool,
+    /// It has XLA's profiler server, and PyTorch's own profiler.
+    #[serde(default = "yes")]
+    pub has_server: bool,
+    #[serde(default)]
+    pub has_kineto: bool,
+}
+
+fn yes() -> bool {
+    true
 }
 
 #[derive(Deserialize)]
@@ -89,8 +100,28 @@ pub enum Ask {
     WorkerTrace {
         stop: bool,
     },
+    /// Say where PyTorch's profiler stands, after taking any order.
+    Kineto {
+        order: Option<KinetoOrder>,
+    },
     /// Let this process read yours.
     AllowReader {
         pid: u32,
     },
+}
+
+#[derive(Clone, Serialize)]
+pub struct KinetoOrder {
+    /// For the trace. It also tells one window from the next.
+    pub folder: PathBuf,
+    /// The steps to record. Unset means from the next one, and until the window is over.
+    pub first: Option<i64>,
+    pub last: Option<i64>,
+    pub has_devices: bool,
+    pub has_shapes: bool,
+    pub has_python: bool,
+    /// End with the step that is under way.
+    pub is_over: bool,
+    /// End even within it.
+    pub is_overdue: bool,
 }

@@ -31,7 +31,7 @@ use tokio_util::task::TaskTracker;
 
 pub use self::events::JobEvent;
 pub(crate) use self::hook::{AskError, Hook};
-pub(crate) use self::message::Ask;
+pub(crate) use self::message::{Ask, KinetoOrder};
 pub use self::naming::{Alternative, numbered};
 pub use self::rendezvous::Rendezvous;
 pub(crate) use self::reports::send_forever as send_reports;

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use sliceprof_core::link::{AssignedTarget, Readiness, Recovery, Stage, Status};
 use sliceprof_core::spec::Backend;
+use sliceprof_core::steps::StepClock;
 use sliceprof_core::{Address, Outcome, TargetResult};
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
@@ -157,7 +158,8 @@ impl TargetTask {
     /// Completes if the target wants its profiler back, and says why. The job comes before a capture.
     async fn job_wants_profiler(&self) -> &'static str {
         let hook = self.target.addresses.iter().find_map(|address| self.agent.hooks.get(address));
-        match hook.filter(|hook| self.round.assignment.backend == Backend::Xla && !hook.has_ended()) {
+        let is_its_own = matches!(self.round.assignment.backend, Backend::Xla | Backend::Kineto);
+        match hook.filter(|hook| is_its_own && !hook.has_ended()) {
             Some(hook) => hook.wants_profiler().await,
             None => std::future::pending().await,
         }
@@ -178,6 +180,12 @@ impl TargetTask {
             clock,
             round_trip: clocks.round_trip + prepared.round_trip,
             may_freeze: prepared.may_freeze,
+            backend: prepared.profiler.stands_in(),
+            step_clock: prepared.profiler.pace().map(|(step, period)| StepClock {
+                step,
+                at: clocks.now(),
+                period,
+            }),
         }));
         Ok((clocks, lease, prepared))
     }
@@ -244,15 +252,8 @@ impl TargetTask {
         if let Some(prepare) = &self.agent.simulated {
             return Ok((lease, prepare()?));
         }
-        if let Some(client) = self.agent.hooks.get(address).filter(|hook| hook.is_pathways())
-            && self.round.assignment.backend == sliceprof_core::spec::Backend::Pathways
-        {
-            return Ok((
-                lease,
-                crate::backend::pathways_hook::prepare(client, &self.round.assignment).await?,
-            ));
-        }
-        Ok((lease, self.agent.backends.prepare(&self.round.assignment, address).await?))
+        let hook = self.agent.hooks.get(address);
+        Ok((lease, self.agent.backends.prepare(&self.round.assignment, address, hook).await?))
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::io::Write;
 use std::sync::Arc;
-use std::time::Duration;
 
 use sliceprof_core::artifact::{Artifacts, Format};
 use sliceprof_core::link::{Readiness, Status};
@@ -21,7 +20,7 @@ impl TargetTask {
     pub(super) async fn snapshot(&self) -> Result<Collected, TargetError> {
         let (_, hook) = self.find_hook()?;
         let json = stacks::take(&hook, self.agent.hooks.stall_after()).await.to_json();
-        let origin = self.origin(self.round.recording(|_| true).await.window);
+        let origin = self.origin(self.round.recording(|_| true).await.window, self.round.assignment.backend);
         let keep_in = |spool: &Spool| {
             let mut draft = spool.draft(json.len() as u64)?;
             draft.file.write_all(&json).map_err(|cause| spool.unwritable(&cause))?;
@@ -50,7 +49,15 @@ impl TargetTask {
             .get_or_init(|| self.agent.clock.measure(self.round.assignment.size))
             .await
             .offset;
-        self.post(Status::Ready(Readiness { address, clock, round_trip: Duration::ZERO, may_freeze: false }));
+        let (round_trip, backend, step_clock) = Default::default();
+        self.post(Status::Ready(Readiness {
+            address,
+            clock,
+            round_trip,
+            may_freeze: false,
+            backend,
+            step_clock,
+        }));
         self.withdrawn.cancelled().await;
         Ok(Collected::Settled(TargetResult::cancelled()))
     }

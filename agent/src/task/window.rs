@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use sliceprof_core::artifact::Artifacts;
 use sliceprof_core::link::{Origin, Recording, Stage, Status};
+use sliceprof_core::spec::Backend;
 use sliceprof_core::time::{human, millis};
 use sliceprof_core::{HostInstant, Outcome, TargetResult, Window};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -48,6 +49,8 @@ impl TargetTask {
             start,
             starts,
             duration,
+            steps: recording.steps,
+            offset_ns: start.0.saturating_sub(window.start.0),
             stopped: self.stopped(window, ends, &cut_by).boxed(),
             cut_by: &cut_by,
             spool: &self.agent.spool,
@@ -69,6 +72,7 @@ impl TargetTask {
             step_after.get_or_init(|| clocks.step());
             pending().await
         };
+        let backend = prepared.profiler.stands_in().unwrap_or(assignment.backend);
         let hint = prepared.profiler.timeout_hint(assignment);
         let (recorded, mut warnings) = tokio::select! {
             biased;
@@ -93,6 +97,10 @@ impl TargetTask {
             TargetResult { outcome, export_ms, stopped_on_host, warnings, ..TargetResult::default() };
         let (mut draft, format, scanned) = match recorded {
             Recorded::Spooled { draft, format, scanned } => (draft, format, scanned),
+            Recorded::Corrected { draft, start } => {
+                result.start_delay_us = Some(start.0.saturating_sub(window.start.0).div_euclid(1000));
+                (draft, backend.format(), None)
+            }
             Recorded::Stored(list) => {
                 return Ok(Collected::Settled(TargetResult {
                     artifacts: Artifacts::from_iter(list),
@@ -110,7 +118,7 @@ impl TargetTask {
         }
         result.artifacts = Artifacts::of_target(&self.key.target, format);
         draft.keeps_constants = assignment.tracer.keep_constants;
-        let origin = (!recording.probe).then(|| self.origin(window));
+        let origin = (!recording.probe).then(|| self.origin(window, backend));
         self.agent.spool.keep(&self.key, draft, result, scanned, origin).map(Collected::Spooled)
     }
 
@@ -128,12 +136,12 @@ impl TargetTask {
         }
     }
 
-    pub(super) fn origin(&self, window: Window) -> Origin {
+    pub(super) fn origin(&self, window: Window, backend: Backend) -> Origin {
         let (assignment, target) = (&self.round.assignment, &self.target);
         Origin {
             job: assignment.job.clone(),
             session: assignment.session.clone(),
-            backend: assignment.backend,
+            backend,
             window,
             size: assignment.size,
             index: target.index,

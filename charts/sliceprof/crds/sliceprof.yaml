@@ -70,6 +70,7 @@ spec:
                 - pathways
                 - nsys
                 - stacks
+                - kineto
                 type: string
               duration:
                 description: >-
@@ -542,6 +543,7 @@ spec:
                     - pathways
                     - nsys
                     - stacks
+                    - kineto
                     type: string
                   duration:
                     description: >-

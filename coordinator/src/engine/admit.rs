@@ -144,9 +144,11 @@ impl Engine {
         let Some(request_id) = &request.request_id else { return Ok(None) };
         check_request_id(request_id)?;
         match self.find(&request.caller, request_id).map(|record| record.request) {
-            Some(Request { id, spec, .. }) if spec != request.spec => Err(ApiError::conflict(format!(
-                "request id {request_id:?} belongs to capture {id}, which has another spec; use a new id"
-            ))),
+            Some(Request { id, spec, .. }) if !spec.came_from(&request.spec) => {
+                Err(ApiError::conflict(format!(
+                    "request id {request_id:?} belongs to capture {id}, which has another spec; use a new id"
+                )))
+            }
             earlier => Ok(earlier.map(|request| request.id)),
         }
     }

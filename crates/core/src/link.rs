@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::spec::{Backend, JobRef, Tracer};
-use crate::steps::Runs;
+use crate::steps::{Runs, StepClock, StepRange};
 use crate::{Address, ApiError, ClockOffset, Outcome, RefInstant, TargetResult, Window, check_name};
 
 pub const MAX_JOB_SIZE: u32 = 1 << 18;
@@ -164,6 +164,8 @@ pub struct Recording {
     pub hold: bool,
     /// Only the trace's evidence is wanted; the trace itself is thrown away.
     pub probe: bool,
+    /// For profilers that begin and end between steps: the steps that stand for the window.
+    pub steps: Option<StepRange>,
 }
 
 /// Where one target of one round stands.
@@ -238,6 +240,12 @@ pub struct Readiness {
     pub round_trip: Duration,
     #[serde(default)]
     pub may_freeze: bool,
+    /// The backend that will record, if that is not the one that was assigned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend: Option<Backend>,
+    /// From a profiler that can be told which steps to record, once the job has a pace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step_clock: Option<StepClock>,
 }
 
 /// What the coordinator needs to know of a trace that it never reads.

@@ -3,6 +3,9 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
+use crate::RefInstant;
 use crate::ledger::Diagnosis;
 
 /// Runs of consecutive step numbers, in order of time. They are sorted unless the job's numbers restart.
@@ -22,6 +25,42 @@ pub struct Assessment {
     /// The steps that every trace holds whole.
     pub common_steps: Runs,
     pub diagnosis: Diagnosis,
+}
+
+/// Where a process's loop stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepClock {
+    /// The step that was under way `at` that instant.
+    pub step: i64,
+    pub at: RefInstant,
+    pub period: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StepRange {
+    pub first: i64,
+    pub last: i64,
+}
+
+impl StepClock {
+    /// A step that cannot have begun by `time`, even if the job gains a quarter on its pace.
+    fn step_after(&self, time: RefInstant) -> i64 {
+        let steps = 1.25 * time.since(self.at).div_duration_f64(self.period.max(Duration::from_micros(1)));
+        self.step.saturating_add(steps.ceil() as i64).saturating_add(1)
+    }
+}
+
+/// The first step that every process can still record whole if it is told by `start`, and the step time.
+///
+/// `None` if they count differently, as learners and actors do. Ranks that wait for each other differ by no
+/// more than their hosts run ahead.
+pub fn first_in_common(clocks: &[StepClock], start: RefInstant) -> Option<(i64, Duration)> {
+    const MAX_LEAD: Duration = Duration::from_secs(2);
+    let firsts = || clocks.iter().map(|clock| clock.step_after(start));
+    let (earliest, latest) = (firsts().min()?, firsts().max()?);
+    let period = clocks.iter().map(|clock| clock.period).max()?;
+    let lead = u32::try_from(latest.abs_diff(earliest).saturating_sub(SPARE_STEPS)).ok()?;
+    (period.saturating_mul(lead) <= MAX_LEAD).then_some((latest, period))
 }
 
 pub fn count(runs: &[RangeInclusive<i64>]) -> u64 {
@@ -60,6 +99,21 @@ pub fn window_for(steps: u32, period: Duration) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_first_common_step_is_one_that_no_rank_has_begun() {
+        let clock = |step, at_ms: i64| StepClock {
+            step,
+            at: RefInstant(at_ms * 1_000_000),
+            period: Duration::from_millis(100),
+        };
+        let first = |clocks: &[StepClock]| Some(first_in_common(clocks, RefInstant(800_000_000))?.0);
+        assert_eq!(first(&[clock(7, 790), clock(8, 790)]), Some(10));
+        assert_eq!(first(&[clock(0, 0), clock(8, 790)]), Some(11));
+        assert_eq!(first(&[clock(7, 790), clock(500, 790)]), None);
+        assert_eq!(first(&[clock(i64::MIN, 0), clock(i64::MAX, 0)]), None);
+        assert_eq!(first(&[]), None);
+    }
 
     #[test]
     fn only_steps_that_all_hosts_hold_are_common() {

@@ -3,6 +3,7 @@ use std::time::Duration;
 use sliceprof_core::link::{
     AssignedTarget, Assignment, Declared, Readiness, Recording, Stage, Status, StatusReport, TraceStats,
 };
+use sliceprof_core::steps::{StepClock, StepRange};
 use sliceprof_core::time::nanos;
 use sliceprof_core::{ApiError, ClockOffset, Outcome, RefInstant, TargetResult, Window, check_name};
 
@@ -49,6 +50,8 @@ impl From<Assignment> for link::Assignment {
                 delivery_deadline: recording.delivery_deadline.0,
                 hold: recording.hold,
                 probe: recording.probe,
+                first_step: recording.steps.map(|steps| steps.first),
+                last_step: recording.steps.map_or(0, |steps| steps.last),
             }),
             Stage::Cancel => assignment::Stage::Cancel(assignment::Cancel {}),
         };
@@ -93,6 +96,7 @@ impl TryFrom<link::Assignment> for Assignment {
                 delivery_deadline: RefInstant(record.delivery_deadline),
                 hold: record.hold,
                 probe: record.probe,
+                steps: record.first_step.map(|first| StepRange { first, last: record.last_step }),
             }),
             assignment::Stage::Cancel(_) => Stage::Cancel,
         };
@@ -137,21 +141,26 @@ impl From<StatusReport> for link::StatusReport {
             start_delay_ns: evidence.start_delay_ns,
             stopped_on_host: evidence.stopped_on_host,
         });
-        let status = match status {
-            Status::Preparing => None,
-            Status::Ready(ready) => Some(status_report::Status::Ready(status_report::Ready {
-                address: ready.address.into(),
-                clock_offset_ns: ready.clock.nanos,
-                clock_uncertainty_ns: ready.clock.uncertainty_nanos,
-                round_trip_ns: wire_nanos(ready.round_trip),
-                may_freeze: ready.may_freeze,
-            })),
-            Status::Armed { bytes } => Some(status_report::Status::Armed(status_report::Armed { bytes })),
-            Status::Spooled { bytes, problem, .. } => {
-                Some(status_report::Status::Spooled(status_report::Spooled { bytes, problem }))
-            }
-            Status::Settled { result, .. } => Some(status_report::Status::Settled((*result).into())),
-        };
+        let status =
+            match status {
+                Status::Preparing => None,
+                Status::Ready(ready) => Some(status_report::Status::Ready(status_report::Ready {
+                    address: ready.address.into(),
+                    clock_offset_ns: ready.clock.nanos,
+                    clock_uncertainty_ns: ready.clock.uncertainty_nanos,
+                    round_trip_ns: wire_nanos(ready.round_trip),
+                    may_freeze: ready.may_freeze,
+                    backend: ready.backend.map(|backend| v1::Backend::from(backend).into()),
+                    step_clock: ready.step_clock.map(|StepClock { step, at, period }| {
+                        status_report::StepClock { step, at: at.0, period_ns: wire_nanos(period) }
+                    }),
+                })),
+                Status::Armed { bytes } => Some(status_report::Status::Armed(status_report::Armed { bytes })),
+                Status::Spooled { bytes, problem, .. } => {
+                    Some(status_report::Status::Spooled(status_report::Spooled { bytes, problem }))
+                }
+                Status::Settled { result, .. } => Some(status_report::Status::Settled((*result).into())),
+            };
         Self { capture, round, target, status, evidence, summary: bytes::Bytes::new() }
     }
 }
@@ -178,6 +187,12 @@ impl TryFrom<link::StatusReport> for StatusReport {
             None => Status::Preparing,
             Some(status_report::Status::Ready(ready)) => Status::Ready(Readiness {
                 may_freeze: ready.may_freeze,
+                backend: ready.backend.map(super::spec::backend).transpose()?,
+                step_clock: ready.step_clock.map(|clock| StepClock {
+                    step: clock.step,
+                    at: RefInstant(clock.at),
+                    period: Duration::from_nanos(clock.period_ns),
+                }),
                 address: ready.address.parse()?,
                 clock: ClockOffset {
                     nanos: ready.clock_offset_ns,

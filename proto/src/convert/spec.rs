@@ -5,7 +5,7 @@ use super::{duration, given, same_variants, wire_duration};
 use crate::v1;
 use crate::v1::setting::Value;
 
-same_variants!(Backend, v1::Backend, Xla, [Xla, Pathways, Nsys, Stacks]);
+same_variants!(Backend, v1::Backend, Xla, [Xla, Pathways, Nsys, Stacks, Kineto]);
 
 pub(super) fn backend(number: i32) -> Result<Backend, ApiError> {
     let known = v1::Backend::try_from(number).map(Backend::from);

@@ -25,19 +25,20 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-BRIDGE, TORCH_XLA, SOCKET = "jax._src.xla_bridge", "torch_xla", "socket"
+BRIDGE, TORCH, TORCH_XLA, SOCKET = "jax._src.xla_bridge", "torch", "torch_xla", "socket"
 
 # Emptied by the first framework to come up. PyTorch/XLA may use JAX on the side.
 _unstarted = {"hook": True}
 
 
 def install() -> None:
-    """Waits for JAX or PyTorch/XLA to be imported."""
+    """Waits for a framework to be imported."""
     watch_exits()
     # Handlers run last to first, so this follows a framework's own, which waits for the other ranks.
     atexit.register(shielded(_leave, "cannot wait for the job's summary"))
-    if SOCKET in sys.modules:
-        _watch(sys.modules[SOCKET])
+    for name in (SOCKET, TORCH):
+        if name in sys.modules:
+            _watch(sys.modules[name])
     if BRIDGE in sys.modules:
         _watch(sys.modules[BRIDGE])
     elif not any(isinstance(finder, _Finder) for finder in sys.meta_path):
@@ -50,13 +51,18 @@ def _leave() -> None:
         exits.leave()
 
 
+def claim_process() -> bool:
+    """True only for the first framework to ask."""
+    return _unstarted.pop("hook", False)
+
+
 class _Finder:
     """Finds nothing by itself. It only adds a step to the import of a framework's backend, or of `socket`."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in (BRIDGE, TORCH_XLA, SOCKET) or self not in sys.meta_path:
+        if name not in (BRIDGE, TORCH, TORCH_XLA, SOCKET) or self not in sys.meta_path:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
@@ -83,6 +89,8 @@ def _watch(module: Any) -> None:
     """A first return is the earliest safe moment: ranks are known, and the backend's lock is free."""
     if module.__name__ == SOCKET:
         shielded(_share_ports, "cannot give way on its port")(module)
+    elif module.__name__ == TORCH:
+        shielded(_watch_torch, "does not know this PyTorch, and cannot watch it")(module)
     elif module.__name__ == BRIDGE:
         _after_first_call(module, "backends", _load_for_jax)
         shielded(_watch_rendezvous, "cannot watch the job's rendezvous")(module)
@@ -101,6 +109,12 @@ def _watch_rendezvous(bridge: Any) -> None:
     from .adapters import jax_rendezvous
 
     jax_rendezvous.watch(bridge.distributed)
+
+
+def _watch_torch(torch: Any) -> None:
+    from .adapters import torch_import
+
+    torch_import.watch(torch)
 
 
 def _load_for_jax() -> Callable[[Any], None]:
@@ -124,7 +138,7 @@ def _after_first_call(owner: Any, name: str, load: Callable[[], Callable[[Any], 
         # Loading takes most of the time. If a signal interrupts it, the next call tries again.
         if _unstarted:
             start = load()
-            if _unstarted.pop("hook", False):
+            if claim_process():
                 start(owner)
 
     setattr(owner, name, watched(original, after=shielded(start_once, "did not start")))

@@ -21,6 +21,9 @@ Activity = Literal[
     "waiting_on_jax", "compiling", "exiting", "waiting_on_thread", "outside_jax", "native", "unknown"
 ]
 
+# The packages whose native code may wait for another rank. An adapter sets them.
+FRAMEWORK = ["jax", "jaxlib"]
+
 _COMPILERS = ("/compiler.py", "/interpreters/partial_eval.py", "/interpreters/mlir.py")
 _COMPILE_STAGES = ("lower", "compile", "_infer_params", "_resolve_and_lower")
 _THREAD_WAITS = (
@@ -122,7 +125,7 @@ def _of_calling(function: Any) -> Activity:
             return "unknown" if call is None else _of_calling(call)
         module = call.__objclass__.__module__
     package = _package(module)
-    if package in ("jax", "jaxlib"):
+    if package in FRAMEWORK:
         return "waiting_on_jax"
     if package == "_queue":
         return "waiting_on_thread"

@@ -23,3 +23,5 @@ class Adapter(NamedTuple):
     """Whether a profiler is."""
     device_memory: Callable[[], tuple[int, int] | None] = lambda: None
     """The bytes in use and free on the fullest device."""
+    outside_model: Callable[[Sequence[Frame]], Sequence[Frame]] = lambda frames: frames
+    """The frames whose names say what the loop is doing."""

@@ -41,7 +41,11 @@ def cause_of(frames: Sequence[Frame], loop: Container[tuple[str, str]]) -> str:
 @functools.lru_cache(maxsize=4096)
 def _cause_of(function: str, file: str) -> str | None:
     frame = Frame(function, file, 0)
-    words = set() if frame.is_jax or frame.is_standard else set(re.findall("[a-z]+", function.lower()))
+    words = (
+        set()
+        if frame.is_jax or frame.is_torch or frame.is_standard
+        else set(re.findall("[a-z]+", function.lower()))
+    )
     for cause, (libraries, names) in CAUSES.items():
         if words & names or (frame.package and any(library in file for library in libraries)):
             return cause

@@ -6,11 +6,11 @@ import atexit
 import dis
 import sys
 import threading
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
 from . import link, looks
-from .activity import at_instruction
+from .activity import FRAMEWORK, at_instruction
 from .faults import Suppress, is_ours, shielded
 from .frames import Frame, place
 from .steps import loop
@@ -34,6 +34,7 @@ _is_installed = _has_told = _was_told_to_end = False
 class Raised(NamedTuple):
     frames: list[Frame]
     is_from_framework: bool
+    is_timeout: bool = False
 
 
 def install() -> None:
@@ -62,7 +63,11 @@ def note_preemption() -> None:
 
 def last_exception() -> Raised | None:
     """Where the last uncaught exception came from."""
-    entry, entries = getattr(sys, "last_traceback", None), []
+    return _origin(getattr(sys, "last_value", None), getattr(sys, "last_traceback", None))
+
+
+def _origin(error: BaseException | None, entry: TracebackType | None) -> Raised | None:
+    entries = []
     while entry is not None:
         if not is_ours(entry.tb_frame):
             entries.append(entry)
@@ -73,10 +78,12 @@ def last_exception() -> Raised | None:
         Frame(entry.tb_frame.f_code.co_name, entry.tb_frame.f_code.co_filename, entry.tb_lineno or 0)
         for entry in reversed(entries)
     ]
+    if "torch" in FRAMEWORK:
+        return Raised(frames, *_of_collective(error))
     # JAX hides its own frames from a traceback, and reports some failed collectives as a ValueError.
     is_from_jax = (
         frames[0].is_jax
-        or type(sys.last_value).__module__.startswith("jax")
+        or type(error).__module__.startswith("jax")
         or at_instruction(entries[-1].tb_frame, entries[-1].tb_lasti) == "waiting_on_jax"
     )
     return Raised(frames, is_from_jax)
@@ -91,14 +98,44 @@ def leave() -> None:
 
 
 def _exit_at_once(*args: Any, **kwargs: Any) -> None:
-    _tell(_of_status(*args, *kwargs.values()))
+    _tell(_of_request(_of_status(*args, *kwargs.values())))
     leave()
 
 
+def _of_collective(error: BaseException | None) -> tuple[bool, bool]:
+    """Whether PyTorch failed to reach a peer, and by a timeout. Gloo's errors have no class of their own."""
+    args = BaseException.args.__get__(error) if issubclass(type(error), RuntimeError) else ()  # type: ignore[attr-defined]
+    text = args[0].lower() if args and type(args[0]) is str else ""
+    is_gloos = "gloo/transport/" in text or "caused pair closure" in text
+    is_lost = is_gloos or type(error).__module__ == "torch.distributed"
+    return is_lost, is_lost and ("timed out" in text or "timeout" in text)
+
+
+def _of_exception(error: BaseException, raised: Raised | None) -> End:
+    what = f"raised {type(error).__name__}" + (f" in {place(raised.frames)}" if raised else "")
+    if raised and raised.is_from_framework:
+        return "timed_out" if raised.is_timeout else "aborted", what
+    return "failed", what
+
+
 def _note_request(*args: Any, **_: Any) -> None:
+    """`torch.multiprocessing.spawn` catches a rank's exception and exits, and then `multiprocessing` does."""
     global _requested
     if threading.get_ident() == threading.main_thread().ident:
-        _requested = _of_status(*args)
+        _requested = _of_request(_of_status(*args))
+
+
+def _of_request(end: End) -> End:
+    _, error, entry = sys.exc_info()
+    if end[0] != "failed":
+        return end
+    if (
+        error is not None
+        and entry
+        and entry.tb_frame.f_code.co_filename.endswith("/torch/multiprocessing/spawn.py")
+    ):
+        return _of_exception(error, _origin(error, entry))
+    return _requested if _requested[1].startswith("raised") else end
 
 
 def _check_main_thread() -> None:
@@ -120,9 +157,7 @@ def _at_exit() -> None:
     elif type(error) is KeyboardInterrupt:
         _tell(("stopped", "was interrupted"))
     else:
-        raised = last_exception()
-        what = f"raised {type(error).__name__}" + (f" in {place(raised.frames)}" if raised else "")
-        _tell(("aborted" if raised and raised.is_from_framework else "failed", what))
+        _tell(_of_exception(error, last_exception()))
 
 
 def _of_status(status: Any = None, *_: object) -> End:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _FOLDER = os.path.dirname(__file__) + os.sep
 # All that the hook calls.
-_LIBRARIES = {*sys.stdlib_module_names, "jax", "jaxlib", "torch_xla"}
+_LIBRARIES = {*sys.stdlib_module_names, "jax", "jaxlib", "torch", "torch_tpu", "torch_xla"}
 
 _said: set[str] = set()
 

@@ -38,7 +38,7 @@ def install(profiler: Any, session_class: str, is_recording: Callable[[], bool])
             self._is_nested = bool(_open) or threading.get_ident() in link.threads
             _open.add(id(self))
             if not self._is_nested:
-                _end_capture()
+                end_capture()
                 _outwait_foreign_capture(is_recording)
             self._session = real(*args, **kwargs)
 
@@ -67,16 +67,24 @@ def install(profiler: Any, session_class: str, is_recording: Callable[[], bool])
                 _close(self)
 
     setattr(profiler, session_class, ProfilerSession)
+    follow_agent()
+
+
+def follow_agent() -> None:
     link.on_ask("profiler", _note_answer)
     # A tracer that runs on into the interpreter's end aborts it. Ended early, the capture keeps its trace.
-    atexit.register(_end_capture)
+    atexit.register(end_capture)
 
 
 def _close(session: object) -> None:
     if id(session) in _open:
         _open.discard(id(session))
         if not _open:
-            link.notify("tracing", {"is_on": False})
+            allow_captures()
+
+
+def allow_captures() -> None:
+    link.notify("tracing", {"is_on": False})
 
 
 def _note_answer(request: link.Message) -> None:
@@ -85,7 +93,7 @@ def _note_answer(request: link.Message) -> None:
         _free.set()
 
 
-def _end_capture() -> None:
+def end_capture() -> None:
     _answered.clear()
     _free.clear()
     if link.notify("tracing", {"is_on": True}) and _answered.wait(AGENT_ANSWER_SECS):

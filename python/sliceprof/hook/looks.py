@@ -96,7 +96,7 @@ class Looker:
                 if completions.are_hidden and doing in ("computing", "waiting"):
                     completions.waited_ns = now
         else:
-            look |= _owner(*self._sample())
+            look |= _owner(self._adapter, *self._sample())
         self._add_interruption(now, span_ns, look.get("place"))
         self._unsent.append(look)
         self._last = look
@@ -125,10 +125,10 @@ class Looker:
             return self._adapter.doing(top, frames) if top and frames else "computing", frames
 
 
-def _owner(doing: Doing, frames: list[Frame]) -> link.Message:
+def _owner(adapter: Adapter, doing: Doing, frames: list[Frame]) -> link.Message:
     if doing == "compiling":
         return {"cause": "compilation", "is_own": True, "place": f"compiling in {place(frames)}"}
-    cause = cause_of(frames, loop.functions)
+    cause = cause_of(adapter.outside_model(frames), loop.functions)
     if doing == "computing" and cause in ("host", "input"):
         cause = "training"
     return {"cause": cause, "is_own": doing == "own", "place": place(frames)}

@@ -33,7 +33,13 @@ class Files(dict[str, str]):
 
     def __missing__(self, path: str) -> str:
         frame, shown = Frame("", path, 0), os.path.basename(path)
-        if path.startswith(HOOK) or frame.is_jax or frame.is_standard or frame.package in PLUMBING:
+        if (
+            path.startswith(HOOK)
+            or frame.is_jax
+            or frame.is_torch
+            or frame.is_standard
+            or frame.package in PLUMBING
+        ):
             shown = ""
         elif frame.package not in ("", self._job):
             shown = f"{frame.package}/{shown}"

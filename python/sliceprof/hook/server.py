@@ -36,6 +36,9 @@ def jax_profiler() -> Any:
 
 def install(profiler: Any) -> None:
     """The server starts when the agent asks, on the hook's thread: gRPC's threads then block signals too."""
+    link.on_ask("served", lambda _: _served.set())
+    if profiler is None:
+        return
     start_server = profiler.start_server
 
     def make_way(port: object = None, *_: Any, **__: Any) -> None:
@@ -43,7 +46,6 @@ def install(profiler: Any) -> None:
 
     profiler.start_server = watched(start_server, make_way)
     link.on_ask("serve", lambda _: _serve(start_server))
-    link.on_ask("served", lambda _: _served.set())
 
 
 def wait_until_served() -> None:

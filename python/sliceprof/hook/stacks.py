@@ -22,8 +22,9 @@ PR_SET_PTRACER = 0x59616D61
 Classifier = Callable[[FrameType, Sequence[Frame]], Activity]
 
 
-def install(classify: Classifier = activity) -> None:
-    link.on_ask("stacks", lambda _: _answer(classify))
+def install(classify: Classifier = activity, facts: Callable[[], link.Message] = dict) -> None:
+    """`facts` gives the fields that the adapter knows better."""
+    link.on_ask("stacks", lambda _: _answer(classify) | facts())
     link.on_ask("allow_reader", _allow_reader)
 
 

@@ -26,8 +26,9 @@ def start(
     size: int,
     slice_index: int | None = None,
     platform: str = "",
+    has_kineto: bool = False,
 ) -> None:
-    """A part that fails leaves the others working."""
+    """`profiler` starts XLA's server, where there is one. A part that fails leaves the others working."""
     is_helper = size == 1 and _looks_like_a_helper()
     hello = {
         "pid": os.getpid(),
@@ -37,6 +38,8 @@ def start(
         "is_helper": is_helper,
         "has_store": rendezvous.was_offered(),
         "platform": platform,
+        "has_server": profiler is not None,
+        "has_kineto": has_kineto,
     }
     server.install(profiler)
     failures = []

@@ -11,6 +11,7 @@ mod log;
 mod processes;
 mod sidecar;
 mod undelivered;
+mod unwatched;
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;

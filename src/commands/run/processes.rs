@@ -1,12 +1,9 @@
 //! The job's processes. Of any other, only what `ps` shows everybody is read: its parent, group and start.
 
 use std::collections::HashMap;
-use std::env;
-use std::ffi::OsStr;
-use std::path::Path;
 use std::time::Duration;
 
-use procfs::process::{MMapPath, Process, Stat, all_processes};
+use procfs::process::{Process, Stat, all_processes};
 use procfs::{Current, ProcResult, Uptime, ticks_per_second};
 use serde::{Deserialize, Serialize};
 
@@ -68,24 +65,6 @@ impl Job {
                 && (other.pgrp == self.group || is_detached && other.starttime >= since)
         })
     }
-}
-
-/// Why a process that has loaded JAX cannot have found the hook at `python_path`, if so.
-pub fn why_unhooked(process: &Process, python_path: &Path) -> Option<&'static str> {
-    let command = process.cmdline().ok()?;
-    let flags = command.iter().skip(1).map_while(|word| word.strip_prefix('-'));
-    let mut letters = flags.flat_map(|flag| flag.chars().take_while(|letter| !"-cmWX".contains(*letter)));
-    let their_path = process.environ().ok()?.remove(OsStr::new("PYTHONPATH")).unwrap_or_default();
-    let cause = if letters.any(|letter| "IES".contains(letter)) {
-        "Python runs with -I, -E or -S; leave that out"
-    } else if !env::split_paths(&their_path).any(|entry| entry == python_path) {
-        "its PYTHONPATH was overwritten; add to it, as in PYTHONPATH=$PYTHONPATH:DIR"
-    } else {
-        return None;
-    };
-    let is_jaxlib = |file: &Path| file.iter().any(|name| name == "jaxlib");
-    let mut maps = process.maps().ok()?.into_iter();
-    maps.any(|map| matches!(&map.pathname, MMapPath::Path(file) if is_jaxlib(file))).then_some(cause)
 }
 
 fn living() -> impl Iterator<Item = Stat> {

@@ -20,9 +20,9 @@ use sliceprof_kubernetes::in_pod;
 use tokio::time::{Instant, sleep};
 
 use super::coordinator::Coordinator;
-use super::processes::{Job, why_unhooked};
+use super::processes::Job;
 use super::undelivered::Undelivered;
-use super::{Args, DIR_VARIABLE, PID_VARIABLE, SCRIPT_VARIABLE, file_limit, folder, leftovers, log};
+use super::{Args, DIR_VARIABLE, PID_VARIABLE, SCRIPT_VARIABLE, file_limit, folder, leftovers, log, unwatched};
 use crate::exit::Exit;
 use crate::interrupts::Interrupts;
 
@@ -179,14 +179,16 @@ async fn outlive_job(
             sleep(POLL).await;
         }
     };
+    let mut unsaid = None;
     let watch = async {
-        warn_if_unhooked(agent, folder, job).await;
+        unwatched::explain(agent, folder, job, &mut unsaid).await;
         std::future::pending().await
     };
     tokio::select! {
         () = command_ended => {}
         () = watch => {}
     }
+    unsaid.filter(|_| last_hooked.is_none()).inspect(|line| say(line));
     tokio::join!(undelivered.announce_last(), coordinator.settle(agent));
     log::release();
     let ended = Instant::now();
@@ -200,20 +202,5 @@ async fn outlive_job(
         } else {
             return coordinator.linger(agent).await;
         }
-    }
-}
-
-/// Looks less and less often, until a hook has connected.
-async fn warn_if_unhooked(agent: &Agent, folder: &Path, job: Job) {
-    let (began, python_path) = (Instant::now(), folder::python_path(folder));
-    while agent.hooked_pids().is_empty() {
-        let found =
-            job.processes().find_map(|process| Some((process.pid, why_unhooked(&process, &python_path)?)));
-        if let Some((pid, cause)) = found.filter(|_| !folder::was_loaded_by_wheel(folder)) {
-            return say(&format!(
-                "process {pid} runs JAX unwatched, because {cause}, or install the sliceprof wheel"
-            ));
-        }
-        sleep(BACKGROUND_POLL.max(began.elapsed() / 4)).await;
     }
 }

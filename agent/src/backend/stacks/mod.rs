@@ -75,6 +75,7 @@ pub(crate) async fn take(hook: &Hook, stall_after: Duration) -> Stacks {
         usual_idle_ms: reading.pace.map(|pace| milliseconds(pace.saturating_mul(reading.unseen_steps))),
         stall_limit_ms: reading.stall_limit(stall_after).map(milliseconds),
         has_finished,
+        framework: hook.has_kineto.then(|| "PyTorch".into()),
         failure,
         gone_ms: (state == ProcessState::Gone).then(|| milliseconds(hook.silent_for())),
         ..stacks
@@ -112,7 +113,7 @@ async fn read_from_outside(hook: &Hook, error: &AskError) -> Stacks {
 
 /// `traceback` is the hook's, and is lost with the process.
 fn failure(End { kind, what, .. }: End, traceback: Option<Failure>) -> Failure {
-    let is_from_jax = kind == EndKind::Aborted;
+    let is_from_jax = matches!(kind, EndKind::Aborted | EndKind::TimedOut);
     match traceback.filter(|_| what.starts_with("raised")) {
         // Its frames give the place.
         Some(raised) => Failure { what: what.split(" in ").next().unwrap_or_default().into(), ..raised },

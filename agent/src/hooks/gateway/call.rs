@@ -60,8 +60,12 @@ impl Gateway {
     /// `left` completes if the caller gives up.
     pub async fn call(&self, method: &str, message: &[u8], left: impl Future) -> Result<Reply, Status> {
         let server = self.server.borrow().clone();
-        let server =
-            server.ok_or_else(|| Status::unavailable("the job's profiler server has not started"))?;
+        let server = server.ok_or_else(|| match self.hook.has_server {
+            true => Status::unavailable("the job's profiler server has not started"),
+            false => Status::failed_precondition(
+                "PyTorch has no profiler server; capture with --job, not by address",
+            ),
+        })?;
         if method == "Profile" && self.hook.is_pathways() {
             return Err(Status::failed_precondition(PATHWAYS));
         } else if method == "Profile" {

@@ -57,6 +57,10 @@ async fn serve(agent: &Agent, hook: &Arc<Hook>) -> Result<(), String> {
     let mut port = open(settings.first_port)?;
     // Without a server the process keeps its port, and so stays a target whose stacks can be taken.
     let keep_connected = async {
+        if !hook.has_server {
+            hook.tell(Ask::Served);
+            return std::future::pending().await;
+        }
         loop {
             let connected = connect(hook).await.map(Arc::new);
             server.send_replace(connected.as_ref().ok().cloned());

@@ -59,7 +59,8 @@ impl Capture {
             .max(self.listening_since + self.timing.delivery_timeout)
             .max(self.all_heard());
         let probe = self.record.phase == Phase::Probing;
-        Some(Recording { window, export_deadline, delivery_deadline, hold: self.record.hold, probe })
+        let (hold, steps) = (self.record.hold, self.record.steps);
+        Some(Recording { window, export_deadline, delivery_deadline, hold, probe, steps })
     }
 
     fn first_to_be_lost(&self, recording: &Recording) -> Option<(RefInstant, &str)> {

@@ -4,6 +4,7 @@
 //! [`Event::Tick`] at [`Capture::next_deadline`].
 
 mod assignments;
+mod by_step;
 mod deadlines;
 mod ended;
 mod expected;

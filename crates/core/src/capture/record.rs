@@ -70,6 +70,9 @@ pub struct Record {
     /// When the present phase gives up on those it waits for.
     pub deadline: Option<RefInstant>,
     pub window: Option<Window>,
+    /// As [`Recording::steps`](crate::link::Recording::steps).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub steps: Option<crate::steps::StepRange>,
     /// The traces wait in the spools until their steps have been judged.
     pub hold: bool,
     pub stopped: bool,
@@ -96,6 +99,7 @@ impl Record {
             attempts: 0,
             deadline: None,
             window: None,
+            steps: None,
             hold: false,
             stopped: false,
             note: None,

@@ -77,6 +77,7 @@ impl Capture {
     }
 
     pub(super) fn commit(&mut self, now: RefInstant) -> Vec<Action> {
+        self.adopt_backend();
         let tally = self.targets.tally();
         let ready = || TargetResult { outcome: Outcome::Ready, ..TargetResult::default() };
         if self.record.request.dry_run {
@@ -89,6 +90,7 @@ impl Capture {
             return self.conclude(now, None, Assessment::default());
         }
         let start = now + self.lead();
+        self.choose_steps(start);
         self.record.deadline = None;
         self.record.hold = matches!(self.record.request.spec.length, Length::Steps { .. });
         match self.record.plan {

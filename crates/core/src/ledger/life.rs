@@ -3,8 +3,8 @@
 use super::attempt::{Attempt, Phase};
 use super::incident::{Diagnosis, Incident, IncidentKind};
 use super::members::{Member, Members};
-use super::report::{EndKind, Stage};
-use super::tuning::{END_SETTLES, SAME_END, STOP_SPREAD};
+use super::report::{EndKind, Stage, overdue};
+use super::tuning::{END_SETTLES, MIN_WAIT, SAME_END, STOP_SPREAD};
 use super::{Ledger, News};
 use crate::RefInstant;
 
@@ -171,7 +171,7 @@ fn judge(members: &Members, now: RefInstant, was_hung: bool, is_final: bool) -> 
     };
     let early = || abnormal().filter(|(_, (_, at))| *at <= first + SAME_END);
     // A framework may abort for want of a peer before that peer's own end is known.
-    let (_, (leader, _)) = early().min_by_key(|(_, (end, at))| (end.kind == EndKind::Aborted, *at))?;
+    let (_, (leader, _)) = early().min_by_key(|(_, (end, at))| (is_secondary(end.kind), *at))?;
     let died_first =
         Vec::from_iter(early().filter(|(_, (end, _))| end.kind == leader.kind).map(|(it, _)| *it));
     let is_settled = |span| is_final || now.since(first) >= span;
@@ -199,6 +199,13 @@ fn judge(members: &Members, now: RefInstant, was_hung: bool, is_final: bool) -> 
             )));
         }
     }
+    // A launcher then stops the others, among them the one that was waited for.
+    let gave_up = early().find(|(_, (end, at))| end.kind == EndKind::TimedOut && *at == first);
+    if let Some((waiter, (end, _))) =
+        gave_up.filter(|_| !matches!(leader.kind, EndKind::Failed | EndKind::Killed))
+    {
+        return failed(Some(timeout(members, waiter, &end.what)));
+    }
     let is_everyone = died_first.len() == everyone && everyone > 1;
     match leader.kind {
         EndKind::Killed if is_everyone => Some(Verdict { phase: Phase::Stopped, at: last, crash: None }),
@@ -209,6 +216,29 @@ fn judge(members: &Members, now: RefInstant, was_hung: bool, is_final: bool) -> 
         EndKind::Preempted => None,
         _ => failed(Some(crash(&died_first, everyone, &leader.what))),
     }
+}
+
+/// Whether such an end may only follow from a peer's.
+fn is_secondary(kind: EndKind) -> bool {
+    matches!(kind, EndKind::Aborted | EndKind::TimedOut)
+}
+
+/// The rank that times out is the victim. At fault are those that stayed in their own code meanwhile.
+fn timeout(members: &Members, waiter: &Member, what: &str) -> Crash {
+    let is_held = |member: &&Member| {
+        let reading = &member.report.reading;
+        let is_overdue = reading.idle_load.span >= overdue(reading.pace.unwrap_or_default(), 0).max(MIN_WAIT);
+        is_overdue
+            && reading.idle_load.share > 0.5
+            && member.end().is_none_or(|(end, _)| !is_secondary(end.kind))
+    };
+    let held = Vec::from_iter(members.ranks.values().filter(is_held));
+    let waited = format!("rank {} timed out, and {what}", waiter.report.stage.rank().unwrap_or_default());
+    let cause = match held.first() {
+        Some(first) => format!("was in {} when {waited}", first.report.reading.idle_load.place),
+        None => format!("{waited}; cannot tell which rank it waited for"),
+    };
+    crash(&held, usize::MAX, &cause)
 }
 
 fn crash(dead: &[&Member], everyone: usize, what: &str) -> Crash {

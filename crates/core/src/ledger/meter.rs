@@ -119,6 +119,8 @@ impl Meter {
         let Look { at_ns, active_ns, source, step, first_step, unseen_steps, .. } =
             self.last.clone().unwrap_or_default();
         let leaks = self.memory.iter().filter_map(|(kind, trend)| trend.leak(*kind));
+        let span = Duration::from_nanos(at_ns.saturating_sub(active_ns));
+        let idle = Tally { span, own: self.gap.own.clone(), has_pause: false };
         Reading {
             source,
             step,
@@ -131,6 +133,7 @@ impl Meter {
             idle_seconds: self.gap.seconds.clone(),
             recent: load(self.tallies.iter().filter(|tally| !tally.has_pause)),
             latest: load(self.tallies.iter().rev().take(HABIT_LAPS)),
+            idle_load: load([&idle].into_iter()),
             leak: leaks.min_by_key(|leak: &Leak| leak.time_left),
         }
     }

@@ -98,6 +98,8 @@ pub struct Reading {
     /// Over the last minute without its pauses, and over the last few laps with them.
     pub recent: Load,
     pub latest: Load,
+    /// Over the time for which it has been idle.
+    pub idle_load: Load,
     pub leak: Option<Leak>,
 }
 
@@ -171,6 +173,8 @@ pub enum EndKind {
     Failed,
     /// Its framework raised or aborted, as it also does when a peer is lost.
     Aborted,
+    /// It gave up waiting for a peer.
+    TimedOut,
 }
 
 impl Report {
@@ -189,7 +193,7 @@ impl Report {
             clip(&mut pause.place);
             cap(&mut pause.duration);
         }
-        for load in [&mut reading.recent, &mut reading.latest] {
+        for load in [&mut reading.recent, &mut reading.latest, &mut reading.idle_load] {
             clip(&mut load.place);
             load.share = load.share.clamp(0.0, 1.0);
         }

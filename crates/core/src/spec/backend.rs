@@ -27,6 +27,8 @@ pub enum Backend {
     Nsys,
     /// Every process's Python stacks, from the hook of `sliceprof run`.
     Stacks,
+    /// PyTorch's profiler, through that hook. `Xla` turns into it for processes that have no other.
+    Kineto,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +38,7 @@ pub struct Abilities {
     /// It can end the window early and keep the data.
     pub early_stop: bool,
     pub tracer_options: bool,
-    /// Its traces pass through the agent as XSpace, so their steps can be read.
+    /// Its traces pass through the agent, so their steps can be read.
     pub steps: bool,
 }
 
@@ -44,7 +46,9 @@ impl Backend {
     pub fn abilities(self) -> Abilities {
         let window = Abilities { window: true, early_stop: false, tracer_options: false, steps: false };
         match self {
-            Self::Xla => Abilities { early_stop: true, tracer_options: true, steps: true, ..window },
+            Self::Xla | Self::Kineto => {
+                Abilities { early_stop: true, tracer_options: true, steps: true, ..window }
+            }
             Self::Nsys => Abilities { early_stop: true, ..window },
             Self::Pathways => window,
             Self::Stacks => Abilities { window: false, ..window },
@@ -57,13 +61,14 @@ impl Backend {
             Self::Xla | Self::Pathways => Format::XSpace,
             Self::Nsys => Format::NsysReport,
             Self::Stacks => Format::Stacks,
+            Self::Kineto => Format::Kineto,
         }
     }
 
     /// XProf lists every session's folder and opens the last by name, so one that it cannot show must sort first.
     pub fn session_prefix(self) -> &'static str {
         match self {
-            Self::Xla | Self::Pathways | Self::Nsys => "",
+            Self::Xla | Self::Pathways | Self::Nsys | Self::Kineto => "",
             Self::Stacks => "0_stacks_",
         }
     }
@@ -81,7 +86,7 @@ impl Backend {
     /// What the manifest must say so that nobody takes this backend's window for a synchronized one.
     pub fn caveat(self) -> Option<&'static str> {
         match self {
-            Self::Xla | Self::Stacks => None,
+            Self::Xla | Self::Stacks | Self::Kineto => None,
             Self::Pathways => Some(
                 "Pathways takes no start time, so no skew is measured. Outside `sliceprof run` it traces one worker host",
             ),

@@ -183,7 +183,13 @@ impl Spec {
 
     /// Whether it is for the targets that `sliceprof run` declares, where there are any.
     pub fn suits_run(&self) -> bool {
-        matches!(self.backend, Backend::Xla | Backend::Stacks) && self.ports.is_empty()
+        matches!(self.backend, Backend::Xla | Backend::Stacks | Backend::Kineto) && self.ports.is_empty()
+    }
+
+    /// Whether a capture that has this spec now may have been asked for with `asked`.
+    pub fn came_from(&self, asked: &Self) -> bool {
+        let has_turned = (asked.backend, self.backend) == (Backend::Xla, Backend::Kineto);
+        *asked == Self { backend: if has_turned { asked.backend } else { self.backend }, ..self.clone() }
     }
 }
 

@@ -39,7 +39,7 @@ enum Missing<'a> {
     TooFewPorts { host: &'a str, containers: usize, ports: usize },
     #[error("pod {} runs under `sliceprof run`, and has no JAX backend up; wait for it with waitForJob (--wait-for-job)", .0.name)]
     NoJaxYet(&'a Pod),
-    #[error("pod {} has no process under `sliceprof run`, which stacks need, as they do the chart's run.enabled", .0.name)]
+    #[error("pod {} has no process under `sliceprof run`, which stacks and kineto need, as they do the chart's run.enabled", .0.name)]
     NotUnderRun(&'a Pod),
     #[error("the sidecar of pod {name} is not connected; see `kubectl logs -n {} {name} -c {SIDECAR}`", .0.namespace, name = .0.name)]
     NoSidecar(&'a Pod),
@@ -126,7 +126,7 @@ impl DialPolicy<'_> {
             return Err(Missing::NoJaxYet(pod));
         }
         let ports = match self.spec.backend {
-            Backend::Stacks => Err(Missing::NotUnderRun(pod)),
+            Backend::Stacks | Backend::Kineto => Err(Missing::NotUnderRun(pod)),
             _ => ports::processes(pod, &self.spec.ports)
                 .and_then(|_| ports::dialable(pod, candidates, &self.settings.host_ports))
                 .map_err(|cause| Missing::Ports(pod, cause)),

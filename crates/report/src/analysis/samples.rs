@@ -34,6 +34,8 @@ pub(super) fn refine(
         CostCategory::Device | CostCategory::Collective => false,
         // The Python tracer's innermost frame is mostly the standard library's.
         _ if names::is_wait(&event.name) || event.name.starts_with('$') => true,
+        // PyTorch gives every loader this name.
+        _ if event.name.starts_with("enumerate(DataLoader)") => true,
         // That a batch is slow to reach the devices says more than the line that sends it.
         CostCategory::StepThread if names::is_device_put(&event.name) => interruption.is_some(),
         CostCategory::StepThread | CostCategory::OtherThread => names::is_runtime(&event.name),

@@ -12,7 +12,8 @@ pub(super) type Ranks<'r, 'a> = Vec<&'r Rank<'a>>;
 pub(super) fn groups<'r, 'a>(ranks: impl IntoIterator<Item = &'r Rank<'a>>) -> Vec<Ranks<'r, 'a>> {
     let (mut groups, mut indexes) = (Vec::<Vec<_>>::new(), HashMap::new());
     for rank in ranks {
-        let key = (rank.standing, sites(rank.frames), rank.blocker.map(|thread| sites(&thread.frames)));
+        let blocker = rank.blocker.map(|thread| sites(&thread.frames));
+        let key = (rank.standing, sites(rank.frames), blocker, rank.pending());
         let index = *indexes.entry(key).or_insert(groups.len());
         if index == groups.len() {
             groups.push(Vec::new());

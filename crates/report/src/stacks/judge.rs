@@ -145,12 +145,16 @@ fn is_stepping(stacks: &Stacks) -> bool {
 }
 
 fn others(ranks: &[Rank], culprits: &[&Rank]) -> String {
-    let waiting = select(ranks, &[Standing::WaitingOnJax]).len();
-    match (culprits[0].standing, waiting) {
+    let waiting = select(ranks, &[Standing::WaitingOnJax]);
+    let awaited = match &waiting[..] {
+        [first, rest @ ..] if rest.iter().all(|rank| rank.pending() == first.pending()) => first.awaited(),
+        _ => "for collectives".into(),
+    };
+    match (culprits[0].standing, waiting.len()) {
         (Standing::Unheard, _) => ", and so probably at fault, since no rank that was read is".into(),
         (_, 0) => String::new(),
-        (_, 1) => "; 1 rank is waiting on JAX".into(),
-        _ => format!("; {waiting} ranks are waiting on JAX"),
+        (_, 1) => format!("; 1 rank is waiting {awaited}"),
+        (_, count) => format!("; {count} ranks are waiting {awaited}"),
     }
 }
 
@@ -173,7 +177,7 @@ fn advice(standing: Standing) -> &'static str {
             "Native code keeps the GIL there. `py-spy dump --native --pid PID` shows its frames."
         }
         Standing::Compiling => {
-            "Only some ranks compile, so their shapes or code differ. `JAX_LOG_COMPILES=1` shows what."
+            "Only some ranks compile, so their shapes or code differ. `JAX_LOG_COMPILES=1` or `TORCH_LOGS=recompiles` shows what."
         }
         Standing::Exiting => "It left the loop before the others. Check that every rank has as many batches.",
         Standing::Unheard => "Check that host: it may be down or cut off, or only its agent may have died.",

@@ -53,8 +53,8 @@ impl fmt::Display for StacksReport {
         writeln!(out, "\nSession  {}", clip(&self.session, 400))?;
         for group in self.groups.iter().take(MAX_GROUPS) {
             writeln!(out, "\n{}: {}\n  {}", group.title(), group.summary, group.figures())?;
-            // A run of JAX's frames shows as its innermost.
-            let runs = group.frames.chunk_by(|a, b| a.is_jax() && b.is_jax());
+            // A run of the framework's frames shows as its innermost.
+            let runs = group.frames.chunk_by(|a, b| a.is_framework() && b.is_framework());
             let shown: Vec<_> = runs.map(|run| &run[0]).take(MAX_FRAMES).collect();
             let width = shown.iter().map(|frame| frame.function.chars().count()).max().unwrap_or(0);
             for Frame { function, file, line } in &shown {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde::Serialize;
 use sliceprof_core::Outcome;
-use sliceprof_trace::stacks::{Activity, Frame, ProcessState, Source, Stacks, Thread, own_caller, own_frame};
+use sliceprof_trace::stacks::{Activity, Collective, Frame, ProcessState, Source, Stacks, Thread, own_caller, own_frame};
 
 use super::Process;
 
@@ -101,6 +101,18 @@ impl<'a> Rank<'a> {
         self.process.stacks.as_ref().ok()
     }
 
+    /// `on JAX`, or `for all_reduce 7 of group 0`.
+    pub fn awaited(&self) -> String {
+        match self.pending() {
+            Some(Collective { name, group, number, .. }) => format!("for {name} {number} of group {group}"),
+            None => format!("on {}", self.stacks().map_or("JAX", Stacks::framework)),
+        }
+    }
+
+    pub fn pending(&self) -> Option<&'a Collective> {
+        self.stacks()?.collective.as_ref().filter(|collective| !collective.has_ended)
+    }
+
     /// What it is doing and where, to follow its name and "is".
     pub fn doing(&self) -> String {
         let stacks = self.stacks();
@@ -135,10 +147,10 @@ impl<'a> Rank<'a> {
             (Standing::Compiling, _) => format!("compiling{within}"),
             (Standing::Exiting, _) => "at the end of its program".into(),
             (Standing::Unheard, _) => "not heard from".into(),
-            (Standing::WaitingOnJax, _) => match own_frame(self.frames) {
-                Some(own) => format!("waiting on JAX in {own}"),
-                None => "waiting on JAX".into(),
-            },
+            (Standing::WaitingOnJax, _) => {
+                let within = own_frame(self.frames).map(|own| format!(" in {own}")).unwrap_or_default();
+                format!("waiting {}{within}", self.awaited())
+            }
             (Standing::Unread, _) => "not read".into(),
         }
     }

@@ -147,7 +147,7 @@ pub(super) fn is_saving(rank: &Rank) -> bool {
     let is_in = |folder: &str| rank.frames.iter().any(|frame| frame.file.contains(folder));
     let is_named = |frame: &Frame| {
         let has = |words: &[&str]| words.iter().any(|word| frame.function.contains(word));
-        !frame.is_jax() && has(&["save", "checkpoint", "ckpt"]) && !has(&["restore", "load"])
+        !frame.is_framework() && has(&["save", "checkpoint", "ckpt"]) && !has(&["restore", "load"])
     };
     let may_save = rank.standing != Standing::WaitingOnJax || is_in("/multihost_utils.py");
     is_in("/orbax/checkpoint/")

@@ -28,6 +28,12 @@ impl Frame {
         ["/jax/_src/", "/jax/experimental/", "/jaxlib/"].iter().any(|folder| self.file.contains(folder))
     }
 
+    /// JAX's or PyTorch's, with the code that its compiler generates.
+    pub fn is_framework(&self) -> bool {
+        let of_torch = ["-packages/torch/", "/torchinductor_", "<eval_with_key>"];
+        self.is_jax() || of_torch.iter().any(|part| self.file.contains(part))
+    }
+
     /// The installed package that it belongs to.
     fn package(&self) -> Option<&str> {
         let within = |folder| Some(self.file.rsplit_once(folder)?.1);
@@ -57,7 +63,7 @@ impl fmt::Display for Frame {
 
 /// The innermost frame of the job's own code. If all code is installed, the job is the outermost package.
 pub fn own_frame(frames: &[Frame]) -> Option<&Frame> {
-    let candidates = || frames.iter().filter(|frame| !frame.is_jax() && !frame.is_standard());
+    let candidates = || frames.iter().filter(|frame| !frame.is_framework() && !frame.is_standard());
     let is_launcher = |frame: &Frame| frame.function == "<module>" && !frame.file.ends_with(".py");
     let outermost = candidates().rev().find_map(Frame::package);
     (candidates().find(|frame| frame.package().is_none() && !is_launcher(frame)))

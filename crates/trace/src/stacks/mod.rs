@@ -40,6 +40,9 @@ pub struct Stacks {
     pub work: Option<Work>,
     /// JAX's default backend, such as `cpu` or `tpu`.
     pub platform: Option<String>,
+    /// Unset means JAX.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub framework: Option<String>,
     /// The step that began last.
     pub step: Option<i64>,
     pub step_time_ms: Option<f64>,
@@ -53,6 +56,9 @@ pub struct Stacks {
     pub unfinished_runs: Option<u32>,
     /// The oldest of them.
     pub running: Option<Running>,
+    /// The oldest that has not ended, or else its last. Known in a stall, from PyTorch's Flight Recorder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub collective: Option<Collective>,
     /// Its program came to its end without an error.
     pub has_finished: bool,
     /// What ended its program. The process may live on, waiting for its peers to shut down.
@@ -61,6 +67,15 @@ pub struct Stacks {
     pub gone_ms: Option<f64>,
     pub threads: Vec<Thread>,
     pub omitted_threads: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Collective {
+    pub name: String,
+    pub group: String,
+    /// Each group counts its own.
+    pub number: u64,
+    pub has_ended: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -175,6 +190,10 @@ impl Stacks {
         serde_json::to_vec(self).unwrap_or_default()
     }
 
+    pub fn framework(&self) -> &str {
+        self.framework.as_deref().unwrap_or("JAX")
+    }
+
     pub fn stepping_thread(&self) -> Option<&Thread> {
         self.threads.iter().find(|thread| thread.is_stepping)
     }
@@ -196,7 +215,9 @@ impl Stacks {
             failure.frames.iter_mut().for_each(Frame::shorten);
         }
         self.problem.iter_mut().for_each(|problem| frame::keep_start(problem, 500));
-        self.platform.iter_mut().for_each(|platform| frame::keep_start(platform, 32));
+        let collective = self.collective.iter_mut().flat_map(|it| [&mut it.name, &mut it.group]);
+        let words = self.platform.iter_mut().chain(&mut self.framework).chain(collective);
+        words.for_each(|word| frame::keep_start(word, 40));
         self
     }
 

@@ -13,6 +13,8 @@ pub fn run(targets: u32) -> anyhow::Result<()> {
     let names: Vec<_> = (0..targets).map(|rank| format!("worker-{rank}")).collect();
     let readiness = Readiness {
         may_freeze: false,
+        backend: None,
+        step_clock: None,
         address: "localhost:9012".parse()?,
         clock: ClockOffset::default(),
         round_trip: Duration::ZERO,
