@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import analysis
+import dashboard
 import footprint
 import kineto
 import kubernetes_scale
@@ -32,6 +33,7 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "agents": scale.agents,
     "etcd": scale.agents_on_etcd,
     "stacks": stacks.hooked_slice,
+    "dashboard": dashboard.views_and_skew,
     "direct": scale.direct,
     "machine": scale.machine,
     "failover": scale.failover,

@@ -6,8 +6,8 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::capture_tpu_profile;
 use crate::commands::{
-    agent, capture, compare, completions, coordinator, crd, doctor, export, fetch, manage, query, report,
-    run, schedule, status,
+    agent, capture, compare, completions, coordinator, crd, dashboard, doctor, export, fetch, manage, query,
+    report, run, schedule, status,
 };
 use crate::exit::Exit;
 use crate::logging::Logging;
@@ -31,7 +31,7 @@ const COMMON_FLAGS: [(&str, &str); 5] = [
     ("run", "command job logdir stall_after coordinator"),
     ("capture", "service_addr coordinator job logdir duration steps backend hosts json"),
     ("doctor", "service_addr coordinator job logdir json"),
-    ("coordinator", "listen logdir state_dir access_file kubernetes stall_after"),
+    ("coordinator", "listen logdir state_dir access_file kubernetes stall_after webhook"),
     ("agent", "coordinator name state_dir target token_file"),
 ];
 
@@ -61,6 +61,8 @@ pub enum Command {
     Compare(compare::Args),
     /// Show a job's steps now, its step time over the last hours, and its hangs, pauses and slowdowns
     Status(status::Args),
+    /// Print a private link to the dashboard, and serve it until Ctrl-C
+    Dashboard(dashboard::Args),
     /// List the jobs that a coordinator knows
     Jobs(query::JobsArgs),
     /// List captures, newest first
@@ -130,6 +132,7 @@ impl Command {
             Self::Export(args) => export::run(args).await,
             Self::Compare(args) => compare::run(args).await,
             Self::Status(args) => status::run(args).await,
+            Self::Dashboard(args) => dashboard::run(args).await,
             Self::Jobs(args) => query::jobs(args).await,
             Self::List(args) => query::list(args).await,
             Self::Show(args) => manage::show(args).await,

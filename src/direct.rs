@@ -44,6 +44,7 @@ impl BuiltIn {
             .context("cannot make a spool; set TMPDIR to a folder with room")?;
         let (dialer, connections) = Dialer::in_process();
         let policy = Policy {
+            on_call: Default::default(),
             roots: Roots::new(&logdir.to_string(), &[])?,
             limits: Limits::default(),
             timing: Timing { delivery_timeout: DELIVERY_TIMEOUT, ..Timing::default() },

@@ -164,6 +164,7 @@ async fn serve(
                             agent.spool.discard(&Key { capture, round, target });
                         }
                     }
+                    Some(to_agent::Message::Abort(order)) => agent.hooks.obey(order),
                     Some(to_agent::Message::Recover(wanted)) => tasks.recover(wanted),
                     Some(to_agent::Message::Turn(turn)) => agent.uplink.granted(turn.number),
                     None => tracing::debug!("ignored an empty message"),

@@ -20,6 +20,12 @@ run:
   # Let jobs under `sliceprof run` find the coordinator, and prove themselves with their pod's own token.
   enabled: true
 
+# Where browsers reach the dashboard, for the links in messages and alerts. Empty means a `kubectl port-forward`.
+publicUrl: ""
+webhook:
+  # A Secret whose key `url` gets a message for every job's incidents.
+  secretName: ""
+
 log:
   level: info
   format: json
@@ -124,3 +130,13 @@ serviceMonitor:
   enabled: false
   interval: 30s
   labels: {}
+
+# files/alerts.yaml, for the Prometheus Operator. It needs serviceMonitor too.
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# files/grafana.json, in a ConfigMap for Grafana's sidecar.
+grafanaDashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}

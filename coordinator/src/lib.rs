@@ -6,11 +6,14 @@
 pub mod access;
 mod clock;
 mod cluster;
+mod dashboard;
 mod engine;
 mod health;
+mod http;
 pub mod injob;
 mod listen;
 mod metrics;
+mod oncall;
 mod one_job;
 mod pathways;
 mod registry;
@@ -36,8 +39,10 @@ use sliceprof_core::spec::{JobRef, Limits};
 
 use self::clock::now;
 pub use self::cluster::{Cluster, Leader, LeaderTask};
+pub use self::dashboard::serve_relay;
 pub use self::engine::{Engine, NewCapture, Workloads};
 pub use self::listen::TlsFiles;
+pub use self::oncall::{OnCall, PublicUrl, Webhook, job_fragment};
 pub use self::one_job::{JobCoordinator, Mode};
 pub use self::registry::Registry;
 pub use self::roots::Roots;
@@ -80,6 +85,7 @@ pub struct Policy {
     pub history: usize,
     /// How long a monitored job may be idle before its stacks are taken. Zero means for ever.
     pub stall_after: Duration,
+    pub on_call: OnCall,
 }
 
 #[derive(Clone, Debug)]

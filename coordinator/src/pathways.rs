@@ -3,23 +3,22 @@
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::{DefaultBodyLimit, FromRequest, Request};
+use axum::extract::{DefaultBodyLimit, Request};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::json;
 use sliceprof_core::capture::View;
 use sliceprof_core::spec::{JobRef, Length};
-use sliceprof_core::{ApiError, ErrorCode, Outcome, Spec, State};
-use tokio::time::timeout;
+use sliceprof_core::{ApiError, Outcome, Spec, State};
 use tonic::service::Routes;
 
 use crate::access::Presented;
 use crate::engine::NewCapture;
+use crate::http::{read_json, status_of};
 use crate::service::Service;
 
 const MAX_BODY: usize = 16 << 10;
-const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Pathways ignores other fields. Here an option that would have no effect is refused.
 #[derive(Deserialize)]
@@ -50,10 +49,7 @@ async fn capture(service: &Service, job: JobRef, request: Request) -> Result<Res
         let shape = r#"send JSON: {"duration_ms": 2000, "repository_path": "gs://BUCKET/PREFIX"}"#;
         HttpError(StatusCode::UNPROCESSABLE_ENTITY, format!("{cause}; {shape}"))
     };
-    let Json(body) = timeout(BODY_TIMEOUT, Json::<ProfilingRequest>::from_request(request, &()))
-        .await
-        .map_err(|_| unreadable("the body did not arrive".into()))?
-        .map_err(|rejection| unreadable(rejection.body_text()))?;
+    let body: ProfilingRequest = read_json(request).await.map_err(unreadable)?;
 
     let spec = Spec {
         length: Length::Duration(Duration::from_millis(body.duration_ms)),
@@ -84,16 +80,7 @@ fn response(View { manifest, path, .. }: View) -> Response {
 
 impl From<ApiError> for HttpError {
     fn from(error: ApiError) -> Self {
-        let status = match error.kind {
-            ErrorCode::Invalid => StatusCode::BAD_REQUEST,
-            ErrorCode::Unauthenticated => StatusCode::UNAUTHORIZED,
-            ErrorCode::Forbidden => StatusCode::FORBIDDEN,
-            ErrorCode::NotFound => StatusCode::NOT_FOUND,
-            ErrorCode::Conflict | ErrorCode::Precondition => StatusCode::CONFLICT,
-            ErrorCode::Limit => StatusCode::TOO_MANY_REQUESTS,
-            ErrorCode::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-        };
-        Self(status, error.message)
+        Self(status_of(&error), error.message)
     }
 }
 

@@ -19,6 +19,7 @@ use tonic::service::Routes;
 
 use crate::access::Access;
 use crate::cluster::{Cluster, Leader};
+use crate::dashboard::{self, Gate, Sessions};
 use crate::engine::Engine;
 use crate::health::Health;
 use crate::listen::{self, Peer, Socket};
@@ -46,6 +47,7 @@ pub(crate) struct Server {
     pub loopback: Option<std::net::TcpListener>,
     pub tls: Option<Arc<Reloading<ServerConfig>>>,
     pub access: Access,
+    pub sessions: Sessions,
     pub cluster: Option<Cluster>,
     pub metrics: Arc<Metrics>,
     pub health: Arc<Health>,
@@ -127,6 +129,11 @@ impl Server {
         if let Some(job) = &self.config.pathways_endpoint_job {
             routes = pathways::add_routes(routes, service.clone(), job.clone());
         }
+        let gate = Gate {
+            public_url: self.config.policy.on_call.dashboard.clone(),
+            needs_credentials: !self.config.is_private() && !self.access.0.is_empty(),
+        };
+        routes = dashboard::add_routes(routes, service.clone(), self.sessions.clone(), gate);
         let loopback = self.loopback.as_ref().map(share).transpose()?.map(|plain| (plain, None));
         let listeners = [(self.listener()?, self.tls.clone())].into_iter().chain(loopback);
         let sockets = select_all(listeners.map(|(listener, tls)| listen::incoming(listener, tls).boxed()));
@@ -151,7 +158,7 @@ impl Server {
         self.health.set_ready(true);
         tracing::info!("ready");
         tokio::select! {
-            served = serve_routes(routes, sockets, self.config.pathways_endpoint_job.is_some()) => served,
+            served = serve_routes(routes, sockets, true) => served,
             () = control => Ok(()),
             () = service.schedules.run_forever() => Ok(()),
             () = engine.run_forever() => Ok(()),

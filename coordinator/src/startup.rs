@@ -49,8 +49,19 @@ pub async fn serve(
         config.loopback_port.map(|port| listen::bind((Ipv4Addr::LOCALHOST, port).into())).transpose()?;
     tracing::info!(address = %socket.local_addr().unwrap_or(config.listen), tls = tls.is_some(), "listening");
 
-    let server =
-        Arc::new(Server { config, socket, loopback, tls, access, cluster, metrics, health, shutdown });
+    let sessions = Default::default();
+    let server = Arc::new(Server {
+        config,
+        socket,
+        loopback,
+        tls,
+        access,
+        sessions,
+        cluster,
+        metrics,
+        health,
+        shutdown,
+    });
     match &server.config.state {
         State::Dir(dir) => term::lead_alone(server.clone(), dir).await,
         #[cfg(feature = "etcd")]

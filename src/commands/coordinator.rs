@@ -4,7 +4,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use sliceprof_coordinator::{Config, Etcd, Policy, Roots, State, TlsFiles};
+use sliceprof_coordinator::{Config, Etcd, OnCall, Policy, PublicUrl, Roots, State, TlsFiles, Webhook};
 use sliceprof_core::capture::Timing;
 use sliceprof_core::spec::{JobRef, Limits};
 use sliceprof_core::time::parse_duration;
@@ -47,6 +47,18 @@ pub struct Args {
     /// Where /metrics, /healthz and /readyz are served
     #[arg(long, value_parser = parse_listen, value_name = "ADDR")]
     metrics_listen: Option<SocketAddr>,
+    /// Post each incident's beginning and end here, as Slack takes them; the variable keeps it out of `ps`
+    #[arg(
+        long,
+        env = "SLICEPROF_WEBHOOK",
+        hide_env_values = true,
+        value_name = "URL",
+        help_heading = "On call"
+    )]
+    webhook: Option<String>,
+    /// Where browsers reach the dashboard, for links [default: --listen, with the host's name for 0.0.0.0]
+    #[arg(long, value_name = "URL", help_heading = "On call")]
+    public_url: Option<PublicUrl>,
     #[command(flatten)]
     security: SecurityFlags,
     #[command(flatten)]
@@ -156,6 +168,14 @@ fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
     found.ok_or("give HOST:PORT, as in 127.0.0.1:7450")
 }
 
+/// Where other hosts reach `listen`.
+fn own_address(listen: SocketAddr) -> String {
+    match listen.ip().is_unspecified() {
+        true => format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), listen.port()),
+        false => listen.to_string(),
+    }
+}
+
 /// Bounded, so that no sum of deadlines overflows.
 fn parse_span(text: &str) -> Result<Duration, ApiError> {
     Some(parse_duration(text)?)
@@ -195,6 +215,14 @@ impl Args {
         let SecurityFlags { access_file, insecure, logdir_root, tls_cert, tls_key, tls_client_ca: client_ca } =
             self.security;
         self.replicas.check_password(insecure)?;
+        let scheme = if tls_cert.is_some() { "https" } else { "http" };
+        let on_call = OnCall {
+            webhook: self.webhook.as_deref().map(Webhook::new).transpose()?,
+            dashboard: self
+                .public_url
+                .or_else(|| format!("{scheme}://{}", own_address(self.listen)).parse().ok()),
+            opened_by: None,
+        };
         Ok(Config {
             listen: self.listen,
             loopback_port: self.loopback_port,
@@ -209,6 +237,7 @@ impl Args {
                 retention,
                 history,
                 stall_after,
+                on_call,
             },
             tls: tls_cert.zip(tls_key).map(|(certificate, key)| TlsFiles { certificate, key, client_ca }),
             access_file,
@@ -233,10 +262,6 @@ impl EtcdFlags {
     }
 
     fn settings(self, listen: SocketAddr) -> Etcd {
-        let own = match listen.ip().is_unspecified() {
-            true => format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), listen.port()),
-            false => listen.to_string(),
-        };
         Etcd {
             endpoints: self
                 .etcd
@@ -245,7 +270,7 @@ impl EtcdFlags {
                 .filter(|url| !url.is_empty())
                 .collect(),
             prefix: self.etcd_prefix.trim_end_matches('/').into(),
-            advertise: self.advertise.map_or(own, String::from),
+            advertise: self.advertise.map_or_else(|| own_address(listen), String::from),
             lease: self.etcd_lease,
             ca_file: self.etcd_ca,
             identity_files: self.etcd_cert.zip(self.etcd_key),

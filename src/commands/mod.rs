@@ -6,6 +6,7 @@ pub mod compare;
 pub mod completions;
 pub mod coordinator;
 pub mod crd;
+pub mod dashboard;
 pub mod doctor;
 pub mod export;
 pub mod fetch;

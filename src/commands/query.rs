@@ -50,15 +50,44 @@ pub async fn jobs(args: JobsArgs) -> anyhow::Result<Exit> {
     }
     if args.json {
         jobs.iter().for_each(|job| {
-            terminal::json(&json!({"name": job.name, "expected": job.expected, "connected": job.connected}))
+            let mut line = json!({"name": job.name, "expected": job.expected, "connected": job.connected});
+            if let (Some(state), phase) = condition(job) {
+                (line["state"], line["phase"]) = (state.into(), phase.into());
+                (line["step"], line["goodput"]) = (job.step.into(), job.goodput.into());
+            }
+            terminal::json(&line)
         });
     } else if jobs.is_empty() {
-        terminal::note("no agent has declared a job; start one with `sliceprof agent --target job=…`");
+        terminal::note(
+            "there are no jobs; start one with `sliceprof run -- COMMAND`, or `sliceprof agent --target job=…`",
+        );
     } else {
-        let row = |job: &v1::Job| vec![plain(&job.name), job.expected.to_string(), job.connected.to_string()];
-        terminal::table(&["JOB", ">EXPECTED", ">CONNECTED"], &Vec::from_iter(jobs.iter().map(row)));
+        let headings = ["JOB", "PHASE", ">STEP", ">GOODPUT", ">EXPECTED", ">CONNECTED"];
+        terminal::table(&headings, &Vec::from_iter(jobs.iter().map(job_row)));
     }
     Ok(Exit::Success)
+}
+
+/// Its state and its phase, as `status` names them.
+fn condition(job: &v1::Job) -> (Option<String>, Option<String>) {
+    let word = |number: i32, name: &str| Some(name.split_once('_')?.1.to_lowercase()).filter(|_| number != 0);
+    (word(job.state, job.state().as_str_name()), word(job.phase, job.phase().as_str_name()))
+}
+
+fn job_row(job: &v1::Job) -> Vec<String> {
+    let phase = match condition(job) {
+        (Some(state), _) if state == "stalled" => state,
+        (Some(state), Some(phase)) if state == "gone" && matches!(&*phase, "starting" | "training") => state,
+        (_, phase) => phase.unwrap_or_default(),
+    };
+    vec![
+        plain(&job.name),
+        phase,
+        job.step.map(|step| step.to_string()).unwrap_or_default(),
+        job.goodput.map(|share| format!("{:.0}%", share * 100.0)).unwrap_or_default(),
+        job.expected.to_string(),
+        job.connected.to_string(),
+    ]
 }
 
 pub async fn list(args: ListArgs) -> anyhow::Result<Exit> {

@@ -6,6 +6,7 @@ mod status;
 
 use std::io::{self, Write};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use console::style;
 use sliceprof_core::printable;
@@ -17,6 +18,7 @@ pub use self::status::print_status;
 
 /// Why a result could not be written. The command carries on, since a capture may be under way, and fails at its end.
 static LOST_OUTPUT: OnceLock<String> = OnceLock::new();
+static IS_UNREAD: AtomicBool = AtomicBool::new(false);
 
 /// A line of the result.
 pub fn out(line: &str) {
@@ -25,8 +27,23 @@ pub fn out(line: &str) {
 
 /// For whatever writes to stdout. A reader that has gone, as `head` does, is no error.
 pub fn record_write(written: io::Result<()>) {
+    IS_UNREAD.fetch_or(written.is_err(), Ordering::Relaxed);
     if let Some(cause) = written.err().filter(|cause| cause.kind() != io::ErrorKind::BrokenPipe) {
         LOST_OUTPUT.get_or_init(|| format!("cannot write the result to standard output: {cause}"));
+    }
+}
+
+/// Whether a write has failed, so that there is no use in more.
+pub fn is_unread() -> bool {
+    IS_UNREAD.load(Ordering::Relaxed)
+}
+
+/// Clears a terminal. Elsewhere it sets a page apart from an earlier one.
+pub fn turn_page(has_earlier: bool) {
+    match console::Term::stdout() {
+        screen if screen.is_term() => record_write(screen.clear_screen()),
+        _ if has_earlier => out(""),
+        _ => {}
     }
 }
 

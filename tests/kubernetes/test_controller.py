@@ -323,6 +323,11 @@ def test_the_api_server_accepts_every_example_and_every_option_of_the_chart(team
     plain = cluster.helm("template", values={"tls": {"insecure": True}})
     assert (plain.count("- --insecure"), "kind: Secret" in plain, "https://" in plain) == (2, False, False)
     assert "kind: ServiceMonitor" in cluster.helm("template", values={"serviceMonitor": {"enabled": True}})
+    values = {"webhook": {"secretName": "slack"}, "grafanaDashboard": {"enabled": True}}
+    assert "-grafana created" in cluster.kubectl(*dry_run, "-", stdin=cluster.helm("template", values=values))
+    assert "alert: SliceprofJobHangs" in cluster.helm(
+        "template", values={"prometheusRule": {"enabled": True}}
+    )
     for values, words in [({"coordinator": {"replicas": 2}}, "etcd.endpoints"), ({"logDir": "/x"}, "logDir")]:
         with pytest.raises(ApiError, match=words):
             cluster.helm("template", values=values)

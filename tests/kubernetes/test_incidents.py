@@ -1,8 +1,10 @@
 """A workload's incidents show where its users look."""
 
+import json
 import sys
 
 from harness import Coordinator, wait_for
+from harness.oncall import PretendJob, ask
 from harness.run import run
 from tenant import indexed_job
 
@@ -30,3 +32,24 @@ def test_a_stall_is_an_event_of_its_workload(installed, team, lab):
 
     assert (event["type"], event["involvedObject"]["name"]) == ("Normal", "train"), job.stderr
     assert "train.py:7" in event["message"] and "sliceprof show" in event["message"], event
+
+
+def test_a_hang_is_laid_to_its_pods_node_and_shown_to_its_tenant_alone(installed, team, lab):
+    team.create("Job", "train", indexed_job(2))
+    tokens = [team.token("default", None, pod) for pod in team.schedule_pods(2)]
+    access = ["--access-file", installed.cluster.lab.folder / "nobody.toml", "--kubernetes-pod-tokens"]
+    coordinator = Coordinator(lab, "--kubernetes", "--stall-after", "1s", *access, env=installed.env)
+    job = PretendJob(coordinator, f"{team.name}/job/train", flags=lambda rank: ["--token-file", tokens[rank]])
+    coordinator.reach += ["--token-file", researcher := team.researcher()]
+    team.cluster.kubectl("create", "serviceaccount", "outsider", "-n", team.name)
+
+    job.hang()
+
+    def nodes(token):
+        _, text = ask(coordinator.address, "/ui/nodes", headers={"authorization": f"Bearer {token.read_text()}"})
+        return [(node["node"], node["hang"]) for node in json.loads(text)["nodes"]]
+
+    wait_for(lambda: nodes(researcher) == [("node-2", 1)], "the node", every=0.5)
+    assert nodes(team.token("outsider", "sliceprof")) == []
+    metrics = ask(coordinator.metrics, "/metrics")[1]
+    assert 'kind="hang",ranks="1"' in metrics and "read_shard" not in metrics

@@ -2,6 +2,7 @@
 //!
 //! A hook and its agent come from one binary, so what they say to each other may change freely.
 
+mod abort;
 mod connection;
 mod election;
 mod events;
@@ -65,6 +66,7 @@ pub(crate) struct Hooks {
     /// Those that are connected, and the targets that have ended, oldest first.
     all: Mutex<Vec<Arc<Hook>>>,
     changed: Notify,
+    abort: abort::Abort,
     /// Processes that have called the job's rendezvous, and are no targets yet.
     joining: Mutex<Vec<Arc<Watched>>>,
     command: OnceLock<Arc<Watched>>,

@@ -24,7 +24,8 @@ pub async fn send_forever(agent: &Agent, outbound: &mpsc::Sender<FromAgent>) -> 
         for (watched, platform) in agent.hooks.reported() {
             let Some(report) = watched.take_report() else { continue };
             wait = wait.min(until_next(&report, agent.hooks.stall_after()));
-            let json = serde_json::to_vec(&Report { platform, slow_steps, ..report }).ok()?;
+            let abort_after = agent.hooks.abort.after.get().copied();
+            let json = serde_json::to_vec(&Report { platform, slow_steps, abort_after, ..report }).ok()?;
             outbound
                 .send(FromAgent { message: Some(from_agent::Message::Ledger(json.into())) })
                 .await

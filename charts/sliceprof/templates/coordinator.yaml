@@ -50,6 +50,8 @@ spec:
             {{- end }}
             - --metrics-listen=0.0.0.0:7452
             - {{ printf "--logdir=%s" (default "/var/lib/sliceprof/logs/{namespace}" .Values.logdir) | quote }}
+            {{- $scheme := ternary "http" "https" (or (not $tlsSecret) (and (not .Values.tls.secretName) (not $values.etcd.endpoints))) }}
+            - {{ printf "--public-url=%s" (default (printf "%s://127.0.0.1:7450" $scheme) .Values.publicUrl) | quote }}
             {{- range .Values.logdirRoots }}
             - {{ printf "--logdir-root=%s" . | quote }}
             {{- end }}
@@ -88,6 +90,9 @@ spec:
             {{- end }}
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- with (.Values.webhook).secretName }}
+            - {name: SLICEPROF_WEBHOOK, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}}
+            {{- end }}
             {{- include "sliceprof.env" $this | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 7450}

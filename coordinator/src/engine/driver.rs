@@ -173,7 +173,8 @@ impl Driver {
                     // It only asks again for the assessment that follows.
                     self.capture.step(now(), Event::Found(found));
                 }
-                let assessment = self.summaries.assess(&self.capture).await;
+                let (assessment, digest) = self.summaries.assess(&self.capture).await;
+                self.engine.digests.set(&self.id, digest.and_then(|digest| serde_json::to_vec(&digest).ok()));
                 return Some(Event::Assessed(self.explain_empty().await.unwrap_or(assessment)));
             }
             Action::Resolve => self.resolve(),
@@ -255,9 +256,12 @@ impl Driver {
     fn publish(&self) {
         let (engine, inbox, manifest) =
             (self.engine.clone(), self.inbox.clone(), self.capture.view().manifest);
-        let logdir = self.capture.record().request.logdir.clone();
+        let request = self.capture.record().request.clone();
         tokio::spawn(async move {
-            let written = write_manifest(&engine, &logdir, &manifest).await;
+            let (written, ()) = tokio::join!(
+                write_manifest(&engine, &request.logdir, &manifest),
+                engine.store_digest(&request)
+            );
             let _ = inbox.send(Input::Event(Event::Published(written))).await;
         });
     }

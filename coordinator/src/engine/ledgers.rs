@@ -124,6 +124,10 @@ impl Engine {
         self.jobs.0.lock().get(job).map(|job| read(&job.ledger))
     }
 
+    pub(crate) fn each_ledger<T>(&self, mut read: impl FnMut(&JobRef, &Ledger) -> Option<T>) -> Vec<T> {
+        self.jobs.0.lock().iter().filter_map(|(job, watched)| read(job, &watched.ledger)).collect()
+    }
+
     /// `None` if there is no room for another job.
     pub(super) fn with_ledger<T>(&self, job: &JobRef, work: impl FnOnce(&mut Ledger) -> T) -> Option<T> {
         let mut jobs = self.jobs.0.lock();
@@ -145,8 +149,9 @@ impl Engine {
     }
 
     pub(super) async fn keep_ledgers_forever(self: &Arc<Self>) {
+        self.metrics.jobs.follow(Arc::downgrade(self));
         // The term's end drops this future.
-        let _gauges = scopeguard::guard((), |()| self.metrics.forget_jobs());
+        let _gauges = scopeguard::guard((), |()| self.metrics.jobs.follow(Default::default()));
         loop {
             sleep(TICK).await;
             let mut news = Vec::new();
@@ -171,7 +176,6 @@ impl Engine {
             let fresh = ledger.take_news();
             rows.keep(self, job, ledger, &fresh, now);
             news.extend(fresh.into_iter().map(|news| (job.clone(), news)));
-            self.metrics.set_job(job, ledger.state(now), ledger.pace(now));
             let log = ledger.log();
             if is_urgent || log.last_heard > *saved && now.since(*saved) >= log.save_interval() {
                 *saved = now;
@@ -184,7 +188,7 @@ impl Engine {
         let is_due = |(_, job): &(_, &Watched)| jobs.len() > MAX_JOBS || job.ledger.log().has_expired(now);
         if let Some(job) = oldest.filter(is_due).map(|(job, _)| job.clone()) {
             jobs.remove(&job);
-            self.metrics.forget_job(&job);
+            self.metrics.jobs.forget(&job);
             changes.push(Ok(Change::Delete(format!("{KEYS}{job}"))));
         }
         changes
@@ -237,7 +241,7 @@ impl Engine {
         let News::Began(incident) = news else { return };
         let Incident { kind, ranks, cause, capture_id, .. } = &incident;
         tracing::info!(%job, %kind, ?ranks, cause, capture = capture_id, "incident");
-        self.metrics.count_incident(job, *kind);
+        self.metrics.jobs.count_incident(job, *kind);
         if let (JobRef::Workload(workload), Some(workloads)) = (job.clone(), self.workloads.clone()) {
             tokio::spawn(async move { workloads.publish_incident(&workload, &incident).await });
         }

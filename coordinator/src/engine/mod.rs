@@ -1,6 +1,7 @@
 //! Runs captures: admits requests, gives each a driver, and answers questions about them.
 
 mod admit;
+mod digests;
 mod driver;
 mod ended;
 mod jobs;
@@ -66,6 +67,9 @@ pub trait Workloads: Send + Sync {
         ip: IpAddr,
     ) -> Result<Option<(JobRef, Vec<ExpectedTarget>)>, ApiError>;
 
+    /// The node of the pod that last joined the workload under this host name.
+    fn node_of(&self, workload: &Workload, host: &str) -> Option<String>;
+
     /// Tells the workload's users of an incident, in bounded time.
     async fn publish_incident(&self, workload: &Workload, incident: &Incident);
 }
@@ -78,10 +82,12 @@ pub struct Engine {
     /// Once cancelled, no new capture is admitted.
     pub shutdown: CancellationToken,
     pub(crate) workloads: Option<Arc<dyn Workloads>>,
+    pub(crate) notes: crate::oncall::Notes,
     captures: Mutex<HashMap<String, Entry>>,
     queue: Mutex<Queue>,
     admission: tokio::sync::Mutex<()>,
     last_ended: LastEnded,
+    digests: digests::Digests,
     spools: spool_index::Spools,
     searches: searches::Searches,
     news: tokio::sync::broadcast::Sender<(JobRef, sliceprof_core::ledger::News)>,

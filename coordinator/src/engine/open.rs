@@ -9,10 +9,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::driver::Driver;
 use super::{Engine, Workloads, jobs};
-use crate::Policy;
 use crate::metrics::Metrics;
 use crate::registry::Registry;
 use crate::store::{self, Store, captures};
+use crate::{Policy, oncall};
 
 impl Engine {
     /// Restores every capture. Those in flight have their assignments out again before any agent can ask for them.
@@ -27,6 +27,8 @@ impl Engine {
         metrics.in_flight.set(0);
         let engine = Arc::new(Self {
             jobs: jobs::Jobs::load(&*store).await?,
+            notes: oncall::Notes::load(&*store).await?,
+            digests: Default::default(),
             policy,
             store,
             registry: Registry::default(),
@@ -63,6 +65,7 @@ impl Engine {
             self.forget_forever(),
             self.answer_spools_forever(),
             self.search_forever(),
+            oncall::run_forever(self),
             self.keep_ledgers_forever()
         );
     }

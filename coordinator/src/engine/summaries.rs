@@ -8,7 +8,7 @@ use sliceprof_core::capture::{Capture, ExpectedTarget, Target};
 use sliceprof_core::link::StatusReport;
 use sliceprof_core::spec::Backend;
 use sliceprof_core::steps::Assessment;
-use sliceprof_report::{Host, Job, Process, assess_stacks};
+use sliceprof_report::{Digest, Host, Job, Process, assess_stacks};
 use sliceprof_trace::Summary;
 use sliceprof_trace::stacks::Stacks;
 use tokio::time::timeout;
@@ -41,7 +41,7 @@ impl Summaries {
     }
 
     /// Where a summary is lacking or the analysis fails, the steps are those that the agents listed.
-    pub async fn assess(&mut self, capture: &Capture) -> Assessment {
+    pub async fn assess(&mut self, capture: &Capture) -> (Assessment, Option<Digest>) {
         self.turn_to(capture.record().round);
         let mut targets: Vec<_> = capture.targets().iter().collect();
         targets.sort_by_key(|target| target.expected.rank);
@@ -68,18 +68,19 @@ impl Summaries {
                     None => job.unread.push(name),
                 }
             }
-            (!hosts.is_empty()).then(|| (hosts.len(), sliceprof_report::assess(&hosts, &job)))
+            (!hosts.is_empty()).then(|| (hosts.len(), Digest::of_traces(&hosts, &job)))
         };
         let analysed = timeout(ASSESSMENT_TIMEOUT, tokio::task::spawn_blocking(analyse)).await;
-        let (read, assessment) = analysed.ok().and_then(Result::ok).flatten().unwrap_or_default();
-
-        if read == targets.iter().filter(|target| target.has_trace()).count() {
-            return assessment;
+        let (read, found) = analysed.ok().and_then(Result::ok).flatten().unzip();
+        let (assessment, digest) = found.unzip();
+        let mut assessment = assessment.unwrap_or_default();
+        if read.unwrap_or(0) != targets.iter().filter(|target| target.has_trace()).count() {
+            assessment.common_steps = capture.listed_common_steps();
         }
-        Assessment { common_steps: capture.listed_common_steps(), ..assessment }
+        (assessment, digest)
     }
 
-    async fn assess_stacks(&self, targets: &[&Target]) -> Assessment {
+    async fn assess_stacks(&self, targets: &[&Target]) -> (Assessment, Option<Digest>) {
         let input = |target: &&Target| {
             let ExpectedTarget { agent, name, rank, .. } = &target.expected;
             // Stacks that could not be stored still say who hangs.
@@ -93,7 +94,10 @@ impl Summaries {
                 Process { name, rank: Some(rank), stacks }
             };
             let processes: Vec<_> = inputs.into_iter().map(process).collect();
-            processes.iter().any(|process| process.stacks.is_ok()).then(|| assess_stacks(&processes))
+            processes
+                .iter()
+                .any(|process| process.stacks.is_ok())
+                .then(|| (assess_stacks(&processes), Some(Digest::of_stacks(&processes))))
         };
         let analysed = timeout(ASSESSMENT_TIMEOUT, tokio::task::spawn_blocking(analyse)).await;
         analysed.ok().and_then(Result::ok).flatten().unwrap_or_default()

@@ -1,5 +1,6 @@
 //! `sliceprof.v1.Coordinator`. Every call checks its caller's right to the job, reads as much as writes.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -18,6 +19,7 @@ use super::{Replies, Service};
 use crate::access::{Presented, Principal, audit};
 use crate::engine::NewCapture;
 use crate::now;
+use crate::oncall::Glance;
 use crate::registry::JobSummary;
 
 /// Progress within a phase is sent at most this often. A new phase is sent at once.
@@ -115,18 +117,11 @@ impl Coordinator for Service {
 
     async fn list_jobs(&self, request: Request<v1::ListJobsRequest>) -> Answer<v1::ListJobsResponse> {
         self.serve(request, async |caller, v1::ListJobsRequest { page_size, page_token }| {
-            let mut known = self.engine.registry.jobs();
-            known.retain(|known| known.job.to_string() > page_token);
-            known.sort_by_cached_key(|known| known.job.to_string());
+            let known = self.jobs().into_values().filter(|(_, wire)| wire.name > page_token);
             let (known, next_page_token) =
-                page(&caller, known, page_size, |known| known.job.clone(), |known| known.job.to_string())
+                page(&caller, known, page_size, |(job, _)| job.clone(), |(_, wire)| wire.name.clone())
                     .await?;
-            let to_wire = |JobSummary { job, expected, connected }| v1::Job {
-                name: job.to_string(),
-                expected,
-                connected,
-            };
-            let jobs = known.into_iter().map(to_wire).collect();
+            let jobs = known.into_iter().map(|(_, wire)| wire).collect();
             Ok(v1::ListJobsResponse { jobs, next_page_token })
         })
         .await
@@ -234,6 +229,30 @@ impl Service {
     ) -> Result<Schedule, ApiError> {
         let schedule = self.schedules.get(id).await?;
         permit(caller, &schedule.spec.capture.job, id, audited_as).await.map(|()| schedule)
+    }
+
+    /// By name: those that have agents, and those that have a ledger.
+    fn jobs(&self) -> BTreeMap<String, (JobRef, v1::Job)> {
+        let watched = self.engine.each_ledger(|job, ledger| {
+            let glance = Glance::of(job, ledger, now());
+            let wire = v1::Job {
+                name: job.to_string(),
+                phase: ledger.phase().map(v1::job_status::Phase::from).unwrap_or_default().into(),
+                state: v1::job_status::State::from(glance.state).into(),
+                step: glance.step,
+                goodput: glance.goodput(),
+                expected: ledger.size(),
+                connected: 0,
+            };
+            Some((wire.name.clone(), (job.clone(), wire)))
+        });
+        let mut jobs = BTreeMap::from_iter(watched);
+        for JobSummary { job, expected, connected } in self.engine.registry.jobs() {
+            let name = job.to_string();
+            let (_, wire) = jobs.entry(name.clone()).or_insert((job, v1::Job { name, ..Default::default() }));
+            (wire.expected, wire.connected) = (expected, connected);
+        }
+        jobs
     }
 
     /// The schedule, with how each run's capture has gone.

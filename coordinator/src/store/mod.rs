@@ -48,6 +48,23 @@ fn size(changes: &[Change]) -> usize {
     changes.iter().map(size).sum()
 }
 
+/// As few commits as the limits allow, for changes that need not land together.
+pub fn batches(changes: Vec<Change>) -> Vec<Vec<Change>> {
+    let (mut batches, mut bytes) = (Vec::<Vec<_>>::new(), 0);
+    for change in changes {
+        let more = size(std::slice::from_ref(&change));
+        match batches.last_mut().filter(|last| last.len() < MAX_CHANGES && bytes + more <= MAX_COMMIT_BYTES) {
+            Some(last) => last.push(change),
+            None => {
+                batches.push(vec![change]);
+                bytes = 0;
+            }
+        }
+        bytes += more;
+    }
+    batches
+}
+
 fn check_limits(changes: &[Change]) -> Result<(), ApiError> {
     let bytes = size(changes);
     if bytes <= MAX_COMMIT_BYTES && changes.len() <= MAX_CHANGES {

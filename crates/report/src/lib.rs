@@ -8,6 +8,7 @@ mod analysis;
 mod assemble;
 mod captures;
 mod compare;
+mod digest;
 mod error;
 mod hang;
 mod hints;
@@ -27,6 +28,7 @@ mod words;
 
 pub use analysis::{Host, Job, assess};
 pub use compare::{Comparison, compare};
+pub use digest::Digest;
 pub use error::Error;
 pub use hang::HangReport;
 pub use hints::Peers;
@@ -36,3 +38,7 @@ pub use saved::NotAReport;
 pub use session::SessionSummary;
 pub use stacks::{Process, StacksReport, assess_stacks};
 pub use table::align_columns;
+
+/// What the dashboard shares with the report's page.
+pub const PAGE_STYLE: &str = include_str!("../templates/page.css");
+pub const PAGE_PARTS: &str = include_str!("../templates/parts.js");

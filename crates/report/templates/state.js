@@ -1,24 +1,12 @@
 // The address is the only state: every control changes it, and every view is drawn from it.
 
-const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const views = [];
 data.hosts.forEach((host, index) => (host.index = index));
 const computeWords = data.hasCopies ? "compute and copies" : "compute";
 
-function make(tag, properties = {}, ...children) {
-  const { style, ...rest } = properties;
-  const element = Object.assign(document.createElement(tag), rest);
-  Object.assign(element.style, style);
-  element.append(...children);
-  return element;
-}
-
-const percent = (share) => `${100 * share}%`;
-const count = (number, thing) => `${number.toLocaleString("en")} ${thing}${number === 1 ? "" : "s"}`;
 const clamp = (index, list) => Math.max(0, Math.min(list.length - 1, index));
 const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
-const greatest = (list, measure) => list.reduce((a, b) => (measure(b) > measure(a) ? b : a));
 const markCurrent = (element, is) => (is ? element.setAttribute("aria-current", "true") : element.removeAttribute("aria-current"));
 
 /** Of a group that the arrow keys move in, Tab stops at one. */
@@ -26,14 +14,6 @@ function moveTabStop(from, to) {
   if (from) from.tabIndex = -1;
   if (to) to.tabIndex = 0;
   return to;
-}
-
-const UNITS = [[999.5e3, 1e3, "µs"], [999.5e6, 1e6, "ms"], [180e9, 1e9, "s"], [3600e9, 60e9, "min"], [Infinity, 3600e9, "h"]];
-
-function time(ns) {
-  if (!(ns >= 0.5)) return "0 ms";
-  const [, size, unit] = UNITS.find(([limit]) => ns <= limit);
-  return `${(ns / size).toFixed((ns / size < 99.95) + (ns / size < 9.995))} ${unit}`;
 }
 
 /** One host's figures for one step, in nanoseconds. */
@@ -97,29 +77,11 @@ function showTimeline() {
   byId("timeline")?.scrollIntoView({ behavior, block: "nearest" });
 }
 
-function tooltip(element, textAt) {
-  const tip = byId("tip");
-  element.onmousemove = (event) => {
-    tip.textContent = textAt(event);
-    tip.hidden = false;
-    tip.style.left = `${Math.max(4, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 24))}px`;
-    tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight - 4)}px`;
-  };
-  element.onmouseleave = () => (tip.hidden = true);
-}
-
 function hostLink(host, chosen) {
   const href = link({ host: host.name, step: data.steps[chosen.column], show: chosen.metric });
   const name = make("a", { className: host.atFault ? "name slow" : "name", href, title: host.name }, make("bdi", {}, host.name));
   markCurrent(name, host === chosen.host);
   return name;
-}
-
-function axis(ticks) {
-  return ticks.map(([share, text]) => {
-    const shift = share < 0.01 ? 0 : share > 0.99 ? -1 : -0.5;
-    return make("span", { style: { left: percent(share), translate: percent(shift) } }, text);
-  });
 }
 
 function start() {

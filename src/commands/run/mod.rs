@@ -2,6 +2,7 @@
 //!
 //! This runs before the process has changed a limit, caught a signal or started a thread, so the job inherits none.
 
+mod abort;
 mod coordinator;
 mod exec;
 mod file_limit;
@@ -69,6 +70,9 @@ pub struct Args {
     /// Capture the job when five steps in a row take this many times the median; 0 turns it off
     #[arg(long, env = "SLICEPROF_SLOW_STEPS", default_value_t = 2.0, value_parser = parse_factor, value_name = "FACTOR")]
     slow_steps: f64,
+    /// Kill the job once a hang has lasted this long, so that its scheduler restarts it; 0 turns it off
+    #[arg(long, env = "SLICEPROF_ABORT_AFTER", default_value = "0", value_parser = sliceprof_core::time::parse_duration, value_name = "TIME")]
+    abort_after: std::time::Duration,
     /// The job's command and arguments
     #[arg(required = true, last = true, value_name = "COMMAND")]
     command: Vec<OsString>,

@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep};
 use super::coordinator::Coordinator;
 use super::processes::Job;
 use super::undelivered::Undelivered;
-use super::{Args, DIR_VARIABLE, PID_VARIABLE, SCRIPT_VARIABLE, file_limit, folder, leftovers, log, unwatched};
+use super::{Args, DIR_VARIABLE, PID_VARIABLE, SCRIPT_VARIABLE, abort, file_limit, folder, leftovers, log, unwatched};
 use crate::exit::Exit;
 use crate::interrupts::Interrupts;
 
@@ -142,7 +142,8 @@ async fn serve(args: &Args, folder: &Path) -> anyhow::Result<bool> {
     let ended = async {
         let chores = async {
             let (sweep, log) = (leftovers::sweep_forever(folder), log::close_with(job));
-            tokio::join!(sweep, log, undelivered.watch(), coordinator.run(&agent));
+            let abort = abort::when_hung(&agent, job, args.abort_after);
+            tokio::join!(sweep, log, abort, undelivered.watch(), coordinator.run(&agent));
         };
         let told_to_end = async {
             interrupts.reached(1).await;

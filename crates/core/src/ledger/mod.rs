@@ -15,6 +15,7 @@ mod log;
 mod members;
 mod memory;
 mod meter;
+mod overdue;
 mod pace;
 mod pauses;
 mod report;

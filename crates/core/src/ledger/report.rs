@@ -37,6 +37,8 @@ pub struct Report {
     /// As the framework names its devices, such as "tpu". Empty if that is not known.
     pub platform: String,
     pub slow_steps: Option<SlowStepRule>,
+    /// It is to be ended once its job has hung for so long.
+    pub abort_after: Option<Duration>,
 }
 
 /// How far a process has come with joining its job.

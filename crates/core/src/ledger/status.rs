@@ -89,8 +89,25 @@ impl Ledger {
         seconds
     }
 
-    pub fn status(&self, now: RefInstant, since: RefInstant, stall_after: Duration) -> JobStatus {
-        let state = self.state(now);
+    /// Oldest first. One may be ongoing only for want of reports: see [`Self::state`].
+    pub fn incidents(&self) -> &[Incident] {
+        &self.log.incidents
+    }
+
+    pub fn attempts(&self) -> &[Attempt] {
+        &self.log.attempts
+    }
+
+    /// How many ranks the job has. Zero until one has said.
+    pub fn size(&self) -> u32 {
+        self.members.size
+    }
+
+    pub fn findings(&self, now: RefInstant, stall_after: Duration) -> Vec<Finding> {
+        findings::of(&self.members, now, stall_after)
+    }
+
+    pub fn ranks(&self, now: RefInstant) -> Vec<RankStatus> {
         let rank = |member: &Member| {
             let reading = &member.report.reading;
             Some(RankStatus {
@@ -106,6 +123,11 @@ impl Ledger {
         let mut ranks = Vec::from_iter(self.members.all().filter_map(rank));
         ranks.sort_by_key(|rank| rank.rank);
         ranks.dedup_by_key(|rank| rank.rank);
+        ranks
+    }
+
+    pub fn status(&self, now: RefInstant, since: RefInstant, stall_after: Duration) -> JobStatus {
+        let state = self.state(now);
         let incidents =
             self.log.incidents.iter().filter(|incident| incident.time + incident.duration >= since);
         let as_it_is = |incident: &Incident| Incident {
@@ -115,12 +137,12 @@ impl Ledger {
         JobStatus {
             state,
             phase: self.phase(),
-            ranks,
+            ranks: self.ranks(now),
             history: self.log.history.since(since),
             incidents: incidents.map(as_it_is).collect(),
             attempts: self.log.attempts.clone(),
             goodput: self.goodput(),
-            findings: findings::of(&self.members, now, stall_after),
+            findings: self.findings(now, stall_after),
         }
     }
 

@@ -18,6 +18,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::api::ListParams;
 use moka::future::Cache;
+use moka::policy::EvictionPolicy;
 use sliceprof_coordinator::{Registry, Workloads};
 use sliceprof_core::capture::{CaptureError, ExpectedTarget};
 use sliceprof_core::ledger::Incident;
@@ -45,6 +46,8 @@ const INDEX_TTL: Duration = Duration::from_secs(60);
 /// How soon we look again for a pod that was not there.
 const NEGATIVE_TTL: Duration = Duration::from_secs(1);
 
+const MAX_HOSTS: u64 = 100_000;
+
 /// A pod's workload, and its own targets there.
 type Membership = (JobRef, Vec<ExpectedTarget>);
 
@@ -71,6 +74,8 @@ pub struct Discovery {
     callers: Cache<(String, IpAddr), Option<Membership>>,
     indexes: Cache<Workload, Arc<PodIndex>>,
     places: Cache<PodRef, Place>,
+    /// By workload and host name. A pod may be gone by the time that an incident names it.
+    nodes: moka::sync::Cache<(Workload, String), String>,
 }
 
 #[async_trait::async_trait]
@@ -119,6 +124,10 @@ impl Workloads for Discovery {
         self.callers.try_get_with((agent.to_owned(), ip), look_up).await.map_err(Arc::unwrap_or_clone)
     }
 
+    fn node_of(&self, workload: &Workload, host: &str) -> Option<String> {
+        self.nodes.get(&(workload.clone(), host.into()))
+    }
+
     async fn publish_incident(&self, workload: &Workload, incident: &Incident) {
         if self.settings.serves(&workload.namespace) {
             incidents::publish(&self.lister.client, workload, incident).await;
@@ -135,6 +144,10 @@ impl Discovery {
             callers: cache::with_negative_ttl(CALLER_TTL, NEGATIVE_TTL),
             indexes: cache::with_ttl(INDEX_TTL),
             places: cache::with_ttl(INDEX_TTL),
+            nodes: moka::sync::Cache::builder()
+                .max_capacity(MAX_HOSTS)
+                .eviction_policy(EvictionPolicy::lru())
+                .build(),
         }
     }
 
@@ -157,6 +170,7 @@ impl Discovery {
             let workload = pod.workload().ok_or_else(|| {
                 refuse("is in no JobSet, Job, StatefulSet, LeaderWorkerSet or RayCluster; run it as one")
             })?;
+            self.nodes.insert((workload.clone(), sliceprof_core::safe_host_name(&pod.hostname)), pod.node.clone());
             Ok(Place {
                 job: JobRef::Workload(workload),
                 group: pod.group().map(JobRef::Workload),

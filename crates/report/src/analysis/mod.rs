@@ -39,14 +39,19 @@ use self::table::StepTable;
 
 /// What a capture needs to know of its traces. The hosts come in order of rank.
 pub fn assess(hosts: &[Host], job: &Job) -> Assessment {
-    let analysis = Analysis::of(hosts, job, &Hints::default());
-    Assessment {
-        common_steps: common_steps(hosts, &analysis.grid),
-        diagnosis: match analysis.findings.first() {
-            Some(first) => Diagnosis::new(false, &first.ranks, &first.placed_cause()),
-            None => Diagnosis::new(false, &[], &analysis.line),
-        },
-        finding: analysis.line,
+    Analysis::of(hosts, job, &Hints::default()).into_assessment(hosts)
+}
+
+impl Analysis<'_> {
+    pub fn into_assessment(self, hosts: &[Host]) -> Assessment {
+        Assessment {
+            common_steps: common_steps(hosts, &self.grid),
+            diagnosis: match self.findings.first() {
+                Some(first) => Diagnosis::new(false, &first.ranks, &first.placed_cause()),
+                None => Diagnosis::new(false, &[], &self.line),
+            },
+            finding: self.line,
+        }
     }
 }
 

@@ -7,13 +7,15 @@ use std::io::{self, BufWriter, Write};
 use askama::Template;
 use sliceprof_trace::stacks::{Frame, ProcessState};
 
-use super::StacksReport;
 use super::report::Group;
+use super::{Process, StacksReport};
 use crate::analysis::Verdict;
+use crate::digest::{self, Digest};
 use crate::words::{clip, some_of};
 
 const MAX_GROUPS: usize = 12;
 const MAX_FRAMES: usize = 12;
+const MAX_DIGEST_FRAMES: usize = 64;
 const MAX_REMARKS: usize = 16;
 
 #[derive(Template)]
@@ -43,6 +45,29 @@ impl StacksReport {
             .chain(self.notes.iter().cloned())
             .map(|remark| clip(&remark, 600))
             .collect()
+    }
+}
+
+impl Digest {
+    /// The processes come in order of rank.
+    pub fn of_stacks(processes: &[Process]) -> Self {
+        let report = StacksReport::of("", processes);
+        let frame = |frame: &Frame| digest::Frame {
+            name: frame.function.clone(),
+            place: format!("{}:{}", frame.file, frame.line),
+            is_jax: frame.is_jax(),
+        };
+        let groups = report.groups.iter().take(MAX_GROUPS).map(|group| digest::Group {
+            title: group.title(),
+            figures: group.figures(),
+            summary: group.summary.clone(),
+            is_at_fault: group.is_at_fault,
+            frames: group.frames.iter().take(MAX_DIGEST_FRAMES).map(frame).collect(),
+        });
+        let more = report.groups.len().saturating_sub(MAX_GROUPS);
+        let mut notes = report.remarks();
+        notes.extend((more > 0).then(|| format!("`sliceprof report` has {more} more groups.")));
+        Self { groups: groups.collect(), ..Self::new(report.verdict, &report.findings, notes) }
     }
 }
 

@@ -122,6 +122,7 @@ impl Rig {
         time::log_if_asked();
         let (store, bucket) = (StateStore::new(setup.latency.max(MILLISECOND)), Bucket::default());
         let policy = Policy {
+            on_call: Default::default(),
             roots: Roots::new(bucket::URL, &[]).unwrap(),
             limits: Limits::default(),
             timing: setup.timing,

@@ -1,7 +1,8 @@
 //! Prometheus metrics. They are for people to read: no decision depends on one.
 
+mod jobs;
+
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use axum::Router;
@@ -14,10 +15,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
-use sliceprof_core::Manifest;
 use sliceprof_core::capture::Phase;
-use sliceprof_core::ledger::{IncidentKind, JobState};
-use sliceprof_core::spec::JobRef;
+use sliceprof_core::{Manifest, State as Ended};
 
 type Label = [(&'static str, String); 1];
 
@@ -28,10 +27,9 @@ pub struct Metrics {
     bytes: Counter,
     skew: Histogram,
     phases: Family<Label, Histogram>,
-    steps: Family<Label, Gauge>,
-    step_times: Family<Label, Gauge<f64, AtomicU64>>,
-    stalled: Family<Label, Gauge>,
-    incidents: Family<[(&'static str, String); 2], Counter>,
+    posts: Family<Label, Counter>,
+    pub jobs: jobs::JobMetrics,
+    pub webhook_waiting: Gauge,
     pub state_bytes: Counter,
     pub in_flight: Gauge,
     pub agents: Gauge,
@@ -48,8 +46,11 @@ impl Metrics {
         let skew = Histogram::new(exponential_buckets(50e-6, 2.0, 14));
         let phases: Family<Label, Histogram> =
             Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.01, 3.0, 13)));
+        let jobs = jobs::JobMetrics::default();
+        all.register_collector(Box::new(jobs.clone()));
+        let states = zeros("state", [Ended::Succeeded, Ended::Partial, Ended::Failed, Ended::Cancelled]);
         Arc::new(Self {
-            captures: add(&mut all, "captures", "Captures that ended, by state", Family::default()),
+            captures: add(&mut all, "captures", "Captures that ended, by state", states),
             targets: add(
                 &mut all,
                 "targets",
@@ -59,15 +60,19 @@ impl Metrics {
             bytes: add(&mut all, "stored_bytes", "Bytes of traces stored", Counter::default()),
             skew: add(&mut all, "start_skew_seconds", "Start skew, as read from the traces", skew),
             phases: add(&mut all, "phase_seconds", "Time that captures spent in each phase", phases),
-            steps: add(&mut all, "job_step", "The step that a monitored job has reached", Family::default()),
-            step_times: add(&mut all, "job_step_time_seconds", "Its recent step time", Family::default()),
-            stalled: add(&mut all, "job_stalled", "Whether it hangs", Family::default()),
-            incidents: add(
+            posts: add(
                 &mut all,
-                "job_incidents",
-                "Its hangs, pauses, slowdowns and crashes",
-                Family::default(),
+                "webhook_posts",
+                "Posts to the webhook, by result",
+                zeros("result", ["sent", "retried", "lost"]),
             ),
+            webhook_waiting: add(
+                &mut all,
+                "webhook_waiting",
+                "Messages that wait for the webhook",
+                Gauge::default(),
+            ),
+            jobs,
             state_bytes: add(
                 &mut all,
                 "state_written_bytes",
@@ -81,34 +86,8 @@ impl Metrics {
         })
     }
 
-    pub fn set_job(&self, job: &JobRef, state: JobState, pace: Option<(i64, Duration)>) {
-        let label = [job_label(job)];
-        self.stalled.get_or_create(&label).set((state == JobState::Stalled).into());
-        if let Some((step, step_time)) = pace {
-            self.steps.get_or_create(&label).set(step);
-            self.step_times.get_or_create(&label).set(step_time.as_secs_f64());
-        } else {
-            self.steps.remove(&label);
-            self.step_times.remove(&label);
-        }
-    }
-
-    pub fn count_incident(&self, job: &JobRef, kind: IncidentKind) {
-        self.incidents.get_or_create(&[job_label(job), ("kind", kind.to_string())]).inc();
-    }
-
-    pub fn forget_job(&self, job: &JobRef) {
-        self.stalled.remove(&[job_label(job)]);
-        for kind in [IncidentKind::Hang, IncidentKind::Pause, IncidentKind::Slowdown, IncidentKind::Crash] {
-            self.incidents.remove(&[job_label(job), ("kind", kind.to_string())]);
-        }
-    }
-
-    /// Only the leader knows how the jobs are doing.
-    pub fn forget_jobs(&self) {
-        self.steps.clear();
-        self.step_times.clear();
-        self.stalled.clear();
+    pub fn count_post(&self, result: &str) {
+        self.posts.get_or_create(&[("result", result.into())]).inc();
     }
 
     pub fn phase_ended(&self, phase: Phase, took: Duration) {
@@ -131,9 +110,11 @@ impl Metrics {
     }
 }
 
-/// Prometheus keeps the label `job` for the scrape's own name.
-fn job_label(job: &JobRef) -> (&'static str, String) {
-    ("training_job", job.to_string())
+/// Prometheus sees no increase in a counter that appears with its first count.
+fn zeros(label: &'static str, values: impl IntoIterator<Item: ToString>) -> Family<Label, Counter> {
+    let family = Family::default();
+    values.into_iter().for_each(|value| drop(family.get_or_create(&[(label, value.to_string())])));
+    family
 }
 
 async fn render(State(metrics): State<Arc<Metrics>>) -> impl IntoResponse {

@@ -1,0 +1,41 @@
+//! `sliceprof dashboard`.
+
+use sliceprof_coordinator::{job_fragment, serve_relay};
+use sliceprof_core::spec::JobRef;
+
+use crate::exit::Exit;
+use crate::flags::connection::ConnectionFlags;
+use crate::interrupts::Interrupts;
+use crate::terminal;
+
+/// The links of a job's own webhook lead here.
+pub const PORT: u16 = 7453;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  sliceprof dashboard --job train")]
+pub struct Args {
+    /// The job to show
+    #[arg(long, value_name = "NAME")]
+    job: Option<JobRef>,
+    /// The port on 127.0.0.1 [default: 7453, or else any that is free]
+    #[arg(long)]
+    port: Option<u16>,
+    #[command(flatten)]
+    connection: ConnectionFlags,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
+    let (interrupts, dialer, job) = (Interrupts::catch()?, args.connection.dialer()?, args.job);
+    dialer.connect().await?;
+    let (address, serving) = match serve_relay(args.port.unwrap_or(PORT), dialer.clone()) {
+        Err(_) if args.port.is_none() => serve_relay(0, dialer),
+        bound => bound,
+    }?;
+    terminal::out(&format!("http://{address}/{}", job.as_ref().map(job_fragment).unwrap_or_default()));
+    let (port, host) = (address.port(), rustix::system::uname().nodename().to_string_lossy().into_owned());
+    terminal::note(&format!(
+        "Only you can open it, until Ctrl-C. From another machine: ssh -L {port}:{address} {host}"
+    ));
+    interrupts.unless(1, serving).await.transpose()?;
+    Ok(Exit::Success)
+}
