@@ -28,7 +28,7 @@ const NEGATABLE: [&str; 2] = ["include-dataset-ops", "display-timestamp"];
 
 /// What `-h` shows of the commands that have many flags.
 const COMMON_FLAGS: [(&str, &str); 5] = [
-    ("run", "command job logdir stall_after coordinator"),
+    ("run", "command job logdir stall_after abort_after webhook coordinator"),
     ("capture", "service_addr coordinator job logdir duration steps backend hosts json"),
     ("doctor", "service_addr coordinator job logdir json"),
     ("coordinator", "listen logdir state_dir access_file kubernetes stall_after webhook"),

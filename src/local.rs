@@ -6,6 +6,7 @@ use sliceprof_client::Client;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_embedded::{Finder, Found, State};
+use sliceprof_net::Dialer;
 use tokio::time::{Instant, sleep};
 
 use crate::commands::run;
@@ -21,9 +22,13 @@ const ELSEWHERE: &str =
 
 /// The job that is named, or else the one that runs, or else the last.
 pub async fn job(name: Option<JobRef>) -> Result<(Client, JobRef), ApiError> {
+    dialer(name).await.map(|(dialer, job)| (Client::new(dialer, Some(String::new())), job))
+}
+
+pub async fn dialer(name: Option<JobRef>) -> Result<(Dialer, JobRef), ApiError> {
     let job = choose(name.as_ref(), FINDER.jobs().await)?;
     job.waits.iter().for_each(|waits| terminal::note(waits));
-    Ok((client(&job), JobRef::Named(job.name)))
+    Ok((FINDER.dialer(&job), JobRef::Named(job.name)))
 }
 
 /// The same for a job that must be running. It may take `wait` to begin.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, Coordinator, Outcome, free_port, need, wait_for
+from harness.oncall import SECRET, Webhook, ask
 from harness.own import network, said, separate_homes, wait_for_line
 from harness.run import agent_pids, run
 
@@ -244,3 +245,27 @@ def test_a_coordinator_that_was_named_and_is_down_is_not_replaced(lab, sliceprof
 
     wait_for_line(job, "the agent keeps trying")
     assert "no job of yours has run on this host" in sliceprof("status").stderr
+
+
+def test_it_pages_and_ends_a_hung_job_and_the_link_opens_after_the_job_has_gone(lab):
+    webhook, control = Webhook(lab), lab.folder / "control.json"
+    flags = ["--stall-after", "4s", "--abort-after", "5s", "--slow-steps", 0, "--webhook", webhook.url]
+    job = [sys.executable, TRANSFORMER, "--size", 2, "--peers", f"127.0.0.1:{free_port()}"]
+    ranks = [run(lab, *job, "--control", control, "--rank", rank, flags=flags) for rank in range(2)]
+    ranks[0].wait_to_say("ready", 300)
+    wait_until_watched(lab, 2)
+    assert not [pid for pid in agent_pids(lab) if SECRET in Path(f"/proc/{pid}/cmdline").read_text()]
+
+    control.write_text(json.dumps({"fault": "hang-lock", "fault_rank": 1}))
+
+    began = webhook.wait_for("began")
+    assert re.match(r"transformer hangs on rank 1 .* Run `sliceprof dashboard --job transformer`", began["text"])
+    assert [rank.wait() for rank in ranks] == [-9, -9]
+    assert "ended by --abort-after" in webhook.wait_for("ended")["text"]
+    wait_for_agents_to_end(lab)
+    relay = lab.start("dashboard", "--port", 0)
+    address, page = wait_for(lambda: re.fullmatch(r"http://(.*)/(#.*)\n", relay.stdout), "the link").groups()
+    (hang,) = [it for it in json.loads(ask(address, "/ui/job?name=transformer")[1])["incidents"] if it["aborted"]]
+    assert began["url"] == f"http://127.0.0.1:7453/{page}/incidents/{hang['time']}"
+    stacks = json.loads(ask(address, f"/ui/capture?id={hang['capture_id']}")[1])["summary"]
+    assert stacks["groups"][0]["frames"][0]["name"] == "pause"

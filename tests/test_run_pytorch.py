@@ -1,12 +1,14 @@
 """PyTorch jobs that nobody edited, under `sliceprof run`."""
 
+import contextlib
 import json
 import os
 import subprocess
 import time
 
 import pytest
-from harness import ROOT, Coordinator, Lab, free_port, wait_for
+from harness import ROOT, Coordinator, Lab, Outcome, free_port, wait_for
+from harness.own import said, separate_homes, wait_for_line
 from harness.run import agent_pids, run, wait_for_status
 from harness.torch_versions import NEWEST, OLDEST, TESTED, Torchrun, line_of, python_with_torch
 
@@ -74,6 +76,32 @@ def test_a_crash_and_a_timeout_each_end_an_attempt_and_name_the_rank_at_fault(la
     assert f"raised KeyError in {line_of(LOOP, 'the line that raises')}" in crashes[0]["cause"]
     assert line_of(LOOP, "the line that hangs") in crashes[1]["cause"]
     assert status["goodput"]["seconds"]["restart"] > 0
+
+
+@pytest.mark.parametrize("version", TESTED)
+def test_two_hosts_under_torchrun_find_each_other_with_no_service(lab, version):
+    torchrun = [python_with_torch(version), "-m", "torch.distributed.run", "--nnodes", 2]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    flags, env = ["--stall-after", "4s", "--slow-steps", 0], {"GLOO_SOCKET_IFNAME": "lo"}
+    with separate_homes(lab, 2) as hosts, contextlib.ExitStack() as stack:
+        nodes = [run(host, *torchrun, "--node-rank", n, LOOP, flags=flags, env=env) for n, host in enumerate(hosts)]
+        for node in nodes:
+            # torchrun puts each rank in a session of its own, and so must end it itself.
+            stack.callback(node.wait)
+            stack.callback(node.child.terminate)
+
+        def has_pace():
+            known = Outcome.of(hosts[1], "status", "--json").lines
+            return known and sum(bool(rank["step_time_ms"]) for rank in known[0]["ranks"]) == 2
+
+        wait_for(has_pace, "both ranks to step", 300, every=0.5)
+        capture = Outcome.of(hosts[1], "capture", "--steps", 3, "--logdir", "logs", "--json")
+        assert (capture.outcomes, len(capture.json["common_steps"])) == (["captured"] * 2, 3), capture
+
+        (nodes[1].stem.parent / "hang.1").touch()
+
+        line = wait_for_line(nodes[0], r"job torch_loop hangs.*\(rank 1\)")
+        assert line_of(LOOP, "the line that hangs") in line and said(nodes[0])[0] == line
 
 
 def test_every_shape_of_training_has_one_step_an_update_under_spawn(lab):

@@ -14,6 +14,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::sync::CancellationToken;
 
 use crate::access::{Access, Authority, Presented, Principal, Rights};
+use crate::dashboard::{self, Gate, Sessions};
 use crate::engine::Engine;
 use crate::listen::{Peer, Socket};
 use crate::metrics::Metrics;
@@ -61,6 +62,7 @@ impl JobCoordinator {
             let engine = Engine::open(store, policy, None, Metrics::new(), CancellationToken::new()).await?;
             let service = Service::new(engine.clone(), Schedules::open(engine.clone()).await?, access);
             let routes = injob::add_routes(service.routes(), service.clone());
+            let routes = dashboard::add_routes(routes, service.clone(), Sessions::default(), Gate::default());
             tokio::spawn(serve_routes(routes, UnboundedReceiverStream::new(incoming).boxed(), true));
             match mode {
                 Mode::Live => drop(tokio::spawn(async move {
@@ -83,6 +85,14 @@ impl JobCoordinator {
     /// The latest, which is cheaper to ask for than the status.
     pub fn attempt(&self) -> Option<Attempt> {
         self.engine.read_ledger(&self.job, |ledger| ledger.log().last_attempt().cloned())?
+    }
+
+    /// Completes once the webhook, if there is one, has had every message about what has happened so far.
+    pub async fn paged(&self) {
+        let asked = now();
+        if self.engine.policy.on_call.webhook.is_some() {
+            let _ = self.engine.paged.subscribe().wait_for(|until| *until > asked).await;
+        }
     }
 
     /// Whoever is at the other end has every right.

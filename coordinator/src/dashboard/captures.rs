@@ -87,7 +87,7 @@ pub(super) async fn show(
 
 fn report_path(record: &Record) -> Option<String> {
     let is_small = record.tally.captured <= MAX_REPORT_HOSTS && record.tally.bytes <= MAX_REPORT_BYTES;
-    let has_traces = record.phase == Phase::Done && record.request.spec.backend == Backend::default();
+    let has_traces = record.phase == Phase::Done && record.request.spec.backend.abilities().steps;
     record.view(&[]).path.filter(|_| is_small && has_traces)
 }
 

@@ -83,6 +83,8 @@ pub struct Engine {
     pub shutdown: CancellationToken,
     pub(crate) workloads: Option<Arc<dyn Workloads>>,
     pub(crate) notes: crate::oncall::Notes,
+    /// The last time at which the webhook lacked no message.
+    pub(crate) paged: tokio::sync::watch::Sender<sliceprof_core::RefInstant>,
     captures: Mutex<HashMap<String, Entry>>,
     queue: Mutex<Queue>,
     admission: tokio::sync::Mutex<()>,

@@ -28,6 +28,7 @@ impl Engine {
         let engine = Arc::new(Self {
             jobs: jobs::Jobs::load(&*store).await?,
             notes: oncall::Notes::load(&*store).await?,
+            paged: Default::default(),
             digests: Default::default(),
             policy,
             store,

@@ -85,7 +85,7 @@ impl Leader {
                 Arc::new(Memory::new(entries.map_err(|cause| ApiError::precondition(cause.to_string()))?));
             let job = JobRef::Named(name.clone());
             let coordinator =
-                JobCoordinator::start(job, host.policy(&logdir)?, store.clone(), Mode::Live).await?;
+                JobCoordinator::start(job, host.policy(&name, &logdir)?, store.clone(), Mode::Live).await?;
             Ok::<_, ApiError>((Arc::new(coordinator), store))
         };
         let earlier = keeper.as_ref().map_or(Ok(BTreeMap::new()), |keeper| keeper.load());
@@ -245,6 +245,7 @@ impl Leader {
         }
         if !is_running(&self.agent) {
             self.close().await;
+            let _ = timeout(SETTLE_TIMEOUT, self.coordinator.paged()).await;
         }
     }
 
@@ -265,6 +266,7 @@ impl Leader {
         while self.coordinator.status().is_some_and(|status| status.state != JobState::Gone) {
             sleep(POLL * 10).await;
         }
-        let _ = timeout(SETTLE_TIMEOUT * 10, self.coordinator.engine.drained()).await;
+        let finished = async { tokio::join!(self.coordinator.engine.drained(), self.coordinator.paged()) };
+        let _ = timeout(SETTLE_TIMEOUT * 10, finished).await;
     }
 }

@@ -25,7 +25,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sliceprof_agent::{Agent, say};
-use sliceprof_coordinator::{Policy, Roots};
+use sliceprof_coordinator::{OnCall, Policy, Roots, Webhook};
 use sliceprof_core::ApiError;
 use sliceprof_core::ledger::Stage;
 
@@ -39,6 +39,8 @@ const POLL: Duration = Duration::from_millis(50);
 const SETTLE_TIMEOUT: Duration = Duration::from_millis(2500);
 /// In the folder of a `run`: the logdir of a job that has no folder of its own.
 pub const SPARE_LOGS: &str = "logs";
+/// Where `sliceprof dashboard` listens, and so where the links of a job's own webhook lead.
+pub const DASHBOARD_PORT: u16 = 7453;
 /// The record is saved whole, and each capture adds to it for every rank.
 const CAPTURES_KEPT: usize = 20;
 
@@ -56,6 +58,7 @@ pub struct Settings {
     /// Unset means the job's own folder.
     pub logdir: Option<String>,
     pub stall_after: Duration,
+    pub webhook: Option<Webhook>,
 }
 
 /// What an agent has in any role.
@@ -70,8 +73,14 @@ impl Host {
         Ok(Self { settings, identity: Identity::generate()?, said: Mutex::default() })
     }
 
-    fn policy(&self, logdir: &str) -> Result<Policy, ApiError> {
-        policy(logdir, self.settings.stall_after)
+    fn policy(&self, job: &str, logdir: &str) -> Result<Policy, ApiError> {
+        let Settings { host, stall_after, webhook, .. } = &self.settings;
+        let on_call = OnCall {
+            webhook: webhook.clone(),
+            dashboard: Some(format!("http://127.0.0.1:{DASHBOARD_PORT}").parse()?),
+            opened_by: Some(format!("`sliceprof dashboard --job {job}` on {host}")),
+        };
+        Ok(Policy { on_call, ..policy(logdir, *stall_after)? })
     }
 
     fn say_once(&self, kind: &'static str, text: &str) {
@@ -94,6 +103,7 @@ fn policy(logdir: &str, stall_after: Duration) -> Result<Policy, ApiError> {
         retention: Duration::MAX,
         history: CAPTURES_KEPT,
         stall_after,
+        on_call: OnCall::default(),
     })
 }
 

@@ -162,7 +162,9 @@ impl Member {
         if !invitation.addresses.contains(&store.host) {
             invitation.addresses.insert(1.min(invitation.addresses.len()), store.host.clone());
         }
-        if invitation.key == self.host.identity.public {
+        // Another rank of this agent has come first.
+        let is_followed = matches!(self.role(), Role::Following(known, _) if known.route.invitation.key == invitation.key);
+        if is_followed || invitation.key == self.host.identity.public {
             return Ok(());
         }
         let place = format!("{}, port {}", invitation.host, invitation.port);

@@ -51,7 +51,7 @@ pub(crate) struct Group {
 pub(crate) struct Frame {
     pub name: String,
     pub place: String,
-    pub is_jax: bool,
+    pub is_framework: bool,
 }
 
 impl Digest {

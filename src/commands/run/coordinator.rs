@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep};
 use super::{Args, folder};
 
 pub const IGNORED_FLAGS: &str =
-    "the job has a shared coordinator, so --logdir and --stall-after are that one's";
+    "the job has a shared coordinator, so --logdir, --stall-after and --webhook are that one's";
 const STALL_AFTER: Duration = Duration::from_secs(30);
 /// For the API server, which a large job's pods all ask at once.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
@@ -70,10 +70,11 @@ impl Coordinator {
             jobs: folder::make_job_folders(run_folder).map_err(|cause| cause.to_string()),
             logdir: args.logdir.clone(),
             stall_after: args.stall_after.unwrap_or(STALL_AFTER),
+            webhook: args.webhook().unwrap_or_default(),
         })?;
         let (is_named, has_pod_token) =
             (args.job.is_some(), in_pod::agent_name_prefix(&args.connection.credentials()).is_some());
-        let has_own_flags = args.logdir.is_some() || args.stall_after.is_some();
+        let has_own_flags = args.has_own_flags();
         Ok(Self { shared, member, chosen: Chosen::default(), is_named, has_pod_token, has_own_flags })
     }
 

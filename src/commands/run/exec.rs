@@ -38,7 +38,10 @@ fn add_hook(args: &Args, command: &mut Command) -> anyhow::Result<()> {
     if let Some(Err(error)) = &dialer {
         say(&format!("{error}; the job runs on, and only direct captures reach it"));
     }
-    if args.connection.coordinator.is_some() && (args.logdir.is_some() || args.stall_after.is_some()) {
+    if let Err(error) = args.webhook() {
+        say(&format!("{error}; the job runs on, and nobody is paged"));
+    }
+    if args.connection.coordinator.is_some() && args.has_own_flags() {
         say(IGNORED_FLAGS);
     }
     let (folder, hooks) = Folder::create()?;

@@ -18,6 +18,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::time::Duration;
 
+use sliceprof_coordinator::Webhook;
 use sliceprof_core::ApiError;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::time::parse_duration;
@@ -37,6 +38,7 @@ const PID_VARIABLE: &str = "SLICEPROF_HOOK_PID";
 const JOB_VARIABLE: &str = "SLICEPROF_JOB";
 /// What the command is called, for an agent that is not given the command.
 const SCRIPT_VARIABLE: &str = "SLICEPROF_HOOK_SCRIPT";
+const WEBHOOK_VARIABLE: &str = "SLICEPROF_WEBHOOK";
 const AGENT_VARIABLE: &str = "SLICEPROF_AGENT";
 
 const AFTER_HELP: &str = "\
@@ -71,8 +73,11 @@ pub struct Args {
     #[arg(long, env = "SLICEPROF_SLOW_STEPS", default_value_t = 2.0, value_parser = parse_factor, value_name = "FACTOR")]
     slow_steps: f64,
     /// Kill the job once a hang has lasted this long, so that its scheduler restarts it; 0 turns it off
-    #[arg(long, env = "SLICEPROF_ABORT_AFTER", default_value = "0", value_parser = sliceprof_core::time::parse_duration, value_name = "TIME")]
-    abort_after: std::time::Duration,
+    #[arg(long, env = "SLICEPROF_ABORT_AFTER", default_value = "0", value_parser = parse_duration, value_name = "TIME")]
+    abort_after: Duration,
+    /// The job's own coordinator posts each incident's beginning and end here, as Slack takes them
+    #[arg(long, env = WEBHOOK_VARIABLE, hide_env_values = true, value_name = "URL")]
+    webhook: Option<String>,
     /// The job's command and arguments
     #[arg(required = true, last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -90,6 +95,15 @@ impl Args {
 
     fn job(&self) -> JobRef {
         self.job.clone().unwrap_or_else(|| JobRef::Named(self.script()))
+    }
+
+    fn webhook(&self) -> Result<Option<Webhook>, ApiError> {
+        self.webhook.as_deref().filter(|url| !url.is_empty()).map(Webhook::new).transpose()
+    }
+
+    /// Whether any flag is given that only the job's own coordinator takes.
+    fn has_own_flags(&self) -> bool {
+        self.logdir.is_some() || self.stall_after.is_some() || matches!(self.webhook(), Ok(Some(_)))
     }
 
     fn script(&self) -> String {

@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep};
 use super::coordinator::Coordinator;
 use super::processes::Job;
 use super::undelivered::Undelivered;
-use super::{Args, DIR_VARIABLE, PID_VARIABLE, SCRIPT_VARIABLE, abort, file_limit, folder, leftovers, log, unwatched};
+use super::{Args, DIR_VARIABLE, PID_VARIABLE, SCRIPT_VARIABLE, WEBHOOK_VARIABLE, abort, file_limit, folder, leftovers, log, unwatched};
 use crate::exit::Exit;
 use crate::interrupts::Interrupts;
 
@@ -46,7 +46,12 @@ pub fn is_sidecar() -> bool {
 /// Without the job's command, so that a search for the job's processes does not find the agent.
 fn this_command(args: &Args, role: &str) -> io::Result<Command> {
     let mut command = Command::new(env::current_exe()?);
-    let flags = env::args_os().skip(1).take_while(|word| word != "--");
+    let mut flags = Vec::from_iter(env::args_os().skip(1).take_while(|word| word != "--"));
+    // Other users can read a command line.
+    if let Some(at) = flags.iter().position(|word| word.as_encoded_bytes().starts_with(b"--webhook")) {
+        flags.drain(at..=at + usize::from(flags[at] == "--webhook"));
+    }
+    command.envs(args.webhook.iter().map(|url| (WEBHOOK_VARIABLE, url)));
     command.args(flags).args(["--", role]).env(ROLE_VARIABLE, role).env(SCRIPT_VARIABLE, args.script());
     Ok(command)
 }

@@ -105,8 +105,8 @@ function captureCards(capture, hasFinding) {
   const group = (one) => part("section", { className: one.is_at_fault ? "group at-fault" : "group" },
     part("header", {}, part("h2", {}, one.title), part("span", { className: "hint" }, one.figures)),
     part("p", {}, one.summary),
-    part("ol", { className: "frames", ariaLabel: "Frames, innermost first" }, one.frames.map(({ name, place, is_jax }) =>
-      part("li", { className: is_jax ? "jax" : "" }, part("b", {}, name), " ", part("span", {}, place)))));
+    part("ol", { className: "frames", ariaLabel: "Frames, innermost first" }, one.frames.map(({ name, place, is_framework }) =>
+      part("li", { className: is_framework ? "jax" : "" }, part("b", {}, name), " ", part("span", {}, place)))));
   const parts = (host) => ["compute", "wait", "other"].map((name, index) => [name, name, host.parts_ms[index]]);
   const longest = Math.max(0, ...(found?.hosts ?? []).map((host) => sum(host.parts_ms)));
   const columns = [

@@ -98,6 +98,9 @@ async fn follow_forever(engine: &Engine, outbox: &Mutex<Outbox>) {
         if outbox.waiting.len() != before {
             save(engine, &outbox).await;
         }
+        if outbox.waiting.is_empty() {
+            engine.paged.send_replace(now);
+        }
     }
 }
 

@@ -101,6 +101,8 @@ pub(super) struct Slowdowns {
     blocks: u32,
     /// Laps in a row that would begin a slowdown, or end the one that lasts.
     streak: Vec<Lap>,
+    /// A step that takes longer is slow.
+    limit_secs: Option<f64>,
     /// The ranks' own samples have shown its cause.
     is_explained: bool,
 }
@@ -187,7 +189,8 @@ impl Ledger {
         // Halfway back, so that a pace near the limit is one incident and not many.
         let factor = if lasts { rule.factor.midpoint(1.0) } else { rule.factor };
         let time = lap.step_time();
-        let is_slow = time.as_secs_f64() > usual.as_secs_f64() * factor && time >= usual + MIN_DELAY;
+        let limit_secs = *self.slowdowns.limit_secs.insert(usual.as_secs_f64() * factor);
+        let is_slow = time.as_secs_f64() > limit_secs && time >= usual + MIN_DELAY;
         let streak = &mut self.slowdowns.streak;
         if is_slow == lasts {
             streak.clear();
@@ -237,7 +240,7 @@ impl Ledger {
         }
         let Some((_, pace)) = self.pace(now) else { return };
         let is_open = !self.slowdowns.is_explained && self.slowdowns.streak.is_empty();
-        let is_slow = self.log.baseline.is_some_and(|usual| pace > usual.step_time.mul_f64(1.5));
+        let is_slow = self.slowdowns.limit_secs.is_some_and(|limit| pace.as_secs_f64() > limit);
         let found = (is_open && is_slow).then(|| self.explain_slowdown(now, pace)).flatten();
         let hosts = found.as_ref().map(|found| self.members.hosts(&found.ranks)).unwrap_or_default();
         if let Some(incident) = self.log.ongoing(IncidentKind::Slowdown) {

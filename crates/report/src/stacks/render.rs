@@ -55,7 +55,7 @@ impl Digest {
         let frame = |frame: &Frame| digest::Frame {
             name: frame.function.clone(),
             place: format!("{}:{}", frame.file, frame.line),
-            is_jax: frame.is_jax(),
+            is_framework: frame.is_framework(),
         };
         let groups = report.groups.iter().take(MAX_GROUPS).map(|group| digest::Group {
             title: group.title(),

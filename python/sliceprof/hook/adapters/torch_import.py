@@ -98,4 +98,5 @@ def _start(rank: int, size: int) -> None:
         from . import torch
 
         if claim_process():
+            shielded(torch.offer_store, "cannot find the job's other hosts")(rank, size)
             _stepped = torch.start(rank, size)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 
-from ... import activity, stacks, startup
+from ... import activity, rendezvous, stacks, startup
 from ...adapter import Adapter
 from ...steps import ENDED, loop
 from . import collectives, tpu
@@ -59,6 +59,26 @@ def start(rank: int, size: int) -> Callable[[Any], None]:
     profiler = tpu.profiler() if platform == "tpu" else None
     startup.start(adapter, profiler, parts, rank, size, platform=platform, has_kineto=True)
     return Steps(devices, kineto).after
+
+
+def offer_store(rank: int, size: int) -> None:
+    """The store is looked up for each call, so that `destroy_process_group` frees it as usual."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    if size == 1 or c10d is None or not c10d.is_initialized():
+        return
+
+    def get(key: str) -> str | None:
+        store = c10d._get_default_store()
+        return store.get(key).decode() if store.check([key]) else None
+
+    inner = c10d._get_default_store()
+    while hasattr(inner, "underlying_store"):
+        inner = inner.underlying_store
+    is_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(size)
+    host = "127.0.0.1" if is_one_host else getattr(inner, "host", "")
+    startup.joining(rank, size, None)
+    store = rendezvous.Store(lambda key, value: c10d._get_default_store().set(key, value), get)
+    rendezvous.offer(store, rank, size, host)
 
 
 def _platform(torch: Any) -> str:
