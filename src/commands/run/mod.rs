@@ -114,6 +114,9 @@ impl Args {
 
 /// The first script or module that the command names, or else its program.
 fn name_of(command: &[OsString]) -> String {
+    // `python -m torch.distributed.run` is torchrun: the job is what it starts.
+    let launcher = command.iter().position(|word| word.as_encoded_bytes().starts_with(b"torch.distributed."));
+    let command = &command[launcher.unwrap_or(0)..];
     let is_script =
         |word: &&OsString| Path::new(word).extension().is_some_and(|end| end == "py" || end == "sh");
     let module = command.iter().skip_while(|word| *word != "-m").nth(1).map(OsString::as_os_str);
@@ -143,6 +146,7 @@ mod tests {
         assert_eq!(name("python -u src/train.py -m large"), "train");
         assert_eq!(name("python3 -m maxtext.train config.py"), "maxtext.train");
         assert_eq!(name("bash launch.sh"), "launch");
+        assert_eq!(name("python -m torch.distributed.run --nproc-per-node 2 loop.py"), "loop");
         assert_eq!(name("/opt/bin/pretrain --fast"), "pretrain");
     }
 }
