@@ -1,4 +1,4 @@
-"""The dashboard in Chromium, with 999 small jobs and one of 9,216 ranks; and a capture's skew while it is watched."""
+"""The dashboard in Chromium, with 999 small jobs and one of 9,216 ranks, and what it does to skew."""
 
 import contextlib
 import itertools

@@ -35,7 +35,9 @@ def one_rank(lab: Lab) -> Iterator[Row]:
         time.sleep(1)
         starts[1].append(start_ms(lab.spawn("plain", sys.executable, "-c", START)))
     ours, usual = map(statistics.median, starts)
-    yield Row("Start-up", "≤ 100 ms more", f"{ours - usual:.0f} ms more", f"{usual:.0f} ms", ours - usual <= 100)
+    yield Row(
+        "Start-up", "≤ 100 ms more", f"{ours - usual:.0f} ms more", f"{usual:.0f} ms", ours - usual <= 100
+    )
 
     loop: list[Arg] = [sys.executable, ROOT / "tests/lab/jobs/plain_loop.py"]
     hooked, plain = run(lab, *loop), lab.spawn("plain", *loop)
@@ -76,4 +78,6 @@ def whole_slice(lab: Lab) -> Iterator[Row]:
     status = Path(f"/proc/{leader}/status").read_text()
     peak = int(status.partition("VmHWM:")[2].split()[0]) / 1024
     measured = f"{peak:.0f} MiB; the culprit is {'named' if is_named else 'not named'}"
-    yield Row("Its peak, through a hang", "256 MiB", measured, f"{stepping:.0f} MiB before", peak < 256 and is_named)
+    yield Row(
+        "Its peak, through a hang", "256 MiB", measured, f"{stepping:.0f} MiB before", peak < 256 and is_named
+    )

@@ -185,7 +185,8 @@ def test_two_jobs_of_one_script_get_a_name_each_on_a_shared_coordinator(lab):
 
 def test_a_second_trainer_under_one_run_is_said_to_be_unwatched_until_the_first_has_finished(lab):
     go, stop = lab.folder / "go", lab.folder / "stop"
-    prepare = f"import jax, os, time\njax.devices()\nopen('{go}', 'w')\nwhile not os.path.exists('{stop}'): time.sleep(0.05)"
+    wait = f"while not os.path.exists('{stop}'): time.sleep(0.05)"
+    prepare = f"import jax, os, time\njax.devices()\nopen('{go}', 'w')\n{wait}"
     (lab.folder / "prep.py").write_text(prepare)
     script = f'"$0" {lab.folder}/prep.py & until [ -e {go} ]; do sleep 0.05; done; "$0" {LOOP}'
     job = run(lab, "sh", "-c", script, sys.executable)
@@ -259,13 +260,17 @@ def test_it_pages_and_ends_a_hung_job_and_the_link_opens_after_the_job_has_gone(
     control.write_text(json.dumps({"fault": "hang-lock", "fault_rank": 1}))
 
     began = webhook.wait_for("began")
-    assert re.match(r"transformer hangs on rank 1 .* Run `sliceprof dashboard --job transformer`", began["text"])
+    assert re.match(
+        r"transformer hangs on rank 1 .* Run `sliceprof dashboard --job transformer`", began["text"]
+    )
     assert [rank.wait() for rank in ranks] == [-9, -9]
     assert "ended by --abort-after" in webhook.wait_for("ended")["text"]
     wait_for_agents_to_end(lab)
     relay = lab.start("dashboard", "--port", 0)
     address, page = wait_for(lambda: re.fullmatch(r"http://(.*)/(#.*)\n", relay.stdout), "the link").groups()
-    (hang,) = [it for it in json.loads(ask(address, "/ui/job?name=transformer")[1])["incidents"] if it["aborted"]]
+    (hang,) = [
+        it for it in json.loads(ask(address, "/ui/job?name=transformer")[1])["incidents"] if it["aborted"]
+    ]
     assert began["url"] == f"http://127.0.0.1:7453/{page}/incidents/{hang['time']}"
     stacks = json.loads(ask(address, f"/ui/capture?id={hang['capture_id']}")[1])["summary"]
     assert stacks["groups"][0]["frames"][0]["name"] == "pause"

@@ -84,7 +84,9 @@ def test_two_hosts_under_torchrun_find_each_other_with_no_service(lab, version):
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     flags, env = ["--stall-after", "4s", "--slow-steps", 0], {"GLOO_SOCKET_IFNAME": "lo"}
     with separate_homes(lab, 2) as hosts, contextlib.ExitStack() as stack:
-        nodes = [run(host, *torchrun, "--node-rank", n, LOOP, flags=flags, env=env) for n, host in enumerate(hosts)]
+        nodes = [
+            run(host, *torchrun, "--node-rank", n, LOOP, flags=flags, env=env) for n, host in enumerate(hosts)
+        ]
         for node in nodes:
             # torchrun puts each rank in a session of its own, and so must end it itself.
             stack.callback(node.wait)

@@ -29,7 +29,8 @@ docker() {
   "$NODES" build "$5" "${context[@]}"
 }
 gcluster() {
-  if [[ $2 == submit ]]; then printf '%s\\0' "$@" >gcluster-arguments; else cat $LOGS/default_$3-main-job-0-0-*/*/*.log; fi
+  if [[ $2 == submit ]]; then printf '%s\\0' "$@" >gcluster-arguments
+  else cat $LOGS/default_$3-main-job-0-0-*/*/*.log; fi
 }
 """
 
@@ -91,7 +92,9 @@ class Page:
         self.wait_until_training()
         captured = self.run(4)
         self.hang()
-        wait_for(lambda: "stacks are saved" in self.log("llama"), "the log to explain the hang", 150, every=0.5)
+        wait_for(
+            lambda: "stacks are saved" in self.log("llama"), "the log to explain the hang", 150, every=0.5
+        )
         log = self.run(3)
         self.end("llama")
         self.cluster.kubectl("delete", "jobset/llama", "service/llama")

@@ -46,7 +46,9 @@ def test_a_hang_is_laid_to_its_pods_node_and_shown_to_its_tenant_alone(installed
     job.hang()
 
     def nodes(token):
-        _, text = ask(coordinator.address, "/ui/nodes", headers={"authorization": f"Bearer {token.read_text()}"})
+        _, text = ask(
+            coordinator.address, "/ui/nodes", headers={"authorization": f"Bearer {token.read_text()}"}
+        )
         return [(node["node"], node["hang"]) for node in json.loads(text)["nodes"]]
 
     wait_for(lambda: nodes(researcher) == [("node-2", 1)], "the node", every=0.5)

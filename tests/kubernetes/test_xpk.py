@@ -140,7 +140,9 @@ def test_a_group_of_a_leader_worker_set_may_be_a_job_of_its_own_but_not_another_
     coordinator, token = serving(installed, team, "--kubernetes-pod-tokens")
     for group in (0, 1):
         labels = {"name": "serve", "group-index": str(group), "worker-index": "0"}
-        team.pod(f"serve-{group}", {f"leaderworkerset.sigs.k8s.io/{key}": text for key, text in labels.items()})
+        team.pod(
+            f"serve-{group}", {f"leaderworkerset.sigs.k8s.io/{key}": text for key, text in labels.items()}
+        )
         claim = f"{team.name}/statefulset/serve-1"
         agent = under_run(coordinator, team, f"serve-{group}", StandIn(lab).address, size=1, job=claim)
         agent.process.wait_to_say("attached")

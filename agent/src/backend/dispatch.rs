@@ -45,7 +45,9 @@ impl Backends {
             }
             Backend::Pathways => match hook.filter(|hook| hook.is_pathways()) {
                 Some(client) => pathways_hook::prepare(client, assignment).await,
-                None => pathways::prepare(&self.settings.pathways_token, self.settings.locality, address).await,
+                None => {
+                    pathways::prepare(&self.settings.pathways_token, self.settings.locality, address).await
+                }
             },
             Backend::Stacks => Err(TargetError::failed(NO_HOOK)),
             Backend::Nsys => nsys::prepare(&self.settings.nsys, address, &self.cleanup).await,

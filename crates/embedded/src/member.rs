@@ -163,7 +163,8 @@ impl Member {
             invitation.addresses.insert(1.min(invitation.addresses.len()), store.host.clone());
         }
         // Another rank of this agent has come first.
-        let is_followed = matches!(self.role(), Role::Following(known, _) if known.route.invitation.key == invitation.key);
+        let is_followed =
+            matches!(self.role(), Role::Following(known, _) if known.route.invitation.key == invitation.key);
         if is_followed || invitation.key == self.host.identity.public {
             return Ok(());
         }

@@ -22,7 +22,10 @@ use tokio::time::{Instant, sleep};
 use super::coordinator::Coordinator;
 use super::processes::Job;
 use super::undelivered::Undelivered;
-use super::{Args, DIR_VARIABLE, PID_VARIABLE, SCRIPT_VARIABLE, WEBHOOK_VARIABLE, abort, file_limit, folder, leftovers, log, unwatched};
+use super::{
+    Args, DIR_VARIABLE, PID_VARIABLE, SCRIPT_VARIABLE, WEBHOOK_VARIABLE, abort, file_limit, folder,
+    leftovers, log, unwatched,
+};
 use crate::exit::Exit;
 use crate::interrupts::Interrupts;
 

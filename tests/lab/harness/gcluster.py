@@ -18,7 +18,11 @@ def render(*arguments: str) -> Any:
     args = parser.parse_args(arguments)
     hosts = max(int(args.compute_type.rpartition("-")[2]) // CORES_OF_A_HOST, 1)
     labels = {"gcluster.google.com/workload": args.name}
-    container = {"name": "workload-container", "image": args.image, "command": ["/bin/bash", "-c", args.command]}
+    container = {
+        "name": "workload-container",
+        "image": args.image,
+        "command": ["/bin/bash", "-c", args.command],
+    }
     pod = {
         "hostNetwork": True,
         "dnsPolicy": "ClusterFirstWithHostNet",

@@ -59,7 +59,11 @@ class PretendJob:
     """Ranks of `pretender.py`, each under a real `run`."""
 
     def __init__(
-        self, coordinator: Coordinator, job: str = "train", size: int = 2, flags: Sequence[Arg] | Callable[[int], Sequence[Arg]] = ()
+        self,
+        coordinator: Coordinator,
+        job: str = "train",
+        size: int = 2,
+        flags: Sequence[Arg] | Callable[[int], Sequence[Arg]] = (),
     ) -> None:
         self.coordinator, self.job = coordinator, job
         self._orders = coordinator.lab.folder / f"orders-{job.replace('/', '-')}"

@@ -32,7 +32,7 @@ SlurmdParameters=config_overrides
 TaskEpilog={folder}/end-step
 PartitionName=lab Nodes=ALL Default=YES State=UP
 """
-# A real cluster's control group takes the agent along the moment that the task ends. This tracker would miss it.
+# A real cluster's control group takes the agent along as soon as the task ends. This tracker misses it.
 END_STEP = """#!/bin/sh
 for agent in $(pgrep -x sliceprof -u root); do
   [ "$(readlink /proc/$agent/cwd)" = {cwd} ] &&

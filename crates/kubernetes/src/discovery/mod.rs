@@ -170,7 +170,8 @@ impl Discovery {
             let workload = pod.workload().ok_or_else(|| {
                 refuse("is in no JobSet, Job, StatefulSet, LeaderWorkerSet or RayCluster; run it as one")
             })?;
-            self.nodes.insert((workload.clone(), sliceprof_core::safe_host_name(&pod.hostname)), pod.node.clone());
+            self.nodes
+                .insert((workload.clone(), sliceprof_core::safe_host_name(&pod.hostname)), pod.node.clone());
             Ok(Place {
                 job: JobRef::Workload(workload),
                 group: pod.group().map(JobRef::Workload),

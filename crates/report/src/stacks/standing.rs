@@ -4,7 +4,9 @@ use std::collections::HashSet;
 
 use serde::Serialize;
 use sliceprof_core::Outcome;
-use sliceprof_trace::stacks::{Activity, Collective, Frame, ProcessState, Source, Stacks, Thread, own_caller, own_frame};
+use sliceprof_trace::stacks::{
+    Activity, Collective, Frame, ProcessState, Source, Stacks, Thread, own_caller, own_frame,
+};
 
 use super::Process;
 

@@ -61,6 +61,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
                     jobs: Ok(args.state_dir.join(format!("{name}-jobs"))),
                     logdir: None,
                     stall_after: Duration::ZERO,
+                    webhook: None,
                 })?;
                 (Dialer::through(member.clone()), Some(member))
             }
