@@ -68,6 +68,7 @@ def test_only_a_job_that_asked_is_ended_and_not_for_a_pause(lab, webhook):
     paused.wait_for_steps()
     paused.order("pause")
     paused.wait_for(lambda now: any(one["ongoing"] for one in now["incidents"]), "the pause")
+    assert coordinator.run("status", "--job", "paused").stdout.startswith("paused is paused")
     silent.hang()
     asking.wait_for_steps()
 

@@ -7,6 +7,7 @@ import urllib.request
 
 import pytest
 from harness import Coordinator, StandIn, free_port
+from harness.oncall import ask
 from harness.pathways import HTTP, collect_profile, read_object
 from harness.services import Gcs
 
@@ -96,7 +97,7 @@ def test_the_endpoint_is_off_unless_it_is_asked_for(lab):
     profiler, coordinator = StandIn(lab), Coordinator(lab)
     coordinator.agents([profiler.address])
 
-    with pytest.raises((OSError, http.client.HTTPException)):
-        post(coordinator, {"duration_ms": 100, "repository_path": str(coordinator.logdir)})
+    body = {"duration_ms": 100, "repository_path": str(coordinator.logdir)}
+    status, _ = ask(coordinator.address, "/profiling", "POST", body)
 
-    assert profiler.calls() == []
+    assert (status, profiler.calls()) == (404, [])

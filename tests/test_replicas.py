@@ -161,9 +161,9 @@ def test_etcd_with_mutual_tls_and_a_password(lab):
 
 def test_state_of_a_newer_release_stops_the_coordinator_and_is_left_alone(lab):
     etcd = Etcd(lab)
-    etcdctl(etcd.url, "put", "/sliceprof/state/format", "2")
+    etcdctl(etcd.url, "put", "/sliceprof/state/format", "999")
 
     result = Outcome(Coordinator(lab, "--etcd", etcd.url, wait=False).process)
 
     assert (result.status, "newer sliceprof" in result.stderr) == (1, True), result
-    assert etcdctl(etcd.url, "get", "--prefix", "/sliceprof/").split() == ["/sliceprof/state/format", "2"]
+    assert etcdctl(etcd.url, "get", "--prefix", "/sliceprof/").split() == ["/sliceprof/state/format", "999"]

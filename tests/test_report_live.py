@@ -61,7 +61,7 @@ def test_a_slowdown_is_on_record_with_its_capture_and_what_that_found(job, lab, 
     monkeypatch.setenv("SLICEPROF_AGENT", endpoints[0])
     monkeypatch.setenv("SLICEPROF_PORT", job.addresses[0].rpartition(":")[2])
     rule = {"factor": 2, "sustain": 3, "cooldown_ns": 0, "budget": 1, "window_ns": 2 * 10**9}
-    steps = list(enumerate([10**6] * 30 + [10**7] * 3))
+    steps = list(enumerate([10**9] * 30 + [3 * 10**9] * 3))
 
     _agent.ask("POST", "/v1/steps", {"steps": steps, "slow_steps": rule})
 

@@ -98,6 +98,7 @@ def test_empty_variables_are_unset_ones(lab, sliceprof):
 
     job = Outcome(lab.start("run", "--", "echo", "ran", env=empty))
     assert (job.status, job.stdout, job.stderr) == (0, "ran\n", "")
+    wait_for(lambda: not run_folders(lab), "the agent to end")
     for command in (["jobs"], ["schedule", "list"]):
         assert sliceprof(*command, env=empty).stderr == sliceprof(*command).stderr != ""
 
@@ -117,7 +118,7 @@ def test_only_the_environments_of_the_jobs_processes_are_read(lab):
         return events
 
     with watch(lab.spawn("stranger", "sleep", "100")) as strangers:
-        job = run(lab, "sleep", "100")
+        job = run(lab, sys.executable, "-c", "import jaxlib.utils, time; time.sleep(100)")
         with watch(job) as own:
             assert select.select([own], [], [], 60)[0]
         job.kill()

@@ -1,6 +1,7 @@
 """A program under `sliceprof run` has the output, exceptions, exit status and files that it has alone."""
 
 import os
+import re
 import signal
 import subprocess
 
@@ -59,7 +60,15 @@ def both_sides(request, tmp_path_factory):
             alone.spawn("alone", *command, env=settings(alone)),
             run(hooked, *command, flags=["--port", env["DIFFERENTIAL_PORT"]], env=env),
         ]
-        assert [(job.wait(380), job.stderr) for job in jobs] == [(0, "")] * 2
+        assert [job.wait(380) for job in jobs] == [0, 0]
+    # The agent tells of each program's end, and of nothing else.
+    is_about_an_end = re.compile(
+        r"sliceprof: (job \S+ (ended|failed|has failed|was stopped)|Look at that rank)"
+    ).match
+    assert (jobs[0].stderr, [line for line in jobs[1].stderr.splitlines() if not is_about_an_end(line)]) == (
+        "",
+        [],
+    )
     return [job.stem.parent for job in jobs]
 
 

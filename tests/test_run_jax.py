@@ -10,6 +10,7 @@ import pytest
 from harness import ROOT, Coordinator, Outcome, StandIn, free_port, wait_for
 from harness.injob import manifests
 from harness.jax_versions import NEWEST, TESTED_UNDER_RUN, python_with_jax
+from harness.own import without_summary
 from harness.run import agent_pids, run, wait_for_status
 
 LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
@@ -149,7 +150,7 @@ def test_a_direct_capture_gives_way_to_the_jobs_own_trace_and_to_its_end(lab, ve
         job.signal(signal.SIGINT)
         assert job.wait() == -signal.SIGINT
     assert "the job is exiting" in str(Outcome(capture).json["targets"][0]["warnings"])
-    assert "sliceprof:" not in job.stderr
+    assert "sliceprof:" not in without_summary(job)
 
 
 def test_xprofs_own_client_still_captures_a_job(lab):
@@ -306,7 +307,7 @@ def test_only_after_an_abrupt_end_does_the_agent_stay_for_the_other_ranks(lab, e
     # A backend with no JAX behind it, so that each way to end costs no start of a two-process job.
     (lab.folder / "jax/_src").mkdir(parents=True)
     (lab.folder / "jax/version.py").write_text("__version__ = '0.10.2'")
-    (lab.folder / "jax/__init__.py").write_text("from . import version")
+    (lab.folder / "jax/__init__.py").write_text("from . import version\nconfig = None")
     (lab.folder / "jax/_src/lib.py").write_text("class _profiler: start_server = int")
     (lab.folder / "jax/_src/xla_bridge.py").write_text(
         "class Device: process_index = 1\n"

@@ -1,5 +1,7 @@
 """What the hook makes of a loop's queue and its stack, with each look put where the test wants it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from sliceprof.hook import link, looks, steps
@@ -32,7 +34,9 @@ class Job:
     def look(self, at_ms):
         """The looks that this tick adds."""
         self.now, self.looker._unsent = at_ms * MS, []
-        self.looker.tick()
+        # As in a job, the thread that looks is not the one that it looks at.
+        with ThreadPoolExecutor(1) as hook:
+            hook.submit(self.looker.tick).result()
         return self.looker._unsent
 
 

@@ -61,7 +61,7 @@ def test_a_rank_that_hangs_is_named_with_its_line_and_the_collective_that_waits(
 
 def test_a_crash_and_a_timeout_each_end_an_attempt_and_name_the_rank_at_fault(lab):
     coordinator = Coordinator(lab, "--stall-after", "10m")
-    job = Torchrun(coordinator, OLDEST, LOOP, restarts=1, env={"TIMEOUT": "8"})
+    job = Torchrun(coordinator, OLDEST, LOOP, restarts=1, env={"TIMEOUT": "15"})
     job.wait_for_pace()
     (job.folder / "crash.0").touch()
     job.wait_for_status(
@@ -164,8 +164,13 @@ def both_sides(request, tmp_path_factory):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_program_cannot_tell_that_it_is_watched(both_sides, program):
     (alone, hooked), (status, cut_by) = [side / program for side in both_sides], PROGRAMS[program]
-    # PyTorch's log lines have the time and the process id.
-    ignored = ["-I", r"^\[\?[IW][0-9]\{3,4\} "]
+    # PyTorch's and Kineto's log lines have the time and the process id. The last comes from the first profiler to start.
+    noise = [
+        r"^\[\?[IW][0-9]\{3,4\} ",
+        r"^\(USDT\|ERROR\):20.*\.cpp:[0-9]*\] ",
+        "^ERROR: External init callback",
+    ]
+    ignored = [f"-I{pattern}" for pattern in noise]
     compared = subprocess.run(["diff", "-ru", *ignored, alone, hooked], capture_output=True, text=True)
 
     assert int((alone / "status").read_text()) == status, (alone / "stderr").read_text()

@@ -5,6 +5,7 @@ import gc
 import json
 import queue
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -12,7 +13,9 @@ import weakref
 
 import pytest
 from harness import ROOT, Coordinator, StandIn, wait_for
+from harness.oncall import PretendJob
 from harness.run import run
+from harness.services import S3
 from harness.viewer import XProf
 
 from sliceprof.hook.activity import activity
@@ -173,3 +176,17 @@ def test_looking_at_a_frame_keeps_none_of_its_variables_alive():
     assert activity_of(loop, lock)[0] == "outside_jax"
     lock.release()
     assert (done.get(timeout=60), gc.get_threshold()) == (None, thresholds)
+
+
+def test_a_hang_is_named_while_the_logdir_hangs_too_and_its_stacks_are_stored_later(lab):
+    bucket = S3(lab)
+    coordinator = Coordinator(lab, "--stall-after", "1s", logdir=bucket.url, env=bucket.env)
+    job = PretendJob(coordinator)
+    job.wait_for_steps()
+    bucket.process.signal(signal.SIGSTOP)
+
+    hang = job.hang()
+
+    assert (hang["ranks"], "read_shard" in hang["cause"]) == ([1], True)
+    bucket.process.signal(signal.SIGCONT)
+    assert coordinator.run("wait", hang["capture_id"], "--json").outcomes == ["captured"] * 2

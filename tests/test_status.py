@@ -106,14 +106,14 @@ def test_a_pause_too_short_for_a_capture_has_its_rank_length_and_place(lab, reco
     assert pause["duration_ms"] == pytest.approx(job.truth["pause_ms"], rel=0.2)
 
 
-def test_what_every_rank_does_for_long_is_a_pause(job, recording):
+def test_what_every_rank_idles_in_for_long_is_a_hang_with_no_culprit(job, recording):
     job.step()
 
     status = job.stall(recording("stall-all_write"))
 
     (incident,) = status["incidents"]
-    assert (status["state"], incident["kind"], incident["ranks"]) == ("running", "pause", [])
-    assert job.coordinator.run("status", "--job", "train").stdout.startswith("train is paused")
+    assert (status["state"], incident["kind"], incident["ranks"]) == ("stalled", "hang", [])
+    assert "4 ranks are in write_out" in incident["cause"]
 
 
 def test_one_hang_is_one_incident_and_all_of_it_survives_a_crash_of_the_coordinator(job, recording):

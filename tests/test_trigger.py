@@ -37,7 +37,7 @@ class Job:
 
     def triggers(self, **rule):
         """Whether a fresh slowdown is captured."""
-        self.report(10, USUAL, **rule)
+        self.report(11, USUAL, **rule)
         return bool(self.report(3, SLOW, **rule)["notes"])
 
 
@@ -58,7 +58,7 @@ def test_the_cost_of_a_capture_never_triggers_the_next(job):
 
 
 def test_the_cost_of_a_trace_that_another_rank_takes_triggers_nothing(job):
-    job.report(10, USUAL)
+    job.report(11, USUAL)
     job.be(1)
     lease = Lease()
     # The agent tells the coordinator of the lease after it has answered, on the link that this takes next.

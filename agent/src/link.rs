@@ -104,7 +104,7 @@ async fn attach(
         run: agent
             .hooks
             .settings()
-            .map(|run| Run { job: agent.hooks.name.latest(run).to_string(), host: run.host.clone() }),
+            .map(|run| Run { job: agent.hooks.name.latest(&run.job).to_string(), host: run.host.clone() }),
     };
     let (outbound, messages) = mpsc::channel(32);
     let _ = outbound.try_send(FromAgent { message: Some(from_agent::Message::Hello(hello)) });

@@ -57,7 +57,10 @@ class Tracer:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SlowSteps:
-    """Captures the job when `sustain` steps in a row each take over `factor` times the rolling median."""
+    """Captures the job when its steps take `factor` times as long as at its best, for `sustain` laps in a row.
+
+    A lap is one step, or as many as fill half a second.
+    """
 
     factor: float = 2.0
     sustain: int = 5
@@ -66,7 +69,7 @@ class SlowSteps:
     budget: int = 3
     """The most such captures in any 24 hours."""
     duration_secs: float | None = None
-    """The window. By default five of the slow steps, and from 1 s to 5 min."""
+    """The window. By default five of the slow steps, and from 0.1 s to a minute."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.factor, int | float) and 1 < self.factor < float("inf")):

@@ -122,7 +122,7 @@ struct LimitFlags {
     /// How many ended captures stay in `list`
     #[arg(long, default_value_t = 1000, value_name = "N")]
     history: usize,
-    /// Take a job's stacks after this long without a step, or ten step times if that is longer; 0 turns it off
+    /// Take a job's stacks after this long without a step, or three step times if that is longer; 0 turns it off
     #[arg(long, value_parser = parse_duration, default_value = "30s", value_name = "TIME")]
     stall_after: Duration,
 }

@@ -123,7 +123,11 @@ fn describe(view: &View, window: Duration) -> String {
         }
         Phase::Recording => format!("recording {hosts} of {expected} hosts for {window}"),
         Phase::Delivering => {
-            format!("delivering: {exporting} exporting, {spooled} uploading, {captured} stored, {size}")
+            // Stacks have their finding before they are stored.
+            let finding = view.manifest.finding.as_ref().map(|it| format!(". {it}")).unwrap_or_default();
+            format!(
+                "delivering: {exporting} exporting, {spooled} uploading, {captured} stored, {size}{finding}"
+            )
         }
         Phase::Cancelling => "cancelling: releasing the profilers".into(),
         Phase::Finalizing | Phase::Done => "writing the manifest".into(),

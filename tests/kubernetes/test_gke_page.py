@@ -126,8 +126,9 @@ def page(tmp_path_factory):
         cluster.kubectl("taint", "node", "node-2", *(f"{key}=true:NoSchedule" for key in TAINTS))
         add_volume(cluster, "disk")
         (image := lab.folder / "train-image").mkdir()
+        shutil.copy(need("bash"), image)
         (image / "Dockerfile").write_text(
-            f"FROM {BASE}\nENV PATH=/usr/local/bin:/usr/bin JAX_PLATFORMS=cpu SLICEPROF_STALL_AFTER=5s\n"
+            f"FROM {BASE}\nCOPY bash /bin/bash\nENV PATH=/usr/local/bin:/usr/bin JAX_PLATFORMS=cpu SLICEPROF_STALL_AFTER=5s\n"
         )
         cluster.script("nodes", "build", f"{TRAIN_IMAGE}:latest", image)
         try:

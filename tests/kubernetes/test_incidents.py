@@ -24,13 +24,12 @@ def test_a_stall_is_an_event_of_its_workload(installed, team, lab):
     (script := lab.folder / "train.py").write_text(STALLS)
     job = run(lab, sys.executable, script, coordinator=coordinator, job=f"{team.name}/job/train")
 
-    def pauses():
-        """With no rank waiting for another, it is a hang only after ten minutes."""
-        return [event for event in team.items("events") if event["reason"] == "Pause"]
+    def hangs():
+        return [event for event in team.items("events") if event["reason"] == "Hang"]
 
-    (event,) = wait_for(pauses, "an Event", 120, every=0.5)
+    (event,) = wait_for(hangs, "an Event", 120, every=0.5)
 
-    assert (event["type"], event["involvedObject"]["name"]) == ("Normal", "train"), job.stderr
+    assert (event["type"], event["involvedObject"]["name"]) == ("Warning", "train"), job.stderr
     assert "train.py:7" in event["message"] and "sliceprof show" in event["message"], event
 
 

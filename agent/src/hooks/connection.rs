@@ -4,6 +4,7 @@ use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use sliceprof_core::ledger::Stage;
@@ -11,15 +12,18 @@ use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::sync::mpsc;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::hook::{AskError, Hook};
 use super::message::{Hello, Notice, Request};
 use super::watched::Watched;
-use super::{JobEvent, Rendezvous, gateway, own_trace};
+use super::{Hooks, JobEvent, Rendezvous, gateway, own_trace};
 use crate::agent::Agent;
 
 const MAX_LINE: usize = 16 << 20;
+/// A process's last words come on another connection than its leave.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+const POLL: Duration = Duration::from_millis(2);
 const READ_BYTES: usize = 16 << 10;
 const MAX_REQUESTS: usize = 32;
 
@@ -161,5 +165,22 @@ impl Lines<'_> {
         }
         self.unread.extend(&bytes[..received.bytes]);
         Ok(received.bytes)
+    }
+}
+
+impl Hooks {
+    async fn see_off(&self, pid: Option<u32>, connection: UnixStream) {
+        let Some((watched, _)) = self.reported().into_iter().find(|(watched, _)| watched.pid == pid) else {
+            return;
+        };
+        let has_spoken = async {
+            while watched.exit().is_none() {
+                sleep(POLL).await;
+            }
+        };
+        if self.command.get().is_none_or(|command| !Arc::ptr_eq(command, &watched)) {
+            let _ = timeout(LAST_WORDS, has_spoken).await;
+            self.events.send(JobEvent::Leaving(connection));
+        }
     }
 }

@@ -37,7 +37,7 @@ pub async fn run_forever(agent: &Agent, settings: &RunSettings) {
         agent.hooks.all.lock().retain(|hook| hook.is_target() || !hook.has_ended());
 
         chosen.sort_by_key(|hook| hook.rank);
-        let job = agent.hooks.name.to_declare(settings);
+        let job = agent.hooks.name.to_declare(&settings.job);
         let targets: Vec<_> =
             chosen.iter().filter_map(|hook| declare(hook, job.clone()?, settings)).collect();
         agent.targets.send_if_modified(|known| std::mem::replace(known, targets.clone()) != targets);

@@ -11,14 +11,12 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sliceprof_core::Address;
 use sliceprof_core::ledger::{End, Reading};
-use sliceprof_proto::link::Process;
 use tokio::sync::{RwLock, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::message::{Ask, Hello, Request};
 use super::watched::Watched;
-use crate::agent::Agent;
 
 #[derive(Debug, thiserror::Error)]
 pub enum AskError {
@@ -152,11 +150,5 @@ impl Hook {
 
     pub(super) fn is_target(&self) -> bool {
         self.is_target.load(Ordering::Relaxed)
-    }
-
-    /// How the coordinator knows it, if it does.
-    pub(super) fn as_process(&self, agent: &Agent) -> Option<Process> {
-        let declared = self.address().filter(|_| self.is_target() && agent.uplink.is_attached())?.to_string();
-        Some(Process { agent: agent.config.name.clone(), declared, ..Process::default() })
     }
 }

@@ -10,11 +10,13 @@ mod gateway;
 mod hook;
 mod kernel;
 mod message;
+mod name;
 mod naming;
 mod own_trace;
 mod rendezvous;
 mod reports;
 mod serve;
+mod sidecar;
 mod watched;
 
 use std::collections::HashSet;
@@ -33,7 +35,7 @@ use tokio_util::task::TaskTracker;
 pub use self::events::JobEvent;
 pub(crate) use self::hook::{AskError, Hook};
 pub(crate) use self::message::{Ask, KinetoOrder};
-pub use self::naming::{Alternative, numbered};
+pub use self::name::{Alternative, numbered};
 pub use self::rendezvous::Rendezvous;
 pub(crate) use self::reports::send_forever as send_reports;
 use self::watched::Watched;
@@ -74,7 +76,7 @@ pub(crate) struct Hooks {
     has_news: Notify,
     stall_after: Mutex<Duration>,
     events: events::Events,
-    pub name: naming::Name,
+    pub name: name::Name,
     /// The gateways' connections. A trace may still be on its way when its process has gone.
     callers: TaskTracker,
     /// The targets that the coordinator has accepted.
@@ -127,6 +129,10 @@ impl Hooks {
                 |all: &Vec<Declared>| all.iter().any(|target| !target.has_ended && is_it(&target.address));
             let _ = timeout(ANNOUNCE_TIMEOUT, announced.wait_for(has_it)).await;
         }
+    }
+
+    pub fn obey(&self, order: sliceprof_proto::link::Abort) {
+        self.abort.obey(order, &self.targets());
     }
 
     fn targets(&self) -> Vec<Arc<Hook>> {

@@ -2,15 +2,14 @@
 //!
 //! Rank 0's agent tries names until one is not taken, and gives that to the others through the job's store.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use sliceprof_core::spec::JobRef;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use super::{Hooks, JobEvent, Rendezvous, RunSettings, say};
+use super::name::{Alternative, Choice};
+use super::{Hooks, JobEvent, Rendezvous, say};
 use crate::agent::Agent;
 
 const KEY: &str = "sliceprof/name";
@@ -19,50 +18,12 @@ const MAX_POLL: Duration = Duration::from_secs(2);
 /// A conflict may also be over something other than the name.
 const MAX_NUMBER: u32 = 1000;
 
-/// The first has no number.
-pub fn numbered(name: &str, number: u32) -> String {
-    if number <= 1 { name.into() } else { format!("{}-{number}", &name[..name.floor_char_boundary(120)]) }
-}
-
-/// What a job is called if its name is taken.
-pub enum Alternative {
-    /// The user chose the name, or the coordinator does.
-    None,
-    Numbered,
-    This(JobRef),
-}
-
-#[derive(Default)]
-pub struct Name(Mutex<(u32, Choice)>, OnceLock<Alternative>);
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Choice {
-    #[default]
-    Made,
-    Ours,
-    Awaited,
-}
-
-impl Name {
-    pub fn latest(&self, settings: &RunSettings) -> JobRef {
-        match (&settings.job, self.1.get(), self.0.lock().0) {
-            (_, Some(Alternative::This(other)), 2..) => other.clone(),
-            (JobRef::Named(name), _, number) => JobRef::Named(numbered(name, number)),
-            (workload, ..) => workload.clone(),
-        }
-    }
-
-    pub(super) fn to_declare(&self, settings: &RunSettings) -> Option<JobRef> {
-        let is_known = self.0.lock().1 != Choice::Awaited;
-        is_known.then(|| self.latest(settings))
-    }
-}
-
 impl Hooks {
     /// Call when the coordinator says that a rank is taken. False if the name is not this agent's to change.
     pub fn try_next_name(&self) -> bool {
-        let (number, choice) = &mut *self.name.0.lock();
-        let last = if matches!(self.name.1.get(), Some(Alternative::Numbered)) { MAX_NUMBER } else { 2 };
+        let (number, choice) = &mut *self.name.number.lock();
+        let last =
+            if matches!(self.name.alternative.get(), Some(Alternative::Numbered)) { MAX_NUMBER } else { 2 };
         let may_change = *choice == Choice::Ours && *number < last;
         if may_change {
             *number = (*number).max(1) + 1;
@@ -72,7 +33,7 @@ impl Hooks {
     }
 
     fn set_name(&self, number: u32, choice: Choice) {
-        *self.name.0.lock() = (number, choice);
+        *self.name.number.lock() = (number, choice);
         self.changed.notify_one();
     }
 }
@@ -80,12 +41,13 @@ impl Hooks {
 impl Agent {
     /// Takes the job's events, for an agent that has a shared coordinator.
     pub async fn agree_on_name(self: &Arc<Self>, alternative: Alternative) {
-        let may_rename = !matches!(self.hooks.name.1.get_or_init(|| alternative), Alternative::None);
+        let may_rename =
+            !matches!(self.hooks.name.alternative.get_or_init(|| alternative), Alternative::None);
         let mut tasks = JoinSet::new();
         loop {
             let (event, agent) = (self.next_event().await, self.clone());
             while tasks.try_join_next().is_some() {}
-            let (number, choice) = *self.hooks.name.0.lock();
+            let (number, choice) = *self.hooks.name.number.lock();
             match event {
                 _ if !may_rename => {}
                 JobEvent::Met(store) if store.rank > 0 => {
@@ -101,15 +63,15 @@ impl Agent {
     }
 
     fn choose_name(self: Arc<Self>, store: Option<Rendezvous>) -> impl Future<Output = ()> {
-        let earlier = self.hooks.name.0.lock().0;
+        let earlier = self.hooks.name.number.lock().0;
         self.hooks.set_name(earlier, Choice::Ours);
         async move {
             let mut announced = self.hooks.announced.subscribe();
             let _ = announced.wait_for(|targets| targets.iter().any(|target| !target.has_ended)).await;
-            let number = self.hooks.name.0.lock().0;
+            let number = self.hooks.name.number.lock().0;
             self.hooks.set_name(number, Choice::Made);
             if let Some(settings) = self.hooks.settings().filter(|_| number != earlier) {
-                let name = self.hooks.name.latest(settings);
+                let name = self.hooks.name.latest(&settings.job);
                 say(&format!("another job of this name is running already, so this one is {name}"));
             }
             if let Some(store) = store {
@@ -132,7 +94,7 @@ impl Agent {
                 sleep((began.elapsed() / 8).clamp(POLL, MAX_POLL)).await;
             }
         }
-        let (known, choice) = *self.hooks.name.0.lock();
+        let (known, choice) = *self.hooks.name.number.lock();
         if choice == Choice::Awaited {
             self.hooks.set_name(number.unwrap_or(known), Choice::Made);
         }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use sliceprof_core::Address;
+use sliceprof_proto::link::Process;
 use tokio::time::timeout;
 
 use super::{Ask, Hook};
@@ -35,7 +36,7 @@ pub async fn serve_forever(agent: &Agent, hook: &Hook) {
     let note = async {
         while noted.changed().await.is_ok() {
             let is_tracing = *noted.borrow_and_update();
-            if let Some(process) = hook.as_process(agent).filter(|_| hook.exit().is_none()) {
+            if let Some(process) = as_process(agent, hook).filter(|_| hook.exit().is_none()) {
                 let _ = timeout(NOTE_TIMEOUT, injob::note_tracing(agent, &process, is_tracing)).await;
             }
         }
@@ -52,4 +53,10 @@ async fn take(agent: &Agent, address: &Address) -> Option<Lease> {
             Err(Holder::Capture(_) | Holder::Check) => {}
         }
     }
+}
+
+/// How the coordinator knows the hook's process, if it does.
+fn as_process(agent: &Agent, hook: &Hook) -> Option<Process> {
+    let declared = hook.address().filter(|_| hook.is_target() && agent.uplink.is_attached())?.to_string();
+    Some(Process { agent: agent.config.name.clone(), declared, ..Process::default() })
 }

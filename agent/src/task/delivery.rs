@@ -7,6 +7,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use bytes::Bytes;
 use futures::FutureExt;
 use sliceprof_core::TargetResult;
+use sliceprof_core::artifact::Format;
 use sliceprof_core::link::{Status, TraceStats};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -35,8 +36,10 @@ impl TargetTask {
         };
         let delivery = async {
             let recording = self.round.recording(|_| true).await;
-            if recording.hold {
+            if recording.hold || trace.format() == Format::Stacks {
                 reading.clone().await;
+            }
+            if recording.hold {
                 if recording.probe { self.agent.spool.discard(&self.key) } else { trace.flush().await }
             } else if !self.agent.behavior.frees_spool_at_once {
                 trace.flush_in_background();

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use sliceprof_core::artifact::{Artifacts, Format};
-use sliceprof_core::link::{Readiness, Status};
+use sliceprof_core::link::{Origin, Readiness, Status};
 use sliceprof_core::{Address, Outcome, TargetResult};
 use tempfile::TempDir;
 
@@ -12,25 +12,36 @@ use super::{Collected, TargetTask};
 use crate::backend::{NO_HOOK, stacks};
 use crate::error::TargetError;
 use crate::hooks::Hook;
-use crate::spool::{Spool, SpoolLimits};
+use crate::spool::{Spool, SpoolLimits, Spooled};
 
 const MEMORY: &str = "/dev/shm";
 
 impl TargetTask {
-    pub(super) async fn snapshot(&self) -> Result<Collected, TargetError> {
+    pub(super) async fn snapshot(self: &Arc<Self>) -> Result<Collected, TargetError> {
         let (_, hook) = self.find_hook()?;
-        let json = stacks::take(&hook, self.agent.hooks.stall_after()).await.to_json();
+        let stacks = stacks::take(&hook, self.agent.hooks.stall_after()).await;
+        let json = stacks.to_json();
+        // The finding needs only the summary, which must not wait for a disk that is busy or hangs.
+        let status =
+            Status::Spooled { bytes: json.len() as u64, evidence: Default::default(), problem: None };
+        self.post_with(status, stacks.summary().to_json().into());
+
         let origin = self.origin(self.round.recording(|_| true).await.window, self.round.assignment.backend);
+        let task = self.clone();
+        let spooled = tokio::task::spawn_blocking(move || task.spool_stacks(&json, &origin)).await;
+        spooled.map_err(|cause| self.agent.spool.unwritable(&cause))?.map(Collected::Spooled)
+    }
+
+    fn spool_stacks(&self, json: &[u8], origin: &Origin) -> Result<Spooled, TargetError> {
         let keep_in = |spool: &Spool| {
             let mut draft = spool.draft(json.len() as u64)?;
-            draft.file.write_all(&json).map_err(|cause| spool.unwritable(&cause))?;
+            draft.file.write_all(json).map_err(|cause| spool.unwritable(&cause))?;
             let artifacts = Artifacts::of_target(&self.key.target, Format::Stacks);
             let result = TargetResult { outcome: Outcome::Captured, artifacts, ..TargetResult::default() };
             spool.keep(&self.key, draft, result, None, Some(origin.clone()))
         };
         keep_in(&self.agent.spool)
             .or_else(|refusal| self.spool_in_memory().map_or(Err(refusal), |spool| keep_in(&spool)))
-            .map(Collected::Spooled)
     }
 
     /// Stacks are small, and are needed most when the disk is full. This spool lasts as long as the task.

@@ -4,7 +4,7 @@ use axum::extract::{Query, Request, State};
 use axum::http::header;
 use axum::response::{Html, IntoResponse};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use sliceprof_core::capture::{Phase, Record, View};
 use sliceprof_core::spec::{Backend, JobRef, Length};
 use sliceprof_core::{ApiError, Spec};
@@ -12,12 +12,11 @@ use sliceprof_logdir::Session;
 use sliceprof_report::SessionSummary;
 use tokio::runtime::Handle;
 
-use super::views::merged;
-use super::{Answer, Dashboard, Shared, Viewer};
+use super::requests::{Answer, Dashboard, Shared, Viewer};
+use super::views::{capture_row, merged};
 use crate::access::audit;
 use crate::engine::NewCapture;
 use crate::http::read_json;
-use crate::oncall::unix_ms;
 
 const STEPS: u32 = 5;
 /// A full report reads every trace. A larger capture is for the command line, not for the process that watches jobs.
@@ -26,20 +25,6 @@ const MAX_REPORT_BYTES: u64 = 1 << 30;
 /// The report brings its own script, so it runs as a site of its own, with no way out.
 const REPORT_POLICY: &str = "sandbox allow-scripts; default-src 'none'; style-src 'unsafe-inline'; \
     script-src 'unsafe-inline'; frame-ancestors 'none'";
-
-pub(super) fn row(record: &Record) -> Value {
-    let View { manifest, phase, tally, spec, .. } = record.view(&[]);
-    json!({
-        "id": manifest.id,
-        "created": unix_ms(record.request.created),
-        "state": manifest.state,
-        "phase": phase,
-        "tally": tally,
-        "is_stacks": spec.backend == Backend::Stacks,
-        "finding": manifest.finding,
-        "message": manifest.message,
-    })
-}
 
 pub(super) async fn take(State(dashboard): Shared, viewer: Viewer, request: Request) -> Answer {
     #[derive(Deserialize)]
@@ -74,15 +59,16 @@ pub(super) async fn show(
 ) -> Answer {
     let record = allowed(&dashboard, &viewer, &id).await?;
     let View { manifest, path, .. } = record.view(&[]);
+    let engine = &dashboard.service.engine;
     let more = json!({
-        "summary": dashboard.service.engine.digest(&record).await,
+        "summary": engine.digests.read(&engine.policy.roots, &record).await,
         "has_report": report_path(&record).is_some(),
         "path": path,
         "trigger": manifest.trigger,
         "caller": manifest.requested_by,
         "warnings": manifest.warnings,
     });
-    viewer.answer(merged(row(&record), more).to_string())
+    viewer.answer(merged(capture_row(&record), more).to_string())
 }
 
 fn report_path(record: &Record) -> Option<String> {

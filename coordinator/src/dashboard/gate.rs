@@ -13,7 +13,7 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use sliceprof_core::ApiError;
 
-use super::Refusal;
+use super::requests::Refusal;
 use crate::oncall::PublicUrl;
 
 const HEADERS: [(&str, &str); 5] = [

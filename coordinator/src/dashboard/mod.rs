@@ -5,15 +5,15 @@
 mod captures;
 mod gate;
 mod relay;
+mod requests;
 mod sessions;
 mod views;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{DefaultBodyLimit, FromRequestParts, Query, Request, State};
+use axum::extract::{DefaultBodyLimit, Query, Request, State};
 use axum::http::header;
-use axum::http::request::Parts;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
@@ -28,9 +28,10 @@ use tonic::service::Routes;
 
 pub(crate) use self::gate::Gate;
 pub use self::relay::serve_relay;
+use self::requests::{Answer, Dashboard, Shared, Viewer};
 pub(crate) use self::sessions::Sessions;
-use crate::access::{Presented, Principal};
-use crate::http::{escaped, read_json, status_of};
+use crate::access::Presented;
+use crate::http::read_json;
 use crate::service::Service;
 
 /// However many browsers ask, the ledgers are read this often for a view.
@@ -45,20 +46,6 @@ const SCRIPTS: [&str; 7] = [
     include_str!("assets/job.js"),
     include_str!("assets/app.js"),
 ];
-
-struct Dashboard {
-    service: Service,
-    sessions: Sessions,
-    /// Each job, and its row as JSON.
-    rows: Cache<(), Arc<[(JobRef, String)]>>,
-    pages: Cache<JobRef, Option<Arc<str>>>,
-    faults: Cache<(), Arc<[(JobRef, Vec<views::Fault>)]>>,
-    /// The turn to read traces for a full report.
-    reading: Arc<Semaphore>,
-}
-
-type Shared = State<Arc<Dashboard>>;
-type Answer = Result<Response, Refusal>;
 
 /// Call it last: the gate stands before all of `routes`.
 pub(crate) fn add_routes(mut routes: Routes, service: Service, sessions: Sessions, gate: Gate) -> Routes {
@@ -94,55 +81,6 @@ pub(crate) fn add_routes(mut routes: Routes, service: Service, sessions: Session
 
 fn asset(kind: &'static str, parts: &'static [&'static str]) -> MethodRouter<Arc<Dashboard>> {
     get(async move || ([(header::CONTENT_TYPE, kind)], parts.concat()))
-}
-
-/// Who asks: by what the API accepts, or else by the token that the browser signed in with.
-struct Viewer {
-    caller: Principal,
-    has_session: bool,
-}
-
-impl FromRequestParts<Arc<Dashboard>> for Viewer {
-    type Rejection = Refusal;
-
-    async fn from_request_parts(request: &mut Parts, dashboard: &Arc<Dashboard>) -> Result<Self, Refusal> {
-        let mut presented = Presented::in_http(&request.headers, &request.extensions);
-        let session = dashboard.sessions.token(&request.headers).filter(|_| presented.token.is_none());
-        let has_session = session.is_some();
-        presented.token = presented.token.or(session);
-        Ok(Self { caller: dashboard.service.access.caller(&presented).await?, has_session })
-    }
-}
-
-impl Viewer {
-    fn answer(&self, json: String) -> Answer {
-        let name = self.has_session.then(|| [("sliceprof-signed-in-as", escaped(&self.caller.name))]);
-        Ok(([(header::CONTENT_TYPE, "application/json")], name, json).into_response())
-    }
-
-    async fn visible<'a, T>(&self, all: &'a [(JobRef, T)]) -> Result<Vec<&'a (JobRef, T)>, ApiError> {
-        let mut visible = Vec::new();
-        for item in all {
-            if self.caller.covers(&item.0).await? {
-                visible.push(item);
-            }
-        }
-        Ok(visible)
-    }
-}
-
-struct Refusal(ApiError);
-
-impl From<ApiError> for Refusal {
-    fn from(error: ApiError) -> Self {
-        Self(error)
-    }
-}
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        (status_of(&self.0), Json(json!({"error": self.0.message}))).into_response()
-    }
 }
 
 async fn sign_in(State(dashboard): Shared, request: Request) -> Answer {

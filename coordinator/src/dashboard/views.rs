@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use sliceprof_core::RefInstant;
+use sliceprof_core::capture::{Record, View};
 use sliceprof_core::ledger::{Attempt, Incident, IncidentKind, JobState, Ledger, RankStatus};
-use sliceprof_core::spec::JobRef;
+use sliceprof_core::spec::{Backend, JobRef};
 
-use super::captures;
 use crate::engine::Engine;
 use crate::now;
 use crate::oncall::{Glance, JobNotes, unix_ms, wording};
@@ -77,6 +77,20 @@ fn incident(job: &JobRef, incident: &Incident) -> Value {
     merged(incident.to_json(), own)
 }
 
+pub(super) fn capture_row(record: &Record) -> Value {
+    let View { manifest, phase, tally, spec, .. } = record.view(&[]);
+    json!({
+        "id": manifest.id,
+        "created": unix_ms(record.request.created),
+        "state": manifest.state,
+        "phase": phase,
+        "tally": tally,
+        "is_stacks": spec.backend == Backend::Stacks,
+        "finding": manifest.finding,
+        "message": manifest.message,
+    })
+}
+
 pub(super) fn merged(mut object: Value, more: Value) -> Value {
     if let (Some(object), Value::Object(more)) = (object.as_object_mut(), more) {
         object.extend(more);
@@ -87,7 +101,7 @@ pub(super) fn merged(mut object: Value, more: Value) -> Value {
 pub fn page(engine: &Engine, job: &JobRef) -> Option<Value> {
     let now = now();
     let records = engine.records(|record| record.request.spec.job == *job && !record.request.dry_run);
-    let captures = Value::from_iter(records.iter().take(MAX_CAPTURES).map(captures::row));
+    let captures = Value::from_iter(records.iter().take(MAX_CAPTURES).map(capture_row));
     let read = |ledger: &Ledger| {
         let status = ledger.status(now, RefInstant::default(), engine.policy.stall_after);
         (row(engine, job, ledger, now), status, engine.notes.of(job, |notes| notes.clone()))

@@ -9,7 +9,7 @@ use serde_json::Value;
 use sliceprof_core::capture::{Phase, Record, Request};
 use tokio::time::timeout;
 
-use super::Engine;
+use crate::roots::Roots;
 
 const FILE: &str = "summary.json";
 const MAX_FILE_BYTES: usize = 4 << 20;
@@ -17,7 +17,7 @@ const MAX_KEPT_BYTES: u64 = 16 << 20;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The latest, by capture. So a hang's stacks show while the logdir is down.
-pub(super) struct Digests(Cache<String, Bytes>);
+pub struct Digests(Cache<String, Bytes>);
 
 impl Default for Digests {
     fn default() -> Self {
@@ -37,14 +37,10 @@ impl Digests {
             None => self.0.invalidate(id),
         }
     }
-}
 
-impl Engine {
     /// A capture is whole without it, so a failure is only logged.
-    pub(super) async fn store_digest(&self, request: &Request) {
-        let json =
-            self.digests.0.get(&request.id).filter(|_| self.read_ledger(&request.spec.job, |_| ()).is_some());
-        let (Some(json), Ok(logdir)) = (json, self.policy.roots.open(&request.logdir)) else { return };
+    pub async fn store(&self, roots: &Roots, request: &Request) {
+        let (Some(json), Ok(logdir)) = (self.0.get(&request.id), roots.open(&request.logdir)) else { return };
         let write = async {
             let mut upload = logdir.upload(&request.session, FILE);
             upload.write(json).await?;
@@ -55,18 +51,22 @@ impl Engine {
         }
     }
 
-    pub(crate) async fn digest(&self, Record { request, phase, tally, .. }: &Record) -> Option<Value> {
+    pub async fn read(
+        &self,
+        roots: &Roots,
+        Record { request, phase, tally, finding, .. }: &Record,
+    ) -> Option<Value> {
         let read = async {
-            let logdir = self.policy.roots.open(&request.logdir).ok().filter(|_| tally.captured > 0)?;
+            let logdir = roots.open(&request.logdir).ok().filter(|_| tally.captured > 0)?;
             let (mut chunks, mut json) = (logdir.read(&request.session, FILE).await.ok()?, Vec::new());
             while let Some(chunk) = chunks.try_next().await.ok().filter(|_| json.len() <= MAX_FILE_BYTES)? {
                 json.extend(chunk);
             }
-            self.digests.set(&request.id, Some(json.clone()));
+            self.set(&request.id, Some(json.clone()));
             Some(Bytes::from(json))
         };
-        let json = match self.digests.0.get(&request.id) {
-            _ if *phase < Phase::Finalizing => return None,
+        let json = match self.0.get(&request.id) {
+            _ if *phase < Phase::Finalizing && finding.is_none() => return None,
             Some(json) => json,
             None => timeout(TIMEOUT, read).await.ok()??,
         };

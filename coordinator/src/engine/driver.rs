@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
+use futures::future::OptionFuture;
 use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, Request};
 use sliceprof_core::spec::Backend;
 use sliceprof_core::steps::Assessment;
@@ -258,10 +259,11 @@ impl Driver {
             (self.engine.clone(), self.inbox.clone(), self.capture.view().manifest);
         let request = self.capture.record().request.clone();
         tokio::spawn(async move {
-            let (written, ()) = tokio::join!(
-                write_manifest(&engine, &request.logdir, &manifest),
-                engine.store_digest(&request)
-            );
+            // Only a job that has a ledger has a page to show it on.
+            let has_page = engine.read_ledger(&request.spec.job, |_| ()).is_some();
+            let digest = has_page.then(|| engine.digests.store(&engine.policy.roots, &request));
+            let (written, _) =
+                tokio::join!(write_manifest(&engine, &request.logdir, &manifest), OptionFuture::from(digest));
             let _ = inbox.send(Input::Event(Event::Published(written))).await;
         });
     }

@@ -14,11 +14,23 @@ use tokio::time::sleep;
 
 use super::jobs::{KEYS, Watched};
 use super::{Engine, NewCapture};
+use crate::metrics::Ledgers;
 use crate::now;
+use crate::oncall::{Glance, OnCall};
 use crate::store::{Change, put};
 
 const TICK: Duration = Duration::from_millis(250);
 const MAX_JOBS: usize = 1000;
+
+impl Ledgers for Engine {
+    fn glances(&self) -> Vec<Glance> {
+        self.each_ledger(|job, ledger| Some(Glance::of(job, ledger, now())))
+    }
+
+    fn on_call(&self) -> &OnCall {
+        &self.policy.on_call
+    }
+}
 
 impl Engine {
     /// The agent's right to speak of the job has been checked. Gives the job's step, if this report says it.
@@ -91,7 +103,8 @@ impl Engine {
                 self.with_ledger(job, |ledger| ledger.slowdown_captured(began, &id, None));
                 let (engine, job, note) = (self.clone(), job.clone(), format!("{why}; taking capture {id}"));
                 tokio::spawn(async move {
-                    let diagnosis = engine.ended_record(&id).await.ok().and_then(|record| record.diagnosis);
+                    let diagnosis =
+                        engine.record_with_finding(&id).await.ok().and_then(|record| record.diagnosis);
                     engine.with_ledger(&job, |ledger| ledger.slowdown_captured(began, &id, diagnosis));
                 });
                 note
@@ -102,7 +115,7 @@ impl Engine {
         Some(note)
     }
 
-    /// Takes the job's stacks unasked, and gives the capture once it has ended. Boxed, since a driver calls it too.
+    /// Takes the job's stacks unasked, and gives the capture once it has its finding. Boxed, since a driver calls it too.
     pub(super) fn take_stacks<'a>(
         self: &'a Arc<Self>,
         job: &JobRef,
@@ -111,12 +124,13 @@ impl Engine {
     ) -> BoxFuture<'a, Result<Record, ApiError>> {
         let spec = Spec { backend: Backend::Stacks, ..Spec::new(job.clone()) };
         let new = NewCapture { caller: job.as_caller(), request_id, trigger: Some(why), spec };
-        Box::pin(async { self.ended_record(&self.enqueue(new).await?).await })
+        Box::pin(async { self.record_with_finding(&self.enqueue(new).await?).await })
     }
 
-    /// A capture has its finding before its manifest, which may wait long for the logdir.
-    async fn ended_record(&self, id: &str) -> Result<Record, ApiError> {
-        let _ = self.watch(id)?.wait_for(|record| record.phase >= Phase::Finalizing).await;
+    /// The finding comes before the manifest, and before any stacks are stored: those may wait long for the logdir.
+    async fn record_with_finding(&self, id: &str) -> Result<Record, ApiError> {
+        let is_known = |record: &Record| record.finding.is_some() || record.phase >= Phase::Finalizing;
+        let _ = self.watch(id)?.wait_for(is_known).await;
         self.record(id)
     }
 
@@ -149,9 +163,9 @@ impl Engine {
     }
 
     pub(super) async fn keep_ledgers_forever(self: &Arc<Self>) {
-        self.metrics.jobs.follow(Arc::downgrade(self));
+        self.metrics.jobs.follow(Some(Arc::<Self>::downgrade(self)));
         // The term's end drops this future.
-        let _gauges = scopeguard::guard((), |()| self.metrics.jobs.follow(Default::default()));
+        let _gauges = scopeguard::guard((), |()| self.metrics.jobs.follow(None));
         loop {
             sleep(TICK).await;
             let mut news = Vec::new();
@@ -174,7 +188,7 @@ impl Engine {
             }
             let is_urgent = ledger.take_urgency();
             let fresh = ledger.take_news();
-            rows.keep(self, job, ledger, &fresh, now);
+            rows.keep(&self.policy.roots, job, ledger, &fresh, now);
             news.extend(fresh.into_iter().map(|news| (job.clone(), news)));
             let log = ledger.log();
             if is_urgent || log.last_heard > *saved && now.since(*saved) >= log.save_interval() {

@@ -89,7 +89,7 @@ pub struct Engine {
     queue: Mutex<Queue>,
     admission: tokio::sync::Mutex<()>,
     last_ended: LastEnded,
-    digests: digests::Digests,
+    pub(crate) digests: digests::Digests,
     spools: spool_index::Spools,
     searches: searches::Searches,
     news: tokio::sync::broadcast::Sender<(JobRef, sliceprof_core::ledger::News)>,

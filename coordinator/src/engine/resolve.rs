@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use sliceprof_core::capture::{CaptureError, ExpectedTarget, Phase, Request};
 use sliceprof_core::queue::{Obstacle, Queue, Wait};
-use sliceprof_core::spec::JobRef;
+use sliceprof_core::spec::{Backend, JobRef};
 use sliceprof_core::{ApiError, Outcome, Reason, Spec, unique_host_names};
 use tokio::time::sleep;
 
@@ -50,6 +50,10 @@ impl Engine {
         let is_new = request.records() && self.record(&request.id).is_ok_and(|record| record.round == 0);
         let _in_queue = is_new.then(|| InQueue::new(&self.queue, request));
         let writable = async {
+            // A stall is examined whether or not its stacks can be stored.
+            if request.trigger.is_some() && request.spec.backend == Backend::Stacks {
+                return Ok(());
+            }
             Ok::<_, ApiError>(self.policy.roots.open(&request.logdir)?.check_writable(&waiting).await?)
         };
         writable.await.map_err(|cause| {

@@ -10,7 +10,7 @@ use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, RefInstant, Spec};
 use tokio::time::timeout;
 
-use super::Engine;
+use crate::roots::Roots;
 
 const MINUTE: Duration = Duration::from_secs(60);
 const ATTEMPTS: u32 = 100;
@@ -22,7 +22,7 @@ pub(super) struct Rows {
 }
 
 impl Rows {
-    pub fn keep(&mut self, engine: &Engine, job: &JobRef, ledger: &Ledger, news: &[News], now: RefInstant) {
+    pub fn keep(&mut self, roots: &Roots, job: &JobRef, ledger: &Ledger, news: &[News], now: RefInstant) {
         let minute = now.since(RefInstant(0)).as_secs() / MINUTE.as_secs();
         let is_due = self.minute.replace(minute).is_some_and(|last| last != minute);
         let file = match news.last().filter(|_| ledger.has_ended()) {
@@ -36,7 +36,7 @@ impl Rows {
             }
             _ => return,
         };
-        let (Some(rows), roots, job) = (ledger.rows(), engine.policy.roots.clone(), job.clone()) else {
+        let (Some(rows), roots, job) = (ledger.rows(), roots.clone(), job.clone()) else {
             return;
         };
         tokio::spawn(timeout(MINUTE, async move {

@@ -16,28 +16,32 @@ use sliceprof_core::ledger::{Incident, IncidentKind, JobState, Phase};
 use sliceprof_core::spec::JobRef;
 use strum::IntoEnumIterator;
 
-use crate::engine::Engine;
 use crate::now;
-use crate::oncall::Glance;
+use crate::oncall::{Glance, OnCall};
 
 /// A crash may be over before the next scrape.
 const CRASH_SHOWN: Duration = Duration::from_secs(600);
 
 type Labels = Vec<(&'static str, String)>;
 
+pub trait Ledgers: Send + Sync {
+    fn glances(&self) -> Vec<Glance>;
+    fn on_call(&self) -> &OnCall;
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct JobMetrics(Arc<Mutex<Shared>>);
 
 #[derive(Debug, Default)]
 struct Shared {
-    engine: Weak<Engine>,
+    ledgers: Option<Weak<dyn Ledgers>>,
     incidents: HashMap<JobRef, Vec<(IncidentKind, u64)>>,
 }
 
 impl JobMetrics {
     /// Only the leader knows how the jobs are doing.
-    pub fn follow(&self, engine: Weak<Engine>) {
-        self.0.lock().engine = engine;
+    pub fn follow(&self, ledgers: Option<Weak<dyn Ledgers>>) {
+        self.0.lock().ledgers = ledgers;
     }
 
     pub fn count_incident(&self, job: &JobRef, kind: IncidentKind) {
@@ -57,8 +61,8 @@ fn no_incidents() -> Vec<(IncidentKind, u64)> {
 
 impl Collector for JobMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let Some(engine) = self.0.lock().engine.upgrade() else { return Ok(()) };
-        let jobs = engine.each_ledger(|job, ledger| Some(Glance::of(job, ledger, now())));
+        let Some(ledgers) = self.0.lock().ledgers.as_ref().and_then(Weak::upgrade) else { return Ok(()) };
+        let jobs = ledgers.glances();
         let mut gauge = |name, help, series: &dyn Fn(&Glance) -> Vec<(Labels, f64)>| {
             let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
             let mut all = jobs.iter().flat_map(|job| series(job).into_iter().map(move |one| (job, one)));
@@ -102,7 +106,9 @@ impl Collector for JobMetrics {
                 };
                 let incidents = job.open.iter().chain(job.failure.iter().filter(is_recent));
                 incidents
-                    .map(|it| (describe(&engine, &job.job, it), it.time.timestamp().as_second() as f64))
+                    .map(|it| {
+                        (describe(ledgers.on_call(), &job.job, it), it.time.timestamp().as_second() as f64)
+                    })
                     .collect()
             },
         )?;
@@ -125,7 +131,7 @@ fn labels(job: &Glance, more: Labels) -> Labels {
     [vec![("training_job", job.job.to_string())], more].concat()
 }
 
-fn describe(engine: &Engine, job: &JobRef, incident: &Incident) -> Labels {
+fn describe(on_call: &OnCall, job: &JobRef, incident: &Incident) -> Labels {
     // In a cluster any tenant can read the metrics, and a cause names another's code.
     let cause = if matches!(job, JobRef::Named(_)) { incident.cause.clone() } else { String::new() };
     vec![
@@ -133,6 +139,6 @@ fn describe(engine: &Engine, job: &JobRef, incident: &Incident) -> Labels {
         ("ranks", Vec::from_iter(incident.ranks.iter().map(u32::to_string)).join(", ")),
         ("hosts", incident.hosts.join(", ")),
         ("cause", cause),
-        ("url", engine.policy.on_call.link(job, incident).unwrap_or_default()),
+        ("url", on_call.link(job, incident).unwrap_or_default()),
     ]
 }

@@ -15,6 +15,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
+
+pub use self::jobs::Ledgers;
 use sliceprof_core::capture::Phase;
 use sliceprof_core::{Manifest, State as Ended};
 

@@ -8,11 +8,8 @@ use serde::{Deserialize, Serialize};
 use sliceprof_core::ledger::{Incident, JobState, Ledger, Phase};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, RefInstant, host_of_process};
-use tokio::time::sleep;
 
-use super::rank_map::{FIRST_INTERVAL, RankMap};
-use crate::engine::Engine;
-use crate::now;
+use super::rank_map::RankMap;
 use crate::store::{Change, Store, batches, decode, put};
 
 const KEYS: &str = "notes/";
@@ -41,10 +38,10 @@ impl JobNotes {
         self.due = Some(self.due.map_or(time, |due| due.min(time)));
     }
 
-    fn follow(&mut self, engine: &Engine, job: &JobRef, ledger: &Ledger, now: RefInstant) {
+    pub(super) fn follow(&mut self, ledger: &Ledger, now: RefInstant, is_warming_up: bool) {
         if ledger.phase() != Some(Phase::Training) || ledger.state(now) == JobState::Gone {
             self.due = self.due.map(|_| now);
-        } else if !engine.registry.is_warming_up() {
+        } else if !is_warming_up {
             let map = self.map.take().filter(|map| map.ranks == ledger.size());
             let map = self.map.insert(map.unwrap_or_else(|| RankMap::new(now, ledger.size())));
             map.add(now, &ledger.ranks(now));
@@ -57,11 +54,17 @@ impl JobNotes {
         let is_kept = |time: &RefInstant| incidents.binary_search_by_key(time, |one| one.time).is_ok();
         self.nodes.retain(|time, _| is_kept(time));
         self.aborted.retain(is_kept);
-        let (JobRef::Workload(workload), Some(workloads)) = (job, &engine.workloads) else { return };
-        for incident in incidents {
+    }
+
+    pub(super) fn find_nodes(
+        &mut self,
+        ledger: &Ledger,
+        now: RefInstant,
+        node_of: impl Fn(&str) -> Option<String>,
+    ) {
+        for incident in ledger.incidents() {
             if self.nodes.get(&incident.time).map_or(0, Vec::len) != incident.hosts.len() {
-                let node =
-                    |name: &String| workloads.node_of(workload, host(name)).unwrap_or(host(name).into());
+                let node = |name: &String| node_of(host(name)).unwrap_or(host(name).into());
                 self.nodes.insert(incident.time, incident.hosts.iter().map(node).collect());
                 self.save_by(now + Duration::from_secs(10));
             }
@@ -97,7 +100,7 @@ impl Notes {
         commit(store, changes).await;
     }
 
-    async fn forget_all_but(&self, store: &dyn Store, known: HashSet<JobRef>) {
+    pub(super) async fn forget_all_but(&self, store: &dyn Store, known: HashSet<JobRef>) {
         let delete = |(job, _)| Change::Delete(format!("{KEYS}{job}"));
         let changes = self.0.lock().extract_if(|job, _| !known.contains(job)).map(delete).collect();
         commit(store, changes).await;
@@ -110,28 +113,6 @@ async fn commit(store: &dyn Store, changes: Vec<Change>) {
             tracing::warn!("cannot save a job's notes: {cause}");
         }
     }
-}
-
-pub(super) async fn keep_forever(engine: &Engine) {
-    let follow = async {
-        loop {
-            sleep(FIRST_INTERVAL / 2).await;
-            engine.each_ledger(|job, ledger| {
-                engine.notes.of(job, |notes| notes.follow(engine, job, ledger, now()));
-                None::<()>
-            });
-        }
-    };
-    // Apart, so that a slow store leaves no gap in the maps.
-    let save = async {
-        loop {
-            sleep(FIRST_INTERVAL / 2).await;
-            let known = engine.each_ledger(|job, _| Some(job.clone()));
-            engine.notes.forget_all_but(&*engine.store, known.into_iter().collect()).await;
-            engine.notes.save(&*engine.store, now()).await;
-        }
-    };
-    tokio::join!(follow, save);
 }
 
 #[cfg(test)]

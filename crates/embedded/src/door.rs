@@ -5,23 +5,19 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sliceprof_agent::Agent;
-use sliceprof_net::Tunnel;
-use tokio::io::{AsyncReadExt, BufReader, copy_bidirectional_with_sizes};
+use tokio::io::BufReader;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::wire::{read_line, send, send_line};
-use crate::{Member, POLL};
+use crate::POLL;
+use crate::wire::read_line;
 
 pub const SOCKET: &str = "commands.sock";
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
-const BUFFER_BYTES: usize = 128 << 10;
 
 /// An agent's first line to a command.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,7 +41,10 @@ fn short_path(folder: &File) -> String {
     format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())
 }
 
-pub async fn serve(folder: &Path, member: &Arc<Member>, agent: &Arc<Agent>) {
+pub async fn serve<F>(folder: &Path, lead_on: impl Fn(UnixStream) -> F)
+where
+    F: Future<Output = io::Result<()>> + Send + 'static,
+{
     let Ok(listener) = File::open(folder).and_then(|folder| UnixListener::bind(short_path(&folder))) else {
         return;
     };
@@ -54,19 +53,10 @@ pub async fn serve(folder: &Path, member: &Arc<Member>, agent: &Arc<Agent>) {
     loop {
         while commands.try_join_next().is_some() {}
         match listener.accept().await {
-            Ok((command, _)) => drop(commands.spawn(lead_on(command, member.clone(), agent.clone()))),
+            Ok((command, _)) => drop(commands.spawn(lead_on(command))),
             Err(_) => sleep(POLL).await,
         }
     }
-}
-
-async fn lead_on(mut command: UnixStream, member: Arc<Member>, agent: Arc<Agent>) -> io::Result<()> {
-    send_line(&mut command, &member.greeting(&agent)).await?;
-    let purpose = command.read_u8().await?;
-    member.expect_command(&agent).await.map_err(io::Error::other)?;
-    let mut coordinator = member.open().await.map_err(io::Error::other)?;
-    send(&mut command, &[purpose]).await?;
-    copy_bidirectional_with_sizes(&mut command, &mut coordinator, BUFFER_BYTES, BUFFER_BYTES).await.map(drop)
 }
 
 pub async fn knock(folder: &Path) -> io::Result<(Greeting, BufReader<UnixStream>)> {

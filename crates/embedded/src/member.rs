@@ -12,6 +12,8 @@ use sliceprof_core::ledger::{Report, Stage};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, check_name};
 use sliceprof_net::{Pipe, Tunnel};
+use tokio::io::{AsyncReadExt, copy_bidirectional_with_sizes};
+use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -19,8 +21,10 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::door::{self, Greeting, State};
 use crate::follower::Follower;
 use crate::leader::Leader;
-use crate::wire::{GRPC, INVITATION_KEY, Invitation, VERSION, member_key};
+use crate::wire::{GRPC, INVITATION_KEY, Invitation, VERSION, member_key, send, send_line};
 use crate::{Host, POLL, SETTLE_TIMEOUT, SPARE_LOGS, Settings, is_running, words};
+
+const BUFFER_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Default)]
 enum Role {
@@ -61,7 +65,7 @@ impl Member {
         tokio::join!(
             follow_events,
             self.tell_of_waits(agent),
-            door::serve(&settings.run_folder, self, agent)
+            door::serve(&settings.run_folder, |command| self.clone().lead_on(command, agent.clone()))
         );
     }
 
@@ -101,8 +105,19 @@ impl Member {
         }
     }
 
-    /// Call before a command is led to the coordinator. Most jobs are never asked anything so early.
-    pub(crate) async fn expect_command(&self, agent: &Agent) -> Result<(), ApiError> {
+    async fn lead_on(self: Arc<Self>, mut command: UnixStream, agent: Arc<Agent>) -> io::Result<()> {
+        send_line(&mut command, &self.greeting(&agent)).await?;
+        let purpose = command.read_u8().await?;
+        self.expect_command(&agent).await.map_err(io::Error::other)?;
+        let mut coordinator = self.open().await.map_err(io::Error::other)?;
+        send(&mut command, &[purpose]).await?;
+        copy_bidirectional_with_sizes(&mut command, &mut coordinator, BUFFER_BYTES, BUFFER_BYTES)
+            .await
+            .map(drop)
+    }
+
+    /// Most jobs are never asked anything before their rendezvous.
+    async fn expect_command(&self, agent: &Agent) -> Result<(), ApiError> {
         let (settings, _changing) = (&self.host.settings, self.changing_role.lock().await);
         if matches!(self.role(), Role::None) {
             let policy =
@@ -250,7 +265,7 @@ impl Member {
         }
     }
 
-    pub(crate) fn greeting(&self, agent: &Agent) -> Greeting {
+    fn greeting(&self, agent: &Agent) -> Greeting {
         let state = if is_running(agent) { State::Running } else { State::Ended };
         match self.role() {
             Role::Leading(leader) => Greeting { job: leader.coordinator.job.to_string(), state, waits: None },

@@ -52,7 +52,7 @@ pub fn began(job: &str, incident: &Incident, capture: Option<&Capture>) -> Vec<S
             Some(who) => vec![
                 format!("job {job} has failed: {who} {cause}"),
                 format!(
-                    "Look at that rank's own log first: any other's errors follow from it. {status} keeps this."
+                    "Look at that rank's log first, since later errors follow from it. {status} keeps this."
                 ),
             ],
             None => vec![format!("job {job} has failed: {cause}")],

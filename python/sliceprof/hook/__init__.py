@@ -108,7 +108,9 @@ def _share_ports(socket: Any) -> None:
 def _watch_rendezvous(bridge: Any) -> None:
     from .adapters import jax_rendezvous
 
-    jax_rendezvous.watch(bridge.distributed)
+    # Without one, the agent says that the ranks have no rendezvous that it knows.
+    if distributed := vars(bridge).get("distributed"):
+        jax_rendezvous.watch(distributed)
 
 
 def _watch_torch(torch: Any) -> None:

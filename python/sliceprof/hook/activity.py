@@ -113,7 +113,7 @@ def _of_calling(function: Any) -> Activity:
         return _of_calling(function.__func__)
     if function is print or function is input:
         return "outside_jax"
-    if kind is types.BuiltinFunctionType:
+    if issubclass(kind, types.BuiltinFunctionType):
         module = function.__module__ or type(function.__self__).__module__
     elif kind is types.MethodDescriptorType:
         module = function.__objclass__.__module__

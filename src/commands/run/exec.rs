@@ -8,9 +8,10 @@ use std::process::Command;
 
 use sliceprof_agent::say;
 
+use super::args::{AGENT_VARIABLE, Args, DIR_VARIABLE, PID_VARIABLE};
 use super::coordinator::IGNORED_FLAGS;
 use super::folder::{self, Folder};
-use super::{AGENT_VARIABLE, Args, DIR_VARIABLE, PID_VARIABLE, file_limit, sidecar};
+use super::{file_limit, sidecar};
 use crate::exit::Exit;
 use crate::terminal;
 

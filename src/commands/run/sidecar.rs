@@ -19,17 +19,14 @@ use sliceprof_agent::{Agent, Config, Placement, RunSettings, say};
 use sliceprof_kubernetes::in_pod;
 use tokio::time::{Instant, sleep};
 
+use super::args::{Args, DIR_VARIABLE, PID_VARIABLE, ROLE_VARIABLE, SCRIPT_VARIABLE, WEBHOOK_VARIABLE};
 use super::coordinator::Coordinator;
 use super::processes::Job;
 use super::undelivered::Undelivered;
-use super::{
-    Args, DIR_VARIABLE, PID_VARIABLE, SCRIPT_VARIABLE, WEBHOOK_VARIABLE, abort, file_limit, folder,
-    leftovers, log, unwatched,
-};
+use super::{abort, file_limit, folder, leftovers, log, unwatched};
 use crate::exit::Exit;
 use crate::interrupts::Interrupts;
 
-const ROLE_VARIABLE: &str = "SLICEPROF_HOOK_ROLE";
 const PROCESS_VARIABLE: &str = "SLICEPROF_HOOK_PROCESS";
 const POLL: Duration = Duration::from_millis(50);
 /// How long a process that the command left in the background has to bring up JAX.
@@ -37,14 +34,6 @@ const BACKGROUND_GRACE: Duration = Duration::from_secs(60);
 /// A scheduler signals the agent together with the job, whose end is still to be recorded.
 const SIGNAL_GRACE: Duration = Duration::from_secs(5);
 const BACKGROUND_POLL: Duration = Duration::from_millis(500);
-
-pub fn is_launcher() -> bool {
-    env::var_os(ROLE_VARIABLE).is_some_and(|role| role == "launcher")
-}
-
-pub fn is_sidecar() -> bool {
-    env::var_os(ROLE_VARIABLE).is_some_and(|role| role == "agent")
-}
 
 /// Without the job's command, so that a search for the job's processes does not find the agent.
 fn this_command(args: &Args, role: &str) -> io::Result<Command> {

@@ -3,7 +3,6 @@
 mod outbox;
 
 use std::error::Error;
-use std::fmt;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
@@ -17,6 +16,7 @@ use tokio::sync::Mutex;
 use tokio::time::sleep;
 
 use self::outbox::{Event, Outbox};
+use super::settings::Webhook;
 use super::wording::{self, Ending};
 use crate::engine::Engine;
 use crate::now;
@@ -33,24 +33,6 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(6 * 3600);
 const SILENCE: Duration = Duration::from_secs(15);
 /// A slowdown's capture names the rank, so its message waits for that.
 const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(90);
-
-/// Whoever has its URL can post to the channel, so nothing shows it.
-#[derive(Clone)]
-pub struct Webhook(Url);
-
-impl Webhook {
-    pub fn new(url: &str) -> Result<Self, ApiError> {
-        let refusal =
-            || ApiError::invalid("--webhook is not a URL; give one that begins with https:// or http://");
-        super::web_url(url.trim_start_matches('\u{feff}').trim()).map(Self).ok_or_else(refusal)
-    }
-}
-
-impl fmt::Debug for Webhook {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Webhook")
-    }
-}
 
 pub(super) async fn run_forever(engine: &Engine) {
     let Some(Webhook(url)) = &engine.policy.on_call.webhook else { return };

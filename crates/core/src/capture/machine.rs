@@ -105,11 +105,15 @@ impl Capture {
                 Phase::Preparing if tally.preparing == 0 && self.is_submitted() => self.begin_delivery(),
                 Phase::Preparing if tally.preparing == 0 => self.commit(now),
                 Phase::Probing if tally.recording() == 0 => self.judge_probe(now),
-                _ if !self.awaits_assessment() => break,
+                _ if !self.awaits_assessment() && !self.awaits_early_finding() => break,
                 phase => match assessment.take() {
                     None => {
                         actions.push(Action::Assess);
                         break;
+                    }
+                    Some(assessment) if self.awaits_early_finding() => {
+                        self.set_finding(&assessment);
+                        continue;
                     }
                     Some(assessment) if tally.unsettled() > 0 => self.judge_steps(&assessment),
                     Some(assessment) if phase == Phase::Cancelling => {
@@ -137,6 +141,15 @@ impl Capture {
             Phase::Recording | Phase::Delivering | Phase::Cancelling => tally.unsettled() == 0,
             _ => false,
         }
+    }
+
+    /// Stacks are wanted while the job still hangs, and what hangs it may be the very disk that they go to.
+    fn awaits_early_finding(&self) -> bool {
+        let tally = self.targets.tally();
+        let is_snapshot = !self.record.request.spec.backend.abilities().window;
+        let is_storing =
+            self.record.phase == Phase::Delivering && tally.recording() == 0 && tally.spooled > 0;
+        is_snapshot && is_storing && self.unheard.is_empty() && !self.has_assessed
     }
 
     fn reported(&mut self, now: RefInstant, agent: &str, report: StatusReport) {

@@ -40,6 +40,7 @@ pub struct Capture {
     postponements_left: u8,
     /// Whether a window that was sized for steps came back empty, as a shorter one may again.
     had_empty_window: bool,
+    has_assessed: bool,
     /// Set while reports are waiting to be saved together.
     save_at: Option<RefInstant>,
     /// Since when the coordinator has been able to hear its agents. Deadlines allow for the time before.
@@ -135,6 +136,7 @@ impl Capture {
             save_time: Duration::ZERO,
             postponements_left: 0,
             had_empty_window: false,
+            has_assessed: false,
             save_at: None,
             listening_since: RefInstant::default(),
             unheard: HashSet::new(),

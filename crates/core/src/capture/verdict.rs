@@ -18,10 +18,8 @@ impl Capture {
         assessment: Assessment,
     ) -> Vec<Action> {
         self.warn_of_missing_device_planes();
-        let Assessment { finding, common_steps, diagnosis } = assessment;
-        self.record.diagnosis = Some(diagnosis).filter(|_| !finding.is_empty());
-        self.record.finding = Some(finding).filter(|finding| !finding.is_empty());
-        self.set_conclusion(now, failure, common_steps);
+        self.set_finding(&assessment);
+        self.set_conclusion(now, failure, assessment.common_steps);
         self.record.deadline = None;
         self.record.note = None;
         // Without a trace there is no session folder to put a manifest in.
@@ -31,6 +29,12 @@ impl Capture {
         }
         self.record.phase = Phase::Finalizing;
         vec![Action::Save, Action::Announce, Action::Publish]
+    }
+
+    pub(super) fn set_finding(&mut self, Assessment { finding, diagnosis, .. }: &Assessment) {
+        let found = (!finding.is_empty()).then(|| (finding.clone(), diagnosis.clone()));
+        (self.record.finding, self.record.diagnosis) = found.unzip();
+        self.has_assessed = true;
     }
 
     pub(super) fn set_conclusion(

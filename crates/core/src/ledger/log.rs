@@ -8,7 +8,7 @@ use super::attempt::{Account, Attempt};
 use super::cause::Seconds;
 use super::history::History;
 use super::incident::{Incident, IncidentKind};
-use super::slowdown::Baseline;
+use super::tracking::Baseline;
 use crate::RefInstant;
 
 const MAX_INCIDENTS: usize = 200;

@@ -24,6 +24,8 @@ mod stall;
 mod status;
 #[cfg(test)]
 mod tests;
+mod tracking;
+mod trigger;
 mod tuning;
 
 use std::time::Duration;
@@ -39,10 +41,9 @@ pub use self::memory::{Memory, MemoryKind};
 pub use self::meter::{Look, Meter};
 use self::pauses::Pauses;
 pub use self::report::{End, EndKind, Reading, Report, Stage, report_interval};
-pub use self::slowdown::{BUDGET_PERIOD, SlowStepRule, Slowdown, unasked_tracer};
-use self::slowdown::{Reporter, Slowdowns};
-use self::stall::Stall;
 pub use self::status::{JobState, JobStatus, RankStatus};
+use self::tracking::{Reporter, Slowdowns, Stall};
+pub use self::trigger::{BUDGET_PERIOD, SlowStepRule, Slowdown, unasked_tracer};
 use crate::RefInstant;
 
 /// What others may want to be told.

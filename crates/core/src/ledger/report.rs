@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::cause::{Cause, MAX_SECONDS, Seconds};
 use super::memory::Leak;
 use super::pace::Lap;
-use super::slowdown::SlowStepRule;
+use super::trigger::SlowStepRule;
 use super::tuning::{REPORT_INTERVAL, STALL_STEPS, START_UP_FACTOR};
 
 pub(super) const MAX_LAPS: usize = 64;

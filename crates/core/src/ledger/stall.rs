@@ -13,14 +13,6 @@ use crate::time::human;
 
 const MAX_REPORT_DELAY: Duration = Duration::from_secs(60);
 
-#[derive(Default)]
-pub(super) struct Stall {
-    /// When the stall began that stacks are being taken of.
-    examining: Option<RefInstant>,
-    /// A stall that was no hang is examined again once it has lasted this long.
-    examine_after: Duration,
-}
-
 impl Ledger {
     /// Says why, if the job's stacks are to be taken now.
     pub(super) fn follow_stall(&mut self, now: RefInstant, stall_after: Duration) -> Option<String> {

@@ -19,7 +19,7 @@ const OVERDUE_MS: f64 = 2e3;
 const OVERDUE_STEPS: f64 = 5.0;
 /// Ranks start at their own pace. This stands in for the coordinator's limit, where there is none.
 const START_GRACE_MS: f64 = 60e3;
-/// A rank that is at work, or a checkpoint that all ranks take, is a hang after this long.
+/// Other work, or a checkpoint that all ranks wait in, is a hang after this long.
 const SHARED_GRACE_MS: f64 = 600e3;
 
 pub(super) struct Judgement<'a> {
@@ -74,9 +74,10 @@ pub(super) fn judge<'a>(ranks: &[Rank<'a>]) -> Judgement<'a> {
     let not_yet = |cause: String| {
         no_hang(cause.clone(), format!("The job is paused, with {since}, and may still go on: {cause}."))
     };
-    // A compiler that is at work will finish, however long it has taken.
-    let is_compiling = ranks.iter().any(|rank| rank.standing == Standing::Compiling && is_busy(rank));
-    let is_patient = idle < SHARED_GRACE_MS || is_compiling;
+    // A compilation or a checkpoint that is at work will finish, however long it has taken.
+    let will_finish =
+        |rank: &Rank| is_at_work(rank) && (rank.standing == Standing::Compiling || is_saving(rank));
+    let is_patient = idle < SHARED_GRACE_MS || ranks.iter().any(will_finish);
     let is_untimed = alive().all(|stacks| stacks.step_time_ms.is_none());
     let limit = alive().filter_map(|stacks| stacks.stall_limit_ms).reduce(f64::max);
     let is_early = idle < limit.unwrap_or(START_GRACE_MS);

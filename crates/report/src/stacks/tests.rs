@@ -107,6 +107,8 @@ fn ranks_that_finish_a_shared_task_first_do_not_make_culprits_of_the_rest() {
     assert_eq!(hang([waiter(), waiter(), compiling(), waiter()].map(first)), None);
     let late = |stacks| Stacks { idle_ms: Some(601e3), ..stacks };
     assert_eq!(hang([outside("save"), barrier(), barrier(), barrier()].map(late)), Some(vec![0]));
+    let writing = Stacks { work: Some(Work { cpu: 0.0, bytes_per_second: 1 << 20 }), ..outside("save") };
+    assert_eq!(hang([writing, barrier(), barrier(), barrier()].map(late)), None);
     let looping = || rank(Activity::WaitingOnJax, "train_and_save");
     assert_eq!(hang([outside("train_and_save"), looping(), looping(), looping()]), Some(vec![0]));
     assert_eq!(hang([waiter(), compiling(), compiling(), compiling()]), None);
