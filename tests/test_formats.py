@@ -6,11 +6,12 @@ stacks, a job's history and a saved report. Never regenerate one.
 """
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
-from harness import Agent, Coordinator, Lab, Outcome, need
+from harness import ROOT, Agent, Coordinator, Lab, Outcome, need
 
 FOREVER = "36500d"
 # The state names a logdir in /tmp/fixture. This gives a process its own /tmp, with that folder and the lab.
@@ -130,3 +131,18 @@ def test_a_state_folder_serves_one_process_at_a_time(lab):
 
     assert "another coordinator" in second.stderr
     assert "another agent" in Outcome(Agent(first, "worker-0").process).stderr
+
+
+def test_the_record_of_a_jobs_own_coordinator_opens_whole(lab):
+    """It holds state of format 2, from a job that was slow, hung, crashed and was restarted."""
+    (folder := lab.folder / "state-home/sliceprof/jobs/train").mkdir(parents=True, mode=0o700)
+    shutil.copy(ROOT / "crates/embedded/fixtures/record-1", folder / "record")
+
+    status = Outcome.of(lab, "status", "--json").json
+
+    assert [(it["phase"], it["last_step"]) for it in status["attempts"]] == [
+        ("failed", 1000),
+        ("finished", 1499),
+    ]
+    assert [it["kind"] for it in status["incidents"]] == ["slowdown", "hang", "crash"]
+    assert round(status["goodput"]["share"], 2) == 0.39

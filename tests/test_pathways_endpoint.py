@@ -1,11 +1,9 @@
 """The coordinator's POST /profiling."""
 
-import http.client
 import json
 import urllib.error
 import urllib.request
 
-import pytest
 from harness import Coordinator, StandIn, free_port
 from harness.oncall import ask
 from harness.pathways import HTTP, collect_profile, read_object

@@ -87,6 +87,15 @@ def test_steps_are_counted_by_their_numbers_unless_those_never_rise(job, numbers
     assert job.look(40)[0]["started"][0] == steps_begun
 
 
+def test_an_evaluation_right_after_the_first_marked_step_is_no_training(job):
+    evaluation = steps.Program()
+    evaluation.is_evaluation = True
+    job.loop.marked("train", 0)
+    job.loop.stepped(evaluation, 0, [False], evaluation)
+
+    assert job.look(40)[0]["cause"] == "evaluation"
+
+
 @pytest.mark.parametrize("steps_before_the_look", [0, 1])
 def test_a_collection_belongs_before_the_next_step_whichever_thread_runs_first(job, steps_before_the_look):
     job.now = MS
@@ -121,6 +130,8 @@ def test_a_freeze_is_the_ranks_own_even_while_a_run_is_queued(job, monkeypatch):
         (["__next__"], "input"),
         (["next_batch", "run_eval"], "evaluation"),
         (["write", "maybe_save_checkpoint"], "checkpoint"),
+        (["evaluate", "_maybe_log_save_evaluate"], "evaluation"),
+        (["log", "_maybe_log_save_evaluate"], "host"),
     ],
 )
 def test_a_cause_goes_by_the_functions_within_the_loop(functions, cause):

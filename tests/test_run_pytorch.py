@@ -164,7 +164,7 @@ def both_sides(request, tmp_path_factory):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_program_cannot_tell_that_it_is_watched(both_sides, program):
     (alone, hooked), (status, cut_by) = [side / program for side in both_sides], PROGRAMS[program]
-    # PyTorch's and Kineto's log lines have the time and the process id. The last comes from the first profiler to start.
+    # PyTorch's and Kineto's log lines have the time and an id. Only the first profiler logs the last.
     noise = [
         r"^\[\?[IW][0-9]\{3,4\} ",
         r"^\(USDT\|ERROR\):20.*\.cpp:[0-9]*\] ",

@@ -57,7 +57,7 @@ class Tracer:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SlowSteps:
-    """Captures the job when its steps take `factor` times as long as at its best, for `sustain` laps in a row.
+    """Captures the job when steps take `factor` times as long as at its best, for `sustain` laps in a row.
 
     A lap is one step, or as many as fill half a second.
     """

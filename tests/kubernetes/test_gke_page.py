@@ -128,7 +128,8 @@ def page(tmp_path_factory):
         (image := lab.folder / "train-image").mkdir()
         shutil.copy(need("bash"), image)
         (image / "Dockerfile").write_text(
-            f"FROM {BASE}\nCOPY bash /bin/bash\nENV PATH=/usr/local/bin:/usr/bin JAX_PLATFORMS=cpu SLICEPROF_STALL_AFTER=5s\n"
+            f"FROM {BASE}\nCOPY bash /bin/bash\n"
+            "ENV PATH=/usr/local/bin:/usr/bin JAX_PLATFORMS=cpu SLICEPROF_STALL_AFTER=5s\n"
         )
         cluster.script("nodes", "build", f"{TRAIN_IMAGE}:latest", image)
         try:

@@ -19,9 +19,10 @@ const LEAD_INTERVAL: Duration = Duration::from_millis(125);
 pub async fn send_forever(agent: &Agent, outbound: &mpsc::Sender<FromAgent>) -> Option<()> {
     let Some(settings) = agent.hooks.settings() else { return std::future::pending().await };
     let slow_steps = settings.slow_step_factor.map(SlowStepRule::with_factor);
+    let mut launcher = agent.hooks.launcher().map(|command| (command, String::new()));
     loop {
         let mut wait = Duration::MAX;
-        for (watched, platform) in agent.hooks.reported() {
+        for (watched, platform) in launcher.take().into_iter().chain(agent.hooks.reported()) {
             let Some(report) = watched.take_report() else { continue };
             wait = wait.min(until_next(&report, agent.hooks.stall_after()));
             let abort_after = agent.hooks.abort.after.get().copied();
@@ -44,6 +45,12 @@ fn until_next(Report { stage, reading, .. }: &Report, stall_after: Duration) -> 
 }
 
 impl Hooks {
+    /// The first attempt began with the command, and a job's own coordinator starts too late to have seen that.
+    fn launcher(&self) -> Option<Arc<Watched>> {
+        let is_first_attempt = self.targets().iter().all(|hook| !hook.has_ended());
+        self.command.get().filter(|command| is_first_attempt && !command.is_over()).cloned()
+    }
+
     /// The targets and the processes on their way to become one, or else the command. Each with its platform.
     pub(super) fn reported(&self) -> Vec<(Arc<Watched>, String)> {
         let mut all =

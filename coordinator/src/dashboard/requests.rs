@@ -19,13 +19,15 @@ use crate::access::{Presented, Principal};
 use crate::http::{escaped, status_of};
 use crate::service::Service;
 
+type ByJob<T> = Arc<[(JobRef, T)]>;
+
 pub(super) struct Dashboard {
     pub service: Service,
     pub sessions: Sessions,
     /// Each job, and its row as JSON.
-    pub rows: Cache<(), Arc<[(JobRef, String)]>>,
+    pub rows: Cache<(), ByJob<String>>,
     pub pages: Cache<JobRef, Option<Arc<str>>>,
-    pub faults: Cache<(), Arc<[(JobRef, Vec<views::Fault>)]>>,
+    pub faults: Cache<(), ByJob<Vec<views::Fault>>>,
     /// The turn to read traces for a full report.
     pub reading: Arc<Semaphore>,
 }

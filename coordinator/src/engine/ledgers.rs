@@ -199,7 +199,9 @@ impl Engine {
         // At the limit, the job that has been gone longest makes room for the next.
         let gone = jobs.iter().filter(|(_, job)| job.ledger.state(now) == JobState::Gone);
         let oldest = gone.min_by_key(|(_, job)| job.ledger.log().last_heard);
-        let is_due = |(_, job): &(_, &Watched)| jobs.len() > MAX_JOBS || job.ledger.log().has_expired(now);
+        let is_due = |(_, job): &(_, &Watched)| {
+            jobs.len() > MAX_JOBS || job.ledger.log().has_expired(now, self.policy.retention)
+        };
         if let Some(job) = oldest.filter(is_due).map(|(job, _)| job.clone()) {
             jobs.remove(&job);
             self.metrics.jobs.forget(&job);

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use sliceprof_agent::{Agent, say};
 use sliceprof_coordinator::JobCoordinator;
 use sliceprof_core::RefInstant;
-use sliceprof_core::capture::Phase;
+use sliceprof_core::capture::{Phase, Record};
 use sliceprof_core::ledger::{Attempt, FindingKind, Incident, IncidentKind, JobStatus, News};
 use sliceprof_core::spec::JobRef;
 use tokio::sync::broadcast::{self, error::RecvError};
@@ -59,8 +59,14 @@ impl Narrator {
                 Ok(News::Began(incident)) if self.has_begun() && words::is_worth_saying(&incident) => {
                     told = Some(incident.time);
                     self.voice.began(&incident);
-                    if incident.kind == IncidentKind::Slowdown {
-                        follow_ups.spawn(self.voice.clone().explain(incident));
+                    match incident.kind {
+                        IncidentKind::Slowdown => {
+                            drop(follow_ups.spawn(self.voice.clone().explain(incident)))
+                        }
+                        IncidentKind::Hang => {
+                            drop(follow_ups.spawn(self.voice.clone().confirm_saved(incident)))
+                        }
+                        IncidentKind::Pause | IncidentKind::Crash => {}
                     }
                 }
                 Ok(News::Ended(incident)) if told == Some(incident.time) => self.voice.ended(&incident),
@@ -150,18 +156,14 @@ impl Voice {
         let _ = self.outbox.bulletins.send(Bulletin::Say { ranks, lines });
     }
 
-    fn capture(&self, id: &str) -> words::Capture {
-        let view = self.coordinator.engine.record(id).ok().map(|record| record.view(&[]));
-        words::Capture { id: id.into(), finding: view.and_then(|view| view.manifest.finding) }
-    }
-
     fn began(&self, incident: &Incident) {
-        let capture = incident.capture_id.as_deref().map(|id| self.capture(id));
+        let finding =
+            incident.capture_id.as_ref().and_then(|id| self.coordinator.engine.record(id).ok()?.finding);
         // The others abort soon after rank 0, and its log may go with its pod.
         let is_for_everyone = incident.kind == IncidentKind::Crash && incident.ranks.contains(&0);
         let audience =
             if is_for_everyone { Audience::Everyone } else { Audience::Ranks(incident.ranks.clone()) };
-        self.say(audience, words::began(&self.job(), incident, capture.as_ref()));
+        self.say(audience, words::began(&self.job(), incident, finding.as_deref()));
     }
 
     /// An incident also ends with its attempt, and that is no recovery.
@@ -170,6 +172,19 @@ impl Voice {
         if attempt.is_some_and(|attempt| attempt.ended.is_none() && attempt.began <= incident.time) {
             self.say(Audience::Ranks(incident.ranks.clone()), words::recovered(&self.job(), incident));
         }
+    }
+
+    async fn ended_capture(&self, id: &str) -> Option<Record> {
+        let mut record = self.coordinator.engine.watch(id).ok()?;
+        Some(record.wait_for(|record| record.phase == Phase::Done).await.ok()?.clone())
+    }
+
+    /// A hang is told before its stacks are stored.
+    async fn confirm_saved(self: Arc<Self>, hang: Incident) -> Option<()> {
+        let id = hang.capture_id?;
+        let tally = Some(self.ended_capture(&id).await?.tally).filter(|tally| tally.captured > 0)?;
+        self.say(Audience::Ranks(hang.ranks), words::stacks_saved(&self.job(), &id, tally));
+        Some(())
     }
 
     /// A slowdown's capture begins after the news of it.
@@ -185,9 +200,8 @@ impl Voice {
                 Incident { is_ongoing, .. } => is_ongoing.then_some(())?,
             }
         };
-        self.coordinator.engine.watch(&id).ok()?.wait_for(|record| record.phase == Phase::Done).await.ok()?;
+        let finding = self.ended_capture(&id).await?.finding?;
         sleep(POLL).await;
-        let finding = self.capture(&id).finding?;
         self.say(Audience::Ranks(now()?.ranks), words::explained(&self.job(), &id, &finding));
         Some(())
     }

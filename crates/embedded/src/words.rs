@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use sliceprof_core::capture::Tally;
 use sliceprof_core::ledger::{
     Attempt, Cause, Finding, Incident, IncidentKind, Phase, Reading, Report, Seconds,
 };
@@ -11,34 +12,23 @@ use crate::wire::Invitation;
 
 const MAX_NAMED: usize = 4;
 
-pub struct Capture {
-    pub id: String,
-    pub finding: Option<String>,
-}
-
 /// A pause is the job's own doing, unless its stacks could not be had.
 pub fn is_worth_saying(incident: &Incident) -> bool {
     incident.kind != IncidentKind::Pause || incident.is_ongoing && incident.cause.starts_with("cannot tell")
 }
 
-pub fn began(job: &str, incident: &Incident, capture: Option<&Capture>) -> Vec<String> {
+pub fn began(job: &str, incident: &Incident, finding: Option<&str>) -> Vec<String> {
     let (who, cause, lasted) = (who(incident), &incident.cause, seconds(incident.duration));
     let blamed = who.as_ref().map_or_else(|| cause.clone(), |who| format!("{who}: {cause}"));
     let status = format!("`sliceprof status --job {job}`");
-    match (incident.kind, capture) {
-        (IncidentKind::Hang, Some(Capture { id, finding })) => vec![
-            match finding.as_ref().and_then(|finding| finding.strip_prefix("The job hangs")) {
+    match (incident.kind, finding) {
+        (IncidentKind::Hang, Some(finding)) => vec![
+            match finding.strip_prefix("The job hangs") {
                 Some(rest) => format!("job {job} hangs{rest}"),
                 None => format!("job {job} hangs, with no step for {lasted}: {blamed}"),
             },
-            format!(
-                "{} Every rank's stacks are saved, so you can end the job: `sliceprof show {id}` says where.",
-                if who.is_some() {
-                    "Look at what that line waits for."
-                } else {
-                    "Compare the ranks' stacks."
-                }
-            ),
+            if who.is_some() { "Look at what that line waits for." } else { "Compare the ranks' stacks." }
+                .into(),
         ],
         (IncidentKind::Hang | IncidentKind::Pause, _) => vec![
             format!("job {job} has made no progress for {lasted}: {blamed}"),
@@ -58,6 +48,12 @@ pub fn began(job: &str, incident: &Incident, capture: Option<&Capture>) -> Vec<S
             None => vec![format!("job {job} has failed: {cause}")],
         },
     }
+}
+
+pub fn stacks_saved(job: &str, id: &str, Tally { captured, expected, .. }: Tally) -> Vec<String> {
+    vec![format!(
+        "job {job} can be ended now: stacks are saved for {captured} of {expected} ranks. `sliceprof show {id}` says where."
+    )]
 }
 
 pub fn recovered(job: &str, incident: &Incident) -> Vec<String> {

@@ -46,6 +46,9 @@ def _cause_of(function: str, file: str) -> str | None:
         if frame.is_jax or frame.is_torch or frame.is_standard
         else set(re.findall("[a-z]+", function.lower()))
     )
+    # A name such as `maybe_save_evaluate` may be busy with either.
+    if words & CAUSES["checkpoint"][1] and words & CAUSES["evaluation"][1]:
+        words = set()
     for cause, (libraries, names) in CAUSES.items():
         if words & names or (frame.package and any(library in file for library in libraries)):
             return cause

@@ -89,7 +89,8 @@ class Looker:
         if run := completions.running:
             if run.program:
                 run.program.device_ns += span_ns
-                look["cause"] = "evaluation" if run.program.is_evaluation and not run.is_main else "training"
+                is_aside = not run.is_main or loop.marks_training
+                look["cause"] = "evaluation" if run.program.is_evaluation and is_aside else "training"
             if completions.are_hidden or now - active_ns > LONG_WAIT_NS:
                 doing, frames = self._sample()
                 look["place"] = place(frames)

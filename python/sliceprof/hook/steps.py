@@ -121,6 +121,11 @@ class Loop:
         if self.thread is None or self.thread == get_ident():
             self.active_ns = monotonic_ns()
 
+    @property
+    def marks_training(self) -> bool:
+        """Then an evaluation is no step, even while it is the program that has run most."""
+        return isinstance(self._followed, str) and self._standing(self._followed)[0]
+
     def _standing(self, name: str) -> tuple[bool, int]:
         """An evaluation may mark steps of its own, and more of them."""
         return "train" in name.lower(), self._markers.get(name, 0) // (1 if name == self._followed else 2)

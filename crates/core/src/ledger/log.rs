@@ -46,8 +46,8 @@ impl JobLog {
         self.attempts.last()
     }
 
-    pub fn has_expired(&self, now: RefInstant) -> bool {
-        now.since(self.last_heard) > KEEP
+    pub fn has_expired(&self, now: RefInstant, retention: Duration) -> bool {
+        now.since(self.last_heard) > KEEP.max(retention)
     }
 
     /// Pauses make way first, so that a night of them does not push out the one hang.

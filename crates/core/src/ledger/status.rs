@@ -152,7 +152,7 @@ impl Ledger {
         let own =
             |seconds: &Seconds| Vec::from_iter(seconds.iter().filter(|(cause, _)| *cause < Cause::Restart));
         let causes = String::from_iter(own(&Seconds::default()).iter().map(|(cause, _)| format!(",{cause}")));
-        let mut rows = format!("format,time,attempt,rank,host,step,steps,step_time_ms{causes}\n");
+        let mut rows = format!("format,time,attempt,rank,name,step,steps,step_time_ms{causes}\n");
         for (rank, Member { host, heard, report, .. }) in &self.members.ranks {
             let (reading, time) = (&report.reading, heard.rfc3339());
             let step = reading.step.map(|step| step.to_string()).unwrap_or_default();

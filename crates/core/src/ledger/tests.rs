@@ -258,7 +258,9 @@ fn an_hour_without_the_coordinator_loses_nothing_and_counts_nothing_twice() {
     assert_eq!((status.attempts.len(), kinds(&status)), (1, vec![]));
     assert_near(status.goodput.total(), 3803.0, 1.0);
     assert_near(status.goodput.of(Cause::Input), 380.0, 8.0);
-    assert_eq!(job.ledger.rows().unwrap().lines().count(), 3);
+    let rows = job.ledger.rows().unwrap();
+    let stored = include_str!("../../fixtures/ledger-rows-1.csv");
+    assert_eq!((rows.lines().next(), rows.lines().count()), (stored.lines().next(), 3));
 }
 
 #[test]
