@@ -190,3 +190,22 @@ def test_a_hang_is_named_while_the_logdir_hangs_too_and_its_stacks_are_stored_la
     assert (hang["ranks"], "read_shard" in hang["cause"]) == ([1], True)
     bucket.process.signal(signal.SIGCONT)
     assert coordinator.run("wait", hang["capture_id"], "--json").outcomes == ["captured"] * 2
+
+
+def test_the_job_never_finds_its_collections_turned_off_by_a_look(request):
+    usual, done = (gc.isenabled(), gc.get_threshold()), threading.Event()
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-6)
+
+    def look():
+        for _ in range(2000):
+            with current_frames() as tops:
+                walk(tops[threading.main_thread().ident])
+        done.set()
+
+    threading.Thread(target=look).start()
+    seen = {usual}
+    while not done.is_set():
+        seen.add((gc.isenabled(), gc.get_threshold()))
+
+    assert seen == {usual}

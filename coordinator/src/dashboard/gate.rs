@@ -83,7 +83,15 @@ async fn guard(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> R
         return Refusal(crate::access::denied(error)).into_response();
     }
     let is_page = is_for_dashboard(&request);
+    let kind = request.headers().get(header::CONTENT_TYPE);
+    let is_grpc = kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"));
     let mut response = next.run(request).await;
+    // gRPC refuses an unknown path with status 200, which any other client takes for success.
+    if !is_grpc && response.headers().contains_key("grpc-status") {
+        let message =
+            "nothing is served here; the dashboard is at /, and /profiling needs --pathways-endpoint-job";
+        response = Refusal(ApiError::not_found(message)).into_response();
+    }
     for (name, value) in HEADERS.into_iter().filter(|_| is_page) {
         response
             .headers_mut()

@@ -11,6 +11,8 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from .frames import variables
+
 MISSING = object()
 
 _CALLS = ("CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX")
@@ -129,7 +131,7 @@ def _local(frame: FrameType, name: str) -> Any:
     # the device. So it is emptied again, which is safe only where neither the job nor a debugger uses it.
     if frame.f_trace is not None or {"locals", "vars", "exec", "eval", "f_locals"} & set(code.co_names):
         return MISSING
-    variables = frame.f_locals
-    value = variables.get(name, MISSING)
-    variables.clear()
+    copy = variables(frame)
+    value = copy.get(name, MISSING)
+    copy.clear()
     return value

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from .frames import variables
+
 MAX_QUEUES = 256
 
 
@@ -24,16 +26,16 @@ class Feeders:
         # Both wait in a condition, one call further in.
         waiter = top.f_back
         if waiter is not None and waiter.f_code is self._get:
-            return frames.get(self.putters.get(id(waiter.f_locals.get("self")), 0))
+            return frames.get(self.putters.get(id(variables(waiter).get("self")), 0))
         if waiter is not None and waiter.f_code is self._result:
-            future = waiter.f_locals.get("self")
+            future = variables(waiter).get("self")
             return next((other for other in frames.values() if self._works_on(other, future)), None)
         return None
 
     def _works_on(self, frame: FrameType | None, future: object) -> bool:
         while frame is not None and frame.f_code is not self._work:
             frame = frame.f_back
-        return frame is not None and getattr(frame.f_locals.get("self"), "future", self) is future
+        return frame is not None and getattr(variables(frame).get("self"), "future", self) is future
 
 
 @contextlib.contextmanager

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
+import operator
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .faults import is_ours
 
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
-
-_walking = threading.Lock()
-_thresholds: list[int] = []
 
 
 class Frame(NamedTuple):
@@ -62,25 +61,48 @@ def current_frames() -> Iterator[dict[int, FrameType]]:
     elif sys.version_info[:2] != (3, 11):
         yield sys._current_frames()
     else:
-        # Here a frame object is made when first asked for, which can start a collection. One inside
-        # _current_frames can deadlock (python/cpython#106883), and one in a walk lets the other thread run.
-        with _walking:
-            _thresholds.append(gc.get_threshold()[0])
-            gc.set_threshold(0)
-            try:
-                yield sys._current_frames()
-            finally:
-                _resume_collections()
+        yield _make_frames()
 
 
-def _resume_collections() -> None:
-    """Unlike `gc.disable`, a threshold shows whether the job has changed it meanwhile."""
-    if _thresholds and gc.get_threshold()[0] == 0:
-        gc.set_threshold(_thresholds[0])
-    _thresholds.clear()
+def _make_frames() -> dict[int, FrameType]:
+    """Python 3.11 makes a frame object when it is first asked for. This makes those of the other threads."""
+    tops: dict[int, FrameType] = {}
+    frames: list[FrameType] = []
+    _undisturbed(
+        (list, map(tops.update, _calls(sys._current_frames))),
+        (tops.pop, threading.get_ident()),
+        (frames.extend, tops.values()),
+        (frames.extend, filter(None, map(operator.attrgetter("f_back"), frames))),
+    )
+    return tops
 
 
-os.register_at_fork(after_in_child=_resume_collections)
+def variables(frame: FrameType) -> dict[str, Any]:
+    """`f_locals` of another thread's frame."""
+    return (
+        _undisturbed((getattr, frame, "f_locals"))[0] if sys.version_info[:2] == (3, 11) else frame.f_locals
+    )
+
+
+def _undisturbed(*steps: tuple[Any, ...]) -> list[Any]:
+    """Makes these calls, which must all be native, with no garbage collection among them.
+
+    In Python 3.11 one that begins while a frame is read can deadlock (python/cpython#106883), or let its
+    thread run on and free it. No bytecode runs here, so no other thread can find collections off.
+    """
+    was_on: list[bool] = []
+    resume = itertools.starmap(gc.enable, itertools.compress([()], was_on))
+    calls = [(was_on.extend, _calls(gc.isenabled)), (gc.disable,), *steps, (list, resume)]
+    try:
+        return list(itertools.starmap(vars(operator)["call"], calls))[2:-1]
+    finally:
+        # It is used up, unless a step has raised.
+        list(resume)
+
+
+def _calls(function: Callable[[], Any]) -> Iterator[Any]:
+    """One call, which is made when its result is taken."""
+    return itertools.starmap(function, [()])
 
 
 def walk(frame: FrameType | None) -> list[Frame]:
