@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import grpc
 from harness import Lab
+from harness.fleet import field
 from harness.kubernetes import POD_SPEC, Installation, Kubernetes, Namespace
 from measure import Row
 from scale import POD
@@ -37,11 +38,6 @@ def timed(work: Callable[[], object]) -> float:
     began = time.monotonic()
     work()
     return time.monotonic() - began
-
-
-def field(number: int, value: bytes) -> bytes:
-    """A protobuf field of under 128 bytes."""
-    return bytes([number << 3 | 2, len(value)]) + value
 
 
 async def attach(address: str, agents: list[tuple[str, str]]) -> None:

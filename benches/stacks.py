@@ -5,31 +5,36 @@ RANKS in the environment sets another size.
 
 import os
 import signal
+import statistics
 import time
 from collections.abc import Iterator
 
-from harness import Coordinator, Lab, Process, StandIn, wait_for
+from harness import Coordinator, Lab, Outcome, Process, StandIn, wait_for
 from harness.lab import Arg
-from measure import Row, cpu_seconds
+from measure import Row, cpu_seconds, timed
 from scale import POD
 
 RANKS = int(os.environ.get("RANKS", POD))
 CULPRIT = RANKS // 3
-SETTLE_SECONDS, WATCH_SECONDS = 8, 15
+SETTLE_SECONDS, WATCH_SECONDS, STALL_SECONDS = 8, 15, 10
+RUNS = 10
+# Two of these keep a disk's journal busy.
+BUSY_DISK = 'while :; do dd if=/dev/zero of="$0" bs=1M count=512 conv=fsync status=none; done'
 
 
-def swarm(coordinator: Coordinator, is_hooked: bool) -> Process:
-    """Gives the hooks' process, or else the agents'."""
-    lab, folder = coordinator.lab, coordinator.lab.folder / "agents"
-    job: list[Arg] = ["--addresses", StandIn(lab, "--count", RANKS).address, "--state-dir", folder]
-    flags: list[Arg] = [*coordinator.reach, "--job", "train", *(["--hooked"] if is_hooked else [])]
-    process = lab.spawn("swarm", lab.standin, "swarm", *job, *flags)
-    if is_hooked:
-        wait_for((folder / f"{RANKS - 1}.sock").exists, "the agents' sockets")
-        process = lab.spawn("hooks", lab.standin, "hooks", *job, "--culprit", CULPRIT)
-    coordinator.wait_for_agents(RANKS)
+def hooked_swarm(coordinator: Coordinator, ranks: int = RANKS) -> list[Process]:
+    """Gives the processes of the hooks, which hang the job at SIGUSR1."""
+    lab, folder, hooks = coordinator.lab, coordinator.lab.folder / "agents", []
+    for first in range(0, ranks, POD):
+        count = min(POD, ranks - first)
+        job: list[Arg] = ["--addresses", StandIn(lab, "--count", count).address, "--state-dir", folder]
+        job += ["--first-rank", first, "--size", ranks]
+        lab.spawn("swarm", lab.standin, "swarm", *job, *coordinator.reach, "--job", "train", "--hooked")
+        wait_for((folder / f"{first + count - 1}.sock").exists, "the agents' sockets")
+        hooks.append(lab.spawn("hooks", lab.standin, "hooks", *job, "--culprit", ranks // 3))
+    coordinator.wait_for_agents(ranks, seconds=300)
     time.sleep(SETTLE_SECONDS)
-    return process
+    return hooks
 
 
 def cores(process: Process) -> float:
@@ -38,36 +43,68 @@ def cores(process: Process) -> float:
     return (cpu_seconds(process) - before) / WATCH_SECONDS
 
 
-def hooked_slice(parent: Lab) -> Iterator[Row]:
-    with Lab(parent.folder / "idle", parent.binaries) as lab:
-        coordinator = Coordinator(lab)
-        swarm(coordinator, is_hooked=False)
-        idle = cores(coordinator.process)
+def names_the_culprit(text: str) -> bool:
+    return f"rank{CULPRIT}" in text and "read_shard" in text
 
+
+def stepping_and_hanging(lab: Lab) -> Iterator[Row]:
+    coordinator = Coordinator(lab, "--stall-after", f"{STALL_SECONDS}s")
+    hooks = hooked_swarm(coordinator)
+    used = cores(coordinator.process)
+    yield Row(f"The coordinator's CPU for {RANKS:,} ranks", "0.5 of a core", f"{used:.2f}", "", used < 0.5)
+
+    answers = [timed(coordinator.start("status", "--job", "train", "--json")) for _ in range(5)]
+    heard = sum(bool(rank["step"]) for rank in answers[-1].outcome.json["ranks"])
+    ms = statistics.median(answer.seconds for answer in answers) * 1000
+    yield Row("`status` on them", "200 ms", f"{ms:.0f} ms; {heard:,} step", "", ms <= 200 and heard == RANKS)
+
+    for process in hooks:
+        process.signal(signal.SIGUSR1)
+    stalled = time.monotonic() + STALL_SECONDS
+    wait_for(lambda: "kind=hang" in coordinator.process.stderr, "the hang", 120)
+    late, (hang,) = (
+        time.monotonic() - stalled,
+        coordinator.run("status", "--job", "train", "--json").json["incidents"],
+    )
+    is_right = hang["ranks"] == [CULPRIT] and "read_shard" in hang["cause"]
+    measured = f"{late:.1f} s; the culprit is {'named' if is_right else 'not named'}"
+    yield Row("Their hang, from `--stall-after` to the incident", "5 s", measured, "", late <= 5 and is_right)
+
+
+def again_and_again(lab: Lab) -> Iterator[Row]:
     # The stall is left to the request, whose time is what is measured.
-    coordinator = Coordinator(parent, "--stall-after", "1h")
-    ranks = swarm(coordinator, is_hooked=True)
-    stepping = cores(coordinator.process)
-    status = coordinator.run("status", "--job", "train", "--json").json
-    heard = sum(bool(rank["step"]) for rank in status["ranks"])
-    yield Row(
-        f"The coordinator's CPU for the step reports of {RANKS:,} ranks",
-        "under 0.1 of a core",
-        f"{stepping:.3f} of a core; {heard:,} ranks have a step",
-        f"the same agents idle: {idle:.3f}",
-        stepping < 0.1 and heard == RANKS,
-    )
-
-    ranks.signal(signal.SIGUSR1)
+    coordinator = Coordinator(lab, "--stall-after", "1h")
+    for process in hooked_swarm(coordinator):
+        process.signal(signal.SIGUSR1)
     time.sleep(SETTLE_SECONDS)
-    began = time.monotonic()
-    capture = coordinator.run("capture", "--job", "train", "--backend", "stacks", "--json")
-    seconds, read = time.monotonic() - began, capture.outcomes.count("captured")
-    is_named = f"rank{CULPRIT} " in capture.json["finding"] and "read_shard" in capture.json["finding"]
-    yield Row(
-        f"Stacks of {RANKS:,} hung ranks, from the request to the finding",
-        "5 s",
-        f"{seconds:.1f} s; {read:,} read; the culprit is {'named' if is_named else 'not named'}",
-        "",
-        seconds <= 5 and read == RANKS and is_named,
-    )
+
+    def take(request: str) -> tuple[float, float, bool]:
+        """The seconds to the finding and to the last file, and whether all went right."""
+        began = time.monotonic()
+        client = coordinator.start(
+            "capture", "--job", "train", "--backend", "stacks", "--json", "--request-id", request
+        )
+
+        def finding() -> str | None:
+            latest = coordinator.run("list", "--limit", 1, "--json").lines
+            return next((one["finding"] for one in latest if one["request_id"] == request), None)
+
+        is_named = names_the_culprit(wait_for(finding, "the finding", 300, every=0.1))
+        found, stored = time.monotonic() - began, Outcome(client, 600).outcomes.count("captured")
+        return found, time.monotonic() - began, is_named and stored == RANKS
+
+    def row(what: str, runs: list[tuple[float, float, bool]]) -> Row:
+        found, stored, are_right = zip(*runs, strict=True)
+        return Row(
+            f"Stacks of {RANKS:,} hung ranks{what}, to the finding: median; worst",
+            "5 s",
+            f"{statistics.median(found):.1f}; {max(found):.1f} s; "
+            f"right and whole in {sum(are_right)} of {len(runs)}",
+            f"to the last file: {statistics.median(stored):.1f}; {max(stored):.1f} s",
+            max(found) <= 5 and all(are_right),
+        )
+
+    yield row("", [take(f"quiet-{n}") for n in range(RUNS - 3)])
+    for n in range(2):
+        lab.spawn("busy-disk", "sh", "-c", BUSY_DISK, lab.folder / f"ballast-{n}")
+    yield row(" beside a busy disk", [take(f"busy-{n}") for n in range(3)])

@@ -14,6 +14,7 @@ from pathlib import Path
 import analysis
 import dashboard
 import footprint
+import interfaces
 import kineto
 import kubernetes_scale
 import own_coordinator
@@ -32,7 +33,8 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "throughput": throughput.one_large_trace,
     "agents": scale.agents,
     "etcd": scale.agents_on_etcd,
-    "stacks": stacks.hooked_slice,
+    "ledger": stacks.stepping_and_hanging,
+    "stacks": stacks.again_and_again,
     "dashboard": dashboard.views_and_skew,
     "direct": scale.direct,
     "machine": scale.machine,
@@ -47,6 +49,7 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "leader": own_coordinator.whole_slice,
     "reporter": step_reporter.per_call,
     "kubernetes": kubernetes_scale.one_pod,
+    "interfaces": interfaces.small_and_large,
     "soak": footprint.soak,
 }
 

@@ -18,7 +18,8 @@ def _varint(number: int) -> bytes:
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
 
 
-def _field(number: int, value: int | str | bytes) -> bytes:
+def field(number: int, value: int | str | bytes) -> bytes:
+    """One field of a protobuf message."""
     if isinstance(value, int):
         return _varint(number << 3) + _varint(value)
     value = value.encode() if isinstance(value, str) else value
@@ -39,13 +40,13 @@ class MadeUpJob:
         self._calls = []
         for first in range(0, size, RANKS_PER_AGENT):
             agent = f"{name}-{first}"
-            hello = _field(1, agent) + _field(2, agent) + _field(6, _field(1, name) + _field(2, agent))
+            hello = field(1, agent) + field(2, agent) + field(6, field(1, name) + field(2, agent))
             for rank in range(first, min(size, first + RANKS_PER_AGENT)):
-                target = _field(1, name) + _field(2, rank) + _field(3, size) + _field(5, "127.0.0.1:9")
-                hello += _field(4, target + _field(6, f"tpu-{rank}-rank{rank}"))
+                target = field(1, name) + field(2, rank) + field(3, size) + field(5, "127.0.0.1:9")
+                hello += field(4, target + field(6, f"tpu-{rank}-rank{rank}"))
             link: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
             self._links.append(link)
-            link.put(_field(1, hello))
+            link.put(field(1, hello))
             attach = channel.stream_stream("/sliceprof.link.v1.Link/Attach")
             self._calls.append(attach(iter(link.get, None), metadata=[("sliceprof-link", LINK_VERSION)]))
 
@@ -59,7 +60,7 @@ class MadeUpJob:
             reading |= {"pace": _duration(self.pace), "seconds": {"input": age * share}}
             stage = {"Rank": {"rank": rank, "size": self.size}}
             report = {"process": rank + 1, "age": _duration(age), "stage": stage, "reading": reading}
-            self._links[rank // RANKS_PER_AGENT].put(_field(6, json.dumps(report)))
+            self._links[rank // RANKS_PER_AGENT].put(field(6, json.dumps(report)))
 
     def close(self) -> None:
         for link in self._links:

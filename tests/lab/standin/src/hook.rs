@@ -30,6 +30,10 @@ pub struct Args {
     state_dir: PathBuf,
     #[arg(long)]
     addresses: String,
+    #[arg(long, default_value_t = 0)]
+    first_rank: u32,
+    #[arg(long)]
+    size: Option<u32>,
     /// The rank that hangs the job at SIGUSR1
     #[arg(long)]
     culprit: u32,
@@ -44,13 +48,13 @@ pub fn socket(state_dir: &Path, rank: u32) -> PathBuf {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let addresses = Address::parse_list(&args.addresses)?;
-    let size = addresses.len().try_into()?;
+    let size = args.size.unwrap_or(addresses.len().try_into()?);
     let (mut hang_signal, (hang, is_hung)) = (signal(SignalKind::user_defined1())?, watch::channel(false));
     tokio::spawn(async move { hang.send_replace(hang_signal.recv().await.is_some()) });
 
     let mut ranks = JoinSet::new();
     let store = Arc::default();
-    for (rank, Address { port, .. }) in (0..).zip(addresses) {
+    for (rank, Address { port, .. }) in (args.first_rank..).zip(addresses) {
         if args.store {
             let agent = UnixStream::connect(socket(&args.state_dir, rank)).await?;
             ranks.spawn(lend_store(agent, rank, size, Arc::clone(&store)));

@@ -1,0 +1,167 @@
+"""Each command, gRPC call, Python call and dashboard view, timed on a job and on one 100 times its size.
+
+The agents are real, and their hooks and profilers are stand-ins. The coordinator also has a quarter as many
+other jobs as the job has ranks. A capture's window is left out of its time.
+"""
+
+import collections
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import grpc
+from harness import Agent, Coordinator, Lab, StandIn, free_port
+from harness.fleet import MadeUpJob, field
+from harness.injob import script
+from harness.lab import Arg
+from harness.oncall import ask
+from harness.product import target
+from measure import Row, timed
+from stacks import hooked_swarm
+
+SMALL, LARGE, ROUNDS = 8, 800, 3
+WINDOW_SECONDS = 0.5
+# What a person takes for immediate.
+PROMPT_MS = 200
+PYTHON_CALLS = f"""
+import json, time
+def clock(call):
+    began = time.monotonic()
+    return call(), time.monotonic() - began
+capture, asked = clock(lambda: sliceprof.capture({WINDOW_SECONDS}))
+_, waited = clock(capture.wait)
+_, started = clock(sliceprof.start_trace)
+capture, stopped = clock(sliceprof.stop_trace)
+capture.wait()
+calls = {{"capture": asked, "Capture.wait": waited - {WINDOW_SECONDS}}}
+print(json.dumps(calls | {{"start_trace": started, "stop_trace": stopped}}))
+"""
+
+T = TypeVar("T")
+
+
+class Stopwatch:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.coordinator, self.lab = coordinator, coordinator.lab
+        self.channel = grpc.insecure_channel(coordinator.address, [("grpc.enable_http_proxy", 0)])
+        self.seconds: dict[str, list[float]] = collections.defaultdict(list)
+
+    def time(self, what: str, work: Callable[[], T], window: float = 0) -> T:
+        began = time.monotonic()
+        result = work()
+        self.seconds[what].append(time.monotonic() - began - window)
+        return result
+
+    def command(self, name: str, *args: Arg, window: float = 0) -> Any:
+        reach = [] if name in ("report", "compare", "export") else self.coordinator.reach
+        return self.time(
+            f"`{name}`", lambda: timed(self.lab.start(*name.split(), *args, *reach)), window
+        ).outcome
+
+    def call(self, method: str, request: bytes) -> bytes:
+        # On the wire, one reply is a stream of one.
+        call = self.channel.unary_stream(f"/sliceprof.v1.Coordinator/{method}")
+        replies: list[bytes] = self.time(f"gRPC `{method}`", lambda: list(call(request)))
+        return replies[-1]
+
+    def view(self, name: str, path: str) -> None:
+        status, text = self.time(f"Dashboard: {name}", lambda: ask(self.coordinator.address, path))
+        if status != 200:
+            raise ConnectionError(f"{path}: {status} {text}")
+
+
+def commands(watch: Stopwatch) -> Any:
+    """Gives a capture."""
+    job, folder = ["--job", "train"], watch.lab.folder
+    window: list[Arg] = ["--duration", f"{WINDOW_SECONDS}s", "--json"]
+    capture = watch.command("capture", *job, *window, window=WINDOW_SECONDS).json
+    watch.command("capture --backend stacks", *job)
+    for name in ("doctor", "status", "list"):
+        watch.command(name, *job)
+    watch.command("jobs")
+    for name in ("show", "wait"):
+        watch.command(name, capture["id"])
+    watch.command("fetch", capture["id"], "--logdir", folder / capture["id"])
+    watch.command("report", capture["path"])
+    watch.command("compare", capture["path"], folder / capture["id"])
+    watch.command("export", capture["path"], "--output", folder / f"{capture['id']}.pftrace")
+
+    for name in ("stop", "cancel"):
+        open_ended = watch.command("capture --detach", *job, "--open-ended", "--json").json["id"]
+        while not watch.coordinator.show(open_ended)["window"]:
+            time.sleep(0.1)
+        time.sleep(WINDOW_SECONDS)
+        watch.command(name, open_ended)
+        watch.coordinator.run("wait", open_ended)
+
+    schedule = watch.command("schedule create", *job, "--every", "1h", "--json").json["id"]
+    watch.command("schedule list")
+    for name in ("show", "suspend", "resume"):
+        watch.command(f"schedule {name}", schedule)
+        watch.call(f"{'Get' if name == 'show' else name.title()}Schedule", field(1, schedule))
+    watch.call("ListSchedules", b"")
+    watch.command("schedule delete", schedule)
+    return capture
+
+
+def calls_and_views(watch: Stopwatch, capture: Any) -> None:
+    job, one = field(1, "train"), field(1, capture["id"])
+    watch.call("CheckCapture", field(1, job))
+    created = watch.call("CreateCapture", field(2, job))
+    # Its first field is its id.
+    watch.call("CancelCapture", its_id := created[: 2 + created[1]])
+    watch.coordinator.run("wait", its_id[2:].decode())
+    for method, request in [
+        ("GetCapture", one),
+        ("WatchCapture", one),
+        ("ListCaptures", b""),
+        ("DownloadTrace", one + field(2, capture["targets"][0]["name"])),
+        ("ListJobs", b""),
+        ("GetJobStatus", job),
+    ]:
+        watch.call(method, request)
+    watch.view("jobs", "/ui/jobs")
+    watch.view("a job", "/ui/job?name=train")
+    watch.view("a capture", f"/ui/capture?id={capture['id']}")
+    watch.view("nodes", "/ui/nodes")
+
+
+def python_calls(watch: Stopwatch, size: int) -> None:
+    """On a job of its own, whose first agent listens for them."""
+    lab, coordinator, endpoint = watch.lab, watch.coordinator, f"127.0.0.1:{free_port()}"
+    first, *others = StandIn(lab, "--count", size).addresses
+    Agent(coordinator, "first", "--target", target(0, size, first, "python"), "--listen", endpoint)
+    job: list[Arg] = ["--job", "python", "--first-rank", 1, "--size", size, "--addresses", ",".join(others)]
+    lab.spawn("swarm", lab.standin, "swarm", *job, "--state-dir", lab.folder / "python", *coordinator.reach)
+    coordinator.wait_for_agents(size, "python")
+    env = {"SLICEPROF_AGENT": endpoint, "SLICEPROF_PORT": first.rpartition(":")[2]}
+    for _ in range(ROUNDS):
+        for name, seconds in json.loads(timed(script(lab, PYTHON_CALLS, env)).outcome.stdout).items():
+            watch.seconds[f"Python `{name}`"].append(seconds)
+
+
+def milliseconds(parent: Lab, size: int) -> dict[str, float]:
+    with Lab(parent.folder / str(size), parent.binaries) as lab:
+        watch = Stopwatch(Coordinator(lab))
+        others = [MadeUpJob(watch.channel, f"sweep-{n}", 1) for n in range(size // 4)]
+        for other in others:
+            other.report()
+        hooked_swarm(watch.coordinator, size)
+        for _ in range(ROUNDS):
+            calls_and_views(watch, commands(watch))
+        for other in others:
+            other.close()
+    with Lab(parent.folder / f"python-{size}", parent.binaries) as lab:
+        alone = Stopwatch(Coordinator(lab))
+        python_calls(alone, size)
+    return {what: statistics.median(all) * 1000 for what, all in (watch.seconds | alone.seconds).items()}
+
+
+def small_and_large(lab: Lab) -> Iterator[Row]:
+    small, large = milliseconds(lab, SMALL), milliseconds(lab, LARGE)
+    for what in sorted(large, key=lambda what: -large[what]):
+        measured, beside = f"{LARGE} ranks: {large[what]:,.0f} ms", f"{SMALL} ranks: {small[what]:,.0f} ms"
+        is_linear = large[what] <= small[what] * LARGE / SMALL
+        yield Row(what, f"{PROMPT_MS} ms, or linear", measured, beside, large[what] <= PROMPT_MS or is_linear)
