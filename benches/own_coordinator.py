@@ -17,10 +17,7 @@ from harness.own import wait_for_line
 from harness.run import agent_pids, run, run_folders
 from measure import Row
 from run_overhead import START, STARTS, resident_mib, start_ms
-from stacks import CULPRIT, RANKS, SETTLE_SECONDS, WATCH_SECONDS
-
-# Each agent has several sockets, and a process only so many.
-SWARM_SIZE = 1200
+from stacks import CULPRIT, RANKS, SETTLE_SECONDS, SWARM_SIZE, WATCH_SECONDS, names_the_culprit
 
 
 def cpu_seconds(pid: int) -> float:
@@ -74,10 +71,11 @@ def whole_slice(lab: Lab) -> Iterator[Row]:
     yield Row(f"Rank 0's agent, with {RANKS:,} ranks", "0.2 of a core", f"{cores:.3f}", "", cores < 0.2)
 
     hooks.signal(signal.SIGUSR1)
-    is_named = f"rank{CULPRIT} " in wait_for_line(first, "hangs|no progress", 300)
+    line = wait_for_line(first, "hangs|no progress", 300)
+    is_named = names_the_culprit(line)
     status = Path(f"/proc/{leader}/status").read_text()
     peak = int(status.partition("VmHWM:")[2].split()[0]) / 1024
-    measured = f"{peak:.0f} MiB; the culprit is {'named' if is_named else 'not named'}"
+    measured = f"{peak:.0f} MiB; the culprit is {'named' if is_named else 'not named: ' + line}"
     yield Row(
         "Its peak, through a hang", "256 MiB", measured, f"{stepping:.0f} MiB before", peak < 256 and is_named
     )

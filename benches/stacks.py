@@ -18,6 +18,8 @@ RANKS = int(os.environ.get("RANKS", POD))
 CULPRIT = RANKS // 3
 SETTLE_SECONDS, WATCH_SECONDS, STALL_SECONDS = 8, 15, 10
 RUNS = 10
+# Each agent has several sockets, and a process only so many.
+SWARM_SIZE = 1200
 # Two of these keep a disk's journal busy.
 BUSY_DISK = 'while :; do dd if=/dev/zero of="$0" bs=1M count=512 conv=fsync status=none; done'
 
@@ -25,14 +27,14 @@ BUSY_DISK = 'while :; do dd if=/dev/zero of="$0" bs=1M count=512 conv=fsync stat
 def hooked_swarm(coordinator: Coordinator, ranks: int = RANKS) -> list[Process]:
     """Gives the processes of the hooks, which hang the job at SIGUSR1."""
     lab, folder, hooks = coordinator.lab, coordinator.lab.folder / "agents", []
-    for first in range(0, ranks, POD):
-        count = min(POD, ranks - first)
+    for first in range(0, ranks, SWARM_SIZE):
+        count = min(SWARM_SIZE, ranks - first)
         job: list[Arg] = ["--addresses", StandIn(lab, "--count", count).address, "--state-dir", folder]
         job += ["--first-rank", first, "--size", ranks]
         lab.spawn("swarm", lab.standin, "swarm", *job, *coordinator.reach, "--job", "train", "--hooked")
         wait_for((folder / f"{first + count - 1}.sock").exists, "the agents' sockets")
         hooks.append(lab.spawn("hooks", lab.standin, "hooks", *job, "--culprit", ranks // 3))
-    coordinator.wait_for_agents(ranks, seconds=300)
+    coordinator.wait_for_agents(ranks, seconds=120)
     time.sleep(SETTLE_SECONDS)
     return hooks
 
@@ -78,19 +80,22 @@ def again_and_again(lab: Lab) -> Iterator[Row]:
         process.signal(signal.SIGUSR1)
     time.sleep(SETTLE_SECONDS)
 
-    def take(request: str) -> tuple[float, float, bool]:
+    def take() -> tuple[float, float, bool]:
         """The seconds to the finding and to the last file, and whether all went right."""
         began = time.monotonic()
-        client = coordinator.start(
-            "capture", "--job", "train", "--backend", "stacks", "--json", "--request-id", request
-        )
+        id = coordinator.run("capture", "--job", "train", "--backend", "stacks", "--json", "--detach").json[
+            "id"
+        ]
 
         def finding() -> str | None:
             latest = coordinator.run("list", "--limit", 1, "--json").lines
-            return next((one["finding"] for one in latest if one["request_id"] == request), None)
+            return next((one.get("finding") for one in latest if one["id"] == id), None)
 
         is_named = names_the_culprit(wait_for(finding, "the finding", 300, every=0.1))
-        found, stored = time.monotonic() - began, Outcome(client, 600).outcomes.count("captured")
+        found, stored = (
+            time.monotonic() - began,
+            Outcome(coordinator.start("wait", id, "--json"), 600).outcomes.count("captured"),
+        )
         return found, time.monotonic() - began, is_named and stored == RANKS
 
     def row(what: str, runs: list[tuple[float, float, bool]]) -> Row:
@@ -104,7 +109,7 @@ def again_and_again(lab: Lab) -> Iterator[Row]:
             max(found) <= 5 and all(are_right),
         )
 
-    yield row("", [take(f"quiet-{n}") for n in range(RUNS - 3)])
+    yield row("", [take() for _ in range(RUNS - 3)])
     for n in range(2):
         lab.spawn("busy-disk", "sh", "-c", BUSY_DISK, lab.folder / f"ballast-{n}")
-    yield row(" beside a busy disk", [take(f"busy-{n}") for n in range(3)])
+    yield row(" beside a busy disk", [take() for _ in range(3)])
