@@ -44,7 +44,7 @@ def measure(trainer: Trainer, args: argparse.Namespace, folder: Path) -> list[li
             for kind, rank in plan + [("crash", (start + 1) % 2)] * (start < crashes):
                 trials.append(faults.plant(job, kind, rank, step))
                 note(f"{lab.folder}: {kind} in rank {rank}: {trials[-1].said}")
-    found = [*(rows.of_healthy(watched) if watched else []), *rows.of_faults(trials)]
+    found = [*(rows.of_healthy(watched) if watched else []), *rows.of_faults(trials, trainer.prefetches)]
     return [[trainer.name, *row[:4], "yes" if row.holds else "**no**"] for row in found]
 
 

@@ -30,7 +30,9 @@ class Trainer(NamedTuple):
     """One for each `sliceprof run`, given a folder for the output."""
     hooks: list[Hook]
     """As jobs/attach.py reads them."""
-    fetches_per_step: int
+    fetches_per_step: int = 1
+    prefetches: bool = False
+    """Another thread than the loop's reads its input."""
 
 
 def timing(part: str, function: str) -> list[Hook]:
@@ -52,7 +54,6 @@ def maxtext(folder: Path) -> list[Command]:
         "run_name": "train",
         "base_output_directory": folder,
         "skip_jax_distributed_system": False,
-        "profiler": "",
         "steps": ENDLESS,
         "learning_rate_schedule_steps": ENDLESS,
         "dataset_type": "grain",
@@ -68,12 +69,13 @@ def maxtext(folder: Path) -> list[Command]:
         "grain_worker_count_eval": 0,
         "grain_num_threads": 1,
         "grain_prefetch_buffer_size": 8,
-        "eval_interval": 150,
+        "eval_interval": 100,
         "eval_steps": 30,
         "enable_checkpointing": True,
-        "checkpoint_period": 200,
+        "checkpoint_period": 100,
         "max_num_checkpoints_to_keep": 2,
     }
+    del settings["profiler"]
     argv: list[Arg] = [python, "-m", "maxtext.trainers.pre_train.train"]
     argv += [package / "configs/decoupled_base_test.yml", *(f"{k}={v}" for k, v in settings.items())]
     env = {"JAX_COORDINATOR_ADDRESS": "127.0.0.1", "JAX_PROCESS_COUNT": "2"}
@@ -95,21 +97,24 @@ def trl(folder: Path) -> list[Command]:
         "max_steps": ENDLESS,
         "per_device_train_batch_size": 4,
         "eval_strategy": "steps",
-        "eval_steps": 150,
-        "save_steps": 200,
+        "eval_steps": 100,
+        "save_steps": 100,
         "save_total_limit": 2,
     }
     argv: list[Arg] = [python, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     argv += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "-m", "trl.scripts.sft"]
     argv += [f"--{key}={value}" for key, value in settings.items()]
-    return [Command(argv, {"GLOO_SOCKET_IFNAME": "lo", "HF_HOME": str(folder / "hf-home")})]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_BUFFER_SIZE": "2000", "HF_HOME": str(folder / "hf-home")}
+    return [Command(argv, env)]
 
 
 # Input is timed only in loops that wait for each step. In the others it overlaps the devices' work.
 MAXTEXT_HOOKS = [
     ("maxtext.common.data_loader:DataLoader.load_next_batch", "begins", "step"),
-    *timing("checkpoint", "maxtext.common.checkpointing:save_checkpoint"),
-    ("maxtext.common.metric_logger:MetricLogger.mark_eval_loop_start", "begins", "evaluation"),
+    # A step is still on the devices as these two are called, and is no part of them.
+    ("maxtext.common.checkpointing:save_checkpoint", "drains", "checkpoint"),
+    ("maxtext.common.metric_logger:MetricLogger.mark_eval_loop_start", "drains", "evaluation"),
+    ("maxtext.common.checkpointing:save_checkpoint", "ends", "checkpoint"),
     ("maxtext.common.metric_logger:MetricLogger._finalize_eval_metrics", "ends", "evaluation"),
     ("grain._src.python.data_sources:ArrayRecordDataSource.__getitem__", "fetches", "slowdown hang"),
     # MaxText takes any error of its input for the end of the data, so its disk fails under the metrics.
@@ -119,7 +124,7 @@ KERAS_HOOKS = [
     # It is called once a step's loss is known, which is as the next begins on the devices.
     ("keras.src.callbacks.progbar_logger:ProgbarLogger.on_train_batch_end", "begins", "step"),
     *timing("checkpoint", "keras.src.callbacks.model_checkpoint:ModelCheckpoint.on_epoch_end"),
-    *timing("evaluation", "keras.src.backend.jax.trainer:JAXTrainer.evaluate"),
+    *timing("evaluation", "keras.src.backend.jax.trainer:Trainer.evaluate"),
 ]
 TRL_HOOKS = [
     ("transformers.trainer:Trainer.get_batch_samples", "begins", "step"),
@@ -129,8 +134,8 @@ TRL_HOOKS = [
     ("datasets.arrow_dataset:Dataset.__getitems__", "fetches", ""),
 ]
 TRAINERS = {
-    "maxtext": Trainer("MaxText", maxtext, MAXTEXT_HOOKS, 4),
-    "keras": Trainer("Keras", lambda _: script("keras_fit.py"), KERAS_HOOKS, 1),
-    "nnx": Trainer("Flax NNX", lambda _: script("nnx_loop.py"), [], 4),
-    "trl": Trainer("TRL", trl, TRL_HOOKS, 1),
+    "maxtext": Trainer("MaxText", maxtext, MAXTEXT_HOOKS, fetches_per_step=4, prefetches=True),
+    "keras": Trainer("Keras", lambda _: script("keras_fit.py"), KERAS_HOOKS),
+    "nnx": Trainer("Flax NNX", lambda _: script("nnx_loop.py"), [], fetches_per_step=4, prefetches=True),
+    "trl": Trainer("TRL", trl, TRL_HOOKS),
 }

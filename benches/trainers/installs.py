@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from harness.tools import TOOLS, installed_once, need
-from harness.torch_versions import NEWEST, python_with_torch
+from harness.torch_versions import OLDEST, python_with_torch
 from model_changes import ENVIRONMENT
 
 GENERATE = Path(__file__).parent / "jobs/generate.py"
@@ -47,7 +47,10 @@ def _with_jax(pins: Path, folder: Path) -> list[list[object]]:
 
 
 def _with_torch(pins: Path, folder: Path) -> list[list[object]]:
-    """The tests' PyTorch is linked, and so neither fetched twice nor changed."""
-    torch = next(Path(python_with_torch(NEWEST)).parents[1].glob("lib/*/site-packages"))
+    """The tests' PyTorch is linked, and so neither fetched twice nor changed.
+
+    The newest would not do: transformers asks CUDA about its stream, and crashes in the stand-ins for that.
+    """
+    torch = next(Path(python_with_torch(OLDEST)).parents[1].glob("lib/*/site-packages"))
     python = folder / "bin/python"
     return [[sys.executable, "-m", "venv", folder], [python, *PIP, pins], [python, "-c", LINK, torch]]

@@ -39,10 +39,12 @@ def _step_time(starts: list[list[tuple[float, float]]]) -> Row:
     return Row("step time", f"within {STEP_PERCENT}%", spread(errors, "{:+.1f} %"), beside, holds)
 
 
-def of_faults(trials: list[Trial]) -> Iterator[Row]:
+def of_faults(trials: list[Trial], prefetches: bool) -> Iterator[Row]:
+    """A slowdown has the line that holds up the loop, which is not the planted one if a thread reads ahead."""
     for kind, name in FAULTS.items():
         if marks := [(one.has_kind, one.has_rank, one.has_line) for one in trials if one.fault == kind]:
-            right, count = sum(map(all, marks)), len(marks)
-            beside = "kind {}, rank {}, line {}".format(*map(sum, zip(*marks, strict=True)))
-            what = f"{name}: kind, rank and line"
+            judged = 2 if prefetches and kind == "slowdown" else 3
+            right, count = sum(all(mark[:judged]) for mark in marks), len(marks)
+            beside = "kind {}, rank {}, planted line {}".format(*map(sum, zip(*marks, strict=True)))
+            what = f"{name}: {'kind and rank' if judged == 2 else 'kind, rank and line'}"
             yield Row(what, "19 in 20", f"{right} of {count}", beside, 20 * right >= 19 * count)

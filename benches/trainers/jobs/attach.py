@@ -14,7 +14,10 @@ from trainers.jobs import stopwatch, storage
 
 
 class Finder:
-    """`hooks` has rows of `module:function`, "begins", "ends" or "fetches", and a part or some faults."""
+    """`hooks` has rows of `module:function`, an action, and the part or the faults that it is about.
+
+    The actions are "begins", "ends", "fetches", and "drains", which waits for JAX's devices and then begins.
+    """
 
     def __init__(self, hooks: list[list[str]]) -> None:
         self._hooks = [(*target.split(":"), action, what) for target, action, what in hooks]
@@ -44,10 +47,13 @@ class Finder:
 
 def _around(function: Callable[..., Any], action: str, what: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
+        if action == "drains":
+            jax = sys.modules["jax"]
+            jax.block_until_ready(jax.live_arrays())
         if action == "fetches":
             storage.fetch(*what.split())
-        elif action == "begins":
-            stopwatch.note(what, action)
+        elif action != "ends":
+            stopwatch.note(what, "begins")
         result = function(*args, **kwargs)
         if action == "ends":
             stopwatch.note(what, action)

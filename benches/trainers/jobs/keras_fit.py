@@ -8,7 +8,7 @@ import numpy as np
 
 from trainers.jobs import storage
 
-BATCH, WIDTH, CLASSES = 1024, 512, 10
+BATCH, WIDTH, CLASSES = 256, 512, 10
 
 
 class Examples(keras.utils.PyDataset):
@@ -34,7 +34,7 @@ def main() -> None:
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer="adam", loss=loss, metrics=["accuracy"])
     checkpoint = keras.callbacks.ModelCheckpoint(f"model-{storage.rank()}.keras")
-    model.fit(Examples(150), validation_data=Examples(60), epochs=10**6, callbacks=[checkpoint], verbose=2)
+    model.fit(Examples(100), validation_data=Examples(40), epochs=10**6, callbacks=[checkpoint], verbose=2)
 
 
 if __name__ == "__main__":

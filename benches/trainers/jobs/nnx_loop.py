@@ -19,7 +19,7 @@ from flax import nnx
 from trainers.jobs import storage
 from trainers.jobs.stopwatch import note, timed
 
-RECORDS, ROWS, WIDTH, CLASSES = 4, 256, 512, 10
+RECORDS, ROWS, WIDTH, CLASSES = 4, 64, 512, 10
 
 
 class Records:
@@ -71,9 +71,9 @@ def main() -> None:
         with timed("input"):
             features = jax.make_array_from_process_local_data(split, next(batches))
         print(step, float(train_step(model, optimizer, features)))
-        if step % 150 == 0:
+        if step % 100 == 0:
             with timed("evaluation"):
-                print("held out", np.mean([float(eval_step(model, held_out)) for _ in range(60)]))
+                print("held out", np.mean([float(eval_step(model, held_out)) for _ in range(40)]))
             with timed("checkpoint"):
                 manager.save(step, args=ocp.args.StandardSave(nnx.state((model, optimizer))))
                 manager.wait_until_finished()
