@@ -40,7 +40,7 @@ def _step_time(starts: list[list[tuple[float, float]]]) -> Row:
 
 
 def of_faults(trials: list[Trial], prefetches: bool) -> Iterator[Row]:
-    """A slowdown has the line that holds up the loop, which is not the planted one if a thread reads ahead."""
+    """A slowdown has the line that holds up the loop, not the planted one if a thread reads ahead."""
     for kind, name in FAULTS.items():
         if marks := [(one.has_kind, one.has_rank, one.has_line) for one in trials if one.fault == kind]:
             judged = 2 if prefetches and kind == "slowdown" else 3
