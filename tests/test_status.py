@@ -116,6 +116,18 @@ def test_what_every_rank_idles_in_for_long_is_a_hang_with_no_culprit(job, record
     assert "4 ranks are in write_out" in incident["cause"]
 
 
+def test_a_hook_that_is_late_to_answer_is_not_taken_for_the_cause_of_a_hang(job, recording):
+    job.step()
+    job.hooks[0].answers = False
+
+    (hang,) = job.stall(recording("stall-sleep"))["incidents"]
+
+    assert (hang["kind"], hang["ranks"]) == ("hang", [2])
+    stacks = job.coordinator.run("wait", hang["capture_id"], "--json")
+    late = json.loads((stacks.session / stacks.json["targets"][0]["file"]).read_text())
+    assert late["problem"] == "its hook was too slow to answer"
+
+
 def test_one_hang_is_one_incident_and_all_of_it_survives_a_crash_of_the_coordinator(job, recording):
     coordinator, recorded = job.coordinator, recording("stall-sleep")
     job.step(0.6)

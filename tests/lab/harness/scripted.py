@@ -18,6 +18,7 @@ class ScriptedHook:
 
     def __init__(self, path: Path, hello: dict[str, Any]) -> None:
         self.stacks: Any = None
+        self.answers = True
         self._connection, self._sending = socket.socket(socket.AF_UNIX), threading.Lock()
         # By its descriptor the folder's path is short enough for a socket.
         folder = os.open(path.parent, os.O_PATH)
@@ -37,7 +38,7 @@ class ScriptedHook:
 
     def _answer(self) -> None:
         with contextlib.suppress(OSError), self._connection, self._connection.makefile() as requests:
-            for request in map(json.loads, requests):
+            for request in (json.loads(line) for line in requests if self.answers):
                 answers = {"stacks": {"reply": self.stacks}, "serve": {"error": "it has no profiler"}}
                 self.send({"notice": "reply", "id": request["id"], **answers.get(request["ask"], {})})
 

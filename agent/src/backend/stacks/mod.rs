@@ -34,7 +34,7 @@ pub(crate) async fn take(hook: &Hook, stall_after: Duration) -> Stacks {
         ProcessState::Gone => Err(AskError::Ended),
         _ if hook.has_ended() => Err(AskError::Ended),
         ProcessState::Stopped => Err(AskError::Silent),
-        _ => hook.ask::<Stacks>(Ask::Stacks, HOOK_TIMEOUT).await,
+        _ => ask(hook).await,
     };
     let mut stacks = match answer {
         Ok(stacks) => Stacks { source: Source::Hook, ..stacks },
@@ -81,6 +81,20 @@ pub(crate) async fn take(hook: &Hook, stall_after: Duration) -> Stacks {
         ..stacks
     };
     stacks.bounded()
+}
+
+/// A hook that went on speaking for most of the stall is late, as on a busy host. Its GIL did not stop the job.
+async fn ask(hook: &Hook) -> Result<Stacks, AskError> {
+    let once = || hook.ask(Ask::Stacks, HOOK_TIMEOUT);
+    match once().await {
+        Err(AskError::Silent) if hook.silent_for() * 2 < hook.reading().idle => match once().await {
+            Err(AskError::Silent) => {
+                Ok(Stacks { problem: Some("its hook was too slow to answer".into()), ..Stacks::default() })
+            }
+            answer => answer,
+        },
+        answer => answer,
+    }
 }
 
 async fn read_from_outside(hook: &Hook, error: &AskError) -> Stacks {

@@ -174,15 +174,16 @@ impl Meter {
         let Gap { mut seconds, own, waits, unseen_steps } = std::mem::take(&mut self.gap);
         if let Some(pace) = self.pace.step_time().filter(|_| self.pace.is_settled()) {
             let least = pace.max(MIN_PAUSE);
-            let pause = if own.total >= least && length >= pace + least {
-                Some((&own, false))
-            } else {
-                (waits.total >= overdue(pace, unseen_steps).max(MIN_WAIT)).then_some((&waits, true))
-            };
-            if let Some((places, is_wait)) = pause {
-                let (duration, place) = (places.total, places.commonest());
-                self.pauses.push_back((ended_ns, Pause { age: Duration::ZERO, duration, place, is_wait }));
+            let has_paused = |least| own.total >= least && length >= pace + least;
+            let is_wait = !has_paused(least) && waits.total >= overdue(pace, unseen_steps).max(MIN_WAIT);
+            let is_slight = !has_paused(least) && !is_wait;
+            if is_wait || has_paused(least / 2) {
+                let places = if is_wait { &waits } else { &own };
+                let (age, duration, place) = (Duration::ZERO, places.total, places.commonest());
+                self.pauses.push_back((ended_ns, Pause { age, duration, place, is_wait, is_slight }));
                 self.pauses.drain(..self.pauses.len().saturating_sub(MAX_PAUSES));
+            }
+            if !is_slight {
                 self.tally.has_pause = true;
                 if !stall_after.is_zero() && length >= stall_after {
                     seconds.shift(Cause::Host, Cause::Stalled, f64::MAX);

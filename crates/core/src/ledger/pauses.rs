@@ -7,7 +7,7 @@ use super::incident::Diagnosis;
 use super::report::Pause;
 use crate::RefInstant;
 
-const MAX_OPEN: usize = 32;
+const MAX_OPEN: usize = 64;
 
 /// A pause of the job.
 pub(super) struct Settled {
@@ -41,13 +41,14 @@ impl Pauses {
                 && open.began < ended
                 && !open.reports.contains_key(&rank)
         };
+        let room = if pause.is_slight { MAX_OPEN / 2 } else { MAX_OPEN };
         match self.0.iter().position(is_same) {
             Some(index) => {
                 let open = &mut self.0[index];
                 (open.began, open.ended) = (open.began.min(began), open.ended.max(ended));
                 open.reports.insert(rank, pause);
             }
-            None if self.0.len() < MAX_OPEN => {
+            None if self.0.len() < room => {
                 self.0.push(Merged { began, ended, is_wait, reports: [(rank, pause)].into() })
             }
             None => {}
@@ -57,8 +58,12 @@ impl Pauses {
     /// Those that all of the job's `heard` ranks have had time to report. Any sooner, the first would be blamed.
     pub fn take_settled(&mut self, now: RefInstant, interval: Duration, heard: usize) -> Vec<Settled> {
         // A wait is an incident only where no rank's own pause explains it.
-        let own: Vec<_> =
-            self.0.iter().filter(|open| !open.is_wait).map(|open| open.began..=open.ended).collect();
+        let own: Vec<_> = self
+            .0
+            .iter()
+            .filter(|open| !open.is_wait && open.longest().is_some())
+            .map(|open| open.began..=open.ended)
+            .collect();
         let middle = |open: &Merged| open.began + open.ended.since(open.began) / 2;
         self.0.retain(|open| !(open.is_wait && own.iter().any(|own| own.contains(&middle(open)))));
         // Ranks that pause in the same function can pause for different lengths.
@@ -73,8 +78,12 @@ impl Pauses {
 }
 
 impl Merged {
+    fn longest(&self) -> Option<&Pause> {
+        self.reports.values().filter(|pause| !pause.is_slight).max_by_key(|pause| pause.duration)
+    }
+
     fn diagnosis(&self, heard: usize) -> Option<Diagnosis> {
-        let longest = self.reports.values().max_by_key(|pause| pause.duration)?;
+        let longest = self.longest()?;
         if self.is_wait {
             let (count, place) = (self.reports.len(), &longest.place);
             let cause = format!(

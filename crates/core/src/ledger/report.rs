@@ -141,6 +141,8 @@ pub struct Pause {
     pub place: String,
     /// The rank only waited for its devices, and so perhaps for another rank.
     pub is_wait: bool,
+    /// Too short to be an incident. It shows that a peer who paused a little longer was not alone.
+    pub is_slight: bool,
 }
 
 /// How a process, or its program, ended.

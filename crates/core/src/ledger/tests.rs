@@ -113,6 +113,21 @@ fn steps_that_creep_up_are_a_slowdown() {
 }
 
 #[test]
+fn a_pause_that_all_ranks_share_blames_nobody_however_near_it_is_to_the_threshold() {
+    let mut job = Job::start(2);
+    for shared_ms in (200..400).step_by(10) {
+        job.run(100, STEP);
+        job.hold(Duration::from_millis(shared_ms), None, Cause::Compilation, "compiling");
+        job.hold(Duration::from_millis(60), Some(1), Cause::Compilation, "compiling");
+    }
+    job.run(100, STEP);
+
+    let mut found = kinds(&job.status());
+    found.dedup();
+    assert_eq!(found, [(IncidentKind::Pause, vec![], false)]);
+}
+
+#[test]
 fn a_hang_is_one_incident_and_was_a_pause_if_the_job_goes_on() {
     let mut job = Job::start(2);
     job.run(100, STEP);
