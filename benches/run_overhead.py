@@ -8,11 +8,13 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from harness import Coordinator, Lab, Process, free_port, wait_for
+from harness.lab import Arg
 from harness.run import agent_pids, run
+from harness.torch_versions import NEWEST, python_with_torch
 from measure import STEADY_HEAP, Row
 
 PAIRS = 41
@@ -37,6 +39,23 @@ while True:
         loss.block_until_ready()
     print((time.perf_counter() - began) / int(count), flush=True)
 """
+TORCH_JOB = """
+import sys, time, torch
+torch.set_num_threads(1)
+model, batch = torch.nn.Linear(8, 8), torch.ones(8)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+optimizer.step()
+print("ready", flush=True)
+while True:
+    with open(sys.argv[1]) as orders:
+        count = int(orders.read().split()[1])
+    began = time.perf_counter()
+    for _ in range(count):
+        model(batch).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    print((time.perf_counter() - began) / count, flush=True)
+"""
 # From the end of JAX's import, which `run` does not change and which varies by more than the target.
 START = """
 import sys, time
@@ -49,11 +68,13 @@ print(began, time.monotonic() - imported)
 
 
 class Job:
-    def __init__(self, lab: Lab, coordinator: Coordinator | None) -> None:
+    def __init__(
+        self, lab: Lab, coordinator: Coordinator | None, program: Sequence[Arg] = (sys.executable, "-c", JOB)
+    ) -> None:
         self.lab, self.port = lab, free_port()
         self.orders = lab.folder / f"orders-{self.port}"
         os.mkfifo(self.orders)
-        command = [sys.executable, "-c", JOB, str(self.orders)]
+        command = [*program, self.orders]
         if coordinator:
             flags = ["--port", str(self.port), "--slow-steps", "1000"]
             self.process = run(lab, *command, 0, coordinator=coordinator, flags=flags, env=STEADY_HEAP)
@@ -112,7 +133,7 @@ def beside_a_plain_job(lab: Lab) -> Iterator[Row]:
     coordinator.wait_for_agents(1)
     usual, added, error = compare(hooked, plain, "small", 4000)
     measured = f"{added:.1f} ± {error:.1f} µs a step"
-    yield Row("`run`: idle", "≤ 20 µs or 0.2%", measured, f"a step of {usual:.0f} µs", added <= 20)
+    yield Row("`run`: idle", "≤ 10 µs", measured, f"a step of {usual:.0f} µs", added <= 10)
 
     (agent,) = agent_pids(lab, hooked.process)
     hook, agent_mib = hooked.process.memory_mib() - plain.process.memory_mib(), resident_mib(agent)
@@ -127,3 +148,14 @@ def beside_a_plain_job(lab: Lab) -> Iterator[Row]:
     measured = f"{added / usual:.1%} ± {error / usual:.1%}"
     beside = f"a traced step of {usual / 1000:.1f} ms"
     yield Row("`run`: in a window", "≤ 2% beyond the tracer", measured, beside, added <= 0.02 * usual)
+
+
+def beside_plain_pytorch(lab: Lab) -> Iterator[Row]:
+    program: list[Arg] = [python_with_torch(NEWEST), "-c", TORCH_JOB]
+    coordinator = Coordinator(lab)
+    hooked, plain = Job(lab, coordinator, program), Job(lab, None, program)
+    hooked.block("small", 100)
+    coordinator.wait_for_agents(1)
+    usual, added, error = compare(hooked, plain, "small", 1500)
+    measured = f"{added:.1f} ± {error:.1f} µs a step"
+    yield Row("`run` on PyTorch", "≤ 20 µs", measured, f"a step of {usual:.0f} µs", added <= 20)

@@ -45,6 +45,7 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "kineto": kineto.beside_hta,
     "overhead": footprint.step_time,
     "run": run_overhead.beside_a_plain_job,
+    "torch": run_overhead.beside_plain_pytorch,
     "own": own_coordinator.one_rank,
     "leader": own_coordinator.whole_slice,
     "reporter": step_reporter.per_call,
