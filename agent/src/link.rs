@@ -161,7 +161,9 @@ async fn serve(
                         for SpoolEntry { capture, round, target, .. } in
                             released.entries.into_iter().flat_map(SpoolEntry::try_from)
                         {
-                            agent.spool.discard(&Key { capture, round, target });
+                            // A busy disk must not hold up the next assignment, which may be for stacks.
+                            let (spool, key) = (agent.spool.clone(), Key { capture, round, target });
+                            tokio::task::spawn_blocking(move || spool.discard(&key));
                         }
                     }
                     Some(to_agent::Message::Abort(order)) => agent.hooks.obey(order),

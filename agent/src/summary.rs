@@ -34,7 +34,9 @@ pub async fn read(agent: &Agent, trace: &Spooled, delivered: &CancellationToken)
         (reading.evidence.events, reading.evidence.device_planes) = (info.events, info.device_planes);
     }
     if format == Format::Stacks {
-        let stacks = File::open(&trace.path).and_then(Stacks::read);
+        let path = trace.path.clone();
+        let read = tokio::task::spawn_blocking(|| File::open(path).and_then(Stacks::read));
+        let stacks = read.await.unwrap_or_else(|cause| Err(cause.into()));
         reading.summary = stacks.map(|stacks| stacks.summary().to_json().into()).unwrap_or_default();
     }
     if !sliceprof_trace::can_read(format) {
