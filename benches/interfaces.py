@@ -1,7 +1,7 @@
 """Each command, gRPC call, Python call and dashboard view, timed on a job and on one 100 times its size.
 
-The agents are real, and their hooks and profilers are stand-ins. The coordinator also has a quarter as many
-other jobs as the job has ranks. A capture's window is left out of its time.
+The agents are real. A watched job has stand-in hooks, and beside it a quarter as many small jobs as it has
+ranks. A traced job has stand-in profilers. A window is left out of its time.
 """
 
 import collections
@@ -74,13 +74,11 @@ class Stopwatch:
 
 def commands(watch: Stopwatch) -> Any:
     """Gives a capture."""
-    job, folder = ["--job", "train"], watch.lab.folder
+    job, folder = ["--job", "traced"], watch.lab.folder
     window: list[Arg] = ["--duration", f"{WINDOW_SECONDS}s", "--json"]
     capture = watch.command("capture", *job, *window, window=WINDOW_SECONDS).json
-    watch.command("capture --backend stacks", *job)
-    for name in ("doctor", "status", "list"):
+    for name in ("doctor", "list"):
         watch.command(name, *job)
-    watch.command("jobs")
     for name in ("show", "wait"):
         watch.command(name, capture["id"])
     watch.command("fetch", capture["id"], "--logdir", folder / capture["id"])
@@ -107,7 +105,7 @@ def commands(watch: Stopwatch) -> Any:
 
 
 def calls_and_views(watch: Stopwatch, capture: Any) -> None:
-    job, one = field(1, "train"), field(1, capture["id"])
+    job, one = field(1, "traced"), field(1, capture["id"])
     watch.call("CheckCapture", field(1, job))
     created = watch.call("CreateCapture", field(2, job))
     # Its first field is its id.
@@ -118,28 +116,37 @@ def calls_and_views(watch: Stopwatch, capture: Any) -> None:
         ("WatchCapture", one),
         ("ListCaptures", b""),
         ("DownloadTrace", one + field(2, capture["targets"][0]["name"])),
-        ("ListJobs", b""),
-        ("GetJobStatus", job),
     ]:
         watch.call(method, request)
-    watch.view("jobs", "/ui/jobs")
-    watch.view("a job", "/ui/job?name=train")
     watch.view("a capture", f"/ui/capture?id={capture['id']}")
-    watch.view("nodes", "/ui/nodes")
 
 
-def python_calls(watch: Stopwatch, size: int) -> None:
-    """On a job of its own, whose first agent listens for them."""
-    lab, coordinator, endpoint = watch.lab, watch.coordinator, f"127.0.0.1:{free_port()}"
+def of_a_watched_job(watch: Stopwatch) -> None:
+    for name in ("capture --backend stacks", "status"):
+        watch.command(name, "--job", "train")
+    watch.command("jobs")
+    watch.call("ListJobs", b"")
+    watch.call("GetJobStatus", field(1, "train"))
+    for name, path in [("jobs", "jobs"), ("a job", "job?name=train"), ("nodes", "nodes")]:
+        watch.view(name, f"/ui/{path}")
+    # Or the next round would time the dashboard's cache.
+    time.sleep(1)
+
+
+def traced_job(coordinator: Coordinator, size: int) -> dict[str, str]:
+    """Gives the environment of its rank 0."""
+    lab, endpoint = coordinator.lab, f"127.0.0.1:{free_port()}"
     first, *others = StandIn(lab, "--count", size).addresses
-    Agent(coordinator, "first", "--target", target(0, size, first, "python"), "--listen", endpoint)
-    job: list[Arg] = ["--job", "python", "--first-rank", 1, "--size", size, "--addresses", ",".join(others)]
-    lab.spawn("swarm", lab.standin, "swarm", *job, "--state-dir", lab.folder / "python", *coordinator.reach)
-    coordinator.wait_for_agents(size, "python")
-    env = {"SLICEPROF_AGENT": endpoint, "SLICEPROF_PORT": first.rpartition(":")[2]}
-    for _ in range(ROUNDS):
-        for name, seconds in json.loads(timed(script(lab, PYTHON_CALLS, env)).outcome.stdout).items():
-            watch.seconds[f"Python `{name}`"].append(seconds)
+    Agent(coordinator, "first", "--target", target(0, size, first, "traced"), "--listen", endpoint)
+    job: list[Arg] = ["--job", "traced", "--first-rank", 1, "--size", size, "--addresses", ",".join(others)]
+    lab.spawn("swarm", lab.standin, "swarm", *job, "--state-dir", lab.folder / "traced", *coordinator.reach)
+    coordinator.wait_for_agents(size, "traced")
+    return {"SLICEPROF_AGENT": endpoint, "SLICEPROF_PORT": first.rpartition(":")[2]}
+
+
+def python_calls(watch: Stopwatch, env: dict[str, str]) -> None:
+    for name, seconds in json.loads(timed(script(watch.lab, PYTHON_CALLS, env)).outcome.stdout).items():
+        watch.seconds[f"Python `{name}`"].append(seconds)
 
 
 def milliseconds(parent: Lab, size: int) -> dict[str, float]:
@@ -150,13 +157,16 @@ def milliseconds(parent: Lab, size: int) -> dict[str, float]:
             other.report()
         hooked_swarm(watch.coordinator, size)
         for _ in range(ROUNDS):
-            calls_and_views(watch, commands(watch))
+            of_a_watched_job(watch)
         for other in others:
             other.close()
-    with Lab(parent.folder / f"python-{size}", parent.binaries) as lab:
-        alone = Stopwatch(Coordinator(lab))
-        python_calls(alone, size)
-    return {what: statistics.median(all) * 1000 for what, all in (watch.seconds | alone.seconds).items()}
+    with Lab(parent.folder / f"traced-{size}", parent.binaries) as lab:
+        traced = Stopwatch(Coordinator(lab))
+        env = traced_job(traced.coordinator, size)
+        for _ in range(ROUNDS):
+            calls_and_views(traced, commands(traced))
+            python_calls(traced, env)
+    return {what: statistics.median(all) * 1000 for what, all in (watch.seconds | traced.seconds).items()}
 
 
 def small_and_large(lab: Lab) -> Iterator[Row]:
