@@ -87,17 +87,6 @@ def test_steps_are_counted_by_their_numbers_unless_those_never_rise(job, numbers
     assert job.look(40)[0]["started"][0] == steps_begun
 
 
-def test_a_long_queue_whose_newest_runs_have_ended_is_not_asked_run_by_run(job):
-    for step in range(100):
-        job.step(10 + step / 10)
-    job.runs[0].clear()  # To ask this one would raise.
-    for run in job.runs[1:-1]:
-        run[0] = True
-
-    assert job.look(40)[0]["started"][0] == 100
-    assert len(job.loop.queue) == 1
-
-
 def test_an_evaluation_right_after_the_first_marked_step_is_no_training(job):
     evaluation = steps.Program()
     evaluation.is_evaluation = True

@@ -245,6 +245,7 @@ impl Engine {
         for change in logs.into_iter().flatten() {
             let _ = self.store.commit(vec![change]).await;
         }
+        self.notes.save(&*self.store, RefInstant(i64::MAX)).await;
     }
 
     /// What happens to any job from now on, once it is saved.

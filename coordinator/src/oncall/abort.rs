@@ -37,6 +37,8 @@ pub(super) async fn run_forever(engine: &Engine) {
                     audit(&job.as_caller(), "abort", &job, &reason);
                 }
             });
+            // A job's own coordinator ends with the job.
+            engine.notes.save(&*engine.store, now).await;
             let abort = Abort { reason, is_crash: incident.kind == IncidentKind::Crash };
             // Said again at each tick, so an agent whose link is busy or away is not waited for.
             for outbound in agents.iter().filter_map(|agent| engine.registry.outbound(agent)) {

@@ -1,13 +1,9 @@
 """Sees the loop's runs end, by asking. To block on one would abort the process if the job ended meanwhile."""
 
-import bisect
 from collections.abc import Callable
 from typing import Any
 
 from .steps import ENDED, Loop, Run
-
-# A quick loop queues hundreds of runs between two looks, and asking each would cost it more than all else.
-NEWEST = 8
 
 
 class Completions:
@@ -29,9 +25,8 @@ class Completions:
 
     def look(self, now: int) -> tuple[int, int, int] | None:
         """If a step has started on the devices since the last look: its source, its count and the time."""
-        runs, pending, is_known = list(self._queue.copy()), None, not self.is_blind
-        ended = self._surely_ended(runs)
-        for index, run in enumerate(runs[ended:], ended):
+        runs, ended, pending, is_known = self._queue.copy(), 0, None, not self.is_blind
+        for index, run in enumerate(runs):
             # Once the loop has gone on from a wait, what it had queued has ended.
             if index and runs[index - 1].dispatched_ns < self.waited_ns < run.dispatched_ns:
                 ended = index
@@ -48,7 +43,7 @@ class Completions:
                 break
         ended = ended if pending else len(runs)
         self.running, self.is_blind = runs[ended] if pending else None, not is_known
-        self.unfinished = sum(run.witness is not ENDED for run in runs[ended:])
+        self.unfinished = sum(run.witness is not ENDED for run in list(runs)[ended:])
         self.unseen_steps = max(pending.steps - runs[ended].steps, 0) if pending else 0
         for index in range(ended):
             if self._queue and self._queue[0] is runs[index]:
@@ -60,24 +55,9 @@ class Completions:
         if latest is None or not latest.steps or (latest.source, latest.steps) == self._started:
             return None
         self._started = (latest.source, latest.steps)
-        first = runs[
-            bisect.bisect_left(runs, self._started, hi=len(runs) - 1, key=lambda run: (run.source, run.steps))
-        ]
+        first = next(run for run in runs if (run.source, run.steps) == self._started)
         # Exact for a step that found the devices idle. Any other started since the last look.
         return *self._started, max(first.dispatched_ns, looked_ns)
-
-    def _surely_ended(self, runs: list[Run]) -> int:
-        """Devices take runs in order, so one of the newest that has ended answers for all before it."""
-        for index in range(len(runs) - NEWEST, len(runs)) if len(runs) > NEWEST else ():
-            witness = runs[index].witness
-            if (
-                runs[index].is_main
-                and witness is not None
-                and witness is not ENDED
-                and self._has_ended(witness)
-            ):
-                return index
-        return 0
 
     def release(self, is_all: bool = False) -> None:
         """Lets go of witnesses at once, from any thread."""
