@@ -20,9 +20,9 @@ WARM_UP, CAPTURES, HISTORY = 300, 1000, 100
 def idle_agent(lab: Lab) -> Iterator[Row]:
     profiler = StandIn(lab)
     (agent,) = Coordinator(lab).agents([profiler.address])
-    before = cpu_seconds(agent.process)
+    before = cpu_seconds(agent.process.child.pid)
     time.sleep(IDLE_SECONDS)
-    share = (cpu_seconds(agent.process) - before) / IDLE_SECONDS
+    share = (cpu_seconds(agent.process.child.pid) - before) / IDLE_SECONDS
     memory, calls = agent.process.memory_mib(), len(profiler.calls())
     yield Row(
         f"An idle agent, over {IDLE_SECONDS} s",

@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 import grpc
 from harness import Agent, Coordinator, Lab, StandIn, free_port
-from harness.fleet import MadeUpJob, field
+from harness.fleet import MadeUpJob
 from harness.injob import script
 from harness.lab import Arg
+from harness.made_up import field
 from harness.oncall import ask
 from harness.product import target
 from measure import Row, timed

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 import grpc
 from harness import Lab
-from harness.fleet import field
 from harness.kubernetes import POD_SPEC, Installation, Kubernetes, Namespace
+from harness.made_up import field
 from measure import Row
 from scale import POD
 

@@ -60,8 +60,8 @@ def spread(figures: Sequence[float], form: str) -> str:
     return low if low == high else f"{low.split()[0]} to {high}"
 
 
-def cpu_seconds(process: Process) -> float:
-    fields = Path(f"/proc/{process.child.pid}/stat").read_text().rsplit(")", 1)[1].split()
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 

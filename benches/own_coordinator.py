@@ -3,9 +3,7 @@
 RANKS in the environment sets another size.
 """
 
-import os
 import signal
-import statistics
 import sys
 import time
 from collections.abc import Iterator
@@ -16,22 +14,12 @@ from harness.lab import Arg
 from harness.own import wait_for_line
 from harness.run import agent_pids, run, run_folders
 from measure import Row
-from run_overhead import START, STARTS, resident_mib, start_ms
-from stacks import CULPRIT, RANKS, SETTLE_SECONDS, SWARM_SIZE, WATCH_SECONDS, names_the_culprit
-
-
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+from run_overhead import resident_mib, start_up_ms
+from stacks import CULPRIT, RANKS, SETTLE_SECONDS, SWARM_SIZE, cores, names_the_culprit
 
 
 def one_rank(lab: Lab) -> Iterator[Row]:
-    starts: tuple[list[float], list[float]] = ([], [])
-    for _ in range(STARTS):
-        starts[0].append(start_ms(run(lab, sys.executable, "-c", START)))
-        time.sleep(1)
-        starts[1].append(start_ms(lab.spawn("plain", sys.executable, "-c", START)))
-    ours, usual = map(statistics.median, starts)
+    ours, usual = start_up_ms(lab)
     yield Row(
         "Start-up", "≤ 100 ms more", f"{ours - usual:.0f} ms more", f"{usual:.0f} ms", ours - usual <= 100
     )
@@ -65,10 +53,8 @@ def whole_slice(lab: Lab) -> Iterator[Row]:
     wait_for(is_whole, "every rank", 300, every=2)
     time.sleep(SETTLE_SECONDS)
     (leader,) = agent_pids(lab, first)
-    before = cpu_seconds(leader)
-    time.sleep(WATCH_SECONDS)
-    cores, stepping = (cpu_seconds(leader) - before) / WATCH_SECONDS, resident_mib(leader)
-    yield Row(f"Rank 0's agent, with {RANKS:,} ranks", "0.2 of a core", f"{cores:.3f}", "", cores < 0.2)
+    used, stepping = cores(leader), resident_mib(leader)
+    yield Row(f"Rank 0's agent, with {RANKS:,} ranks", "0.2 of a core", f"{used:.3f}", "", used < 0.2)
 
     hooks.signal(signal.SIGUSR1)
     line = wait_for_line(first, "hangs|no progress", 300)

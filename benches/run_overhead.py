@@ -116,8 +116,8 @@ def resident_mib(pid: int) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith("Rss:")) / 1024
 
 
-def beside_a_plain_job(lab: Lab) -> Iterator[Row]:
-    coordinator = Coordinator(lab)
+def start_up_ms(lab: Lab, coordinator: Coordinator | None = None) -> tuple[float, float]:
+    """The medians under `run`, and without it."""
     starts: tuple[list[float], list[float]] = ([], [])
     for _ in range(STARTS):
         starts[0].append(
@@ -125,7 +125,12 @@ def beside_a_plain_job(lab: Lab) -> Iterator[Row]:
         )
         time.sleep(1)
         starts[1].append(start_ms(lab.spawn("plain", sys.executable, "-c", START)))
-    ours, usual = map(statistics.median, starts)
+    return statistics.median(starts[0]), statistics.median(starts[1])
+
+
+def beside_a_plain_job(lab: Lab) -> Iterator[Row]:
+    coordinator = Coordinator(lab)
+    ours, usual = start_up_ms(lab, coordinator)
     beside = f"{usual:.0f} ms for Python and the backend"
     yield Row("`run`: start-up", "≤ 100 ms more", f"{ours - usual:.0f} ms more", beside, ours - usual <= 100)
 

@@ -83,16 +83,16 @@ class Job:
     def capture_and_restart(self) -> Figures:
         time.sleep(SETTLE_SECONDS)
         process = self.coordinator.process
-        before_idling = cpu_seconds(process)
+        before_idling = cpu_seconds(process.child.pid)
         time.sleep(IDLE_SECONDS)
-        cpu, written, asked = cpu_seconds(process), self.state_bytes(), time.time_ns()
+        cpu, written, asked = cpu_seconds(process.child.pid), self.state_bytes(), time.time_ns()
         client = self.coordinator.start(
             "capture", "--job", "train", "--duration", f"{WINDOW_SECONDS}s", "--json"
         )
         idle, result = (cpu - before_idling) / IDLE_SECONDS, Outcome(client, 600)
         seconds = (time.time_ns() - asked) / 1e9
         cpu, written, peak = (
-            cpu_seconds(process) - cpu,
+            cpu_seconds(process.child.pid) - cpu,
             self.state_bytes() - written,
             process.memory_mib("VmHWM"),
         )

@@ -39,10 +39,10 @@ def hooked_swarm(coordinator: Coordinator, ranks: int = RANKS) -> list[Process]:
     return hooks
 
 
-def cores(process: Process) -> float:
-    before = cpu_seconds(process)
+def cores(pid: int) -> float:
+    before = cpu_seconds(pid)
     time.sleep(WATCH_SECONDS)
-    return (cpu_seconds(process) - before) / WATCH_SECONDS
+    return (cpu_seconds(pid) - before) / WATCH_SECONDS
 
 
 def names_the_culprit(text: str) -> bool:
@@ -52,7 +52,7 @@ def names_the_culprit(text: str) -> bool:
 def stepping_and_hanging(lab: Lab) -> Iterator[Row]:
     coordinator = Coordinator(lab, "--stall-after", f"{STALL_SECONDS}s")
     hooks = hooked_swarm(coordinator)
-    used = cores(coordinator.process)
+    used = cores(coordinator.process.child.pid)
     yield Row(f"The coordinator's CPU for {RANKS:,} ranks", "0.5 of a core", f"{used:.2f}", "", used < 0.5)
 
     answers = [timed(coordinator.start("status", "--job", "train", "--json")) for _ in range(5)]

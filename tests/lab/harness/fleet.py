@@ -9,21 +9,10 @@ from typing import Any
 import grpc
 
 from harness.lab import ROOT
+from harness.made_up import field
 
 RANKS_PER_AGENT = 256
 (LINK_VERSION,) = re.findall(r"const VERSION: u32 = (\d+)", (ROOT / "proto/src/link_version.rs").read_text())
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
-
-
-def field(number: int, value: int | str | bytes) -> bytes:
-    """One field of a protobuf message."""
-    if isinstance(value, int):
-        return _varint(number << 3) + _varint(value)
-    value = value.encode() if isinstance(value, str) else value
-    return _varint(number << 3 | 2) + _varint(len(value)) + value
 
 
 def _duration(seconds: float) -> dict[str, int]:
