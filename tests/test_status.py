@@ -136,7 +136,7 @@ def test_one_hang_is_one_incident_and_all_of_it_survives_a_crash_of_the_coordina
     (hang,) = before["incidents"]
     hangs = 'sliceprof_job_incidents_total{training_job="train",kind="hang"}'
     # An incident is counted once it is saved.
-    counted = wait_for(lambda: hangs in (now := metrics(coordinator)) and now, "the hang to be counted")
+    counted = wait_for(lambda: (now := metrics(coordinator))[hangs] and now, "the hang to be counted")
     assert (before["state"], hang["kind"], hang["ranks"], hang["ongoing"]) == ("stalled", "hang", [2], True)
     assert hang["cause"] == recorded.truth["places"]["sleep"]
     assert hang["cause"] in coordinator.show(hang["capture_id"])["finding"]
