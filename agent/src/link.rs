@@ -27,6 +27,8 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 const MIN_BACKOFF: Duration = Duration::from_millis(25);
 /// Jitter may double it.
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// The longest pause for each process of the job, where attempts are slow to fail.
+const MAX_SPREAD_PER_TARGET: Duration = Duration::from_millis(4);
 /// A name or rank can be held by a dead connection for as long as the coordinator takes to notice.
 const CONFLICT_TIMEOUT: Duration = Duration::from_secs(45);
 const REFUSED_PAUSE: Duration = Duration::from_secs(10);
@@ -45,13 +47,15 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
         .with_jitter()
         .without_max_times();
     let (mut was_accepted, mut pauses, mut last_complaint) = (false, backoff.build(), String::new());
-    let mut targets = agent.targets.subscribe();
+    let (mut targets, mut wasted) = (agent.targets.subscribe(), Duration::ZERO);
     loop {
-        let declared = targets.borrow_and_update().clone();
+        let (declared, began) = (targets.borrow_and_update().clone(), Instant::now());
+        let job_size = declared.iter().map(|target| target.size).max().unwrap_or(0);
         let broken = match attach(agent, process, declared.clone()).await {
             Ok((outbound, inbound)) => {
                 tracing::info!(agent = agent.config.name, "attached to the coordinator");
                 (was_accepted, pauses, last_complaint) = (true, backoff.build(), String::new());
+                wasted = Duration::ZERO;
                 agent.hooks.announced.send_replace(declared);
                 agent.uplink.set(Some(outbound.clone()));
                 let broken = tokio::select! {
@@ -63,7 +67,10 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
                 let Some(broken) = broken else { continue };
                 broken
             }
-            Err(refusal) => refusal,
+            Err(refusal) => {
+                wasted += began.elapsed();
+                refusal
+            }
         };
         let may_pass = match broken.kind {
             ErrorCode::Unavailable => true,
@@ -87,8 +94,18 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
             last_complaint = broken.message;
         }
         agent.config.coordinator.move_on();
-        let _ = timeout(pauses.next().unwrap_or(MAX_BACKOFF), targets.changed()).await;
+        let pause =
+            pauses.next().unwrap_or(MAX_BACKOFF).max(spread(wasted, job_size).mul_f64(rand::random()));
+        let _ = timeout(pause, targets.changed()).await;
     }
+}
+
+/// Over how long a job's agents scatter their next attempts, once each has `wasted` so long in failed ones.
+///
+/// A coordinator that is down refuses at once. One that is swamped by handshakes lets them all time out, and would
+/// go on so for ever if they all came straight back.
+fn spread(wasted: Duration, job_size: u32) -> Duration {
+    wasted.saturating_mul(2).min(MAX_SPREAD_PER_TARGET * job_size)
 }
 
 async fn attach(
@@ -161,9 +178,7 @@ async fn serve(
                         for SpoolEntry { capture, round, target, .. } in
                             released.entries.into_iter().flat_map(SpoolEntry::try_from)
                         {
-                            // A busy disk must not hold up the next assignment, which may be for stacks.
-                            let (spool, key) = (agent.spool.clone(), Key { capture, round, target });
-                            tokio::task::spawn_blocking(move || spool.discard(&key));
+                            agent.spool.discard(&Key { capture, round, target });
                         }
                     }
                     Some(to_agent::Message::Abort(order)) => agent.hooks.obey(order),

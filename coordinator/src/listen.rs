@@ -107,12 +107,13 @@ pub fn incoming(
             let Some(config) = config else {
                 return Some(Socket::new(socket, Peer { standing, user, ..Peer::default() }));
             };
-            let handshake =
-                tokio::time::timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(socket)).await;
-            let stream = handshake
-                .ok()?
-                .inspect_err(|cause| tracing::info!("a TLS handshake failed: {cause}"))
-                .ok()?;
+            let handshake = async {
+                // In a crowd, those who have given up waiting must not use up the time of those who have not.
+                socket.peer_is_waiting().await.then_some(())?;
+                let stream = TlsAcceptor::from(config).accept(socket).await;
+                stream.inspect_err(|cause| tracing::info!("a TLS handshake failed: {cause}")).ok()
+            };
+            let stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.ok()??;
             let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
             let leaf = leaf.and_then(|leaf| webpki::EndEntityCert::try_from(leaf).ok());
             let certificate_names =

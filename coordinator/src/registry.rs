@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 /// For this long an agent that left still gives its name to the targets that are `missing`.
 const REMEMBER: Duration = Duration::from_secs(3600);
 const MAX_AGENTS: usize = 100_000;
-/// Agents dial at least every 2 s, so once none has arrived for this long, those still absent are really away.
+/// Agents dial every 2 s, or else arrive in a steady crowd. So once none has arrived for this long, those still absent are really away.
 const WARM_UP_QUIET: Duration = Duration::from_secs(4);
 const MAX_WARM_UP: Duration = Duration::from_secs(60);
 

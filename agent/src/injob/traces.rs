@@ -107,7 +107,7 @@ pub async fn receive(
             let time_zero = clock.to_host(RefInstant(slot.time_zero));
             inspect::align(facts, time_zero, Duration::from_nanos(upload.duration_ns), &mut result);
         }
-        let kept = agent.spool.keep(&key, draft, result.with_clock(clock), scanned, origin);
+        let kept = agent.spool.keep(&key, draft, result.with_clock(clock), scanned, origin).await;
         kept.map_err(|error| ApiError::unavailable(error.message))?;
     }
     let result = tokio::select! {

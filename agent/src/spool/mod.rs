@@ -7,13 +7,15 @@ mod entry;
 mod files;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustix::process::geteuid;
 use sliceprof_core::link::Origin;
 use sliceprof_core::time::WallClock;
 use sliceprof_core::{ApiError, TargetResult};
@@ -21,6 +23,7 @@ use sliceprof_logdir::private_dir;
 use sliceprof_trace::xspace::{Offsets, TraceInfo};
 use tempfile::NamedTempFile;
 use tokio::sync::watch;
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use self::entry::{Note, blanked_constants, unreadable};
 pub use self::entry::{Spooled, scan};
@@ -148,7 +151,24 @@ impl Spool {
         Ok(Draft { file, keeps_constants: false, _room: room })
     }
 
-    pub fn keep(
+    /// Makes `file` a draft by moving it from `path`, which saves a copy. Fails between file systems.
+    pub fn adopt(&self, path: &Path, file: File) -> io::Result<Draft> {
+        let opened = file.metadata()?;
+        // Another user could go on changing it.
+        if opened.uid() != geteuid().as_raw() || opened.nlink() != 1 || !opened.is_file() {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        let draft = self.draft(opened.len()).map_err(io::Error::other)?;
+        let name = draft.file.into_temp_path();
+        fs::rename(path, &name)?;
+        if fs::symlink_metadata(&name)?.ino() != opened.ino() {
+            return Err(io::Error::other("it was replaced"));
+        }
+        file.set_permissions(Permissions::from_mode(0o600))?;
+        Ok(Draft { file: NamedTempFile::from_parts(file, name), ..draft })
+    }
+
+    pub async fn keep(
         &self,
         key: &Key,
         draft: Draft,
@@ -156,20 +176,34 @@ impl Spool {
         scanned: Option<(TraceInfo, Offsets)>,
         origin: Option<Origin>,
     ) -> Result<Spooled, TargetError> {
-        let result =
-            TargetResult { blanked_constants: blanked_constants(&scanned, draft.keeps_constants), ..result };
-        let kept = || {
-            let path = self.path(key);
-            let bytes = draft.file.persist(&path)?.metadata()?.len();
-            let trace = Spooled::new(path, bytes, result, scanned, origin);
-            write_whole(&trace.path.with_extension("json"), &trace.note()).map(|_| trace)
+        let (key, blanked_constants) = (key.clone(), blanked_constants(&scanned, draft.keeps_constants));
+        let result = TargetResult { blanked_constants, ..result };
+        let keep = move |spool: &Self| {
+            let path = spool.path(&key);
+            let kept = || {
+                let bytes = draft.file.persist(&path)?.metadata()?.len();
+                let trace = Spooled::new(path, bytes, result, scanned, origin);
+                write_whole(&trace.path.with_extension("json"), &trace.note()).map(|_| trace)
+            };
+            let trace =
+                kept().inspect_err(|_| spool.remove(&key)).map_err(|cause| spool.unwritable(&cause))?;
+            spool.0.usage.lock().kept += trace.bytes;
+            spool
+                .0
+                .entries
+                .send_modify(|entries| drop(entries.insert(key, (trace.bytes, trace.origin.clone()))));
+            Ok(trace)
         };
-        let trace = kept().inspect_err(|_| self.discard(key)).map_err(|cause| self.unwritable(&cause))?;
-        self.0.usage.lock().kept += trace.bytes;
-        self.0
-            .entries
-            .send_modify(|entries| drop(entries.insert(key.clone(), (trace.bytes, trace.origin.clone()))));
-        Ok(trace)
+        self.on_disk(keep).await
+    }
+
+    /// Runs `work` on a thread of its own. A busy disk must not hold up the link, whose next order may be for stacks.
+    pub async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T, TargetError> + Send + 'static,
+    ) -> Result<T, TargetError> {
+        let spool = self.clone();
+        spawn_blocking(move || work(&spool)).await.map_err(|cause| self.unwritable(&cause))?
     }
 
     pub fn entries(&self) -> watch::Receiver<Entries> {
@@ -183,22 +217,29 @@ impl Spool {
     /// Opens an entry that has lain a while, and verifies it. One that is damaged is deleted.
     pub async fn reopen(&self, key: &Key) -> Result<Spooled, TargetError> {
         let path = self.path(key);
-        let verified = tokio::task::spawn_blocking(|| Spooled::verified(path)).await;
-        verified.unwrap_or_else(|cause| Err(cause.into())).map_err(|cause| {
-            if matches!(cause.kind(), io::ErrorKind::InvalidData | io::ErrorKind::NotFound) {
-                self.discard(key);
-            }
-            unreadable(&self.path(key), &cause)
-        })
+        let verified =
+            spawn_blocking(|| Spooled::verified(path)).await.unwrap_or_else(|cause| Err(cause.into()));
+        let is_lost =
+            |cause: &io::Error| matches!(cause.kind(), io::ErrorKind::InvalidData | io::ErrorKind::NotFound);
+        if verified.as_ref().is_err_and(is_lost) {
+            let _ = self.discard(key).await;
+        }
+        verified.map_err(|cause| unreadable(&self.path(key), &cause))
     }
 
-    pub fn discard(&self, key: &Key) {
+    /// Begins at once, and goes on whether or not it is awaited.
+    pub fn discard(&self, key: &Key) -> JoinHandle<()> {
+        let (spool, key) = (self.clone(), key.clone());
+        spawn_blocking(move || spool.remove(&key))
+    }
+
+    fn remove(&self, key: &Key) {
         let trace = self.path(key);
         let _ = fs::remove_file(trace.with_extension("json"));
         let file = File::open(&trace);
         let _ = fs::remove_file(&trace);
-        // The last close frees the pages, which for a large trace takes long enough to delay a clock exchange.
-        tokio::task::spawn_blocking(|| drop(file));
+        // The last close frees the pages, which nobody need wait for.
+        spawn_blocking(|| drop(file));
         self.0.entries.send_if_modified(|entries| {
             entries.remove(key).inspect(|(bytes, _)| self.0.usage.lock().kept -= bytes).is_some()
         });
@@ -215,7 +256,7 @@ impl Spool {
                         tracing::warn!("removing {}: it has outstayed --spool-retention", path.display());
                         self.discard(&key);
                     }
-                    Err(cause) if cause.kind() == io::ErrorKind::NotFound => self.discard(&key),
+                    Err(cause) if cause.kind() == io::ErrorKind::NotFound => drop(self.discard(&key)),
                     _ => {}
                 }
             }

@@ -39,8 +39,10 @@ impl TargetTask {
             if recording.hold || trace.format() == Format::Stacks {
                 reading.clone().await;
             }
-            if recording.hold {
-                if recording.probe { self.agent.spool.discard(&self.key) } else { trace.flush().await }
+            if recording.hold && recording.probe {
+                let _ = self.agent.spool.discard(&self.key).await;
+            } else if recording.hold {
+                trace.flush().await;
             } else if !self.agent.behavior.frees_spool_at_once {
                 trace.flush_in_background();
             }
@@ -67,7 +69,7 @@ impl TargetTask {
         let (mut pauses, began) = (backoff.with_jitter().without_max_times().build(), Instant::now());
         loop {
             if let Err(damage) = trace.check() {
-                self.agent.spool.discard(&self.key);
+                let _ = self.agent.spool.discard(&self.key).await;
                 return damage.into();
             }
             let on_delay = |delay| report_problem(Some(delay));

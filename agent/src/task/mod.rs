@@ -111,7 +111,7 @@ impl TargetTask {
             tracing::info!(capture, name = target, outcome = %result.outcome, cause = result.message, "settled");
             let is_spare = result.outcome == Outcome::Captured && self.agent.behavior.frees_spool_at_once;
             if is_spare || result.outcome == Outcome::Cancelled {
-                self.agent.spool.discard(&self.key);
+                let _ = self.agent.spool.discard(&self.key).await;
             }
         }
         self.post_with(status, summary);

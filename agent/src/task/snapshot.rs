@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use sliceprof_core::artifact::{Artifacts, Format};
 use sliceprof_core::link::{Origin, Readiness, Status};
 use sliceprof_core::{Address, Outcome, TargetResult};
@@ -12,36 +13,42 @@ use super::{Collected, TargetTask};
 use crate::backend::{NO_HOOK, stacks};
 use crate::error::TargetError;
 use crate::hooks::Hook;
-use crate::spool::{Spool, SpoolLimits, Spooled};
+use crate::spool::{Spool, SpoolLimits};
 
 const MEMORY: &str = "/dev/shm";
 
 impl TargetTask {
-    pub(super) async fn snapshot(self: &Arc<Self>) -> Result<Collected, TargetError> {
+    pub(super) async fn snapshot(&self) -> Result<Collected, TargetError> {
         let (_, hook) = self.find_hook()?;
         let stacks = stacks::take(&hook, self.agent.hooks.stall_after()).await;
-        let json = stacks.to_json();
+        let json = Bytes::from(stacks.to_json());
         // The finding needs only the summary, which must not wait for a disk that is busy or hangs.
         let status =
             Status::Spooled { bytes: json.len() as u64, evidence: Default::default(), problem: None };
         self.post_with(status, stacks.summary().to_json().into());
 
         let origin = self.origin(self.round.recording(|_| true).await.window, self.round.assignment.backend);
-        let task = self.clone();
-        let spooled = tokio::task::spawn_blocking(move || task.spool_stacks(&json, &origin)).await;
-        spooled.map_err(|cause| self.agent.spool.unwritable(&cause))?.map(Collected::Spooled)
+        match self.spool_stacks(&self.agent.spool, &json, &origin).await {
+            Err(refusal) => self.spool_stacks(&self.spool_in_memory().ok_or(refusal)?, &json, &origin).await,
+            spooled => spooled,
+        }
     }
 
-    fn spool_stacks(&self, json: &[u8], origin: &Origin) -> Result<Spooled, TargetError> {
-        let keep_in = |spool: &Spool| {
+    async fn spool_stacks(
+        &self,
+        spool: &Spool,
+        json: &Bytes,
+        origin: &Origin,
+    ) -> Result<Collected, TargetError> {
+        let json = json.clone();
+        let write = move |spool: &Spool| {
             let mut draft = spool.draft(json.len() as u64)?;
-            draft.file.write_all(json).map_err(|cause| spool.unwritable(&cause))?;
-            let artifacts = Artifacts::of_target(&self.key.target, Format::Stacks);
-            let result = TargetResult { outcome: Outcome::Captured, artifacts, ..TargetResult::default() };
-            spool.keep(&self.key, draft, result, None, Some(origin.clone()))
+            draft.file.write_all(&json).map(|()| draft).map_err(|cause| spool.unwritable(&cause))
         };
-        keep_in(&self.agent.spool)
-            .or_else(|refusal| self.spool_in_memory().map_or(Err(refusal), |spool| keep_in(&spool)))
+        let draft = spool.on_disk(write).await?;
+        let artifacts = Artifacts::of_target(&self.key.target, Format::Stacks);
+        let result = TargetResult { outcome: Outcome::Captured, artifacts, ..TargetResult::default() };
+        spool.keep(&self.key, draft, result, None, Some(origin.clone())).await.map(Collected::Spooled)
     }
 
     /// Stacks are small, and are needed most when the disk is full. This spool lasts as long as the task.

@@ -119,7 +119,7 @@ impl TargetTask {
         result.artifacts = Artifacts::of_target(&self.key.target, format);
         draft.keeps_constants = assignment.tracer.keep_constants;
         let origin = (!recording.probe).then(|| self.origin(window, backend));
-        self.agent.spool.keep(&self.key, draft, result, scanned, origin).map(Collected::Spooled)
+        self.agent.spool.keep(&self.key, draft, result, scanned, origin).await.map(Collected::Spooled)
     }
 
     /// Completes if the window is to end before `ends`: the caller has stopped it, its assignment has gone, or

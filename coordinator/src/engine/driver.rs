@@ -7,7 +7,6 @@ use std::time::Duration;
 use backon::{ConstantBuilder, Retryable};
 use futures::future::OptionFuture;
 use sliceprof_core::capture::{Action, Capture, Event, Phase, Record, Request};
-use sliceprof_core::spec::Backend;
 use sliceprof_core::steps::Assessment;
 use sliceprof_core::{ApiError, Manifest};
 use tokio::sync::{mpsc, watch};
@@ -223,10 +222,7 @@ impl Driver {
         for agent in self.assigned.extract_if(|agent| !assignments.contains_key(agent.as_str())) {
             self.engine.registry.assign(&agent, &self.id, None);
         }
-        for (agent, mut assignment) in assignments {
-            if assignment.backend == Backend::Pathways {
-                assignment.tracer.advanced.extend(self.capture.record().request.spec.hosts.for_pathways());
-            }
+        for (agent, assignment) in assignments {
             self.engine.registry.assign(agent, &self.id, Some(assignment));
             self.assigned.insert(agent.into());
         }

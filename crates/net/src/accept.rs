@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
@@ -189,6 +189,12 @@ impl Accepted {
 
     pub fn socket(&self) -> &TcpStream {
         &self.socket
+    }
+
+    /// Waits for the peer's first bytes. False if it has hung up by then, or has to make room.
+    pub async fn peer_is_waiting(&self) -> bool {
+        let ready = self.standing.shared.close.run_until_cancelled(self.socket.ready(Interest::READABLE));
+        matches!(ready.await, Some(Ok(ready)) if !ready.is_read_closed())
     }
 
     fn is_proven(&self) -> bool {

@@ -20,7 +20,7 @@ use super::rpc::Body;
 use super::transfer::Transfer;
 use crate::backend::{NO_EVENTS, Recorded, Result, task_failed};
 use crate::error::TargetError;
-use crate::spool::Spool;
+use crate::spool::{self, Spool};
 
 const EMPTY_TRACE: u64 = 7;
 pub const XSPACE: u64 = 8;
@@ -51,14 +51,23 @@ pub async fn receive_file(
     address: &Address,
 ) -> Result<Recorded> {
     while body.next().await.map_err(|error| call_failed(address, error.into()))?.is_some() {}
-    let copy = move |file, length| {
-        if length == 0 {
-            return Err(io::Error::other(too_large("the server could not write it")));
-        }
-        check_size(length)?;
+    let admit = move |length| {
         received.store(length, Ordering::Relaxed);
-        into_spool(file, length, &spool)
+        if length == 0 {
+            Err(io::Error::other(too_large("the server could not write it")))
+        } else {
+            check_size(length)
+        }
     };
+    if let Some(draft) = transfer.move_into(spool.clone()).await {
+        let check = move || {
+            admit(draft.file.as_file().metadata()?.len())?;
+            let scanned = spool::scan(draft.file.path(), Format::XSpace)?;
+            Ok(Recorded::Spooled { draft, format: Format::XSpace, scanned })
+        };
+        return tokio::task::spawn_blocking(check).await.map_err(task_failed)?.map_err(target_error);
+    }
+    let copy = move |file, length| admit(length).and_then(|()| into_spool(file, length, &spool));
     let copied = transfer.read(copy).await.map_err(|cause| {
         TargetError::failed(format!(
             "{address} wrote a trace that we cannot read: {cause}; check --shared-dir"

@@ -22,6 +22,7 @@ use tokio_util::task::TaskTracker;
 
 use super::rpc::RpcError;
 use crate::backend::REPLY_TIMEOUT;
+use crate::spool::{Draft, Spool};
 
 const DISK_CALLS_AT_ONCE: usize = 16;
 /// For a whole trace, which may be of 2 GiB.
@@ -114,6 +115,13 @@ impl Transfer {
         matches!(self.file, Storage::Bucket { .. })
     }
 
+    /// Moves what the server wrote into `spool`. `None` if it has to be copied.
+    pub async fn move_into(&self, spool: Spool) -> Option<Draft> {
+        let Storage::Disk { path, .. } = &self.file else { return None };
+        let path = path.clone();
+        spawn_blocking(move || spool.adopt(&path, open(&path)?)).await.ok()?.ok()
+    }
+
     /// Gives `read`, on a blocking thread, what the server wrote last and its length.
     pub async fn read<T: Send + 'static>(
         &self,
@@ -135,11 +143,15 @@ impl Transfer {
     }
 }
 
-/// Opens the file and removes its name. Also gives its length.
-fn take_file(path: &Path) -> io::Result<(File, u64)> {
+fn open(path: &Path) -> io::Result<File> {
     // The job could have left a link to one of our files, or a pipe that never ends.
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
+}
+
+/// Opens the file and removes its name. Also gives its length.
+fn take_file(path: &Path) -> io::Result<(File, u64)> {
+    let file = open(path)?;
     let length = file.metadata()?.len();
     // The next file must be a new one: a network file system would serve this one from its cache.
     let _ = fs::remove_file(path);

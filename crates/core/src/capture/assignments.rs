@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{Capture, Phase, Plan, Target};
 use crate::link::{AssignedTarget, Assignment, Stage};
+use crate::spec::Backend;
 
 /// Clock exchanges that queue behind each other measure the queue, so a large job takes turns.
 const SPREAD_PER_TARGET: Duration = Duration::from_micros(250);
@@ -20,17 +21,20 @@ impl Capture {
             _ => return BTreeMap::new(),
         };
         let request = &self.record.request;
+        let mut tracer = match self.record.plan {
+            Plan::Probe(_) => request.spec.tracer.steps_only(),
+            Plan::Record(_) => request.spec.tracer.clone(),
+        };
+        if request.spec.backend == Backend::Pathways {
+            tracer.advanced.extend(request.spec.hosts.for_pathways());
+        }
         let blank = Assignment {
             capture: request.id.clone(),
             round: self.record.round,
             stage,
             targets: Vec::new(),
             backend: request.spec.backend,
-            tracer: if matches!(self.record.plan, Plan::Probe(_)) {
-                request.spec.tracer.steps_only()
-            } else {
-                request.spec.tracer.clone()
-            },
+            tracer,
             logdir: request.logdir.clone(),
             session: request.session.clone(),
             dry_run: request.dry_run,

@@ -21,7 +21,7 @@ pub(crate) use source::{Extent, Field, Source};
 pub(crate) use store::{EncodedStats, Store};
 
 use crate::error::{Error, Malformed};
-use crate::wire::decode;
+use crate::wire::decode::{self, Payload};
 
 /// An open trace.
 pub struct Trace<'a> {
@@ -136,29 +136,60 @@ pub struct Events<'t, 'a> {
 
 impl Events<'_, '_> {
     /// The next event, or `None` at the end of the line.
+    #[inline(always)]
     pub fn read(&mut self) -> Result<Option<Event<'_>>, Error> {
-        self.read_where(&|_| true)
+        self.read_where(|_| true)
     }
 
     /// The next event whose metadata id is wanted. The others are stepped over undecoded.
-    pub fn read_where(&mut self, wanted: &dyn Fn(i64) -> bool) -> Result<Option<Event<'_>>, Error> {
-        while let Some(field) = self.source.next_field(&mut self.unread)? {
-            match field {
-                (contents::EVENTS, Field::Bytes(extent)) => {
-                    self.seen += 1;
-                    let at = extent.start;
-                    let id = decode::integer(self.source.message(extent.clone())?, 1);
-                    if wanted(id.map_err(|malformed| malformed.at(at))?) {
-                        let event = Event::decode(self.source.message(extent)?, self.origin_ns);
-                        return event.map(Some).map_err(|malformed| malformed.at(at));
-                    }
+    #[inline(always)]
+    pub fn read_where(&mut self, wanted: impl Fn(i64) -> bool) -> Result<Option<Event<'_>>, Error> {
+        loop {
+            let found = self.next_in_buffer(&wanted);
+            let Some(extent) = found.map_or_else(|| self.next_anywhere(&wanted), |found| Ok(Some(found)))?
+            else {
+                if self.unread.is_empty() {
+                    return Ok(None);
                 }
-                (contents::TIMESTAMP, Field::Integer(timestamp)) if timestamp == self.origin_ns => {}
-                (contents::TIMESTAMP, _) => return Err(Malformed::TwoTimestamps.at(self.unread.start)),
-                _ => {}
+                continue;
+            };
+            let at = extent.start;
+            let event = Event::decode(self.source.message(extent)?, self.origin_ns);
+            return event.map(Some).map_err(|malformed| malformed.at(at));
+        }
+    }
+
+    /// The fast path, for events that lie whole in the buffer and begin with their id. It stops at anything else.
+    #[inline(always)]
+    fn next_in_buffer(&mut self, wanted: impl Fn(i64) -> bool) -> Option<Extent> {
+        let mut rest = self.source.buffered(&self.unread);
+        loop {
+            let before = rest.len();
+            let (contents::EVENTS, Payload::Bytes(event)) = decode::field(&mut rest).ok()? else {
+                return None;
+            };
+            let (1, Payload::Varint(id)) = decode::field(&mut &*event).ok()? else { return None };
+            self.unread.start += (before - rest.len()) as u64;
+            self.seen += 1;
+            if wanted(id.cast_signed()) {
+                return Some(self.unread.start - event.len() as u64..self.unread.start);
             }
         }
-        Ok(None)
+    }
+
+    /// Takes one field, and gives it if it is a wanted event.
+    #[cold]
+    fn next_anywhere(&mut self, wanted: &dyn Fn(i64) -> bool) -> Result<Option<Extent>, Error> {
+        match self.source.next_field(&mut self.unread)? {
+            Some((contents::EVENTS, Field::Bytes(extent))) => {
+                self.seen += 1;
+                let id = decode::integer(self.source.message(extent.clone())?, 1);
+                Ok(wanted(id.map_err(|malformed| malformed.at(extent.start))?).then_some(extent))
+            }
+            Some((contents::TIMESTAMP, Field::Integer(timestamp))) if timestamp == self.origin_ns => Ok(None),
+            Some((contents::TIMESTAMP, _)) => Err(Malformed::TwoTimestamps.at(self.unread.start)),
+            _ => Ok(None),
+        }
     }
 
     /// How many events the cursor has passed, wanted or not.

@@ -19,7 +19,7 @@ pub struct Event<'a> {
 }
 
 impl<'a> Event<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn decode(mut bytes: &'a [u8], origin_ns: i64) -> Result<Self, Malformed> {
         let (mut metadata_id, mut offset_ps, mut duration_ps) = (0, 0, 0);
         let mut stats: &[u8] = &[];

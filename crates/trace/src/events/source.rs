@@ -93,7 +93,14 @@ impl<'a> Source<'a> {
         if list.len() > limit { Err(Malformed::LongList.at(self.window_start)) } else { Ok(()) }
     }
 
-    #[inline]
+    /// As much of the start of `extent` as needs no reading.
+    #[inline(always)]
+    pub fn buffered(&self, extent: &Extent) -> &[u8] {
+        let offset = |at: u64| usize::try_from(at.wrapping_sub(self.window_start)).unwrap_or(usize::MAX);
+        self.window.get(offset(extent.start)..offset(extent.end).min(self.window.len())).unwrap_or_default()
+    }
+
+    #[inline(always)]
     pub fn message(&mut self, extent: Extent) -> Result<&[u8], Error> {
         match usize::try_from(extent.end - extent.start) {
             Ok(length @ ..=MAX_RECORD) => self.bytes(extent.start, length),
@@ -107,7 +114,7 @@ impl<'a> Source<'a> {
         Ok(String::from_utf8_lossy(self.bytes(extent.start, length)?).into_owned())
     }
 
-    #[inline]
+    #[inline(always)]
     fn bytes(&mut self, at: u64, length: usize) -> Result<&[u8], Error> {
         if at < self.window_start || at + length as u64 > self.window_start + self.window.len() as u64 {
             self.slide(at, length)?;

@@ -125,7 +125,7 @@ fn unwanted_events_are_counted_and_not_returned() {
     let (mut trace, contents) = open(&bytes).unwrap();
     let mut events = trace.events(&contents.planes[0].lines[0]);
 
-    assert_eq!(events.read_where(&|id| id == 2).unwrap().unwrap().start_ns, 5);
-    assert!(events.read_where(&|id| id == 2).unwrap().is_none());
+    assert_eq!(events.read_where(|id| id == 2).unwrap().unwrap().start_ns, 5);
+    assert!(events.read_where(|id| id == 2).unwrap().is_none());
     assert_eq!(events.seen(), 3);
 }

@@ -82,7 +82,7 @@ impl SpanReader {
             // The op that a GPU's stream is executing, and its first kernel.
             let mut executing = None;
             let mut events = trace.events(line);
-            while let Some(event) = events.read_where(&wanted)? {
+            while let Some(event) = events.read_where(wanted)? {
                 let event_type = event_types.get(event.metadata_id).unwrap_or(&unnamed);
                 if tallies {
                     event_type.tally.set(event_type.tally.get().with(&event, &self.steps));

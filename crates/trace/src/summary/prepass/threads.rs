@@ -111,7 +111,7 @@ impl Reader<'_> {
         let wanted = |id| event_types.get(id).is_some_and(matters);
         for line in &plane.lines {
             let mut events = trace.events(line);
-            while let Some(event) = events.read_where(&wanted)? {
+            while let Some(event) = events.read_where(wanted)? {
                 let Some(event_type) = event_types.get(event.metadata_id) else { continue };
                 if event_type.class.get() == EventClass::Unknown {
                     event_type.class.set(self.class(event_type, &event, &ids));

@@ -110,7 +110,7 @@ fn markers(trace: &mut Trace, contents: &Contents, step_name: Option<&str>) -> R
         })?;
         for line in &plane.lines {
             let mut events = trace.events(line);
-            while let Some(event) = events.read_where(&|id| matches!(kinds.get(id), Some(Some(_))))? {
+            while let Some(event) = events.read_where(|id| matches!(kinds.get(id), Some(Some(_))))? {
                 let Some(Some((name, number))) = kinds.get(event.metadata_id).filter(|_| room > 0) else {
                     continue;
                 };
@@ -151,7 +151,7 @@ fn add_launches(trace: &mut Trace, contents: &Contents, turns: &mut [Turn]) -> R
         let is_work = |id| kinds.get(id).is_some_and(|kind| matches!(kind.class, Class::Op | Class::Launch));
         for line in &plane.lines {
             let (mut events, mut index) = (trace.events(line), 0);
-            while let Some(event) = events.read_where(&is_work)? {
+            while let Some(event) = events.read_where(is_work)? {
                 if turns.get(index).is_some_and(|turn| turn.end_ns <= event.start_ns) {
                     index = turns.partition_point(|turn| turn.end_ns <= event.start_ns);
                 }
@@ -182,7 +182,7 @@ fn add_kernels(trace: &mut Trace, contents: &Contents, turns: &mut [Turn]) -> Re
         for line in &plane.lines {
             let mut events = trace.events(line);
             while let Some(event) =
-                events.read_where(&|id| kinds.get(id).is_some_and(|kind| kind.class != Class::Nothing))?
+                events.read_where(|id| kinds.get(id).is_some_and(|kind| kind.class != Class::Nothing))?
             {
                 has_kernels = true;
                 let Some(launch) = event.stats.pick([correlation])[0].and_then(|id| id.integer()) else {

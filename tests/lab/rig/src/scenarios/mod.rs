@@ -1,6 +1,7 @@
 //! One fault at a time, with deadlines of their real length.
 
 mod clocks;
+mod crowds;
 mod outages;
 mod spools;
 mod steps;
