@@ -8,7 +8,7 @@ use sliceprof_core::capture::ExpectedTarget;
 use sliceprof_core::link::{Assignment, Declared};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, process_name};
-use sliceprof_proto::link::{ToAgent, to_agent};
+use sliceprof_proto::link::to_agent;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -22,7 +22,8 @@ const MAX_WARM_UP: Duration = Duration::from_secs(60);
 
 /// An agent's assignments, by capture. Boxed, since the map sets aside room for eleven.
 pub type Assignments = BTreeMap<String, Box<Assignment>>;
-pub type Outbound = mpsc::Sender<Result<ToAgent, tonic::Status>>;
+/// Boxed too: the channel sets aside room for 32.
+pub type Outbound = mpsc::Sender<Box<to_agent::Message>>;
 
 pub struct Registry(Mutex<Inner>);
 
@@ -348,5 +349,5 @@ impl Inner {
 }
 
 pub async fn send(outbound: &Outbound, message: to_agent::Message) -> Option<()> {
-    outbound.send(Ok(ToAgent { message: Some(message) })).await.ok()
+    outbound.send(message.into()).await.ok()
 }

@@ -10,7 +10,7 @@ use sliceprof_core::capture::{Capture, Event, Phase};
 use sliceprof_core::retention::MAX_UNRECOVERED;
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::{ApiError, Spec};
-use sliceprof_proto::link::{SpoolEntries, ToAgent, to_agent};
+use sliceprof_proto::link::{SpoolEntries, to_agent};
 use tokio::time::{sleep, timeout};
 
 use super::spool_index::Spooled;
@@ -64,8 +64,8 @@ impl Engine {
             let released = SpoolEntries { entries: released.collect() };
             // An agent that does not get this asks again on its next link.
             if let Some(outbound) = self.registry.outbound(agent).filter(|_| !released.entries.is_empty()) {
-                let message = ToAgent { message: Some(to_agent::Message::Released(released)) };
-                tokio::spawn(async move { timeout(SEND_TIMEOUT, outbound.send(Ok(message))).await.is_ok() });
+                let message = Box::new(to_agent::Message::Released(released));
+                tokio::spawn(async move { timeout(SEND_TIMEOUT, outbound.send(message)).await.is_ok() });
             }
         }
         // An agent that is back with a trace may have stored it while it was away.

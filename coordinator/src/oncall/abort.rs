@@ -5,7 +5,7 @@ use std::time::Duration;
 use sliceprof_core::RefInstant;
 use sliceprof_core::capture::Phase;
 use sliceprof_core::ledger::{Incident, IncidentKind};
-use sliceprof_proto::link::{Abort, ToAgent, to_agent};
+use sliceprof_proto::link::{Abort, to_agent};
 use tokio::time::sleep;
 
 use super::wording;
@@ -42,8 +42,7 @@ pub(super) async fn run_forever(engine: &Engine) {
             let abort = Abort { reason, is_crash: incident.kind == IncidentKind::Crash };
             // Said again at each tick, so an agent whose link is busy or away is not waited for.
             for outbound in agents.iter().filter_map(|agent| engine.registry.outbound(agent)) {
-                let _ =
-                    outbound.try_send(Ok(ToAgent { message: Some(to_agent::Message::Abort(abort.clone())) }));
+                let _ = outbound.try_send(to_agent::Message::Abort(abort.clone()).into());
             }
         }
     }

@@ -65,7 +65,8 @@ impl Link for Service {
         tracing::debug!(agent = hello.name, "attached");
         run.iter().for_each(|(job, _)| self.engine.note_job_of(&hello.name, job));
         tokio::spawn(self.clone().converse(hello.name, principal, run, link, assignments, inbound));
-        let mut response = Response::new(ReceiverStream::new(replies).boxed());
+        let replies = ReceiverStream::new(replies).map(|message| Ok(ToAgent { message: Some(*message) }));
+        let mut response = Response::new(replies.boxed());
         link_version::stamp(response.metadata_mut());
         Ok(response)
     }
@@ -188,7 +189,7 @@ impl Service {
         self.engine.metrics.agents.set(self.engine.registry.connected() as i64);
         let captures: Vec<_> = assignments.borrow().keys().cloned().collect();
         for capture in captures {
-            self.engine.tell(&capture, Input::Presence(agent.into())).await;
+            Box::pin(self.engine.tell(&capture, Input::Presence(agent.into()))).await;
         }
     }
 
@@ -203,21 +204,26 @@ impl Service {
         let mut waiting: Vec<JoinHandle<()>> = Vec::new();
         let declared = self.engine.registry.declared(agent);
         loop {
-            match inbound.message().await.ok()??.message {
+            // What a message needs is boxed, so that thousands of idle links do not each hold room for it.
+            let message = Box::new(inbound.message().await.ok()??);
+            match message.message {
                 Some(from_agent::Message::ClockQuery(link::ClockQuery { serial })) => {
                     send(outbound, to_agent::Message::ClockReply(link::ClockReply { serial, now: now().0 }))
                         .await?;
                 }
                 Some(from_agent::Message::Report(wire)) => {
                     let (capture, summary) = (wire.capture.clone(), wire.summary.clone());
-                    match wire.try_into() {
-                        Ok(report) => {
+                    let tell = match wire.try_into() {
+                        Ok(report) => Box::pin(
                             self.engine
-                                .tell(&capture, Input::Report { agent: agent.into(), report, summary })
-                                .await
+                                .tell(&capture, Input::Report { agent: agent.into(), report, summary }),
+                        ),
+                        Err(error) => {
+                            tracing::warn!(agent, "ignored a report: {error}");
+                            continue;
                         }
-                        Err(error) => tracing::warn!(agent, "ignored a report: {error}"),
-                    }
+                    };
+                    tell.await;
                 }
                 Some(from_agent::Message::Ledger(json)) => {
                     if let (Some((job, host)), Ok(report)) = (&run, serde_json::from_slice(&json)) {

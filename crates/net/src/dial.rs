@@ -12,6 +12,7 @@ use sliceprof_core::{ApiError, ErrorCode};
 use sliceprof_proto::{status_from, transport_failure};
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
@@ -19,6 +20,8 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 use tonic::{Request, Status};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// A handshake gets twice as long after each round of attempts that timed out, so many times.
+const MAX_DOUBLINGS: usize = 3;
 /// Finds a frozen or vanished coordinator soon enough for a failover to be followed within 15 s.
 const PING_EVERY: Duration = Duration::from_secs(4);
 const PING_TIMEOUT: Duration = Duration::from_secs(6);
@@ -50,10 +53,18 @@ pub struct Dialer {
 
 #[derive(Clone, Debug)]
 enum Route {
-    Network { endpoints: Arc<[Endpoint]>, next: Arc<AtomicUsize> },
+    Network { endpoints: Arc<[Endpoint]>, attempts: Arc<Attempts> },
     InProcess(mpsc::Sender<DuplexStream>),
     Located(Arc<dyn Locator>),
     Tunnel(Arc<dyn Tunnel>),
+}
+
+#[derive(Debug, Default)]
+struct Attempts {
+    /// The endpoint to try first.
+    next: AtomicUsize,
+    /// Since the last connection. Either side may only be slow, and would never make a fixed limit.
+    timed_out: AtomicUsize,
 }
 
 /// Finds a coordinator whose address is not known beforehand. It is asked for every connection.
@@ -94,7 +105,7 @@ impl Dialer {
         if wants_tls {
             credentials.tls()?;
         }
-        Ok(Self { route: Route::Network { endpoints, next: Arc::default() }, credentials })
+        Ok(Self { route: Route::Network { endpoints, attempts: Arc::default() }, credentials })
     }
 
     /// A dialer for a coordinator in this process, which serves the connections that the receiver yields.
@@ -114,7 +125,7 @@ impl Dialer {
     /// Opens a new connection to the address that answered last, or else to the first that answers.
     pub async fn connect(&self) -> Result<Connection, ApiError> {
         let channel = match &self.route {
-            Route::Network { endpoints, next } => self.connect_to_any(endpoints, next).await?,
+            Route::Network { endpoints, attempts } => self.connect_to_any(endpoints, attempts).await?,
             Route::InProcess(server) => connect_in_process(server.clone()).await?,
             Route::Tunnel(tunnel) => connect_over(tunnel.open().await?).await?,
             Route::Located(locator) => return Box::pin(locator.locate().await?.connect()).await,
@@ -124,18 +135,27 @@ impl Dialer {
 
     /// Makes the next connection try another address first: this one answered, but did not serve.
     pub fn move_on(&self) {
-        if let Route::Network { next, .. } = &self.route {
-            next.fetch_add(1, Ordering::Relaxed);
+        if let Route::Network { attempts, .. } = &self.route {
+            attempts.next.fetch_add(1, Ordering::Relaxed);
         }
     }
 
-    async fn connect_to_any(&self, endpoints: &[Endpoint], next: &AtomicUsize) -> Result<Channel, ApiError> {
-        let first = next.load(Ordering::Relaxed) % endpoints.len();
+    async fn connect_to_any(&self, endpoints: &[Endpoint], attempts: &Attempts) -> Result<Channel, ApiError> {
+        let first = attempts.next.load(Ordering::Relaxed) % endpoints.len();
+        let doublings = (attempts.timed_out.load(Ordering::Relaxed) / endpoints.len()).min(MAX_DOUBLINGS);
         let mut failures = Vec::new();
         for (place, endpoint) in endpoints.iter().enumerate().cycle().skip(first).take(endpoints.len()) {
-            match self.connect_to(endpoint.clone()).await {
+            let url = endpoint.uri().to_string();
+            let url = url.trim_end_matches('/');
+            let connected =
+                timeout(CONNECT_TIMEOUT * (1 << doublings), self.connect_to(endpoint.clone(), url)).await;
+            match connected.unwrap_or_else(|elapsed| {
+                attempts.timed_out.fetch_add(1, Ordering::Relaxed);
+                Err(transport_failure(url, &elapsed))
+            }) {
                 Ok(channel) => {
-                    next.store(place, Ordering::Relaxed);
+                    attempts.next.store(place, Ordering::Relaxed);
+                    attempts.timed_out.store(0, Ordering::Relaxed);
                     return Ok(channel);
                 }
                 Err(failure) if failure.kind == ErrorCode::Unavailable => failures.push(failure.message),
@@ -145,14 +165,12 @@ impl Dialer {
         Err(ApiError::unavailable(failures.join("; ")))
     }
 
-    async fn connect_to(&self, mut endpoint: Endpoint) -> Result<Channel, ApiError> {
-        let url = endpoint.uri().to_string();
-        let failed = |cause: &(dyn Error + 'static)| transport_failure(url.trim_end_matches('/'), cause);
+    async fn connect_to(&self, mut endpoint: Endpoint, url: &str) -> Result<Channel, ApiError> {
+        let failed = |cause: &(dyn Error + 'static)| transport_failure(url, cause);
         if endpoint.uri().scheme_str() == Some("https") {
             endpoint = endpoint.tls_config(self.credentials.tls()?).map_err(|cause| failed(&cause))?;
         }
-        let connected = tokio::time::timeout(CONNECT_TIMEOUT, endpoint.connect()).await;
-        connected.map_err(|elapsed| failed(&elapsed))?.map_err(|cause| failed(&cause))
+        endpoint.connect().await.map_err(|cause| failed(&cause))
     }
 }
 
@@ -184,7 +202,8 @@ fn endpoint(url: &str, wants_tls: bool) -> Result<Endpoint, ApiError> {
             "{url:?} is not a coordinator's address; write it as in http://127.0.0.1:7450"
         ))
     })?;
-    Ok(endpoint.http2_keep_alive_interval(PING_EVERY).keep_alive_timeout(PING_TIMEOUT).buffer_size(32))
+    let endpoint = endpoint.connect_timeout(CONNECT_TIMEOUT).buffer_size(32);
+    Ok(endpoint.http2_keep_alive_interval(PING_EVERY).keep_alive_timeout(PING_TIMEOUT))
 }
 
 /// Goes by the URL alone: what another name resolves to can change between the check and the connection.

@@ -74,7 +74,12 @@ impl Summary {
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        (bytes.len() <= MAX_ENCODING).then(|| Self::decode(bytes).ok())?
+        let mut summary = (bytes.len() <= MAX_ENCODING).then(|| Self::decode(bytes).ok())??;
+        // A coordinator holds thousands at once.
+        summary.steps.shrink_to_fit();
+        summary.costs.shrink_to_fit();
+        summary.samples.shrink_to_fit();
+        Some(summary)
     }
 
     /// What the job calls to name a stretch of its own code.

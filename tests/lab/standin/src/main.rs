@@ -27,6 +27,7 @@ async fn main() -> anyhow::Result<()> {
         rustix::process::Resource::Nofile,
         rustix::process::Rlimit { current: limit.maximum, ..limit },
     )?;
+    tracing_subscriber::fmt().with_env_filter("warn").with_writer(std::io::stderr).init();
     match Command::parse() {
         Command::Profilers(args) => profiler::run(args).await,
         Command::Swarm(args) => swarm::run(args).await,
