@@ -82,9 +82,9 @@ impl JobCoordinator {
         self.engine.read_ledger(&self.job, |ledger| ledger.status(now(), RefInstant::default(), stall_after))
     }
 
-    /// The latest, which is cheaper to ask for than the status.
+    /// The latest attempt, which is cheaper to ask for than the status.
     pub fn attempt(&self) -> Option<Attempt> {
-        self.engine.read_ledger(&self.job, |ledger| ledger.log().last_attempt().cloned())?
+        self.engine.read_ledger(&self.job, |ledger| ledger.attempts().last().cloned())?
     }
 
     /// Completes once the webhook, if there is one, has had every message about what has happened so far.

@@ -21,7 +21,7 @@ use super::{Hooks, JobEvent, Rendezvous, gateway, own_trace};
 use crate::agent::Agent;
 
 const MAX_LINE: usize = 16 << 20;
-/// A process's last words come on another connection than its leave.
+/// How long to wait for a process's `Exit` notice, which comes on another connection than `Leaving`.
 const LAST_WORDS: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(2);
 const READ_BYTES: usize = 16 << 10;

@@ -42,7 +42,7 @@ pub struct Hook {
     pub has_kineto: bool,
     pub(super) is_helper: bool,
     pub(super) has_store: bool,
-    /// Cancelled once its profiler should be served. A helper's is only if it turns out to be the job.
+    /// Cancelled once its profiler should be served. A helper's is served only if it turns out to be the job.
     pub(super) needs_port: CancellationToken,
     /// Read by each call that may hold its profiler, and written while the job has that itself.
     pub(super) profiler: RwLock<()>,
@@ -133,7 +133,7 @@ impl Hook {
         self.watched.exit()
     }
 
-    /// Once it has, `pid` and the port may be another's.
+    /// Once the process has ended, its `pid` and its port may be another's.
     pub fn has_ended(&self) -> bool {
         self.watched.is_over()
     }

@@ -21,9 +21,10 @@ pub struct Hello {
     /// It has offered its job's [`Notice::Store`].
     #[serde(default)]
     pub has_store: bool,
-    /// It has XLA's profiler server, and PyTorch's own profiler.
+    /// It has XLA's profiler server.
     #[serde(default = "yes")]
     pub has_server: bool,
+    /// It has PyTorch's profiler.
     #[serde(default)]
     pub has_kineto: bool,
 }

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 use sliceprof_core::spec::JobRef;
 
-/// The first has no number.
+/// `train`, `train-2`, `train-3` and so on.
 pub fn numbered(name: &str, number: u32) -> String {
     if number <= 1 { name.into() } else { format!("{}-{number}", &name[..name.floor_char_boundary(120)]) }
 }
@@ -28,7 +28,9 @@ pub struct Name {
 pub(super) enum Choice {
     #[default]
     Made,
+    /// This agent is trying names.
     Ours,
+    /// Rank 0's agent is, and this one waits for the result.
     Awaited,
 }
 

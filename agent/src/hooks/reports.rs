@@ -12,7 +12,7 @@ use super::Hooks;
 use super::watched::Watched;
 use crate::agent::Agent;
 
-/// Schedules by steps follow rank 0.
+/// Rank 0 reports more often, since schedules by steps follow it.
 const LEAD_INTERVAL: Duration = Duration::from_millis(125);
 
 /// Returns once the link has closed.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use sliceprof_core::RefInstant;
 use sliceprof_core::capture::{Record, View};
-use sliceprof_core::ledger::{Attempt, Incident, IncidentKind, JobState, Ledger, RankStatus};
+use sliceprof_core::ledger::{Attempt, Incident, IncidentKind, Ledger, RankStatus};
 use sliceprof_core::spec::{Backend, JobRef};
 
 use crate::engine::Engine;
@@ -15,7 +15,7 @@ use crate::now;
 use crate::oncall::{Glance, JobNotes, unix_ms, wording};
 use crate::registry::JobSummary;
 
-/// For so long a job that has failed or fallen silent needs attention.
+/// How long a job that has failed or fallen silent is listed as needing attention.
 const RECENT: Duration = Duration::from_secs(3600);
 const MAX_RANKS: usize = 8;
 const MAX_CAPTURES: usize = 100;
@@ -56,14 +56,9 @@ fn row(engine: &Engine, job: &JobRef, ledger: &Ledger, now: RefInstant) -> Value
         "heard": unix_ms(glance.heard),
         "is_recent": now.since(glance.heard) < RECENT,
         "open": Value::from_iter(glance.open.iter().map(|one| incident(job, one))),
-        "last_failure": glance.failure.as_ref().filter(|one| Some(one.time) >= began).map(|one| incident(job, &as_of(one, glance.state))),
+        "last_failure": glance.failure.as_ref().filter(|one| Some(one.time) >= began).map(|one| incident(job, &one.as_of(glance.state))),
         "findings": ledger.findings(now, engine.policy.stall_after),
     })
-}
-
-/// Nothing is known to go on in a job that does not report.
-fn as_of(incident: &Incident, state: JobState) -> Incident {
-    Incident { is_ongoing: incident.is_ongoing && state != JobState::Gone, ..incident.clone() }
 }
 
 fn incident(job: &JobRef, incident: &Incident) -> Value {

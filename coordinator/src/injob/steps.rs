@@ -108,7 +108,7 @@ impl Job {
         None
     }
 
-    /// Such steps are no evidence, either of a slowdown or of its end.
+    /// Steps that a profiler may have slowed are no evidence, either of a slowdown or of its end.
     fn was_profiled(&mut self, engine: &Engine, member: &Member, steps: &[Step]) -> bool {
         let now = now();
         let span = steps.iter().filter_map(time_of).fold(AFTERMATH, Duration::saturating_add);

@@ -16,9 +16,10 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
-pub use self::jobs::Ledgers;
 use sliceprof_core::capture::Phase;
 use sliceprof_core::{Manifest, State as Ended};
+
+pub use self::jobs::Ledgers;
 
 type Label = [(&'static str, String); 1];
 

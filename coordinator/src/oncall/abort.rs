@@ -14,7 +14,7 @@ use crate::engine::Engine;
 use crate::now;
 
 const TICK: Duration = Duration::from_millis(500);
-/// A logdir that is down holds the job's devices for so long. The ledger has the rank and the line in any case.
+/// The longest that an abort waits for the stacks to be stored. The ledger has the rank and the line in any case.
 const STACKS_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub(super) async fn run_forever(engine: &Engine) {
@@ -37,7 +37,7 @@ pub(super) async fn run_forever(engine: &Engine) {
                     audit(&job.as_caller(), "abort", &job, &reason);
                 }
             });
-            // A job's own coordinator ends with the job.
+            // Save first, since a job's own coordinator ends with the job.
             engine.notes.save(&*engine.store, now).await;
             let abort = Abort { reason, is_crash: incident.kind == IncidentKind::Crash };
             // Said again at each tick, so an agent whose link is busy or away is not waited for.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sliceprof_core::RefInstant;
-use sliceprof_core::ledger::{Attempt, Incident, IncidentKind, JobState, Ledger, Seconds};
+use sliceprof_core::ledger::{Attempt, Incident, JobState, Ledger, Seconds};
 use sliceprof_core::spec::JobRef;
 
 pub struct Glance {
@@ -23,7 +23,7 @@ impl Glance {
     pub fn of(job: &JobRef, ledger: &Ledger, now: RefInstant) -> Self {
         let (state, attempt, incidents) = (ledger.state(now), ledger.attempts().last(), ledger.incidents());
         let (step, pace) = ledger.pace(now).unzip();
-        let is_failure = |one: &&Incident| matches!(one.kind, IncidentKind::Hang | IncidentKind::Crash);
+
         Self {
             job: job.clone(),
             state,
@@ -33,7 +33,7 @@ impl Glance {
             seconds: ledger.goodput(),
             heard: ledger.log().last_heard,
             open: incidents.iter().filter(|one| one.is_ongoing && state != JobState::Gone).cloned().collect(),
-            failure: incidents.iter().rfind(is_failure).cloned(),
+            failure: incidents.iter().rfind(|one| one.is_failure()).cloned(),
         }
     }
 

@@ -6,26 +6,17 @@ use sliceprof_core::ledger::{Incident, IncidentKind};
 use sliceprof_core::spec::JobRef;
 use sliceprof_core::time::human;
 
-const MAX_NAMED: usize = 3;
-
 /// `rank 2 (w-2): read (input.py:41)`
 pub fn blame(incident: &Incident) -> String {
     let Incident { ranks, hosts, cause, .. } = incident;
-    let few = |names: &[String]| {
-        let more = if names.len() > MAX_NAMED { " and more" } else { "" };
-        names[..names.len().min(MAX_NAMED)].join(", ") + more
-    };
-    let numbers = few(&Vec::from_iter(ranks.iter().map(u32::to_string)));
-    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+
     let cause = cause.trim_end_matches('.');
     // A crash's cause is what its ranks did.
     let joint =
         if incident.kind == IncidentKind::Crash && ranks.len().max(hosts.len()) == 1 { "" } else { ":" };
-    match (ranks.is_empty(), hosts.is_empty()) {
-        (false, false) => format!("{noun} {numbers} ({}){joint} {cause}", few(hosts)),
-        (true, false) => format!("{}{joint} {cause}", few(hosts)),
-        (_, true) => cause.into(),
-    }
+    // A rank that never joined has no host, and the cause says that it is missing.
+    let culprits = incident.culprits().filter(|_| !hosts.is_empty());
+    culprits.map_or(cause.into(), |culprits| format!("{culprits}{joint} {cause}"))
 }
 
 /// What is happening, or what happened.

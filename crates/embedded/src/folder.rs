@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use crate::record::Header;
 
 const RECORD: &str = "record";
-/// Of the record of a job whose rank 0 was elsewhere.
+/// A copy of the record, on a host other than rank 0's.
 const COPY: &str = "copy";
 /// Locked while the job runs, and not empty once it is ending.
 const LOCK: &str = "lock";

@@ -147,7 +147,7 @@ impl Leader {
         tokio::join!(save, prune, close_attempts, self.narrator.run());
     }
 
-    /// For another process of this agent. False if another job has taken the name meanwhile.
+    /// Call when another attempt begins under this agent. False if another job has taken the name meanwhile.
     pub fn carry_on(&self) -> bool {
         let has_name = self.keeper.as_ref().is_none_or(|keeper| keeper.retake());
         if has_name && self.is_over.swap(false, Relaxed) {
@@ -249,7 +249,7 @@ impl Leader {
         }
     }
 
-    /// The same at once, with whatever is known.
+    /// As [`Self::settle`], but without waiting for the ledger's verdict.
     pub async fn close(&self) {
         self.narrator.sum_up();
         self.is_over.store(true, Relaxed);

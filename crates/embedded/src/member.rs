@@ -116,7 +116,7 @@ impl Member {
             .map(drop)
     }
 
-    /// Most jobs are never asked anything before their rendezvous.
+    /// Starts a coordinator for commands that come before the rendezvous. Most jobs get none, so it is not started sooner.
     async fn expect_command(&self, agent: &Agent) -> Result<(), ApiError> {
         let (settings, _changing) = (&self.host.settings, self.changing_role.lock().await);
         if matches!(self.role(), Role::None) {
@@ -238,7 +238,7 @@ impl Member {
         }
     }
 
-    /// Completes, in bounded time, once the attempt's end is in the log and on disk. Not if a process here runs on.
+    /// Waits, for a bounded time, until the attempt's end is in the log and on disk. Does nothing while a rank runs here.
     pub async fn settle(&self, agent: &Agent) {
         match self.role() {
             _ if is_running(agent) => {}

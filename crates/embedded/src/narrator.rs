@@ -19,7 +19,7 @@ use crate::gate::Outbox;
 use crate::wire::{Audience, Bulletin};
 use crate::{POLL, words};
 
-/// A finding is said once it has stood at two looks this far apart.
+/// A finding is told once it has been seen twice in a row, this far apart.
 const LOOK_FOR_FINDINGS: Duration = Duration::from_secs(15);
 
 pub struct Narrator {
@@ -84,7 +84,8 @@ impl Narrator {
         current(&self.voice.coordinator) > self.inherited
     }
 
-    /// A job that was slow from its start has no slowdown. One that waits for all its hosts alike may be meant to.
+    /// Tells of slow hosts and leaks, which cause no incident if they were there from the start. That all hosts hold
+    /// their devices up alike is not told, since it may be intended.
     async fn tell_findings(&self) {
         let (mut seen, mut told) = (HashSet::new(), HashSet::new());
         loop {

@@ -4,13 +4,11 @@ use std::time::Duration;
 
 use sliceprof_core::capture::Tally;
 use sliceprof_core::ledger::{
-    Attempt, Cause, Finding, Incident, IncidentKind, Phase, Reading, Report, Seconds,
+    Attempt, Cause, Finding, Incident, IncidentKind, Phase, Reading, Report, Seconds, list_ranks,
 };
 use sliceprof_core::time::human;
 
 use crate::wire::Invitation;
-
-const MAX_NAMED: usize = 4;
 
 /// A pause is the job's own doing, unless its stacks could not be had.
 pub fn is_worth_saying(incident: &Incident) -> bool {
@@ -18,7 +16,7 @@ pub fn is_worth_saying(incident: &Incident) -> bool {
 }
 
 pub fn began(job: &str, incident: &Incident, finding: Option<&str>) -> Vec<String> {
-    let (who, cause, lasted) = (who(incident), &incident.cause, seconds(incident.duration));
+    let (who, cause, lasted) = (incident.culprits(), &incident.cause, seconds(incident.duration));
     let blamed = who.as_ref().map_or_else(|| cause.clone(), |who| format!("{who}: {cause}"));
     let status = format!("`sliceprof status --job {job}`");
     match (incident.kind, finding) {
@@ -76,7 +74,7 @@ pub fn finding(job: &str, finding: &Finding) -> Vec<String> {
     vec![format!("job {job}{host}: {} {}", finding.summary, finding.advice)]
 }
 
-/// Of this attempt alone: whoever starts a job again after lunch has not lost that hour. `None` if it took no step.
+/// Sums up one attempt, without the wait before it, since a user may restart a job much later. `None` if it took no step.
 pub fn summary(job: &str, attempt: &Attempt, reports: &[Report]) -> Option<String> {
     let reading = reports.iter().map(|report| &report.reading).max_by_key(|reading| reading.step);
     let steps = match (reading, attempt.last_step) {
@@ -140,32 +138,16 @@ pub fn waits_for_peers(rank: u32, size: u32, call: &str, waited: Duration) -> Ve
 }
 
 pub fn absent_ranks(ranks: &[u32]) -> String {
-    format!("{} cannot be watched; start every rank with `sliceprof run`, and the same flags", list(ranks))
+    format!(
+        "{} cannot be watched; start every rank with `sliceprof run`, and the same flags",
+        list_ranks(ranks)
+    )
 }
 
 pub fn watching_alone(why: &str) -> String {
     format!(
         "{why}, so this host watches only its own ranks; the job runs on. A --coordinator would see them all"
     )
-}
-
-fn who(Incident { ranks, hosts, .. }: &Incident) -> Option<String> {
-    let hosts = hosts.iter().take(MAX_NAMED).map(String::as_str).collect::<Vec<_>>().join(", ");
-    match (ranks.is_empty(), hosts.is_empty()) {
-        (true, true) => None,
-        (true, false) => Some(hosts),
-        (false, true) => Some(list(ranks)),
-        (false, false) => Some(format!("{} ({hosts})", list(ranks))),
-    }
-}
-
-fn list(ranks: &[u32]) -> String {
-    let named = Vec::from_iter(ranks.iter().take(MAX_NAMED).map(u32::to_string)).join(", ");
-    match ranks.len() {
-        1 => format!("rank {named}"),
-        count if count <= MAX_NAMED => format!("ranks {named}"),
-        count => format!("ranks {named} and {} more", count - MAX_NAMED),
-    }
 }
 
 fn loss(cause: Cause) -> String {

@@ -24,13 +24,9 @@ impl SessionSummary {
         let period = |share| quantile(times.uninterrupted_ns(), share).map(milliseconds);
         let manifest = manifest(&self.session);
         let absent = manifest.iter().flat_map(|manifest| &manifest.targets);
-        let absent = absent.filter(|target| target.outcome != Outcome::Captured).map(|target| Absent {
-            host: host_of(target).into(),
-            rank: Some(target.rank),
-            slice: target.slice,
-            outcome: target.outcome,
-            message: target.message.clone().unwrap_or_default(),
-        });
+        let absent = absent
+            .filter(|target| target.outcome != Outcome::Captured)
+            .map(|target| Absent::new(host_of(target), target));
         let targets = targets(&self.session);
         let host = |(index, host): (usize, &Host)| {
             let (steps, role) = analysis

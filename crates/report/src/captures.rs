@@ -37,7 +37,7 @@ impl Recording {
     }
 }
 
-/// By file: those that are not of the capture with most ranks, or of several such, the newest.
+/// The files to leave out, by index. The capture that is kept has the most ranks, and is the newest of any tie.
 pub(crate) fn set_aside(
     session: &Session,
     mut files: Vec<(usize, Recording)>,
@@ -71,8 +71,7 @@ pub(crate) fn set_aside(
             }
             _ => "it is of another capture than the traces that were read; give each capture a folder, or name its files".into(),
         };
-        let trace = &session.traces()[file];
-        Some((file, Unreadable { host: trace.host.clone(), error, file: trace.file() }))
+        Some((file, Unreadable::new(&session.traces()[file], &error)))
     };
     files.iter().filter_map(aside).collect()
 }

@@ -57,7 +57,7 @@ pub(crate) struct Frame {
 impl Digest {
     pub const FORMAT: u32 = 1;
 
-    /// As [`assess`](crate::assess), and from the same analysis.
+    /// Also gives what a capture needs to know of its traces. The hosts come in order of rank.
     pub fn of_traces(hosts: &[Host], job: &Job) -> (Assessment, Self) {
         let analysis = Analysis::of(hosts, job, &Hints::default());
         let steps = analysis.grid.rows.iter().filter_map(|row| {

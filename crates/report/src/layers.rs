@@ -82,7 +82,7 @@ impl<'a> Layer<'a> {
         self.total_ms() - self.base_ms()
     }
 
-    /// A program that takes no gradient has none.
+    /// False for a program that takes no gradient.
     pub fn has_passes(&self) -> bool {
         self.ms.iter().any(|run| run[..Pass::Other as usize].iter().any(|ms| *ms > 0.0))
     }

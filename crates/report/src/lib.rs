@@ -26,7 +26,7 @@ mod table;
 mod text;
 mod words;
 
-pub use analysis::{Host, Job, assess};
+pub use analysis::{Host, Job};
 pub use compare::{Comparison, compare};
 pub use digest::Digest;
 pub use error::Error;

@@ -143,7 +143,7 @@ impl Profile {
         }
         self.hosts += 1;
         self.hosts_with_scopes += usize::from(!detail.scopes.is_empty());
-        // On a CPU or GPU each process numbers its programs itself, so namesakes are matched by their order.
+        // On a CPU or GPU each process numbers its programs itself, so those of one name are matched by their order.
         let programs: BTreeSet<_> = detail.ops.iter().map(|(op, ..)| (&op.module, op.program)).collect();
         for (op, resource, facts) in &detail.ops {
             let nth = programs.range((&op.module, 0)..(&op.module, op.program)).count();

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use sliceprof_core::Outcome;
+use sliceprof_core::{Outcome, TargetResult};
 use sliceprof_logdir::TraceFile;
 use sliceprof_trace::summary::{CostCategory, Device, StepSource};
 
@@ -56,7 +56,7 @@ pub struct Report {
     /// Targets of the capture that left no trace.
     pub(crate) absent: Vec<Absent>,
     pub unreadable: Vec<Unreadable>,
-    /// How many of those are no hosts of this capture.
+    /// How many of `unreadable` are traces of another capture, or duplicates.
     #[serde(default)]
     pub(crate) set_aside: usize,
     pub(crate) notes: Vec<String>,
@@ -118,6 +118,25 @@ pub(crate) struct Absent {
     pub message: String,
 }
 
+impl Absent {
+    pub fn new(host: &str, target: &TargetResult) -> Self {
+        let message = target.message.clone().unwrap_or_default();
+        Self {
+            host: host.into(),
+            rank: Some(target.rank),
+            slice: target.slice,
+            outcome: target.outcome,
+            message,
+        }
+    }
+}
+
+impl fmt::Display for Absent {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{} is {}: {}", self.host, self.outcome, self.message)
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Unreadable {
     pub host: String,
@@ -127,7 +146,7 @@ pub struct Unreadable {
 }
 
 impl Unreadable {
-    pub(crate) fn new(trace: &TraceFile, error: &sliceprof_trace::Error) -> Self {
+    pub(crate) fn new(trace: &TraceFile, error: &dyn fmt::Display) -> Self {
         Self { host: trace.host.clone(), error: error.to_string(), file: trace.file() }
     }
 }
@@ -147,12 +166,12 @@ impl Report {
         self.hosts.len() + self.absent.len() + self.unreadable.len().saturating_sub(self.set_aside)
     }
 
-    /// Where the first line is about what bounds the step.
+    /// `None` unless the first line says what bounds the step.
     pub(crate) fn advice_on_bound(&self) -> Option<&'static str> {
         self.bound.as_ref().filter(|bound| self.finding.contains(&bound.words())).map(Bound::advice)
     }
 
-    /// Whether they would show in a figure of three digits.
+    /// Whether copies take enough of the compute to show in a figure of three digits.
     pub(crate) fn has_copies(&self) -> bool {
         self.hosts.iter().any(|host| host.copy_ms > host.compute_ms.map(|ms| ms / 200.0))
     }

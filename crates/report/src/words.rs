@@ -34,6 +34,11 @@ pub(crate) fn place(scope: Option<&str>, source: Option<&str>) -> Option<String>
     }
 }
 
+/// The last part of a session's path, for a page's title.
+pub(crate) fn session_name(path: &str) -> &str {
+    path.trim_end_matches('/').rsplit('/').next().unwrap_or_default()
+}
+
 /// `+12.0 ms`
 pub(crate) fn signed(ms: f64) -> String {
     format!("{}{}", if ms > 0.0 { "+" } else { "" }, time(ms * 1e6))

@@ -120,7 +120,7 @@ impl Coordinator {
         if self.is_own() { self.member.linger(agent).await } else { agent.linger().await }
     }
 
-    /// These two do nothing unless the job has its own.
+    /// This and `close` do nothing unless the job has its own coordinator.
     pub async fn settle(&self, agent: &Agent) {
         self.member.settle(agent).await;
     }

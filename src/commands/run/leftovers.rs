@@ -24,7 +24,7 @@ pub fn state_dirs() -> Vec<PathBuf> {
 /// Expires the folders of other runs, and keeps them from expiring `own`.
 pub async fn sweep_forever(own: &Path) {
     loop {
-        // Not on the other thread, which could mark the folder while it is being removed.
+        // Not in the blocking task, which could still run, and mark the folder, while that is being removed.
         folder::mark_in_use(own);
         let _ = tokio::task::spawn_blocking(sweep).await;
         tokio::time::sleep(SWEEP_EVERY).await;

@@ -10,7 +10,7 @@ use super::processes::Job;
 
 const POLL: Duration = Duration::from_millis(200);
 
-/// A file has no end to wait for, so the agent keeps that.
+/// Closes the agent's copy of stderr, unless that is a file, whose readers do not wait for its writers.
 pub fn release() {
     if own_stderr().is_some_and(|log| !log.is_file())
         && let Ok(null) = File::options().write(true).open("/dev/null")

@@ -48,7 +48,7 @@ impl Job {
         found.into_iter().filter_map(|pid| Process::new(pid).ok())
     }
 
-    /// Whether the command may have left a process behind. Such a one has been adopted as the agent has.
+    /// Whether the command may have left a process behind. An orphan has the same parent as the agent.
     ///
     /// If it has left the command's group, it looks like any daemon. So that counts only if it started within
     /// `recently`, when given. Taking a stranger for the job's only keeps the agent a little longer.

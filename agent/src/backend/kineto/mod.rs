@@ -36,7 +36,7 @@ enum State {
     Free,
     /// The job is taking a trace of its own.
     Taken,
-    /// For the window's first step.
+    /// It waits for the window's first step.
     Waiting,
     Recording,
     Exporting,
@@ -46,7 +46,7 @@ struct Kineto(Arc<Hook>);
 
 pub async fn prepare(hook: Option<Arc<Hook>>, tracer: &Tracer) -> Result<Prepared> {
     let hook = hook.filter(|hook| hook.has_kineto).ok_or_else(|| TargetError::failed(NOT_PYTORCH))?;
-    // That is also how a capture asks that nobody asked for.
+    // The capture of a slowdown has this level too, so it is refused here.
     if tracer.device_level() == 0 && hook.platform == "gpu" {
         return Err(TargetError::failed(NEEDS_CUPTI));
     }

@@ -83,7 +83,8 @@ pub(crate) async fn take(hook: &Hook, stall_after: Duration) -> Stacks {
     stacks.bounded()
 }
 
-/// A hook that went on speaking for most of the stall is late, as on a busy host. Its GIL did not stop the job.
+/// A hook that kept reporting for most of the stall is only slow, as on a busy host. It is asked again, and is not
+/// called silent, which would blame the GIL.
 async fn ask(hook: &Hook) -> Result<Stacks, AskError> {
     let once = || hook.ask(Ask::Stacks, HOOK_TIMEOUT);
     match once().await {

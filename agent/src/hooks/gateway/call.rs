@@ -112,7 +112,7 @@ impl Gateway {
             // The caller has the server write to a logdir, as XProf does.
             return server.start("Profile", message).await.map(as_it_comes);
         }
-        // A file would blur the clock that such a session is taken for.
+        // A session that records nothing measures the server's clock, and writing a file would blur that.
         if request.opts.as_ref().is_some_and(records_nothing)
             && !self.only_writes_files.load(Ordering::Relaxed)
         {

@@ -44,7 +44,7 @@ pub struct Tenancy {
 /// The job is waiting to bind the port, until this is dropped.
 pub struct Eviction {
     _job: UnixStream,
-    /// Without SO_REUSEADDR even a connection that lingers would stand in its way.
+    /// The job can bind while connections remain, as it can only with SO_REUSEADDR.
     bears_connections: bool,
 }
 

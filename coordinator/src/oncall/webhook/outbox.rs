@@ -10,7 +10,7 @@ use sliceprof_core::ledger::{Incident, IncidentKind};
 
 /// Anything shorter may be a checkpoint or an evaluation.
 const LONG_PAUSE: Duration = Duration::from_secs(600);
-/// So many incidents of one job and kind are told in so long, so that a crash loop does not bury the rest.
+/// The most incidents of one job and kind that are sent in a period, so that a crash loop does not bury the rest.
 const BUDGET: (usize, Duration) = (5, Duration::from_secs(3600));
 /// Further messages are made once there is room. The ledgers hold their incidents meanwhile.
 const MAX_WAITING: usize = 100;

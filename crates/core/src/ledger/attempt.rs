@@ -31,7 +31,7 @@ pub struct Attempt {
     pub ended: Option<RefInstant>,
     pub phase: Phase,
     pub last_step: Option<i64>,
-    /// They add up to its life, and the restart before it.
+    /// They add up to its duration plus the restart before it.
     pub seconds: Seconds,
 }
 
@@ -40,7 +40,7 @@ pub struct Attempt {
 pub(super) struct Account {
     /// For each cause, the most that any rank has lost to it: the job waits for that rank.
     lost: Seconds,
-    /// What no rank's own work explains.
+    /// Waits that no rank's own work explains.
     pub stalled: Duration,
     pub restart: Duration,
     /// The furthest that earlier attempts came.

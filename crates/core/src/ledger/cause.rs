@@ -1,4 +1,6 @@
 //! What a second of a job's life went to.
+//!
+//! The order of the causes matters: a rank measures those before `Restart`, and the ledger works out the rest.
 
 use std::collections::BTreeMap;
 
@@ -25,7 +27,7 @@ use strum::IntoEnumIterator;
 pub enum Cause {
     #[default]
     Training,
-    /// Until the first step, but for compilation.
+    /// The time until the first step, apart from compilation.
     Startup,
     Compilation,
     Input,

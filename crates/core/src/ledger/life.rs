@@ -99,7 +99,7 @@ impl Ledger {
                 }
                 self.settle_account(self.log.last_heard);
             }
-            // An exit status comes only once the process has gone.
+            // It is judged again, since a bad exit status is known only once the process has gone.
             Phase::Finished => {}
             Phase::Failed | Phase::Stopped => return self.follow_crash(now),
         }
@@ -218,7 +218,7 @@ fn judge(members: &Members, now: RefInstant, was_hung: bool, is_final: bool) -> 
     }
 }
 
-/// Whether such an end may only follow from a peer's.
+/// Whether such an end may be a mere consequence of a peer's.
 fn is_secondary(kind: EndKind) -> bool {
     matches!(kind, EndKind::Aborted | EndKind::TimedOut)
 }

@@ -13,7 +13,7 @@ use crate::RefInstant;
 
 const MAX_INCIDENTS: usize = 200;
 const MAX_ATTEMPTS: usize = 100;
-/// As long as its history reaches back.
+/// A job is kept for as long as its history reaches back.
 const KEEP: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// Format 1 had only the first three fields.
@@ -26,7 +26,7 @@ pub struct JobLog {
     /// Oldest first.
     #[serde(default)]
     pub(super) attempts: Vec<Attempt>,
-    /// Of the attempts that have made way for later ones.
+    /// The seconds of the attempts that were dropped from `attempts`.
     #[serde(default)]
     pub(super) earlier_seconds: Seconds,
     #[serde(default)]
@@ -42,15 +42,11 @@ impl JobLog {
         Duration::from_secs(2) + Duration::from_millis(40) * entries as u32
     }
 
-    pub fn last_attempt(&self) -> Option<&Attempt> {
-        self.attempts.last()
-    }
-
     pub fn has_expired(&self, now: RefInstant, retention: Duration) -> bool {
         now.since(self.last_heard) > KEEP.max(retention)
     }
 
-    /// Pauses make way first, so that a night of them does not push out the one hang.
+    /// At the limit, pauses are dropped first, so that a night of them does not push out the one hang.
     pub(super) fn add(&mut self, incident: Incident) {
         if self.incidents.len() >= MAX_INCIDENTS {
             let is_minor = |incident: &Incident| incident.kind == IncidentKind::Pause && !incident.is_ongoing;
@@ -87,7 +83,7 @@ impl JobLog {
             .any(|incident| (incident.time..=incident.time + incident.duration).contains(&middle))
     }
 
-    /// Those that ended after `since`, before stacks were taken.
+    /// Removes the pauses that ended after `since` and were too short for stacks to be taken.
     pub(super) fn forget_short_pauses(&mut self, since: RefInstant) {
         self.incidents.retain(|incident| {
             incident.kind != IncidentKind::Pause

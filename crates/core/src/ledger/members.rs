@@ -57,7 +57,7 @@ impl Members {
         }
     }
 
-    /// Makes room for another attempt. A process that is still on its way in may belong to that.
+    /// Clears the ranks for the next attempt. Live processes that have no rank yet stay, since they may be part of it.
     pub fn retire(&mut self, now: RefInstant) {
         let silence = self.silence();
         let is_over =

@@ -39,21 +39,22 @@ pub struct Look {
 #[derive(Clone, Debug, Default)]
 pub struct Meter {
     last: Option<Look>,
-    /// Until the gap.
+    /// Up to the start of `gap`.
     seconds: Seconds,
     gap: Gap,
     steps: u64,
     pace: Pace,
     started: Option<(u64, u64)>,
-    /// Since the last step started.
+    /// Whether the step under way has held a compilation, a checkpoint or an evaluation.
     is_mixed: bool,
+    /// Whether a profiler has recorded during it.
     is_traced: bool,
     /// The lap under way, and the latest ones.
     tally: Tally,
     tallies: VecDeque<Tally>,
     memory: BTreeMap<MemoryKind, MemoryTrend>,
     laps: VecDeque<Lap>,
-    /// Each with its end.
+    /// Each with the time of its end.
     pauses: VecDeque<(u64, Pause)>,
 }
 
@@ -80,7 +81,7 @@ struct Places {
 }
 
 impl Meter {
-    /// For a process that has run for so long already.
+    /// The `age` that the process has reached counts as start-up.
     pub fn new(age: Duration) -> Self {
         Self { seconds: Seconds::from_iter([(Cause::Startup, age.as_secs_f64())]), ..Self::default() }
     }
@@ -128,7 +129,7 @@ impl Meter {
             steps: self.steps,
             pace: self.pace.step_time(),
             unseen_steps,
-            idle: Duration::from_nanos(at_ns.saturating_sub(active_ns)).saturating_add(silence),
+            idle: span.saturating_add(silence),
             seconds: self.seconds.clone(),
             idle_seconds: self.gap.seconds.clone(),
             recent: load(self.tallies.iter().filter(|tally| !tally.has_pause)),

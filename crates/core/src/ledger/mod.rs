@@ -34,7 +34,7 @@ pub use self::attempt::{Attempt, Phase};
 pub use self::cause::{Cause, Seconds};
 pub use self::findings::{Finding, FindingKind};
 pub use self::history::Sample;
-pub use self::incident::{Diagnosis, Incident, IncidentKind};
+pub use self::incident::{Diagnosis, Incident, IncidentKind, list_ranks};
 pub use self::log::JobLog;
 use self::members::{Member, Members};
 pub use self::memory::{Memory, MemoryKind};
@@ -51,7 +51,7 @@ use crate::RefInstant;
 pub enum News {
     /// Also when a pause turns out to be a hang. An incident keeps its `time` for life.
     Began(Incident),
-    /// Of one that was ongoing, with the kind that it had then.
+    /// An ongoing incident has ended. It has the kind that it had while it lasted.
     Ended(Incident),
     AttemptEnded(Attempt),
 }
@@ -59,7 +59,7 @@ pub enum News {
 /// What follows from a report.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reported {
-    /// The job's step, if this process is the one to say.
+    /// The job's step, if the report is from the lowest live rank.
     pub step: Option<i64>,
     pub slowdown: Option<Slowdown>,
 }
@@ -117,7 +117,7 @@ impl Ledger {
         Reported { step, slowdown }
     }
 
-    /// Call a few times a second. Says why, if the job's stacks are to be taken now; answer with [`Self::examined`].
+    /// Call a few times a second. Gives a reason if the job's stacks are to be taken now; pass them to [`Self::examined`].
     pub fn tick(&mut self, now: RefInstant, stall_after: Duration) -> Option<String> {
         self.follow_attempt(now);
         self.record_pauses(now);
@@ -150,7 +150,7 @@ impl Ledger {
         self.members.lead(now).is_some()
     }
 
-    /// Whether its last attempt has.
+    /// Whether the job's last attempt has ended.
     pub fn has_ended(&self) -> bool {
         self.log.attempts.last().is_some_and(|attempt| attempt.ended.is_some())
     }

@@ -11,9 +11,7 @@ impl Ledger {
     ///
     /// A hang is measured by what its ranks say now. Time in which nobody heard them proves nothing.
     pub fn overdue(&self, now: RefInstant) -> Option<(Incident, BTreeSet<String>)> {
-        let holds_devices =
-            |one: &&Incident| one.is_ongoing && matches!(one.kind, IncidentKind::Hang | IncidentKind::Crash);
-        let incident = self.log.incidents.iter().rfind(holds_devices)?;
+        let incident = self.log.incidents.iter().rfind(|one| one.is_ongoing && one.is_failure())?;
         let asking = || self.members.live(now).filter(|member| member.report.abort_after.is_some());
         let limit = asking().filter_map(|member| member.report.abort_after).max()?;
         let lasted = match incident.kind {

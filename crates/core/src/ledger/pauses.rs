@@ -18,7 +18,7 @@ pub(super) struct Settled {
     pub diagnosis: Diagnosis,
 }
 
-/// Those of which more reports may come.
+/// The pauses that more ranks may still report.
 #[derive(Default)]
 pub(super) struct Pauses(Vec<Merged>);
 

@@ -30,7 +30,7 @@ pub struct Report {
     pub age: Duration,
     pub stage: Stage,
     pub reading: Reading,
-    /// Those that have ended since its last report.
+    /// The laps and pauses that have ended since its last report.
     pub laps: Vec<Lap>,
     pub pauses: Vec<Pause>,
     pub end: Option<End>,
@@ -94,7 +94,7 @@ pub struct Reading {
     pub unseen_steps: u32,
     /// Since it last dispatched a program, or one ended.
     pub idle: Duration,
-    /// Its life until then, and since.
+    /// Its time by cause: before `idle` began, and during it.
     pub seconds: Seconds,
     pub idle_seconds: Seconds,
     /// Over the last minute without its pauses, and over the last few laps with them.
@@ -153,7 +153,7 @@ pub struct End {
     pub what: String,
     /// From the end to the report.
     pub age: Duration,
-    /// Its program said so itself, and was not ended by a signal or by native code.
+    /// The hook reported this end. Otherwise it was inferred from an exit status or a signal.
     pub is_own_word: bool,
 }
 

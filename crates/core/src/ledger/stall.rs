@@ -14,7 +14,7 @@ use crate::time::human;
 const MAX_REPORT_DELAY: Duration = Duration::from_secs(60);
 
 impl Ledger {
-    /// Says why, if the job's stacks are to be taken now.
+    /// Gives a reason if the job's stacks are to be taken now.
     pub(super) fn follow_stall(&mut self, now: RefInstant, stall_after: Duration) -> Option<String> {
         let is_gathering = self.members.ranks.is_empty();
         let idle = self.idle(now)?;
@@ -41,7 +41,7 @@ impl Ledger {
         Some(format!("no rank has stepped for {}", human(Duration::from_secs(idle.as_secs().max(1)))))
     }
 
-    /// The stacks that [`Self::tick`] asked for say this, or could not be had for this reason.
+    /// Takes the diagnosis of the stacks that [`Self::tick`] asked for, or the reason why there are none.
     pub fn examined(
         &mut self,
         now: RefInstant,
@@ -49,8 +49,7 @@ impl Ledger {
         found: Result<Diagnosis, String>,
     ) {
         let Some(began) = self.stall.examining.take() else { return };
-        let has_ended = self.log.attempts.last().is_some_and(|attempt| attempt.ended.is_some());
-        if has_ended || self.idle(now).is_some_and(|idle| has_resumed(now, began, idle)) {
+        if self.has_ended() || self.idle(now).is_some_and(|idle| has_resumed(now, began, idle)) {
             return;
         }
         let unknown = |why| {
@@ -82,7 +81,7 @@ impl Ledger {
         self.log.incidents.iter().rfind(|incident| incident.is_ongoing && incident.kind == IncidentKind::Hang)
     }
 
-    /// Since any process that is heard last did anything. Until it has devices, that is to reach its stage.
+    /// The time since any live process was last active. Until the job has ranks, reaching a stage counts as activity.
     pub(super) fn idle(&self, now: RefInstant) -> Option<Duration> {
         let idle = |member: &Member| match &member.report {
             super::Report { stage: Stage::Rank { .. }, reading: Reading { idle, .. }, .. } => Some(*idle),

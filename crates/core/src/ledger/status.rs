@@ -7,7 +7,7 @@ use super::attempt::{Attempt, Phase};
 use super::cause::{Cause, Seconds};
 use super::findings::{self, Finding};
 use super::history::Sample;
-use super::incident::{Incident, IncidentKind};
+use super::incident::Incident;
 use super::members::Member;
 use super::{Ledger, tuning};
 use crate::RefInstant;
@@ -51,14 +51,18 @@ pub struct RankStatus {
     pub host_share: f64,
 }
 
+impl Incident {
+    /// As it is shown: nothing counts as ongoing in a job that does not report.
+    pub fn as_of(&self, state: JobState) -> Self {
+        Self { is_ongoing: self.is_ongoing && state != JobState::Gone, ..self.clone() }
+    }
+}
+
 impl Ledger {
     pub fn state(&self, now: RefInstant) -> JobState {
-        let holds_up = |incident: &Incident| {
-            incident.is_ongoing && matches!(incident.kind, IncidentKind::Hang | IncidentKind::Crash)
-        };
         match self.members.live(now).next() {
             None if self.live_reporter(now).is_none() => JobState::Gone,
-            _ if self.log.incidents.iter().any(holds_up) => JobState::Stalled,
+            _ if self.log.incidents.iter().any(|one| one.is_ongoing && one.is_failure()) => JobState::Stalled,
             _ => JobState::Running,
         }
     }
@@ -89,7 +93,7 @@ impl Ledger {
         seconds
     }
 
-    /// Oldest first. One may be ongoing only for want of reports: see [`Self::state`].
+    /// Oldest first. One may be ongoing only for want of reports: see [`Incident::as_of`].
     pub fn incidents(&self) -> &[Incident] {
         &self.log.incidents
     }
@@ -130,23 +134,20 @@ impl Ledger {
         let state = self.state(now);
         let incidents =
             self.log.incidents.iter().filter(|incident| incident.time + incident.duration >= since);
-        let as_it_is = |incident: &Incident| Incident {
-            is_ongoing: incident.is_ongoing && state != JobState::Gone,
-            ..incident.clone()
-        };
+
         JobStatus {
             state,
             phase: self.phase(),
             ranks: self.ranks(now),
             history: self.log.history.since(since),
-            incidents: incidents.map(as_it_is).collect(),
+            incidents: incidents.map(|incident| incident.as_of(state)).collect(),
             attempts: self.log.attempts.clone(),
             goodput: self.goodput(),
             findings: self.findings(now, stall_after),
         }
     }
 
-    /// One CSV row for each rank, with its sums since its process began. So rows can be dropped, but not counted twice.
+    /// One CSV row for each rank, with running totals since its process began, so a lost or repeated row does no harm.
     pub fn rows(&self) -> Option<String> {
         let attempt = self.log.attempts.last().filter(|_| !self.members.ranks.is_empty())?.number;
         let own =

@@ -19,7 +19,7 @@ pub const LAP: Duration = Duration::from_millis(500);
 pub const PACE_LAPS: usize = 15;
 /// A lap that is further from the median held something other than steps.
 pub const LAP_TOLERANCE: f64 = 1.3;
-/// So many laps in a row are the job's habit, and no longer an exception.
+/// What happens in this many laps in a row counts as usual for the job.
 pub const HABIT_LAPS: usize = 3;
 /// A loop of fewer steps may be part of start-up.
 pub const ESTABLISHED_STEPS: u64 = 10;
@@ -28,7 +28,7 @@ pub const ESTABLISHED_STEPS: u64 = 10;
 
 /// Steps vary, so a job has stalled only once this many are overdue.
 pub const STALL_STEPS: u32 = 3;
-/// Hosts start at their own pace, so until a job has one it gets this multiple of `--stall-after`.
+/// Hosts start at their own pace, so a job with no step time yet gets this multiple of `--stall-after`.
 pub const START_UP_FACTOR: u32 = 2;
 /// A shorter pause is within the noise of a busy host.
 pub const MIN_PAUSE: Duration = Duration::from_millis(300);

@@ -61,7 +61,7 @@ struct PodIndex {
 #[derive(Clone)]
 pub struct Place {
     pub job: JobRef,
-    /// What it may call its job instead.
+    /// Its group in a LeaderWorkerSet, which it may declare as its job instead.
     pub group: Option<JobRef>,
     pub host: String,
 }
@@ -157,7 +157,6 @@ impl Discovery {
         DialPolicy { spec, settings: &self.settings, agents: None }.targets(hosts)
     }
 
-    /// The workload and the host name of a pod under `sliceprof run`.
     pub async fn place_of(&self, wanted: &PodRef) -> Result<Place, ApiError> {
         let look_up = async {
             let by_name = ListParams::default().fields(&format!("metadata.name={}", wanted.name));

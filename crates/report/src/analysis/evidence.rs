@@ -16,10 +16,10 @@ const LONG_TRANSFERS: f64 = 0.4;
 /// Why the lack of a finding against a host proves nothing.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Doubt {
-    /// All else is in order.
+    /// Nothing else casts doubt.
     #[error("there is only one")]
     OneHost,
-    /// With what to do about it.
+    /// The reason, and what to do about it.
     #[error("{0}")]
     Because(String),
 }
@@ -34,7 +34,7 @@ pub(super) fn doubt(
     reason(hosts, job, grid, table, found).map(Doubt::Because).or((hosts.len() < 2).then_some(Doubt::OneHost))
 }
 
-/// A job is not called healthy then, though no host is late.
+/// Whether collectives take so much of a step that the job is not called healthy, though no host is late.
 pub(super) fn has_long_transfers(table: &StepTable) -> bool {
     let transfer = table.rows().map(|row| table.typical(row, |step| step.wait_ns)).fold(f64::MAX, f64::min);
     transfer >= LONG_TRANSFERS * table.step_ns && table.members.len() == 1

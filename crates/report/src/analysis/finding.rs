@@ -16,7 +16,7 @@ pub(crate) enum Side {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum FindingKind {
-    /// Only stacks show one.
+    /// Only stacks and Flight Recorder dumps show one.
     #[default]
     Hang,
     Stopped,
@@ -38,7 +38,7 @@ pub(crate) struct Finding {
     pub share: f64,
     pub lost_ms_per_step: f64,
     pub cause: String,
-    /// Where the cause is an op.
+    /// Empty unless the cause is an op.
     #[serde(flatten)]
     pub origin: OpOrigin,
     pub advice: String,

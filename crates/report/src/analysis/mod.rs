@@ -37,11 +37,6 @@ pub(crate) use self::job::{BaselineStep, Hints};
 pub use self::job::{Host, Job};
 use self::table::StepTable;
 
-/// What a capture needs to know of its traces. The hosts come in order of rank.
-pub fn assess(hosts: &[Host], job: &Job) -> Assessment {
-    Analysis::of(hosts, job, &Hints::default()).into_assessment(hosts)
-}
-
 impl Analysis<'_> {
     pub fn into_assessment(self, hosts: &[Host]) -> Assessment {
         Assessment {

@@ -31,7 +31,7 @@ pub(super) struct Meeting {
     pub arrivals: Vec<Arrival>,
     /// What the collective took once all had come.
     pub transfer_ns: f64,
-    /// A trace's first tells when each profiler began, as much as who is slow.
+    /// Lateness to a trace's first collective may only mean that a profiler began later.
     pub is_first: bool,
 }
 

@@ -9,7 +9,7 @@ use sliceprof_core::artifact::Format;
 use sliceprof_trace::xspace::build::{event, line, plane};
 use sliceprof_trace::{Summary, summarize};
 
-use crate::{Host, Job, assess};
+use crate::{Digest, Host, Job};
 
 const NAMES: [&str; 5] = ["train", "load_batch", "psum.1", "epoch", "all-reduce-reassociate"];
 
@@ -35,7 +35,8 @@ fn survives(summary: Summary) {
         ..Host::default()
     };
     let healthy = Host { name: "c".into(), summary: healthy(), ..Host::default() };
-    assert!(assess(&[host("é"), host("\n"), healthy], &Job::default()).finding.chars().count() < 300);
+    let (assessment, _) = Digest::of_traces(&[host("é"), host("\n"), healthy], &Job::default());
+    assert!(assessment.finding.chars().count() < 300);
 }
 
 proptest! {

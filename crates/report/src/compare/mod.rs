@@ -29,7 +29,7 @@ pub struct Comparison {
     mean: Change,
     /// Where the added time goes, if steps are slower than the threshold allows.
     cause: Option<String>,
-    /// Otherwise, any part of the model that has grown by so much, and that the rest makes up for.
+    /// If they are not: a part of the model that has grown by more than the threshold, while the rest has shrunk.
     grown: Option<String>,
     layers: Vec<MovedLayer>,
     ops: Vec<MovedOp>,

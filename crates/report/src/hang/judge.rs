@@ -120,7 +120,7 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// Those of ranks that are not at fault: first the calls at which most ranks stand.
+    /// The waits of the ranks that are not at fault, those with the most ranks first.
     fn waits_of_victims(&self) -> Vec<(Operation, &Wait<'a>, &'a Call)> {
         let call = |wait: &Wait<'a>| {
             wait.calls.iter().find(|(rank, _)| !self.found.culprits.contains_key(rank)).map(|it| it.1)

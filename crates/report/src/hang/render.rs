@@ -8,7 +8,7 @@ use askama::Template;
 use super::report::{HangReport, RankGroup};
 use super::words;
 use crate::align_columns;
-use crate::words::clip;
+use crate::words::{clip, session_name};
 
 const MAX_GROUPS: usize = 24;
 const MAX_REMARKS: usize = 16;
@@ -22,7 +22,7 @@ struct Page<'a> {
 
 impl HangReport {
     pub fn write_html(&self, out: impl Write) -> io::Result<()> {
-        let name = self.session.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        let name = session_name(&self.session);
         let mut out = BufWriter::new(out);
         Page { name, report: self }.write_into(&mut out)?;
         out.flush()

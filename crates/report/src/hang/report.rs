@@ -65,7 +65,7 @@ impl HangReport {
                     continue;
                 }
             };
-            unreadable.push(Unreadable { host: file.host.clone(), error, file: file.file() });
+            unreadable.push(Unreadable::new(file, &error));
         }
 
         let read =
@@ -76,11 +76,7 @@ impl HangReport {
                 Ok(dump) => job.add(rank, dump),
                 Err(cause) => {
                     job.unreadable.insert(rank);
-                    unreadable.push(Unreadable {
-                        host: file.host.clone(),
-                        error: cause.to_string(),
-                        file: file.file(),
-                    });
+                    unreadable.push(Unreadable::new(&file, &cause));
                 }
             }
             names.insert(rank, file.host);

@@ -20,7 +20,7 @@ use self::plan::Plan;
 use self::table::{HostTable, Part, title};
 use crate::analysis::{Analysis, Finding, Verdict};
 use crate::profile::TopOp;
-use crate::words::{cell, count, percent, place, time};
+use crate::words::{cell, count, percent, place, session_name, time};
 use crate::{Report, SessionSummary};
 
 const MAX_OPS: usize = 12;
@@ -69,7 +69,7 @@ impl SessionSummary {
             (op, bar, place(op.scope.as_deref(), op.source.as_deref()).unwrap_or_default())
         });
         let page = Page {
-            name: report.session.trim_end_matches('/').rsplit('/').next().unwrap_or_default(),
+            name: session_name(&report.session),
             report,
             verdict: verdict(report, analysis.findings.len()),
             findings: analysis.findings.iter().map(|finding| FindingItem::new(finding, analysis)).collect(),

@@ -11,7 +11,7 @@ use super::report::Group;
 use super::{Process, StacksReport};
 use crate::analysis::Verdict;
 use crate::digest::{self, Digest};
-use crate::words::{clip, some_of};
+use crate::words::{clip, session_name, some_of};
 
 const MAX_GROUPS: usize = 12;
 const MAX_FRAMES: usize = 12;
@@ -28,15 +28,14 @@ struct Page<'a> {
 
 impl StacksReport {
     pub fn write_html(&self, out: impl Write) -> io::Result<()> {
-        let name = self.session.trim_end_matches('/').rsplit('/').next().unwrap_or_default();
+        let name = session_name(&self.session);
         let mut out = BufWriter::new(out);
         Page { name, report: self, is_hang: self.verdict == Verdict::Stalled }.write_into(&mut out)?;
         out.flush()
     }
 
     fn remarks(&self) -> Vec<String> {
-        let absent =
-            self.absent.iter().map(|host| format!("{} is {}: {}", host.host, host.outcome, host.message));
+        let absent = self.absent.iter().map(ToString::to_string);
         let members = self.groups.iter().flat_map(|group| &group.hosts);
         let problems = members.filter_map(|host| Some(format!("{}: {}", host.host, host.problem.as_ref()?)));
         (self.unreadable.iter().map(ToString::to_string).take(MAX_REMARKS))

@@ -71,11 +71,7 @@ impl StacksReport {
         for (file, result) in files {
             let (name, rank) = (file.host.clone(), targets.get(file.host.as_str()).map(|target| target.rank));
             if let Err(cause) = &result {
-                unreadable.push(Unreadable {
-                    host: name.clone(),
-                    error: cause.to_string(),
-                    file: file.file(),
-                });
+                unreadable.push(Unreadable::new(file, cause));
             }
             processes.push(Process { name, rank, stacks: result.map_err(|_| Outcome::Captured) });
         }
@@ -90,8 +86,7 @@ impl StacksReport {
             let (host, outcome) = (target.name.clone(), target.outcome);
             processes.push(Process { name: host.clone(), rank: Some(target.rank), stacks: Err(outcome) });
             if outcome != Outcome::Captured {
-                let message = target.message.clone().unwrap_or_default();
-                absent.push(Absent { host, rank: Some(target.rank), slice: target.slice, outcome, message });
+                absent.push(Absent::new(&host, target));
             }
         }
         processes.sort_by_key(|process| process.rank);

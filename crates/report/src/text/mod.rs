@@ -42,8 +42,7 @@ impl fmt::Display for Report {
             out.write_str(&table.text())?;
         }
 
-        let absent =
-            self.absent.iter().map(|host| format!("{} is {}: {}", host.host, host.outcome, host.message));
+        let absent = self.absent.iter().map(ToString::to_string);
         let warned = self
             .hosts
             .iter()

@@ -23,7 +23,7 @@ pub struct Dump {
     pub groups: BTreeMap<String, Group>,
     /// In the order in which they were enqueued.
     pub entries: Vec<Entry>,
-    /// The last number enqueued and the last completed, in each group that has no entry. Those go by no name.
+    /// The last number enqueued and the last completed, in each group that has no entry, and so no name.
     pub other_counters: Vec<(i64, i64)>,
 }
 

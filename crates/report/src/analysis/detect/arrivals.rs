@@ -109,7 +109,7 @@ fn tally(hosts: usize, meetings: &[Meeting]) -> Vec<Tally> {
     tallies
 }
 
-/// Its steps. Or from its first call to its last, if it has no steps or the summary holds only some calls.
+/// The time that a host's steps cover. Without steps, or with only some calls, from its first call to its last.
 fn watched_ns(host: &Host) -> f64 {
     let (calls, stats) = (&host.summary.calls, host.summary.loop_stats());
     let span =

@@ -85,7 +85,7 @@ pub(super) fn detect(table: &StepTable, usual: &[TypicalHost]) -> Vec<LateHost> 
     late
 }
 
-/// For an event, or for a frame, whose file does not count.
+/// Whether an event or a Python frame is a barrier. A frame's file name is ignored.
 pub(super) fn is_meeting(name: &str) -> bool {
     names::is_barrier(name.split(" (").next().unwrap_or(name))
 }

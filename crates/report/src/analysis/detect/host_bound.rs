@@ -83,9 +83,11 @@ pub(super) fn detect(table: &StepTable, late: &Late, found: &mut Detections) {
     if is_steady {
         finding.lost_ms_per_step = milliseconds(typical_ns);
     }
-    found.may_idle_at_barrier =
-        // PyTorch's barriers are collectives, and leave events.
-        table.rows().len() > 1 && !table.summary(0).is_torch && !late.at_barrier && (cause == UNANNOTATED || barrier::is_meeting(&cause));
+    // PyTorch's barriers are collectives, and leave events.
+    found.may_idle_at_barrier = table.rows().len() > 1
+        && !table.summary(0).is_torch
+        && !late.at_barrier
+        && (cause == UNANNOTATED || barrier::is_meeting(&cause));
     let (share, within) = (percent(finding.share), clip(&cause, MAX_QUOTED));
     let how_long = if is_steady {
         format!("for {} a step ({share} of the time)", time(typical_ns))

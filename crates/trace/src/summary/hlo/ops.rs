@@ -119,7 +119,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// Keeps its facts if they are wanted. Gives its value, but for the shape, and its FLOPs.
+    /// Keeps its facts if they are wanted. Gives its FLOPs, and its value without the shape.
     fn instruction(&mut self, op: &Instruction, operands: &[&Value]) -> (Value, Option<f64>) {
         let inputs: Vec<_> = operands.iter().map(|operand| &operand.shape).collect();
         let called = op.calls.first().and_then(|id| self.computations.get(id));

@@ -99,7 +99,7 @@ pub(super) fn synchronizes(kind: &str) -> bool {
     kind.starts_with("all-") || matches!(kind, "reduce-scatter" | "barrier")
 }
 
-/// For an event of the host's.
+/// Whether a host event is a send or a receive.
 pub(in crate::summary) fn is_point_to_point(name: &str) -> bool {
     let operation = ["nccl:", "gloo:", "c10d::"].iter().find_map(|backend| name.strip_prefix(backend));
     operation.is_some_and(|operation| operation.starts_with("send") || operation.starts_with("recv"))

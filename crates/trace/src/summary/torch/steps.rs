@@ -142,7 +142,7 @@ fn turns(mut marks: Vec<Step>, numbered: bool) -> Vec<Turn> {
     turns
 }
 
-/// Gives when the first was made.
+/// Adds each turn's host events and launches. Gives the time of the first launch.
 fn add_launches(trace: &mut Trace, contents: &Contents, turns: &mut [Turn]) -> Result<Option<i64>, Error> {
     let mut first_launch = None::<(i64, i64)>;
     for plane in contents.planes.iter().filter(|plane| is_host(plane)) {
@@ -173,7 +173,7 @@ fn add_launches(trace: &mut Trace, contents: &Contents, turns: &mut [Turn]) -> R
     Ok(first_launch.map(|(_, at_ns)| at_ns))
 }
 
-/// Gives whether there are any.
+/// Adds each kernel to the turn that launched it. Gives whether the trace has kernels.
 fn add_kernels(trace: &mut Trace, contents: &Contents, turns: &mut [Turn]) -> Result<bool, Error> {
     let mut has_kernels = false;
     for plane in contents.planes.iter().filter(|plane| accelerator(plane).is_some()) {
