@@ -48,7 +48,7 @@ pub(super) fn of(members: &Members, now: RefInstant, stall_after: Duration) -> V
     findings
 }
 
-/// The least that sampling cannot have made up, where the true share is about `share`.
+/// The smallest difference that sampling noise cannot explain, where the true share is about `share`.
 fn significant(share: f64, load: &Load) -> f64 {
     let looks = load.span.div_duration_f64(LOOK_INTERVAL);
     let variance = (share * (1.0 - share)).max(MIN_SHARE * (1.0 - MIN_SHARE));
@@ -61,8 +61,11 @@ fn slow_hosts(members: &Members, loads: &[(u32, &Load)], typical: &Load) -> Opti
         Vec::from_iter(loads.iter().filter(is_slow).map(|(rank, _)| *rank).take(Diagnosis::MAX_RANKS));
     let (rank, worst) = loads.iter().find(is_slow)?;
     let share = worst.share - typical.share;
-    let others =
-        if ranks.len() > 1 { format!(" So do {} more ranks.", ranks.len() - 1) } else { String::new() };
+    let others = match loads.iter().filter(is_slow).count() - 1 {
+        0 => String::new(),
+        1 => " So does 1 more rank.".into(),
+        more => format!(" So do {more} more ranks."),
+    };
     Some(Finding {
         kind: FindingKind::SlowHost,
         hosts: members.hosts(&ranks),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::incident::{Diagnosis, Incident, IncidentKind};
+use super::members::Members;
 use super::pace::{Lap, Pace, median_step_time};
 use super::tracking::{Baseline, Reporter, Slowdowns};
 use super::trigger::{BUDGET_PERIOD, SlowStepRule, Slowdown};
@@ -48,15 +49,21 @@ impl Ledger {
 
     /// The capture of a slowdown has begun, or has ended with this diagnosis.
     pub fn slowdown_captured(&mut self, began: RefInstant, capture_id: &str, diagnosis: Option<Diagnosis>) {
-        let diagnosis = diagnosis.filter(|found| !self.slowdowns.is_explained && !found.cause.is_empty());
-        let hosts = diagnosis.as_ref().map(|found| self.members.hosts(&found.ranks)).unwrap_or_default();
         let is_it = |one: &&mut Incident| one.kind == IncidentKind::Slowdown && one.time == began;
-        if let Some(incident) = self.log.incidents.iter_mut().rfind(is_it) {
-            incident.capture_id = Some(capture_id.into());
-            if let Some(Diagnosis { ranks, cause, .. }) = diagnosis {
-                (incident.ranks, incident.hosts, incident.cause) = (ranks, hosts, cause);
+        let Some(incident) = self.log.incidents.iter_mut().rfind(is_it) else { return };
+        (incident.capture_id, self.is_urgent) = (Some(capture_id.into()), true);
+        if let Some(mut found) =
+            diagnosis.filter(|found| !self.slowdowns.is_explained && !found.cause.is_empty())
+        {
+            // A trace that blames nobody may only say that the hosts keep pace, so what was known stays.
+            if found.ranks.is_empty() {
+                found = Diagnosis::new(
+                    false,
+                    &[],
+                    &format!("{}; {}", found.cause.trim_end_matches('.'), incident.cause),
+                );
             }
-            self.is_urgent = true;
+            amend(incident, found, &self.members);
         }
     }
 
@@ -104,7 +111,7 @@ impl Ledger {
             self.end_slowdown(since);
             return None;
         }
-        let steps = streak.iter().fold(0_u64, |steps, lap| steps.saturating_add(lap.steps));
+        let steps = steps_in(&streak);
         let time = median_step_time(streak.into_iter())?;
         let why =
             format!("slow steps: {steps} in a row took {} each, and usually {}", human(time), human(usual));
@@ -123,8 +130,8 @@ impl Ledger {
         let size =
             if is_first { BLOCK_LAPS.0 } else { (BLOCK_LAPS.0 << (*blocks).clamp(1, 8)).min(BLOCK_LAPS.1) };
         block.push(lap);
-        let steps = block.iter().fold(0_u64, |steps, lap| steps.saturating_add(lap.steps));
-        if block.len() >= size && (steps >= ESTABLISHED_STEPS || block.len() >= BLOCK_LAPS.1) {
+
+        if block.len() >= size && (steps_in(block) >= ESTABLISHED_STEPS || block.len() >= BLOCK_LAPS.1) {
             *blocks = blocks.saturating_add(1);
             let times = median_step_time(block.drain(..)).into_iter();
             let best = times.chain(self.log.baseline.map(|baseline| baseline.step_time)).min();
@@ -140,11 +147,11 @@ impl Ledger {
         let is_open = !self.slowdowns.is_explained && self.slowdowns.streak.is_empty();
         let is_slow = self.slowdowns.limit_secs.is_some_and(|limit| pace.as_secs_f64() > limit);
         let found = (is_open && is_slow).then(|| self.explain_slowdown(now, pace)).flatten();
-        let hosts = found.as_ref().map(|found| self.members.hosts(&found.ranks)).unwrap_or_default();
+
         if let Some(incident) = self.log.ongoing(IncidentKind::Slowdown) {
             incident.duration = now.since(incident.time);
-            if let Some(Diagnosis { ranks, cause, .. }) = found {
-                (incident.ranks, incident.hosts, incident.cause) = (ranks, hosts, cause);
+            if let Some(found) = found {
+                amend(incident, found, &self.members);
             }
         }
     }
@@ -171,4 +178,15 @@ impl Ledger {
         self.slowdowns.is_explained = true;
         Some(diagnosis)
     }
+}
+
+/// A later diagnosis that blames nobody does not erase a culprit.
+fn amend(slowdown: &mut Incident, Diagnosis { ranks, cause, .. }: Diagnosis, members: &Members) {
+    if !ranks.is_empty() || slowdown.ranks.is_empty() {
+        (slowdown.hosts, slowdown.ranks, slowdown.cause) = (members.hosts(&ranks), ranks, cause);
+    }
+}
+
+fn steps_in(laps: &[Lap]) -> u64 {
+    laps.iter().fold(0, |steps, lap| steps.saturating_add(lap.steps))
 }

@@ -105,6 +105,45 @@ fn a_slowdown_lasts_as_long_as_its_fault_even_through_a_restart_of_the_coordinat
 }
 
 #[test]
+fn a_capture_that_blames_nobody_erases_neither_the_culprit_nor_the_figures_of_a_slowdown() {
+    let captured = |slow: Turn| {
+        let mut job = Job::start(2);
+        job.run(100, STEP);
+        job.run(20, slow);
+        // The capture ends after the next attempt has begun.
+        job.end(&[0, 1], EndKind::Stopped);
+        job.hold(2 * SECOND, None, Cause::Training, "");
+        job.restart_ranks(2);
+        job.run(20, STEP);
+        let began = job.status().incidents[0].time;
+        job.ledger.slowdown_captured(began, "id", Some(Diagnosis::new(false, &[], "No straggler.")));
+        job.status().incidents.remove(0)
+    };
+
+    let on_host = captured(with_host(400, 1, Cause::Input, "read"));
+    assert_eq!((&on_host.ranks[..], &on_host.cause[..]), (&[1][..], "read"));
+    let on_devices = captured(Turn { device_ms: 400, host: None }).cause;
+    assert!(on_devices.starts_with("No straggler; slow steps: "), "{on_devices}");
+}
+
+#[test]
+fn ranks_beyond_those_that_are_kept_are_counted_right_or_not_at_all() {
+    let mut ledger = Ledger::default();
+    for rank in 0..100 {
+        let mut report =
+            Report { process: rank.into(), stage: Stage::Rank { rank, size: 100 }, ..Report::default() };
+        (report.reading.recent.span, report.reading.recent.share) =
+            (60 * SECOND, if rank < 40 { 0.5 } else { 0.0 });
+        ledger.report(RefInstant(0), "agent", "host", report);
+    }
+
+    let found = ledger.findings(RefInstant(0), SECOND).remove(0);
+    assert!(found.summary.ends_with("So do 39 more ranks."), "{}", found.summary);
+    assert_eq!(list_ranks(&found.ranks), "ranks 0, 1, 2 and more");
+    assert_eq!(list_ranks(&found.ranks[..5]), "ranks 0, 1, 2 and 2 more");
+}
+
+#[test]
 fn steps_that_creep_up_are_a_slowdown() {
     let mut job = Job::start(2);
     (0..600).for_each(|step| job.run(1, Turn { device_ms: 50 + step / 5, host: None }));
