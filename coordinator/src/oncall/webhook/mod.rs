@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use sliceprof_core::capture::Phase;
 use sliceprof_core::ledger::{Incident, IncidentKind, JobState, Ledger};
 use sliceprof_core::spec::JobRef;
+use sliceprof_core::time::human;
 use sliceprof_core::{ApiError, printable};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
@@ -29,7 +30,7 @@ const PACE: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_PAUSE: Duration = Duration::from_secs(60);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(6 * 3600);
-/// Ranks that have just gone are still to say how they ended.
+/// A job counts as gone only after this, since ranks that have just fallen silent may yet report how they ended.
 const SILENCE: Duration = Duration::from_secs(15);
 /// A slowdown's capture names the rank, so its message waits for that.
 const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(90);
@@ -134,17 +135,28 @@ fn body(engine: &Engine, job: &JobRef, event: Event, incident: &Incident, ending
 /// In order, one at a time, and at least once.
 async fn deliver_forever(engine: &Engine, outbox: &Mutex<Outbox>, url: &Url) {
     let backoff = ExponentialBuilder::new().with_max_delay(MAX_PAUSE).without_max_times();
-    let (mut pauses, mut client) = (backoff.build(), None);
+    let (mut pauses, mut client, mut is_retry) = (backoff.build(), None, false);
     loop {
         let next = outbox.lock().await.waiting.front().cloned();
         let Some(message) = next else {
             sleep(TICK).await;
             continue;
         };
-        let result = match post(&mut client, url, &message.body).await {
+        // A job's next run takes over the messages that its last one left, perhaps days later.
+        let posted = match now().since(message.made) < GIVE_UP_AFTER {
+            true => post(&mut client, url, &message.body).await,
+            false => {
+                Err(Failure { cause: format!("was not reached for {}", human(GIVE_UP_AFTER)), retry: None })
+            }
+        };
+        let result = match posted {
             Ok(()) => "sent",
-            Err(Failure { cause, retry: Some(asked) }) if now().since(message.made) < GIVE_UP_AFTER => {
-                tracing::warn!("the webhook {cause}; trying again");
+            Err(Failure { cause, retry: Some(asked) }) => {
+                // A job's log shows only errors, and its own coordinator may end before the message is given up.
+                match std::mem::replace(&mut is_retry, true) {
+                    false => tracing::error!("the webhook {cause}; trying again"),
+                    true => tracing::warn!("the webhook {cause}; trying again"),
+                }
                 engine.metrics.count_post("retried");
                 sleep(pauses.next().unwrap_or(MAX_PAUSE).max(asked).min(MAX_PAUSE)).await;
                 continue;
@@ -155,7 +167,7 @@ async fn deliver_forever(engine: &Engine, outbox: &Mutex<Outbox>, url: &Url) {
             }
         };
         engine.metrics.count_post(result);
-        pauses = backoff.build();
+        (pauses, is_retry) = (backoff.build(), false);
         let mut outbox = outbox.lock().await;
         outbox.waiting.pop_front();
         save(engine, &outbox).await;
@@ -201,4 +213,43 @@ async fn post(client: &mut Option<Client>, url: &Url, body: &Value) -> Result<()
         cause: format!("answered {status}"),
         retry: may_pass.then(|| Duration::from_secs(asked.unwrap_or(0))),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use axum::{Json, Router, routing};
+
+    use super::outbox::Message;
+    use super::*;
+    use crate::store::Store;
+    use crate::{JobCoordinator, Memory, Mode, OnCall, Policy, Roots};
+
+    #[tokio::test]
+    async fn a_message_that_an_earlier_run_left_too_long_ago_pages_nobody() {
+        let (posted, mut received) = tokio::sync::mpsc::unbounded_channel();
+        let take = routing::post(async move |Json(body): Json<Value>| posted.send(body).unwrap());
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let webhook = Webhook::new(&format!("http://{}/", listener.local_addr().unwrap())).ok();
+        tokio::spawn(async { axum::serve(listener, Router::new().route("/", take)).await });
+        let (store, mut outbox) = (Arc::<Memory>::default(), Outbox::new(now()));
+        let left = [(now() - GIVE_UP_AFTER, "old"), (now(), "new")];
+        outbox.waiting.extend(left.map(|(made, text)| Message { made, body: text.into() }));
+        store.commit(vec![put(KEY.into(), &outbox).unwrap()]).await.unwrap();
+        let policy = Policy {
+            roots: Roots::new("/unused", &[]).unwrap(),
+            limits: Default::default(),
+            timing: Default::default(),
+            retention: Duration::MAX,
+            history: 1,
+            stall_after: Duration::ZERO,
+            on_call: OnCall { webhook, ..OnCall::default() },
+        };
+
+        let _coordinator =
+            JobCoordinator::start(JobRef::Named("train".into()), policy, store, Mode::Live).await.unwrap();
+
+        assert_eq!(tokio::time::timeout(TIMEOUT * 6, received.recv()).await.unwrap().unwrap(), "new");
+    }
 }
