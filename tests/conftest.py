@@ -3,7 +3,8 @@ import os
 import signal
 
 import pytest
-from harness import CannotRunHereError, JaxJob, Lab, MissingToolError, Outcome
+from harness import CannotRunHereError, JaxJob, Lab, MissingToolError, Outcome, need
+from playwright.sync_api import sync_playwright
 from recordings import Recording
 
 
@@ -111,6 +112,12 @@ def replay(recording, sliceprof):
         return recorded.truth, result.json
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=need("chromium"), args=["--no-proxy-server"])
 
 
 @pytest.fixture(scope="module")

@@ -2,10 +2,10 @@
 
 import json
 import signal
-import urllib.request
 
 import pytest
 from harness import Coordinator, Outcome, StandIn, need, wait_for
+from harness.oncall import ask
 
 SERVICE = "sliceprof.v1.Coordinator"
 
@@ -23,12 +23,6 @@ def grpcurl(coordinator, method, body):
 
 def messages(result):
     return json.loads("[" + result.stdout.replace("\n}\n{", "\n},{") + "]")
-
-
-def http_get(coordinator, path):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{coordinator.metrics}{path}", timeout=10) as reply:
-        return reply.read().decode()
 
 
 def test_the_same_request_id_records_once_and_watch_streams_to_the_end(lab):
@@ -179,12 +173,13 @@ def test_metrics_and_the_audit_line_tell_of_a_capture_and_shutdown_lets_one_fini
     size = coordinator.capture().json["targets"][0]["bytes"]
 
     metrics = wait_for(
-        lambda: "in_flight 0" in (text := http_get(coordinator, "/metrics")) and text, "the metrics"
+        lambda: "in_flight 0" in (text := ask(coordinator.metrics, "/metrics")[1]) and text, "the metrics"
     )
     for line in ['captures_total{state="succeeded"} 1', f"stored_bytes_total {size}", "agents 1", "leader 1"]:
         assert f"sliceprof_{line}\n" in metrics
     assert 'phase_seconds_count{phase="recording"} 1' in metrics and "start_skew_seconds_count 1" in metrics
-    assert (http_get(coordinator, "/healthz"), http_get(coordinator, "/readyz")) == ("alive\n", "ready\n")
+    assert ask(coordinator.metrics, "/healthz") == (200, "alive\n")
+    assert ask(coordinator.metrics, "/readyz") == (200, "ready\n")
     assert 'caller="anonymous" action="create" job="train"' in coordinator.process.stderr
 
     running = coordinator.start("capture", "--job", "train", "--duration", "2s")

@@ -5,12 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Coordinator, Outcome, StandIn, free_port, need
+from harness import Coordinator, Outcome, StandIn, free_port, need
 from harness.injob import listening_agents
-from harness.run import run
+from harness.run import LOOP, run
 from harness.strangers import TwoHosts, python_as_another_user, sliceprof_as_another_user
 
-LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
 TAKE_THE_LEASE = """
 agent = http.client.HTTPConnection(sys.argv[1])
 agent.request("POST", "/v1/lease", headers={"Sliceprof-Ports": sys.argv[2], "Sliceprof-Pid": sys.argv[3]})

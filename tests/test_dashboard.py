@@ -4,11 +4,11 @@ import json
 import re
 
 import pytest
-from harness import Coordinator, StandIn, need, wait_for
+from harness import Coordinator, StandIn, wait_for
 from harness.oncall import PretendJob, Webhook, ask
 from harness.stalls import StallingJob, place, step_on
 from harness.strangers import python_as_another_user
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 expect.set_options(timeout=60_000)
 MARKUP = "<img src=x onerror='alert(1)'>&amp;<!channel>"
@@ -28,12 +28,6 @@ name = "*"
 token_file = "red.token"
 jobs = ["*"]
 """
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=need("chromium"), args=["--no-proxy-server"])
 
 
 @pytest.fixture

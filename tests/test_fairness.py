@@ -4,11 +4,11 @@ import contextlib
 import resource
 import signal
 import socket
-import urllib.request
 
 import pytest
 from harness import Agent, Coordinator, StandIn, free_port, wait_for
 from harness.injob import listening_agents, script
+from harness.oncall import ask
 from harness.product import target
 
 RULES = """
@@ -129,7 +129,6 @@ def test_silent_connections_lock_nobody_out(lab, few_files, port):
         assert coordinator.capture().outcomes == ["captured"]
         job = script(lab, "print(sliceprof.capture(0.1).wait()['state'])", env)
         assert (job.wait(), job.stdout) == (0, "succeeded\n"), job.stderr
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        assert direct.open(f"http://{coordinator.metrics}/healthz", timeout=30).status == 200
+        assert ask(coordinator.metrics, "/healthz")[0] == 200
 
     assert agent.process.stderr.count("attached") == 1

@@ -4,10 +4,10 @@ import re
 
 import pytest
 from harness import Coordinator, free_port, wait_for
+from harness.exports import events
 from harness.injob import listening_agents
 from harness.jax_versions import INSTALLED, NEWEST, TESTED
 from harness.lone_job import LoneJob
-from jax.profiler import ProfileData
 
 TRACED_ONCE = """
     jax.profiler.start_server(port)
@@ -18,8 +18,7 @@ TRACED_ONCE = """
 
 def event_names(folder):
     [file] = folder.rglob("*.xplane.pb")
-    planes = ProfileData.from_file(str(file)).planes
-    return [event.name for plane in planes for line in plane.lines for event in line.events]
+    return [event.name for event in events(file)]
 
 
 def warnings(result):

@@ -4,12 +4,11 @@ import resource
 import shutil
 import signal
 import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 from harness import Agent, Coordinator, JaxJob, Outcome, StandIn, wait_for
 from harness.network import Proxy
+from harness.oncall import ask
 from harness.product import target
 
 
@@ -32,15 +31,7 @@ def has_pending_signal(process):
 
 
 def probes(coordinator):
-    def status(path):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            with opener.open(f"http://{coordinator.metrics}{path}", timeout=10) as reply:
-                return reply.status
-        except urllib.error.HTTPError as error:
-            return error.code
-
-    return status("/healthz"), status("/readyz")
+    return tuple(ask(coordinator.metrics, path)[0] for path in ("/healthz", "/readyz"))
 
 
 def test_fetch_reaches_a_spooled_trace_after_the_state_is_wiped(lab):

@@ -8,13 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Coordinator, Outcome, free_port, need, wait_for
+from harness import Coordinator, Outcome, free_port, need, wait_for
 from harness.oncall import SECRET, Webhook, ask
 from harness.own import network, said, separate_homes, wait_for_line
-from harness.run import agent_pids, run
+from harness.run import LOOP, agent_pids, run
+from harness.stalls import TRANSFORMER
 
-LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
-TRANSFORMER = ROOT / "tests/lab/jobs/transformer.py"
 # Neither in plain text nor with TLS may a caller without a key get an answer.
 KNOCK = """
 import socket, ssl, sys

@@ -2,18 +2,16 @@
 
 import signal
 import subprocess
-import urllib.request
 
 from harness import Coordinator, Outcome, StandIn, need, wait_for
 from harness.certificates import Authority
 from harness.network import Proxy
+from harness.oncall import ask
 from harness.services import Etcd
 
 
 def leads(coordinator):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{coordinator.metrics}/metrics", timeout=10) as reply:
-        return "sliceprof_leader 1" in reply.read().decode()
+    return "sliceprof_leader 1" in ask(coordinator.metrics, "/metrics")[1]
 
 
 def two_replicas(lab):

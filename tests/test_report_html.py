@@ -5,12 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import need
 from harness.made_up import manifest, session
 from harness.made_up_model import transformer
 from harness.tools import real_traces
 from jax.profiler import ProfileData
-from playwright.sync_api import sync_playwright
 
 # The rows of the heat map, from the top, in which the middle column is drawn in a strong red.
 HOT_ROWS = """() => {
@@ -40,12 +38,6 @@ def listed(page):
 
 def chosen(page):
     return page.inner_text("#timeline [aria-current]"), page.inner_text("#step-title")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=need("chromium"))
 
 
 @pytest.fixture

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, Coordinator, Outcome, free_port, wait_for
-from harness.run import agent_pids, end_agents, run, run_folders
+from harness.run import LOOP, agent_pids, end_agents, run, run_folders
 
-LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
 INHERITED = "grep -E '^Sig(Blk|Ign)' /proc/self/status; cat /proc/self/limits; ls /proc/self/fd; umask; pwd"
 
 

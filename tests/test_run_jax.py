@@ -11,9 +11,8 @@ from harness import ROOT, Coordinator, Outcome, StandIn, free_port, wait_for
 from harness.injob import manifests
 from harness.jax_versions import NEWEST, TESTED_UNDER_RUN, python_with_jax
 from harness.own import without_summary
-from harness.run import agent_pids, run, wait_for_status
+from harness.run import LOOP, agent_pids, run, wait_for_status
 
-LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
 XPROF_CLIENT = """
 import sys
 from xprof.convert._pywrap_profiler_plugin import trace

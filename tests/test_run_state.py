@@ -11,23 +11,16 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Coordinator, Outcome, free_port, wait_for
-from harness.run import agent_pids, end_agents, run, run_folders
+from harness import Coordinator, Outcome, free_port, wait_for
+from harness.exports import events
+from harness.run import LOOP, agent_pids, end_agents, run, run_folders
 from harness.tools import need_root
-from jax.profiler import ProfileData
-
-LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
 
 
 def age(folder, hours):
     then = time.time() - hours * 3600
     for path in [folder, *folder.rglob("*")]:
         os.utime(path, (then, then))
-
-
-def event_names(trace):
-    planes = ProfileData.from_file(str(trace)).planes
-    return {event.name for plane in planes for line in plane.lines for event in line.events}
 
 
 def test_traces_that_outlive_job_and_coordinator_are_announced_fetched_and_expired(lab, sliceprof):
@@ -62,7 +55,7 @@ def test_traces_that_outlive_job_and_coordinator_are_announced_fetched_and_expir
         assert (both.status, both.outcomes, both.session) == (0, ["captured"] * 2, first.session)
     for target in both.json["targets"]:
         assert hashlib.sha256((both.session / target["file"]).read_bytes()).hexdigest() == target["sha256"]
-        assert "PjitFunction(train_step)" in event_names(both.session / target["file"])
+        assert "PjitFunction(train_step)" in {event.name for event in events(both.session / target["file"])}
 
     wait_for(lambda: not agent_pids(lab), "the agents to end", seconds=150)
     coordinator.process.start()

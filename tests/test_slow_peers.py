@@ -6,20 +6,13 @@ import struct
 import grpc
 import pytest
 from harness import Agent, Coordinator, Outcome, StandIn, wait_for
+from harness.made_up import field
 from harness.network import Proxy
 from harness.product import target
 
 
 def port(address):
     return int(address.split(":")[1])
-
-
-def field(number, value):
-    """One length-delimited protobuf field."""
-    length, left = b"", len(value)
-    while left > 127:
-        length, left = length + bytes([left & 127 | 128]), left >> 7
-    return bytes([number << 3 | 2]) + length + bytes([left]) + value
 
 
 def start_a_call_and_read_nothing(address, path, message):

@@ -2,9 +2,9 @@
 
 import sys
 
-from harness import ROOT, free_port, wait_for
+from harness import free_port, wait_for
 from harness.own import said
-from harness.run import agent_pids
+from harness.run import LOOP, agent_pids
 from harness.slurm import Slurm
 
 # Its ranks come from Slurm, and it knows nothing of sliceprof.
@@ -17,7 +17,7 @@ runpy.run_path({loop!r}, run_name="__main__")
 
 def test_a_step_is_named_by_its_job_captured_from_outside_and_on_record_before_slurm_ends_it(lab, sliceprof):
     slurm, script = Slurm(lab), lab.folder / "train.py"
-    script.write_text(TRAIN.format(loop=str(ROOT / "tests/lab/jobs/plain_loop.py")))
+    script.write_text(TRAIN.format(loop=str(LOOP)))
 
     def train(*args):
         run = [lab.binaries / "sliceprof", "run", "--port", free_port(), "--"]

@@ -1,10 +1,10 @@
 """`sliceprof status`, from a real coordinator and real agents that hear recordings of real jobs' hooks."""
 
 import json
-import urllib.request
 
 import pytest
 from harness import Coordinator, StandIn, wait_for
+from harness.oncall import ask
 from harness.run import wait_for_status
 from harness.scripted import scripted_hooks
 
@@ -56,9 +56,8 @@ def job(lab, recording):
 
 
 def metrics(coordinator):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://{coordinator.metrics}/metrics", timeout=60) as reply:
-        lines = [line.rpartition(" ") for line in reply.read().decode().splitlines() if line[0] != "#"]
+    _, text = ask(coordinator.metrics, "/metrics")
+    lines = [line.rpartition(" ") for line in text.splitlines() if line[0] != "#"]
     return {name: float(value) for name, _, value in lines}
 
 

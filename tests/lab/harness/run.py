@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.lab import Arg, Lab, Process, free_port, wait_for
+from harness.lab import ROOT, Arg, Lab, Process, free_port, wait_for
 from harness.product import Coordinator
+
+LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
 
 
 def run(
