@@ -49,7 +49,7 @@ def both_sides(request, tmp_path_factory):
         return {
             "PYTHONPATH": os.pathsep.join(map(str, path)),
             "PYTHONHASHSEED": "0",
-            "DIFFERENTIAL_PORT": str(free_port()),
+            "DIFFERENTIAL_PORT": str(free_port(2)),
             "DIFFERENTIAL_PEERS": str(free_port()),
             "DIFFERENTIAL_BINARY": str(lab.binaries / "sliceprof"),
         }

@@ -67,13 +67,6 @@ for number in range(1000, 9000):
 """
 
 
-def free_ports(count):
-    """The first of so many in a row. Other tests take ports meanwhile."""
-    while (ports := [free_port() for _ in range(count)]) != list(range(ports[0], ports[0] + count)):
-        pass
-    return ports[0]
-
-
 def printed_step(job):
     return job.stdout.count("step") - 1
 
@@ -126,7 +119,7 @@ def test_every_jax_is_captured_and_followed_and_keeps_its_own_trace(lab, version
 @pytest.mark.parametrize("version", ["0.4.38", NEWEST])
 def test_a_direct_capture_gives_way_to_the_jobs_own_trace_and_to_its_end(lab, version):
     (python, path), own = python_with_jax(version), lab.folder / "own"
-    with socket.create_server(("127.0.0.1", free_ports(2))) as taken:
+    with socket.create_server(("127.0.0.1", free_port(2))) as taken:
         first, env = taken.getsockname()[1], {"PYTHONPATH": os.pathsep.join(map(str, path))}
         job = run(lab, python, LOOP, "--trace-on", own, flags=["--port", first], env=env)
         job.wait_to_say("ready")
@@ -162,7 +155,7 @@ def test_xprofs_own_client_still_captures_a_job(lab):
 
 
 def test_the_job_gets_the_profilers_port_even_during_a_capture(lab, direct):
-    port = free_ports(4)
+    port = free_port(4)
     job = run(lab, sys.executable, "-c", WANTS_THE_PORT, port, flags=["--port", port])
     job.wait_to_say("ready")
     flags = ["--service_addr", f"127.0.0.1:{port}", "--logdir", lab.folder / "logs", "--duration", "300s"]
@@ -179,7 +172,7 @@ def test_the_job_gets_the_profilers_port_even_during_a_capture(lab, direct):
 
 def test_a_script_with_two_ranks_loaders_helpers_and_servers_of_its_own(lab, direct):
     coordinator, peers = Coordinator(lab), f"127.0.0.1:{free_port()}"
-    port = free_ports(6)
+    port = free_port(6)
     rank = f"{shlex.join([sys.executable, str(LOOP)])} --size 2 --peers {peers}"
     # Rank 1 wants --port for a server of its own. Whichever profiler has it must move.
     script = f"""

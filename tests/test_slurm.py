@@ -20,7 +20,7 @@ def test_a_step_is_named_by_its_job_captured_from_outside_and_on_record_before_s
     script.write_text(TRAIN.format(loop=str(LOOP)))
 
     def train(*args):
-        run = [lab.binaries / "sliceprof", "run", "--port", free_port(), "--"]
+        run = [lab.binaries / "sliceprof", "run", "--port", free_port(2), "--"]
         return slurm.srun("-N2", *run, sys.executable, script, "--peers", f"127.0.0.1:{free_port()}", *args)
 
     first = train("--steps", 30)

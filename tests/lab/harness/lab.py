@@ -24,20 +24,26 @@ T = TypeVar("T")
 Arg = str | int | float | Path
 
 
-def free_port() -> int:
-    """Counts through a shared file, so that parallel runs never pick the same port."""
+def free_port(in_a_row: int = 1) -> int:
+    """The first of so many. Counts through a shared file, so that parallel runs never pick the same port."""
     with (Path(tempfile.gettempdir()) / f"sliceprof-ports-{os.getuid()}").open("a+") as counter:
         fcntl.flock(counter, fcntl.LOCK_EX)
         counter.seek(0)
         first = int(counter.read() or 0)
         for count in range(first, first + len(PORTS)):
             port = PORTS[count % len(PORTS)]
-            with socket.socket() as probe, contextlib.suppress(OSError):
-                probe.bind(("127.0.0.1", port))
+            if all(one in PORTS and _is_free(one) for one in range(port, port + in_a_row)):
                 counter.truncate(0)
-                counter.write(str(count + 1))
+                counter.write(str(count + in_a_row))
                 return port
     raise OSError("no free port")
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe, contextlib.suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False
 
 
 def wait_for(condition: Callable[[], T | None], what: str, seconds: float = 60, every: float = 0.02) -> T:

@@ -25,7 +25,8 @@ def run(
 ) -> Process:
     """One `sliceprof run`. The process is the command's own."""
     reach = [*coordinator.reach, "--job", job] if coordinator else []
-    port: list[Arg] = [] if "--port" in flags else ["--port", free_port()]
+    # A second process takes the next port that is unbound, which must not be one that another test will need.
+    port: list[Arg] = [] if "--port" in flags else ["--port", free_port(2)]
     if end_agents not in lab.cleanups:
         lab.cleanups.append(end_agents)
     return lab.start("run", *reach, *port, *flags, "--", *command, env=env, stdin=stdin)
