@@ -11,7 +11,7 @@ import pytest
 from harness import Coordinator, Outcome, free_port, need, wait_for
 from harness.oncall import SECRET, Webhook, ask
 from harness.own import network, said, separate_homes, wait_for_line
-from harness.run import LOOP, agent_pids, run
+from harness.run import LOOP, agent_pids, run, wait_for_agents_to_end
 from harness.stalls import TRANSFORMER
 
 # Neither in plain text nor with TLS may a caller without a key get an answer.
@@ -43,10 +43,6 @@ def wait_until_watched(host, size, *flags):
         return known and sum(bool(rank["step"]) and not rank["gone"] for rank in known[0]["ranks"]) == size
 
     wait_for(is_watched, "every rank to step", 240, every=0.5)
-
-
-def wait_for_agents_to_end(lab):
-    wait_for(lambda: not agent_pids(lab), "the agents to end", 150)
 
 
 def test_four_hosts_with_no_service_are_captured_from_any_and_their_log_explains_a_hang(lab):

@@ -11,7 +11,15 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, Coordinator, Outcome, free_port, wait_for
-from harness.run import LOOP, agent_pids, end_agents, run, run_folders
+from harness.run import (
+    LOOP,
+    agent_pids,
+    end_agents,
+    run,
+    run_folders,
+    wait_for_agents_to_end,
+    wait_for_folders,
+)
 
 INHERITED = "grep -E '^Sig(Blk|Ign)' /proc/self/status; cat /proc/self/limits; ls /proc/self/fd; umask; pwd"
 
@@ -29,7 +37,8 @@ def steps_on(job):
 def test_pid_streams_and_exit_status_are_the_commands_own(lab):
     job = run(lab, "sh", "-c", 'echo $$ "$1"; cat; echo said >&2; exit 7', "sh", "--a_b", stdin=b"input")
     assert (job.wait(), job.stdout, job.stderr) == (7, f"{job.child.pid} --a_b\ninput", "said\n")
-    wait_for(lambda: not agent_pids(lab) and not run_folders(lab), "the agent to tidy up and end")
+    wait_for_folders(lab)
+    wait_for_agents_to_end(lab)
 
 
 def test_a_command_that_cannot_be_run_exits_as_in_a_shell(lab):
@@ -38,7 +47,7 @@ def test_a_command_that_cannot_be_run_exits_as_in_a_shell(lab):
     assert (missing.status, plain.status) == (127, 126)
     assert "no-such-command: command not found" in missing.stderr
     assert Outcome(run(lab, "true", flags=["--slow-steps", "0.5"])).status == 2
-    wait_for(lambda: not run_folders(lab), "the folders to go")
+    wait_for_folders(lab)
 
 
 @pytest.mark.parametrize("ignored", ["HUP", "CHLD XFSZ"])
@@ -78,7 +87,7 @@ def test_the_agent_stays_for_a_background_process_and_keeps_none_of_the_jobs_pip
         assert pipe.read() == ""
     assert len(agent_pids(lab)) == 1
     os.kill(background, signal.SIGTERM)
-    wait_for(lambda: not agent_pids(lab), "the agent to end", seconds=100)
+    wait_for_agents_to_end(lab)
 
 
 @pytest.mark.timeout(60)
@@ -97,7 +106,7 @@ def test_empty_variables_are_unset_ones(lab, sliceprof):
 
     job = Outcome(lab.start("run", "--", "echo", "ran", env=empty))
     assert (job.status, job.stdout, job.stderr) == (0, "ran\n", "")
-    wait_for(lambda: not run_folders(lab), "the agent to end")
+    wait_for_folders(lab)
     for command in (["jobs"], ["schedule", "list"]):
         assert sliceprof(*command, env=empty).stderr == sliceprof(*command).stderr != ""
 
@@ -121,7 +130,7 @@ def test_only_the_environments_of_the_jobs_processes_are_read(lab):
         with watch(job) as own:
             assert select.select([own], [], [], 60)[0]
         job.kill()
-        wait_for(lambda: not run_folders(lab), "the agent to end", seconds=100)
+        wait_for_folders(lab)
         assert not select.select([strangers], [], [], 0)[0]
 
 
@@ -129,11 +138,11 @@ def test_only_the_environments_of_the_jobs_processes_are_read(lab):
 def test_a_signal_to_the_group_ends_the_command_and_the_agent_tidies_up(lab, number):
     job = run(lab, "sh", "-c", "echo ready; exec sleep 100")
     job.wait_to_say("ready")
-    (agent,) = agent_pids(lab)
+    (agent,) = wait_for(lambda: agent_pids(lab), "the agent to start")
     assert os.getsid(agent) != os.getsid(job.child.pid)
     os.killpg(job.child.pid, number)
     assert job.wait() == -number
-    wait_for(lambda: not run_folders(lab), "the folder to go")
+    wait_for_folders(lab)
 
 
 def test_bad_surroundings_cost_one_line(lab):

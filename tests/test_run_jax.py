@@ -11,7 +11,7 @@ from harness import ROOT, Coordinator, Outcome, StandIn, free_port, wait_for
 from harness.injob import manifests
 from harness.jax_versions import NEWEST, TESTED_UNDER_RUN, python_with_jax
 from harness.own import without_summary
-from harness.run import LOOP, agent_pids, run, wait_for_status
+from harness.run import LOOP, agent_pids, run, wait_for_agents_to_end, wait_for_status
 
 XPROF_CLIENT = """
 import sys
@@ -327,4 +327,4 @@ def test_only_after_an_abrupt_end_does_the_agent_stay_for_the_other_ranks(lab, e
         assert "has ended" in coordinator.capture().stdout
         assert agent_pids(lab)
     else:
-        wait_for(lambda: not agent_pids(lab), "the agent to end")
+        wait_for_agents_to_end(lab)

@@ -9,7 +9,7 @@ import time
 import pytest
 from harness import ROOT, Coordinator, Lab, Outcome, free_port, wait_for
 from harness.own import said, separate_homes, wait_for_line
-from harness.run import agent_pids, run, wait_for_status
+from harness.run import run, wait_for_agents_to_end, wait_for_status
 from harness.torch_versions import NEWEST, OLDEST, TESTED, Torchrun, line_of, python_with_torch
 
 LOOP, SHAPES = ROOT / "tests/lab/jobs/torch_loop.py", ROOT / "tests/lab/jobs/torch_shapes.py"
@@ -122,7 +122,7 @@ def test_every_shape_of_training_has_one_step_an_update_under_spawn(lab):
 def test_a_job_that_cannot_be_watched_gets_one_line_that_says_why(lab, flags, cause):
     job = run(lab, python_with_torch(OLDEST), *flags, "-c", "import torch, time; time.sleep(4)")
     job.wait()
-    wait_for(lambda: not agent_pids(lab), "the agent to end")
+    wait_for_agents_to_end(lab)
 
     (line,) = job.stderr.splitlines()
     assert line.startswith("sliceprof: process") and "runs PyTorch unwatched" in line and cause in line

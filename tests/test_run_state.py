@@ -13,7 +13,15 @@ from pathlib import Path
 import pytest
 from harness import Coordinator, Outcome, free_port, wait_for
 from harness.exports import events
-from harness.run import LOOP, agent_pids, end_agents, run, run_folders
+from harness.run import (
+    LOOP,
+    agent_pids,
+    end_agents,
+    run,
+    run_folders,
+    wait_for_agents_to_end,
+    wait_for_folders,
+)
 from harness.tools import need_root
 
 
@@ -57,7 +65,7 @@ def test_traces_that_outlive_job_and_coordinator_are_announced_fetched_and_expir
         assert hashlib.sha256((both.session / target["file"]).read_bytes()).hexdigest() == target["sha256"]
         assert "PjitFunction(train_step)" in {event.name for event in events(both.session / target["file"])}
 
-    wait_for(lambda: not agent_pids(lab), "the agents to end", seconds=150)
+    wait_for_agents_to_end(lab)
     coordinator.process.start()
     coordinator.process.wait_to_say("listening")
     coordinator.run("stop", capture)
@@ -68,7 +76,7 @@ def test_traces_that_outlive_job_and_coordinator_are_announced_fetched_and_expir
     age(old, 25)
     age(young, 23)
     run(lab, "true").wait()
-    wait_for(lambda: run_folders(lab) == [young], "the next run to expire a trace")
+    wait_for_folders(lab, young)
     age(young, 25)
     late = sliceprof(*fetch, logs)
     assert (late.status, run_folders(lab)) == (2, [])
@@ -80,7 +88,7 @@ def test_the_shortest_job_expires_old_folders_and_leaves_none(lab):
         (old := Path(lab.env["TMPDIR"]) / "sliceprof-run-old").mkdir()
         age(old, 25)
         run(lab, "true").wait()
-        wait_for(lambda: not run_folders(lab), "both folders to go")
+        wait_for_folders(lab)
 
 
 def test_the_folder_of_a_running_job_never_expires_and_that_of_a_killed_agent_does(lab, sliceprof):

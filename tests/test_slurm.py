@@ -4,7 +4,7 @@ import sys
 
 from harness import free_port, wait_for
 from harness.own import said
-from harness.run import LOOP, agent_pids
+from harness.run import LOOP, wait_for_agents_to_end
 from harness.slurm import Slurm
 
 # Its ranks come from Slurm, and it knows nothing of sliceprof.
@@ -28,7 +28,7 @@ def test_a_step_is_named_by_its_job_captured_from_outside_and_on_record_before_s
     assert (slurm.folder / "killed").exists()
     (summary,) = said(first)
     assert summary.startswith("job 1 ended after 30 steps")
-    wait_for(lambda: not agent_pids(lab), "the agents to have gone")
+    wait_for_agents_to_end(lab)
     status = sliceprof("status", "--json").json
     assert (status["job"], status["phase"]) == ("1", "finished")
 
@@ -43,6 +43,6 @@ def test_a_step_is_named_by_its_job_captured_from_outside_and_on_record_before_s
 
     slurm.ask("scancel", 2)
     second.wait()
-    wait_for(lambda: not agent_pids(lab), "the agents to have gone")
+    wait_for_agents_to_end(lab)
     assert sliceprof("show", capture.json["id"], "--json").json["job"] == "2"
     assert sliceprof("status", "--json").json["state"] == "gone"

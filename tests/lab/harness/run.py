@@ -12,6 +12,8 @@ from harness.lab import ROOT, Arg, Lab, Process, free_port, wait_for
 from harness.product import Coordinator
 
 LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
+# An agent stays for a minute after its job if another test has started a daemon meanwhile.
+LINGER_SECONDS = 150
 
 
 def run(
@@ -51,6 +53,15 @@ def run_folders(lab: Lab) -> list[Path]:
     """Those that this lab's `run`s have now, with their state or in `TMPDIR`."""
     parents = [Path(lab.env["XDG_STATE_HOME"], "sliceprof"), lab.folder]
     return [folder for parent in parents for folder in parent.glob("sliceprof-run-*")]
+
+
+def wait_for_agents_to_end(lab: Lab) -> None:
+    wait_for(lambda: not agent_pids(lab), "the agents to end", LINGER_SECONDS)
+
+
+def wait_for_folders(lab: Lab, *left: Path) -> None:
+    """Until the agents have removed all but these."""
+    wait_for(lambda: run_folders(lab) == [*left], "the folders to go", LINGER_SECONDS)
 
 
 def end_agents(lab: Lab) -> None:
