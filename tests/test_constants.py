@@ -76,7 +76,7 @@ def test_a_trace_that_is_fetched_from_the_spool_of_a_restarted_agent(job, lab, f
     coordinator = Coordinator(lab)
     (agent,) = coordinator.agents([job.address])
     client = coordinator.start("capture", "--job", "train", "--open-ended", *flags)
-    client.wait_to_say("recording")
+    coordinator.wait_for_window()
     steps = job.steps
     wait_for(lambda: job.steps > steps + 10, "steps in the window")
     client.kill()

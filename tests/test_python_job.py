@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from harness import Coordinator, Lab, Outcome, wait_for
 from harness.injob import ClientJob, RaisedInJobError, listening_agents, manifests
-from harness.lab import wait_for_window
 from harness.viewer import XProf
 
 WORKERS = ["worker-0", "worker-1", "worker-2"]
@@ -40,10 +39,9 @@ def captures(coordinator):
 
 def wait_until_recording(job, coordinator):
     """A host that has not stepped in the window may have an empty trace."""
-    capture = wait_for(lambda: [seen for seen in captures(coordinator) if seen["window"]], "a window")[-1]
-    wait_for_window(capture["window"]["start"])
+    capture = coordinator.wait_for_window()
     job.take_steps(3)
-    return capture["id"]
+    return capture
 
 
 def test_one_process_captures_the_whole_job(job, coordinator):

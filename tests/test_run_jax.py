@@ -106,6 +106,7 @@ def test_every_jax_is_captured_and_followed_and_keeps_its_own_trace(lab, version
 
     long = coordinator.start("capture", "--job", "train", "--duration", "100s")
     long.wait_to_say("recording")
+    coordinator.wait_for_window()
     wait_for_steps(job)
     own.mkdir()
     job.wait_to_say("traced")
@@ -237,6 +238,7 @@ def test_a_capture_does_not_hold_up_the_jobs_end_and_keeps_its_trace(lab):
     coordinator.wait_for_agents(1)
     capture = coordinator.start("capture", "--job", "train", "--duration", "200s")
     capture.wait_to_say("recording")
+    coordinator.wait_for_window()
     wait_for_steps(job)
     job.signal(signal.SIGINT)
     assert job.wait(100) == -signal.SIGINT
@@ -252,6 +254,7 @@ def test_a_window_that_the_job_ends_early_is_no_hang(lab, cause):
     coordinator.wait_for_agents(1)
     capture = coordinator.start("capture", "--job", "train", "--duration", "100s")
     capture.wait_to_say("recording")
+    coordinator.wait_for_window()
     wait_for_steps(job)
     if cause == "its own trace":
         own.mkdir()

@@ -41,7 +41,7 @@ def test_traces_that_outlive_job_and_coordinator_are_announced_fetched_and_expir
     ranks = [run(lab, *loop, rank, coordinator=coordinator, env=env) for rank, env in enumerate(hosts)]
     coordinator.wait_for_agents(2)
     coordinator.start("capture", "--job", "train", "--duration", "200s").wait_to_say("recording")
-    (capture,) = [known["id"] for known in coordinator.run("list", "--json").lines]
+    capture = coordinator.wait_for_window()
     for rank in ranks:
         rank.wait_to_say(f"step {rank.stdout.count('step') + 40}\n")
     coordinator.process.kill()

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from harness.lab import Arg, Lab, Process, free_port, wait_for
+from harness.lab import Arg, Lab, Process, free_port, wait_for, wait_for_window
 
 
 class Outcome:
@@ -80,6 +80,14 @@ class Coordinator:
 
     def show(self, capture: str) -> Any:
         return self.run("show", capture, "--json").json
+
+    def wait_for_window(self) -> str:
+        """Gives the id of the latest capture that has a window, once that has opened."""
+        latest, *_ = wait_for(
+            lambda: [it for it in self.run("list", "--json").lines if it["window"]], "a window"
+        )
+        wait_for_window(latest["window"]["start"])
+        return str(latest["id"])
 
     def agents(
         self, addresses: Sequence[str], *flags: Arg, envs: Sequence[Mapping[str, str]] = ()

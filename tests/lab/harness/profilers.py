@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from harness.lab import ROOT, Arg, Lab, free_port, wait_for, wait_for_window
+from harness.lab import ROOT, Arg, Lab, free_port, wait_for
 from harness.product import Coordinator, Outcome
 
 
@@ -68,7 +68,8 @@ class JaxJob:
     def capture_steps(self, coordinator: Coordinator, count: int, *flags: Arg) -> Outcome:
         """Keeps a window open while the job takes so many steps, however long the machine needs for them."""
         client = coordinator.start("capture", "--job", "train", "--open-ended", "--json", *flags)
-        capture = self._step_in_window(coordinator, count)
+        capture = coordinator.wait_for_window()
+        self.take_steps(count)
         coordinator.run("stop", capture)
         return Outcome(client)
 
@@ -86,20 +87,12 @@ class JaxJob:
         wait_for(is_ready, f"rank {rank} to be ready")
         agents[rank].signal(signal.SIGSTOP)
         agents[0].signal(signal.SIGCONT)
-        capture = self._step_in_window(coordinator, 10)
+        capture = coordinator.wait_for_window()
+        self.take_steps(10)
         agents[rank].signal(signal.SIGCONT)
         self.take_steps(40)
         coordinator.run("stop", capture)
         return Outcome(client)
-
-    def _step_in_window(self, coordinator: Coordinator, count: int) -> str:
-        """Gives the id of the one capture that there is."""
-        (capture,) = wait_for(
-            lambda: [one for one in coordinator.run("list", "--json").lines if one["window"]], "a window"
-        )
-        wait_for_window(capture["window"]["start"])
-        self.take_steps(count)
-        return str(capture["id"])
 
 
 class StandIn:
