@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from harness import Outcome, free_port
 from harness.exports import events
-from harness.run import run
+from harness.run import NO_TRIGGER, run
 
 from sliceprof.hook.cpu import Meter
 
@@ -51,7 +51,7 @@ for step in range(2, 10**6):
 def test_a_direct_capture_holds_the_hooks_events_and_the_job_is_as_it_was_afterwards(lab):
     (lab.folder / "job.py").write_text(JOB)
     port = free_port()
-    job = run(lab, sys.executable, lab.folder / "job.py", flags=["--port", port])
+    job = run(lab, sys.executable, lab.folder / "job.py", flags=["--port", port, *NO_TRIGGER])
     job.wait_to_say("ready")
     client = lab.start(
         "capture", "--service_addr", f"127.0.0.1:{port}", "--logdir", "logs", "--duration", "60s", "--json"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from harness import Coordinator, Outcome, StandIn, free_port, need
 from harness.injob import listening_agents
-from harness.run import LOOP, run
+from harness.run import LOOP, NO_TRIGGER, run
 from harness.strangers import TwoHosts, python_as_another_user, sliceprof_as_another_user
 
 TAKE_THE_LEASE = """
@@ -37,7 +37,7 @@ def capture(lab, address):
 
 
 def test_another_host_finds_no_port_and_is_told_which_flag_opens_one(hosts):
-    job = run(hosts.far, sys.executable, LOOP, flags=["--port", 9012])
+    job = run(hosts.far, sys.executable, LOOP, flags=["--port", 9012, *NO_TRIGGER])
     job.wait_to_say("ready")
 
     listening = Outcome(hosts.far.spawn("ss", need("ss"), "--listening", "--tcp", "--numeric", "--no-header"))
@@ -57,7 +57,7 @@ def test_an_exposed_profiler_serves_another_host(hosts):
 
 def test_another_user_has_no_rights_to_the_profiler_the_agent_or_the_coordinator(lab):
     coordinator, port = Coordinator(lab), free_port()
-    job = run(lab, sys.executable, LOOP, coordinator=coordinator, flags=["--port", port])
+    job = run(lab, sys.executable, LOOP, coordinator=coordinator, flags=["--port", port, *NO_TRIGGER])
     job.wait_to_say("ready")
     coordinator.wait_for_agents(1)
     environment = Path(f"/proc/{job.child.pid}/environ").read_text().split("\0")
@@ -96,7 +96,7 @@ def test_an_insecure_coordinator_serves_every_local_user(lab):
 def test_idle_connections_take_none_of_the_jobs_files(lab):
     port = free_port()
     limited = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", sys.executable, LOOP]
-    job = run(lab, *limited, flags=["--port", port])
+    job = run(lab, *limited, flags=["--port", port, *NO_TRIGGER])
     job.wait_to_say("ready")
 
     idle = [socket.create_connection(("127.0.0.1", port)) for _ in range(200)]

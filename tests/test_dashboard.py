@@ -6,6 +6,7 @@ import re
 import pytest
 from harness import Coordinator, StandIn, wait_for
 from harness.oncall import PretendJob, Webhook, ask
+from harness.run import NO_TRIGGER
 from harness.stalls import StallingJob, place, step_on
 from harness.strangers import python_as_another_user
 from playwright.sync_api import expect
@@ -45,7 +46,7 @@ def page(browser):
 def test_a_real_hang_is_paged_shown_ended_and_accounted_for(lab, page):
     webhook = Webhook(lab)
     coordinator = Coordinator(lab, "--stall-after", "4s", "--webhook", webhook.url)
-    flags = ["--abort-after", "8s", "--slow-steps", "0"]
+    flags = ["--abort-after", "8s", *NO_TRIGGER]
     job = StallingJob(coordinator, "blocking", 2, flags=flags)
     step_on(job)
 

@@ -11,7 +11,7 @@ import pytest
 from harness import Coordinator, Outcome, free_port, need, wait_for
 from harness.oncall import SECRET, Webhook, ask
 from harness.own import network, said, separate_homes, wait_for_line
-from harness.run import LOOP, agent_pids, run, wait_for_agents_to_end
+from harness.run import LOOP, NO_TRIGGER, agent_pids, run, wait_for_agents_to_end
 from harness.stalls import TRANSFORMER
 
 # Neither in plain text nor with TLS may a caller without a key get an answer.
@@ -49,7 +49,7 @@ def test_four_hosts_with_no_service_are_captured_from_any_and_their_log_explains
     control = lab.folder / "control.json"
     job = [sys.executable, TRANSFORMER, "--peers", "host0:8476", "--control", control, "--seconds", 900]
     # The stall's limit is shortened only to save the test half a minute.
-    flags = ["--stall-after", "4s", "--slow-steps", 0]
+    flags = ["--stall-after", "4s", *NO_TRIGGER]
     with network(lab, 4) as hosts:
         ranks = [
             host.run(*job, "--rank", rank, flags=flags, clock_error_ms=error_ms)
@@ -104,7 +104,7 @@ def test_a_healthy_job_says_one_line_and_every_host_answers_after_it_and_a_resta
         assert "has ended" in Outcome.of(hosts[1], "capture", "--steps", 5).stderr
 
         # The other host has rank 0 now, and only a copy of the record.
-        ranks = loops(hosts[::-1])
+        ranks = loops(hosts[::-1], flags=NO_TRIGGER)
         wait_until_watched(hosts[0], 2)
         capture = Outcome.of(hosts[0], "capture", "--duration", "300ms", "--json")
         assert capture.outcomes == ["captured"] * 2, capture
@@ -245,7 +245,7 @@ def test_a_coordinator_that_was_named_and_is_down_is_not_replaced(lab, sliceprof
 
 def test_it_pages_and_ends_a_hung_job_and_the_link_opens_after_the_job_has_gone(lab):
     webhook, control = Webhook(lab), lab.folder / "control.json"
-    flags = ["--stall-after", "4s", "--abort-after", "5s", "--slow-steps", 0, "--webhook", webhook.url]
+    flags = ["--stall-after", "4s", "--abort-after", "5s", *NO_TRIGGER, "--webhook", webhook.url]
     job = [sys.executable, TRANSFORMER, "--size", 2, "--peers", f"127.0.0.1:{free_port()}"]
     ranks = [run(lab, *job, "--control", control, "--rank", rank, flags=flags) for rank in range(2)]
     ranks[0].wait_to_say("ready", 300)

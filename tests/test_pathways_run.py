@@ -5,7 +5,7 @@ import sys
 
 from harness import ROOT, Outcome, free_port, wait_for
 from harness.pathways import object_url, read_object
-from harness.run import run
+from harness.run import NO_TRIGGER, run
 from harness.services import Gcs
 
 
@@ -19,7 +19,7 @@ def test_a_capture_traces_as_many_workers_as_were_asked_for_and_never_the_client
         object_url(gcs, ""),
     ]
     env = gcs.env | {"JAX_NUM_CPU_DEVICES": "8"}
-    job = run(lab, *client, trace_on, flags=["--port", port, "--slow-steps", 0], env=env)
+    job = run(lab, *client, trace_on, flags=["--port", port, *NO_TRIGGER], env=env)
     wait_for(
         lambda: any(one["phase"] == "training" for one in sliceprof("status", "--json").lines),
         "steps",

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from harness import ROOT, Lab, free_port
 from harness.jax_versions import TESTED_UNDER_RUN, python_with_jax
-from harness.run import run
+from harness.run import NO_TRIGGER, run
 
 # The functions in tests/differential, and how each ends. So none passes by failing alike on both sides.
 PROGRAMS = {
@@ -58,7 +58,7 @@ def both_sides(request, tmp_path_factory):
         env = settings(hooked)
         jobs = [
             alone.spawn("alone", *command, env=settings(alone)),
-            run(hooked, *command, flags=["--port", env["DIFFERENTIAL_PORT"]], env=env),
+            run(hooked, *command, flags=["--port", env["DIFFERENTIAL_PORT"], *NO_TRIGGER], env=env),
         ]
         assert [job.wait(380) for job in jobs] == [0, 0]
     # The agent tells of each program's end, and of nothing else.

@@ -7,11 +7,11 @@ import socket
 import sys
 
 import pytest
-from harness import ROOT, Coordinator, Outcome, StandIn, free_port, wait_for
-from harness.injob import manifests
+from harness import Coordinator, Outcome, StandIn, free_port, wait_for
+from harness.injob import PACKAGE, manifests
 from harness.jax_versions import NEWEST, TESTED_UNDER_RUN, python_with_jax
 from harness.own import without_summary
-from harness.run import LOOP, agent_pids, run, wait_for_agents_to_end, wait_for_status
+from harness.run import LOOP, NO_TRIGGER, agent_pids, run, wait_for_agents_to_end, wait_for_status
 
 XPROF_CLIENT = """
 import sys
@@ -122,7 +122,7 @@ def test_a_direct_capture_gives_way_to_the_jobs_own_trace_and_to_its_end(lab, ve
     (python, path), own = python_with_jax(version), lab.folder / "own"
     with socket.create_server(("127.0.0.1", free_port(2))) as taken:
         first, env = taken.getsockname()[1], {"PYTHONPATH": os.pathsep.join(map(str, path))}
-        job = run(lab, python, LOOP, "--trace-on", own, flags=["--port", first], env=env)
+        job = run(lab, python, LOOP, "--trace-on", own, flags=["--port", first, *NO_TRIGGER], env=env)
         job.wait_to_say("ready")
 
     def recording(*flags):
@@ -148,7 +148,7 @@ def test_a_direct_capture_gives_way_to_the_jobs_own_trace_and_to_its_end(lab, ve
 
 def test_xprofs_own_client_still_captures_a_job(lab):
     port, logdir = free_port(), lab.folder / "logs"
-    run(lab, sys.executable, LOOP, flags=["--port", port]).wait_to_say("ready")
+    run(lab, sys.executable, LOOP, flags=["--port", port, *NO_TRIGGER]).wait_to_say("ready")
 
     assert lab.spawn("xprof", sys.executable, "-c", XPROF_CLIENT, f"127.0.0.1:{port}", logdir).wait() == 0
 
@@ -157,7 +157,7 @@ def test_xprofs_own_client_still_captures_a_job(lab):
 
 def test_the_job_gets_the_profilers_port_even_during_a_capture(lab, direct):
     port = free_port(4)
-    job = run(lab, sys.executable, "-c", WANTS_THE_PORT, port, flags=["--port", port])
+    job = run(lab, sys.executable, "-c", WANTS_THE_PORT, port, flags=["--port", port, *NO_TRIGGER])
     job.wait_to_say("ready")
     flags = ["--service_addr", f"127.0.0.1:{port}", "--logdir", lab.folder / "logs", "--duration", "300s"]
     capture = lab.start("capture", *flags, "--json")
@@ -181,7 +181,7 @@ def test_a_script_with_two_ranks_loaders_helpers_and_servers_of_its_own(lab, dir
         {rank} --rank 0 --loader spawn --server {port + 1} --markers-from 5000 &
         {rank} --rank 1 --loader fork --server {port} --ahead-of-time > /dev/null &
         wait"""
-    job = run(lab, "bash", "-c", script, coordinator=coordinator, flags=["--port", port])
+    job = run(lab, "bash", "-c", script, coordinator=coordinator, flags=["--port", port, *NO_TRIGGER])
     job.wait_to_say("ready")
     now = wait_for_status(coordinator, lambda now: len(now["ranks"]) == 2 and has_pace(now), "both ranks")
     assert now["ranks"][1]["step"] < 5000 <= now["ranks"][0]["step"]
@@ -200,8 +200,8 @@ def test_a_script_with_two_ranks_loaders_helpers_and_servers_of_its_own(lab, dir
 
 def test_a_step_schedule_needs_no_code(lab):
     coordinator = Coordinator(lab)
-    run(lab, sys.executable, LOOP, coordinator=coordinator, flags=["--slow-steps", 0]).wait_to_say("ready")
-    coordinator.wait_for_agents(1)
+    run(lab, sys.executable, LOOP, coordinator=coordinator, flags=NO_TRIGGER).wait_to_say("ready")
+    wait_for_status(coordinator, has_pace, "its steps to be heard")
 
     every = ["--every-steps", 10, "--count", 1, "--duration", "300ms"]
     schedule = coordinator.run("schedule", "create", "--job", "train", *every, "--json").json["id"]
@@ -249,7 +249,8 @@ def test_a_capture_does_not_hold_up_the_jobs_end_and_keeps_its_trace(lab):
 @pytest.mark.parametrize("cause", ["its own trace", "its end"])
 def test_a_window_that_the_job_ends_early_is_no_hang(lab, cause):
     coordinator, own = Coordinator(lab), lab.folder / "own"
-    job = run(lab, sys.executable, LOOP, "--markers-from", 0, "--trace-on", own, coordinator=coordinator)
+    loop = [sys.executable, LOOP, "--markers-from", 0, "--trace-on", own]
+    job = run(lab, *loop, coordinator=coordinator, flags=NO_TRIGGER)
     job.wait_to_say("ready")
     coordinator.wait_for_agents(1)
     capture = coordinator.start("capture", "--job", "train", "--duration", "100s")
@@ -271,7 +272,7 @@ def test_a_window_that_the_job_ends_early_is_no_hang(lab, cause):
 def test_the_python_package_needs_no_set_up(lab):
     coordinator, script = Coordinator(lab), lab.folder / "train.py"
     script.write_text(USES_THE_PACKAGE)
-    job = run(lab, sys.executable, script, coordinator=coordinator, env={"PYTHONPATH": str(ROOT / "python")})
+    job = run(lab, sys.executable, script, coordinator=coordinator, flags=NO_TRIGGER, env=PACKAGE)
     job.wait_to_say("succeeded")
     wait_for(lambda: [c["state"] for c in captures(coordinator)] == ["succeeded"] * 2, "its trace", every=0.3)
 

@@ -9,7 +9,7 @@ import time
 import pytest
 from harness import ROOT, Coordinator, Lab, Outcome, free_port, wait_for
 from harness.own import said, separate_homes, wait_for_line
-from harness.run import run, wait_for_agents_to_end, wait_for_status
+from harness.run import NO_TRIGGER, run, wait_for_agents_to_end, wait_for_status
 from harness.torch_versions import NEWEST, OLDEST, TESTED, Torchrun, line_of, python_with_torch
 
 LOOP, SHAPES = ROOT / "tests/lab/jobs/torch_loop.py", ROOT / "tests/lab/jobs/torch_shapes.py"
@@ -82,7 +82,7 @@ def test_a_crash_and_a_timeout_each_end_an_attempt_and_name_the_rank_at_fault(la
 def test_two_hosts_under_torchrun_find_each_other_with_no_service(lab, version):
     torchrun = [python_with_torch(version), "-m", "torch.distributed.run", "--nnodes", 2]
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    flags, env = ["--stall-after", "4s", "--slow-steps", 0], {"GLOO_SOCKET_IFNAME": "lo"}
+    flags, env = ["--stall-after", "4s", *NO_TRIGGER], {"GLOO_SOCKET_IFNAME": "lo"}
     with separate_homes(lab, 2) as hosts, contextlib.ExitStack() as stack:
         nodes = [
             run(host, *torchrun, "--node-rank", n, LOOP, flags=flags, env=env) for n, host in enumerate(hosts)
@@ -154,7 +154,7 @@ def both_sides(request, tmp_path_factory):
         }
         jobs = [
             alone.spawn("alone", *command, env=env),
-            run(hooked, *command, coordinator=coordinator, flags=["--slow-steps", 0], env=env | reach),
+            run(hooked, *command, coordinator=coordinator, flags=NO_TRIGGER, env=env | reach),
         ]
         assert [job.wait(380) for job in jobs] == [0, 0], jobs[1].stderr
         wait_for(lambda: os.path.getsize(jobs[1].stem.parent / f"{[*PROGRAMS][-1]}.json"), "the last capture")

@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.lab import ROOT, Arg, Lab, wait_for
 from harness.product import Coordinator
-from harness.run import run, wait_for_status
+from harness.run import NO_TRIGGER, run, wait_for_status
 
 PRETENDER = ROOT / "tests/lab/harness/pretender.py"
 SECRET = "T0/B0/secret-of-the-channel"
@@ -74,7 +74,7 @@ class PretendJob:
                 *[sys.executable, "-S", str(PRETENDER), str(rank), str(size), str(self._orders)],
                 coordinator=coordinator,
                 job=job,
-                flags=["--slow-steps", "0", *(flags(rank) if callable(flags) else flags)],
+                flags=[*NO_TRIGGER, *(flags(rank) if callable(flags) else flags)],
             )
             for rank in range(size)
         ]

@@ -12,6 +12,8 @@ from harness.lab import ROOT, Arg, Lab, Process, free_port, wait_for
 from harness.product import Coordinator
 
 LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
+# On a busy machine any job may truly slow down, which adds a capture and lines in its log.
+NO_TRIGGER = ("--slow-steps", "0")
 # An agent stays for a minute after its job if another test has started a daemon meanwhile.
 LINGER_SECONDS = 150
 

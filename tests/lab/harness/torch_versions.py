@@ -14,7 +14,7 @@ from typing import Any
 
 from harness.lab import Arg, free_port
 from harness.product import Coordinator
-from harness.run import run, wait_for_status
+from harness.run import NO_TRIGGER, run, wait_for_status
 from harness.tools import TOOLS, installed_once, need
 
 OLDEST, NEWEST = "2.8.0", "2.16.0"
@@ -62,9 +62,8 @@ class Torchrun:
         command += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--max-restarts", restarts]
         # Before 2.9, the recorder is off by default.
         settings = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_BUFFER_SIZE": "2000", **(env or {})}
-        flags: list[Arg] = ["--slow-steps", 0]
         self.process = run(
-            coordinator.lab, *command, *script, coordinator=coordinator, flags=flags, env=settings
+            coordinator.lab, *command, *script, coordinator=coordinator, flags=NO_TRIGGER, env=settings
         )
         self.coordinator, self.folder = coordinator, self.process.stem.parent
         # torchrun puts each rank in a session of its own, and so must end them itself.
