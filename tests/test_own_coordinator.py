@@ -89,12 +89,12 @@ def test_a_healthy_job_says_one_line_and_every_host_answers_after_it_and_a_resta
     with separate_homes(lab, 2) as hosts:
         ranks = loops(hosts, "--steps", 30)
         assert [rank.wait(240) for rank in ranks] == [0, 0]
+        wait_for_agents_to_end(lab)
         (summary,) = said(ranks[0])
         assert re.fullmatch(
             r"job plain_loop ended after 30 steps.* Goodput \d+%; the largest loss was .*", summary
         )
         assert said(ranks[1]) == []
-        wait_for_agents_to_end(lab)
         for host in hosts:
             assert [status(host)[key] for key in ("job", "state", "phase")] == [
                 "plain_loop",
@@ -128,6 +128,8 @@ def test_when_rank_0s_host_dies_the_others_say_what_they_know(lab):
     with separate_homes(lab, 2) as hosts:
         ranks = loops(hosts)
         wait_until_watched(hosts[1], 2)
+        copy = Path(hosts[1].env["XDG_STATE_HOME"], "sliceprof/jobs/plain_loop/copy")
+        wait_for(lambda: copy.exists() and b" jobs/plain_loop\n" in copy.read_bytes(), "a copy of the record")
 
         for pid in [*agent_pids(hosts[0]), ranks[0].child.pid]:
             os.kill(pid, signal.SIGKILL)
@@ -145,7 +147,11 @@ def test_a_rank_that_waits_at_the_rendezvous_says_so_itself(lab, sliceprof):
     )
 
     assert sliceprof("status", "--json").json["phase"] == "starting"
-    assert line in sliceprof("status").stderr
+    # The log's line is written once, and the wait grows.
+    assert re.search(
+        rf"rank 0 of 2 has waited for .+ in {re.escape(line.partition(' in ')[2])}",
+        sliceprof("status").stderr,
+    )
 
 
 def test_two_jobs_of_one_script_get_a_name_each_and_a_command_asks_which(lab, sliceprof):
@@ -160,7 +166,7 @@ def test_two_jobs_of_one_script_get_a_name_each_and_a_command_asks_which(lab, sl
     assert [job["name"] for job in sliceprof("jobs", "--json").lines] == ["plain_loop", "plain_loop-2"]
     first.signal(signal.SIGINT)
     first.wait()
-    assert said(first)[-1].startswith("job plain_loop was stopped after")
+    assert wait_for_line(first, "^job plain_loop was stopped after") == said(first)[-1]
     assert status(lab)["job"] == "plain_loop-2" and second.alive
 
 
@@ -226,6 +232,7 @@ def test_trouble_with_the_record_costs_one_line_and_the_job_is_still_watched(lab
     job = run(lab, sys.executable, LOOP, "--steps", 10)
 
     assert job.wait(240) == 0
+    wait_for_agents_to_end(lab)
     line, summary = said(job)
     assert summary.startswith("job plain_loop ended after 10 steps")
     if trouble == "no room":
