@@ -28,6 +28,8 @@ def test_messages_outlast_a_failing_webhook_and_a_restart_and_stay_text(lab, web
     job = PretendJob(coordinator)
     hang = job.hang("<!channel> & <http://a|b>")
     wait_for(lambda: webhook.attempts, "a first try")
+    # The webhook reads the ledger in memory. The log's line follows the save.
+    coordinator.process.wait_to_say("kind=hang")
     job.order("")
     job.wait_for_steps()
 
@@ -100,20 +102,19 @@ def test_a_hang_that_ends_while_the_coordinator_is_away_ends_no_job(lab):
     job = PretendJob(coordinator, flags=["--abort-after", "10s"])
     job.wait_for_steps()
     watch = coordinator.start("status", "--job", "train", "--watch", "--json")
-    job.order("hang read_shard")
-    watch.wait_to_say('"state":"stalled"')
+    watch.wait_to_say('"state":"running"')
+    job.hang()
 
     # Once it thaws, it reads reports of a hang that is past the limit.
     coordinator.process.signal(signal.SIGSTOP)
     time.sleep(10)
-    job.order("")
-    time.sleep(1)
+    job.resume()
     coordinator.process.signal(signal.SIGCONT)
 
     step = job.wait_for_steps()["ranks"][0]["step"]
     job.wait_for(lambda now: now["ranks"][0]["step"] > step + 20, "more steps")
     wait_for(
-        lambda: '"state":"running"' in watch.stdout.partition('"state":"stalled"')[2], "the watch to follow"
+        lambda: json.loads(watch.stdout.split("\n")[-2])["ranks"][0]["step"] > step, "the watch to follow"
     )
     assert all(rank.alive for rank in job.ranks)
 

@@ -131,6 +131,7 @@ def test_one_hang_is_one_incident_and_all_of_it_survives_a_crash_of_the_coordina
     coordinator, recorded = job.coordinator, recording("stall-sleep")
     job.step(0.6)
     job.wait_for(lambda now: now["history"], "a sample")
+    watch = coordinator.start("status", "--job", "train", "--watch", "--json")
     before = job.stall(recorded)
     (hang,) = before["incidents"]
     hangs = 'sliceprof_job_incidents_total{training_job="train",kind="hang"}'
@@ -140,6 +141,7 @@ def test_one_hang_is_one_incident_and_all_of_it_survives_a_crash_of_the_coordina
     assert hang["cause"] == recorded.truth["places"]["sleep"]
     assert hang["cause"] in coordinator.show(hang["capture_id"])["finding"]
     assert (counted['sliceprof_job_stalled{training_job="train"}'], counted[hangs]) == (1, 1)
+    watch.wait_to_say('"state":"stalled"')
 
     coordinator.process.kill()
     coordinator.process.start()
@@ -147,6 +149,9 @@ def test_one_hang_is_one_incident_and_all_of_it_survives_a_crash_of_the_coordina
     job.step()
     after = job.wait_for(lambda now: now["state"] == "running", "the hang to end")
 
+    wait_for(
+        lambda: '"state":"running"' in watch.stdout.partition('"state":"stalled"')[2], "the watch to follow"
+    )
     (kept,) = after["incidents"]
     assert after["history"][0] == before["history"][0]
     assert (kept["time"], kept["capture_id"], kept["ongoing"]) == (hang["time"], hang["capture_id"], False)

@@ -3,6 +3,7 @@
 import http.client
 import http.server
 import json
+import operator
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -93,6 +94,16 @@ class PretendJob:
             return now["state"] == "running" and len(paces) == len(self.ranks) and all(paces)
 
         return self.wait_for(steps, "steps")
+
+    def resume(self) -> None:
+        """Returns once every agent has read a new step, whether or not the coordinator can hear of it."""
+
+        def latest() -> list[int]:
+            return [int(rank.stdout.split("\n")[-2]) for rank in self.ranks]
+
+        stuck = latest()
+        self.order("")
+        wait_for(lambda: all(map(operator.gt, latest(), stuck)), "the agents to read a step")
 
     def hang(self, function: str = "read_shard") -> Any:
         """Gives the incident."""

@@ -3,14 +3,16 @@
     python -S pretender.py RANK SIZE ORDERS
 
 It steps while the file ORDERS is empty. With `hang NAME` there, the last rank blocks in a function of that
-name and the others wait for it. With `pause`, all save a checkpoint.
+name and the others wait for it. With `pause`, all save a checkpoint. It prints the steps that its agent has read.
 """
 
+import fcntl
 import json
 import os
 import select
 import socket
 import sys
+import termios
 import time
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,8 @@ def main(rank: int, size: int, orders: Path) -> None:
     began, active, step, unread = time.monotonic_ns(), 0, 0, b""
     while True:
         order, now = orders.read_text(), time.monotonic_ns() - began
+        if not any(fcntl.ioctl(agent, termios.TIOCOUTQ, bytes(4))):
+            print(step, flush=True)
         if not order:
             active, step = now, step + 1
         look = {"at_ns": now, "active_ns": active, "source": 1, "step": step, "started": [step, active]}
