@@ -14,6 +14,15 @@ from harness.torch_versions import NEWEST, OLDEST, TESTED, Torchrun, line_of, py
 
 LOOP, SHAPES = ROOT / "tests/lab/jobs/torch_loop.py", ROOT / "tests/lab/jobs/torch_shapes.py"
 CLOCK_ERROR_MS = 3_600_000
+# The agent reads the environment of a process in which it has found a framework.
+ENDS_ONCE_EXAMINED = """
+import ctypes, os
+libc, in_close_nowrite = ctypes.CDLL(None), 0x10
+events = libc.inotify_init()
+assert libc.inotify_add_watch(events, b"/proc/%d/environ" % os.getpid(), in_close_nowrite) > 0
+import torch
+os.read(events, 4096)
+"""
 
 
 @pytest.fixture(scope="module", params=TESTED)
@@ -120,8 +129,8 @@ def test_every_shape_of_training_has_one_step_an_update_under_spawn(lab):
 
 @pytest.mark.parametrize(("flags", "cause"), [([], "no process group"), (["-I"], "-I")])
 def test_a_job_that_cannot_be_watched_gets_one_line_that_says_why(lab, flags, cause):
-    job = run(lab, python_with_torch(OLDEST), *flags, "-c", "import torch, time; time.sleep(4)")
-    job.wait()
+    job = run(lab, python_with_torch(OLDEST), *flags, "-c", ENDS_ONCE_EXAMINED)
+    assert job.wait() == 0
     wait_for_agents_to_end(lab)
 
     (line,) = job.stderr.splitlines()

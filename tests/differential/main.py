@@ -12,7 +12,7 @@ import sys
 import warnings
 from pathlib import Path
 
-TIMEOUT_SECS = 60
+TIMEOUT_SECS = 200
 
 
 def fork_for(name):

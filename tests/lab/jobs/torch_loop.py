@@ -34,14 +34,17 @@ class Records(torch.utils.data.IterableDataset):  # type: ignore[misc]
 
 
 def main() -> None:
-    timeout = datetime.timedelta(seconds=int(os.environ.get("TIMEOUT", 600)))
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    net = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 256))
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-3)
+    store, rank, size = next(dist.rendezvous("env://"))
     # torchrun keeps its store over a restart, and Gloo would dial the last attempt's addresses.
     store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    # The imports, the optimizer's among them, take seconds that differ by rank. No limit may include those.
+    store.set(f"imported/{rank}", "")
+    store.wait([f"imported/{peer}" for peer in range(size)])
+    timeout = datetime.timedelta(seconds=int(os.environ.get("TIMEOUT", 600)))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
-    layers = [torch.nn.Linear(256, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 256)]
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    model = torch.nn.parallel.DistributedDataParallel(net)
     for batch in DataLoader(Records(), batch_size=None):
         model(batch).square().mean().backward()
         optimizer.step()
