@@ -11,12 +11,14 @@ from harness import Coordinator, Outcome, StandIn, wait_for
 class Scene:
     """Two hosts and a waiting client, brought to a phase and held there."""
 
-    def __init__(self, lab, phase, *flags):
-        self.profilers = [StandIn(lab, "--export-ms", 3000 * (phase == "exporting")), StandIn(lab)]
+    def __init__(self, lab, phase, *flags, never_exports=False):
+        export = ["--fault", "hang"] if never_exports else ["--export-ms", 3000 * (phase == "exporting")]
+        self.profilers = [StandIn(lab, *export), StandIn(lab)]
         self.coordinator = Coordinator(lab, *flags)
         self.agents = self.coordinator.agents([profiler.address for profiler in self.profilers])
         self.blocker = None
-        if phase == "preparing":
+        # No window is set until this agent goes on.
+        if phase in ("preparing", "spooled", "finalizing"):
             self.agents[1].process.signal(signal.SIGSTOP)
         duration = "4s" if phase == "recording" else "1500ms"
         self.client = self.coordinator.start("capture", "--job", "train", "--duration", duration, "--json")
@@ -30,6 +32,7 @@ class Scene:
             # A folder in a file's place makes storing that file fail until it is removed.
             self.blocker = session / ("worker-0.xplane.pb" if phase == "spooled" else "manifest.json")
             self.blocker.mkdir(parents=True)
+            self.agents[1].process.signal(signal.SIGCONT)
         for profiler in self.profilers:
             profiler.wait_until_armed()
         awaited = {
@@ -56,7 +59,9 @@ def assert_whole(session):
 @pytest.mark.parametrize("phase", ["preparing", "recording", "exporting", "spooled", "finalizing"])
 @pytest.mark.parametrize("victim", ["coordinator", "agent"])
 def test_a_killed_part_loses_no_spooled_trace_and_records_nothing_twice(lab, victim, phase):
-    scene = Scene(lab, phase)
+    # A trace that was still inside the profiler goes with the agent's connection.
+    is_lost = victim == "agent" and phase in ("recording", "exporting")
+    scene = Scene(lab, phase, never_exports=is_lost)
     process = scene.coordinator.process if victim == "coordinator" else scene.agents[0].process
 
     process.kill()
@@ -66,8 +71,6 @@ def test_a_killed_part_loses_no_spooled_trace_and_records_nothing_twice(lab, vic
     scene.release()
     result = Outcome(scene.client)
 
-    # A trace that was still inside the profiler goes with the agent's connection.
-    is_lost = victim == "agent" and phase in ("recording", "exporting")
     assert result.outcomes == ["lost" if is_lost else "captured", "captured"], result
     assert [len(profiler.calls("window")) for profiler in scene.profilers] == [1, 1]
     assert_whole(result.session)
@@ -87,7 +90,7 @@ def test_a_trace_spooled_while_the_coordinator_is_down_survives_a_crash_of_its_a
 
 
 def test_an_agent_that_stays_away_is_lost_in_bounded_time(lab):
-    scene = Scene(lab, "recording", "--agent-grace", "1s")
+    scene = Scene(lab, "recording", "--agent-grace", "1s", never_exports=True)
     scene.agents[0].process.kill()
 
     assert Outcome(scene.client, 30).outcomes == ["lost", "captured"]

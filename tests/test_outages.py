@@ -67,7 +67,7 @@ def test_a_slow_export_outlasts_its_link_and_its_capture_outlasts_the_history(la
     link.cut()
     lost = Outcome(client)
     link.heal()
-    wait_for(lambda: agent.spooled, "the export", 30)
+    wait_for(lambda: agent.spooled, "the export")
     later = coordinator.capture()
 
     assert (lost.outcomes, later.outcomes) == (["lost"], ["captured"])
@@ -175,7 +175,7 @@ def test_two_agents_with_a_copied_state_folder_do_not_evict_each_other(lab):
     copy = shutil.copytree(first.state_dir, lab.folder / "copy")
 
     second = lab.start(*[copy if arg == str(first.state_dir) else arg for arg in first.process.argv[1:]])
-    second.wait_to_say("--state-dir is a copy", 20)
+    second.wait_to_say("--state-dir is a copy")
 
     assert coordinator.capture().outcomes == ["captured"]
     assert (first.process.stderr.count("attached"), second.stderr.count("attached")) == (2, 1)

@@ -106,6 +106,7 @@ def test_a_lease_ends_with_its_process_even_if_a_forked_child_lives_on(served, l
 
     # Only the parent. The lab ends the whole group later.
     os.kill(holder.child.pid, signal.SIGKILL)
+    os.waitid(os.P_PID, holder.child.pid, os.WEXITED | os.WNOWAIT)
     assert served.capture().outcomes == ["captured"]
 
 
