@@ -72,13 +72,12 @@ def test_a_trace_holds_every_step_between_its_start_and_its_stop(job, coordinato
 
 
 def test_the_profiler_brings_the_same_steps_of_every_process_into_one_session(job, coordinator, lab):
-    first = job.step + 40
-    job.run(
-        f"""
+    first = job.run_together(
+        """
         profiler = sliceprof.Profiler(
             all_processes=True, subfolder="a/b", skip_first_steps=2, steps=4, period=30
         )
-        each_step.append(lambda step: {first} <= step < {first + 60} and profiler.step(step))
+        each_step.append(lambda step, end=step + 60: step < end and profiler.step(step))
         """
     )
     logdir = coordinator.logdir / "a/b"
@@ -96,7 +95,7 @@ def test_the_profiler_brings_the_same_steps_of_every_process_into_one_session(jo
                 == target["sha256"]
             )
     assert XProf(lab, logdir).hosts(sessions[0]["session"]) == WORKERS
-    assert not list(lab.folder.glob("agent-*/spool/*"))
+    wait_for(lambda: not list(lab.folder.glob("agent-*/spool/*")), "the spools to be released")
 
 
 def test_by_default_only_the_first_process_traces(job, coordinator):
@@ -149,11 +148,10 @@ def test_profiling_steps_inside_a_remote_window_never_raise_and_the_next_trace_w
 
 
 def test_the_hook_captures_once_for_all_ranks_and_never_stacks_captures(job, coordinator):
-    first = job.step + 40
-    job.run(
-        f"""
+    first = job.run_together(
+        """
         hook = sliceprof.PeriodicHook(save_steps=5, duration_secs=60, min_gap_secs=0)
-        each_step.append(lambda step: step >= {first} and hook.step(step))
+        each_step.append(hook.step)
         """
     )
     running = wait_until_recording(job, coordinator)

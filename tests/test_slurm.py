@@ -10,6 +10,8 @@ from harness.slurm import Slurm
 # Its ranks come from Slurm, and it knows nothing of sliceprof.
 TRAIN = """
 import os, runpy, sys
+# An agent stays for what its job leaves behind, and so is still there when Slurm comes to end it.
+os.system("timeout --foreground 240 sh -c 'until [ -e {killed} ]; do sleep 0.2; done' >/dev/null 2>&1 &")
 sys.argv += ["--rank", os.environ["SLURM_PROCID"], "--size", os.environ["SLURM_NTASKS"]]
 runpy.run_path({loop!r}, run_name="__main__")
 """
@@ -17,7 +19,7 @@ runpy.run_path({loop!r}, run_name="__main__")
 
 def test_a_step_is_named_by_its_job_captured_from_outside_and_on_record_before_slurm_ends_it(lab, sliceprof):
     slurm, script = Slurm(lab), lab.folder / "train.py"
-    script.write_text(TRAIN.format(loop=str(LOOP)))
+    script.write_text(TRAIN.format(loop=str(LOOP), killed=slurm.folder / "killed"))
 
     def train(*args):
         run = [lab.binaries / "sliceprof", "run", "--port", free_port(2), "--"]

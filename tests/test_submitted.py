@@ -9,7 +9,7 @@ from harness.network import Proxy
 
 TRACE = """
     profiler = sliceprof.Profiler(all_processes=True, logdir={logdir!r}, steps=12)
-    each_step.append(lambda step: step >= {first} and profiler.step(step))
+    each_step.append(profiler.step)
     """
 
 
@@ -27,7 +27,7 @@ def job(running_job):
 
 
 def trace(job, logdir=None):
-    job.run(TRACE.format(logdir=logdir, first=job.step + 10))
+    job.run_together(TRACE.format(logdir=logdir))
 
 
 def the_only_capture(coordinator):
@@ -61,10 +61,11 @@ def test_a_profilers_session_is_listed_has_a_finding_and_can_be_fetched(job, lab
 def test_a_job_that_ends_its_own_trace_after_a_long_checkpoint_does_not_hang(job, lab, sliceprof):
     coordinator = Coordinator(lab)
     listening_agents(coordinator, job.addresses, job.endpoints)
-    first = job.step + 30
     # The Profiler skips one step and traces twelve, so it stops right after this.
-    job.run(f"import time; each_step.append(lambda step: step == {first + 13} and time.sleep(3))")
-    job.run(TRACE.format(logdir=None, first=first))
+    checkpoint = (
+        "    import time; each_step.append(lambda now, last=step + 13: now == last and time.sleep(3))"
+    )
+    job.run_together(checkpoint + TRACE.format(logdir=None))
 
     (session,) = manifests(coordinator.logdir)
     assert "hangs" not in session["finding"]

@@ -1,5 +1,6 @@
 """What the tests on real kubelets share."""
 
+import contextlib
 import sys
 
 from harness import ROOT, need
@@ -49,4 +50,6 @@ def add_volume(cluster, name, access="ReadWriteOnce"):
 def show_logs(cluster):
     print(cluster.kubectl("get", "pods", "-A", "-o", "wide"), cluster.kubectl("get", "events", "-A")[-5000:])
     for log in cluster.folder.glob("nodes/node-?/log/pods/*/*/*.log"):
-        print(f"--- {log.parent.parent.name}\n{log.read_text()[-1500:]}")
+        # A kubelet removes the logs of pods that the last test has deleted.
+        with contextlib.suppress(FileNotFoundError):
+            print(f"--- {log.parent.parent.name}\n{log.read_text()[-1500:]}")

@@ -92,6 +92,21 @@ class ClientJob:
             raise RaisedInJobError(raised[0])
         return [answer["result"] for answer in answers]
 
+    def run_together(self, code: str) -> int:
+        """Runs `code` on every rank as one and the same step begins, and gives that step."""
+        # Rank 0 holds the others in this step's collective until it has its order, which is written last.
+        hold = f"""
+            import os, time
+            def hold(now, held=step):
+                while now == held and not os.path.exists({str(self._orders[0])!r}):
+                    time.sleep(0.005)
+            each_step.append(hold)
+            result = step + 1
+            """
+        step = int(self.on_first(hold))
+        self.run(code, range(len(self.processes))[::-1], at=step)
+        return step
+
     def on_first(self, code: str, at: int = 0) -> Any:
         return self.run(code, [0], at)[0]
 

@@ -3,7 +3,8 @@
     python -S pretender.py RANK SIZE ORDERS
 
 It steps while the file ORDERS is empty. With `hang NAME` there, the last rank blocks in a function of that
-name and the others wait for it. With `pause`, all save a checkpoint. It prints the steps that its agent has read.
+name and the others wait for it. With `pause`, all save a checkpoint. It prints the steps that its agent has
+read.
 """
 
 import fcntl
