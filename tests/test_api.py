@@ -108,6 +108,7 @@ def test_an_open_ended_capture_runs_until_stopped_and_a_second_start_is_refused(
 
     capture = coordinator.run("capture", "--job", "train", "--open-ended", "--detach").stdout.strip()
     profiler.wait_until_armed()
+    coordinator.wait_for_window()
     second = coordinator.capture("--open-ended", "--detach")
     stopped = coordinator.run("stop", capture, "--json")
     forgotten = coordinator.capture("--open-ended", "--duration", "300ms")

@@ -115,6 +115,7 @@ def test_an_open_ended_capture_is_stopped_by_a_patch_and_a_second_is_refused(tea
     profiler = team.pod("w")
     name = team.submit(openEnded=True)
     profiler.wait_until_armed()
+    team.wait_until_open(name)
     assert condition(team.capture(openEnded=True)) == ("Failed", "JobBusy")
     team.patch("profilecaptures", name, spec={"stop": True})
     team.cluster.kubectl("wait", "--for=condition=Complete", "--timeout=60s", "-n", team.name, f"pcap/{name}")
