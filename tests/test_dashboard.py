@@ -4,11 +4,12 @@ import json
 import re
 
 import pytest
-from harness import Coordinator, StandIn, need, wait_for
+from harness import Coordinator, StandIn, wait_for
 from harness.oncall import PretendJob, Webhook, ask
+from harness.run import NO_TRIGGER
 from harness.stalls import StallingJob, place, step_on
 from harness.strangers import python_as_another_user
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 expect.set_options(timeout=60_000)
 MARKUP = "<img src=x onerror='alert(1)'>&amp;<!channel>"
@@ -30,12 +31,6 @@ jobs = ["*"]
 """
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=need("chromium"), args=["--no-proxy-server"])
-
-
 @pytest.fixture
 def page(browser):
     page, trouble = browser.new_page(), []
@@ -51,7 +46,7 @@ def page(browser):
 def test_a_real_hang_is_paged_shown_ended_and_accounted_for(lab, page):
     webhook = Webhook(lab)
     coordinator = Coordinator(lab, "--stall-after", "4s", "--webhook", webhook.url)
-    flags = ["--abort-after", "8s", "--slow-steps", "0"]
+    flags = ["--abort-after", "8s", *NO_TRIGGER]
     job = StallingJob(coordinator, "blocking", 2, flags=flags)
     step_on(job)
 

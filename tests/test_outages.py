@@ -4,12 +4,11 @@ import resource
 import shutil
 import signal
 import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 from harness import Agent, Coordinator, JaxJob, Outcome, StandIn, wait_for
 from harness.network import Proxy
+from harness.oncall import ask
 from harness.product import target
 
 
@@ -32,15 +31,7 @@ def has_pending_signal(process):
 
 
 def probes(coordinator):
-    def status(path):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            with opener.open(f"http://{coordinator.metrics}{path}", timeout=10) as reply:
-                return reply.status
-        except urllib.error.HTTPError as error:
-            return error.code
-
-    return status("/healthz"), status("/readyz")
+    return tuple(ask(coordinator.metrics, path)[0] for path in ("/healthz", "/readyz"))
 
 
 def test_fetch_reaches_a_spooled_trace_after_the_state_is_wiped(lab):
@@ -76,7 +67,7 @@ def test_a_slow_export_outlasts_its_link_and_its_capture_outlasts_the_history(la
     link.cut()
     lost = Outcome(client)
     link.heal()
-    wait_for(lambda: agent.spooled, "the export", 30)
+    wait_for(lambda: agent.spooled, "the export")
     later = coordinator.capture()
 
     assert (lost.outcomes, later.outcomes) == (["lost"], ["captured"])
@@ -184,7 +175,7 @@ def test_two_agents_with_a_copied_state_folder_do_not_evict_each_other(lab):
     copy = shutil.copytree(first.state_dir, lab.folder / "copy")
 
     second = lab.start(*[copy if arg == str(first.state_dir) else arg for arg in first.process.argv[1:]])
-    second.wait_to_say("--state-dir is a copy", 20)
+    second.wait_to_say("--state-dir is a copy")
 
     assert coordinator.capture().outcomes == ["captured"]
     assert (first.process.stderr.count("attached"), second.stderr.count("attached")) == (2, 1)

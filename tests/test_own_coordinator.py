@@ -8,13 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Coordinator, Outcome, free_port, need, wait_for
+from harness import Coordinator, Outcome, free_port, need, wait_for
 from harness.oncall import SECRET, Webhook, ask
 from harness.own import network, said, separate_homes, wait_for_line
-from harness.run import agent_pids, run
+from harness.run import LOOP, NO_TRIGGER, agent_pids, run, wait_for_agents_to_end
+from harness.stalls import TRANSFORMER
 
-LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
-TRANSFORMER = ROOT / "tests/lab/jobs/transformer.py"
 # Neither in plain text nor with TLS may a caller without a key get an answer.
 KNOCK = """
 import socket, ssl, sys
@@ -46,15 +45,11 @@ def wait_until_watched(host, size, *flags):
     wait_for(is_watched, "every rank to step", 240, every=0.5)
 
 
-def wait_for_agents_to_end(lab):
-    wait_for(lambda: not agent_pids(lab), "the agents to end", 150)
-
-
 def test_four_hosts_with_no_service_are_captured_from_any_and_their_log_explains_a_hang(lab):
     control = lab.folder / "control.json"
     job = [sys.executable, TRANSFORMER, "--peers", "host0:8476", "--control", control, "--seconds", 900]
     # The stall's limit is shortened only to save the test half a minute.
-    flags = ["--stall-after", "4s", "--slow-steps", 0]
+    flags = ["--stall-after", "4s", *NO_TRIGGER]
     with network(lab, 4) as hosts:
         ranks = [
             host.run(*job, "--rank", rank, flags=flags, clock_error_ms=error_ms)
@@ -94,12 +89,12 @@ def test_a_healthy_job_says_one_line_and_every_host_answers_after_it_and_a_resta
     with separate_homes(lab, 2) as hosts:
         ranks = loops(hosts, "--steps", 30)
         assert [rank.wait(240) for rank in ranks] == [0, 0]
+        wait_for_agents_to_end(lab)
         (summary,) = said(ranks[0])
         assert re.fullmatch(
             r"job plain_loop ended after 30 steps.* Goodput \d+%; the largest loss was .*", summary
         )
         assert said(ranks[1]) == []
-        wait_for_agents_to_end(lab)
         for host in hosts:
             assert [status(host)[key] for key in ("job", "state", "phase")] == [
                 "plain_loop",
@@ -109,7 +104,7 @@ def test_a_healthy_job_says_one_line_and_every_host_answers_after_it_and_a_resta
         assert "has ended" in Outcome.of(hosts[1], "capture", "--steps", 5).stderr
 
         # The other host has rank 0 now, and only a copy of the record.
-        ranks = loops(hosts[::-1])
+        ranks = loops(hosts[::-1], flags=NO_TRIGGER)
         wait_until_watched(hosts[0], 2)
         capture = Outcome.of(hosts[0], "capture", "--duration", "300ms", "--json")
         assert capture.outcomes == ["captured"] * 2, capture
@@ -133,6 +128,8 @@ def test_when_rank_0s_host_dies_the_others_say_what_they_know(lab):
     with separate_homes(lab, 2) as hosts:
         ranks = loops(hosts)
         wait_until_watched(hosts[1], 2)
+        copy = Path(hosts[1].env["XDG_STATE_HOME"], "sliceprof/jobs/plain_loop/copy")
+        wait_for(lambda: copy.exists() and b" jobs/plain_loop\n" in copy.read_bytes(), "a copy of the record")
 
         for pid in [*agent_pids(hosts[0]), ranks[0].child.pid]:
             os.kill(pid, signal.SIGKILL)
@@ -150,7 +147,11 @@ def test_a_rank_that_waits_at_the_rendezvous_says_so_itself(lab, sliceprof):
     )
 
     assert sliceprof("status", "--json").json["phase"] == "starting"
-    assert line in sliceprof("status").stderr
+    # The log's line is written once, and the wait grows.
+    assert re.search(
+        rf"rank 0 of 2 has waited for .+ in {re.escape(line.partition(' in ')[2])}",
+        sliceprof("status").stderr,
+    )
 
 
 def test_two_jobs_of_one_script_get_a_name_each_and_a_command_asks_which(lab, sliceprof):
@@ -165,7 +166,7 @@ def test_two_jobs_of_one_script_get_a_name_each_and_a_command_asks_which(lab, sl
     assert [job["name"] for job in sliceprof("jobs", "--json").lines] == ["plain_loop", "plain_loop-2"]
     first.signal(signal.SIGINT)
     first.wait()
-    assert said(first)[-1].startswith("job plain_loop was stopped after")
+    assert wait_for_line(first, "^job plain_loop was stopped after") == said(first)[-1]
     assert status(lab)["job"] == "plain_loop-2" and second.alive
 
 
@@ -231,6 +232,7 @@ def test_trouble_with_the_record_costs_one_line_and_the_job_is_still_watched(lab
     job = run(lab, sys.executable, LOOP, "--steps", 10)
 
     assert job.wait(240) == 0
+    wait_for_agents_to_end(lab)
     line, summary = said(job)
     assert summary.startswith("job plain_loop ended after 10 steps")
     if trouble == "no room":
@@ -250,7 +252,7 @@ def test_a_coordinator_that_was_named_and_is_down_is_not_replaced(lab, sliceprof
 
 def test_it_pages_and_ends_a_hung_job_and_the_link_opens_after_the_job_has_gone(lab):
     webhook, control = Webhook(lab), lab.folder / "control.json"
-    flags = ["--stall-after", "4s", "--abort-after", "5s", "--slow-steps", 0, "--webhook", webhook.url]
+    flags = ["--stall-after", "4s", "--abort-after", "5s", *NO_TRIGGER, "--webhook", webhook.url]
     job = [sys.executable, TRANSFORMER, "--size", 2, "--peers", f"127.0.0.1:{free_port()}"]
     ranks = [run(lab, *job, "--control", control, "--rank", rank, flags=flags) for rank in range(2)]
     ranks[0].wait_to_say("ready", 300)

@@ -11,23 +11,24 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Coordinator, Outcome, free_port, wait_for
-from harness.run import agent_pids, end_agents, run, run_folders
+from harness import Coordinator, Outcome, free_port, wait_for
+from harness.exports import events
+from harness.run import (
+    LOOP,
+    agent_pids,
+    end_agents,
+    run,
+    run_folders,
+    wait_for_agents_to_end,
+    wait_for_folders,
+)
 from harness.tools import need_root
-from jax.profiler import ProfileData
-
-LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
 
 
 def age(folder, hours):
     then = time.time() - hours * 3600
     for path in [folder, *folder.rglob("*")]:
         os.utime(path, (then, then))
-
-
-def event_names(trace):
-    planes = ProfileData.from_file(str(trace)).planes
-    return {event.name for plane in planes for line in plane.lines for event in line.events}
 
 
 def test_traces_that_outlive_job_and_coordinator_are_announced_fetched_and_expired(lab, sliceprof):
@@ -40,7 +41,7 @@ def test_traces_that_outlive_job_and_coordinator_are_announced_fetched_and_expir
     ranks = [run(lab, *loop, rank, coordinator=coordinator, env=env) for rank, env in enumerate(hosts)]
     coordinator.wait_for_agents(2)
     coordinator.start("capture", "--job", "train", "--duration", "200s").wait_to_say("recording")
-    (capture,) = [known["id"] for known in coordinator.run("list", "--json").lines]
+    capture = coordinator.wait_for_window()
     for rank in ranks:
         rank.wait_to_say(f"step {rank.stdout.count('step') + 40}\n")
     coordinator.process.kill()
@@ -62,9 +63,9 @@ def test_traces_that_outlive_job_and_coordinator_are_announced_fetched_and_expir
         assert (both.status, both.outcomes, both.session) == (0, ["captured"] * 2, first.session)
     for target in both.json["targets"]:
         assert hashlib.sha256((both.session / target["file"]).read_bytes()).hexdigest() == target["sha256"]
-        assert "PjitFunction(train_step)" in event_names(both.session / target["file"])
+        assert "PjitFunction(train_step)" in {event.name for event in events(both.session / target["file"])}
 
-    wait_for(lambda: not agent_pids(lab), "the agents to end", seconds=150)
+    wait_for_agents_to_end(lab)
     coordinator.process.start()
     coordinator.process.wait_to_say("listening")
     coordinator.run("stop", capture)
@@ -75,7 +76,7 @@ def test_traces_that_outlive_job_and_coordinator_are_announced_fetched_and_expir
     age(old, 25)
     age(young, 23)
     run(lab, "true").wait()
-    wait_for(lambda: run_folders(lab) == [young], "the next run to expire a trace")
+    wait_for_folders(lab, young)
     age(young, 25)
     late = sliceprof(*fetch, logs)
     assert (late.status, run_folders(lab)) == (2, [])
@@ -87,7 +88,7 @@ def test_the_shortest_job_expires_old_folders_and_leaves_none(lab):
         (old := Path(lab.env["TMPDIR"]) / "sliceprof-run-old").mkdir()
         age(old, 25)
         run(lab, "true").wait()
-        wait_for(lambda: not run_folders(lab), "both folders to go")
+        wait_for_folders(lab)
 
 
 def test_the_folder_of_a_running_job_never_expires_and_that_of_a_killed_agent_does(lab, sliceprof):

@@ -2,14 +2,16 @@
 
 import sys
 
-from harness import ROOT, free_port, wait_for
+from harness import free_port, wait_for
 from harness.own import said
-from harness.run import agent_pids
+from harness.run import LOOP, wait_for_agents_to_end
 from harness.slurm import Slurm
 
 # Its ranks come from Slurm, and it knows nothing of sliceprof.
 TRAIN = """
 import os, runpy, sys
+# An agent stays for what its job leaves behind, and so is still there when Slurm comes to end it.
+os.system("timeout --foreground 240 sh -c 'until [ -e {killed} ]; do sleep 0.2; done' >/dev/null 2>&1 &")
 sys.argv += ["--rank", os.environ["SLURM_PROCID"], "--size", os.environ["SLURM_NTASKS"]]
 runpy.run_path({loop!r}, run_name="__main__")
 """
@@ -17,10 +19,10 @@ runpy.run_path({loop!r}, run_name="__main__")
 
 def test_a_step_is_named_by_its_job_captured_from_outside_and_on_record_before_slurm_ends_it(lab, sliceprof):
     slurm, script = Slurm(lab), lab.folder / "train.py"
-    script.write_text(TRAIN.format(loop=str(ROOT / "tests/lab/jobs/plain_loop.py")))
+    script.write_text(TRAIN.format(loop=str(LOOP), killed=slurm.folder / "killed"))
 
     def train(*args):
-        run = [lab.binaries / "sliceprof", "run", "--port", free_port(), "--"]
+        run = [lab.binaries / "sliceprof", "run", "--port", free_port(2), "--"]
         return slurm.srun("-N2", *run, sys.executable, script, "--peers", f"127.0.0.1:{free_port()}", *args)
 
     first = train("--steps", 30)
@@ -28,7 +30,7 @@ def test_a_step_is_named_by_its_job_captured_from_outside_and_on_record_before_s
     assert (slurm.folder / "killed").exists()
     (summary,) = said(first)
     assert summary.startswith("job 1 ended after 30 steps")
-    wait_for(lambda: not agent_pids(lab), "the agents to have gone")
+    wait_for_agents_to_end(lab)
     status = sliceprof("status", "--json").json
     assert (status["job"], status["phase"]) == ("1", "finished")
 
@@ -43,6 +45,6 @@ def test_a_step_is_named_by_its_job_captured_from_outside_and_on_record_before_s
 
     slurm.ask("scancel", 2)
     second.wait()
-    wait_for(lambda: not agent_pids(lab), "the agents to have gone")
+    wait_for_agents_to_end(lab)
     assert sliceprof("show", capture.json["id"], "--json").json["job"] == "2"
     assert sliceprof("status", "--json").json["state"] == "gone"

@@ -3,6 +3,7 @@
 import http.client
 import http.server
 import json
+import operator
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from harness.lab import ROOT, Arg, Lab, wait_for
 from harness.product import Coordinator
-from harness.run import run, wait_for_status
+from harness.run import NO_TRIGGER, run, wait_for_status
 
 PRETENDER = ROOT / "tests/lab/harness/pretender.py"
 SECRET = "T0/B0/secret-of-the-channel"
@@ -74,7 +75,7 @@ class PretendJob:
                 *[sys.executable, "-S", str(PRETENDER), str(rank), str(size), str(self._orders)],
                 coordinator=coordinator,
                 job=job,
-                flags=["--slow-steps", "0", *(flags(rank) if callable(flags) else flags)],
+                flags=[*NO_TRIGGER, *(flags(rank) if callable(flags) else flags)],
             )
             for rank in range(size)
         ]
@@ -93,6 +94,16 @@ class PretendJob:
             return now["state"] == "running" and len(paces) == len(self.ranks) and all(paces)
 
         return self.wait_for(steps, "steps")
+
+    def resume(self) -> None:
+        """Returns once every agent has read a new step, whether or not the coordinator can hear of it."""
+
+        def latest() -> list[int]:
+            return [int(rank.stdout.split("\n")[-2]) for rank in self.ranks]
+
+        stuck = latest()
+        self.order("")
+        wait_for(lambda: all(map(operator.gt, latest(), stuck)), "the agents to read a step")
 
     def hang(self, function: str = "read_shard") -> Any:
         """Gives the incident."""

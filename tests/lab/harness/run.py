@@ -8,8 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.lab import Arg, Lab, Process, free_port, wait_for
+from harness.lab import ROOT, Arg, Lab, Process, free_port, wait_for
 from harness.product import Coordinator
+
+LOOP = ROOT / "tests/lab/jobs/plain_loop.py"
+# On a busy machine any job may truly slow down, which adds a capture and lines in its log.
+NO_TRIGGER = ("--slow-steps", "0")
+# An agent stays for a minute after its job if another test has started a daemon meanwhile.
+LINGER_SECONDS = 150
 
 
 def run(
@@ -23,7 +29,8 @@ def run(
 ) -> Process:
     """One `sliceprof run`. The process is the command's own."""
     reach = [*coordinator.reach, "--job", job] if coordinator else []
-    port: list[Arg] = [] if "--port" in flags else ["--port", free_port()]
+    # A second process takes the next port that is unbound, which must not be one that another test will need.
+    port: list[Arg] = [] if "--port" in flags else ["--port", free_port(2)]
     if end_agents not in lab.cleanups:
         lab.cleanups.append(end_agents)
     return lab.start("run", *reach, *port, *flags, "--", *command, env=env, stdin=stdin)
@@ -48,6 +55,15 @@ def run_folders(lab: Lab) -> list[Path]:
     """Those that this lab's `run`s have now, with their state or in `TMPDIR`."""
     parents = [Path(lab.env["XDG_STATE_HOME"], "sliceprof"), lab.folder]
     return [folder for parent in parents for folder in parent.glob("sliceprof-run-*")]
+
+
+def wait_for_agents_to_end(lab: Lab) -> None:
+    wait_for(lambda: not agent_pids(lab), "the agents to end", LINGER_SECONDS)
+
+
+def wait_for_folders(lab: Lab, *left: Path) -> None:
+    """Until the agents have removed all but these."""
+    wait_for(lambda: run_folders(lab) == [*left], "the folders to go", LINGER_SECONDS)
 
 
 def end_agents(lab: Lab) -> None:
