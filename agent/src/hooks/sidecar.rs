@@ -17,6 +17,11 @@ impl Agent {
         self.hooks.reported().iter().filter_map(|(watched, _)| watched.report()).collect()
     }
 
+    /// The number of the first step of a job that does not number them. PyTorch's are counted as they end.
+    pub fn first_counted_step(&self) -> i64 {
+        self.hooks.targets().iter().any(|hook| hook.has_kineto).into()
+    }
+
     /// Drops its link, because its dialer now leads elsewhere.
     pub fn attach_again(&self) {
         self.targets.send_modify(|_| {});

@@ -138,7 +138,9 @@ impl Narrator {
             *summed_up = attempt.number;
             // This host's processes are those of the next attempt once that has begun.
             let reports = if is_latest { self.agent.reports() } else { Vec::new() };
-            words::summary(&self.voice.job(), attempt, &reports).iter().for_each(|line| say(line));
+            words::summary(&self.voice.job(), attempt, &reports, self.agent.first_counted_step())
+                .iter()
+                .for_each(|line| say(line));
         }
     }
 }

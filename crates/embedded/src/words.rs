@@ -75,11 +75,12 @@ pub fn finding(job: &str, finding: &Finding) -> Vec<String> {
 }
 
 /// Sums up one attempt, without the wait before it, since a user may restart a job much later. `None` if it took no step.
-pub fn summary(job: &str, attempt: &Attempt, reports: &[Report]) -> Option<String> {
+pub fn summary(job: &str, attempt: &Attempt, reports: &[Report], first_counted: i64) -> Option<String> {
     let reading = reports.iter().map(|report| &report.reading).max_by_key(|reading| reading.step);
     let steps = match (reading, attempt.last_step) {
         (Some(&Reading { step: Some(last), first_step, pace, .. }), _) => {
-            let (first, pace) = (first_step.unwrap_or(0), pace.map(|pace| format!(" of {}", human(pace))));
+            let (first, pace) =
+                (first_step.unwrap_or(first_counted), pace.map(|pace| format!(" of {}", human(pace))));
             match last.saturating_sub(first).saturating_add(1) {
                 ..=1 => format!("step {last}"),
                 count if first > 1 => format!("{count} steps{}, up to step {last}", pace.unwrap_or_default()),

@@ -51,7 +51,7 @@ fn add_hook(args: &Args, command: &mut Command) -> anyhow::Result<()> {
     if let Some(theirs) = env::var_os("PYTHONPATH").filter(|path| !path.is_empty()) {
         python_path.extend([OsStr::new(":"), &theirs]);
     }
-    let api = sidecar::start(args, folder.path(), hooks, matches!(dialer, Some(Ok(_))))?;
+    let api = sidecar::start(args, folder.path(), hooks, !matches!(dialer, Some(Err(_))))?;
     // Inside another `run`, the job's processes are this one's, and the other's agent would refuse them.
     outer.iter().for_each(|outer| folder::mark_nested(outer.as_ref()));
     if outer.is_some() || env::var_os(AGENT_VARIABLE).is_none_or(|agent| agent.is_empty()) {

@@ -46,6 +46,9 @@ pub(super) struct Account {
     /// The furthest that earlier attempts came.
     pub furthest_step: Option<i64>,
     redone: f64,
+    /// The attempt hangs, or did when it ended.
+    #[serde(skip)]
+    pub is_hung: bool,
 }
 
 impl Account {
@@ -70,6 +73,7 @@ impl Account {
         until: RefInstant,
         hang: Option<Duration>,
     ) {
+        self.is_hung = hang.is_some();
         // After a restart of the coordinator, ranks that have not reported again still count.
         if members.ranks.len() >= members.size as usize {
             self.lost = Seconds::default();

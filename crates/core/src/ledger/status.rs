@@ -162,8 +162,10 @@ impl Ledger {
             // A host's name has passed `check_name`, so it needs no quotes.
             write!(rows, "{ROWS_FORMAT},{time},{attempt},{rank},{host},{step},{},{pace}", reading.steps)
                 .ok()?;
+            let hang = Seconds::from_iter([(Cause::Stalled, reading.idle_seconds.total())]);
+            let idle = if self.log.account.is_hung { &hang } else { &reading.idle_seconds };
             for (cause, seconds) in own(&reading.seconds) {
-                write!(rows, ",{:.3}", seconds + reading.idle_seconds.of(cause)).ok()?;
+                write!(rows, ",{:.3}", seconds + idle.of(cause)).ok()?;
             }
             rows.push('\n');
         }

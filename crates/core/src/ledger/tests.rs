@@ -181,6 +181,9 @@ fn a_hang_is_one_incident_and_was_a_pause_if_the_job_goes_on() {
         (JobState::Stalled, vec![(IncidentKind::Hang, vec![1], true)], 1)
     );
     assert_near(hung.goodput.of(Cause::Stalled), 100.0, 1.0);
+    for row in job.ledger.rows().unwrap().lines().skip(1) {
+        assert_near(row.rsplit(',').next().unwrap().parse().unwrap(), 100.0, 1.0);
+    }
 
     job.run(1200, STEP);
     let status = job.status();

@@ -37,7 +37,7 @@ enum Missing<'a> {
          can be recorded; start them under `sliceprof run`, or give each its own port and list those in ports"
     )]
     TooFewPorts { host: &'a str, containers: usize, ports: usize },
-    #[error("pod {} runs under `sliceprof run`, and has no JAX backend up; wait for it with waitForJob (--wait-for-job)", .0.name)]
+    #[error("pod {} runs under `sliceprof run`, and has not brought up JAX or PyTorch yet; wait for it with waitForJob (--wait-for-job)", .0.name)]
     NoJaxYet(&'a Pod),
     #[error("pod {} has no process under `sliceprof run`, which stacks and kineto need, as they do the chart's run.enabled", .0.name)]
     NotUnderRun(&'a Pod),
