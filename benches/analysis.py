@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import peers
 from harness import JaxJob, Lab
 from harness.made_up import session
 from measure import Row, Timed, timed
@@ -12,17 +13,15 @@ from measure import Row, Timed, timed
 LEAST_BYTES = 120e6
 MOST_HOSTS, STEPS = 2304, 100
 ROUNDS = 7
-# It prints the seconds that each took, so without Python's start and its imports.
-PEER = """
-import sys, time
+PARSE = """
 from jax.profiler import ProfileData
+with clock():
+    parsed = [ProfileData.from_file(file) for file in sys.argv[1:]]
+"""
+OVERVIEW = """
 from xprof.convert.raw_to_tool_data import xspace_to_tool_data
-began = time.monotonic()
-if sys.argv[1] == "parse":
-    parsed = [ProfileData.from_file(file) for file in sys.argv[2:]]
-else:
-    assert xspace_to_tool_data(sys.argv[2:], "overview_page", {})[0]
-print(time.monotonic() - began)
+with clock():
+    assert xspace_to_tool_data(sys.argv[1:], "overview_page", {})[0]
 """
 
 
@@ -60,12 +59,8 @@ def report_on_a_large_session(lab: Lab) -> Iterator[Row]:
     large, small = large_sessions(lab)
     ours, shorter = best_reports(lab, large, small)
     files = list(shutil.copytree(large, lab.folder / "for-xprof").glob("*.xplane.pb"))
-
-    def peer(work: str) -> tuple[float, float]:
-        run = timed(lab.spawn(work, sys.executable, "-c", PEER, work, *files), watch_memory=True)
-        return float(run.outcome.stdout.split()[-1]), run.peak_mib
-
-    (parse, parse_mib), (overview, overview_mib) = min(peer("parse") for _ in range(3)), peer("overview")
+    parse, parse_mib = min(peers.run_script(lab, sys.executable, PARSE, *files)[:2] for _ in range(3))
+    overview, overview_mib, _ = peers.run_script(lab, sys.executable, OVERVIEW, *files)
     yield Row(
         f"`report` on a real session of {size_of(large) / 1e6:.0f} MB",
         "no slower than parsing it, in a quarter of the memory",

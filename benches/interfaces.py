@@ -1,4 +1,4 @@
-"""Each command, gRPC call, Python call and dashboard view, timed on a job and on one 100 times its size.
+"""Each command, gRPC call, CRD request, Python call and dashboard view, on a job and one 100 times its size.
 
 The agents are real. A watched job has stand-in hooks, and beside it a quarter as many small jobs as it has
 ranks. A traced job has stand-in profilers. A window is left out of its time.
@@ -9,16 +9,19 @@ import json
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
-from harness import Agent, Coordinator, Lab, StandIn, free_port
+from harness import Agent, Coordinator, Lab, StandIn, free_port, wait_for
 from harness.fleet import MadeUpJob
 from harness.injob import script
+from harness.kubernetes import POD_SPEC, Installation, Kubernetes, Namespace
 from harness.lab import Arg
 from harness.made_up import field
 from harness.oncall import ask
 from harness.product import target
+from kubernetes_scale import Call, in_parallel
 from measure import Row, timed
 from stacks import hooked_swarm
 
@@ -26,6 +29,7 @@ SMALL, LARGE, ROUNDS = 8, 800, 3
 WINDOW_SECONDS = 0.5
 # What a person takes for immediate.
 PROMPT_MS = 200
+NODE = "node-1"
 PYTHON_CALLS = f"""
 import json, time
 def clock(call):
@@ -54,6 +58,9 @@ class Stopwatch:
         result = work()
         self.seconds[what].append(time.monotonic() - began - window)
         return result
+
+    def medians_ms(self) -> dict[str, float]:
+        return {what: statistics.median(all) * 1000 for what, all in self.seconds.items()}
 
     def command(self, name: str, *args: Arg, window: float = 0) -> Any:
         reach = [] if name in ("report", "compare", "export") else self.coordinator.reach
@@ -167,11 +174,52 @@ def milliseconds(parent: Lab, size: int) -> dict[str, float]:
         for _ in range(ROUNDS):
             calls_and_views(traced, commands(traced))
             python_calls(traced, env)
-    return {what: statistics.median(all) * 1000 for what, all in (watch.seconds | traced.seconds).items()}
+    return watch.medians_ms() | traced.medians_ms()
+
+
+def running_pods(cluster: Kubernetes, size: int) -> Namespace:
+    """Does a kubelet's part, for pods of one node."""
+    team, profilers = Namespace(cluster, f"team-{size}"), StandIn(cluster.lab, "--count", size).addresses
+    running = {"phase": "Running", "podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}
+
+    def add_pod(call: Call, index: int) -> None:
+        name, ports = f"worker-{index}", {"sliceprof.dev/ports": profilers[index].rpartition(":")[2]}
+        metadata = {"name": name, "labels": {"app": "train"}, "annotations": ports}
+        call("POST", team.path("pods"), {"metadata": metadata, "spec": POD_SPEC | {"nodeName": NODE}})
+        call("PATCH", team.path("pods", name, "status"), {"status": running})
+
+    in_parallel(cluster, size, add_pod)
+    return team
+
+
+def resource_milliseconds(installed: Installation, size: int) -> dict[str, float]:
+    watch, team = Stopwatch(installed.coordinator), running_pods(installed.cluster, size)
+    spec = {"target": {"selector": {"matchLabels": {"app": "train"}}}, "duration": f"{WINDOW_SECONDS * 1000:.0f}ms"}
+
+    def capture(name: str) -> None:
+        team.create("ProfileCapture", name, spec)
+        wait_for(lambda: "conditions" in team.get("profilecaptures", name).get("status", {}), "its end")
+
+    for name in (f"capture-{n}" for n in range(ROUNDS)):
+        watch.time("A ProfileCapture, to its last status", partial(capture, name), WINDOW_SECONDS)
+        if (status := team.status_when(name))["outcomes"] != {"captured": size}:
+            raise RuntimeError(f"not every pod was captured: {status}")
+    return watch.medians_ms()
+
+
+def on_kubernetes(lab: Lab) -> Iterator[Row]:
+    with Kubernetes(lab) as cluster:
+        installed = Installation(cluster)
+        installed.agent(NODE, installed.node_token(NODE)).process.wait_to_say("attached")
+        yield from rows(resource_milliseconds(installed, SMALL), resource_milliseconds(installed, LARGE))
 
 
 def small_and_large(lab: Lab) -> Iterator[Row]:
-    small, large = milliseconds(lab, SMALL), milliseconds(lab, LARGE)
+    yield from rows(milliseconds(lab, SMALL), milliseconds(lab, LARGE))
+    yield from on_kubernetes(lab)
+
+
+def rows(small: dict[str, float], large: dict[str, float]) -> Iterator[Row]:
     for what in sorted(large, key=lambda what: -large[what]):
         measured, beside = f"{LARGE} ranks: {large[what]:,.0f} ms", f"{SMALL} ranks: {small[what]:,.0f} ms"
         is_linear = large[what] <= small[what] * LARGE / SMALL

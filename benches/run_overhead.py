@@ -45,15 +45,17 @@ torch.set_num_threads(1)
 model, batch = torch.nn.Linear(8, 8), torch.ones(8)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
 optimizer.step()
+{setup}
 print("ready", flush=True)
 while True:
     with open(sys.argv[1]) as orders:
         count = int(orders.read().split()[1])
     began = time.perf_counter()
     for _ in range(count):
-        model(batch).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        {around_step}:
+            model(batch).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
     print((time.perf_counter() - began) / count, flush=True)
 """
 # From the end of JAX's import, which `run` does not change and which varies by more than the target.
@@ -65,6 +67,11 @@ imported = time.monotonic()
 jax.devices()
 print(began, time.monotonic() - imported)
 """
+
+
+def torch_job(setup: str = "", around_step: str = "if True") -> str:
+    """The arguments are for a watcher that needs the loop edited. The defaults compile to nothing."""
+    return TORCH_JOB.format(setup=setup, around_step=around_step)
 
 
 class Job:
@@ -156,7 +163,7 @@ def beside_a_plain_job(lab: Lab) -> Iterator[Row]:
 
 
 def beside_plain_pytorch(lab: Lab) -> Iterator[Row]:
-    program: list[Arg] = [python_with_torch(NEWEST), "-c", TORCH_JOB]
+    program: list[Arg] = [python_with_torch(NEWEST), "-c", torch_job()]
     coordinator = Coordinator(lab)
     hooked, plain = Job(lab, coordinator, program), Job(lab, None, program)
     hooked.block("small", 100)

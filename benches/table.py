@@ -13,6 +13,7 @@ from pathlib import Path
 
 import analysis
 import dashboard
+import flight_recorder
 import footprint
 import interfaces
 import kineto
@@ -24,6 +25,9 @@ import skew
 import stacks
 import step_reporter
 import throughput
+import top_ops
+import torch_stacks
+import watching
 from harness import ROOT, Lab, MissingToolError
 from measure import Row
 
@@ -42,10 +46,14 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "idle": footprint.idle_agent,
     "report": analysis.report_on_a_large_session,
     "hosts": analysis.report_on_many_hosts,
+    "xprof": top_ops.beside_xprof,
     "kineto": kineto.beside_hta,
+    "dumps": flight_recorder.beside_fr_trace,
+    "torch-stacks": torch_stacks.beside_the_debug_server,
     "overhead": footprint.step_time,
     "run": run_overhead.beside_a_plain_job,
     "torch": run_overhead.beside_plain_pytorch,
+    "traceml": watching.beside_traceml,
     "own": own_coordinator.one_rank,
     "leader": own_coordinator.whole_slice,
     "reporter": step_reporter.per_call,
