@@ -1,5 +1,6 @@
 """The time of `sliceprof report` on Flight Recorder dumps, beside PyTorch's `fr_trace`."""
 
+import copy
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,8 +29,9 @@ def made_up(folder: Path, real: Path, ranks: int, entries: int) -> Path:
     dump = pickle.loads(real.read_bytes())
     model = next(entry for entry in dump["entries"] if entry["profiling_name"] == "nccl:all_reduce")
     model |= {"pg_id": 0, "process_group": ("0", "default_pg")}
+    # In a real dump, entries share their strings but not their lists.
     calls = [
-        model
+        copy.deepcopy(model)
         | {"record_id": number - 1, "collective_seq_id": number, "op_id": number}
         | ({"state": "completed", "retired": True} if number < entries else {})
         for number in range(1, entries + 1)

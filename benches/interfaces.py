@@ -194,7 +194,10 @@ def running_pods(cluster: Kubernetes, size: int) -> Namespace:
 
 def resource_milliseconds(installed: Installation, size: int) -> dict[str, float]:
     watch, team = Stopwatch(installed.coordinator), running_pods(installed.cluster, size)
-    spec = {"target": {"selector": {"matchLabels": {"app": "train"}}}, "duration": f"{WINDOW_SECONDS * 1000:.0f}ms"}
+    spec = {
+        "target": {"selector": {"matchLabels": {"app": "train"}}},
+        "duration": f"{WINDOW_SECONDS * 1000:.0f}ms",
+    }
 
     def capture(name: str) -> None:
         team.create("ProfileCapture", name, spec)

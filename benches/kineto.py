@@ -2,26 +2,35 @@
 
 import gzip
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import peers
 from harness import Lab
-from harness.tools import installed_once, real_traces
+from harness.tools import real_traces
 from measure import Row, timed
 
 # HTA also asks for JupyterLab, which loading does not use.
-HTA, ITS_IMPORTS = (
-    "HolisticTraceAnalysis==0.5.0",
-    ["pandas<3", "psutil", "plotly", "networkx", "pyyaml", "pydot"],
-)
-# It prints the seconds that loading took, so without Python's start and its imports.
+HTA = "HolisticTraceAnalysis==0.5.0"
+ITS_IMPORTS = [
+    "pandas==2.3.3",
+    "psutil==7.2.2",
+    "plotly==7.3.0",
+    "networkx==3.6.1",
+    "pyyaml==6.0.5",
+    "pydot==4.0.1",
+]
+# Its fastest load: the fewest fields, and no trial of its memory use. Its answer is the top kernel.
 PEER = """
-import sys, time
-from hta.trace_analysis import TraceAnalysis
-began = time.monotonic()
-assert len(TraceAnalysis(trace_dir=sys.argv[1]).t.traces) == 8
-print(time.monotonic() - began)
+import pandas
+from hta.common.trace import Trace
+from hta.configs.parser_config import ParserConfig
+ParserConfig.set_default_cfg(ParserConfig(ParserConfig.get_minimum_args()))
+with clock():
+    loaded = Trace(trace_dir=sys.argv[1])
+    loaded.load_traces(include_last_profiler_step=True, use_memory_profiling=False)
+kernels = pandas.concat(rank.loc[rank.stream > 0, ["name", "dur"]] for rank in loaded.traces.values())
+answer = kernels.groupby("name").dur.agg(["count", "sum"]).sort_values("sum").iloc[-1].tolist()
 """
 # What each further copy of the step adds to these numbers.
 STRIDES = {'"ts": ': 634_000, '"correlation": ': 1_000_000, '"External id": ': 1_000_000, "ProfilerStep#": 1}
@@ -45,30 +54,21 @@ def megatron(folder: Path, steps: int) -> Path:
     return folder
 
 
-def hta_python() -> Path:
-    def commands(folder: Path) -> list[list[object]]:
-        pip: list[object] = [folder / "bin/pip", "install", "--quiet"]
-        return [[sys.executable, "-m", "venv", folder], [*pip, *ITS_IMPORTS], [*pip, "--no-deps", HTA]]
-
-    return installed_once("hta-0.5.0", commands) / "bin/python"
-
-
 def beside_hta(lab: Lab) -> Iterator[Row]:
+    python = peers.environment("hta", ITS_IMPORTS, bare=[HTA]) / "python"
     for steps, rounds in [(1, 3), (34, 1)]:
         folder = megatron(lab.folder / f"{steps}-steps", steps)
         runs = [timed(lab.start("report", folder, "--json"), watch_memory=True) for _ in range(rounds)]
+        ours, our_mib = min(run.seconds for run in runs), max(run.peak_mib for run in runs)
         # Its memory is that of its main process alone, without the workers that parse.
-        peers = [timed(lab.spawn("hta", hta_python(), "-c", PEER, folder), True) for _ in range(rounds)]
-        ours, peer = (
-            min(run.seconds for run in runs),
-            min(float(run.outcome.stdout.split()[-1]) for run in peers),
-        )
-        our_mib, peer_mib = max(run.peak_mib for run in runs), min(run.peak_mib for run in peers)
+        peer = min(peers.run_script(lab, python, PEER, folder) for _ in range(rounds))
+        agrees = peers.is_same_op(runs[0].outcome.json["top_ops"][0], *peer.answer)
         megabytes = sum(path.stat().st_size for path in folder.iterdir()) / 1e6
         yield Row(
             f"`report` on {megabytes:,.0f} MB of Kineto traces",
             "20× as fast as HTA loads them, in a tenth of its memory",
             f"{ours:.2f} s; {our_mib:.0f} MiB",
-            f"HTA: {peer:.1f} s; {peer_mib:,.0f} MiB",
-            20 * ours <= peer and 10 * our_mib <= peer_mib,
+            f"HTA: {peer.seconds:.1f} s; {peer.peak_mib:,.0f} MiB; "
+            f"{'the same' if agrees else 'another'} top op",
+            20 * ours <= peer.seconds and 10 * our_mib <= peer.peak_mib and agrees,
         )

@@ -1,6 +1,7 @@
 """Installs the tools that sliceprof is set against, and runs them."""
 
 import json
+import math
 import sys
 import sysconfig
 import zlib
@@ -14,7 +15,7 @@ from harness.tools import installed_once
 from harness.torch_versions import NEWEST, python_with_torch
 from measure import timed
 
-# A peer's script sets `answer`, and calls its peer `with clock():`, which leaves out Python's start and imports.
+# A peer's script sets `answer`. It works `with clock():`, which leaves out Python's start and the imports.
 AROUND_SCRIPT = """
 import contextlib, json, sys, time
 @contextlib.contextmanager
@@ -35,7 +36,9 @@ class Result(NamedTuple):
     answer: Any
 
 
-def environment(name: str, packages: Sequence[str], bare: Sequence[str] = (), with_torch: bool = False) -> Path:
+def environment(
+    name: str, packages: Sequence[str], bare: Sequence[str] = (), with_torch: bool = False
+) -> Path:
     """The `bin` of an environment with `packages` and what they need, and with the `bare` ones alone."""
 
     def commands(folder: Path) -> list[list[object]]:
@@ -59,3 +62,8 @@ def run_script(lab: Lab, python: Arg, script: str, *args: Arg) -> Result:
     run = timed(lab.spawn("peer", python, "-c", AROUND_SCRIPT.format(script), *args), watch_memory=True)
     seconds, answer = json.loads(run.outcome.stdout.splitlines()[-1])
     return Result(seconds, run.peak_mib, answer)
+
+
+def is_same_op(ours: Any, count: float, microseconds: float) -> bool:
+    """Holds one of a report's `top_ops` against a peer's figures. Each tool has its own way to name an op."""
+    return ours["occurrences"] == count and math.isclose(ours["self_time_us"], microseconds, rel_tol=1e-3)

@@ -9,7 +9,6 @@ import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import peers
 from analysis import ROUNDS, best_reports, size_of
@@ -72,7 +71,7 @@ def repeated(trace: Path, folder: Path) -> Path:
 
 
 def xprof_rs(lab: Lab, command: str, session: Path) -> peers.Result | None:
-    """The fastest of several runs, or `None` if it cannot read the session."""
+    """The fastest of several runs, or `None` if it cannot read the session, as with the real TPU trace."""
     program = peers.environment("xprof-rs", ["xprof-rs==0.1.3"]) / "xprof-rs"
     try:
         runs = [timed(lab.spawn(command, program, command, session), True) for _ in range(ROUNDS)]
@@ -80,13 +79,6 @@ def xprof_rs(lab: Lab, command: str, session: Path) -> peers.Result | None:
         return None
     ops = [[op[key] for key in XPROF_RS[command]] for op in json.loads(runs[0].outcome.stdout)[:TOP]]
     return peers.Result(min(run.seconds for run in runs), min(run.peak_mib for run in runs), ops)
-
-
-def are_the_same(ours: Any, theirs: Any) -> bool:
-    return len(ours) == len(theirs) and all(
-        op["occurrences"] == count and math.isclose(op["self_time_us"], time, rel_tol=1e-3)
-        for op, (count, time) in zip(ours, theirs, strict=True)
-    )
 
 
 def beside_xprof(lab: Lab) -> Iterator[Row]:
@@ -101,13 +93,14 @@ def beside_xprof(lab: Lab) -> Iterator[Row]:
             if not result:
                 beside.append(f"{peer} fails")
                 continue
-            agrees = are_the_same(ours.outcome.json["top_ops"][:TOP], result.answer)
+            pairs = zip(ours.outcome.json["top_ops"][:TOP], result.answer, strict=True)
+            agrees = all(peers.is_same_op(op, *figures) for op, figures in pairs)
             note = "the same" if agrees else "other"
             beside.append(f"{peer}: {result.seconds:.2f} s; {result.peak_mib:,.0f} MiB; {note} top ops")
             to_beat += [result.seconds] if agrees else []
         events = ours.outcome.json["hosts"][0]["events"]
         yield Row(
-            f"`report` on {size_of(session) / 1e6:.0f} MB and {events / 1e6:.1f} million events of a {chip} job",
+            f"`report` on a {chip} trace of {size_of(session) / 1e6:.0f} MB and {events:,} events",
             f"twice as fast as any peer with the same top {TOP} ops",
             f"{ours.seconds:.2f} s; {ours.peak_mib:.0f} MiB",
             ". ".join(beside),

@@ -4,6 +4,7 @@ Both watch the same job, and take turns. The peer listens on every interface, so
 """
 
 import statistics
+import time
 from collections.abc import Iterator
 
 import peers
@@ -14,6 +15,8 @@ from harness.tools import need_root
 from measure import Row, timed
 
 RANKS, CULPRIT, ROUNDS = 8, 5, 7
+# A job that stepped a moment ago is not taken for hung.
+HUNG_SECONDS = 5
 PACKAGES = ["aiohttp==3.14.5", "tabulate==0.10.0"]
 JOB = f"""
 import sys, time, torch, torch.distributed as dist, torch.distributed.debug
@@ -57,9 +60,12 @@ def beside_the_debug_server(parent: Lab) -> Iterator[Row]:
         for rank in ranks:
             rank.wait_to_say("hanging")
         coordinator.wait_for_agents(RANKS)
+        time.sleep(HUNG_SECONDS)
         ours, theirs = [], []
         for _ in range(ROUNDS):
-            ours.append(timed(coordinator.start("capture", "--job", "train", "--backend", "stacks", "--json")))
+            ours.append(
+                timed(coordinator.start("capture", "--job", "train", "--backend", "stacks", "--json"))
+            )
             theirs.append(timed(lab.spawn("curl", need("curl"), "-sSf", f"http://127.0.0.1:{port}/stacks")))
     right = sum(
         one.outcome.outcomes == ["captured"] * RANKS

@@ -21,9 +21,8 @@ STEPS = PAIRS * BLOCK
 # It sends its figures only to this aggregator.
 SETUP = """
 import traceml_ai as traceml
-traceml.init(
-    mode={mode!r}, session_id={mode!r}, logs_dir="traceml", aggregator_port={port}, on_missing_aggregator="raise"
-)
+aggregator = dict(aggregator_host="127.0.0.1", aggregator_port={port}, on_missing_aggregator="raise")
+traceml.init(mode={mode!r}, session_id={mode!r}, logs_dir="traceml", **aggregator)
 """
 
 
@@ -48,15 +47,17 @@ def beside_traceml(lab: Lab) -> Iterator[Row]:
             process.signal(signal.SIGINT)
             process.wait()
         summary = json.loads((aggregator.stem.parent / f"traceml/{mode}/final_summary.json").read_text())
-        print(json.dumps(summary["step_time"])[:1500])
-        return added, error, 0
+        return added, error, summary["step_time"]["metadata"]["training_total_steps"]
 
     results = {mode: under_traceml(mode) for mode in MODES}
-    beside = [f"{mode} mode: {added:.0f} ± {error:.0f} µs" for mode, (added, error, _) in results.items()]
+    beside = [
+        f"{mode} mode: {added:.0f} ± {error:.0f} µs, {counted:,} steps counted"
+        for mode, (added, error, counted) in results.items()
+    ]
     yield Row(
         f"Watching a PyTorch step of {usual:.0f} µs",
         "half of TraceML's cost",
-        f"{ours:.0f} ± {error:.0f} µs",
+        f"{ours:.0f} ± {error:.0f} µs, {STEPS:,} steps counted",
         f"TraceML's {'; '.join(beside)}",
         all(2 * ours <= added and counted == STEPS for added, _, counted in results.values()),
     )
