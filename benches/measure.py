@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,6 +63,16 @@ def spread(figures: Sequence[float], form: str) -> str:
 def cpu_seconds(pid: int) -> float:
     fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+@contextlib.contextmanager
+def busy_disk(lab: Lab) -> Iterator[None]:
+    """Two writers keep the disk's journal busy."""
+    write = 'while :; do dd if=/dev/zero of="$0" bs=1M count=512 conv=fsync status=none; done'
+    writers = [lab.spawn("busy-disk", "sh", "-c", write, lab.folder / f"ballast-{n}") for n in range(2)]
+    yield
+    for writer in writers:
+        writer.kill()
 
 
 def xprof_client(lab: Lab, addresses: str, logdir: Path, duration_ms: int) -> tuple[float, float]:

@@ -8,16 +8,17 @@ import shutil
 import time
 import urllib.request
 from collections.abc import Iterator
+from statistics import median
 from typing import NamedTuple
 
 from harness import Coordinator, Lab, Outcome, StandIn, wait_for
 from harness.certificates import Authority
 from harness.lab import Arg
 from harness.services import S3, Etcd
-from measure import Row, cpu_seconds, spread, timed
+from measure import Row, busy_disk, cpu_seconds, spread, timed
 
 POD = 2304
-HOSTS, RUNS = int(os.environ.get("HOSTS", 4 * POD)), int(os.environ.get("RUNS", 3))
+HOSTS, RUNS = int(os.environ.get("HOSTS", 4 * POD)), int(os.environ.get("RUNS", 10))
 # Twenty steps of more ops than a summary keeps, so that it is as large as a real job's.
 TRACE = ["--step-ms", "100", "--ops", "128"]
 WINDOW_SECONDS = 2
@@ -27,6 +28,7 @@ SETTLE_SECONDS, IDLE_SECONDS = 20, 4
 
 class Figures(NamedTuple):
     armed_seconds: float
+    arming_cpu_seconds: float
     captured: int
     mib: float
     cpu_seconds: float
@@ -34,7 +36,6 @@ class Figures(NamedTuple):
     seconds: float
     state_bytes: float
     uncertainty_ms: float
-    reconnect_seconds: float
 
 
 def stand_ins(lab: Lab, size: int, *flags: Arg) -> list[StandIn]:
@@ -80,54 +81,74 @@ class Job:
         lines = opener.open(f"http://{self.coordinator.metrics}/metrics").read().decode().splitlines()
         return next(float(line.split()[1]) for line in lines if line.startswith("sliceprof_state_written"))
 
-    def capture_and_restart(self) -> Figures:
-        time.sleep(SETTLE_SECONDS)
+    def capture(self) -> Figures:
         process = self.coordinator.process
         before_idling = cpu_seconds(process.child.pid)
         time.sleep(IDLE_SECONDS)
-        cpu, written, asked = cpu_seconds(process.child.pid), self.state_bytes(), time.time_ns()
+        before, written, asked = cpu_seconds(process.child.pid), self.state_bytes(), time.time_ns()
         client = self.coordinator.start(
             "capture", "--job", "train", "--duration", f"{WINDOW_SECONDS}s", "--json"
         )
-        idle, result = (cpu - before_idling) / IDLE_SECONDS, Outcome(client, 600)
-        seconds = (time.time_ns() - asked) / 1e9
-        cpu, written, peak = (
-            cpu_seconds(process.child.pid) - cpu,
-            self.state_bytes() - written,
-            process.memory_mib("VmHWM"),
+        used = [(asked, 0.0)]
+        while client.alive:
+            time.sleep(0.1)
+            used.append((time.time_ns(), cpu_seconds(process.child.pid) - before))
+        result, (ended, cpu) = Outcome(client), used[-1]
+        armed = max(call["at_ns"] for pod in self.profilers for call in pod.calls("window"))
+        return Figures(
+            armed_seconds=(armed - asked) / 1e9,
+            arming_cpu_seconds=next(cpu for at, cpu in used if at >= armed),
+            captured=result.outcomes.count("captured"),
+            mib=process.memory_mib("VmHWM"),
+            cpu_seconds=cpu,
+            idle_cores=(before - before_idling) / IDLE_SECONDS,
+            seconds=(ended - asked) / 1e9,
+            state_bytes=(self.state_bytes() - written) / self.size,
+            uncertainty_ms=result.json["start_skew_uncertainty_us"] / 1000,
         )
-        armed = max(call["at_ns"] for pod in self.profilers for call in pod.calls("window")) - asked
 
-        process.kill()
-        process.start()
+    def restart(self) -> float:
+        """The seconds until every agent is back."""
+        self.coordinator.process.kill()
+        self.coordinator.process.start()
         self.coordinator.wait_for_agents(self.size, seconds=300)
-        captured, uncertainty = result.outcomes.count("captured"), result.json["start_skew_uncertainty_us"]
-        back = time.monotonic() - process.started
-        state = written / self.size
-        return Figures(armed / 1e9, captured, peak, cpu, idle, seconds, state, uncertainty / 1000, back)
+        return time.monotonic() - self.coordinator.process.started
 
 
-def runs(parent: Lab, size: int, store: str, count: int) -> list[Figures]:
+def runs(parent: Lab, size: int, store: str, count: int) -> tuple[list[Figures], float]:
+    """The last third of the captures are beside a busy disk. Also gives the time of a restart after them."""
     with Lab(parent.folder / f"{store}-{size}", parent.binaries) as lab:
         job = Job(lab, size, store)
-        return [job.capture_and_restart() for _ in range(count)]
+        time.sleep(SETTLE_SECONDS)
+        figures = [job.capture() for _ in range(count - count // 3)]
+        with busy_disk(lab):
+            figures += [job.capture() for _ in range(count // 3)]
+        return figures, job.restart()
 
 
 def agents(lab: Lab) -> Iterator[Row]:
-    quarter, whole = runs(lab, HOSTS // 4, "redb", RUNS), runs(lab, HOSTS, "redb", RUNS)
+    quarter, quarter_back = runs(lab, HOSTS // 4, "redb", min(RUNS, 2))
+    whole, whole_back = runs(lab, HOSTS, "redb", RUNS)
+
+    def figures(field: str, of: list[Figures] = whole) -> list[float]:
+        return [getattr(run, field) for run in of]
 
     def row(what: str, target: str, field: str, form: str, holds: bool) -> Row:
-        large, small = (spread([getattr(run, field) for run in of], form) for of in (whole, quarter))
+        large, small = (
+            f"{spread(all, form)}, median {form.format(median(all))}"
+            for all in (figures(field), figures(field, quarter))
+        )
         return Row(f"{HOSTS:,} agents: {what}", target, large, f"{HOSTS // 4:,} agents: {small}", holds)
 
-    def worst(field: str, of: list[Figures] = whole) -> float:
-        return float(max(getattr(run, field) for run in of))
+    def worst(field: str) -> float:
+        return max(figures(field))
 
     def growth(field: str) -> float:
-        return float(sum(getattr(run, field) for run in whole) / sum(getattr(run, field) for run in quarter))
+        return median(figures(field)) / median(figures(field, quarter))
 
-    yield row("all armed", "5 s", "armed_seconds", "{:.2f} s", worst("armed_seconds") <= 5)
-    yield row("traces delivered", "all", "captured", "{:,}", all(run.captured == HOSTS for run in whole))
+    yield row("all armed", "5 s", "armed_seconds", "{:.1f} s", worst("armed_seconds") <= 5)
+    yield row("the coordinator's own CPU time until then", "", "arming_cpu_seconds", "{:.1f} s", True)
+    yield row("traces delivered", "all", "captured", "{:,.0f}", all(run.captured == HOSTS for run in whole))
     yield row("the coordinator's peak memory", "512 MiB", "mib", "{:.0f} MiB", worst("mib") < 512)
     cpu = growth("cpu_seconds")
     yield row(f"its CPU time, {cpu:.1f}× a quarter's", "4.4×", "cpu_seconds", "{:.1f} s", cpu <= 4.4)
@@ -136,23 +157,23 @@ def agents(lab: Lab) -> Iterator[Row]:
     yield row("state written for each host", "flat", "state_bytes", "{:,.0f} B", growth("state_bytes") <= 1.1)
     is_flat = growth("uncertainty_ms") <= 1.25
     yield row("stated uncertainty of the skew", "flat", "uncertainty_ms", "{:.2f} ms", is_flat)
-    is_back = worst("reconnect_seconds", quarter) <= 10
-    yield row(
-        "all back after `kill -9` of the coordinator",
+    what = "All back after `kill -9` of the coordinator"
+    yield Row(
+        what,
         "10 s for a pod",
-        "reconnect_seconds",
-        "{:.1f} s",
-        is_back,
+        f"{whole_back:.1f} s",
+        f"{HOSTS // 4:,} agents: {quarter_back:.1f} s",
+        quarter_back <= 10,
     )
 
 
 def agents_on_etcd(lab: Lab) -> Iterator[Row]:
-    (run,) = runs(lab, HOSTS, "etcd", 1)
+    (run,), back = runs(lab, HOSTS, "etcd", 1)
     yield Row(
         f"{HOSTS:,} agents on etcd, one run",
         "5 s; all; 512 MiB",
         f"armed in {run.armed_seconds:.2f} s; {run.captured:,} delivered; {run.mib:.0f} MiB",
-        f"all back {run.reconnect_seconds:.1f} s after `kill -9`, with a lease of 5 s",
+        f"all back {back:.1f} s after `kill -9`, with a lease of 5 s",
         run.armed_seconds <= 5 and run.captured == HOSTS and run.mib < 512,
     )
 
@@ -166,7 +187,7 @@ def direct(parent: Lab) -> Iterator[Row]:
                 "\n".join(pod.address for pod in stand_ins(lab, size, *TRACE, "--bytes", 200_000))
             )
             flags = ["--service_addr", f"@{hosts}", "--logdir", "logs", "--duration", f"{WINDOW_SECONDS}s"]
-            for _ in range(RUNS):
+            for _ in range(min(RUNS, 3)):
                 run = timed(lab.start("capture", *flags, "--json"), watch_memory=True)
                 skew = (run.outcome.json[f"start_skew{part}_us"] / 1000 for part in ["", "_uncertainty"])
                 figures.append([run.peak_mib, run.seconds, *skew])

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from harness import Coordinator, Lab, Outcome, Process, StandIn, wait_for
 from harness.lab import Arg
-from measure import Row, cpu_seconds, timed
+from measure import Row, busy_disk, cpu_seconds, timed
 from scale import POD
 
 RANKS = int(os.environ.get("RANKS", POD))
@@ -20,8 +20,6 @@ SETTLE_SECONDS, WATCH_SECONDS, STALL_SECONDS = 8, 15, 10
 RUNS = 10
 # Each agent has several sockets, and a process only so many.
 SWARM_SIZE = 1200
-# Two of these keep a disk's journal busy.
-BUSY_DISK = 'while :; do dd if=/dev/zero of="$0" bs=1M count=512 conv=fsync status=none; done'
 
 
 def hooked_swarm(coordinator: Coordinator, ranks: int = RANKS) -> list[Process]:
@@ -110,6 +108,5 @@ def again_and_again(lab: Lab) -> Iterator[Row]:
         )
 
     yield row("", [take() for _ in range(RUNS - 3)])
-    for n in range(2):
-        lab.spawn("busy-disk", "sh", "-c", BUSY_DISK, lab.folder / f"ballast-{n}")
-    yield row(" beside a busy disk", [take() for _ in range(3)])
+    with busy_disk(lab):
+        yield row(" beside a busy disk", [take() for _ in range(3)])

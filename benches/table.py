@@ -24,6 +24,7 @@ import scale
 import skew
 import stacks
 import step_reporter
+import steps
 import throughput
 import top_ops
 import torch_stacks
@@ -34,6 +35,7 @@ from measure import Row
 BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "skew": skew.on_loopback,
     "jitter": skew.over_slow_links,
+    "steps": steps.under_run,
     "throughput": throughput.one_large_trace,
     "agents": scale.agents,
     "etcd": scale.agents_on_etcd,

@@ -54,6 +54,7 @@ def to_bucket(bucket: S3, file: Path) -> float:
 
 def one_large_trace(lab: Lab) -> Iterator[Row]:
     profiler, bucket = StandIn(lab, "--bytes", GIB), S3(lab)
+    writer = StandIn(lab, "--bytes", GIB, "--shares-disk")
     coordinator = Coordinator(lab, "--logdir-root", bucket.url, env=bucket.env)
     (agent,) = coordinator.agents([profiler.address], envs=[bucket.env])
     served, services = (
@@ -64,6 +65,7 @@ def one_large_trace(lab: Lab) -> Iterator[Row]:
     upload = "curl to the same MinIO", partial(to_bucket, bucket, lab.folder / "copy")
     modes = [
         ("direct", ["--service_addr", profiler.address, "--logdir", "logs"], [], copy),
+        ("direct, by file", ["--service_addr", writer.address, "--logdir", "logs"], [], copy),
         ("relayed to a disk", served, services, copy),
         ("from an agent to MinIO", [*served, "--logdir", bucket.url], services, upload),
     ]
@@ -80,9 +82,9 @@ def one_large_trace(lab: Lab) -> Iterator[Row]:
         share = median(baselines) / median(ours)
         yield Row(
             f"A 1 GiB trace to the command's end, {mode}",
-            "half the baseline's rate",
+            "0.6 of the baseline's rate",
             f"{spread([1024 / one for one in ours], '{:.0f} MiB/s')}, {share:.2f} of it; "
             f"peak {max(peaks):.0f} MiB",
             f"{baseline}: {spread([1024 / one for one in baselines], '{:.0f} MiB/s')}",
-            share >= 0.5,
+            share >= 0.6,
         )

@@ -36,7 +36,8 @@ def test_messages_outlast_a_failing_webhook_and_a_restart_and_stay_text(lab, web
     coordinator.process.kill()
     webhook.status = 500
     coordinator.process.start()
-    coordinator.process.wait_to_say("the webhook answered 500")
+    # A job's log shows only errors.
+    coordinator.process.wait_to_say("ERROR sliceprof_coordinator::oncall::webhook: the webhook answered 500")
     webhook.status = 200
 
     ended, began = webhook.wait_for("ended"), webhook.wait_for("began")

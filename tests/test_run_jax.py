@@ -332,3 +332,15 @@ def test_only_after_an_abrupt_end_does_the_agent_stay_for_the_other_ranks(lab, e
         assert agent_pids(lab)
     else:
         wait_for_agents_to_end(lab)
+
+
+def test_the_python_package_works_with_the_jobs_own_coordinator(lab, sliceprof):
+    script = lab.folder / "train.py"
+    script.write_text(USES_THE_PACKAGE)
+
+    run(lab, sys.executable, script, flags=NO_TRIGGER, env=PACKAGE).wait_to_say("succeeded")
+
+    def states():
+        return [capture["state"] for capture in sliceprof("list", "--json").lines]
+
+    wait_for(lambda: states() == ["succeeded"] * 2, "its trace", every=0.3)

@@ -57,6 +57,23 @@ def test_a_step_starts_when_it_is_dispatched_only_if_the_devices_were_idle(job):
     assert (look["started"], look["active_ns"], look.get("is_own")) == ((2, 80 * MS), 120 * MS, None)
 
 
+def test_of_a_long_queue_only_the_runs_that_ended_are_let_go_and_by_the_jobs_thread(job):
+    for _ in range(200):
+        job.step(10)
+    for ended, left in [(50, 150), (190, 10)]:
+        for run in job.runs[:ended]:
+            run[0] = True
+        job.look(ended)
+        assert (job.looker.completions.running.witness is job.runs[ended], len(job.loop.queue)) == (
+            True,
+            left,
+        )
+
+    assert len(job.loop.spent) == 140
+    job.step(200)
+    assert not job.loop.spent
+
+
 def test_time_with_nothing_queued_is_the_hosts(job):
     job.step(10)
     job.runs[0][0] = True

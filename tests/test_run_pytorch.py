@@ -14,6 +14,15 @@ from harness.torch_versions import NEWEST, OLDEST, TESTED, Torchrun, line_of, py
 
 LOOP, SHAPES = ROOT / "tests/lab/jobs/torch_loop.py", ROOT / "tests/lab/jobs/torch_shapes.py"
 CLOCK_ERROR_MS = 3_600_000
+STEPS_UNTIL_TOLD = """
+import os, sys, time, torch
+optimizer, count = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]), 0
+while not os.path.exists(sys.argv[1]):
+    optimizer.step()
+    count += 1
+    time.sleep(0.02)
+print(count)
+"""
 # The agent reads the environment of a process in which it has found a framework.
 ENDS_ONCE_EXAMINED = """
 import ctypes, os
@@ -125,6 +134,21 @@ def test_every_shape_of_training_has_one_step_an_update_under_spawn(lab):
     status = wait_for_status(coordinator, lambda now: now["phase"] == "failed", "the crash")
     (crash,) = [incident for incident in status["incidents"] if incident["kind"] == "crash"]
     assert crash["ranks"] == [1] and line_of(SHAPES, "the line that raises") in crash["cause"]
+
+
+def test_the_closing_line_counts_each_step_once(lab):
+    job = run(lab, python_with_torch(OLDEST), "-c", STEPS_UNTIL_TOLD, lab.folder / "end", flags=NO_TRIGGER)
+    wait_for(
+        lambda: any(now["phase"] == "training" for now in Outcome.of(lab, "status", "--json").lines),
+        "steps",
+        300,
+        every=0.3,
+    )
+
+    (lab.folder / "end").touch()
+
+    assert job.wait() == 0
+    assert f" ended after {int(job.stdout)} steps" in wait_for_line(job, "ended after")
 
 
 @pytest.mark.parametrize(("flags", "cause"), [([], "no process group"), (["-I"], "-I")])

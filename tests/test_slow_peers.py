@@ -6,6 +6,7 @@ import struct
 import grpc
 import pytest
 from harness import Agent, Coordinator, Outcome, StandIn, wait_for
+from harness.certificates import Authority
 from harness.made_up import field
 from harness.network import Proxy
 from harness.product import target
@@ -32,6 +33,19 @@ def start_a_call_and_read_nothing(address, path, message):
         + frame(0, 1, 1, struct.pack(">BI", 0, len(message)) + message)
     )
     return connection
+
+
+def test_an_agent_whose_every_handshake_is_slow_gets_through(lab):
+    authority = Authority(lab.folder / "tls")
+    certificate, key = authority.issue("coordinator")
+    coordinator = Coordinator(lab, "--tls-cert", certificate, "--tls-key", key)
+    slow = Proxy([port(coordinator.address)], opens_after_seconds=5)
+    coordinator.reach = ["--coordinator", f"https://{slow.address}", "--tls-ca", authority.file]
+
+    agent = Agent(coordinator, "worker-0", "--target", target(0, 1, StandIn(lab).address))
+
+    agent.process.wait_to_say("attached")
+    assert "deadline has elapsed" in agent.process.stderr
 
 
 def test_hosts_whose_traces_trickle_in_do_not_hold_up_the_others(lab):

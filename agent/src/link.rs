@@ -105,7 +105,7 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
 /// A coordinator that is down refuses at once. One that is swamped by handshakes lets them all time out, and would
 /// go on so for ever if they all came straight back.
 fn spread(wasted: Duration, job_size: u32) -> Duration {
-    wasted.saturating_mul(2).min(MAX_SPREAD_PER_TARGET * job_size)
+    (wasted / 2).min(MAX_SPREAD_PER_TARGET * job_size)
 }
 
 async fn attach(

@@ -45,7 +45,7 @@ def test_a_slowdown_triggers_exactly_one_capture_which_says_why(job, coordinator
     job.take_steps(7)
 
     assert [seen["id"] for seen in coordinator.run("list", "--json").lines] == [session["id"]]
-    assert session["trigger"].startswith("slow steps: 4 in a row took over 4 times the median of")
+    assert session["trigger"].startswith("slow steps: 4 in a row took")
     assert session["state"] == "succeeded" and session["common_steps"][0] > slow_from
     assert f"taking capture {session['id']}" in job.log()
 

@@ -309,3 +309,26 @@ fn parse_key(stem: &str) -> Option<Key> {
         target: parts.next()?.into(),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_servers_file_is_moved_and_made_private_unless_it_has_another_name() {
+        let folder = tempfile::tempdir().unwrap();
+        let limits = SpoolLimits { min_free_bytes: 0, ..SpoolLimits::default() };
+        let spool = Spool::open(&folder.path().join("state"), limits).unwrap();
+        let [path, other] = ["trace", "other"].map(|name| folder.path().join(name));
+        fs::write(&path, "events").unwrap();
+        let (written, adopt) = (fs::metadata(&path).unwrap(), || spool.adopt(&path, File::open(&path)?));
+
+        fs::hard_link(&path, &other).unwrap();
+        assert!(adopt().is_err() && path.exists());
+        fs::remove_file(other).unwrap();
+        let draft = adopt().unwrap();
+
+        let moved = fs::metadata(draft.file.path()).unwrap();
+        assert_eq!((moved.ino(), moved.mode() & 0o777, path.exists()), (written.ino(), 0o600, false));
+    }
+}

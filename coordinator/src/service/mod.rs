@@ -27,8 +27,8 @@ const MAX_REQUEST: usize = 256 << 10;
 const MAX_AGENT_MESSAGE: usize = 1 << 20;
 /// In direct mode one agent declares every host.
 const MAX_BUILT_IN_MESSAGE: usize = 32 << 20;
-/// Each holds a few megabytes on their way to the store.
-const RELAYS_AT_ONCE: usize = 8;
+/// For what relays hold on its way to the store.
+const RELAY_BUFFER_MIB: usize = 32;
 
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
@@ -38,7 +38,7 @@ pub struct Service {
     pub engine: Arc<Engine>,
     pub schedules: Arc<Schedules>,
     pub access: Access,
-    /// The turns to write a trace to a logdir for an agent.
+    /// The room, in MiB, to write a trace to a logdir for an agent.
     pub relays: Arc<Semaphore>,
     downloads: tickets::Downloads,
     turns: turns::Turns,
@@ -50,7 +50,7 @@ impl Service {
             engine,
             schedules,
             access,
-            relays: Arc::new(Semaphore::new(RELAYS_AT_ONCE)),
+            relays: Arc::new(Semaphore::new(RELAY_BUFFER_MIB)),
             downloads: tickets::Downloads::default(),
             turns: turns::Turns::default(),
         }

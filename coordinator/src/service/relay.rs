@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::StreamExt;
 use sliceprof_core::link::{Assignment, Stage};
+use sliceprof_core::spec::Backend;
 use sliceprof_core::{ApiError, check_name};
 use sliceprof_logdir::Upload;
 use sliceprof_proto::link::relay_part::{Begin, Part};
@@ -65,10 +66,11 @@ impl Service {
         mut parts: Streaming<RelayPart>,
         replier: &Replier,
     ) -> Result<(), ApiError> {
-        self.assignment_for(begin)?;
+        // Stacks are small, so more of them can wait for a busy disk together.
+        let mib = if self.assignment_for(begin)?.backend == Backend::Stacks { 1 } else { 4 };
         // The agent sends nothing until we are ready, so that those who wait cost no buffers.
         let _writer = tokio::select! {
-            permit = self.relays.acquire() => permit,
+            permit = self.relays.acquire_many(mib) => permit,
             () = replier.closed() => return Ok(()),
         };
         let assignment = self.assignment_for(begin)?;

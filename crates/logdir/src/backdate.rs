@@ -23,6 +23,7 @@ pub fn move_into_session(draft: &Path, file: &Path) -> io::Result<()> {
     let mut above = file.ancestors().skip(1);
     let (session, sessions) = above.next().zip(above.next()).ok_or(io::ErrorKind::InvalidInput)?;
     fs::metadata(draft)?;
+    let is_new = !session.is_dir();
     fs::create_dir_all(session)?;
     let (folder, linked) = (File::open(session)?, fs::hard_link(draft, file));
     // Only the folder's owner may, and some mounts keep no times.
@@ -30,5 +31,5 @@ pub fn move_into_session(draft: &Path, file: &Path) -> io::Result<()> {
     linked?;
     let _ = fs::remove_file(draft);
     folder.sync_all()?;
-    File::open(sessions)?.sync_all()
+    if is_new { File::open(sessions)?.sync_all() } else { Ok(()) }
 }

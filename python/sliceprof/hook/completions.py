@@ -5,10 +5,13 @@ from typing import Any
 
 from .steps import ENDED, Loop, Run
 
+# So many runs are always asked.
+NEWEST = 32
+
 
 class Completions:
     def __init__(self, loop: Loop, has_ended: Callable[[Any], bool | None]) -> None:
-        self._queue, self._has_ended = loop.queue, has_ended
+        self._loop, self._queue, self._has_ended = loop, loop.queue, has_ended
         self.running: Run | None = None
         """The oldest run that may not have ended, if a later one is known not to have."""
         self.unfinished = self.unseen_steps = 0
@@ -25,8 +28,9 @@ class Completions:
 
     def look(self, now: int) -> tuple[int, int, int] | None:
         """If a step has started on the devices since the last look: its source, its count and the time."""
-        runs, ended, pending, is_known = self._queue.copy(), 0, None, not self.is_blind
-        for index, run in enumerate(runs):
+        runs, pending, is_known = list(self._queue.copy()), None, not self.is_blind
+        ended = self._surely_ended(runs)
+        for index, run in enumerate(runs[ended:], ended):
             # Once the loop has gone on from a wait, what it had queued has ended.
             if index and runs[index - 1].dispatched_ns < self.waited_ns < run.dispatched_ns:
                 ended = index
@@ -43,10 +47,11 @@ class Completions:
                 break
         ended = ended if pending else len(runs)
         self.running, self.is_blind = runs[ended] if pending else None, not is_known
-        self.unfinished = sum(run.witness is not ENDED for run in list(runs)[ended:])
+        self.unfinished = sum(run.witness is not ENDED for run in runs[ended:])
         self.unseen_steps = max(pending.steps - runs[ended].steps, 0) if pending else 0
-        for index in range(ended):
-            if self._queue and self._queue[0] is runs[index]:
+        self._loop.spent = spent = runs[:ended]
+        for run in spent:
+            if self._queue and self._queue[0] is run:
                 self._queue.popleft()
         if ended:
             self.ended_ns = now
@@ -55,13 +60,20 @@ class Completions:
         if latest is None or not latest.steps or (latest.source, latest.steps) == self._started:
             return None
         self._started = (latest.source, latest.steps)
-        first = next(run for run in runs if (run.source, run.steps) == self._started)
+        first = next(run for run in runs if run.steps == latest.steps and run.source == latest.source)
         # Exact for a step that found the devices idle. Any other started since the last look.
         return *self._started, max(first.dispatched_ns, looked_ns)
 
+    def _surely_ended(self, runs: list[Run]) -> int:
+        """A quick loop queues hundreds of runs between looks. If a late one has ended, so have the rest."""
+        late = range(len(runs) - NEWEST, len(runs)) if len(runs) > 2 * NEWEST else ()
+        index = next((index for index in late if runs[index].is_main), 0)
+        witness = runs[index].witness if index else None
+        return index if witness is not None and (witness is ENDED or self._has_ended(witness)) else 0
+
     def release(self, is_all: bool = False) -> None:
         """Lets go of witnesses at once, from any thread."""
-        for run in self._queue.copy():
+        for run in [*self._queue.copy(), *self._loop.spent]:
             is_held = run.witness is not None and run.witness is not ENDED
             if is_held and (is_all or self._has_ended(run.witness)):
                 run.witness = ENDED

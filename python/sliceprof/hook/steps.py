@@ -8,6 +8,7 @@ here take a microsecond or two, and do not block. They run at every step, so the
 import collections
 import operator
 import sys
+from collections.abc import Sequence
 from threading import get_ident
 from time import monotonic_ns
 from typing import Any
@@ -74,6 +75,8 @@ class Loop:
         """The functions that the loop runs in, each with its file."""
         self.queue: collections.deque[Run] = collections.deque(maxlen=MAX_QUEUED)
         """Only the hook's thread takes from it."""
+        self.spent: Sequence[Run] = ()
+        """Ended runs, for the job's thread to free. On another, each array would take the GIL from it."""
         self.main_runs = 0
 
         self._followed: object = None
@@ -144,7 +147,7 @@ class Loop:
         self._begun += 1
         if self._begun <= FIRST_STEPS:
             self._note_functions()
-        self.thread, self.step, self.active_ns = get_ident(), number, monotonic_ns()
+        self.thread, self.step, self.active_ns, self.spent = get_ident(), number, monotonic_ns(), ()
 
     def _note_functions(self) -> None:
         self.functions |= {(frame.function, frame.file) for frame in walk(sys._getframe())}

@@ -17,7 +17,9 @@ class Proxy:
         ports: Sequence[int],
         stall_after_bytes: float = float("inf"),
         bytes_per_second: float = float("inf"),
+        opens_after_seconds: float = 0,
     ) -> None:
+        self._opens_after_seconds = opens_after_seconds
         # Of each connection, each way. Replies are held back while `answering` is clear.
         self.bytes_per_second, self.answering = bytes_per_second, threading.Event()
         self.answering.set()
@@ -57,6 +59,7 @@ class Proxy:
                 threading.Thread(target=self._pump, args=pair, daemon=True).start()
 
     def _pump(self, source: socket.socket, sink: socket.socket, is_reply: bool) -> None:
+        time.sleep(self._opens_after_seconds)
         with contextlib.suppress(OSError):
             while chunk := source.recv(int(min(1 << 16, self.bytes_per_second / 10))):
                 time.sleep(len(chunk) / self.bytes_per_second)

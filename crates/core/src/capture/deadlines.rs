@@ -35,7 +35,12 @@ impl Capture {
 
     /// By then every agent that is alive has had its chance to report.
     fn all_heard(&self) -> RefInstant {
-        self.listening_since + RECONNECT + RECONNECT_PER_TARGET * self.targets.tally().expected
+        self.listening_since + RECONNECT + self.queue_at_the_door()
+    }
+
+    /// A crowd of agents loses its links together, and comes back one by one.
+    fn queue_at_the_door(&self) -> Duration {
+        RECONNECT_PER_TARGET * self.targets.tally().expected
     }
 
     fn phase_deadline(&self) -> Option<RefInstant> {
@@ -67,7 +72,10 @@ impl Capture {
         // We hear of the comings and goings only of agents that have an assignment.
         let (since, agent) = self.targets.longest_away().filter(|_| !self.is_submitted())?;
         let counted_from = recording.window.end().max(*since).max(self.listening_since);
-        Some(((counted_from + self.timing.agent_grace).max(self.all_heard()), agent))
+        Some((
+            (counted_from + self.timing.agent_grace + self.queue_at_the_door()).max(self.all_heard()),
+            agent,
+        ))
     }
 
     pub(super) fn expire(&mut self, now: RefInstant) -> Vec<Action> {

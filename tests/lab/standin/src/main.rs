@@ -20,8 +20,15 @@ enum Command {
     Machine { targets: u32 },
 }
 
-#[tokio::main]
-async fn main() -> anyhow::Result<()> {
+/// With hundreds, the two threads that keep all agents' links would get no time on two cores.
+const BLOCKING_THREADS: usize = 32;
+
+fn main() -> anyhow::Result<()> {
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    runtime.max_blocking_threads(BLOCKING_THREADS).enable_all().build()?.block_on(run())
+}
+
+async fn run() -> anyhow::Result<()> {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     rustix::process::setrlimit(
         rustix::process::Resource::Nofile,

@@ -4,6 +4,7 @@ None of the job's code runs here: no `tree_flatten`, `__getitem__` or property. 
 a computation, which on a sharded one is a collective that no other rank joins.
 """
 
+import functools
 import gc
 import sys
 import weakref
@@ -81,7 +82,7 @@ def _children(node: Any) -> Any:
 def _follow(node: Any, path: Path) -> Any:
     try:
         for index in path:
-            node = _children(node)[index]
+            node = (node if type(node) is tuple else _children(node))[index]
     except IndexError as error:
         if not is_own(error):
             raise
@@ -97,5 +98,6 @@ def _candidates(output: Any) -> list[Path]:
     return ends or [path for path, _ in found[:1]]
 
 
+@functools.cache
 def _array_type() -> Any:
     return sys.modules["jax._src.array"].ArrayImpl
