@@ -25,9 +25,11 @@ SWARM_SIZE = 1200
 def hooked_swarm(coordinator: Coordinator, ranks: int = RANKS) -> list[Process]:
     """Gives the processes of the hooks, which hang the job at SIGUSR1."""
     lab, folder, hooks = coordinator.lab, coordinator.lab.folder / "agents", []
-    for first in range(0, ranks, SWARM_SIZE):
-        count = min(SWARM_SIZE, ranks - first)
-        job: list[Arg] = ["--addresses", StandIn(lab, "--count", count).address, "--state-dir", folder]
+    # These come first, since the agents' connections may take every port that is left.
+    counts = {first: min(SWARM_SIZE, ranks - first) for first in range(0, ranks, SWARM_SIZE)}
+    profilers = {first: StandIn(lab, "--count", count) for first, count in counts.items()}
+    for first, count in counts.items():
+        job: list[Arg] = ["--addresses", profilers[first].address, "--state-dir", folder]
         job += ["--first-rank", first, "--size", ranks]
         lab.spawn("swarm", lab.standin, "swarm", *job, *coordinator.reach, "--job", "train", "--hooked")
         wait_for((folder / f"{first + count - 1}.sock").exists, "the agents' sockets")

@@ -23,7 +23,8 @@ fn outcome_after(hosts: u32, away: Duration) -> Option<Outcome> {
         step_clock: None,
     });
     for agent in (0..hosts).map(name) {
-        let report = StatusReport { capture: "id".into(), round: 1, target: agent.clone(), status: status.clone() };
+        let report =
+            StatusReport { capture: "id".into(), round: 1, target: agent.clone(), status: status.clone() };
         capture.step(now, Event::Reported { agent, report });
     }
     let left = capture.record().window.unwrap().end();

@@ -168,7 +168,7 @@ impl<'a> Stats<'a> {
         values
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn one(mut bytes: &'a [u8]) -> Option<Stat<'a>> {
         let (mut id, mut value) = (0, None);
         while !bytes.is_empty() {
@@ -190,7 +190,6 @@ impl<'a> Stats<'a> {
 impl<'a> Iterator for Stats<'a> {
     type Item = Stat<'a>;
 
-    #[inline(always)]
     fn next(&mut self) -> Option<Stat<'a>> {
         while !self.fields.is_empty() {
             if let (number, Payload::Bytes(bytes)) = decode::field(&mut self.fields).ok()?

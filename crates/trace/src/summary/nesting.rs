@@ -18,7 +18,6 @@ pub(super) struct Depths(Vec<(u32, u64)>);
 
 impl Depths {
     /// Takes the events of a line in the order in which they start.
-    #[inline(always)]
     pub fn add(&mut self, Open(open): &mut Open, activity: usize, event: &Event) {
         while open.pop_if(|(start, end)| event.start_ns < *start || event.end_ns > *end).is_some() {}
         let (depth, ns) = (open.len() as u32, event.end_ns.abs_diff(event.start_ns));

@@ -84,7 +84,7 @@ impl<'a> Track<'a> {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn add(&mut self, line_id: i64, Span { activity, kind, start_ns, end_ns }: Span) {
         let cover = match kind {
             SpanKind::Collective => Some(&mut self.collectives),
