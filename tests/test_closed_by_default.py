@@ -43,7 +43,8 @@ def test_another_host_finds_no_port_and_is_told_which_flag_opens_one(hosts):
     listening = Outcome(hosts.far.spawn("ss", need("ss"), "--listening", "--tcp", "--numeric", "--no-header"))
     refused = capture(hosts.near, f"{hosts.far.address}:9012")
 
-    assert [line.split()[3] for line in listening.stdout.splitlines()] == ["127.0.0.1:9012"]
+    # The profiler's port, and the one for the Python package.
+    assert [line.split()[3].partition(":")[0] for line in listening.stdout.splitlines()] == ["127.0.0.1"] * 2
     assert refused.outcomes == ["unreachable"]
     assert "--expose-profiler" in refused.json["targets"][0]["message"]
     assert capture(hosts.far, "127.0.0.1:9012").outcomes == ["captured"]

@@ -1,5 +1,6 @@
 """What the hook gives a real JAX job that nobody edited."""
 
+import ctypes
 import os
 import shlex
 import signal
@@ -344,3 +345,20 @@ def test_the_python_package_works_with_the_jobs_own_coordinator(lab, sliceprof):
         return [capture["state"] for capture in sliceprof("list", "--json").lines]
 
     wait_for(lambda: states() == ["succeeded"] * 2, "its trace", every=0.3)
+
+
+def test_a_rank_that_is_slow_to_die_is_a_crash_all_the_same(lab):
+    coordinator, ptrace_seize, any_thread = Coordinator(lab), 0x4206, 0x40000000
+    job = run(lab, sys.executable, LOOP, coordinator=coordinator, flags=NO_TRIGGER)
+    wait_for_status(coordinator, has_pace, "its steps")
+    # A traced thread stays until its tracer waits for it, as one does while a driver frees its device.
+    thread = next(int(id) for id in os.listdir(f"/proc/{job.child.pid}/task") if int(id) != job.child.pid)
+    assert ctypes.CDLL(None).ptrace(ptrace_seize, thread, None, None) == 0
+
+    job.signal(signal.SIGKILL)
+    try:
+        status = wait_for_status(coordinator, lambda now: now["phase"] == "failed", "its end")
+    finally:
+        os.waitpid(thread, any_thread)
+
+    assert [it["cause"] for it in status["incidents"] if it["kind"] == "crash"] == ["was killed by SIGKILL"]

@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use procfs::process::Process;
+use procfs::process::{Process, Stat, StatFlags};
 use procfs::{Current, Meminfo, Uptime};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open};
 use sliceprof_core::ledger::{EndKind, Memory};
@@ -45,6 +45,14 @@ impl Handle {
                 Life::Ended(self.pidfd.as_ref().and_then(|pidfd| sliceprof_pidfd::exit_status(pidfd.as_fd())))
             }
         }
+    }
+
+    /// Its status, if every thread is on its way out. A driver that frees its devices can make that take long.
+    pub fn exiting(&self) -> Option<ExitStatus> {
+        let is_exiting = |stat: Stat| stat.flags & StatFlags::PF_EXITING.bits() != 0;
+        let mut threads = self.process.tasks().ok()?.flatten().filter_map(|task| task.stat().ok());
+        let status = self.process.stat().ok()?.exit_code?;
+        threads.all(is_exiting).then(|| ExitStatus::from_raw(status))
     }
 
     /// Without the files that it has mapped, which the kernel can drop.

@@ -10,7 +10,7 @@ use super::kernel::{self, Handle, Life};
 
 const LIFE_POLL: Duration = Duration::from_secs(1);
 const EXIT_POLL: Duration = Duration::from_millis(5);
-/// A process closes its files last of all.
+/// Most processes are gone so soon after they have closed their files.
 const EXIT_TIMEOUT: Duration = Duration::from_millis(500);
 const MEMORY_POLL: Duration = Duration::from_secs(5);
 
@@ -126,9 +126,14 @@ impl Watched {
         while !matches!(life(), Life::Ended(Some(_))) && began.elapsed() < EXIT_TIMEOUT {
             sleep(EXIT_POLL).await;
         }
+        let exiting = self.handle.as_ref().and_then(Handle::exiting);
         let (life, mut state) = (life(), self.state.lock());
         state.is_over = true;
-        let Life::Ended(status) = life else { return };
+        let status = match life {
+            Life::Alive if exiting.is_none() => return,
+            Life::Alive => exiting,
+            Life::Ended(status) => status.or(exiting),
+        };
         let (kind, what) = kernel::interpret(status, kernel::memory_kills() > state.memory_kills);
         let has_failed = status.and_then(|status| status.code()).is_some_and(|code| code != 0);
         state.exit = match state.exit.take() {

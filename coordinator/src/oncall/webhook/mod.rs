@@ -64,8 +64,11 @@ async fn follow_forever(engine: &Engine, outbox: &Mutex<Outbox>) {
         sleep(TICK).await;
         let (mut outbox, now) = (outbox.lock().await, now());
         let (before, is_warming_up) = (outbox.waiting.len(), engine.registry.is_warming_up());
+        let mut awaits_an_end = false;
         let known = engine.each_ledger(|job, ledger| {
-            let is_gone = ledger.state(now) == JobState::Gone && now.since(ledger.log().last_heard) > SILENCE;
+            let is_silent = ledger.state(now) == JobState::Gone;
+            let is_gone = is_silent && now.since(ledger.log().last_heard) > SILENCE;
+            awaits_an_end |= is_silent && !is_gone && ledger.incidents().iter().any(|one| one.is_ongoing);
             // Its ranks may still be finding this coordinator.
             if !(is_gone && is_warming_up) {
                 let incidents = ledger.incidents().iter().filter(|one| !awaits_diagnosis(engine, one));
@@ -81,7 +84,7 @@ async fn follow_forever(engine: &Engine, outbox: &Mutex<Outbox>) {
         if outbox.waiting.len() != before {
             save(engine, &outbox).await;
         }
-        if outbox.waiting.is_empty() {
+        if outbox.waiting.is_empty() && !awaits_an_end {
             engine.paged.send_replace(now);
         }
     }
