@@ -42,7 +42,7 @@ impl Handle {
             }
             Ok(_) => Life::Alive,
             Err(_) => {
-                Life::Ended(self.pidfd.as_ref().and_then(|pidfd| sliceprof_pidfd::exit_status(pidfd.as_fd())))
+                Life::Ended(self.pidfd.as_ref().and_then(|pidfd| sliceprof_sys::exit_status(pidfd.as_fd())))
             }
         }
     }

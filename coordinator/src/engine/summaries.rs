@@ -11,6 +11,7 @@ use sliceprof_core::steps::Assessment;
 use sliceprof_report::{Digest, Host, Job, Process, assess_stacks};
 use sliceprof_trace::Summary;
 use sliceprof_trace::stacks::Stacks;
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 const ASSESSMENT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -70,8 +71,7 @@ impl Summaries {
             }
             (!hosts.is_empty()).then(|| (hosts.len(), Digest::of_traces(&hosts, &job)))
         };
-        let analysed = timeout(ASSESSMENT_TIMEOUT, tokio::task::spawn_blocking(analyse)).await;
-        let (read, found) = analysed.ok().and_then(Result::ok).flatten().unzip();
+        let (read, found) = in_the_background(analyse).await.unzip();
         let (assessment, digest) = found.unzip();
         let mut assessment = assessment.unwrap_or_default();
         if read.unwrap_or(0) != targets.iter().filter(|target| target.has_trace()).count() {
@@ -99,9 +99,17 @@ impl Summaries {
                 .any(|process| process.stacks.is_ok())
                 .then(|| (assess_stacks(&processes), Some(Digest::of_stacks(&processes))))
         };
-        let analysed = timeout(ASSESSMENT_TIMEOUT, tokio::task::spawn_blocking(analyse)).await;
-        analysed.ok().and_then(Result::ok).flatten().unwrap_or_default()
+        in_the_background(analyse).await.unwrap_or_default()
     }
+}
+
+async fn in_the_background<T: Send + 'static>(
+    analyse: impl FnOnce() -> Option<T> + Send + 'static,
+) -> Option<T> {
+    let analysed = timeout(ASSESSMENT_TIMEOUT, spawn_blocking(analyse)).await;
+    // A large job's summaries take 100 MiB, and the next analysis may be on another thread.
+    spawn_blocking(sliceprof_sys::release_free_memory);
+    analysed.ok()?.ok()?
 }
 
 fn start_delay_ns(target: &Target) -> i64 {
