@@ -65,7 +65,7 @@ class Completions:
         return *self._started, max(first.dispatched_ns, looked_ns)
 
     def _surely_ended(self, runs: list[Run]) -> int:
-        """A quick loop queues hundreds of runs between looks. If a late one has ended, so have the rest."""
+        """A quick loop queues hundreds of runs between looks. Those before one that ended have too."""
         late = range(len(runs) - NEWEST, len(runs)) if len(runs) > 2 * NEWEST else ()
         index = next((index for index in late if runs[index].is_main), 0)
         witness = runs[index].witness if index else None
