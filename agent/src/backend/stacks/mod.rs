@@ -42,15 +42,23 @@ pub(crate) async fn take(hook: &Hook, stall_after: Duration) -> Stacks {
         Err(error) => read_from_outside(hook, &error).await,
     };
     if state() != ProcessState::Gone {
-        let waits_on_thread =
-            stacks.stepping_thread().is_some_and(|it| it.activity == Activity::WaitingOnThread);
+        let activity = stacks.stepping_thread().map(|it| it.activity).unwrap_or_default();
+        let waits_on_thread = activity == Activity::WaitingOnThread;
         let ids = |is_stepping| {
             let threads =
                 stacks.threads.iter().filter(|it| it.is_stepping == is_stepping && it.name.is_some());
             Vec::from_iter(threads.filter_map(|thread| thread.id))
         };
-        let working = [ids(true), if waits_on_thread { ids(false) } else { Vec::new() }].concat();
-        let usage = procfs::Usage::begin(hook.pid, ids(false), working);
+        let helpers = ids(false);
+        let working = match activity {
+            Activity::WaitingOnThread => [ids(true), helpers.clone()].concat(),
+            // A compiler has threads of its own.
+            Activity::Compiling => {
+                procfs::threads(hook.pid).into_iter().filter(|id| !helpers.contains(id)).collect()
+            }
+            _ => ids(true),
+        };
+        let usage = procfs::Usage::begin(hook.pid, helpers, working);
         let workers =
             async { if waits_on_thread { outside::read_workers(hook.pid).await } else { Vec::new() } };
         let (workers, ()) = tokio::join!(workers, sleep(CPU_INTERVAL));

@@ -32,6 +32,12 @@ pub fn descendants(pid: u32) -> Vec<u32> {
     [first, second].concat()
 }
 
+/// A process's thread ids.
+pub fn threads(pid: u32) -> Vec<u64> {
+    let tasks = open(pid).and_then(|process| process.tasks().ok()).into_iter().flatten().flatten();
+    tasks.filter_map(|task| task.tid.try_into().ok()).collect()
+}
+
 /// The start of a measurement.
 pub struct Usage {
     process: Process,
@@ -54,6 +60,8 @@ struct Counters {
     helper_ticks: u64,
     working_ticks: u64,
     working_bytes: u64,
+    /// The working threads that run or wait for a core, each with how often it has slept.
+    runnable: Vec<(i32, u64)>,
 }
 
 impl Usage {
@@ -76,6 +84,7 @@ impl Usage {
                 cpu: cores(now.working_ticks.saturating_sub(before.working_ticks)),
                 bytes_per_second: (now.working_bytes.saturating_sub(before.working_bytes) as f64 / seconds)
                     as u64,
+                is_runnable: now.runnable.iter().any(|thread| before.runnable.contains(thread)),
             },
         })
     }
@@ -83,17 +92,23 @@ impl Usage {
 
 impl Counters {
     fn read(process: &Process, helpers: &[u64], working: &[u64]) -> Option<Self> {
-        let sum = |ids: &[u64], read: fn(Task) -> Option<u64>| {
-            ids.iter().filter_map(|id| read(process.task_from_tid((*id).try_into().ok()?).ok()?)).sum()
-        };
+        let task = |id: &u64| process.task_from_tid((*id).try_into().ok()?).ok();
+        let sum =
+            |ids: &[u64], read: fn(Task) -> Option<u64>| ids.iter().filter_map(task).filter_map(read).sum();
         let thread_ticks = |task: Task| task.stat().ok().map(ticks);
         Some(Self {
             ticks: ticks(process.stat().ok()?),
             helper_ticks: sum(helpers, thread_ticks),
             working_ticks: sum(working, thread_ticks),
             working_bytes: sum(working, |task| task.io().ok().map(|io| io.rchar + io.wchar)),
+            runnable: working.iter().filter_map(task).filter_map(if_runnable).collect(),
         })
     }
+}
+
+fn if_runnable(task: Task) -> Option<(i32, u64)> {
+    task.stat().ok()?.state().ok().filter(|state| *state == ProcState::Running)?;
+    Some((task.tid, task.status().ok()?.voluntary_ctxt_switches?))
 }
 
 fn open(pid: u32) -> Option<Process> {
@@ -102,4 +117,34 @@ fn open(pid: u32) -> Option<Process> {
 
 fn ticks(stat: Stat) -> u64 {
     stat.utime.saturating_add(stat.stime)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_thread_is_runnable_only_if_it_never_slept() {
+        let script = "read line; echo; while :; do :; done";
+        let mut shell = Command::new("sh");
+        let mut child =
+            shell.args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let pid = child.id();
+        let begin = || Usage::begin(pid, Vec::new(), threads(pid)).unwrap();
+        while state(pid) != ProcessState::Sleeping {
+            std::thread::yield_now();
+        }
+
+        let (asleep, woken) = (begin().end(), begin());
+        child.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
+        child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+        let used = [asleep, woken.end(), begin().end()];
+        child.kill().unwrap();
+        child.wait().unwrap();
+
+        assert_eq!(used.map(|used| used.unwrap().work.is_runnable), [false, false, true]);
+    }
 }

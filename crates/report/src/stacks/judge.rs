@@ -87,7 +87,8 @@ pub(super) fn judge<'a>(ranks: &[Rank<'a>]) -> Judgement<'a> {
     };
     let may_go_on = |rank: &Rank| {
         let computes = rank.standing == Standing::WaitingOnJax && is_busy(rank);
-        is_at_work(rank) || is_saving(rank) || computes || rank.standing == Standing::Exiting
+        let is_passing = matches!(rank.standing, Standing::Compiling | Standing::Exiting);
+        is_at_work(rank) || is_saving(rank) || computes || is_passing
     };
     let is_excused = limit.is_none_or(|limit| idle < limit) || ranks.iter().any(may_go_on);
     match read(ranks, is_patient) {

@@ -118,12 +118,14 @@ fn diverged<'r, 'a>(waiting: &[&'r Rank<'a>]) -> Ranks<'r, 'a> {
 
 /// Whether it visibly computes, reads or writes, and so may be done some time.
 pub(super) fn is_at_work(rank: &Rank) -> bool {
-    let work = rank.stacks().and_then(|stacks| stacks.work);
+    let work = rank.stacks().and_then(|stacks| stacks.work).unwrap_or_default();
     match rank.standing {
         // Compilers and checkpointers work on threads of their own.
-        Standing::Compiling => is_busy(rank),
+        Standing::Compiling => work.is_runnable || is_busy(rank),
         Standing::OutsideJax | Standing::Unknown => {
-            work.is_some_and(|work| work.cpu >= BUSY_CORES || work.bytes_per_second >= BUSY_BYTES_PER_SECOND)
+            work.is_runnable
+                || work.cpu >= BUSY_CORES
+                || work.bytes_per_second >= BUSY_BYTES_PER_SECOND
                 || is_saving(rank) && is_busy(rank)
         }
         _ => false,

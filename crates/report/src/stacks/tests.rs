@@ -95,6 +95,21 @@ fn what_all_ranks_do_is_a_hang_after_ten_minutes_unless_a_compiler_is_at_work() 
 }
 
 #[test]
+fn ranks_that_all_compile_are_not_hung_at_the_coordinators_limit() {
+    let compiling = Stacks { stall_limit_ms: Some(5e3), ..rank(Activity::Compiling, "step") };
+    assert_eq!(hang([(); 4].map(|()| compiling.clone())), None);
+}
+
+#[test]
+fn a_rank_that_waits_for_a_core_is_at_work() {
+    let starved = |stacks| Stacks { work: Some(Work { is_runnable: true, ..Work::default() }), ..stacks };
+    let one = |stacks| hang([stacks, waiter(), waiter(), waiter()]);
+    for stacks in [outside("tokenize"), rank(Activity::Compiling, "step")] {
+        assert_eq!((one(stacks.clone()), one(starved(stacks))), (Some(vec![0]), None));
+    }
+}
+
+#[test]
 fn ranks_that_finish_a_shared_task_first_do_not_make_culprits_of_the_rest() {
     let compiling = || rank(Activity::Compiling, "step");
     let barrier = || {
@@ -107,7 +122,8 @@ fn ranks_that_finish_a_shared_task_first_do_not_make_culprits_of_the_rest() {
     assert_eq!(hang([waiter(), waiter(), compiling(), waiter()].map(first)), None);
     let late = |stacks| Stacks { idle_ms: Some(601e3), ..stacks };
     assert_eq!(hang([outside("save"), barrier(), barrier(), barrier()].map(late)), Some(vec![0]));
-    let writing = Stacks { work: Some(Work { cpu: 0.0, bytes_per_second: 1 << 20 }), ..outside("save") };
+    let writing =
+        Stacks { work: Some(Work { bytes_per_second: 1 << 20, ..Work::default() }), ..outside("save") };
     assert_eq!(hang([writing, barrier(), barrier(), barrier()].map(late)), None);
     let looping = || rank(Activity::WaitingOnJax, "train_and_save");
     assert_eq!(hang([outside("train_and_save"), looping(), looping(), looping()]), Some(vec![0]));
@@ -122,7 +138,7 @@ fn ranks_that_finish_a_shared_task_first_do_not_make_culprits_of_the_rest() {
 #[test]
 fn what_all_ranks_wait_for_is_a_hang_at_the_coordinators_limit_unless_they_are_at_work() {
     let reading = |idle_ms, bytes_per_second| {
-        let work = Some(Work { cpu: 0.0, bytes_per_second });
+        let work = Some(Work { bytes_per_second, ..Work::default() });
         Stacks { idle_ms: Some(idle_ms), stall_limit_ms: Some(30e3), work, ..outside("read") }
     };
     let all = |stacks: Stacks| hang([(); 4].map(|()| stacks.clone()));
