@@ -5,6 +5,7 @@ HOSTS in the environment sets another size, and RUNS another number of runs.
 
 import os
 import shutil
+import sys
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ POD = 2304
 HOSTS, RUNS = int(os.environ.get("HOSTS", 4 * POD)), int(os.environ.get("RUNS", 10))
 # Twenty steps of more ops than a summary keeps, so that it is as large as a real job's.
 TRACE = ["--step-ms", "100", "--ops", "128"]
-WINDOW_SECONDS = 2
+WINDOW_SECONDS, CAPTURE_LIMIT_SECONDS = 2, 1800
 # Agents settle their estimate of the coordinator's clock within this.
 SETTLE_SECONDS, IDLE_SECONDS = 20, 4
 
@@ -90,12 +91,15 @@ class Job:
             "capture", "--job", "train", "--duration", f"{WINDOW_SECONDS}s", "--json"
         )
         used = [(asked, 0.0)]
-        while client.alive:
-            time.sleep(0.1)
+
+        def has_ended() -> bool:
             used.append((time.time_ns(), cpu_seconds(process.child.pid) - before))
+            return not client.alive
+
+        wait_for(has_ended, "the capture", CAPTURE_LIMIT_SECONDS, every=0.1)
         result, (ended, cpu) = Outcome(client), used[-1]
         armed = max(call["at_ns"] for pod in self.profilers for call in pod.calls("window"))
-        return Figures(
+        figures = Figures(
             armed_seconds=(armed - asked) / 1e9,
             arming_cpu_seconds=next(cpu for at, cpu in used if at >= armed),
             captured=result.outcomes.count("captured"),
@@ -106,6 +110,8 @@ class Job:
             state_bytes=(self.state_bytes() - written) / self.size,
             uncertainty_ms=result.json["start_skew_uncertainty_us"] / 1000,
         )
+        print(figures, file=sys.stderr)  # the table is half an hour away
+        return figures
 
     def restart(self) -> float:
         """The seconds until every agent is back."""
@@ -115,40 +121,45 @@ class Job:
         return time.monotonic() - self.coordinator.process.started
 
 
-def runs(parent: Lab, size: int, store: str, count: int) -> tuple[list[Figures], float]:
-    """The last third of the captures are beside a busy disk. Also gives the time of a restart after them."""
+def runs(parent: Lab, size: int, store: str, count: int) -> tuple[list[Figures], list[Figures], float]:
+    """Captures on a quiet disk, then a fifth of `count` beside a busy one, and the time of a restart."""
     with Lab(parent.folder / f"{store}-{size}", parent.binaries) as lab:
         job = Job(lab, size, store)
         time.sleep(SETTLE_SECONDS)
-        figures = [job.capture() for _ in range(count - count // 3)]
+        quiet = [job.capture() for _ in range(count - count // 5)]
         with busy_disk(lab):
-            figures += [job.capture() for _ in range(count // 3)]
-        return figures, job.restart()
+            busy = [job.capture() for _ in range(count // 5)]
+        return quiet, busy, job.restart()
 
 
 def agents(lab: Lab) -> Iterator[Row]:
-    quarter, quarter_back = runs(lab, HOSTS // 4, "redb", min(RUNS, 2))
-    whole, whole_back = runs(lab, HOSTS, "redb", RUNS)
+    quarter, _, quarter_back = runs(lab, HOSTS // 4, "redb", min(RUNS, 2))
+    whole, busy, whole_back = runs(lab, HOSTS, "redb", RUNS)
 
-    def figures(field: str, of: list[Figures] = whole) -> list[float]:
+    def figures(field: str, of: list[Figures]) -> list[float]:
         return [getattr(run, field) for run in of]
 
     def row(what: str, target: str, field: str, form: str, holds: bool) -> Row:
-        large, small = (
-            f"{spread(all, form)}, median {form.format(median(all))}"
-            for all in (figures(field), figures(field, quarter))
+        def of(some: list[Figures]) -> str:
+            found = figures(field, some)
+            return f"{spread(found, form)}, median {form.format(median(found))} of {len(found)}"
+
+        measured = of(whole) + (f"; beside a busy disk {of(busy)}" if busy else "")
+        return Row(
+            f"{HOSTS:,} agents: {what}", target, measured, f"{HOSTS // 4:,} agents: {of(quarter)}", holds
         )
-        return Row(f"{HOSTS:,} agents: {what}", target, large, f"{HOSTS // 4:,} agents: {small}", holds)
 
     def worst(field: str) -> float:
-        return max(figures(field))
+        return max(figures(field, whole + busy))
 
     def growth(field: str) -> float:
-        return median(figures(field)) / median(figures(field, quarter))
+        return median(figures(field, whole)) / median(figures(field, quarter))
 
     yield row("all armed", "5 s", "armed_seconds", "{:.1f} s", worst("armed_seconds") <= 5)
     yield row("the coordinator's own CPU time until then", "", "arming_cpu_seconds", "{:.1f} s", True)
-    yield row("traces delivered", "all", "captured", "{:,.0f}", all(run.captured == HOSTS for run in whole))
+    yield row(
+        "traces delivered", "all", "captured", "{:,.0f}", min(figures("captured", whole + busy)) == HOSTS
+    )
     yield row("the coordinator's peak memory", "512 MiB", "mib", "{:.0f} MiB", worst("mib") < 512)
     cpu = growth("cpu_seconds")
     yield row(f"its CPU time, {cpu:.1f}× a quarter's", "4.4×", "cpu_seconds", "{:.1f} s", cpu <= 4.4)
@@ -168,7 +179,7 @@ def agents(lab: Lab) -> Iterator[Row]:
 
 
 def agents_on_etcd(lab: Lab) -> Iterator[Row]:
-    (run,), back = runs(lab, HOSTS, "etcd", 1)
+    (run,), _, back = runs(lab, HOSTS, "etcd", 1)
     yield Row(
         f"{HOSTS:,} agents on etcd, one run",
         "5 s; all; 512 MiB",

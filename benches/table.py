@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import analysis
+import building
 import dashboard
 import flight_recorder
 import footprint
@@ -62,6 +63,8 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "kubernetes": kubernetes_scale.one_pod,
     "interfaces": interfaces.small_and_large,
     "soak": footprint.soak,
+    "demo": building.demo,
+    "build": building.release,
 }
 
 
