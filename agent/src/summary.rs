@@ -45,7 +45,7 @@ pub async fn read(agent: &Agent, trace: &Spooled, delivered: &CancellationToken)
     let _turn = agent.summaries.acquire().await;
     let (path, abandoned) = (trace.path.clone(), CancellationToken::new());
     let _on_return = abandoned.clone().drop_guard();
-    let summarize = in_the_background(move || {
+    let summarize = at_low_priority(move || {
         let file = Abandonable { file: File::open(path)?, abandoned };
         sliceprof_trace::summarize(format, file, None).map_err(io::Error::other)
     });
@@ -93,7 +93,7 @@ impl Seek for Abandonable {
 
 /// Runs `work` on a thread that yields to the job, and to our own deliveries. A thread cannot get its priority
 /// back, so it is not one from the pool.
-async fn in_the_background<T: Send + 'static>(
+async fn at_low_priority<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     let run = move || {

@@ -82,8 +82,7 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
 
 impl Args {
     async fn config(self) -> Result<Config, ApiError> {
-        let host_name =
-            || sliceprof_core::safe_host_name(&rustix::system::uname().nodename().to_string_lossy());
+        let host_name = || sliceprof_core::safe_host_name(&sliceprof_net::host_name());
         let coordinator = self.connection.dialer()?;
         let targets = [self.target, self.tpu_vm.targets().await?].concat();
         if targets.is_empty() && !self.kubernetes {

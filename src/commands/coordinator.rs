@@ -171,7 +171,7 @@ fn parse_listen(text: &str) -> Result<SocketAddr, &'static str> {
 /// Where other hosts reach `listen`.
 fn own_address(listen: SocketAddr) -> String {
     match listen.ip().is_unspecified() {
-        true => format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), listen.port()),
+        true => format!("{}:{}", sliceprof_net::host_name(), listen.port()),
         false => listen.to_string(),
     }
 }

@@ -34,7 +34,7 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
         bound => bound,
     }?;
     terminal::out(&format!("http://{address}/{}", job.as_ref().map(job_fragment).unwrap_or_default()));
-    let (port, host) = (address.port(), rustix::system::uname().nodename().to_string_lossy().into_owned());
+    let (port, host) = (address.port(), sliceprof_net::host_name());
     terminal::note(&format!(
         "Only you can open it, until Ctrl-C. From another machine: ssh -L {port}:{address} {host}"
     ));

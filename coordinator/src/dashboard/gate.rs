@@ -66,7 +66,7 @@ impl Gate {
 
     /// Whether no stranger's DNS can make this name point here.
     fn is_ours(&self, name: &str) -> bool {
-        let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let machine = sliceprof_net::host_name();
         let public = self.public_url.as_ref().and_then(|url| url.0.host_str());
         let mut known = ["localhost", &machine].into_iter().chain(machine.split('.').next()).chain(public);
         name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()

@@ -110,7 +110,7 @@ async fn serve(args: &Args, folder: &Path) -> anyhow::Result<bool> {
     let api = TcpListener::from(io::stdout().as_fd().try_clone_to_owned()?);
     let api = api.local_addr().and_then(|_| api.set_nonblocking(true)).map(|()| api).ok();
 
-    let host = sliceprof_core::safe_host_name(&rustix::system::uname().nodename().to_string_lossy());
+    let host = sliceprof_core::safe_host_name(&sliceprof_net::host_name());
     let coordinator = Coordinator::new(args, folder, &host)?;
     let settings = RunSettings {
         job: args.job(),

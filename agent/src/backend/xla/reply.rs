@@ -25,7 +25,7 @@ use crate::spool::{self, Spool};
 const EMPTY_TRACE: u64 = 7;
 pub const XSPACE: u64 = 8;
 const WRITES_QUEUED: usize = 4;
-const BUFFER: u64 = 256 << 10;
+const BUFFER: usize = 256 << 10;
 /// Room under protobuf's limit for our own edits.
 const EDIT_ROOM: u64 = 1 << 20;
 
@@ -76,21 +76,14 @@ pub async fn receive_file(
     copied?.map_err(target_error)
 }
 
-fn into_spool(mut xspace: impl Read, length: u64, spool: &Spool) -> io::Result<Recorded> {
+fn into_spool(xspace: impl Read, length: u64, spool: &Spool) -> io::Result<Recorded> {
     let mut draft = spool.draft(length).map_err(io::Error::other)?;
-    if length <= BUFFER {
-        let mut whole = Vec::with_capacity(length as usize);
-        xspace.read_to_end(&mut whole)?;
-        let scanned = Some(xspace::scan(&whole[..], length)?);
-        draft.file.write_all(&whole).map_err(|cause| io::Error::other(spool.unwritable(&cause)))?;
-        return Ok(Recorded::Spooled { draft, format: Format::XSpace, scanned });
-    }
     // Writing takes about as long as checking, so it has a thread of its own.
     let (copies, to_write) = mpsc::sync_channel::<Vec<u8>>(WRITES_QUEUED);
     let (scanned, written) = thread::scope(|scope| {
         let write = || to_write.into_iter().try_for_each(|bytes| draft.file.write_all(&bytes));
         let writer = thread::Builder::new().spawn_scoped(scope, write);
-        let copy = BufReader::with_capacity(BUFFER as usize, Tee { source: xspace, copies });
+        let copy = BufReader::with_capacity(BUFFER, Tee { source: xspace, copies });
         let scanned = xspace::scan(copy, length);
         (scanned, writer.and_then(|writer| writer.join().map_err(|_| io::Error::other("its writer failed"))?))
     });

@@ -145,13 +145,13 @@ impl Events<'_, '_> {
     #[inline(always)]
     pub fn read_where(&mut self, wanted: impl Fn(i64) -> bool) -> Result<Option<Event<'_>>, Error> {
         loop {
-            let found = self.next_in_buffer(&wanted);
-            let Some(extent) = found.map_or_else(|| self.next_anywhere(&wanted), |found| Ok(Some(found)))?
-            else {
-                if self.unread.is_empty() {
-                    return Ok(None);
-                }
-                continue;
+            let extent = match self.next_in_buffer(&wanted) {
+                Some(extent) => extent,
+                None => match self.next_anywhere(&wanted)? {
+                    Some(extent) => extent,
+                    None if self.unread.is_empty() => return Ok(None),
+                    None => continue,
+                },
             };
             let at = extent.start;
             let event = Event::decode(self.source.message(extent)?, self.origin_ns);
