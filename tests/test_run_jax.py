@@ -1,5 +1,6 @@
 """What the hook gives a real JAX job that nobody edited."""
 
+import contextlib
 import ctypes
 import os
 import shlex
@@ -52,6 +53,16 @@ print("has all three", flush=True)
 while step(0):
     time.sleep(0.01)
 """
+# One process is called on the profiler's port and ends. The next binds that port.
+ONE_AFTER_THE_OTHER = """
+echo 'import jax, time; jax.devices(); time.sleep(600)' >first.py
+$0 first.py & first=$!
+until [ -e called ]; do sleep 0.05; done
+kill $first; wait $first; echo first is gone
+until [ -e told ]; do sleep 0.05; done
+$0 -c "import socket; socket.socket().bind(('', $1))"
+"""
+HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 USES_THE_PACKAGE = """
 import time, jax, sliceprof
 step = jax.jit(lambda x: x + 1)
@@ -170,6 +181,30 @@ def test_the_job_gets_the_profilers_port_even_during_a_capture(lab, direct):
     assert Outcome(capture).outcomes == ["captured"]
     assert direct([f"127.0.0.1:{port + 3}"]).outcomes == ["captured"]
     assert "sliceprof:" not in job.stderr
+
+
+@pytest.mark.parametrize("greeting", [b"", HTTP2_GREETING], ids=["silent", "idle"])
+def test_a_caller_of_an_ended_process_does_not_keep_the_next_from_the_port(lab, greeting):
+    port = free_port(2)
+    job = run(lab, "bash", "-c", ONE_AFTER_THE_OTHER, sys.executable, port, flags=["--port", port])
+
+    def call():
+        with contextlib.suppress(ConnectionRefusedError):
+            return socket.create_connection(("127.0.0.1", port))
+
+    def nobody_listens():
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+
+    with wait_for(call, "the port to open", 120) as caller:
+        caller.sendall(greeting)
+        assert caller.recv(1)
+        (job.stem.parent / "called").touch()
+        job.wait_to_say("first is gone")
+        wait_for(nobody_listens, "the port to close")
+        (job.stem.parent / "told").touch()
+
+        assert job.wait(120) == 0, job.stderr
 
 
 def test_a_script_with_two_ranks_loaders_helpers_and_servers_of_its_own(lab, direct):

@@ -93,7 +93,8 @@ impl BoundedListener {
         let unproven = Unproven { shared: shared.clone(), since: Instant::now(), bytes: 0 };
         self.pool.lock().unproven.insert(self.accepted, unproven);
         let standing = Standing { pool: self.pool.clone(), serial: self.accepted, shared };
-        (Accepted { socket, standing, closed, silence: Box::pin(sleep(UNPROVEN_SILENCE)) }, address)
+        let silence = Box::pin(sleep(UNPROVEN_SILENCE));
+        (Accepted { socket, standing, closed, silence, may_shut_down: true }, address)
     }
 }
 
@@ -180,6 +181,7 @@ pub struct Accepted {
     standing: Standing,
     closed: Pin<Box<WaitForCancellationFutureOwned>>,
     silence: Pin<Box<Sleep>>,
+    may_shut_down: bool,
 }
 
 impl Accepted {
@@ -189,6 +191,11 @@ impl Accepted {
 
     pub fn socket(&self) -> &TcpStream {
         &self.socket
+    }
+
+    /// From now on a shutdown sends no FIN, so that the peer is the first to close.
+    pub fn never_shut_down(&mut self) {
+        self.may_shut_down = false;
     }
 
     /// Waits for the peer's first bytes. False if it has hung up by then, or has to make room.
@@ -244,7 +251,7 @@ impl AsyncWrite for Accepted {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(cx)
+        if self.may_shut_down { Pin::new(&mut self.socket).poll_shutdown(cx) } else { Poll::Ready(Ok(())) }
     }
 }
 

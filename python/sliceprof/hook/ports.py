@@ -1,6 +1,7 @@
 """Gives the job any port that it asks for, even one on which an agent serves a profiler.
 
 An agent that holds a port also listens on an abstract Unix socket of its number, and moves when called there.
+Connections that outlast its listener have a second such socket.
 """
 
 from __future__ import annotations
@@ -32,12 +33,13 @@ def vacate(port: object, reuses_address: bool) -> None:
     """Returns once no agent listens on `port`. Its captures go on if the job's socket can bear them."""
     if not isinstance(port, int) or port <= 0:
         return
-    with Suppress(OSError):
-        holder = _socket.socket(_socket.AF_UNIX)
-        try:
-            holder.settimeout(MOVE_TIMEOUT_SECS)
-            holder.connect(f"\0sliceprof-port-{port}")
-            holder.send(b"move" if reuses_address else b"hang up", _socket.MSG_NOSIGNAL)
-            holder.recv(1)
-        finally:
-            holder.close()
+    for name in (port, f"{port}-closing"):
+        with Suppress(OSError):
+            holder = _socket.socket(_socket.AF_UNIX)
+            try:
+                holder.settimeout(MOVE_TIMEOUT_SECS)
+                holder.connect(f"\0sliceprof-port-{name}")
+                holder.send(b"move" if reuses_address else b"hang up", _socket.MSG_NOSIGNAL)
+                holder.recv(1)
+            finally:
+                holder.close()

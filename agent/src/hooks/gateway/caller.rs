@@ -10,6 +10,7 @@ use h2::server::SendResponse;
 use h2::{RecvStream, SendStream};
 use http::{HeaderMap, HeaderValue, Request, Response};
 use sliceprof_net::{Accepted, User};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
@@ -19,6 +20,8 @@ use crate::backend::xla::{CUT_BY_HEADER, GATEWAY_HEADER, GRPC_PREFIX};
 
 const MAX_CALLS: u32 = 8;
 const MAX_REQUEST: usize = 1 << 20;
+/// For a caller to read the rest, and close.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 const REFUSAL: &str = "this profiler serves only its job's user and root; capture as that user, or start the job \
                        with `sliceprof run --expose-profiler`";
 
@@ -32,13 +35,18 @@ pub async fn serve(
 ) {
     let is_admitted = is_exposed || User::calling(socket.socket()).is_some_and(User::is_trusted);
     let gateway = is_admitted.then_some(gateway);
-    if tenancy.hang_up.run_until_cancelled(converse(gateway, &mut socket, &ended)).await.is_none() {
-        // A reset leaves nothing in TIME_WAIT.
-        let _ = rustix::net::sockopt::set_socket_linger(socket.socket(), Some(Duration::ZERO));
-    }
+    // The side that closes first keeps its port in TIME_WAIT, where the job cannot bind it. A reset leaves nothing.
+    socket.never_shut_down();
+    let served = async {
+        converse(gateway, &mut socket, &ended).await?;
+        timeout(CLOSE_TIMEOUT, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await.ok()
+    };
+    tenancy.hang_up.run_until_cancelled(served).await;
+    let _ = rustix::net::sockopt::set_socket_linger(socket.socket(), Some(Duration::ZERO));
     drop(socket);
 }
 
+/// `Some` if the caller may still have replies to read.
 async fn converse(
     gateway: Option<Arc<Gateway>>,
     socket: &mut Accepted,

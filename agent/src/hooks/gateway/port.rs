@@ -11,6 +11,7 @@ use futures::stream::{self, BoxStream};
 use sliceprof_net::{Accepted, BoundedListener, User};
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, UnixListener, UnixStream};
+use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -64,11 +65,8 @@ impl Port {
             false => bind(Ipv4Addr::LOCALHOST.into()),
         }?;
         let number = listener.local_addr()?.port();
-        let claim = unix::UnixListener::bind_addr(&unix::SocketAddr::from_abstract_name(format!(
-            "sliceprof-port-{number}"
-        ))?)?;
+        let claim = claim(&number.to_string())?;
         listener.set_nonblocking(true)?;
-        claim.set_nonblocking(true)?;
 
         let (hang_up, connections) = (CancellationToken::new(), TaskTracker::new());
         let listener = BoundedListener::new(TcpListener::from_std(listener)?, MAX_CONNECTIONS);
@@ -93,13 +91,47 @@ impl Port {
     }
 
     pub async fn leave(self, eviction: Eviction) {
-        drop(self.visits);
-        if !eviction.bears_connections {
-            self.hang_up.cancel();
-            self.connections.close();
-            let _ = timeout(EVICTION_TIMEOUT, self.connections.wait()).await;
+        let (hang_up, connections) = (self.hang_up.clone(), self.connections.clone());
+        drop(self);
+        eviction.answer(&hang_up, &connections).await;
+    }
+}
+
+/// Connections outlast their listener, and would keep the job's next process from the port.
+impl Drop for Port {
+    fn drop(&mut self) {
+        let (hang_up, connections) = (self.hang_up.clone(), self.connections.clone());
+        connections.close();
+        if !connections.is_empty()
+            && let (Ok(claim), Ok(runtime)) =
+                (claim(&format!("{}-closing", self.number)), Handle::try_current())
+        {
+            runtime.spawn(async move {
+                let Ok(claim) = UnixListener::from_std(claim) else { return };
+                loop {
+                    tokio::select! {
+                        eviction = next_eviction(&claim) => eviction.answer(&hang_up, &connections).await,
+                        () = connections.wait() => return,
+                    }
+                }
+            });
         }
     }
+}
+
+impl Eviction {
+    async fn answer(self, hang_up: &CancellationToken, connections: &TaskTracker) {
+        if !self.bears_connections {
+            hang_up.cancel();
+            let _ = timeout(EVICTION_TIMEOUT, connections.wait()).await;
+        }
+    }
+}
+
+fn claim(name: &str) -> io::Result<unix::UnixListener> {
+    let address = unix::SocketAddr::from_abstract_name(format!("sliceprof-port-{name}"))?;
+    let claim = unix::UnixListener::bind_addr(&address)?;
+    claim.set_nonblocking(true).map(|()| claim)
 }
 
 /// An abstract socket has no permissions, so anyone may call. Only our own user is heard.
