@@ -78,7 +78,7 @@ def test_a_jobs_history_and_stacks_open_whole(lab, restore, sliceprof):
     # What the release's own `status` said, just before its coordinator was killed.
     then = json.loads((stored / "status.json").read_text())
 
-    now = restore(stored).run("status", "--job", "watched", "--json").json
+    now = restore(stored).run("status", "--job", "watched", "--since", FOREVER, "--json").json
     stacks = sliceprof("report", next(stored.rglob("0_stacks_*")), "--json").json
 
     assert now["history"] == then["history"]
@@ -138,7 +138,7 @@ def test_the_record_of_a_jobs_own_coordinator_opens_whole(lab):
     (folder := lab.folder / "state-home/sliceprof/jobs/train").mkdir(parents=True, mode=0o700)
     shutil.copy(ROOT / "crates/embedded/fixtures/record-1", folder / "record")
 
-    status = Outcome.of(lab, "status", "--json").json
+    status = Outcome.of(lab, "status", "--since", FOREVER, "--json").json
 
     assert [(it["phase"], it["last_step"]) for it in status["attempts"]] == [
         ("failed", 1000),
