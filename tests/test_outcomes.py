@@ -143,7 +143,8 @@ def test_traces_of_5_and_500_mib_arrive_whole_from_hosts_that_share_no_disk(lab)
     coordinator = Coordinator(lab)
     agents = coordinator.agents([StandIn(lab, "--bytes", mib << 20).address for mib in (5, 500)])
 
-    result = coordinator.capture("--logdir", lab.folder / "mine")
+    flags = ["--job", "train", "--json", "--duration", "300ms", "--logdir", lab.folder / "mine"]
+    result = Outcome(coordinator.start("capture", *flags), 360)
 
     assert result.status == 0, result
     for stored, mib in zip(result.json["targets"], (5, 500), strict=True):

@@ -41,7 +41,12 @@ pub struct TraceInfo {
 }
 
 /// Reads exactly `length` bytes. Damage is an error of kind `InvalidData`.
-pub fn scan(source: impl BufRead, length: u64) -> io::Result<(TraceInfo, Offsets)> {
+pub fn scan(mut source: impl BufRead, length: u64) -> io::Result<(TraceInfo, Offsets)> {
+    scan_any(&mut source, length)
+}
+
+/// Not generic, so that it is compiled in this crate, which is optimised for speed, and not in its caller's.
+fn scan_any(source: &mut dyn BufRead, length: u64) -> io::Result<(TraceInfo, Offsets)> {
     let mut scanner =
         Scanner { stream: Stream::new(source), leaf: Vec::new(), info: TraceInfo::default(), parts: 0 };
     let offsets = scanner.space(length)?;
