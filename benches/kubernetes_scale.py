@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import grpc
 from harness import Lab
+from harness.fleet import LINK_VERSION
 from harness.kubernetes import POD_SPEC, Installation, Kubernetes, Namespace
 from harness.made_up import field
 from measure import Row
@@ -46,7 +47,8 @@ async def attach(address: str, agents: list[tuple[str, str]]) -> None:
     async def one(name: str, token: str) -> object:
         channel = grpc.aio.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
         link = channel.stream_stream("/sliceprof.link.v1.Link/Attach")
-        stream = link(metadata=[("authorization", f"Bearer {token}")], wait_for_ready=True)
+        headers = [("authorization", f"Bearer {token}"), ("sliceprof-link", LINK_VERSION)]
+        stream = link(metadata=headers, wait_for_ready=True)
         await stream.write(field(1, field(1, name.encode()) + field(2, b"bench")))
         await stream.read()
         return channel, stream
