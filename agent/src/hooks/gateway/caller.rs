@@ -56,7 +56,8 @@ async fn converse(
     let handshake = h2::server::Builder::new().max_concurrent_streams(MAX_CALLS).handshake(socket);
     let mut connection = ended.run_until_cancelled(handshake).await?.ok()?;
     while let Some(accepted) = ended.run_until_cancelled(connection.accept()).await {
-        let (request, respond) = accepted?.ok()?;
+        let Some(accepted) = accepted else { return Some(()) };
+        let (request, respond) = accepted.ok()?;
         if gateway.is_some() {
             standing.prove(&client);
         }
