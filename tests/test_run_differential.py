@@ -33,8 +33,8 @@ PROGRAMS = {
     "exit_with_an_idle_connection": 0,
     "two_ranks_with_two_lambdas": 0,
 }
-# The profiler of JAX 0.4 logs this, with the time, for each trace.
-XLA_NOISE = "Can't import tensorflow.python.profiler.trace"
+# XLA's profiler logs these, with the time: in JAX 0.4 for each trace, and on a host too busy to start on time.
+XLA_NOISE = ["-I", "Can't import tensorflow.python.profiler.trace", "-I", "Profiling is late by"]
 
 
 @pytest.fixture(scope="module", params=TESTED_UNDER_RUN)
@@ -76,7 +76,7 @@ def both_sides(request, tmp_path_factory):
 def test_a_program_cannot_tell_that_it_is_watched(both_sides, program):
     alone, hooked = [side / program for side in both_sides]
     # pytest's own comparison of long texts takes minutes.
-    compared = subprocess.run(["diff", "-ru", "-I", XLA_NOISE, alone, hooked], capture_output=True, text=True)
+    compared = subprocess.run(["diff", "-ru", *XLA_NOISE, alone, hooked], capture_output=True, text=True)
 
     assert int((alone / "status").read_text()) == PROGRAMS[program], (alone / "stderr").read_text()
     assert compared.returncode == 0, compared.stdout
