@@ -33,7 +33,7 @@ PROGRAMS = {
     "exit_with_an_idle_connection": 0,
     "two_ranks_with_two_lambdas": 0,
 }
-# XLA's profiler logs these, with the time: in JAX 0.4 for each trace, and on a host too busy to start on time.
+# XLA's profiler logs these, with the time: in JAX 0.4 for each trace, and when a busy host starts late.
 XLA_NOISE = ["-I", "Can't import tensorflow.python.profiler.trace", "-I", "Profiling is late by"]
 
 
