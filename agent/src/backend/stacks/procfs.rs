@@ -23,10 +23,7 @@ pub fn is_readable(pid: u32) -> bool {
 
 /// The processes that one has started, and theirs: a data loader's workers may have a server between.
 pub fn descendants(pid: u32) -> Vec<u32> {
-    let children = |pid: u32| {
-        let tasks = open(pid).and_then(|process| process.tasks().ok()).into_iter().flatten().flatten();
-        Vec::from_iter(tasks.flat_map(|task| task.children().unwrap_or_default()))
-    };
+    let children = |pid| Vec::from_iter(tasks(pid).flat_map(|task| task.children().unwrap_or_default()));
     let first = children(pid);
     let second = Vec::from_iter(first.iter().copied().flat_map(children));
     [first, second].concat()
@@ -34,8 +31,7 @@ pub fn descendants(pid: u32) -> Vec<u32> {
 
 /// A process's thread ids.
 pub fn threads(pid: u32) -> Vec<u64> {
-    let tasks = open(pid).and_then(|process| process.tasks().ok()).into_iter().flatten().flatten();
-    tasks.filter_map(|task| task.tid.try_into().ok()).collect()
+    tasks(pid).filter_map(|task| task.tid.try_into().ok()).collect()
 }
 
 /// The start of a measurement.
@@ -109,6 +105,10 @@ impl Counters {
 fn if_runnable(task: Task) -> Option<(i32, u64)> {
     task.stat().ok()?.state().ok().filter(|state| *state == ProcState::Running)?;
     Some((task.tid, task.status().ok()?.voluntary_ctxt_switches?))
+}
+
+fn tasks(pid: u32) -> impl Iterator<Item = Task> {
+    open(pid).and_then(|process| process.tasks().ok()).into_iter().flatten().flatten()
 }
 
 fn open(pid: u32) -> Option<Process> {
