@@ -26,6 +26,17 @@ for secure in (lambda plain: plain, context.wrap_socket):
     except OSError:
         print("refused")
 """
+# On a busy host a thread can lose its core between any two lines.
+STARVED = """
+import runpy, sys, time
+def starve(frame, *_):
+    if frame.f_code.co_filename.endswith("_sliceprof_hook/startup.py"):
+        time.sleep(0.15)
+        return starve
+sys.settrace(starve)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def loops(hosts, *args, flags=()):
@@ -152,6 +163,18 @@ def test_a_rank_that_waits_at_the_rendezvous_says_so_itself(lab, sliceprof):
         rf"rank 0 of 2 has waited for .+ in {re.escape(line.partition(' in ')[2])}",
         sliceprof("status").stderr,
     )
+
+
+def test_a_rank_that_is_starved_while_its_hook_starts_is_watched(lab):
+    (lab.folder / "starved.py").write_text(STARVED)
+    job = [LOOP, "--size", 2, "--peers", f"127.0.0.1:{free_port()}"]
+    run(lab, sys.executable, *job, "--rank", 0)
+    starved = run(lab, sys.executable, lab.folder / "starved.py", *job, "--rank", 1)
+
+    starved.wait_to_say("ready", 240)
+
+    assert said(starved) == []
+    wait_until_watched(lab, 2)
 
 
 def test_two_jobs_of_one_script_get_a_name_each_and_a_command_asks_which(lab, sliceprof):

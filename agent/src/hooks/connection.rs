@@ -44,11 +44,12 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     let mut lines = Lines { socket: reader.as_ref(), unread: [first, unread].concat(), descriptor: None };
     let mut hook = None;
     let converse = async {
-        let hello = wait_for_hello(&agent, &watched, &mut lines).await?;
+        let (hello, is_tracing) = wait_for_hello(&agent, &watched, &mut lines).await?;
         watched.start_meter();
         let (requests, unsent) = mpsc::channel(MAX_REQUESTS);
         let mut new = Hook::new(hello, watched.clone(), requests);
         new.pid = pid.unwrap_or(new.pid);
+        new.tracing.send_replace(is_tracing);
         serve_hook(&agent, hook.insert(Arc::new(new)), &mut lines, writer, unsent).await;
         Some(())
     };
@@ -64,7 +65,9 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
     agent.hooks.has_news.notify_one();
 }
 
-async fn wait_for_hello(agent: &Agent, watched: &Arc<Watched>, lines: &mut Lines<'_>) -> Option<Hello> {
+/// Also says whether the job has begun a trace of its own by then.
+async fn wait_for_hello(agent: &Agent, watched: &Arc<Watched>, lines: &mut Lines<'_>) -> Option<(Hello, bool)> {
+    let mut is_tracing = false;
     loop {
         let line = lines.next().await?;
         match serde_json::from_slice(&line) {
@@ -75,7 +78,12 @@ async fn wait_for_hello(agent: &Agent, watched: &Arc<Watched>, lines: &mut Lines
                 joining.push(watched.clone());
             }
             Ok(Notice::Exit { kind, what }) => watched.note_exit(kind, what),
-            _ => return serde_json::from_slice(&line).ok(),
+            Ok(Notice::Tracing { is_on }) => is_tracing = is_on,
+            _ => match serde_json::from_slice(&line) {
+                Ok(hello) => return Some((hello, is_tracing)),
+                // Each part of the hook speaks from the moment that it is installed.
+                Err(_) => continue,
+            },
         }
         agent.hooks.has_news.notify_one();
     }

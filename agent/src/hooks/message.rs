@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sliceprof_core::ledger::{EndKind, Look};
 
-/// A hook's first line once its process has devices. Only `Joining` and `Exit` can come before.
+/// A hook sends it once its process has devices. Any notice may come before.
 #[derive(Deserialize)]
 pub struct Hello {
     /// In the process's own PID namespace.

@@ -16,6 +16,9 @@ const NOTE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn serve_forever(agent: &Agent, hook: &Hook) {
     let (mut leased, mut noted) = (hook.tracing.subscribe(), hook.tracing.subscribe());
+    // The job's trace may have begun already.
+    leased.mark_changed();
+    noted.mark_changed();
     let lend = async {
         let (mut lease, mut closed_to_calls) = (None, None);
         while leased.changed().await.is_ok() {
