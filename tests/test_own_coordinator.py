@@ -39,9 +39,9 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def loops(hosts, *args, flags=()):
+def loops(hosts, *args, flags=(), env=None):
     job = [sys.executable, LOOP, "--size", len(hosts), "--peers", f"127.0.0.1:{free_port()}", *args]
-    return [run(host, *job, "--rank", rank, flags=flags) for rank, host in enumerate(hosts)]
+    return [run(host, *job, "--rank", rank, flags=flags, env=env) for rank, host in enumerate(hosts)]
 
 
 def status(host, *flags):
@@ -168,13 +168,21 @@ def test_a_rank_that_waits_at_the_rendezvous_says_so_itself(lab, sliceprof):
 def test_a_rank_that_is_starved_while_its_hook_starts_is_watched(lab):
     (lab.folder / "starved.py").write_text(STARVED)
     job = [LOOP, "--size", 2, "--peers", f"127.0.0.1:{free_port()}"]
-    run(lab, sys.executable, *job, "--rank", 0)
-    starved = run(lab, sys.executable, lab.folder / "starved.py", *job, "--rank", 1)
+    run(lab, sys.executable, *job, "--rank", 0, flags=NO_TRIGGER)
+    starved = run(lab, sys.executable, lab.folder / "starved.py", *job, "--rank", 1, flags=NO_TRIGGER)
 
     starved.wait_to_say("ready", 240)
 
     assert said(starved) == []
     wait_until_watched(lab, 2)
+
+
+def test_the_ranks_find_each_other_without_waiting_for_a_disk(lab):
+    ranks = loops([lab] * 2, flags=NO_TRIGGER, env=lab.preload("hang") | {"HUNG_FLUSHES": "1"})
+
+    wait_until_watched(lab, 2)
+
+    assert [said(rank) for rank in ranks] == [[], []]
 
 
 def test_two_jobs_of_one_script_get_a_name_each_and_a_command_asks_which(lab, sliceprof):

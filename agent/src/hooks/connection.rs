@@ -66,7 +66,11 @@ pub async fn serve(agent: Arc<Agent>, stream: UnixStream) {
 }
 
 /// Also says whether the job has begun a trace of its own by then.
-async fn wait_for_hello(agent: &Agent, watched: &Arc<Watched>, lines: &mut Lines<'_>) -> Option<(Hello, bool)> {
+async fn wait_for_hello(
+    agent: &Agent,
+    watched: &Arc<Watched>,
+    lines: &mut Lines<'_>,
+) -> Option<(Hello, bool)> {
     let mut is_tracing = false;
     loop {
         let line = lines.next().await?;

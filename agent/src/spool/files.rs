@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
+use std::thread;
 
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
@@ -23,7 +24,10 @@ pub fn read_or_make_identity(state_dir: &Path) -> io::Result<String> {
         return read_versioned(&path).map(|Identity { instance, .. }| instance);
     }
     let identity = Identity { format: FORMAT, instance: format!("{:016x}", rand::random::<u64>()) };
-    write_whole(&path, &identity)?.sync_all().map(|()| identity.instance)
+    let file = write_whole(&path, &identity)?;
+    // A busy disk must not keep the agent from a job that is starting.
+    thread::Builder::new().spawn(move || file.sync_all())?;
+    Ok(identity.instance)
 }
 
 pub fn read_versioned<T: serde::de::DeserializeOwned>(path: &Path) -> io::Result<T> {

@@ -14,9 +14,8 @@ use sliceprof_net::{Dialer, Pipe, Tunnel};
 use tokio::sync::OnceCell;
 
 use crate::door::{self, State};
-use crate::folder::JobFolder;
+use crate::folder::{JobFolder, Pass};
 use crate::keys::Identity;
-use crate::leader::Pass;
 use crate::record::Record;
 use crate::wire::{GRPC, Route, ask_for};
 
@@ -112,7 +111,7 @@ async fn first_to_open(agents: Vec<(door::Greeting, impl Pipe + 'static)>) -> Op
 }
 
 async fn by_pass(folder: &JobFolder) -> Option<Box<dyn Pipe>> {
-    let Pass { invitation, secret } = serde_json::from_slice(&std::fs::read(folder.pass()).ok()?).ok()?;
+    let Pass { invitation, secret } = folder.pass()?;
     Route::new(invitation, &Identity::from_secret(&secret).ok()?).ok()?.open(GRPC).await.ok()
 }
 

@@ -6,14 +6,17 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
 use crate::record::Header;
+use crate::wire::Invitation;
 
 const RECORD: &str = "record";
 /// A copy of the record, on a host other than rank 0's.
 const COPY: &str = "copy";
 /// Locked while the job runs, and not empty once it is ending.
 const LOCK: &str = "lock";
-/// How the job's user reaches it from any host that shares this folder.
 const PASS: &str = "pass";
 const LOGS: &str = "logs";
 
@@ -25,6 +28,13 @@ const MAX_TRACE_BYTES: u64 = 2 << 30;
 pub struct JobFolder {
     pub name: String,
     path: PathBuf,
+}
+
+/// With this the job's user can call from any host that shares the job's folder.
+#[derive(Serialize, Deserialize)]
+pub struct Pass {
+    pub invitation: Invitation,
+    pub secret: String,
 }
 
 /// The right to a job's name, until it is dropped.
@@ -59,8 +69,8 @@ impl JobFolder {
         self.path.join(COPY)
     }
 
-    pub fn pass(&self) -> PathBuf {
-        self.path.join(PASS)
+    pub fn pass(&self) -> Option<Pass> {
+        serde_json::from_slice(&fs::read(self.path.join(PASS)).ok()?).ok()
     }
 
     pub fn logs(&self) -> PathBuf {
@@ -98,18 +108,28 @@ impl JobFolder {
         self.path.join(LOCK).metadata().is_ok_and(|lock| lock.len() > 0)
     }
 
-    /// Puts a private file in place, whole or not at all.
+    /// Puts a private file in place, whole or not at all, even if the power fails.
     pub fn replace(
         &self,
         file: &Path,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> io::Result<()> {
-        self.create()?;
-        let mut draft = BufWriter::new(tempfile::NamedTempFile::new_in(&self.path)?);
-        write(&mut draft)?;
-        let draft = draft.into_inner()?;
+        let draft = self.draft(write)?;
         draft.as_file().sync_data()?;
         Ok(draft.persist(file).map(drop)?)
+    }
+
+    /// It is of no use after a power cut, so this does not wait for the disk.
+    pub fn leave_pass(&self, pass: &Pass) -> io::Result<()> {
+        let draft = self.draft(|file| Ok(serde_json::to_writer(file, pass)?))?;
+        Ok(draft.persist(self.path.join(PASS)).map(drop)?)
+    }
+
+    fn draft(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<NamedTempFile> {
+        self.create()?;
+        let mut draft = BufWriter::new(NamedTempFile::new_in(&self.path)?);
+        write(&mut draft)?;
+        Ok(draft.into_inner()?)
     }
 
     fn create(&self) -> io::Result<()> {

@@ -12,7 +12,6 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::folder::{self, JobFolder};
-use crate::record::Header;
 use crate::wire::{
     Audience, BULLETINS, BULLETINS_AND_COPIES, Bulletin, HEARTBEAT, Invitation, Route, read_line,
 };
@@ -42,7 +41,7 @@ pub struct Follower {
 impl Follower {
     pub fn new(invitation: Invitation, host: Arc<Host>) -> io::Result<Self> {
         let is_shared =
-            |folder: &JobFolder| Header::of(&folder.record()).is_ok_and(|it| it.writer == invitation.key);
+            |folder: &JobFolder| folder.pass().is_some_and(|it| it.invitation.key == invitation.key);
         let folder = host.settings.jobs.as_ref().ok().map(|jobs| JobFolder::new(jobs, &invitation.job));
         let copy_to = folder.filter(|folder| !is_shared(folder));
         Ok(Self {

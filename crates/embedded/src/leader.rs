@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use sliceprof_agent::{Agent, Rendezvous, say};
 use sliceprof_coordinator::{JobCoordinator, Memory, Mode};
 use sliceprof_core::ApiError;
@@ -18,6 +17,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use crate::folder::Pass;
 use crate::gate::{self, Edition, Outbox};
 use crate::keeper::Keeper;
 use crate::keys::{Identity, Trusted};
@@ -36,13 +36,6 @@ const MAX_COPIED_BYTES: usize = 32 << 20;
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
 /// For the last copies to leave before this process does.
 const LAST_COPY: Duration = Duration::from_millis(50);
-
-/// With this the job's user can call from any host that shares the job's folder.
-#[derive(Serialize, Deserialize)]
-pub struct Pass {
-    pub invitation: Invitation,
-    pub secret: String,
-}
 
 pub struct Leader {
     pub coordinator: Arc<JobCoordinator>,
@@ -116,14 +109,13 @@ impl Leader {
             next_copies: Mutex::new(Instant::now()),
             stop: CancellationToken::new(),
         });
-        // By the record's writer, agents that share this folder know that they need no copy.
-        leader.save().await;
         tokio::spawn(leader.stop.clone().run_until_cancelled_owned(leader.clone().run()));
         Ok(leader)
     }
 
     async fn run(self: Arc<Self>) {
         let (mut entries, jobs) = (self.store.entries(), self.host.settings.jobs.clone());
+        entries.mark_changed();
         let save = async {
             while entries.changed().await.is_ok() {
                 let bytes = self.save().await;
@@ -171,10 +163,10 @@ impl Leader {
             loopback.map_or_else(|| vec![store.host.clone(), host.clone()], |ip| vec![ip.to_string()]);
         let job = self.coordinator.job.to_string();
         let invitation = Invitation { version: VERSION.into(), job, host, addresses, port, key };
-        store
-            .put(INVITATION_KEY, &serde_json::to_string(&invitation).map_err(|cause| cause.to_string())?)
-            .await?;
+        let text = serde_json::to_string(&invitation).map_err(|cause| cause.to_string())?;
+        // First, since by the pass agents that share this folder know that they need no copy.
         let _ = self.leave_pass(invitation);
+        store.put(INVITATION_KEY, &text).await?;
 
         let (mut absent, began) = (Vec::from_iter(1..store.size), Instant::now());
         while !absent.is_empty() {
@@ -205,7 +197,7 @@ impl Leader {
         let Some(keeper) = &self.keeper else { return Ok(()) };
         let pass = Pass { invitation, secret: Identity::new_secret()? };
         self.trusted.add(Identity::from_secret(&pass.secret)?.public);
-        keeper.folder.replace(&keeper.folder.pass(), |file| Ok(serde_json::to_writer(file, &pass)?))
+        keeper.folder.leave_pass(&pass)
     }
 
     /// Gives the record's size.
