@@ -1,6 +1,7 @@
 //! A process's state and CPU use, from `/proc`.
 
-use std::time::Instant;
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use procfs::process::{ProcState, Process, Stat, Task};
 use sliceprof_trace::stacks::{ProcessState, Work};
@@ -56,8 +57,18 @@ struct Counters {
     helper_ticks: u64,
     working_ticks: u64,
     working_bytes: u64,
-    /// The working threads that run or wait for a core, each with how often it has slept.
-    runnable: Vec<(i32, u64)>,
+    /// Of the working threads, by id.
+    schedules: HashMap<i32, Schedule>,
+}
+
+/// What the scheduler has done with a thread so far. Some kernels keep no times.
+#[derive(Clone, Copy, Default)]
+struct Schedule {
+    ran: Duration,
+    /// For a core, or for its cgroup's quota. A wait counts only once it has ended.
+    waited: Duration,
+    /// How often it has slept, if it is awake.
+    sleeps: Option<u64>,
 }
 
 impl Usage {
@@ -69,9 +80,11 @@ impl Usage {
 
     pub fn end(self) -> Option<Used> {
         let (now, before) = (Counters::read(&self.process, &self.helpers, &self.working)?, self.before);
-        let seconds = self.began.elapsed().as_secs_f64();
-        let cores =
-            |ticks: u64| (ticks as f64 / seconds / procfs::ticks_per_second() as f64 * 100.0).round() / 100.0;
+        let span = self.began.elapsed();
+        let (seconds, round) = (span.as_secs_f64(), |cores: f64| (cores * 100.0).round() / 100.0);
+        let cores = |ticks: u64| round(ticks as f64 / seconds / procfs::ticks_per_second() as f64);
+        let demands =
+            now.schedules.iter().filter_map(|(id, now)| Some(now.demand(before.schedules.get(id)?, span)));
         let all = now.ticks.saturating_sub(before.ticks);
         Some(Used {
             cpu: cores(all),
@@ -80,7 +93,7 @@ impl Usage {
                 cpu: cores(now.working_ticks.saturating_sub(before.working_ticks)),
                 bytes_per_second: (now.working_bytes.saturating_sub(before.working_bytes) as f64 / seconds)
                     as u64,
-                is_runnable: now.runnable.iter().any(|thread| before.runnable.contains(thread)),
+                demand: round(demands.fold(0.0, f64::max)),
             },
         })
     }
@@ -97,14 +110,31 @@ impl Counters {
             helper_ticks: sum(helpers, thread_ticks),
             working_ticks: sum(working, thread_ticks),
             working_bytes: sum(working, |task| task.io().ok().map(|io| io.rchar + io.wchar)),
-            runnable: working.iter().filter_map(task).filter_map(if_runnable).collect(),
+            schedules: working.iter().filter_map(task).map(|task| (task.tid, Schedule::of(&task))).collect(),
         })
     }
 }
 
-fn if_runnable(task: Task) -> Option<(i32, u64)> {
-    task.stat().ok()?.state().ok().filter(|state| *state == ProcState::Running)?;
-    Some((task.tid, task.status().ok()?.voluntary_ctxt_switches?))
+impl Schedule {
+    fn of(task: &Task) -> Self {
+        let times = task.schedstat().map(|it| [it.sum_exec_runtime, it.run_delay].map(Duration::from_nanos));
+        let [ran, waited] = times.unwrap_or_default();
+        let is_awake =
+            task.stat().and_then(|stat| stat.state()).is_ok_and(|state| state == ProcState::Running);
+        let sleeps = task.status().ok().and_then(|status| status.voluntary_ctxt_switches);
+        Self { ran, waited, sleeps: sleeps.filter(|_| is_awake) }
+    }
+
+    /// A throttled or starved thread uses next to no CPU, however much it has to do.
+    fn demand(&self, before: &Self, span: Duration) -> f64 {
+        let ran = self.ran.saturating_sub(before.ran);
+        let unhindered = span.saturating_sub(self.waited.saturating_sub(before.waited)).max(ran);
+        match self.sleeps {
+            Some(sleeps) if before.sleeps == Some(sleeps) => 1.0,
+            _ if ran.is_zero() => 0.0,
+            _ => ran.div_duration_f64(unhindered),
+        }
+    }
 }
 
 fn tasks(pid: u32) -> impl Iterator<Item = Task> {
@@ -127,7 +157,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_thread_is_runnable_only_if_it_never_slept() {
+    fn a_wait_for_a_core_excuses_a_busy_thread_and_not_one_that_polls() {
+        let demand = |ran, waited| {
+            let [ran, waited, span] = [ran, waited, 400].map(Duration::from_millis);
+            Schedule { ran, waited, sleeps: None }.demand(&Schedule::default(), span)
+        };
+        assert_eq!([demand(200, 0), demand(16, 368), demand(2, 200), demand(0, 400)], [0.5, 0.5, 0.01, 0.0]);
+    }
+
+    #[test]
+    fn a_thread_that_never_slept_wants_a_whole_core_and_one_that_never_woke_none() {
         let script = "read line; echo; while :; do :; done";
         let mut shell = Command::new("sh");
         let mut child =
@@ -138,13 +177,13 @@ mod tests {
             std::thread::yield_now();
         }
 
-        let (asleep, woken) = (begin().end(), begin());
+        let asleep = begin().end();
         child.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
         child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
-        let used = [asleep, woken.end(), begin().end()];
+        let used = [asleep, begin().end()];
         child.kill().unwrap();
         child.wait().unwrap();
 
-        assert_eq!(used.map(|used| used.unwrap().work.is_runnable), [false, false, true]);
+        assert_eq!(used.map(|used| used.unwrap().work.demand), [0.0, 1.0]);
     }
 }

@@ -58,7 +58,11 @@ pub(super) fn read<'r, 'a>(ranks: &'r [Rank<'a>], is_patient: bool) -> Reading<'
     };
     let is_shared =
         are_shared(compiling.len(), |rank| rank.standing != OutsideJax) || are_shared(saving, is_saving);
-    if is_shared && is_patient || !is_anyone_held && !is_most(select(&[Unknown]).len()) {
+    // A call that is at work, and has no run to wait for, is the rank's own: NumPy's, for one.
+    let is_own_call =
+        |rank: &Rank| is_at_work(rank) && rank.stacks().is_some_and(|it| it.unfinished_runs == Some(0));
+    let may_be_held = select(&[Unknown]).into_iter().filter(|rank| !is_own_call(rank)).count();
+    if is_shared && is_patient || !is_anyone_held && !is_most(may_be_held) {
         return together();
     }
     let mut tiers = [Silent, OutsideJax, Compiling, Exiting].into_iter().map(|standing| select(&[standing]));
@@ -121,10 +125,9 @@ pub(super) fn is_at_work(rank: &Rank) -> bool {
     let work = rank.stacks().and_then(|stacks| stacks.work).unwrap_or_default();
     match rank.standing {
         // Compilers and checkpointers work on threads of their own.
-        Standing::Compiling => work.is_runnable || is_busy(rank),
+        Standing::Compiling => work.demand >= BUSY_CORES || is_busy(rank),
         Standing::OutsideJax | Standing::Unknown => {
-            work.is_runnable
-                || work.cpu >= BUSY_CORES
+            work.cpu.max(work.demand) >= BUSY_CORES
                 || work.bytes_per_second >= BUSY_BYTES_PER_SECOND
                 || is_saving(rank) && is_busy(rank)
         }

@@ -102,11 +102,21 @@ fn ranks_that_all_compile_are_not_hung_at_the_coordinators_limit() {
 
 #[test]
 fn a_rank_that_waits_for_a_core_is_at_work() {
-    let starved = |stacks| Stacks { work: Some(Work { is_runnable: true, ..Work::default() }), ..stacks };
+    let starved = |stacks| Stacks { work: Some(Work { demand: 1.0, ..Work::default() }), ..stacks };
     let one = |stacks| hang([stacks, waiter(), waiter(), waiter()]);
     for stacks in [outside("tokenize"), rank(Activity::Compiling, "step")] {
         assert_eq!((one(stacks.clone()), one(starved(stacks))), (Some(vec![0]), None));
     }
+}
+
+#[test]
+fn ranks_that_all_compute_in_a_native_call_hang_only_if_it_may_wait_for_a_device() {
+    let all = |unfinished_runs| {
+        let (platform, work) = (Some("tpu".into()), Some(Work { cpu: 1.0, ..Work::default() }));
+        let busy = Stacks { platform, work, unfinished_runs, ..rank(Activity::Unknown, "tokenize") };
+        hang([(); 4].map(|()| busy.clone()))
+    };
+    assert_eq!([Some(0), Some(1), None].map(all), [None, Some(vec![]), Some(vec![])]);
 }
 
 #[test]

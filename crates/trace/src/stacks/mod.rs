@@ -84,9 +84,9 @@ pub struct Work {
     pub cpu: f64,
     /// Read and written.
     pub bytes_per_second: u64,
-    /// One of the threads ran or waited for a core throughout. A throttled one uses next to no CPU.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_runnable: bool,
+    /// The share of a core that the busiest thread would take if it never had to wait for one.
+    #[serde(default)]
+    pub demand: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
