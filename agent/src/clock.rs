@@ -14,9 +14,8 @@ use crate::sampler::{CROWD, Sampler};
 use crate::uplink::Uplink;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
-const FIRST_ESTIMATE_WITHIN: Duration = Duration::from_secs(8);
-const ESTIMATE_EVERY: Duration = Duration::from_secs(30);
-const POOR_NANOS: i64 = 400_000;
+/// Clocks that drift apart may agree with an estimate for several exchanges before they contradict it again.
+const DOUBT: Duration = Duration::from_secs(60);
 
 /// Places the coordinator's instants on this host, as of one measurement.
 #[derive(Clone)]
@@ -58,21 +57,30 @@ impl ClockMap {
     }
 }
 
-/// An estimate that was made between captures, when the link was quiet.
+/// An estimate that is kept up between captures, when the link is quiet.
 struct Standing {
     offset: ClockOffset,
     taken: ClockMap,
-    /// It contradicts the one before, so the clocks move apart faster than an estimate allows for.
-    drifts: bool,
+    /// When an exchange last showed that the clocks move apart faster than an estimate allows for.
+    contradicted: Option<Instant>,
 }
 
 impl Standing {
+    fn renewed(last: Option<Self>, fresh: ClockOffset, taken: ClockMap) -> Self {
+        let Some(last) = last else { return Self { offset: fresh, taken, contradicted: None } };
+        match fresh.intersect(last.aged()) {
+            Some(offset) => Self { offset, taken, ..last },
+            None => Self { offset: fresh, taken, contradicted: Some(Instant::now()) },
+        }
+    }
+
     fn aged(&self) -> ClockOffset {
         self.offset.aged(self.taken.anchor.1.elapsed())
     }
 
     fn now(&self) -> Option<ClockOffset> {
-        (!self.drifts && self.taken.step() == 0).then(|| self.aged())
+        let is_trusted = self.contradicted.is_none_or(|at| at.elapsed() > DOUBT);
+        (is_trusted && self.taken.step() == 0).then(|| self.aged())
     }
 }
 
@@ -128,44 +136,76 @@ impl LinkClock {
     }
 
     /// Keeps a standing estimate for as long as one link lasts: the next may lead to another coordinator's clock.
-    pub async fn keep_estimate<Never>(&self) -> Never {
+    ///
+    /// Each exchange comes just before a ping would, so neither end sends one.
+    pub async fn keep_estimate<Never>(&self, ping_interval: Duration) -> Never {
         let _with_the_link = scopeguard::guard((), |()| *self.standing.lock() = None);
-        sleep(FIRST_ESTIMATE_WITHIN.mul_f64(rand::random())).await;
-        let mut quick_pauses = [FIRST_ESTIMATE_WITHIN / 2; 4].into_iter();
+        sleep(ping_interval.mul_f64(rand::random())).await;
         loop {
+            let mut serial = self.serial.lock().await;
             let taken = ClockMap::new(ClockOffset::default(), Duration::ZERO, self.wall.clone());
-            let fresh =
-                self.sample(&mut *self.serial.lock().await, Sampler::new(false, None)).await.estimate();
-            let last = self.standing.lock().take();
-            let both = fresh.zip(last).map(|(fresh, last)| fresh.intersect(last.aged()));
-            let offset = both.flatten().or(fresh);
-            *self.standing.lock() =
-                offset.map(|offset| Standing { offset, taken, drifts: both == Some(None) });
-            // One that was taken while either side was busy is soon taken again. On a slow path none will do.
-            let is_poor = offset.is_none_or(|offset| offset.uncertainty_nanos > POOR_NANOS);
-            let pause = quick_pauses.next().filter(|_| is_poor).unwrap_or(ESTIMATE_EVERY);
-            sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
+            if let Some(fresh) = ClockOffset::estimate(self.exchange(&mut serial).await.as_slice()) {
+                let mut standing = self.standing.lock();
+                *standing = Some(Standing::renewed(standing.take(), fresh, taken));
+            }
+            drop(serial);
+            sleep(ping_interval.mul_f64(rand::random_range(0.8..0.95))).await;
         }
     }
 
     async fn sample(&self, serial: &mut u64, mut sampler: Sampler) -> Sampler {
         while sampler.wants_more() {
-            *serial += 1;
-            match timeout(REPLY_TIMEOUT, self.exchange(*serial)).await {
-                Ok(Some(exchange)) => sampler.add(exchange),
-                _ => sleep(Duration::from_millis(50)).await,
+            match self.exchange(serial).await {
+                Some(exchange) => sampler.add(exchange),
+                None => sleep(Duration::from_millis(50)).await,
             }
         }
         sampler
     }
 
-    async fn exchange(&self, serial: u64) -> Option<Exchange> {
-        let link = self.uplink.attached().await?;
-        let permit = link.reserve().await.ok()?;
-        let sent = self.now();
-        permit.send(FromAgent { message: Some(Message::ClockQuery(ClockQuery { serial })) });
-        let (reply, received) =
-            *self.reply.subscribe().wait_for(|(reply, _)| reply.serial == serial).await.ok()?;
-        Some(Exchange { sent, arrived: reply.now, left: reply.now, received })
+    async fn exchange(&self, serial: &mut u64) -> Option<Exchange> {
+        *serial += 1;
+        let serial = *serial;
+        let exchange = async {
+            let link = self.uplink.attached().await?;
+            let permit = link.reserve().await.ok()?;
+            let sent = self.now();
+            permit.send(FromAgent { message: Some(Message::ClockQuery(ClockQuery { serial })) });
+            let (reply, received) =
+                *self.reply.subscribe().wait_for(|(reply, _)| reply.serial == serial).await.ok()?;
+            Some(Exchange { sent, arrived: reply.now, left: reply.now, received })
+        };
+        timeout(REPLY_TIMEOUT, exchange).await.ok()?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::UNIX_EPOCH;
+
+    use super::*;
+
+    /// The standing estimate's error and uncertainty after each of 50 exchanges, of which every third is slow.
+    async fn follow(drift: f64) -> Vec<Option<(i64, i64)>> {
+        let (began, mut standing, mut seen) = (Instant::now(), None, Vec::new());
+        let wall = WallClock::new(move || UNIX_EPOCH + began.elapsed());
+        let truth = || nanos(began.elapsed().mul_f64(drift));
+        for round in 0..50 {
+            let uncertainty_nanos = if round % 3 == 2 { 50_000_000 } else { 150_000 };
+            let taken = ClockMap::new(ClockOffset::default(), Duration::ZERO, wall.clone());
+            let fresh = ClockOffset { nanos: truth(), uncertainty_nanos };
+            let renewed = Standing::renewed(standing.take(), fresh, taken);
+            sleep(Duration::from_secs(4)).await;
+            seen.push(renewed.now().map(|offset| ((offset.nanos - truth()).abs(), offset.uncertainty_nanos)));
+            standing = Some(renewed);
+        }
+        seen
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn single_exchanges_keep_a_close_estimate_unless_the_clocks_drift_apart() {
+        let is_close = |&(error, uncertainty): &(i64, i64)| error <= uncertainty && uncertainty < 300_000;
+        assert!(follow(10e-6).await.iter().all(|seen| seen.as_ref().is_some_and(is_close)));
+        assert!(follow(50e-6).await[5..].iter().all(Option::is_none));
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBuilder};
 use sliceprof_core::link::{Declared, SpoolEntry};
 use sliceprof_core::{ApiError, ErrorCode};
+use sliceprof_net::Dialer;
 use sliceprof_proto::error_from_status;
 use sliceprof_proto::link::link_client::LinkClient;
 use sliceprof_proto::link::{FromAgent, Hello, Run, SpoolEntries, ToAgent, from_agent, to_agent};
@@ -51,7 +52,8 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
     loop {
         let (declared, began) = (targets.borrow_and_update().clone(), Instant::now());
         let job_size = declared.iter().map(|target| target.size).max().unwrap_or(0);
-        let broken = match attach(agent, process, declared.clone()).await {
+        let dialer = agent.config.coordinator.among(job_size);
+        let broken = match attach(agent, &dialer, process, declared.clone()).await {
             Ok((outbound, inbound)) => {
                 tracing::info!(agent = agent.config.name, "attached to the coordinator");
                 (was_accepted, pauses, last_complaint) = (true, backoff.build(), String::new());
@@ -59,7 +61,7 @@ pub async fn keep_attached(agent: &Arc<Agent>, tasks: &mut Tasks) -> ApiError {
                 agent.hooks.announced.send_replace(declared);
                 agent.uplink.set(Some(outbound.clone()));
                 let broken = tokio::select! {
-                    broken = serve(agent, tasks, outbound, inbound) => Some(broken),
+                    broken = serve(agent, tasks, dialer.ping_interval(), outbound, inbound) => Some(broken),
                     _ = targets.changed() => None,
                 };
                 agent.uplink.set(None);
@@ -110,6 +112,7 @@ fn spread(wasted: Duration, job_size: u32) -> Duration {
 
 async fn attach(
     agent: &Agent,
+    dialer: &Dialer,
     process: u64,
     targets: Vec<Declared>,
 ) -> Result<(mpsc::Sender<FromAgent>, Streaming<ToAgent>), ApiError> {
@@ -125,8 +128,7 @@ async fn attach(
     };
     let (outbound, messages) = mpsc::channel(32);
     let _ = outbound.try_send(FromAgent { message: Some(from_agent::Message::Hello(hello)) });
-    let mut client = LinkClient::new(agent.config.coordinator.connect().await?)
-        .max_decoding_message_size(MAX_ASSIGNMENT_BYTES);
+    let mut client = LinkClient::new(dialer.connect().await?).max_decoding_message_size(MAX_ASSIGNMENT_BYTES);
     let mut request = Request::new(ReceiverStream::new(messages));
     link_version::stamp(request.metadata_mut());
     let answer = timeout(HELLO_TIMEOUT, client.attach(request)).await;
@@ -141,6 +143,7 @@ async fn attach(
 async fn serve(
     agent: &Arc<Agent>,
     tasks: &mut Tasks,
+    ping_interval: Duration,
     outbound: mpsc::Sender<FromAgent>,
     mut inbound: Streaming<ToAgent>,
 ) -> ApiError {
@@ -196,7 +199,7 @@ async fn serve(
         broken = obey => broken,
         _ = list_spool(agent, assigned.subscribe(), &outbound) => closed(),
         _ = hooks::send_reports(agent, &outbound) => closed(),
-        never = agent.clock.keep_estimate(), if may_be_in_a_crowd => never,
+        never = agent.clock.keep_estimate(ping_interval), if may_be_in_a_crowd => never,
     }
 }
 

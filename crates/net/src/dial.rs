@@ -22,9 +22,9 @@ use tonic::{Request, Status};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// A handshake gets twice as long after each round of attempts that timed out, so many times.
 const MAX_DOUBLINGS: usize = 3;
-/// Finds a frozen or vanished coordinator soon enough for a failover to be followed within 15 s.
-const PING_EVERY: Duration = Duration::from_secs(4);
-const PING_TIMEOUT: Duration = Duration::from_secs(6);
+/// The least finds a frozen coordinator soon enough for a failover within 15 s. The most is under the coordinator's own.
+const PING_INTERVALS: (Duration, Duration) = (Duration::from_secs(4), Duration::from_secs(9));
+const PING_INTERVAL_PER_AGENT: Duration = Duration::from_millis(1);
 const PIPE_BYTES: usize = 256 << 10;
 
 /// Files are read again for every connection, and the token for every call, so that they can be rotated.
@@ -49,6 +49,7 @@ pub type Connection = InterceptedService<Channel, Bearer>;
 pub struct Dialer {
     route: Route,
     credentials: Credentials,
+    ping_interval: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -105,21 +106,40 @@ impl Dialer {
         if wants_tls {
             credentials.tls()?;
         }
-        Ok(Self { route: Route::Network { endpoints, attempts: Arc::default() }, credentials })
+        Ok(Self { credentials, ..Self::by(Route::Network { endpoints, attempts: Arc::default() }) })
+    }
+
+    fn by(route: Route) -> Self {
+        Self { route, credentials: Credentials::default(), ping_interval: PING_INTERVALS.0 }
     }
 
     /// A dialer for a coordinator in this process, which serves the connections that the receiver yields.
     pub fn in_process() -> (Self, mpsc::Receiver<DuplexStream>) {
         let (sender, receiver) = mpsc::channel(8);
-        (Self { route: Route::InProcess(sender), credentials: Credentials::default() }, receiver)
+        (Self::by(Route::InProcess(sender)), receiver)
     }
 
     pub fn located_by(locator: impl Locator + 'static) -> Self {
-        Self { route: Route::Located(Arc::new(locator)), credentials: Credentials::default() }
+        Self::by(Route::Located(Arc::new(locator)))
     }
 
     pub fn through(tunnel: Arc<dyn Tunnel>) -> Self {
-        Self { route: Route::Tunnel(tunnel), credentials: Credentials::default() }
+        Self::by(Route::Tunnel(tunnel))
+    }
+
+    /// For one of so many agents. The more there are, the less often each pings, and the longer it waits.
+    pub fn among(&self, agents: u32) -> Self {
+        let ping_interval = (PING_INTERVAL_PER_AGENT * agents).clamp(PING_INTERVALS.0, PING_INTERVALS.1);
+        Self { ping_interval, ..self.clone() }
+    }
+
+    /// A connection is pinged only once it has been silent for so long.
+    pub fn ping_interval(&self) -> Duration {
+        self.ping_interval
+    }
+
+    fn with_pings(&self, endpoint: Endpoint) -> Endpoint {
+        endpoint.http2_keep_alive_interval(self.ping_interval).keep_alive_timeout(self.ping_interval * 3 / 2)
     }
 
     /// Opens a new connection to the address that answered last, or else to the first that answers.
@@ -127,8 +147,11 @@ impl Dialer {
         let channel = match &self.route {
             Route::Network { endpoints, attempts } => self.connect_to_any(endpoints, attempts).await?,
             Route::InProcess(server) => connect_in_process(server.clone()).await?,
-            Route::Tunnel(tunnel) => connect_over(tunnel.open().await?).await?,
-            Route::Located(locator) => return Box::pin(locator.locate().await?.connect()).await,
+            Route::Tunnel(tunnel) => self.connect_over(tunnel.open().await?).await?,
+            Route::Located(locator) => {
+                let located = Self { ping_interval: self.ping_interval, ..locator.locate().await? };
+                return Box::pin(located.connect()).await;
+            }
         };
         Ok(InterceptedService::new(channel, Bearer(self.credentials.token_file.clone())))
     }
@@ -170,7 +193,18 @@ impl Dialer {
         if endpoint.uri().scheme_str() == Some("https") {
             endpoint = endpoint.tls_config(self.credentials.tls()?).map_err(|cause| failed(&cause))?;
         }
-        endpoint.connect().await.map_err(|cause| failed(&cause))
+        self.with_pings(endpoint).connect().await.map_err(|cause| failed(&cause))
+    }
+
+    /// The channel lasts as long as `pipe`. Its callers connect again, and so hear why a tunnel does not open.
+    async fn connect_over(&self, pipe: Box<dyn Pipe>) -> Result<Channel, ApiError> {
+        let mut pipe = Some(TokioIo::new(pipe));
+        let connector = tower::service_fn(move |_| {
+            std::future::ready(pipe.take().ok_or(std::io::Error::from(std::io::ErrorKind::ConnectionReset)))
+        });
+        let endpoint = self.with_pings(Endpoint::from_static("http://tunnel").buffer_size(32));
+        let connected = endpoint.connect_with_connector(connector).await;
+        connected.map_err(|cause| transport_failure("the job's coordinator", &cause))
     }
 }
 
@@ -202,8 +236,7 @@ fn endpoint(url: &str, wants_tls: bool) -> Result<Endpoint, ApiError> {
             "{url:?} is not a coordinator's address; write it as in http://127.0.0.1:7450"
         ))
     })?;
-    let endpoint = endpoint.connect_timeout(CONNECT_TIMEOUT).buffer_size(32);
-    Ok(endpoint.http2_keep_alive_interval(PING_EVERY).keep_alive_timeout(PING_TIMEOUT))
+    Ok(endpoint.connect_timeout(CONNECT_TIMEOUT).buffer_size(32))
 }
 
 /// Goes by the URL alone: what another name resolves to can change between the check and the connection.
@@ -228,18 +261,6 @@ async fn connect_in_process(server: mpsc::Sender<DuplexStream>) -> Result<Channe
     });
     let connected = Endpoint::from_static("http://in-process").connect_with_connector(connector).await;
     connected.map_err(|cause| transport_failure("the built-in coordinator", &cause))
-}
-
-/// The channel lasts as long as `pipe`. Its callers connect again, and so hear why a tunnel does not open.
-async fn connect_over(pipe: Box<dyn Pipe>) -> Result<Channel, ApiError> {
-    let mut pipe = Some(TokioIo::new(pipe));
-    let connector = tower::service_fn(move |_| {
-        std::future::ready(pipe.take().ok_or(std::io::Error::from(std::io::ErrorKind::ConnectionReset)))
-    });
-    let endpoint = Endpoint::from_static("http://tunnel").buffer_size(32);
-    let endpoint = endpoint.http2_keep_alive_interval(PING_EVERY).keep_alive_timeout(PING_TIMEOUT);
-    let connected = endpoint.connect_with_connector(connector).await;
-    connected.map_err(|cause| transport_failure("the job's coordinator", &cause))
 }
 
 impl Credentials {
