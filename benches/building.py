@@ -1,6 +1,9 @@
 """What a newcomer waits for, in a fresh clone of the last commit. Cargo's and pip's downloads are cached."""
 
+import json
+import re
 import subprocess
+from collections import Counter
 from collections.abc import Iterator
 
 from harness import ROOT, Lab
@@ -23,6 +26,18 @@ def demo(lab: Lab) -> Iterator[Row]:
 
 
 def release(lab: Lab) -> Iterator[Row]:
-    flags = ["--locked", "--release", "--workspace", "--all-features", "--bins", "--examples"]
+    flags = ["--locked", "--release", "--workspace", "--all-features", "--bins", "--examples", "--timings"]
     minutes = minutes_in_a_clone(lab, "cargo", "build", *flags)
-    yield Row("A release build", f"{BUILD_TARGET} min", f"{minutes:.1f} min", "", minutes <= BUILD_TARGET)
+    costs = costliest((lab.folder / "clone/target/cargo-timings/cargo-timing.html").read_text())
+    yield Row("A release build", f"{BUILD_TARGET} min", f"{minutes:.1f} min", costs, minutes <= BUILD_TARGET)
+
+
+def costliest(timings: str) -> str:
+    """Cargo gives its timings only as a page."""
+    (units,) = re.findall(r"UNIT_DATA = (\[.*?^\]);", timings, re.DOTALL | re.MULTILINE)
+    seconds = Counter[str]()
+    for unit in json.loads(units):
+        seconds["our own crates" if unit["name"].startswith("sliceprof") else unit["name"]] += unit[
+            "duration"
+        ]
+    return ", ".join(f"{name} {spent / seconds.total():.0%}" for name, spent in seconds.most_common(4))

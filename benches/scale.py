@@ -34,6 +34,7 @@ class Figures(NamedTuple):
     mib: float
     cpu_seconds: float
     idle_cores: float
+    idle_mib: float
     seconds: float
     state_bytes: float
     uncertainty_ms: float
@@ -86,6 +87,7 @@ class Job:
         process = self.coordinator.process
         before_idling = cpu_seconds(process.child.pid)
         time.sleep(IDLE_SECONDS)
+        idle_mib = process.memory_mib()
         before, written, asked = cpu_seconds(process.child.pid), self.state_bytes(), time.time_ns()
         client = self.coordinator.start(
             "capture", "--job", "train", "--duration", f"{WINDOW_SECONDS}s", "--json"
@@ -106,6 +108,7 @@ class Job:
             mib=process.memory_mib("VmHWM"),
             cpu_seconds=cpu,
             idle_cores=(before - before_idling) / IDLE_SECONDS,
+            idle_mib=idle_mib,
             seconds=(ended - asked) / 1e9,
             state_bytes=(self.state_bytes() - written) / self.size,
             uncertainty_ms=result.json["start_skew_uncertainty_us"] / 1000,
@@ -164,6 +167,7 @@ def agents(lab: Lab) -> Iterator[Row]:
     cpu = growth("cpu_seconds")
     yield row(f"its CPU time, {cpu:.1f}× a quarter's", "4.4×", "cpu_seconds", "{:.1f} s", cpu <= 4.4)
     yield row("its CPU use before the capture", "", "idle_cores", "{:.2f} core", True)
+    yield row("its memory before the capture", "", "idle_mib", "{:.0f} MiB", True)
     yield row("the whole command", "", "seconds", "{:.0f} s", True)
     yield row("state written for each host", "flat", "state_bytes", "{:,.0f} B", growth("state_bytes") <= 1.1)
     is_flat = growth("uncertainty_ms") <= 1.25

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from statistics import median
 
@@ -64,10 +65,22 @@ def on_loopback(parent: Lab) -> Iterator[Row]:
                     yield Row(
                         f"The whole command's time beyond a {WINDOW_MS} ms window, {mode}",
                         "50 ms",
-                        f"{wall:.0f} ms",
+                        f"{wall:.0f} ms: {parts_beyond_window(runs)}",
                         f"xprof's call: {best:.0f} ms for one host; {usual:.0f} ms for four",
                         wall <= 50,
                     )
+
+
+def parts_beyond_window(runs: Sequence[Timed]) -> str:
+    def parts(run: Timed) -> tuple[float, float, float]:
+        manifest = run.outcome.json
+        asked, opened = map(datetime.fromisoformat, (manifest["created"], manifest["window"]["start"]))
+        before = (opened - asked).total_seconds() * 1000
+        export = max(target["export_ms"] for target in manifest["targets"])
+        return before, export, run.seconds * 1000 - WINDOW_MS - before - export
+
+    before, export, rest = map(median, zip(*map(parts, runs), strict=True))
+    return f"preparing and the lead {before:.0f}, the export {export:.0f}, starting and storing {rest:.0f}"
 
 
 def by_xprof(

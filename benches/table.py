@@ -38,6 +38,7 @@ BENCHMARKS: dict[str, Callable[[Lab], Iterator[Row]]] = {
     "jitter": skew.over_slow_links,
     "steps": steps.under_run,
     "throughput": throughput.one_large_trace,
+    "profile": throughput.where_its_time_goes,
     "agents": scale.agents,
     "etcd": scale.agents_on_etcd,
     "ledger": stacks.stepping_and_hanging,

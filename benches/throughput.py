@@ -6,18 +6,27 @@ import socket
 import subprocess
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-from harness import Coordinator, Lab, StandIn
+from harness import Coordinator, Lab, StandIn, need
 from harness.services import S3
 from measure import Row, spread, timed
 
 GIB, MIB = 1 << 30, 1 << 20
 RUNS = 3
 WINDOW_MS = 50
+# A sample counts for the first whose text is in the name of its thread or function.
+PARTS = {
+    "clearing pages": "clear_page",
+    "the summary": "summary",
+    "the check": "xspace::",
+    "SHA-256": "sha256",
+    "the rest": "",
+}
 
 
 def plain_copy(file: Path) -> float:
@@ -88,3 +97,15 @@ def one_large_trace(lab: Lab) -> Iterator[Row]:
             f"{baseline}: {spread([1024 / one for one in baselines], '{:.0f} MiB/s')}",
             share >= 0.6,
         )
+
+
+def where_its_time_goes(lab: Lab) -> Iterator[Row]:
+    perf, samples, profiler = need("perf"), lab.folder / "perf.data", StandIn(lab, "--bytes", GIB)
+    flags = f"--service_addr {profiler.address} --logdir logs --duration_ms {WINDOW_MS}".split()
+    timed(lab.spawn("perf", perf, "record", "-o", samples, lab.binaries / "sliceprof", "capture", *flags))
+    lines = timed(lab.spawn("perf", perf, "script", "-i", samples, "-F", "comm,ip,sym")).outcome.stdout
+    counts = Counter(
+        next(part for part, text in PARTS.items() if text in line) for line in lines.splitlines()
+    )
+    shares = ", ".join(f"{part} {count / counts.total():.0%}" for part, count in counts.most_common())
+    yield Row("The CPU time of a direct capture of 1 GiB", "", shares, "", True)
