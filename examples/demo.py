@@ -51,10 +51,12 @@ def main(logdir: str) -> int:
         binary, control = lab.binaries / "sliceprof", lab.folder / "control.json"
 
         say("sliceprof run -- python transformer.py    # 4 times; the clocks disagree, and one reads slowly")
-        first = start_job(lab, control)[0]
+        first, *others = start_job(lab, control)
         capture = ["capture", "--steps", "5", "--logdir", logdir]
         say(f"sliceprof {shlex.join(capture)}")
         if status := subprocess.run([binary, *capture], env=lab.env, check=False).returncode:
+            for rank, process in enumerate([first, *others]):
+                say(f"rank {rank}'s log ends:\n{process.stderr[-1000:]}")
             return status
         say(f"by its own clock the job takes a step every {own_step_ms(lab.folder / 'steps.jsonl'):.0f} ms")
 

@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
@@ -26,7 +25,8 @@ Arg = str | int | float | Path
 
 def free_port(in_a_row: int = 1) -> int:
     """The first of so many. Counts through a shared file, so that parallel runs never pick the same port."""
-    with (Path(tempfile.gettempdir()) / f"sliceprof-ports-{os.getuid()}").open("a+") as counter:
+    # Not in TMPDIR, of which each lab has its own.
+    with open(f"/tmp/sliceprof-ports-{os.getuid()}", "a+") as counter:
         fcntl.flock(counter, fcntl.LOCK_EX)
         counter.seek(0)
         first = int(counter.read() or 0)
