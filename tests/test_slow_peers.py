@@ -59,6 +59,16 @@ def test_hosts_whose_traces_trickle_in_do_not_hold_up_the_others(lab):
     assert result.outcomes == ["timed_out"] * 32 + ["captured"], result
 
 
+def test_a_slow_export_needs_no_second_connection(lab):
+    """A direct capture is sure of only one open file for each host."""
+    host = Proxy([port(StandIn(lab, "--export-ms", 10_000).address)])
+
+    flags = ["--service_addr", host.address, "--logdir", "logs", "--duration", "300ms", "--json"]
+    result = Outcome.of(lab, "capture", *flags)
+
+    assert (result.outcomes, host.connections) == (["captured"], 1), result
+
+
 def test_a_trace_is_relayed_over_a_slow_link_at_the_first_try(lab):
     profiler, coordinator = StandIn(lab, "--bytes", 2_500_000), Coordinator(lab, "--delivery-timeout", "45s")
     coordinator.reach = [

@@ -26,7 +26,7 @@ class Proxy:
         self.address = f"127.0.0.1:{(port := free_port())}"
         self.stalled, self._healed = threading.Event(), threading.Event()
         self._ports, self._budget = itertools.cycle(ports), stall_after_bytes
-        self._is_cut = False
+        self._is_cut, self.connections = False, 0
         self._callers = weakref.WeakSet[socket.socket]()
         self._listener = socket.create_server(("127.0.0.1", port))
         threading.Thread(target=self._accept, daemon=True).start()
@@ -48,6 +48,7 @@ class Proxy:
         while True:
             caller, _ = self._listener.accept()
             self._callers.add(caller)
+            self.connections += 1
             try:
                 if self._is_cut:
                     raise ConnectionRefusedError

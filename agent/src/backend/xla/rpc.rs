@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use h2::RecvStream;
 use h2::client::SendRequest;
 use http::HeaderMap;
@@ -149,9 +150,17 @@ impl Client {
 
     /// Whether the server's process is alive. No server has this method, so the profiler is not touched; and
     /// unlike a ping, a call goes through a proxy.
-    pub async fn is_alive(address: &Address) -> bool {
-        let Ok(client) = Self::connect(address, MIN_READING_WINDOW).await else { return false };
-        !client.start("Ping", &[]).await.is_err_and(|status| status.code() == Code::Unavailable)
+    pub async fn is_alive(&self, limit: Duration) -> bool {
+        let answers = async |client: &Self| {
+            !client.start("Ping", &[]).await.is_err_and(|status| status.code() == Code::Unavailable)
+        };
+        // After an outage, TCP may leave this connection quiet for long.
+        let answers_afresh = async {
+            let Ok(client) = Self::connect(&self.address, MIN_READING_WINDOW).await else { return false };
+            answers(&client).await
+        };
+        timeout(limit, answers(self)).await == Ok(true)
+            || timeout(limit, answers_afresh.boxed()).await == Ok(true)
     }
 
     /// Sends a request and waits for its reply to begin.

@@ -1,10 +1,11 @@
 //! One window on a server that was found ready.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
+use futures::FutureExt;
 use prost::Message;
 use sliceprof_core::Outcome;
 use sliceprof_core::link::Assignment;
@@ -12,7 +13,7 @@ use sliceprof_core::spec::{Setting, Tracer, freeze};
 use sliceprof_core::time::{human, millis};
 use sliceprof_proto::xla::profile_options::{self, setting};
 use sliceprof_proto::xla::{ProfileOptions, ProfileRequest, TerminateRequest};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::errors::{CRASH_HINT, FREEZE_HINT, GIL_HINT, call_failed};
 use super::rate::{self, Bound};
@@ -22,6 +23,7 @@ use super::transfer::Transfer;
 use super::{reply, request};
 use crate::backend::{Profiler, REPLY_TIMEOUT, RecordRequest, Recorded, Result};
 use crate::error::TargetError;
+use crate::spool::Spool;
 
 const WHILE_BUSY: ConstantBuilder =
     ConstantBuilder::new().with_delay(Duration::from_millis(5)).without_max_times();
@@ -59,21 +61,6 @@ impl Profiler for Server {
         let request = request::request(options, self.transfer.as_ref());
         let (address, ends) = (&self.client.address, starts.max(Instant::now()) + duration);
         let is_stopped = AtomicBool::new(false);
-        let record = async {
-            let (body, start_failure) = self.profile(request.clone(), starts, ends, &is_stopped).await?;
-            if let Some(cause) = body.cut_by.clone().or(bound.map(Bound::cause)) {
-                cut_by.get_or_init(|| cause);
-            }
-            let (spool, counter) = (spool.clone(), received.clone());
-            let read = async {
-                self.client.begin_reading();
-                match &self.transfer {
-                    None => reply::receive(body, spool, counter, address.clone()).await,
-                    Some(transfer) => reply::receive_file(body, transfer, spool, counter, address).await,
-                }
-            };
-            Ok((self.readers.in_turn(&received, read).await?, start_failure))
-        };
         let watch = async {
             tokio::select! {
                 () = stopped => is_stopped.store(true, Ordering::Relaxed),
@@ -85,12 +72,21 @@ impl Profiler for Server {
             if let Err(error) = self.client.call("Terminate", &terminate, REPLY_TIMEOUT).await {
                 tracing::warn!("{address} did not confirm the window's end, and may record on: {error}");
             }
-            self.until_silent().await
+            self.until_silent(&received).await
         };
-        let recorded = tokio::select! {
-            recorded = record => recorded,
-            error = watch => Err(error),
+        let record = async {
+            let (body, start_failure) = tokio::select! {
+                reply = self.profile(request.clone(), starts, ends, &is_stopped).boxed() => reply?,
+                error = watch.boxed() => return Err(error),
+            };
+            if let Some(cause) = body.cut_by.clone().or(bound.map(Bound::cause)) {
+                cut_by.get_or_init(|| cause);
+            }
+            // A server that waits for our turn is not asked whether it lives: thousands may.
+            let read = async { self.read(body, spool.clone(), &received).boxed().await };
+            Ok((self.readers.in_turn(&received, read).await?, start_failure))
         };
+        let recorded = record.await;
         let is_empty = match &recorded {
             Ok((Recorded::Spooled { scanned: Some((facts, _)), .. }, _)) => facts.events == 0,
             other => other.as_ref().is_err_and(|error| error.outcome == Outcome::Empty),
@@ -184,13 +180,28 @@ impl Server {
         call.when(|error| matches!(error, RpcError::Busy) && Instant::now() < starts).await
     }
 
-    /// Completes if the server stops answering. It is asked on new connections, so as not to wait behind a trace.
-    async fn until_silent(&self) -> TargetError {
-        let address = &self.client.address;
-        let mut last_answer = Instant::now();
+    async fn read(&self, body: Body, spool: Spool, received: &Arc<AtomicU64>) -> Result<Recorded> {
+        let (address, counter) = (&self.client.address, received.clone());
+        self.client.begin_reading();
+        let read = async {
+            match &self.transfer {
+                None => reply::receive(body, spool, counter, address.clone()).await,
+                Some(transfer) => reply::receive_file(body, transfer, spool, counter, address).await,
+            }
+        };
+        tokio::select! {
+            read = read => read,
+            error = self.until_silent(received) => Err(error),
+        }
+    }
+
+    /// Completes if the server stops sending and answering.
+    async fn until_silent(&self, received: &AtomicU64) -> TargetError {
+        let (address, mut last_answer) = (&self.client.address, Instant::now());
         while last_answer.elapsed() < SILENCE_TIMEOUT {
+            let before = received.load(Ordering::Relaxed);
             sleep(PING_EVERY).await;
-            if let Ok(true) = timeout(REPLY_TIMEOUT, Client::is_alive(address)).await {
+            if received.load(Ordering::Relaxed) > before || self.client.is_alive(REPLY_TIMEOUT).await {
                 last_answer = Instant::now();
             }
         }
