@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::incident::{Diagnosis, Incident, IncidentKind};
 use super::members::Member;
-use super::report::{Reading, Stage};
+use super::report::Stage;
 use super::{Ledger, News};
 use crate::RefInstant;
 use crate::time::human;
@@ -17,9 +17,9 @@ impl Ledger {
     /// Gives a reason if the job's stacks are to be taken now.
     pub(super) fn follow_stall(&mut self, now: RefInstant, stall_after: Duration) -> Option<String> {
         let is_gathering = self.members.ranks.is_empty();
-        let idle = self.idle(now)?;
+        let (idle, active) = (self.idle(now)?, self.last_active(now)?);
         if let Some(stall) = self.log.ongoing_stall() {
-            if has_resumed(now, stall.time, idle) {
+            if has_resumed(now, stall.time, active) {
                 self.resume(now);
                 return None;
             }
@@ -49,7 +49,7 @@ impl Ledger {
         found: Result<Diagnosis, String>,
     ) {
         let Some(began) = self.stall.examining.take() else { return };
-        if self.has_ended() || self.idle(now).is_some_and(|idle| has_resumed(now, began, idle)) {
+        if self.has_ended() || self.last_active(now).is_some_and(|active| has_resumed(now, began, active)) {
             return;
         }
         let unknown = |why| {
@@ -81,13 +81,22 @@ impl Ledger {
         self.log.incidents.iter().rfind(|incident| incident.is_ongoing && incident.kind == IncidentKind::Hang)
     }
 
-    /// The time since any live process was last active. Until the job has ranks, reaching a stage counts as activity.
+    /// For how long every live process is known to have been idle.
     pub(super) fn idle(&self, now: RefInstant) -> Option<Duration> {
-        let idle = |member: &Member| match &member.report {
-            super::Report { stage: Stage::Rank { .. }, reading: Reading { idle, .. }, .. } => Some(*idle),
+        self.members.live(now).filter_map(|member| self.idle_as_reported(member)).min()
+    }
+
+    /// When any live process is last known to have been active.
+    fn last_active(&self, now: RefInstant) -> Option<RefInstant> {
+        self.members.live(now).filter_map(|member| Some(member.heard - self.idle_as_reported(member)?)).max()
+    }
+
+    /// Until the job has ranks, reaching a stage counts as activity.
+    fn idle_as_reported(&self, member: &Member) -> Option<Duration> {
+        match member.report.stage {
+            Stage::Rank { .. } => Some(member.report.reading.idle),
             _ => self.members.ranks.is_empty().then(|| member.heard.since(member.arrived)),
-        };
-        self.members.live(now).filter_map(idle).min()
+        }
     }
 
     /// `None` unless every process that has called the rendezvous still waits there.
@@ -120,7 +129,6 @@ impl Ledger {
 
 /// The margin keeps a report that was slow to arrive from ending a stall. It is bounded, so that a later stall does
 /// not inherit this one's culprit.
-fn has_resumed(now: RefInstant, began: RefInstant, idle: Duration) -> bool {
-    let age = now.since(began);
-    idle < age - MAX_REPORT_DELAY.min(age / 2)
+fn has_resumed(now: RefInstant, began: RefInstant, active: RefInstant) -> bool {
+    active.since(began) > MAX_REPORT_DELAY.min(now.since(began) / 2)
 }

@@ -195,6 +195,21 @@ fn a_hang_is_one_incident_and_was_a_pause_if_the_job_goes_on() {
 }
 
 #[test]
+fn a_hang_outlasts_the_gaps_between_a_large_jobs_reports() {
+    let mut job = Job::start(9216);
+    job.ranks.truncate(2);
+    job.stall_after = 5 * SECOND;
+    job.run(100, STEP);
+    job.hold(6 * SECOND, Some(1), Cause::Host, "wait");
+
+    job.now = job.now + 9 * SECOND;
+    job.ledger.examined(job.now, None, hang_on(1));
+    job.ledger.tick(job.now, job.stall_after);
+
+    assert_eq!((job.stacks_asked, kinds(&job.status())), (1, vec![(IncidentKind::Hang, vec![1], true)]));
+}
+
+#[test]
 fn a_hang_before_the_first_step_is_examined_and_again_if_the_stacks_failed() {
     let mut job = Job::start(2);
     job.hold(62 * SECOND, Some(1), Cause::Host, "restore");
