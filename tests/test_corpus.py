@@ -1,8 +1,11 @@
 """Steps and findings on recordings of a real four-process JAX job, against what the job itself measured."""
 
+import json
+
 import pytest
 from corpus.score import LOSS_TOLERANCE, Score
 from corpus.truth import Truth
+from harness.xplane import XSpace, encode
 
 
 @pytest.fixture
@@ -50,6 +53,24 @@ def test_the_slow_host_is_named_with_the_time_that_it_costs(analyse, name):
     assert answer(score) == ("straggler", "slow_host", [2])
     assert abs(score.loss_error) < LOSS_TOLERANCE, (score.truth, score.match)
     assert score.report["straggler"]["slow_steps"] >= 0.8 * len(score.report["compared_steps"])
+
+
+def test_the_time_before_a_late_profiler_started_is_no_silence_of_the_job(recording, sliceprof):
+    session, late_ms = recording("corpus-unmarked").session, 2000
+    on_time = sliceprof("report", session, "--json").json
+    manifest = json.loads((session / "manifest.json").read_text())
+    manifest["window"]["duration_ms"] += late_ms
+    for target in manifest["targets"]:
+        target["shift_ns"] += late_ms * 10**6
+        space = XSpace.FromString((session / target["file"]).read_bytes())
+        for line in (line for plane in space.planes for line in plane.lines):
+            line.timestamp_ns += late_ms * 10**6
+        (session / target["file"]).write_bytes(encode(space))
+    (session / "manifest.json").write_text(json.dumps(manifest))
+
+    late = sliceprof("report", session, "--json").json
+
+    assert late["step_periods_ms"] == on_time["step_periods_ms"] != []
 
 
 def test_the_hosts_that_wait_at_an_unannotated_barrier_are_never_named(analyse):

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use sliceprof_core::artifact::Format;
 use sliceprof_core::{Manifest, TargetResult};
-use sliceprof_logdir::Session;
+use sliceprof_logdir::{Session, TraceFile};
 use sliceprof_trace::events::{Contents, Trace};
 use sliceprof_trace::{Error as TraceError, Summary, summary};
 
@@ -188,11 +188,14 @@ pub(crate) async fn read_each<T: Send + 'static>(
 ) -> Vec<(usize, Result<T, TraceError>)> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let at_once = if session.path().contains("://") { cores.max(BUCKET_READERS) } else { cores };
+    let targets = targets(session);
     let start = |(order, file): (usize, usize)| {
+        let shifted_ns = shifted_ns(&session.traces()[file], &targets);
         let (session, read) = (session.clone(), read.clone());
         async move {
             let task = tokio::task::spawn_blocking(move || {
-                let (mut trace, contents) = session.traces()[file].open()?;
+                let (mut trace, mut contents) = session.traces()[file].open()?;
+                contents.times.shifted_ns = shifted_ns;
                 read(file, &mut trace, &contents)
             });
             let result = task.await.unwrap_or_else(|failure| Err(io::Error::other(failure).into()));
@@ -243,6 +246,12 @@ impl Clock {
     }
 }
 
+/// What the capture has added to the times in this file.
+fn shifted_ns(trace: &TraceFile, targets: &HashMap<&str, &TargetResult>) -> i64 {
+    let target = targets.get(trace.host.as_str()).filter(|_| trace.format == Format::XSpace);
+    target.and_then(|target| target.shift_ns).unwrap_or(0)
+}
+
 /// What to add to each trace's times to put them all on one clock.
 ///
 /// A capture has shifted its XSpaces already, but for one that began before the window. Another
@@ -252,9 +261,8 @@ pub(crate) fn shifts(session: &Session, clocks: &[Clock]) -> Vec<i64> {
         let targets = targets(session);
         let shift = |clock: &Clock| {
             let trace = &session.traces()[clock.file];
-            let target = targets.get(trace.host.as_str())?;
-            let is_shifted = trace.format == Format::XSpace && target.shift_ns.unwrap_or(0) != 0;
-            target.start_delay_us.filter(|_| !is_shifted)?.checked_mul(1000)
+            let delay_us = targets.get(trace.host.as_str())?.start_delay_us;
+            delay_us.filter(|_| shifted_ns(trace, &targets) == 0)?.checked_mul(1000)
         };
         return clocks.iter().map(|clock| shift(clock).unwrap_or(0)).collect();
     }

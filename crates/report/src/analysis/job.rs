@@ -24,7 +24,7 @@ impl Host {
     pub(super) fn stopped_ns(&self) -> Option<i64> {
         let recorded_ns = self.summary.loop_stats().recorded_ns;
         (recorded_ns > 0)
-            .then(|| self.on_common_clock(self.summary.zero_ns().saturating_add_unsigned(recorded_ns)))
+            .then(|| self.on_common_clock(self.summary.zero_ns.saturating_add_unsigned(recorded_ns)))
     }
 }
 
@@ -81,7 +81,7 @@ pub(super) fn window(hosts: &[Host], job: &Job) -> Option<(i64, i64)> {
         let stopping = summary.device().tracer_delay_ns();
         let (from, until) = match step_times.recorded_ns {
             0 => (step_times.active_from_ns, step_times.active_until_ns),
-            ns => (summary.zero_ns(), summary.zero_ns().saturating_add_unsigned(ns.saturating_sub(stopping))),
+            ns => (summary.zero_ns, summary.zero_ns.saturating_add_unsigned(ns.saturating_sub(stopping))),
         };
         [from, until.max(step_times.active_until_ns)].map(|ns| host.on_common_clock(ns))
     };

@@ -49,6 +49,8 @@ pub struct Times {
     pub stop_ns: Option<i64>,
     /// The earliest timestamp of a line. Zero stands for none, which is what an empty line has.
     pub first_line_ns: i64,
+    /// What a capture has added to every line. Only its manifest says so.
+    pub shifted_ns: i64,
 }
 
 /// A device, the host's threads, or facts about the whole trace.

@@ -212,7 +212,7 @@ impl Kineto {
         let warning = "the job uses NCCL, but the trace has no kernels; profile with ProfilerActivity.CUDA";
         let [start_ns, stop_ns] = [from_ns, until_ns].map(|ns| ns.checked_add(self.base_ns));
         let contents = Contents {
-            times: Times { start_ns, stop_ns, first_line_ns: 0 },
+            times: Times { start_ns, stop_ns, ..Times::default() },
             planes,
             hostnames: Vec::from_iter(self.hostname),
             warnings: Vec::from_iter(lacks_kernels.then(|| warning.into())),

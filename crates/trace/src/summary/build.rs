@@ -32,7 +32,7 @@ pub fn build(
     step_name: Option<&str>,
 ) -> Result<(Summary, Detail), Error> {
     let mut reader = SpanReader::new(trace, contents)?;
-    let Times { start_ns, stop_ns, first_line_ns } = contents.times;
+    let Times { start_ns, stop_ns, first_line_ns, shifted_ns } = contents.times;
     let recorded_ns =
         stop_ns.zip(start_ns).map_or(0, |(stop, start)| stop.saturating_sub(start).max(0).unsigned_abs());
 
@@ -40,13 +40,14 @@ pub fn build(
         device: reader.device.into(),
         start_time_ns: start_ns,
         first_line_ns,
+        zero_ns: start_ns.filter(|start| first_line_ns > start / 2).unwrap_or(0).saturating_add(shifted_ns),
         hostname: contents.hostnames.first().map(|name| shorten(name)),
         warnings: contents.warnings.iter().take(3).map(|warning| shorten(warning)).collect(),
         ..Summary::default()
     };
     let mut main = match reader.is_torch {
         true => torch::outline(trace, contents, &reader, step_name)?,
-        false => xla::outline(trace, contents, reader.device, step_name, summary.zero_ns(), recorded_ns)?,
+        false => xla::outline(trace, contents, reader.device, step_name, summary.zero_ns, recorded_ns)?,
     };
     main.loop_stats.recorded_ns = recorded_ns;
     summary.source = main.source.map(Into::into);

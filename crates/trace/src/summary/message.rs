@@ -77,6 +77,9 @@ pub struct Summary {
     /// The first collectives, in order, of a trace with too few steps to compare hosts by.
     #[prost(message, repeated, tag = "26")]
     pub calls: Vec<Call>,
+    /// Where the recording began in the trace's own times, which are Unix times or count from the window's start.
+    #[prost(sint64, tag = "27")]
+    pub zero_ns: i64,
 }
 
 /// One call of a collective, on one rank.

@@ -63,11 +63,6 @@ impl Summary {
         (self.period_ns > 0).then(|| Duration::from_nanos(self.period_ns))
     }
 
-    /// Where the trace begins in its own times, which are either Unix times or count from its start.
-    pub fn zero_ns(&self) -> i64 {
-        self.start_time_ns.filter(|start| self.first_line_ns > start / 2).unwrap_or(0)
-    }
-
     /// At most 32 KiB.
     pub fn to_bytes(&self) -> Vec<u8> {
         self.encode_to_vec()

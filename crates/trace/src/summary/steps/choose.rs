@@ -9,7 +9,8 @@ const MAX_OTHER_LOOPS: usize = 8;
 impl<'s> Loop<'s> {
     /// The loop whose marker or program is called `name`; without a name, the one that takes most of the time.
     pub fn of(prepass: &'s Prepass, name: Option<&str>, zero_ns: i64, recorded_ns: u64) -> Self {
-        let by_runs = loops::main_program(prepass, name).map(|main| of_runs::steps(prepass, main, name));
+        let by_runs =
+            loops::main_program(prepass, name).map(|main| of_runs::steps(prepass, main, name, zero_ns));
         let mut found = match by_runs {
             // XProf's grouping knows what each marker launched, where the trace does not tell us.
             Some(found) if !marked::grouping_knows_better(prepass) => found,

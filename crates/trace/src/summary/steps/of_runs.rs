@@ -14,6 +14,7 @@ pub(super) fn steps<'s>(
     prepass: &'s Prepass,
     (device, main): (usize, &'s Program),
     name: Option<&str>,
+    zero_ns: i64,
 ) -> Loop<'s> {
     let programs = &prepass.devices[device].programs;
     let launched = launches::of(prepass, programs, main);
@@ -42,7 +43,7 @@ pub(super) fn steps<'s>(
     {
         groups.pop();
     }
-    let mut steps = between(&groups, &runs, size, prepass.drained_ns);
+    let mut steps = between(&groups, &runs, size, zero_ns, prepass.drained_ns);
     if let Some(cut) = launched.as_ref().and_then(|launches| end_of_cut_step(&groups, &runs, launches)) {
         steps.retain(|step| step.end_ns > cut);
     }
@@ -149,7 +150,7 @@ fn set_aside(
 }
 
 /// A step from the end of each group to the end of the next.
-fn between(groups: &[Group], runs: &[Run], size: usize, drained_ns: Option<i64>) -> Vec<Step> {
+fn between(groups: &[Group], runs: &[Run], size: usize, zero_ns: i64, drained_ns: Option<i64>) -> Vec<Step> {
     let numbers = groups::numbers(&groups.iter().map(|group| group.mark?.number).collect::<Vec<_>>());
     let last = |group: &Group| runs[group.runs.end - 1];
     let step = |index: usize, begin_ns| {
@@ -172,7 +173,7 @@ fn between(groups: &[Group], runs: &[Run], size: usize, drained_ns: Option<i64>)
         if gap > -period / 50.0 {
             // What a step does before its marker is taken to be as usual, unless the edge cut much of that.
             return Some(mark.start_ns.saturating_sub(gap as i64))
-                .filter(|begin| *begin >= 0 || gap < period / 4.0);
+                .filter(|begin| *begin >= zero_ns || gap < period / 4.0);
         }
         // The loop runs ahead, but nothing was queued if this run began before its marker ended, or nearly.
         let is_prompt = runs[first.runs.start].start_ns.saturating_sub(mark.end_ns) as f64 <= period / 50.0;
