@@ -37,6 +37,24 @@ sys.settrace(starve)
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+# The hook's thread loses its core within a look, and the job takes its last steps meanwhile.
+STARVED_AT_EXIT = """
+import jax, sys, threading, time
+step, is_looking = jax.jit(lambda x: x + 1), threading.Event()
+jax.devices()
+def starve():
+    if not is_looking.is_set():
+        is_looking.set()
+        time.sleep(0.5)
+    look()
+with jax.profiler.StepTraceAnnotation("train", step_num=0):
+    step(0).block_until_ready()
+looker = sys.modules["_sliceprof_hook.looks"].looker
+look, looker._look = looker._look, starve
+is_looking.wait()
+with jax.profiler.StepTraceAnnotation("train", step_num=1):
+    step(0).block_until_ready()
+"""
 
 
 def loops(hosts, *args, flags=(), env=None):
@@ -175,6 +193,17 @@ def test_a_rank_that_is_starved_while_its_hook_starts_is_watched(lab):
 
     assert said(starved) == []
     wait_until_watched(lab, 2)
+
+
+def test_the_last_step_counts_though_the_hook_is_starved_at_the_exit(lab):
+    (lab.folder / "train.py").write_text(STARVED_AT_EXIT)
+
+    job = run(lab, sys.executable, lab.folder / "train.py")
+
+    assert job.wait(240) == 0
+    wait_for_agents_to_end(lab)
+    (summary,) = said(job)
+    assert summary.startswith("job train ended after 2 steps")
 
 
 def test_the_ranks_find_each_other_without_waiting_for_a_disk(lab):

@@ -25,6 +25,8 @@ from .native import resource
 TICK_SECS = 0.04
 GOLDEN_RATIO = 0.618034
 LOCK_TIMEOUT_SECS = 0.2
+# How long an exit waits for a thread of the hook to leave the framework.
+EXIT_TIMEOUT_SECS = 2.0
 MIN_FROZEN_NS = 100_000_000
 
 Message = dict[str, Any]

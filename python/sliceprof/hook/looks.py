@@ -61,7 +61,8 @@ class Looker:
     def stop(self) -> None:
         """A daemon thread that is inside the framework when the interpreter ends aborts the process."""
         self._has_stopped = True
-        if self._looking.acquire(timeout=link.LOCK_TIMEOUT_SECS):
+        # A forked child has no such thread, and may have the lock as that thread held it.
+        if link.is_connected() and self._looking.acquire(timeout=link.EXIT_TIMEOUT_SECS):
             try:
                 self._look()
                 link.notify("looks", self._take())

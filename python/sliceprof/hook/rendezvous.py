@@ -14,8 +14,6 @@ from typing import NamedTuple
 from . import link
 from .faults import Suppress
 
-EXIT_TIMEOUT_SECS = 2.0
-
 _in_store = threading.Lock()
 # The process that has offered a store, until it exits.
 _owner: int | None = None
@@ -76,5 +74,5 @@ def _withdraw() -> None:
     global _owner
     if was_offered():
         _owner = None
-        if _in_store.acquire(timeout=EXIT_TIMEOUT_SECS):
+        if _in_store.acquire(timeout=link.EXIT_TIMEOUT_SECS):
             _in_store.release()
