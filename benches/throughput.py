@@ -20,13 +20,7 @@ GIB, MIB = 1 << 30, 1 << 20
 RUNS = 3
 WINDOW_MS = 50
 # A sample counts for the first whose text is in the name of its thread or function.
-PARTS = {
-    "clearing pages": "clear_page",
-    "the summary": "summary",
-    "the check": "xspace::",
-    "SHA-256": "sha256",
-    "the rest": "",
-}
+PARTS = {"the summary": "summary", "the check": "xspace::", "SHA-256": "sha256", "the rest": ""}
 
 
 def plain_copy(file: Path) -> float:
