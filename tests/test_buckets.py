@@ -86,7 +86,7 @@ def test_a_session_on_s3_prints_the_fetch_command_that_makes_it_viewable(lab, sl
     ]
 
     for flags in targets:
-        printed = sliceprof("capture", *flags, "--duration", "200ms", env=bucket.env).stdout
+        printed = sliceprof("capture", *flags, "--duration", "500ms", env=bucket.env).stdout
         (command,) = (
             line.split("sliceprof ", 1)[1] for line in printed.splitlines() if line.startswith("fetch")
         )

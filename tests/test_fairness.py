@@ -72,7 +72,7 @@ def test_waiting_captures_run_in_the_order_of_their_requests(lab, waiting_for):
     if waiting_for == "profilers":
         serve(coordinator, "train")
         first = coordinator.capture("--duration", "5m", "--detach").json["id"]
-    flags = ["--duration", "50ms", "--wait-for-job", "5m", "--detach"]
+    flags = ["--duration", "500ms", "--wait-for-job", "5m", "--detach"]
     captures = [coordinator.capture(*flags).json["id"] for _ in range(6)]
 
     if waiting_for == "profilers":

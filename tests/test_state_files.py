@@ -72,7 +72,7 @@ def test_a_spooled_trace_is_flushed_during_its_first_upload(lab):
     # The upload waits, and does not fail.
     bucket.set_faults(throttle=".xplane.pb", retry_after=60)
 
-    coordinator.start("capture", "--job", "train", "--duration", "100ms")
+    coordinator.start("capture", "--job", "train", "--duration", "500ms")
 
     (trace,) = wait_for(lambda: agent.spooled, "the trace to be spooled")
     entry = {str(trace), str(trace.with_suffix(".json")), str(trace.parent)}

@@ -46,7 +46,7 @@ def places(result):
 def test_the_cli_finds_its_slices_workers_in_worker_order(lab, sliceprof, new_vm, form):
     with Workers(StandIn(lab, "--count", 3).addresses, 9012) as workers:
         endpoints = [form.format(host=host, place=place) for place, host in enumerate(workers.hosts)]
-        flags = ["--tpu-vm", "--logdir", "logs", "--duration", "100ms", "--json"]
+        flags = ["--tpu-vm", "--logdir", "logs", "--duration", "500ms", "--json"]
 
         result = sliceprof("capture", *flags, env=new_vm("llama", endpoints, 1).env)
 

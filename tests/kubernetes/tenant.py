@@ -58,7 +58,7 @@ class Tenant(Namespace):
 
     def submit(self, target=APP, **spec):
         name = f"capture-{next(SERIAL)}"
-        length = {} if {"steps", "openEnded"} & set(spec) else {"duration": "100ms"}
+        length = {} if {"steps", "openEnded"} & set(spec) else {"duration": "500ms"}
         self.create("ProfileCapture", name, {"target": target} | length | spec)
         return name
 
