@@ -17,12 +17,13 @@ impl Ledger {
     /// Gives a reason if the job's stacks are to be taken now.
     pub(super) fn follow_stall(&mut self, now: RefInstant, stall_after: Duration) -> Option<String> {
         let is_gathering = self.members.ranks.is_empty();
-        let (idle, active) = (self.idle(now)?, self.last_active(now)?);
+        let idle = self.idle(now)?;
+        let began = self.log.ongoing_stall().map(|stall| stall.time);
+        if began.is_some_and(|began| self.has_resumed(now, began)) {
+            self.resume(now);
+            return None;
+        }
         if let Some(stall) = self.log.ongoing_stall() {
-            if has_resumed(now, stall.time, active) {
-                self.resume(now);
-                return None;
-            }
             stall.duration = now.since(stall.time);
             if stall.kind == IncidentKind::Hang {
                 return None;
@@ -49,7 +50,7 @@ impl Ledger {
         found: Result<Diagnosis, String>,
     ) {
         let Some(began) = self.stall.examining.take() else { return };
-        if self.has_ended() || self.last_active(now).is_some_and(|active| has_resumed(now, began, active)) {
+        if self.has_ended() || self.has_resumed(now, began) {
             return;
         }
         let unknown = |why| {
@@ -86,9 +87,12 @@ impl Ledger {
         self.members.live(now).filter_map(|member| self.idle_as_reported(member)).min()
     }
 
-    /// When any live process is last known to have been active.
-    fn last_active(&self, now: RefInstant) -> Option<RefInstant> {
-        self.members.live(now).filter_map(|member| Some(member.heard - self.idle_as_reported(member)?)).max()
+    /// The margin keeps a report that was slow to arrive from ending a stall. It is bounded, so that a later stall
+    /// does not inherit this one's culprit.
+    fn has_resumed(&self, now: RefInstant, began: RefInstant) -> bool {
+        let margin = MAX_REPORT_DELAY.min(now.since(began) / 2);
+        let last_active = |member: &Member| Some(member.heard - self.idle_as_reported(member)?);
+        self.members.live(now).filter_map(last_active).any(|active| active.since(began) > margin)
     }
 
     /// Until the job has ranks, reaching a stage counts as activity.
@@ -125,10 +129,4 @@ impl Ledger {
         };
         Some(Diagnosis::new(true, &missing, &cause))
     }
-}
-
-/// The margin keeps a report that was slow to arrive from ending a stall. It is bounded, so that a later stall does
-/// not inherit this one's culprit.
-fn has_resumed(now: RefInstant, began: RefInstant, active: RefInstant) -> bool {
-    active.since(began) > MAX_REPORT_DELAY.min(now.since(began) / 2)
 }
