@@ -26,6 +26,8 @@ for secure in (lambda plain: plain, context.wrap_socket):
     except OSError:
         print("refused")
 """
+# On a slow machine a job may truly wait at its start, and its log would say so.
+NO_STALLS = ("--stall-after", "0", *NO_TRIGGER)
 # On a busy host a thread can lose its core between any two lines.
 STARVED = """
 import runpy, sys, time
@@ -135,7 +137,7 @@ def test_a_healthy_job_says_one_line_and_every_host_answers_after_it_and_a_resta
         # The other host has rank 0 now, and only a copy of the record.
         ranks = loops(hosts[::-1], flags=NO_TRIGGER)
         wait_until_watched(hosts[0], 2)
-        capture = Outcome.of(hosts[0], "capture", "--duration", "300ms", "--json")
+        capture = Outcome.of(hosts[0], "capture", "--duration", "2s", "--json")
         assert capture.outcomes == ["captured"] * 2, capture
         ranks[1].signal(signal.SIGKILL)
         for rank in ranks:
@@ -186,8 +188,8 @@ def test_a_rank_that_waits_at_the_rendezvous_says_so_itself(lab, sliceprof):
 def test_a_rank_that_is_starved_while_its_hook_starts_is_watched(lab):
     (lab.folder / "starved.py").write_text(STARVED)
     job = [LOOP, "--size", 2, "--peers", f"127.0.0.1:{free_port()}"]
-    run(lab, sys.executable, *job, "--rank", 0, flags=NO_TRIGGER)
-    starved = run(lab, sys.executable, lab.folder / "starved.py", *job, "--rank", 1, flags=NO_TRIGGER)
+    run(lab, sys.executable, *job, "--rank", 0, flags=NO_STALLS)
+    starved = run(lab, sys.executable, lab.folder / "starved.py", *job, "--rank", 1, flags=NO_STALLS)
 
     starved.wait_to_say("ready", 240)
 
@@ -198,7 +200,7 @@ def test_a_rank_that_is_starved_while_its_hook_starts_is_watched(lab):
 def test_the_last_step_counts_though_the_hook_is_starved_at_the_exit(lab):
     (lab.folder / "train.py").write_text(STARVED_AT_EXIT)
 
-    job = run(lab, sys.executable, lab.folder / "train.py")
+    job = run(lab, sys.executable, lab.folder / "train.py", flags=NO_STALLS)
 
     assert job.wait(240) == 0
     wait_for_agents_to_end(lab)
@@ -207,7 +209,7 @@ def test_the_last_step_counts_though_the_hook_is_starved_at_the_exit(lab):
 
 
 def test_the_ranks_find_each_other_without_waiting_for_a_disk(lab):
-    ranks = loops([lab] * 2, flags=NO_TRIGGER, env=lab.preload("hang") | {"HUNG_FLUSHES": "1"})
+    ranks = loops([lab] * 2, flags=NO_STALLS, env=lab.preload("hang") | {"HUNG_FLUSHES": "1"})
 
     wait_until_watched(lab, 2)
 

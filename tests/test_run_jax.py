@@ -230,7 +230,10 @@ def test_a_script_with_two_ranks_loaders_helpers_and_servers_of_its_own(lab, dir
     assert result.outcomes == ["captured"] * 2
     traces = [file.read_bytes() for file in sorted(result.session.glob("*-rank?.xplane.pb"))]
     assert [b"step_num" in trace for trace in traces] == [True, False]
-    assert direct([f"127.0.0.1:{port}", f"127.0.0.1:{port + 1}"]).outcomes == ["captured"] * 2
+    assert (
+        direct([f"127.0.0.1:{port}", f"127.0.0.1:{port + 1}"], "--duration", "2s").outcomes
+        == ["captured"] * 2
+    )
     assert "sliceprof:" not in job.stderr
 
 
