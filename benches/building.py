@@ -37,7 +37,6 @@ def costliest(timings: str) -> str:
     (units,) = re.findall(r"UNIT_DATA = (\[.*?^\]);", timings, re.DOTALL | re.MULTILINE)
     seconds = Counter[str]()
     for unit in json.loads(units):
-        seconds["our own crates" if unit["name"].startswith("sliceprof") else unit["name"]] += unit[
-            "duration"
-        ]
+        name = "our own crates" if unit["name"].startswith("sliceprof") else unit["name"]
+        seconds[name] += unit["duration"]
     return ", ".join(f"{name} {spent / seconds.total():.0%}" for name, spent in seconds.most_common(4))
